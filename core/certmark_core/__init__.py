@@ -1,0 +1,1 @@
+"""The mathematics of certmark, and the readers of models and data."""

@@ -1,0 +1,1 @@
+"""Signed statements, and how to check one."""

@@ -1,0 +1,1 @@
+"""The one form that every model takes, and its interpreter."""

@@ -1,0 +1,43 @@
+"""Evaluate a graph with one table of rules."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from torch import Tensor
+
+from certmark_core.graph.graph import INPUT, Graph
+from certmark_core.graph.values import RULES, TRAINING_RULES
+from certmark_core.schemas.errors import InputError
+
+Rules = Mapping[str, Callable[..., Any]]
+
+
+def require_rules(graph: Graph, rules: Rules, purpose: str, remedy: str) -> None:
+    """Refuse a graph with operators that `rules` lacks, and name them all."""
+    if missing := sorted({node.op for node in graph.nodes} - rules.keys()):
+        raise InputError(
+            "unsupported_operator", f"{purpose} has no rule for: {', '.join(missing)}.", remedy
+        )
+
+
+def interpret(graph: Graph, rules: Rules, x: Any, tensors: Mapping[str, Any]) -> Any:
+    """The last node's value, with `tensors` standing in for the graph's own of the same name."""
+    values: dict[str | None, Any] = {None: None}
+    values.update({**graph.tensors, **tensors, INPUT: x})
+    for node, spent in zip(graph.nodes, graph.last_uses, strict=True):
+        values[node.name] = rules[node.op](*[values[name] for name in node.inputs], **node.attrs)
+        for name in spent:
+            del values[name]
+    return values[graph.nodes[-1].name]
+
+
+def logits(
+    graph: Graph, x: Tensor, tensors: Mapping[str, Tensor] | None = None, *, training: bool = False
+) -> Tensor:
+    """Logits (N, classes) for raw inputs `x`, differentiable in `x` and in `tensors`.
+
+    Out of training, each row depends on its own input alone. In training, BatchNorm uses the
+    batch's statistics and updates its running ones in place.
+    """
+    result: Tensor = interpret(graph, TRAINING_RULES if training else RULES, x, tensors or {})
+    return result

@@ -1,0 +1,1 @@
+"""Job kinds: each is a schema and two functions."""

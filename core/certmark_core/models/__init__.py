@@ -1,0 +1,1 @@
+"""Architectures and model file readers."""

@@ -1,0 +1,1 @@
+"""What crosses a process boundary: uploads, jobs, results and errors."""

@@ -1,0 +1,55 @@
+"""How to read a model's files, and what was read."""
+
+from typing import Annotated, Literal
+
+from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt
+
+from certmark_core.schemas.base import Name, Notice, Schema
+from certmark_core.schemas.typed_lists import split_numbers, split_range, split_shape
+
+Activation = Literal["relu", "sigmoid", "tanh"]
+
+
+def _lower_case(value: object) -> object:
+    return value.strip().lower() if isinstance(value, str) else value
+
+
+class ModelOptions(Schema):
+    """The part of a model's identity that its files do not hold. Lists may be typed as text."""
+
+    architecture: Annotated[Name | None, BeforeValidator(_lower_case)] = Field(
+        None, description="What bare weights belong to, such as `cnn` or `resnet20`."
+    )
+    activation: Annotated[Activation | None, BeforeValidator(_lower_case)] = Field(
+        None, description="For `mlp` and `cnn`; `relu` if left out."
+    )
+    input_shape: Annotated[tuple[PositiveInt, ...] | None, BeforeValidator(split_shape)] = Field(
+        None, min_length=1, max_length=5, description="One input, without the batch: `3,32,32`."
+    )
+    mean: Annotated[tuple[float, ...] | None, BeforeValidator(split_numbers)] = Field(
+        None, min_length=1, description="Subtracted from the input: one value, or one per channel."
+    )
+    std: Annotated[tuple[PositiveFloat, ...] | None, BeforeValidator(split_numbers)] = Field(
+        None, min_length=1, description="Divides the input after `mean` is subtracted."
+    )
+    input_range: Annotated[tuple[float, ...] | Literal["none"], BeforeValidator(split_range)] = (
+        Field(
+            (0.0, 1.0),
+            description="`low,high` before normalisation, one such pair per feature, or `none`.",
+        )
+    )
+
+
+class ModelInfo(Schema):
+    """What reading a model found. `weights` and `buffers` give shapes by the file's own names."""
+
+    format: str
+    architecture: str | None
+    activation: Activation | None
+    input_shape: tuple[int, ...]
+    classes: int
+    dimension: int
+    weights: dict[str, tuple[int, ...]]
+    buffers: dict[str, tuple[int, ...]]
+    repairs: tuple[Notice, ...] = ()
+    warnings: tuple[Notice, ...] = ()

@@ -1,0 +1,1 @@
+"""Noise over weights, and counting what survives it."""

@@ -1,0 +1,1 @@
+"""Confidence bounds, radius formulas and the ownership test."""

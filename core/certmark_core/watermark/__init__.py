@@ -1,0 +1,1 @@
+"""Triggers, and what is done with them."""

@@ -1,0 +1,1 @@
+"""Settings, tables, blobs and the job state machine."""

@@ -1,0 +1,29 @@
+import os
+from pathlib import Path
+
+import pytest
+
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+
+
+@pytest.fixture(scope="session")
+def shared():
+    """Real models, data and reference answers, kept beside the checkout."""
+    folder = Path(__file__).parents[2] / "shared"
+    if not folder.is_dir():
+        pytest.skip("needs ../shared")
+    return folder
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    """With CERTMARK_NO_SKIPS set, a test may skip only for want of a GPU."""
+    report = yield
+    if (
+        report.skipped
+        and os.environ.get("CERTMARK_NO_SKIPS")
+        and not item.get_closest_marker("cuda")
+    ):
+        report.outcome = "failed"
+        report.longrepr = f"skipped, which CERTMARK_NO_SKIPS forbids: {report.longrepr}"
+    return report
