@@ -1,0 +1,154 @@
+"""Stored inputs, arranged as a model takes them. The rule sees shapes and dtypes, never values."""
+
+import math
+from collections.abc import Iterator
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from certmark_core.data.dataset import Dataset
+from certmark_core.data.messages import quoted, shape_text
+from certmark_core.schemas.base import Notice
+from certmark_core.schemas.errors import InputError
+
+Shape = tuple[int, ...]
+# For each element of a model's input, its position in the stored input.
+Positions = NDArray[np.intp]
+
+
+def model_inputs(x: NDArray[Any], input_shape: tuple[int, ...]) -> torch.Tensor:
+    """Rows of `Dataset.x` as a fresh float32 tensor, shaped `(len(x), *input_shape)`.
+
+    uint8 pixels are divided by 255, and other numbers are taken as they are.
+    """
+    positions = _positions(x.shape[1:], tuple(input_shape))
+    rows = np.asarray(x).reshape(len(x), math.prod(x.shape[1:]))
+    values = rows.take(positions, axis=1).astype(np.float32, copy=False)
+    if x.dtype == np.uint8:
+        values /= np.float32(255)
+    return torch.from_numpy(values).reshape(len(x), *input_shape)
+
+
+def require_fit(dataset: Dataset, input_shape: tuple[int, ...], classes: int) -> tuple[Notice, ...]:
+    """Refuse data whose shape or labels the model cannot take, and warn of doubtful fits."""
+    _positions(dataset.x.shape[1:], tuple(input_shape))
+    _require_labels(dataset, classes)
+    return tuple(_doubts(dataset, tuple(input_shape), classes))
+
+
+def _require_labels(dataset: Dataset, classes: int) -> None:
+    outside = (dataset.y < 0) | (dataset.y >= classes)
+    if not outside.any():
+        return
+    row = int(outside.argmax())
+    label, names = int(dataset.y[row]), dataset.info.class_names
+    name = f" ({quoted(names[label])})" if names and 0 <= label < len(names) else ""
+    from_one = dataset.y.min() == 1 and dataset.y.max() == classes
+    raise InputError(
+        "label_out_of_range",
+        f"Row {row} of the data (counting from 0) has the label {label}{name}, but the model's "
+        f"classes are 0 to {classes - 1}.",
+        "The labels seem to count from 1: subtract 1 from each."
+        if from_one
+        else "Use data that is labelled with this model's classes.",
+    )
+
+
+def _doubts(dataset: Dataset, input_shape: Shape, classes: int) -> Iterator[Notice]:
+    stored = dataset.x.shape[1:]
+    if math.prod(input_shape) > math.prod(stored):
+        yield Notice(
+            code="grey_repeated",
+            message="The images are grey and the model takes three channels, so each gets a copy.",
+        )
+    if _is_flat(stored) and len(input_shape) == 3 and input_shape[0] == 3:
+        yield Notice(
+            code="flat_colour",
+            message=f"Flat rows were read as {shape_text(input_shape)}: all of the first channel, "
+            "then the second, then the third. Rows stored pixel by pixel need reshaping first.",
+        )
+    if dataset.x.dtype != np.uint8 and _looks_like_pixels(dataset.x):
+        yield Notice(
+            code="unscaled_pixels",
+            message="The values look like pixels from 0 to 255, but only uint8 is divided by 255. "
+            "If the model takes pixels from 0 to 1, store them as uint8 or divide them first.",
+        )
+    names = dataset.info.class_names
+    if names and len(names) != classes:
+        yield Notice(
+            code="class_count",
+            message=f"The data names {len(names):,} classes and the model has {classes:,}, so "
+            "numbering the names in order may not give the model's numbers. Label by number.",
+        )
+
+
+def _looks_like_pixels(x: NDArray[Any]) -> bool:
+    # A few features, such as an age or a count, lie in this range without being pixels.
+    if math.prod(x.shape[1:]) < 64 and x.ndim < 3:
+        return False
+    return bool(x.min() >= 0 and 32 < x.max() <= 255)
+
+
+@lru_cache(maxsize=16)
+def _positions(stored: Shape, wanted: Shape) -> Positions:
+    ways = [way.reshape(-1) for way in _arrangements(stored, wanted)]
+    shapes = f"Inputs shaped {shape_text(stored)}", f"the model's input, {shape_text(wanted)}"
+    if not ways:
+        raise InputError(
+            "shape_mismatch",
+            f"{shapes[0]} do not fit {shapes[1]}.",
+            "Upload data in the model's shape, or set `resize` if the images differ only in size.",
+        )
+    if any(not np.array_equal(way, ways[0]) for way in ways):
+        raise InputError(
+            "ambiguous_layout",
+            f"{shapes[0]} fit {shapes[1]}, in more than one way: the channels could come first "
+            "or last.",
+            "Save each input as one flat row, in the order that the model takes it."
+            if stored == wanted
+            else f"Save the inputs shaped {shape_text(wanted)}, as the model takes them.",
+        )
+    return ways[0]
+
+
+def _arrangements(stored: Shape, wanted: Shape) -> Iterator[Positions]:
+    """Every reasonable way to fill `wanted` from `stored`. Ways that agree may repeat."""
+    size = math.prod(stored)
+    if math.prod(wanted) not in (size, 3 * size):
+        return
+    positions = np.arange(size).reshape(stored)
+    if _without_ones(stored) == _without_ones(wanted):
+        yield positions
+    if _is_flat(stored) and math.prod(wanted) == size:
+        yield positions
+        if len(wanted) == 3 and wanted[2] == 3 and wanted[0] not in (1, 3):
+            yield positions.reshape(3, *wanted[:2]).transpose(1, 2, 0)
+        return
+    for image in _as_channels_first(positions):
+        if _is_flat(wanted) and math.prod(wanted) == size:
+            yield image
+        colour = np.broadcast_to(image, (3, *image.shape[1:]))
+        for arranged in (colour, colour.transpose(1, 2, 0)):
+            if arranged.shape == wanted:
+                yield arranged
+
+
+def _as_channels_first(positions: Positions) -> Iterator[Positions]:
+    """Each reading of one stored input as a grey or colour image, shaped `C×H×W`."""
+    if positions.ndim == 2:
+        yield positions[np.newaxis]
+    if positions.ndim == 3 and positions.shape[0] in (1, 3):
+        yield positions
+    if positions.ndim == 3 and positions.shape[2] in (1, 3):
+        yield positions.transpose(2, 0, 1)
+
+
+def _without_ones(shape: Shape) -> Shape:
+    return tuple(size for size in shape if size != 1)
+
+
+def _is_flat(shape: Shape) -> bool:
+    return len(_without_ones(shape)) <= 1
