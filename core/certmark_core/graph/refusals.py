@@ -1,0 +1,76 @@
+"""Limits on a graph, and how a model that cannot be translated is refused."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+from certmark_core.schemas.errors import InputError
+
+MAX_NODES = 20_000
+MAX_TENSORS = 20_000
+MAX_RANK = 8
+MAX_NAME_LENGTH = 1_000
+MAX_BATCH = 65_536
+MAX_STORED_ELEMENTS = 500_000_000
+MAX_FOLDED_ELEMENTS = 2**25
+# The last three are for one input.
+MAX_VALUE_ELEMENTS = 2**26
+MAX_LIVE_ELEMENTS = 2**27
+MAX_OPERATIONS = 10**12
+
+_SUPPORTED = "Export the model without it; docs/operators.md lists what is supported."
+
+
+class UnsupportedVariantError(Exception):
+    """A known operator in a form that has no translation. The text follows "Conv with"."""
+
+
+def printable(text: object, limit: int = 200) -> str:
+    """Text from a file, made fit for a terminal, JSON and Postgres."""
+    whole = str(text)
+    shown = "".join(letter if letter.isprintable() else "?" for letter in whole[:limit])
+    return shown + "…" * (len(whole) > limit)
+
+
+def listing(names: Iterable[object], limit: int = 50) -> str:
+    every = sorted({printable(name) for name in names})
+    more = f" and {len(every) - limit} more" if len(every) > limit else ""
+    return ", ".join(every[:limit]) + more
+
+
+def require_within(count: int, limit: int, what: str) -> None:
+    if count > limit:
+        raise InputError(
+            "too_large",
+            f"The model has {count:,} {what}; the limit is {limit:,}.",
+            "Use a smaller model or a smaller input.",
+        )
+
+
+def unsupported_operators(names: Iterable[str]) -> InputError:
+    return InputError(
+        "unsupported_operator",
+        f"The model needs operators that are not supported: {listing(names)}.",
+        "Export the model without them; docs/operators.md lists what is supported.",
+    )
+
+
+@contextmanager
+def refusing(subject: str) -> Iterator[None]:
+    """Turn any failure in reading `subject` into a refusal that names it.
+
+    A damaged file can break a parser or a kernel in any way, so no narrower class would do.
+    """
+    try:
+        yield
+    except InputError:
+        raise
+    except UnsupportedVariantError as variant:
+        cause = f"{printable(subject)} with {printable(variant)} is not supported."
+        raise InputError("unsupported_operator", cause, _SUPPORTED) from None
+    except Exception as error:
+        reason = printable(str(error).strip().partition("\n")[0])
+        raise InputError(
+            "damaged_model",
+            f"{printable(subject)} cannot be read ({type(error).__name__}: {reason}).",
+            "Check that the file is complete and the input shape right, or export it again.",
+        ) from error

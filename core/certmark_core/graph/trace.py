@@ -1,0 +1,169 @@
+"""A model under translation: our operators, at the fixed batch size of its file.
+
+Shapes come from running each rule on meta tensors, so nothing large is ever allocated.
+"""
+
+import json
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from certmark_core.graph import refusals
+from certmark_core.graph.graph import INPUT, Node
+from certmark_core.graph.refusals import UnsupportedVariantError, printable, require_within
+from certmark_core.graph.values import RULES
+from certmark_core.schemas.errors import InputError
+
+
+@dataclass(frozen=True)
+class Value:
+    """Real numbers known only when the graph runs. `varies` if they depend on the input."""
+
+    name: str
+    shape: tuple[int, ...]
+    varies: bool
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+
+# A Tensor is a constant, known while translating. Weights are always Values, so never folded.
+Operand = Value | Tensor
+
+
+class Trace:
+    """Collects nodes. `shape` is the whole input's, for `batch` examples along axis 0."""
+
+    def __init__(self, shape: Sequence[int], batch: int) -> None:
+        require_within(batch, refusals.MAX_BATCH, "examples in its batch")
+        self.batch = batch
+        self.nodes: dict[str, Node] = {}
+        self.values: dict[str, Value] = {}
+        self.weights: dict[str, Tensor] = {}
+        self.buffers: dict[str, Tensor] = {}
+        self.constants: dict[str, Tensor] = {}
+        self._folded = 0
+        self._shapes: dict[str, tuple[int, ...]] = {}
+        self.input = self._declare(INPUT, shape, varies=True)
+
+    def weight(self, name: str, tensor: Tensor) -> Value:
+        self.weights[name] = _stored(name, tensor)
+        return self._declare(name, tensor.shape, varies=False)
+
+    def buffer(self, name: str, tensor: Tensor) -> Operand:
+        """Whole numbers, such as indices and counters, are kept but read as constants."""
+        self.buffers[name] = _stored(name, tensor)
+        if not tensor.is_floating_point():
+            return tensor
+        return self._declare(name, tensor.shape, varies=False)
+
+    def add(self, op: str, *operands: Operand | None, **attrs: Any) -> Operand:
+        """The operator's result: computed now if all operands are constants, or else a node."""
+        attrs = json.loads(json.dumps(attrs, allow_nan=False))
+        shape = self._shape(op, operands, attrs)
+        if not any(isinstance(operand, Value) for operand in operands):
+            self.reserve(shape)
+            shapes = [tuple(each.shape) for each in operands if each is not None]
+            self.reserve([operations(op, attrs, shapes, shape) - math.prod(shape)])
+            return RULES[op](*operands, **attrs)
+        require_within(len(self.nodes) + 1, refusals.MAX_NODES, "or more operators")
+        inputs = [
+            None if operand is None else self.value(operand, index=op == "index_select" and at == 1)
+            for at, operand in enumerate(operands)
+        ]
+        name = f"%{len(self.nodes)}"
+        self.nodes[name] = Node(name, op, tuple(each and each.name for each in inputs), attrs)
+        return self._declare(name, shape, varies=any(each and each.varies for each in inputs))
+
+    def value(self, operand: Operand, *, index: bool = False) -> Value:
+        """The operand under a name that a node can read."""
+        if isinstance(operand, Value):
+            return operand
+        self.reserve(operand.shape)
+        name = f"%constant{len(self.constants)}"
+        constant = operand.to(torch.int64 if index else torch.float32, copy=True).contiguous()
+        if not constant.isfinite().all():
+            raise UnsupportedVariantError("a constant that is NaN or infinite")
+        self.constants[name] = constant
+        return self._declare(name, constant.shape, varies=False)
+
+    def reserve(self, shape: Sequence[int]) -> None:
+        """Count a constant against the limit, before it is computed."""
+        require_within(len(shape), refusals.MAX_RANK, "axes in one value")
+        self._folded += math.prod(abs(size) for size in shape)
+        require_within(self._folded, refusals.MAX_FOLDED_ELEMENTS, "or more constant elements")
+
+    def producer(self, operand: Operand, op: str) -> Node | None:
+        """The node that yields `operand`, if its operator is `op`."""
+        node = self.nodes.get(operand.name) if isinstance(operand, Value) else None
+        return node if node and node.op == op else None
+
+    def needed_for(self, output: Value) -> list[Node]:
+        """The nodes that `output` depends on, in order."""
+        needed: set[str | None] = {output.name}
+        for node in reversed(self.nodes.values()):
+            if node.name in needed:
+                needed.update(node.inputs)
+        return [node for node in self.nodes.values() if node.name in needed]
+
+    def _declare(self, name: str, shape: Sequence[int], *, varies: bool) -> Value:
+        if name in self.values:
+            raise ValueError(f"{name} is defined twice")
+        if min(shape, default=1) < 1:
+            raise UnsupportedVariantError("an empty tensor")
+        require_within(len(shape), refusals.MAX_RANK, "axes in one value")
+        if varies:
+            each = math.prod(shape) // self.batch
+            require_within(each, refusals.MAX_VALUE_ELEMENTS, "elements in one value")
+        self.values[name] = Value(name, tuple(shape), varies)
+        return self.values[name]
+
+    def _shape(
+        self, op: str, operands: Sequence[Operand | None], attrs: dict[str, Any]
+    ) -> tuple[int, ...]:
+        shapes = [None if operand is None else tuple(operand.shape) for operand in operands]
+        key = repr((op, shapes, attrs))
+        if key not in self._shapes:
+            blanks = [None if each is None else torch.empty(each, device="meta") for each in shapes]
+            if op == "index_select" and blanks[1] is not None:
+                blanks[1] = blanks[1].long()
+            self._shapes[key] = tuple(RULES[op](*blanks, **attrs).shape)
+        return self._shapes[key]
+
+
+def operations(
+    op: str, attrs: Any, operands: Sequence[tuple[int, ...]], result: tuple[int, ...]
+) -> int:
+    """Roughly how many multiplications or comparisons one node takes."""
+    each = 1
+    if op in ("linear", "matmul"):
+        each = operands[0][-1]
+    elif op == "convolution":
+        each = math.prod(operands[1][1:])
+    elif op in ("max_pool2d", "avg_pool2d"):
+        each = math.prod(attrs["kernel_size"])
+    return max(math.prod(result) * each, math.prod(operands[0]))
+
+
+def _stored(name: str, tensor: Tensor) -> Tensor:
+    reserved = name.startswith("%") or name == "__metadata__"
+    if reserved or not name.isprintable() or not 0 < len(name) <= refusals.MAX_NAME_LENGTH:
+        raise InputError(
+            "bad_tensor_name",
+            f"The tensor name '{printable(name)}' is empty, too long, unprintable or reserved.",
+            "Rename the tensor; names may not start with %.",
+        )
+    if tensor.is_floating_point():
+        tensor = tensor.float()
+        if not tensor.isfinite().all():
+            raise InputError(
+                "non_finite_weights",
+                f"The tensor {name} holds NaN or infinity.",
+                "Use a checkpoint from before the training diverged.",
+            )
+    return tensor.contiguous()

@@ -1,0 +1,1 @@
+"""Lower ATen operators, captured from a module or read from a file, to our graph."""

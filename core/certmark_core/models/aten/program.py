@@ -1,0 +1,119 @@
+"""Run through a list of ATen calls, lowering each into a trace."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from certmark_core.graph.refusals import UnsupportedVariantError, refusing, unsupported_operators
+from certmark_core.graph.trace import Operand, Trace, Value
+from certmark_core.models.aten import arithmetic, constants, layers, shapes
+from certmark_core.models.aten.table import Lowering
+
+LOWERINGS: dict[str, Lowering] = arithmetic.TABLE | constants.TABLE | layers.TABLE | shapes.TABLE
+LOWERINGS |= shapes.VIEWS
+
+
+@dataclass(frozen=True)
+class Ref:
+    """An argument that an input or an earlier call yields."""
+
+    name: str
+
+
+@dataclass(frozen=True)
+class Call:
+    """`target` is such as `add.Tensor`; `arguments` go by their names in its ATen schema."""
+
+    target: str
+    arguments: Mapping[str, Any]
+    outputs: tuple[str | None, ...]
+
+
+def require_lowerings(targets: Sequence[str]) -> None:
+    if missing := {target for target in targets if _pure(target) not in LOWERINGS}:
+        raise unsupported_operators(missing)
+
+
+def lower(
+    trace: Trace, calls: Sequence[Call], inputs: Mapping[str, Operand], output: str
+) -> Operand:
+    """Add `calls` to the trace, and return the value named `output`."""
+    scope = _Scope(inputs)
+    for call in calls:
+        with refusing(call.target):
+            scope.run(trace, call)
+    with refusing("The output"):
+        result: Operand = scope.resolve(Ref(output))
+    return result
+
+
+def _pure(target: str) -> str:
+    """`add_.Tensor` computes what `add.Tensor` does."""
+    return target.replace("_.", ".", 1)
+
+
+class _Scope:
+    """Values by name, and which of them may share memory.
+
+    Our operators change nothing in place. That matches PyTorch as long as no other view of the
+    changed memory is read afterwards, so such a read is refused.
+    """
+
+    def __init__(self, inputs: Mapping[str, Operand]) -> None:
+        self.values: dict[str, Any] = dict(inputs)
+        self.sharing = {name: {name} for name in inputs}
+        self.stored = {name for name, each in inputs.items() if _outlives_a_call(each)}
+        self.stale: set[str] = set()
+
+    def resolve(self, argument: Any) -> Any:
+        if isinstance(argument, list):
+            return [self.resolve(item) for item in argument]
+        if not isinstance(argument, Ref):
+            return argument
+        if argument.name in self.stale:
+            raise UnsupportedVariantError("a tensor that was changed in place through a view")
+        return self.values[argument.name]
+
+    def run(self, trace: Trace, call: Call) -> None:
+        pure = _pure(call.target)
+        arguments = {
+            "x" if name in ("self", "input") else name: argument
+            for name, argument in call.arguments.items()
+        }
+        result = LOWERINGS[pure](trace, **{k: self.resolve(v) for k, v in arguments.items()})
+        results = result if isinstance(result, list) else [result]
+        sharing: set[str] = set()
+        if pure != call.target:
+            sharing = self._overwrite(arguments["x"].name, result)
+        elif pure in shapes.VIEWS:
+            sharing = self.sharing[arguments["x"].name]
+        # Outputs past those that a lowering gives stay undefined, so reading one is refused.
+        for name, value in zip(call.outputs, results, strict=False):
+            if name in self.values:
+                raise ValueError(f"{name} is defined twice")
+            if name is not None:
+                self.values[name] = value
+                self.sharing[name] = sharing or set()
+                self.sharing[name].add(name)
+
+    def _overwrite(self, name: str, result: Operand) -> set[str]:
+        sharing, before = self.sharing[name], self.values[name]
+        if sharing & self.stored:
+            raise UnsupportedVariantError("a weight or buffer that it changes in place")
+        if isinstance(before, Tensor) and before.is_floating_point() != _is_real(result):
+            raise UnsupportedVariantError("a change of type in place")
+        self.stale |= sharing - {name}
+        self.values[name] = result
+        sharing.intersection_update({name})
+        return sharing
+
+
+def _is_real(operand: Operand) -> bool:
+    return isinstance(operand, Value) or operand.is_floating_point()
+
+
+def _outlives_a_call(operand: Operand) -> bool:
+    """Whether changing it would give the model a memory. BatchNorm's counter is let through."""
+    return not operand.varies if isinstance(operand, Value) else operand.is_floating_point()
