@@ -1,0 +1,1 @@
+"""Interval and linear bounds on what a graph computes."""

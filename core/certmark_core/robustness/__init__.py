@@ -1,0 +1,1 @@
+"""Robustness to changed inputs: envelopes, attacks and recipes."""

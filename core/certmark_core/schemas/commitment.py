@@ -1,0 +1,20 @@
+"""The service's signed word that it drew a trigger set's labels."""
+
+from pydantic import Field, PositiveInt
+
+from certmark_core.schemas.base import Schema
+from certmark_core.schemas.statement import Provenance
+
+
+class CommitmentClaims(Schema):
+    """`digest` covers the salt, the inputs, the labels and the classes."""
+
+    digest: str
+    count: PositiveInt
+    classes: int = Field(ge=2)
+    class_names: tuple[str, ...] | None
+    scheme: str
+
+
+class Commitment(CommitmentClaims, Provenance):
+    """The predicate of a signed commitment."""

@@ -1,0 +1,29 @@
+"""What every job's request has in common."""
+
+from typing import Annotated, ClassVar, Literal
+
+from pydantic import Field
+
+from certmark_core.schemas.base import Name, Schema
+
+Referent = Literal["model", "dataset", "certificate"]
+Verdict = Literal["pass", "fail"]
+Guarantee = Literal["probabilistic", "deterministic", "none"]
+
+Id = Annotated[Name, Field(description="The id that the service gave it.")]
+
+
+class JobSpec(Schema):
+    """A job's request. `refers` says which fields hold ids, so that the service can load them."""
+
+    refers: ClassVar[dict[str, Referent]] = {}
+
+    kind: str
+
+    def references(self) -> dict[str, tuple[Referent, str]]:
+        """For each such field that is filled in: what it refers to, and the id."""
+        return {
+            field: (referent, getattr(self, field))
+            for field, referent in self.refers.items()
+            if getattr(self, field) is not None
+        }

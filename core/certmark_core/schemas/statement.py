@@ -1,0 +1,56 @@
+"""What the service signs: an in-toto Statement, whose predicate says where it came from."""
+
+from datetime import datetime
+from typing import Any, Literal
+
+from pydantic import Field
+
+from certmark_core.schemas.base import Schema
+from certmark_core.schemas.files import FileRecord
+
+WATERMARK_CERTIFICATE = "urn:certmark:watermark-certificate"
+TRIGGER_COMMITMENT = "urn:certmark:trigger-commitment"
+OWNERSHIP_EVIDENCE = "urn:certmark:ownership-evidence"
+
+
+class Draft(Schema):
+    """A worker's unsigned statement. `claims` become the predicate, with `Provenance` added.
+
+    `enclose_in` names a zip among the job's new files that is to carry the signed envelope.
+    """
+
+    type: str
+    claims: dict[str, Any]
+    enclose_in: str | None = None
+
+
+class UploadRecord(Schema):
+    """An upload that a statement is about. `read_as` is the rest of its identity."""
+
+    id: str
+    name: str | None
+    sha256: str
+    files: tuple[FileRecord, ...]
+    read_as: dict[str, Any]
+
+
+class Provenance(Schema):
+    """What only the service's database knows."""
+
+    format: Literal[1] = 1
+    job: str
+    issued_at: datetime
+    model: UploadRecord | None
+    datasets: dict[str, UploadRecord]
+
+
+class Artifact(Schema):
+    name: str
+    digest: dict[Literal["sha256"], str] = Field(min_length=1)
+
+
+class Statement(Schema):
+    type: Literal["https://in-toto.io/Statement/v1"] = Field(alias="_type")
+    subject: tuple[Artifact, ...] = Field(min_length=1)
+    predicate_type: str = Field(alias="predicateType")
+    predicate: dict[str, Any]

@@ -1,0 +1,35 @@
+"""Whether a model gives an input the label that we expect, and by how much."""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from certmark_core.graph.graph import Graph
+from certmark_core.graph.interpreter import logits
+
+_BATCH_VALUES = 1 << 20
+
+
+def batch_size(x: Tensor) -> int:
+    """It depends on the input's shape alone, because kernels round differently by batch size."""
+    return max(1, min(256, _BATCH_VALUES // x[0].numel()))
+
+
+def margin_of(scores: Tensor, labels: Tensor) -> Tensor:
+    """Each label's logit less the best other one, as (N,). Positive exactly for a hit.
+
+    A row with a NaN or an infinity gets −∞. In float64 the difference cannot overflow.
+    """
+    scores, index = scores.double(), labels[:, None]
+    margin = scores.gather(1, index)[:, 0] - scores.scatter(1, index, -torch.inf).amax(1)
+    return torch.where(scores.isfinite().all(1), margin, -torch.inf)
+
+
+def margins(
+    graph: Graph, x: Tensor, labels: Tensor, tensors: Mapping[str, Tensor] | None = None
+) -> Tensor:
+    """`margin_of` the model's logits, with `tensors` in place of its own."""
+    with torch.inference_mode():
+        scores = [logits(graph, batch, tensors) for batch in x.split(batch_size(x))]
+        return margin_of(torch.cat(scores), labels)

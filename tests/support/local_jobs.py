@@ -1,0 +1,82 @@
+"""Run a job kind in this process, round by round, as workers would."""
+
+import json
+import shutil
+import tempfile
+from pathlib import Path
+
+import torch
+
+from certmark_core.data.read import read_dataset
+from certmark_core.jobs.protocol import Finished, Round
+from certmark_core.models.read import read_model
+from certmark_core.schemas.datasets import DatasetOptions
+from certmark_core.schemas.files import NamedFile, file_sha256, joint_sha256
+from certmark_core.schemas.models import ModelOptions
+
+
+class LocalInputs:
+    """Uploads by the spec's field names. Files live under `root`."""
+
+    def __init__(self, root, seed=1, device="cpu"):
+        self.root, self.seed, self.device = Path(root), seed, torch.device(device)
+        self.folder = self.root
+        self.sources, self.read, self.commitments, self.certificates = {}, {}, {}, {}
+
+    def add(self, field, files, options):
+        reader = read_model if isinstance(options, ModelOptions) else read_dataset
+        self.sources[field] = files, options
+        self.read[field] = reader(files, options)
+        return self
+
+    def add_model(self, path, field="model", **options):
+        return self.add(field, [NamedFile(path.name, path)], ModelOptions(**options))
+
+    def add_dataset(self, field, path, **options):
+        return self.add(field, [NamedFile(path.name, path)], DatasetOptions(**options))
+
+    def model(self, field):
+        return self.read[field]
+
+    dataset = model
+
+    def model_source(self, field):
+        return self.sources[field]
+
+    def model_sha256(self, field):
+        return joint_sha256([file_sha256(file.path) for file in self.sources[field][0]])
+
+    def dataset_files(self, field):
+        return self.sources[field][0]
+
+    def commitment(self, field):
+        return self.commitments.get(field)
+
+    def certificate(self, field):
+        return self.certificates[field]
+
+    def keep(self, path):
+        return shutil.copy(path, tempfile.mkdtemp(dir=self.root))
+
+    def fetch(self, key):
+        return Path(key)
+
+    def fresh(self):
+        self.folder = Path(tempfile.mkdtemp(dir=self.root))
+        return self
+
+
+def stored(value):
+    """What the database would give back."""
+    return json.loads(json.dumps(value, allow_nan=False))
+
+
+def run_job(kind, spec, inputs):
+    """The job's `Outcome`."""
+    step = kind.advance(spec, inputs.fresh(), None)
+    while isinstance(step, Round):
+        for key in step.discard:
+            Path(key).unlink()
+        answers = [stored(kind.run(spec, stored(shard), inputs.fresh())) for shard in step.shards]
+        step = kind.advance(spec, inputs.fresh(), Finished(stored(step.state), answers))
+    return step
