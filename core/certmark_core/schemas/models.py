@@ -38,10 +38,17 @@ class ModelOptions(Schema):
             description="`low,high` before normalisation, one such pair per feature, or `none`.",
         )
     )
+    checkpoint_key: Name | None = Field(
+        None,
+        description="Which weights to read from a file that holds several: `state_dict_ema`.",
+    )
 
 
 class ModelInfo(Schema):
-    """What reading a model found. `weights` and `buffers` give shapes by the file's own names."""
+    """What reading a model found. `weights` and `buffers` give shapes by the file's own names.
+
+    `assumptions` holds what the files could not tell and the options did not say.
+    """
 
     format: str
     architecture: str | None
@@ -53,3 +60,4 @@ class ModelInfo(Schema):
     buffers: dict[str, tuple[int, ...]]
     repairs: tuple[Notice, ...] = ()
     warnings: tuple[Notice, ...] = ()
+    assumptions: tuple[Notice, ...] = ()

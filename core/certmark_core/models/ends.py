@@ -1,0 +1,80 @@
+"""The two ends of a graph: normalisation in front, and at least two classes behind."""
+
+import math
+
+import torch
+
+from certmark_core.graph.edit import append, prepend
+from certmark_core.graph.graph import INPUT, Graph, Node
+from certmark_core.models.messages import shape_text
+from certmark_core.schemas.errors import InputError
+from certmark_core.schemas.models import ModelOptions
+
+TWO_CLASSES = "%two_classes"
+
+
+def with_normalisation(graph: Graph, options: ModelOptions) -> Graph:
+    """The graph of x ↦ graph((x − mean) / std)."""
+    front: list[Node] = []
+    constants = {}
+    source = INPUT
+    for field, op, values in (("mean", "sub", options.mean), ("std", "div", options.std)):
+        if values is None:
+            continue
+        tensor = torch.tensor(values, dtype=torch.float32)
+        if not (tensor if op == "sub" else tensor + 1 / tensor).isfinite().all():
+            raise InputError(
+                "bad_normalisation",
+                f"`{field}` is beyond what float32 can hold.",
+                "Give the values that the model was trained with.",
+            )
+        constant, result = f"%input.{field}", f"%input.{op}"
+        constants[constant] = tensor.reshape(_spread(field, len(values), graph.input_shape))
+        front.append(Node(result, op, (source, constant)))
+        source = result
+    return prepend(graph, front, constants) if front else graph
+
+
+def _spread(field: str, count: int, input_shape: tuple[int, ...]) -> list[int]:
+    """The shape under which `count` values broadcast along an input's channels."""
+    shape = [1] * len(input_shape)
+    if count == 1:
+        return shape
+    wide = [axis for axis, size in enumerate(input_shape) if size > 1]
+    ends = {0, len(input_shape) - 1} if len(wide) != 1 else set(wide)
+    fitting = [axis for axis in ends if input_shape[axis] == count]
+    if len(fitting) > 1:
+        raise InputError(
+            "ambiguous_channels",
+            f"`{field}` has {count} values, which fit both the first and the last axis of the "
+            f"input, {shape_text(input_shape)}.",
+            "Put the normalisation inside the model, and export it again.",
+        )
+    if not fitting:
+        raise InputError(
+            "bad_normalisation",
+            f"`{field}` has {count} values, but the input is {shape_text(input_shape)}.",
+            "Give one value, or one per channel. For an `mlp` on images, give `input_shape` too.",
+        )
+    shape[fitting[0]] = count
+    return shape
+
+
+def with_two_classes(graph: Graph) -> Graph:
+    """A single logit z becomes (0, z), whose softmax is (1 − sigmoid z, sigmoid z)."""
+    if graph.classes != 1:
+        return graph
+    pad = Node(TWO_CLASSES, "pad", (INPUT,), {"pad": [1, 0], "value": 0.0})
+    return append(graph, [pad], {}, classes=2)
+
+
+def check_input_range(input_shape: tuple[int, ...], options: ModelOptions) -> None:
+    if options.input_range == "none":
+        return
+    pairs, features = len(options.input_range) // 2, math.prod(input_shape)
+    if pairs not in (1, features):
+        raise InputError(
+            "bad_input_range",
+            f"`input_range` has {pairs:,} pairs, but an input has {features:,} features.",
+            "Give one `low,high` pair, one pair per feature, or `none`.",
+        )

@@ -1,0 +1,130 @@
+"""Read bare weights into the architecture that the options name."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+import torch
+from torch import Tensor, nn
+
+from certmark_core.graph.graph import Graph
+from certmark_core.models.architectures.catalogue import CHOICES, PLAIN
+from certmark_core.models.aten.capture import capture
+from certmark_core.models.formats import Format
+from certmark_core.models.messages import OR_EXPORT, listed
+from certmark_core.models.model import Model
+from certmark_core.models.weights.fit import Fit, fit_fixed
+from certmark_core.models.weights.fit_plain import fit_plain
+from certmark_core.models.weights.layers import BATCH_COUNTER, joined
+from certmark_core.models.weights.matching import MisfitError
+from certmark_core.models.weights.state_dict import StateDict, checked_copies, open_state_dict
+from certmark_core.models.weights.suggest import fitting_architectures
+from certmark_core.schemas.base import Notice
+from certmark_core.schemas.errors import InputError
+from certmark_core.schemas.files import NamedFile
+from certmark_core.schemas.models import ModelInfo, ModelOptions
+
+
+def read_weights(file: NamedFile, kind: Format, options: ModelOptions) -> Model:
+    """The network alone, with no normalisation. Its tensors keep the file's names."""
+    state = open_state_dict(file, kind, options.checkpoint_key)
+    tensors, conversions = checked_copies(state.tensors)
+    fit = fit_state(state, options)
+    names = fit.match.names
+    ties = _fill(fit.module, {our: tensors[their] for our, their in names.items()}, names)
+    graph = _renamed(capture(fit.module, fit.input_shape), names, tensors)
+    info = ModelInfo(
+        format=kind,
+        architecture=options.architecture,
+        activation=fit.activation,
+        input_shape=graph.input_shape,
+        classes=graph.classes,
+        dimension=sum(weight.numel() for weight in graph.weights.values()),
+        weights={name: tuple(tensor.shape) for name, tensor in graph.weights.items()},
+        buffers={name: tuple(tensor.shape) for name, tensor in graph.buffers.items()},
+        repairs=(*state.repairs, *conversions, *fit.match.repairs, *fit.repairs, *ties),
+        assumptions=fit.assumptions,
+    )
+    return Model(graph, info)
+
+
+def fit_state(state: StateDict, options: ModelOptions) -> Fit:
+    name = options.architecture
+    if name is None:
+        code, cause = "architecture_needed", "The file holds weights, but not the network."
+    else:
+        try:
+            fit = fit_plain if name in PLAIN else fit_fixed
+            return fit(name, state.shapes, options, ordered=state.ordered)
+        except MisfitError as misfit:
+            code, cause = "wrong_architecture", f"The weights do not fit {name}. {misfit}"
+    if fitting := fitting_architectures(state.shapes, ordered=state.ordered):
+        raise InputError(code, cause, f"They fit {' and '.join(fitting)}: set `architecture`.")
+    raise InputError(
+        code,
+        cause,
+        f"Set `architecture` to the one that they were saved from: {CHOICES}. If the network is "
+        f"only a part of the file, set `checkpoint_key` to its prefix. {OR_EXPORT}",
+    )
+
+
+def _fill(
+    module: nn.Module, tensors: Mapping[str, Tensor], names: Mapping[str, str]
+) -> tuple[Notice, ...]:
+    """Put `tensors` into the module, so that what it or the file ties is one weight."""
+    slots = module.state_dict(keep_vars=True)
+    if wrong := [n for n, t in tensors.items() if t.dtype != slots[n].dtype]:
+        raise InputError(
+            "unsupported_tensor",
+            "These tensors hold integers in place of floating-point numbers, or the reverse: "
+            f"{listed(names[name] for name in wrong)}.",
+            "Save the model as it was before any quantisation.",
+        )
+    if negative := [n for n, t in tensors.items() if n.endswith("running_var") and t.min() < 0]:
+        raise InputError(
+            "bad_weights",
+            f"These variances are negative: {listed(names[name] for name in negative)}.",
+            "The file is probably damaged: save it again.",
+        )
+    first_of_slot: dict[int, str] = {}
+    made: dict[int, Tensor] = {}
+    tied = []
+    for name, tensor in tensors.items():
+        first = first_of_slot.setdefault(id(slots[name]), name)
+        if first != name and not torch.equal(tensor, tensors[first]):
+            raise InputError(
+                "wrong_architecture",
+                f"{names[first]} and {names[name]} differ, but are one tensor in the architecture.",
+                OR_EXPORT,
+            )
+        value = tensors[first]
+        if isinstance(slots[name], nn.Parameter):
+            if id(value) in made:
+                tied.append(names[name])
+            value = made.setdefault(id(value), nn.Parameter(value))
+        layer, _, leaf = name.rpartition(".")
+        setattr(module.get_submodule(layer), leaf, value)
+    message = f"These share their weights with another layer, and count once: {listed(tied)}."
+    return (Notice(code="weights_tied", message=message),) if tied else ()
+
+
+def _renamed(graph: Graph, names: Mapping[str, str], tensors: Mapping[str, Tensor]) -> Graph:
+    """The graph under the file's names. Buffers that the file does not hold become constants."""
+    counters = {
+        joined(our.rpartition(".")[0], BATCH_COUNTER): joined(
+            their.rpartition(".")[0], BATCH_COUNTER
+        )
+        for our, their in names.items()
+    }
+    known = {**{our: their for our, their in counters.items() if their in tensors}, **names}
+    unsaved = {name: f"%buffer.{name}" for name in graph.buffers if name not in known}
+    new = known | unsaved
+    return replace(
+        graph,
+        nodes=tuple(
+            replace(node, inputs=tuple(name and new.get(name, name) for name in node.inputs))
+            for node in graph.nodes
+        ),
+        weights={new[name]: tensor for name, tensor in graph.weights.items()},
+        buffers={new[name]: tensors[new[name]] for name in graph.buffers if name in known},
+        constants={**graph.constants, **{unsaved[name]: graph.buffers[name] for name in unsaved}},
+    )

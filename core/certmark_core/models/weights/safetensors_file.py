@@ -1,0 +1,65 @@
+"""Read and write safetensors, keeping the two facts that the format drops: order and ties."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+
+import torch
+from safetensors import safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from certmark_core.graph.refusals import MAX_TENSORS, require_within
+from certmark_core.models.messages import damaged
+from certmark_core.models.weights.limits import MAX_INDEX_BYTES
+from certmark_core.schemas.errors import InputError
+from certmark_core.schemas.files import NamedFile
+
+# A JSON object with every name in order. Each maps to the first name of the same tensor.
+_LAYOUT = "certmark.layout"
+
+
+def identity(tensor: Tensor) -> object:
+    """Equal for two views of the very same numbers."""
+    place = tensor.data_ptr() if tensor.numel() else id(tensor)
+    return place, tensor.dtype, tensor.shape, tensor.stride()
+
+
+def load_safetensors(file: NamedFile) -> tuple[dict[str, Tensor], bool]:
+    """The tensors, mapped from the disk, and whether they are in the order of their layers."""
+    try:
+        with file.path.open("rb") as stream:
+            header = int.from_bytes(stream.read(8), "little")
+        if header < file.path.stat().st_size:
+            require_within(header, MAX_INDEX_BYTES, "bytes of header")
+        with safe_open(file.path, framework="pt") as opened:
+            names = opened.keys()
+            require_within(len(names), MAX_TENSORS, "tensors")
+            tensors = {name: opened.get_tensor(name) for name in names}
+            layout = json.loads((opened.metadata() or {}).get(_LAYOUT, "{}"))
+        # A tool that edits tensors may carry the metadata along, so it counts only while true.
+        if layout.keys() != tensors.keys():
+            return tensors, False
+        return {
+            name: tensors[first if _same(tensors[name], tensors[first]) else name]
+            for name, first in layout.items()
+        }, True
+    except InputError:
+        raise
+    except Exception as error:
+        raise damaged(file.name, error) from error
+
+
+def _same(one: Tensor, other: Tensor) -> bool:
+    return one is other or (one.dtype == other.dtype and torch.equal(one, other))
+
+
+def save_safetensors(tensors: Mapping[str, Tensor], path: Path, *, ordered: bool) -> None:
+    """Write every name, a tied one too, so that a strict `load_state_dict` finds them all."""
+    firsts: dict[object, str] = {}
+    layout = {name: firsts.setdefault(identity(tensor), name) for name, tensor in tensors.items()}
+    copies = {
+        name: tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
+        for name, tensor in tensors.items()
+    }
+    save_file(copies, path, {_LAYOUT: json.dumps(layout)} if ordered else None)
