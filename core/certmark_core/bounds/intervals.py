@@ -1,0 +1,131 @@
+"""Bound a model's margins over a box of inputs, of weights, or of both.
+
+`INTERVAL_RULES` enclose the model in real arithmetic. `FLOAT32_RULES` also enclose every float32
+evaluation of it, and must themselves be run in float64.
+"""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from certmark_core.bounds.box import Box, Enclosure, as_box, centre_of
+from certmark_core.bounds.interval_rules import INTERVAL_RULES, MOVING_OPERATORS, Rule, add, product
+from certmark_core.bounds.rounding import ERRORS
+from certmark_core.graph.graph import Graph, Node
+from certmark_core.graph.interpreter import interpret, require_rules
+
+__all__ = [
+    "FLOAT32_RULES",
+    "INTERVAL_RULES",
+    "least_margin",
+    "margin_bounds",
+    "require_interval_rules",
+]
+
+
+def _with_rounding(op: str) -> Rule:
+    rule, error = INTERVAL_RULES[op], ERRORS[op]
+
+    def apply(*operands: Enclosure | None, **attrs: Any) -> Box:
+        exact = as_box(rule(*operands, **attrs))
+        return Box(exact.centre, exact.half_width + error(exact, *operands, **attrs))
+
+    return apply
+
+
+FLOAT32_RULES: dict[str, Rule] = {
+    op: rule if op in MOVING_OPERATORS else _with_rounding(op)
+    for op, rule in INTERVAL_RULES.items()
+}
+
+
+def require_interval_rules(
+    graph: Graph,
+    remedy: str = "Use a method that samples noise, such as `mollifier`, which takes any model.",
+) -> None:
+    require_rules(graph, INTERVAL_RULES, "Interval arithmetic", remedy)
+
+
+def margin_bounds(
+    graph: Graph,
+    x: Enclosure,
+    labels: Tensor,
+    tensors: Mapping[str, Enclosure] | None = None,
+    *,
+    rounding: bool = False,
+) -> Tensor:
+    """Lower bounds (N, classes) on the label's logit less each other one, and 0 at the label.
+
+    They hold for every input in `x` and all tensors in `tensors`, and are differentiable. Their
+    negatives are worst-case logits for a cross-entropy. NaN proves nothing. With `rounding` they
+    hold for float32 evaluation too, and the graph, `x` and `tensors` must be float64.
+    """
+    if rounding and centre_of(x).dtype != torch.float64:
+        raise ValueError("a bound that clears float32 rounding must be computed in float64")
+    rules = FLOAT32_RULES if rounding else INTERVAL_RULES
+    at = _last_linear(graph)
+    if at is None:
+        scores = as_box(interpret(graph, rules, x, tensors or {}))
+        bounds = scores.lower.gather(1, labels[:, None]) - scores.upper
+    else:
+        handover = Node(graph.nodes[at].name, "operands", graph.nodes[at].inputs)
+        body = replace(graph, nodes=(*graph.nodes[:at], handover))
+        operands = interpret(body, rules | {"operands": lambda *each: each}, x, tensors or {})
+        bounds = _folded(*operands, labels=labels, rounding=rounding)
+    return bounds.scatter(1, labels[:, None], 0.0)
+
+
+def least_margin(bounds: Tensor, labels: Tensor) -> Tensor:
+    """The least of each row of `margin_bounds`, as (N,). It is positive only for a proved hit."""
+    least = bounds.scatter(1, labels[:, None], torch.inf).amin(1)
+    return torch.where(bounds.isfinite().all(1), least, -torch.inf)
+
+
+def _last_linear(graph: Graph) -> int | None:
+    """The place of the linear layer whose rows give the logits, one each, if there is one."""
+    places = {node.name: at for at, node in enumerate(graph.nodes)}
+    node = graph.nodes[-1]
+    while node.op == "reshape" and node.inputs[0] in places:
+        node = graph.nodes[places[str(node.inputs[0])]]
+    if node.op != "linear":
+        return None
+    weight = node.inputs[1]
+    if weight in graph.tensors:
+        rows = graph.tensors[str(weight)].shape[:-1]
+        return places[node.name] if rows == (graph.classes,) else None
+    # The weight is computed, as when it is stored transposed: find its shape without arithmetic.
+    shapes = replace(graph, nodes=graph.nodes[: places[str(weight)] + 1]).to("meta")
+    x = torch.empty(1, *graph.input_shape, device="meta")
+    rows = interpret(shapes, INTERVAL_RULES, x, {}).shape[:-1]
+    return places[node.name] if rows == (graph.classes,) else None
+
+
+def _folded(
+    x: Enclosure, weight: Enclosure, bias: Enclosure | None, *, labels: Tensor, rounding: bool
+) -> Tensor:
+    """Bound each margin through the difference of two rows, in which most of x's width cancels."""
+    x = INTERVAL_RULES["reshape"](x, shape=(len(labels), -1))
+    margins = product(_row_by_row, x, _differences(weight, labels))
+    if bias is not None:
+        margins = add(margins, _differences(bias, labels))
+    bounds = as_box(margins).lower
+    if not rounding:
+        return bounds
+    # The model rounds each logit on its own, so those errors do not cancel.
+    error = ERRORS["linear"](margins, x, weight, bias)
+    return bounds - error - error.gather(1, labels[:, None])
+
+
+def _row_by_row(x: Tensor, rows: Tensor) -> Tensor:
+    return (rows @ x[:, :, None])[:, :, 0]
+
+
+def _differences(rows: Enclosure, labels: Tensor) -> Enclosure:
+    """For each input, its label's row less every row: (N, classes, ...)."""
+    centre = centre_of(rows)[labels][:, None] - centre_of(rows)
+    if not isinstance(rows, Box):
+        return centre
+    return Box(centre, rows.half_width[labels][:, None] + rows.half_width)

@@ -1,0 +1,121 @@
+"""How far each operator's float32 result can lie from its exact one.
+
+With u = 2⁻²⁴, a result that passes through at most k roundings is off by at most
+((1 + u)^k − 1)·M, where M is the same expression over absolute values. That holds for every order
+of summation, with or without fused multiply-add. Each count here has roundings to spare, which
+cover the float64 arithmetic of the bound itself. docs/intervals.md gives the assumptions.
+"""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from certmark_core.bounds.box import Enclosure, centre_of, magnitude
+from certmark_core.graph.values import RULES
+
+_UNIT = 2.0**-24
+_SPARE_ROUNDINGS = 4
+# exp, tanh and their kin are good to a few units in the last place in every common library.
+_LIBRARY_ROUNDINGS = 64
+_UNDERFLOW = 2.0**-100
+# Nothing is claimed of larger values, so that no step inside a kernel can overflow float32.
+_LARGEST = 2.0**80
+
+
+def _error(size: Tensor, roundings: int) -> Tensor:
+    growth = math.expm1((roundings + _SPARE_ROUNDINGS) * _UNIT)
+    return torch.where(size < _LARGEST, growth * size + _UNDERFLOW, torch.nan)
+
+
+def _sizes(*operands: Enclosure | None) -> list[Tensor | None]:
+    return [None if each is None else magnitude(each) for each in operands]
+
+
+def _selection(result: Enclosure, *operands: Enclosure, **attrs: Any) -> Tensor:
+    """Exact in float32. Only our own passage between ends and centres rounds, in float64."""
+    return magnitude(result) * 2.0**-48
+
+
+def _one_step(result: Enclosure, *operands: Enclosure, **attrs: Any) -> Tensor:
+    return _error(magnitude(result), 1)
+
+
+def _addition(result: Enclosure, left: Enclosure, right: Enclosure) -> Tensor:
+    return _error(magnitude(left) + magnitude(right), 1)
+
+
+def _layer(
+    op: str,
+    result: Enclosure,
+    x: Enclosure,
+    weight: Enclosure,
+    bias: Enclosure | None,
+    **attrs: Any,
+) -> Tensor:
+    terms = math.prod(centre_of(weight).shape[1:]) + 1
+    return _error(RULES[op](*_sizes(x, weight, bias), **attrs), terms)
+
+
+def _matmul(result: Enclosure, left: Enclosure, right: Enclosure) -> Tensor:
+    return _error(magnitude(left) @ magnitude(right), centre_of(left).shape[-1])
+
+
+def _average(op: str, result: Enclosure, x: Enclosure, **attrs: Any) -> Tensor:
+    size = magnitude(x)
+    if "dim" in attrs:
+        terms = math.prod(size.shape[dim] for dim in attrs["dim"] or range(size.ndim))
+    else:
+        terms = math.prod(size.shape[-2:])
+    # The sum before the division is the largest number on the way.
+    mean = RULES[op](size, **attrs)
+    return _error(mean * terms, terms) / terms + _UNDERFLOW
+
+
+def _batch_norm(
+    result: Enclosure,
+    x: Enclosure,
+    weight: Enclosure | None,
+    bias: Enclosure | None,
+    mean: Tensor,
+    variance: Tensor,
+    *,
+    eps: float,
+    momentum: float,
+) -> Tensor:
+    """Kernels multiply x, γ and 1/σ in any order, so each factor counts as `floor` at least."""
+    floor = 2.0**-20
+    shape = (-1, *(1,) * (centre_of(x).ndim - 2))
+    gain = (1.0 if weight is None else magnitude(weight) + floor) / (variance + eps).sqrt()
+    # A negative variance cancels against eps, which magnifies the rounding of both.
+    cancellation = (variance.abs() + abs(eps)) / (variance + eps)
+    gain = torch.where((cancellation < 2) & (variance + eps > _UNDERFLOW), gain, torch.nan)
+    size = (magnitude(x) + mean.abs().view(shape) + floor) * gain.view(shape)
+    return _error(size if bias is None else size + magnitude(bias).view(shape), 12)
+
+
+def _library(result: Enclosure, x: Enclosure, *, alpha: float = 0.0) -> Tensor:
+    return _error(1 + abs(alpha) + magnitude(result), _LIBRARY_ROUNDINGS)
+
+
+def _gate(result: Enclosure, x: Enclosure, **attrs: Any) -> Tensor:
+    """The input times a library function, whose error it magnifies."""
+    return _error(1 + magnitude(x) + magnitude(result), _LIBRARY_ROUNDINGS)
+
+
+# Each takes an enclosure of the exact result, then the node's operands and attributes.
+# Operators that only move elements are exact, and have no entry.
+ERRORS: dict[str, Callable[..., Tensor]] = {
+    **dict.fromkeys(("relu", "abs", "maximum", "minimum", "max_pool2d", "amax"), _selection),
+    **dict.fromkeys(("mul", "div", "sqrt", "clamp", "leaky_relu"), _one_step),
+    **dict.fromkeys(("add", "sub"), _addition),
+    **dict.fromkeys(("sigmoid", "tanh", "erf", "exp", "log", "elu"), _library),
+    **dict.fromkeys(("gelu", "silu", "hardswish", "softplus"), _gate),
+    **{op: partial(_layer, op) for op in ("linear", "convolution")},
+    **{op: partial(_average, op) for op in ("avg_pool2d", "adaptive_avg_pool2d", "mean", "sum")},
+    "matmul": _matmul,
+    "batch_norm": _batch_norm,
+}
