@@ -58,7 +58,7 @@ def _require_affordable(trace: Trace, output: Value) -> None:
         live[node.name] = math.prod(shape)
         held += live[node.name]
         # A convolution may unfold its input into one column for each output position.
-        unfolded = node.op == "convolution" and math.prod((*operands[1][1:], *shape[2:]))
+        unfolded = math.prod(operands[1][1:] + shape[2:]) if node.op == "convolution" else 0
         require_within(held + unfolded, refusals.MAX_LIVE_ELEMENTS, "elements in use at once")
         held -= sum(live.pop(name, 0) for name in node.inputs if name and last[name] == node.name)
     require_within(work, refusals.MAX_OPERATIONS, "operations for one input")

@@ -5,6 +5,7 @@ reads operators and shapes, never the numbers that some probe happens to produce
 """
 
 import math
+from collections import Counter
 from dataclasses import dataclass
 
 from certmark_core.graph.axes import ALIGNED, mixed_axes
@@ -33,6 +34,7 @@ def single_example(trace: Trace, output: Value) -> tuple[Trace, Value]:
     places = {INPUT: _Place(-trace.input.ndim, 1)}
     nodes = trace.needed_for(output)
     uneven = _uneven_axes(trace, nodes)
+    uses = Counter(name for node in nodes for name in node.inputs)
     for node in nodes:
         operands = [twins[name] if name else None for name in node.inputs]
         attrs = dict(node.attrs)
@@ -42,10 +44,12 @@ def single_example(trace: Trace, output: Value) -> tuple[Trace, Value]:
                 attrs["shape"] = list(trace.values[node.name].shape)
                 attrs["shape"][place.axis] //= trace.batch
             for at, fixed in _spanning_operands(trace, node, place):
-                if place.axis in uneven[fixed.name]:
-                    raise _mixing(node, "gives each position in the batch its own numbers")
                 end = fixed.shape[place.axis] // trace.batch
                 dim = fixed.ndim + place.axis
+                if end == 1 and uses[fixed.name] == 1 and _is_repeated(trace, fixed.name, dim):
+                    single.repeated[fixed.name] = dim
+                elif place.axis in uneven[fixed.name]:
+                    raise _mixing(node, "gives each position in the batch its own numbers")
                 operands[at] = single.add(
                     "slice", twins[fixed.name], dim=dim, start=0, end=end, step=1
                 )
@@ -85,6 +89,12 @@ def _spanning_operands(trace: Trace, node: Node, place: _Place) -> list[tuple[in
         and operand.shape[place.axis] > 1
         and place.axis not in mixed_axes(node, at, operand.ndim)
     ]
+
+
+def _is_repeated(trace: Trace, name: str, dim: int) -> bool:
+    """Whether a stored tensor is equal copies along `dim`, as exporters leave a class token."""
+    tensor = trace.weights.get(name, trace.buffers.get(name))
+    return tensor is not None and bool((tensor == tensor.narrow(dim, 0, 1)).all())
 
 
 def _uneven_axes(trace: Trace, nodes: list[Node]) -> dict[str, set[int]]:

@@ -21,9 +21,10 @@ def binary(trace: Trace, op: str, left: Operand | float, right: Operand | float)
     )
     for product, bias in ((first, second), (second, first)) if op == "add" else ():
         node = trace.producer(product, "linear")
-        if node and node.inputs[2] is None and _fixed(bias) and bias.shape == product.shape[-1:]:
+        row = (1,) * (min(bias.ndim, product.ndim) - 1) + tuple(product.shape[-1:])
+        if node and node.inputs[2] is None and _fixed(bias) and bias.shape == row:
             x, weight = (trace.values[str(name)] for name in node.inputs[:2])
-            return trace.add("linear", x, weight, bias)
+            return trace.add("linear", x, weight, reshape(trace, bias, row[-1:]))
     return trace.add(op, first, second)
 
 
@@ -104,6 +105,8 @@ def per_channel(trace: Trace, vector: Operand, like: Operand) -> Operand:
 
 def reduce(trace: Trace, op: str, x: Operand, dims: Sequence[int] | None, keep: bool) -> Operand:
     """`mean`, `sum` or `amax` over `dims`, or over every axis if there are none."""
+    if 0 in x.shape:
+        raise UnsupportedVariantError("an empty tensor")
     chosen = sorted({axis(dim, x.ndim) for dim in dims or range(x.ndim)})
     reduced = trace.add(op, x, dim=chosen, keepdim=True) if chosen else x
     return reduced if keep else squeeze(trace, reduced, chosen)
@@ -127,6 +130,28 @@ def prelu(trace: Trace, x: Operand, slope: Operand) -> Operand:
 
 def mish(trace: Trace, x: Operand) -> Operand:
     return trace.add("mul", x, trace.add("tanh", trace.add("softplus", x)))
+
+
+def l2_norm(trace: Trace, x: Operand, dims: Sequence[int] | None, keep: bool) -> Operand:
+    return trace.add("sqrt", reduce(trace, "sum", trace.add("pow", x, exponent=2), dims, keep))
+
+
+def attention(
+    trace: Trace,
+    query: Operand,
+    key: Operand,
+    value: Operand,
+    mask: Operand | None,
+    scale: float | None,
+) -> Operand:
+    """softmax(scale · query keyᵀ + mask) value."""
+    if isinstance(mask, torch.Tensor) and not mask.is_floating_point():
+        raise UnsupportedVariantError("a boolean mask")
+    query = scaled(trace, query, 1 / math.sqrt(query.shape[-1]) if scale is None else scale)
+    scores = matmul(trace, query, transpose(trace, key))
+    if mask is not None:
+        scores = trace.add("add", scores, mask)
+    return matmul(trace, trace.add("softmax", scores, dim=scores.ndim - 1), value)
 
 
 def pool(trace: Trace, op: str, x: Operand, **attrs: Any) -> Operand:

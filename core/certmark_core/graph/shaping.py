@@ -122,6 +122,9 @@ def pad(
     if len(widths) > x.ndim:
         raise ValueError(f"{len(widths)} axes cannot be padded among {x.ndim}")
     if mode == "constant":
+        for size, pair in zip(x.shape[::-1], widths[::-1], strict=False):
+            if size + sum(min(width, 0) for width in pair) < 0:
+                raise UnsupportedVariantError("more cropping than there are elements")
         flat = [width for pair in reversed(widths) for width in pair]
         while flat[-2:] == [0, 0]:
             del flat[-2:]

@@ -47,6 +47,8 @@ class Trace:
         self.weights: dict[str, Tensor] = {}
         self.buffers: dict[str, Tensor] = {}
         self.constants: dict[str, Tensor] = {}
+        # Weights that the file holds once for each example of its batch, and along which axis.
+        self.repeated: dict[str, int] = {}
         self._folded = 0
         self._shapes: dict[str, tuple[int, ...]] = {}
         self.input = self._declare(INPUT, shape, varies=True)
@@ -77,7 +79,9 @@ class Trace:
             for at, operand in enumerate(operands)
         ]
         name = f"%{len(self.nodes)}"
-        self.nodes[name] = Node(name, op, tuple(each and each.name for each in inputs), attrs)
+        self.nodes[name] = Node(
+            name, op, tuple(each.name if each else None for each in inputs), attrs
+        )
         return self._declare(name, shape, varies=any(each and each.varies for each in inputs))
 
     def value(self, operand: Operand, *, index: bool = False) -> Value:
@@ -117,8 +121,8 @@ class Trace:
         if min(shape, default=1) < 1:
             raise UnsupportedVariantError("an empty tensor")
         require_within(len(shape), refusals.MAX_RANK, "axes in one value")
-        if varies:
-            each = math.prod(shape) // self.batch
+        if varies or name in self.nodes:
+            each = math.prod(shape) // (self.batch if varies else 1)
             require_within(each, refusals.MAX_VALUE_ELEMENTS, "elements in one value")
         self.values[name] = Value(name, tuple(shape), varies)
         return self.values[name]
@@ -160,7 +164,7 @@ def _stored(name: str, tensor: Tensor) -> Tensor:
         )
     if tensor.is_floating_point():
         tensor = tensor.float()
-        if not tensor.isfinite().all():
+        if tensor.numel() and not torch.stack(tensor.aminmax()).isfinite().all():
             raise InputError(
                 "non_finite_weights",
                 f"The tensor {name} holds NaN or infinity.",

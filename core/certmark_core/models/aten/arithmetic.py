@@ -126,5 +126,4 @@ def _vector_norm(
 ) -> Operand:
     if ord != 2:
         raise UnsupportedVariantError(f"the order {ord}")
-    squares = trace.add("pow", x, exponent=2)
-    return trace.add("sqrt", _reduce("sum", trace, squares, dim, keepdim, dtype))
+    return layers.l2_norm(trace, convert(trace, x, dtype), dim, keepdim)

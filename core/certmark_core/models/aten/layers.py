@@ -1,12 +1,9 @@
 """ATen's layers: products, convolutions, normalisation, pooling and attention."""
 
-import math
 from collections.abc import Sequence
 from functools import partial
 
-from torch import Tensor
-
-from certmark_core.graph import layers, shaping
+from certmark_core.graph import layers
 from certmark_core.graph.refusals import UnsupportedVariantError
 from certmark_core.graph.trace import Operand, Trace
 from certmark_core.models.aten.table import Table
@@ -181,11 +178,6 @@ def _attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Operand:
-    boolean_mask = isinstance(attn_mask, Tensor) and not attn_mask.is_floating_point()
-    if is_causal or enable_gqa or boolean_mask:
-        raise UnsupportedVariantError("a causal or boolean mask, or grouped queries")
-    query = layers.scaled(trace, query, 1 / math.sqrt(query.shape[-1]) if scale is None else scale)
-    scores = layers.matmul(trace, query, shaping.transpose(trace, key))
-    if attn_mask is not None:
-        scores = trace.add("add", scores, attn_mask)
-    return layers.matmul(trace, trace.add("softmax", scores, dim=scores.ndim - 1), value)
+    if is_causal or enable_gqa:
+        raise UnsupportedVariantError("a causal mask or grouped queries")
+    return layers.attention(trace, query, key, value, attn_mask, scale)

@@ -4,8 +4,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from torch import Tensor
-
 from certmark_core.graph.refusals import UnsupportedVariantError, refusing, unsupported_operators
 from certmark_core.graph.trace import Operand, Trace, Value
 from certmark_core.models.aten import arithmetic, constants, layers, shapes
@@ -49,6 +47,12 @@ def lower(
     return result
 
 
+def in_training_mode(call: Call) -> bool:
+    """Whether the call asks for dropout or batch statistics, which the lowerings leave out."""
+    given = call.arguments.get
+    return bool(given("training") or given("dropout_p") or (given("train") and given("p")))
+
+
 def _pure(target: str) -> str:
     """`add_.Tensor` computes what `add.Tensor` does."""
     return target.replace("_.", ".", 1)
@@ -64,7 +68,9 @@ class _Scope:
     def __init__(self, inputs: Mapping[str, Operand]) -> None:
         self.values: dict[str, Any] = dict(inputs)
         self.sharing = {name: {name} for name in inputs}
-        self.stored = {name for name, each in inputs.items() if _outlives_a_call(each)}
+        self.stored = {
+            name for name, each in inputs.items() if not (isinstance(each, Value) and each.varies)
+        }
         self.stale: set[str] = set()
 
     def resolve(self, argument: Any) -> Any:
@@ -85,6 +91,9 @@ class _Scope:
         result = LOWERINGS[pure](trace, **{k: self.resolve(v) for k, v in arguments.items()})
         results = result if isinstance(result, list) else [result]
         sharing: set[str] = set()
+        if pure != call.target and self._is_counter(arguments["x"].name):
+            self.stale |= self.sharing[arguments["x"].name]
+            return
         if pure != call.target:
             sharing = self._overwrite(arguments["x"].name, result)
         elif pure in shapes.VIEWS:
@@ -98,11 +107,15 @@ class _Scope:
                 self.sharing[name] = sharing or set()
                 self.sharing[name].add(name)
 
+    def _is_counter(self, name: str) -> bool:
+        """BatchNorm counts its batches in training. That is harmless while nothing reads it."""
+        return name in self.stored and not _is_real(self.values[name])
+
     def _overwrite(self, name: str, result: Operand) -> set[str]:
         sharing, before = self.sharing[name], self.values[name]
         if sharing & self.stored:
             raise UnsupportedVariantError("a weight or buffer that it changes in place")
-        if isinstance(before, Tensor) and before.is_floating_point() != _is_real(result):
+        if _is_real(before) != _is_real(result):
             raise UnsupportedVariantError("a change of type in place")
         self.stale |= sharing - {name}
         self.values[name] = result
@@ -112,8 +125,3 @@ class _Scope:
 
 def _is_real(operand: Operand) -> bool:
     return isinstance(operand, Value) or operand.is_floating_point()
-
-
-def _outlives_a_call(operand: Operand) -> bool:
-    """Whether changing it would give the model a memory. BatchNorm's counter is let through."""
-    return not operand.varies if isinstance(operand, Value) else operand.is_floating_point()

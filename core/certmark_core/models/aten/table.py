@@ -5,16 +5,17 @@ A lowering takes the trace, then the operator's arguments under their ATen names
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 Lowering = Callable[..., Any]
+_L = TypeVar("_L", bound=Lowering)
 
 
 class Table(dict[str, Lowering]):
-    def lowers(self, *targets: str) -> Callable[[Lowering], Lowering]:
+    def lowers(self, *targets: str) -> Callable[[_L], _L]:
         """Register a function. A target without an overload means the default one."""
 
-        def register(lowering: Lowering) -> Lowering:
+        def register(lowering: _L) -> _L:
             self.update({t if "." in t else f"{t}.default": lowering for t in targets})
             return lowering
 

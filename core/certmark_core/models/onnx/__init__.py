@@ -1,0 +1,1 @@
+"""Translate ONNX files into our graph, and write trained weights back into them."""

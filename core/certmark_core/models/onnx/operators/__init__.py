@@ -1,0 +1,1 @@
+"""One translation for each ONNX operator."""

@@ -1,0 +1,114 @@
+"""Run through an ONNX graph's nodes, translating each into a trace."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import onnx
+from onnx import helper
+from torch import Tensor
+
+from certmark_core.graph.refusals import (
+    MAX_NODES,
+    UnsupportedVariantError,
+    printable,
+    refusing,
+    require_within,
+    unsupported_operators,
+)
+from certmark_core.graph.trace import Operand, Trace
+from certmark_core.models.onnx.operators import arithmetic, constants, layers, shapes, windows
+from certmark_core.models.onnx.operators.table import Context, Translation
+from certmark_core.models.onnx.roles import BUFFERS, Role
+from certmark_core.schemas.base import Notice
+from certmark_core.schemas.errors import InputError
+
+TRANSLATIONS: dict[str, Translation] = {
+    **arithmetic.TABLE,
+    **constants.TABLE,
+    **layers.TABLE,
+    **shapes.TABLE,
+    **windows.TABLE,
+}
+
+# The newest is the last whose changes to these operators are checked by the tests.
+OPSETS = range(9, 30)
+_STANDARD = ("", "ai.onnx")
+
+
+def opset_of(model: onnx.ModelProto) -> int:
+    versions = {entry.version for entry in model.opset_import if entry.domain in _STANDARD}
+    if len(versions) != 1 or not versions <= set(OPSETS):
+        raise InputError(
+            "unsupported_opset",
+            f"The model's opset is {printable(sorted(versions) or 'missing')}.",
+            f"Export it with one from {OPSETS[0]} to {OPSETS[-1]}.",
+        )
+    return int(versions.pop())
+
+
+def needed_nodes(model: onnx.ModelProto) -> list[onnx.NodeProto]:
+    """The nodes that the outputs depend on, but for Constants. Refuses unknown operators."""
+    require_within(len(model.graph.node), MAX_NODES, "operators")
+    needed, nodes = {output.name for output in model.graph.output}, []
+    for node in reversed(model.graph.node):
+        if needed.intersection(node.output):
+            needed.update(name for name in node.input if name)
+            nodes.append(node)
+    known = {"Constant", *TRANSLATIONS} - {
+        function.name for function in model.functions if function.domain in _STANDARD
+    }
+    if missing := {_operator(node) for node in nodes} - known:
+        raise unsupported_operators(missing)
+    return [node for node in reversed(nodes) if node.op_type != "Constant"]
+
+
+def _operator(node: onnx.NodeProto) -> str:
+    return str(node.op_type) if node.domain in _STANDARD else f"{node.domain}.{node.op_type}"
+
+
+class Scope:
+    """The values of one translation, by the file's names."""
+
+    def __init__(
+        self, trace: Trace, tensors: Mapping[str, Tensor], roles: Mapping[str, Role]
+    ) -> None:
+        self.trace = trace
+        self.repairs: list[Notice] = []
+        self._values: dict[str, Operand] = {}
+        self._left_out: dict[str, str] = {}
+        for name, tensor in tensors.items():
+            if roles[name] is Role.WEIGHT:
+                self.define(name, trace.weight(name, tensor))
+            else:
+                self.define(name, trace.buffer(name, tensor) if roles[name] in BUFFERS else tensor)
+
+    def define(self, name: str, operand: Operand) -> None:
+        if name in self._values:
+            raise ValueError(f"{name} is defined twice")
+        self._values[name] = operand
+
+    def get(self, name: str) -> Operand:
+        if name in self._left_out:
+            with refusing(self._left_out[name]):
+                raise UnsupportedVariantError("a second output")
+        if name not in self._values:
+            raise LookupError(f"the tensor {name} is missing")
+        return self._values[name]
+
+    def run(self, nodes: Sequence[onnx.NodeProto], opset: int) -> None:
+        for node in nodes:
+            with refusing(node.op_type):
+                inputs = [self.get(name) if name else None for name in node.input]
+                attrs = {each.name: _attribute(each) for each in node.attribute}
+                context = Context(self.trace, opset, len(node.output), self.repairs)
+                result = TRANSLATIONS[node.op_type](context, *inputs, **attrs)
+                results = result if isinstance(result, list) else [result]
+                for name, operand in zip(node.output, results, strict=False):
+                    if name:
+                        self.define(name, operand)
+                self._left_out |= dict.fromkeys(node.output[len(results) :], node.op_type)
+
+
+def _attribute(attribute: onnx.AttributeProto) -> Any:
+    content = helper.get_attribute_value(attribute)
+    return content.decode() if isinstance(content, bytes) else content
