@@ -1,0 +1,1 @@
+"""Planes that bound a classifier's margins while its input moves."""

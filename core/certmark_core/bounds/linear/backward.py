@@ -1,0 +1,153 @@
+"""Back-substitution: carry rows from any value to the input, through relaxed activations."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from certmark_core.bounds.linear import lines, transposes
+from certmark_core.bounds.linear.lines import Line
+from certmark_core.bounds.linear.network import Network
+from certmark_core.bounds.linear.rows import Origin, Rows, Window
+from certmark_core.graph.graph import INPUT, Node
+
+# From rows over an activation's result to rows over its operand, or None if nothing is left.
+Crossing = Callable[[Node, Rows], Rows | None]
+
+# Elements in the widest value of one batch of rows. On a CPU, it should fit the cache.
+_CPU_ELEMENTS, _GPU_ELEMENTS = 1 << 19, 1 << 25
+
+
+@dataclass(frozen=True)
+class Relaxation:
+    """An activation, in distances Δ from the centres of its operand z and its result h:
+
+    below.slope · Δz − noise ≤ Δh ≤ above.slope · Δz + noise. Flat lines are None.
+    """
+
+    noise: Tensor | None
+    below: Line | None = None
+    above: Line | None = None
+
+
+def walk(
+    network: Network,
+    start: str,
+    rows: Rows,
+    cross: Crossing,
+    watch: Callable[[Node, Rows], None] | None = None,
+) -> Rows | None:
+    """`rows` over the value `start`, as rows over the input. None if no path gets there."""
+    waiting = {start: rows}
+    for name, node in reversed(network.nodes.items()):
+        if name not in waiting:
+            continue
+        here = waiting.pop(name)
+        if watch:
+            watch(node, here)
+        for source, edge in network.edges[name]:
+            affine = node.op not in lines.RULES
+            moved = transposes.RULES[node.op](here, edge) if affine else cross(node, here)
+            if moved is not None:
+                waiting[source] = waiting[source].plus(moved) if source in waiting else moved
+    return waiting.get(INPUT)
+
+
+def _scattered(network: Network, node: Node, rows: Rows, parts: list[tuple[Tensor, Line]]) -> Rows:
+    """Hand each pooled element's weight to the element that its line reads."""
+    shape = network.shapes[str(node.inputs[0])]
+    total = rows.weights.new_zeros(len(rows.weights), shape[0], shape[1] * shape[2])
+    for weights, line in parts:
+        assert line.source is not None
+        source = rows.take(line.source).expand_as(weights).flatten(2)
+        total = total.scatter_add(2, source, (weights * rows.take(line.slope)).flatten(2))
+    return Rows(total.view(-1, *shape), shape, rows.origin)
+
+
+def substitute(
+    network: Network, relaxations: Mapping[str, Relaxation], start: str, rows: Rows
+) -> tuple[Rows | None, Tensor]:
+    """Rows a over the input and a slack s (R,), with rows · Δstart ≥ a · Δinput − s.
+
+    Where all lines are parallel, rows · Δstart ≤ a · Δinput + s as well.
+    """
+    slacks = [rows.weights.new_zeros(len(rows.weights))]
+
+    def cross(node: Node, rows: Rows) -> Rows | None:
+        relaxation = relaxations[node.name]
+        below, above = relaxation.below, relaxation.above
+        if relaxation.noise is not None:
+            slacks.append(rows.holding(rows.weights.abs()).dot(relaxation.noise))
+        if below is None or above is None:
+            return None
+        if below.source is not None:
+            rows = rows.dense()
+            parts = [(rows.weights.clamp_min(0), below), (rows.weights.clamp_max(0), above)]
+            return _scattered(network, node, rows, parts)
+        if below.slope is above.slope:
+            return rows.holding(rows.weights * rows.take(below.slope))
+        rising = rows.weights.relu()
+        falling = (rows.weights - rising) * rows.take(above.slope)
+        return rows.holding(falling.addcmul(rising, rows.take(below.slope)))
+
+    reached = walk(network, start, rows, cross)
+    return reached, torch.stack(slacks).sum(0)
+
+
+def unit_rows(network: Network, name: str, owner: Tensor, neuron: Tensor) -> tuple[str, Rows]:
+    """Rows that each pick one `neuron` of the flattened value `name`, and the value they are over.
+
+    For a neuron of a plain layer, that is its own weights over the layer's operand.
+    """
+    shape, node = network.shapes[name], network.nodes.get(name)
+    if node and node.op == "linear" and len(shape) == 1:
+        [(source, edge)] = network.edges[name]
+        return source, Rows(edge.fixed(1)[neuron], edge.shape, Origin(owner))
+    if len(shape) != 3:
+        units = network.blank.new_zeros(len(neuron), network.size(name))
+        return name, Rows(
+            units.scatter_(1, neuron[:, None], 1).view(-1, *shape), shape, Origin(owner)
+        )
+    channel, place = neuron // (shape[1] * shape[2]), neuron % (shape[1] * shape[2])
+    origin = Origin(owner, (place // shape[2], place % shape[2]))
+    if node and node.op == "convolution" and {node.attrs["groups"], *node.attrs["dilation"]} == {1}:
+        [(source, edge)] = network.edges[name]
+        kernels = edge.fixed(1).permute(0, 2, 3, 1).contiguous().index_select(0, channel)
+        window = transposes.grown(Window(), edge)
+        return source, Rows(kernels.permute(0, 3, 1, 2), edge.shape, origin, window)
+    units = network.blank.new_zeros(len(neuron), shape[0]).scatter_(1, channel[:, None], 1)
+    return name, Rows(units[:, :, None, None], shape, origin, Window())
+
+
+@torch.no_grad()
+def row_cost(network: Network, name: str) -> tuple[int, int]:
+    """For one neuron of `name`: the most elements its row holds, and the multiplications."""
+    if name not in network.row_costs:
+        sizes, work = [1], [0]
+
+        def watch(node: Node, rows: Rows) -> None:
+            sizes.append(rows.weights.numel())
+            layer = node.op in ("linear", "convolution")
+            terms = math.prod(network.fixed[str(node.inputs[1])].shape[1:]) if layer else 1
+            work.append(sizes[-1] * terms)
+
+        def cross(node: Node, rows: Rows) -> Rows:
+            shape = network.shapes[str(node.inputs[0])]
+            if node.op != "max_pool2d":
+                return rows
+            return Rows(rows.weights.new_zeros(1, *shape), shape, rows.origin)
+
+        first = torch.zeros(1, dtype=torch.int64, device=network.blank.device)
+        last = walk(network, *unit_rows(network, name, first, first), cross, watch)
+        sizes.append(last.weights.numel() if last else 1)
+        network.row_costs[name] = max(sizes), sum(work) + sizes[-1]
+    return network.row_costs[name]
+
+
+def batches(network: Network, name: str, count: int) -> Iterator[slice]:
+    """Split `count` rows of `name`, so that memory does not grow with their number."""
+    budget = _CPU_ELEMENTS if network.blank.is_cpu else _GPU_ELEMENTS
+    size = max(1, budget // row_cost(network, name)[0])
+    return (slice(at, at + size) for at in range(0, count, size))

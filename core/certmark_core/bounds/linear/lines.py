@@ -1,0 +1,183 @@
+"""Two lines that enclose an activation between the bounds of its operand.
+
+Each rule takes the `style`, the bounds `lower` and `upper`, and the node's attributes. Every
+formula passes NaN on, so that a broken bound can never look like a stable neuron.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Literal
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+# Flat lines make intervals, parallel ones Fast-Lin, and adaptive ones CROWN.
+Style = Literal["flat", "parallel", "adaptive"]
+Function = Callable[[Tensor], Tensor]
+
+_TANGENT_STEPS = 8
+
+
+@dataclass(frozen=True)
+class Line:
+    """slope · z + offset. In a pooling, z is the element at `source` in the flattened map."""
+
+    slope: Tensor
+    offset: Tensor
+    source: Tensor | None = None
+
+    def operand(self, z: Tensor) -> Tensor:
+        if self.source is None:
+            return z
+        return z.flatten(2).gather(2, self.source.flatten(2)).view_as(self.source)
+
+    def at(self, z: Tensor) -> Tensor:
+        return torch.addcmul(self.offset, self.slope, self.operand(z))
+
+
+Lines = tuple[Line, Line]
+
+
+def _share(part: Tensor, whole: Tensor) -> Tensor:
+    """part / whole, and 0 where both are 0."""
+    return part / (whole + (whole == 0))
+
+
+def relu(style: Style, lower: Tensor, upper: Tensor) -> Lines:
+    below, above = (-lower).relu(), upper.relu()
+    chord = _share(above, above + below)
+    slope = chord if style == "parallel" else (above > below).to(chord.dtype)
+    return Line(slope, torch.zeros_like(slope)), Line(chord, chord * below)
+
+
+def _touching(
+    function: Function, slope: Tensor, points: Sequence[Tensor], lower: Tensor, upper: Tensor
+) -> Lines:
+    """The closest lines of this slope, given every point where function − slope·z can turn.
+
+    The offsets are extremes over the whole interval, so any slope at all is sound.
+    """
+    places = [lower, upper, *(point.clamp(lower, upper) for point in points)]
+    gaps = torch.stack([function(z) - slope * z for z in places])
+    return Line(slope, gaps.amin(0)), Line(slope, gaps.amax(0))
+
+
+def _kinked(
+    function: Function, kinks: Sequence[float], style: Style, lower: Tensor, upper: Tensor
+) -> Lines:
+    """For a function that is straight between its `kinks`."""
+    points = [lower.new_tensor(kink) for kink in kinks]
+    chord = _share(function(upper) - function(lower), upper - lower)
+    below, above = _touching(function, chord, points, lower, upper)
+    if style == "parallel":
+        return below, above
+    # The other candidate is the piece under the middle. Each side keeps the closer line there.
+    middle, step = (lower + upper) / 2, (upper - lower) / 1024
+    piece = _share(function(middle + step) - function(middle), step).detach()
+    under, over = _touching(function, piece, points, lower, upper)
+    return (
+        _choose(under.at(middle) > below.at(middle), under, below),
+        _choose(over.at(middle) < above.at(middle), over, above),
+    )
+
+
+def _choose(first: Tensor, one: Line, other: Line) -> Line:
+    return Line(one.slope.where(first, other.slope), one.offset.where(first, other.offset))
+
+
+def leaky_relu(style: Style, lower: Tensor, upper: Tensor, **attrs: Any) -> Lines:
+    return _kinked(partial(F.leaky_relu, **attrs), [0.0], style, lower, upper)
+
+
+def clamp(style: Style, lower: Tensor, upper: Tensor, **attrs: Any) -> Lines:
+    kinks = [end for end in attrs.values() if end is not None]
+    return _kinked(partial(torch.clamp, **attrs), kinks, style, lower, upper)
+
+
+def _tanh_lines(slope: Tensor, lower: Tensor, upper: Tensor) -> Lines:
+    # tanh′ z = 1 / cosh² z, so tanh z − slope·z turns at ±acosh(slope^−½).
+    turn = slope.detach().clamp(0, 1).rsqrt().acosh()
+    return _touching(torch.tanh, slope, [turn, -turn], lower, upper)
+
+
+def _tanh_chord(lower: Tensor, upper: Tensor) -> Tensor:
+    return _share(upper.tanh() - lower.tanh(), upper - lower).clamp(0, 1)
+
+
+def _slope_under_tanh(lower: Tensor, upper: Tensor) -> Tensor:
+    """The slope of tanh's convex envelope at the middle, which leaves the least area."""
+    # The envelope follows tanh up to the point whose tangent passes through the upper end.
+    end = upper.relu()
+    point = -end.asinh() / 2
+    for _ in range(_TANGENT_STEPS):
+        point = -_tanh_chord(point, end).clamp_min(1e-12).rsqrt().acosh()
+    point = point.minimum((lower + upper) / 2)
+    return torch.where(point > lower, 1 - point.tanh() ** 2, _tanh_chord(lower, upper))
+
+
+def tanh(style: Style, lower: Tensor, upper: Tensor) -> Lines:
+    if style == "parallel":
+        return _tanh_lines(_tanh_chord(lower, upper), lower, upper)
+    with torch.no_grad():
+        under, over = _slope_under_tanh(lower, upper), _slope_under_tanh(-upper, -lower)
+    return _tanh_lines(under, lower, upper)[0], _tanh_lines(over, lower, upper)[1]
+
+
+def sigmoid(style: Style, lower: Tensor, upper: Tensor) -> Lines:
+    # sigmoid z = (1 + tanh(z / 2)) / 2.
+    below, above = (
+        Line(line.slope / 4, (1 + line.offset) / 2) for line in tanh(style, lower / 2, upper / 2)
+    )
+    return below, above
+
+
+def _windows(size: Sequence[int], out: Sequence[int], attrs: dict[str, Any]) -> Tensor:
+    """(windows, kernel) positions in the flattened map. Padding is one past its end."""
+
+    def pair(name: str, default: Any) -> list[int]:
+        value = attrs.get(name) or default
+        return [value] * 2 if isinstance(value, int) else (list(value) * 2)[:2]
+
+    kernel = pair("kernel_size", 1)
+    stride, padding, dilation = pair("stride", kernel), pair("padding", 0), pair("dilation", 1)
+    y, x = (
+        torch.arange(out[axis])[:, None] * stride[axis]
+        + torch.arange(kernel[axis]) * dilation[axis]
+        - padding[axis]
+        for axis in (0, 1)
+    )
+    y, x = y[:, None, :, None], x[None, :, None, :]
+    inside = (y >= 0) & (y < size[0]) & (x >= 0) & (x < size[1])
+    return torch.where(inside, y * size[1] + x, size[0] * size[1]).reshape(out[0] * out[1], -1)
+
+
+def max_pool2d(style: Style, lower: Tensor, upper: Tensor, **attrs: Any) -> Lines:
+    """With z the element that can rise highest and r the most that any other can reach,
+    the maximum is at most max(z, r), which lies under its chord.
+    """
+    floor = F.max_pool2d(lower, **attrs)
+    top, source = F.max_pool2d(upper, **attrs, return_indices=True)
+    windows = _windows(lower.shape[2:], top.shape[2:], attrs).to(lower.device)
+    others = F.pad(upper.flatten(2), (0, 1), value=-torch.inf)[:, :, windows]
+    others = others.masked_fill(windows == source.flatten(2)[..., None], -torch.inf)
+    bottom = Line(top, top, source).operand(lower)
+    rival = others.amax(-1).view_as(top).maximum(bottom)
+    chord = _share(top - rival, top - bottom)
+    above = Line(chord, rival - chord * bottom, source)
+    if style == "parallel":
+        # The maximum is at least z and at least `floor`, so at least any blend of the two.
+        return Line(chord, (1 - chord) * floor, source), above
+    likeliest = F.max_pool2d(lower + upper, **attrs, return_indices=True)[1]
+    return Line(torch.ones_like(top), torch.zeros_like(top), likeliest), above
+
+
+RULES: dict[str, Callable[..., Lines]] = {
+    "relu": relu,
+    "leaky_relu": leaky_relu,
+    "clamp": clamp,
+    "sigmoid": sigmoid,
+    "tanh": tanh,
+    "max_pool2d": max_pool2d,
+}

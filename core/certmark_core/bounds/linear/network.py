@@ -1,0 +1,135 @@
+"""A graph, sorted into what is fixed, what is affine, and what needs relaxing."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+
+from certmark_core.bounds.linear import lines, transposes
+from certmark_core.bounds.linear.rows import Shape
+from certmark_core.bounds.linear.transposes import Edge
+from certmark_core.graph import values
+from certmark_core.graph.graph import INPUT, Graph, Node
+from certmark_core.graph.interpreter import require_rules
+from certmark_core.schemas.errors import InputError
+
+_REMEDY = (
+    "Use a model of linear and convolution layers, BatchNorm, additions, pooling and ReLU, leaky "
+    "ReLU, clamp, sigmoid or tanh; docs/inputs.md lists the operators."
+)
+_SUPPORTED = {*transposes.RULES, *lines.RULES, "expand_batch"}
+_SCALINGS = ("add", "sub", "mul", "div", "batch_norm")
+
+Value = TypeVar("Value")
+
+
+def _varying(graph: Graph) -> set[str]:
+    names = {INPUT}
+    for node in graph.nodes:
+        if names.intersection(node.inputs):
+            names.add(node.name)
+    return names
+
+
+def require_linear_rules(graph: Graph) -> None:
+    """Refuse a graph in which the input passes through anything that has no rule."""
+    varying = _varying(graph)
+    # Any operator may compute a fixed value, such as a transposed or standardised weight.
+    unruled = {node.op for node in graph.nodes if node.name in varying} - _SUPPORTED
+    rules = {op: rule for op, rule in values.RULES.items() if op not in unruled}
+    require_rules(graph, rules, "Certifying inputs", _REMEDY)
+    for node in graph.nodes:
+        moving = [at for at, name in enumerate(node.inputs) if name in varying]
+        free = node.op in ("add", "sub", "cat", "expand_batch")
+        either = node.op in ("mul", "matmul") and len(moving) == 1
+        if any(moving) and not (free or either):
+            raise InputError(
+                "unsupported_operator",
+                f"There is no rule for {node.op} by a value that depends on the input.",
+                _REMEDY,
+            )
+
+
+def _as_stored(node: Node) -> Node:
+    """The model holds a padding value as float32, whatever precision the bound has."""
+    if node.op != "pad" or "value" not in node.attrs:
+        return node
+    value = float(torch.tensor(node.attrs["value"], dtype=torch.float32))
+    return replace(node, attrs={**node.attrs, "value": value})
+
+
+class Network:
+    """A graph with `tensors` in place of its own. Whatever follows is differentiable in them.
+
+    `nodes` are those that depend on the input, `fixed` is every other value, and `shapes` are for
+    one input. It caches what it derives from the tensors, so make a new one when they change.
+    """
+
+    def __init__(self, graph: Graph, tensors: Mapping[str, Tensor] | None = None) -> None:
+        require_linear_rules(graph)
+        varying = _varying(graph)
+        self.classes = graph.classes
+        self.fixed: dict[str, Tensor] = {**graph.tensors, **(tensors or {})}
+        self.nodes: dict[str, Node] = {}
+        for node in map(_as_stored, graph.nodes):
+            if node.name in varying:
+                self.nodes[node.name] = node
+            else:
+                self.fixed[node.name] = values.RULES[node.op](
+                    *self.operands(node, {}), **node.attrs
+                )
+        self.output = graph.nodes[-1].name
+        real = [tensor for tensor in self.fixed.values() if tensor.is_floating_point()]
+        self.blank = (real[0] if real else torch.zeros(())).new_zeros(1, *graph.input_shape)
+        blanks = self._blanks()
+        self.shapes: dict[str, Shape] = {name: blank.shape[1:] for name, blank in blanks.items()}
+        self.edges = {name: self._edges(node, blanks) for name, node in self.nodes.items()}
+        self.affine, self.exact = self._first_layers()
+        self.row_costs: dict[str, tuple[int, int]] = {}
+        self.row_lengths: dict[tuple[str, float], Tensor] = {}
+
+    def operands(self, node: Node, moving: Mapping[str, Value]) -> list[Value | Tensor | None]:
+        return [
+            None if name is None else moving[name] if name in moving else self.fixed[name]
+            for name in node.inputs
+        ]
+
+    @property
+    def activations(self) -> list[Node]:
+        return [node for node in self.nodes.values() if node.op in lines.RULES]
+
+    def size(self, name: str) -> int:
+        return torch.Size(self.shapes[name]).numel()
+
+    @torch.no_grad()
+    def _blanks(self) -> dict[str, Tensor]:
+        blanks = {INPUT: self.blank}
+        for name, node in self.nodes.items():
+            result = values.RULES[node.op](*self.operands(node, blanks), **node.attrs)
+            blanks[name] = result.new_zeros(()).expand(result.shape)
+        return blanks
+
+    def _edges(self, node: Node, blanks: Mapping[str, Tensor]) -> list[tuple[str, Edge]]:
+        # `expand_batch` reads only how many inputs there are.
+        operands = tuple(self.operands(node, blanks))
+        return [
+            (name, Edge(node, at, self.shapes[name], operands))
+            for at, name in enumerate(node.inputs)
+            if name is not None and name in blanks and node.op != "expand_batch"
+        ]
+
+    def _first_layers(self) -> tuple[set[str], set[str]]:
+        """The values that are affine in the input, and those that intervals bound exactly in l∞.
+
+        Intervals are exact until a second operator mixes elements.
+        """
+        affine, mixings = {INPUT}, {INPUT: 0}
+        for name, node in self.nodes.items():
+            sources = [source for source, _ in self.edges[name]]
+            if node.op not in lines.RULES and affine.issuperset(sources):
+                affine.add(name)
+                mixes = node.op not in (*transposes.MOVES, *_SCALINGS) or len(sources) > 1
+                mixings[name] = sum(mixings[source] for source in sources) + mixes
+        return affine, {name for name, count in mixings.items() if count <= 1}

@@ -1,0 +1,201 @@
+"""One pass from the input to the logits, which bounds and relaxes each activation in turn.
+
+Every value gets a centre, which is what the relaxed network makes of the input's centre. Biases
+and offsets live there, so back-substitution has only slopes and noise to carry.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from certmark_core.bounds.box import Box, as_box, magnitude
+from certmark_core.bounds.intervals import INTERVAL_RULES
+from certmark_core.bounds.linear import lines
+from certmark_core.bounds.linear.backward import Relaxation, batches, substitute, unit_rows
+from certmark_core.bounds.linear.ball import Ball, dual_exponent, length
+from certmark_core.bounds.linear.network import Network
+from certmark_core.bounds.linear.rows import Rows
+from certmark_core.bounds.rounding import ERRORS
+from certmark_core.graph import values
+from certmark_core.graph.graph import INPUT, Node
+
+# Several hundred float64 roundings, relative to the numbers rounded.
+FLOAT64_SLACK = 2.0**-44
+
+
+@dataclass(frozen=True)
+class Method:
+    """`refines` bounds each activation's operand by back-substitution, and not by intervals alone.
+
+    `offsets` says which way the gap between an activation's lines travels: back with the rows,
+    or forward as an interval.
+    """
+
+    style: lines.Style
+    refines: bool
+    offsets: Literal["backward", "forward"] = "backward"
+
+
+class Sweep:
+    """For inputs `x`, every value's `boxes` and `centres`, and every activation's `relaxations`.
+
+    A value's `drift` bounds what rows cannot see: the rounding since the last activation, and any
+    offsets that travel forward. `rounding` is the share of float32's worst case to allow for.
+    """
+
+    def __init__(
+        self, network: Network, x: Tensor, ball: Ball, method: Method, rounding: float = 0.0
+    ) -> None:
+        self.network, self.ball, self.method, self.rounding = network, ball, method, rounding
+        down, up = (side.view(x.shape) for side in ball.reach(x))
+        box = Box(x + (up - down) / 2, (up + down) / 2)
+        self.boxes = {INPUT: box}
+        self.centres = {INPUT: box.centre if ball.norm == math.inf else x}
+        self.drift: dict[str, Tensor] = {}
+        self.errors: dict[str, Tensor] = {}
+        self.relaxations: dict[str, Relaxation] = {}
+        self._pooled = {node.inputs[0] for node in network.activations if node.op == "max_pool2d"}
+        for node in network.nodes.values():
+            (self._activation if node.op in lines.RULES else self._affine)(node)
+
+    def _enclose(self, node: Node) -> Box:
+        operands = self.network.operands(node, self.boxes)
+        box = as_box(INTERVAL_RULES[node.op](*operands, **node.attrs))
+        if self.rounding and node.op in ERRORS:
+            self.errors[node.name] = self.rounding * ERRORS[node.op](box, *operands, **node.attrs)
+            box = Box(box.centre, box.half_width + self.errors[node.name])
+        return box
+
+    def _affine(self, node: Node) -> None:
+        name, network = node.name, self.network
+        self.boxes[name] = self._enclose(node)
+        sources = [source for source, _ in network.edges[name]]
+        if all(self.centres[source] is self.boxes[source].centre for source in sources):
+            self.centres[name] = self.boxes[name].centre
+        else:
+            operands = network.operands(node, self.centres)
+            self.centres[name] = values.RULES[node.op](*operands, **node.attrs)
+        parts = [self.errors[name]] if name in self.errors else []
+        if any(source in self.drift for source in sources):
+            moved = {s: Box.around(self.centres[s], self.drift.get(s, 0.0)) for s in sources}
+            carried = INTERVAL_RULES[node.op](*network.operands(node, moved), **node.attrs)
+            parts.append(as_box(carried).half_width)
+        if parts:
+            self.drift[name] = sum(parts[1:], parts[0])
+
+    def _activation(self, node: Node) -> None:
+        name, source = node.name, str(node.inputs[0])
+        lower, upper = self._tightened(node, source)
+        image = self.boxes[name] = self._enclose(node)
+        if self.method.style == "flat":
+            self.centres[name], self.relaxations[name] = image.centre, Relaxation(image.half_width)
+            return
+        below, above = lines.RULES[node.op](self.method.style, lower, upper, **node.attrs)
+        under, over = below.at(self.centres[source]), above.at(self.centres[source])
+        self.centres[name], noise = (under + over) / 2, (over - under) / 2
+        drift = self.drift.get(source)
+        if self.rounding:
+            # The lines' own coefficients were rounded, in float64.
+            own = FLOAT64_SLACK * magnitude(self.boxes[source])
+            drift = own if drift is None else drift + own
+            noise = noise + self.errors[name]
+        if drift is not None:
+            one, two = (line.slope.abs() * line.operand(drift) for line in (below, above))
+            noise = noise + one.maximum(two)
+        if self.method.offsets == "forward":
+            self.drift[name] = noise
+        backward = noise if self.method.offsets == "backward" else None
+        self.relaxations[name] = Relaxation(backward, below, above)
+        if self.method.style == "parallel" and node.op == "relu" and name not in self._pooled:
+            # Fast-Lin lets a result fall to its lower line. Intervals that do the same contain
+            # Fast-Lin's bounds, so skipping the neurons that they find stable changes nothing.
+            self.boxes[name] = Box.between(below.at(lower).minimum(image.lower), image.upper)
+
+    def _tightened(self, node: Node, source: str) -> tuple[Tensor, Tensor]:
+        """The bounds of an activation's operand, which also become its box."""
+        network, box = self.network, self.boxes[source]
+        lower, upper = box.lower, box.upper
+        if self.ball.norm != math.inf and source in network.affine:
+            reach = self.ball.radii(lower).view(-1, *(1,) * (lower.ndim - 1)) * self._lengths(
+                source
+            )
+            reach = reach + self.drift.get(source, 0)
+            lower = lower.maximum(self.centres[source] - reach)
+            upper = upper.minimum(self.centres[source] + reach)
+        elif self.method.refines and source not in network.exact and source not in self.relaxations:
+            wanted = torch.ones_like(lower, dtype=torch.bool)
+            if node.op == "relu":
+                wanted = upper > 0 if node.name in self._pooled else (upper > 0) & (lower < 0)
+            lower, upper = self._refined(source, wanted, lower, upper)
+        else:
+            return lower, upper
+        # Where the two meet, rounding could make them cross.
+        lower, upper = lower.minimum(upper), lower.maximum(upper)
+        self.boxes[source] = Box.between(lower, upper)
+        return lower, upper
+
+    def _by_batch(
+        self, name: str, owner: Tensor, neuron: Tensor, measure: Callable[[str, Rows], Tensor]
+    ) -> Tensor:
+        return torch.cat(
+            [
+                measure(*unit_rows(self.network, name, owner[part], neuron[part]))
+                for part in batches(self.network, name, len(owner))
+            ]
+        )
+
+    def _lengths(self, name: str) -> Tensor:
+        """The dual norm of each neuron's weights over the input. No input changes it."""
+        network, key = self.network, (name, self.ball.norm)
+
+        def measure(start: str, rows: Rows) -> Tensor:
+            reached, nothing = substitute(network, {}, start, rows)
+            return nothing if reached is None else self._dual_length(reached)
+
+        if key not in network.row_lengths:
+            neuron = torch.arange(network.size(name), device=network.blank.device)
+            found = self._by_batch(name, torch.zeros_like(neuron), neuron, measure)
+            network.row_lengths[key] = found.view(network.shapes[name])
+        return network.row_lengths[key]
+
+    def _dual_length(self, rows: Rows) -> Tensor:
+        return length(rows.trimmed().flatten(1), dual_exponent(self.ball.norm))
+
+    def _refined(
+        self, name: str, wanted: Tensor, lower: Tensor, upper: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        owner, neuron = wanted.flatten(1).nonzero(as_tuple=True)
+        if not len(owner):
+            return lower, upper
+
+        def measure(start: str, rows: Rows) -> Tensor:
+            moves = self._moves(start, rows)
+            if self.method.style == "adaptive":
+                moves = moves[0], self._moves(start, rows.holding(-rows.weights))[0]
+            return torch.stack(moves, 1)
+
+        fall, rise = self._by_batch(name, owner, neuron, measure).unbind(1)
+        centre = self.centres[name][wanted]
+        drift = self.drift[name][wanted] if name in self.drift else 0
+        return (
+            lower.masked_scatter(wanted, lower[wanted].maximum(centre - fall - drift)),
+            upper.masked_scatter(wanted, upper[wanted].minimum(centre + rise + drift)),
+        )
+
+    def _moves(self, start: str, rows: Rows) -> tuple[Tensor, Tensor]:
+        """How far each row can fall from its centre, and, with parallel lines, rise."""
+        reached, slack = substitute(self.network, self.relaxations, start, rows)
+        if reached is None:
+            return slack, slack
+        box = self.boxes[INPUT]
+        spread = reached.holding(reached.weights.abs()).dot(box.half_width)
+        if self.ball.norm == math.inf:
+            return slack + spread, slack + spread
+        # The set lies inside both the ball and the box, so each of their bounds holds.
+        shift = reached.dot(box.centre - self.centres[INPUT])
+        reach = self.ball.radii(box.centre)[rows.origin.owner] * self._dual_length(reached)
+        return slack + reach.minimum(spread - shift), slack + reach.minimum(spread + shift)

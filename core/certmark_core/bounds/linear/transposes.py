@@ -1,0 +1,128 @@
+"""Carry rows from an affine operator's result back to one of its operands.
+
+Only the linear part matters: rows act on distances from a centre, in which biases cancel.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from certmark_core.bounds.linear.rows import Rows, Shape, Window
+from certmark_core.graph import values
+from certmark_core.graph.graph import Node
+
+
+@dataclass(frozen=True)
+class Edge:
+    """Operand `position` of `node`, of shape `shape` for one input.
+
+    `operands` holds the node's fixed operands, and zeros (1, ...) for those that vary.
+    """
+
+    node: Node
+    position: int
+    shape: Shape
+    operands: tuple[Tensor | None, ...]
+
+    def fixed(self, position: int) -> Tensor:
+        operand = self.operands[position]
+        assert operand is not None
+        return operand
+
+
+def _linear(rows: Rows, edge: Edge) -> Rows:
+    return Rows(rows.dense().weights @ edge.fixed(1), edge.shape, rows.origin)
+
+
+def grown(window: Window, edge: Edge) -> Window:
+    """Where a window lies before a two-dimensional convolution."""
+    (down, across), (top, left) = edge.node.attrs["stride"], edge.node.attrs["padding"]
+    return Window(
+        (window.stride[0] * down, window.stride[1] * across),
+        (window.margin[0] * down + top, window.margin[1] * across + left),
+    )
+
+
+def _convolution(rows: Rows, edge: Edge) -> Rows:
+    kernel, attrs = edge.fixed(1), edge.node.attrs
+    stride, dilation, groups = attrs["stride"], attrs["dilation"], attrs["groups"]
+    spans = [step * (size - 1) + 1 for step, size in zip(dilation, kernel.shape[2:], strict=True)]
+    if rows.window is not None:
+        weights = F.conv_transpose2d(rows.trimmed(), kernel, None, stride, 0, 0, groups, dilation)
+        result = Rows(weights, edge.shape, rows.origin, grown(rows.window, edge))
+        small = weights.shape[2:].numel() < edge.shape[1] * edge.shape[2]
+        return result if small else result.dense()
+    padding = attrs["padding"]
+    unread = [
+        (size + 2 * pad - span) % step
+        for size, pad, span, step in zip(edge.shape[1:], padding, spans, stride, strict=True)
+    ]
+    weights = torch.convolution(
+        rows.weights, kernel, None, stride, padding, dilation, True, unread, groups
+    )
+    return Rows(weights, edge.shape, rows.origin)
+
+
+def _scaled(rows: Rows, edge: Edge, factor: Tensor | None) -> Rows:
+    """For `factor` times the operand, either of which may have been broadcast."""
+    if rows.window and rows.shape == edge.shape:
+        if factor is None:
+            return rows
+        if factor.shape[-2:].numel() == 1:
+            return rows.holding(rows.weights * factor)
+    weights = rows.dense().weights if factor is None else rows.dense().weights * factor
+    return Rows(weights.sum_to_size(len(weights), *edge.shape), edge.shape, rows.origin)
+
+
+def _batch_norm(rows: Rows, edge: Edge) -> Rows:
+    factor, gain = (edge.fixed(4) + edge.node.attrs["eps"]).rsqrt(), edge.operands[1]
+    factor = factor if gain is None else factor * gain
+    return _scaled(rows, edge, factor.view(-1, *(1,) * (len(edge.shape) - 1)))
+
+
+def _sub(rows: Rows, edge: Edge) -> Rows:
+    return _scaled(rows, edge, rows.weights.new_tensor(-1) if edge.position else None)
+
+
+def _reshape(rows: Rows, edge: Edge) -> Rows:
+    return Rows(rows.dense().weights.reshape(-1, *edge.shape), edge.shape, rows.origin)
+
+
+def _cat(rows: Rows, edge: Edge) -> Rows:
+    dim = edge.node.attrs["dim"]
+    start = sum(edge.fixed(earlier).shape[dim] for earlier in range(edge.position))
+    part = rows.dense().weights.narrow(dim, start, edge.shape[dim - 1])
+    return Rows(part, edge.shape, rows.origin)
+
+
+def _by_gradient(rows: Rows, edge: Edge) -> Rows:
+    """The gradient of an affine map is its transpose, at any point."""
+    weights = rows.dense().weights
+    differentiable = torch.is_grad_enabled()
+    with torch.enable_grad():
+        point = weights.new_zeros(len(weights), *edge.shape, requires_grad=True)
+        operands = [point if at == edge.position else each for at, each in enumerate(edge.operands)]
+        result = values.RULES[edge.node.op](*operands, **edge.node.attrs)
+        (moved,) = torch.autograd.grad(result, point, weights, create_graph=differentiable)
+    return Rows(moved, edge.shape, rows.origin)
+
+
+# Each element of their result is a copy of one element of the operand, or a constant.
+MOVES = ("reshape", "permute", "slice", "index_select", "pad", "expand")
+AVERAGES = ("avg_pool2d", "adaptive_avg_pool2d", "mean", "sum")
+
+RULES: dict[str, Callable[[Rows, Edge], Rows]] = {
+    **dict.fromkeys((*MOVES, *AVERAGES, "matmul"), _by_gradient),
+    "linear": _linear,
+    "convolution": _convolution,
+    "batch_norm": _batch_norm,
+    "add": lambda rows, edge: _scaled(rows, edge, None),
+    "sub": _sub,
+    "mul": lambda rows, edge: _scaled(rows, edge, edge.fixed(1 - edge.position)),
+    "div": lambda rows, edge: _scaled(rows, edge, 1 / edge.fixed(1)),
+    "reshape": _reshape,
+    "cat": _cat,
+}
