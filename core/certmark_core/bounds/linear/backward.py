@@ -146,8 +146,8 @@ def row_cost(network: Network, name: str) -> tuple[int, int]:
     return network.row_costs[name]
 
 
-def batches(network: Network, name: str, count: int) -> Iterator[slice]:
-    """Split `count` rows of `name`, so that memory does not grow with their number."""
+def batches(network: Network, name: str, count: int, width: int = 1) -> Iterator[slice]:
+    """Split `count` rows of `name`, each at least `width` long, so that memory stays bounded."""
     budget = _CPU_ELEMENTS if network.blank.is_cpu else _GPU_ELEMENTS
-    size = max(1, budget // row_cost(network, name)[0])
+    size = max(1, budget // max(width, row_cost(network, name)[0]))
     return (slice(at, at + size) for at in range(0, count, size))

@@ -52,6 +52,18 @@ def require_linear_rules(graph: Graph) -> None:
             )
 
 
+def require_stored_constants(graph: Graph) -> None:
+    """Refuse fixed values that the model computes, since their rounding is not bounded."""
+    varying = _varying(graph)
+    computed = {node.op for node in graph.nodes if node.name not in varying}
+    if computed := computed - {*transposes.MOVES, "cat"}:
+        raise InputError(
+            "unsupported_operator",
+            f"The model computes some of its weights, by: {', '.join(sorted(computed))}.",
+            "Leave `arithmetic` at `real`, or export the model with its constants folded.",
+        )
+
+
 def _as_stored(node: Node) -> Node:
     """The model holds a padding value as float32, whatever precision the bound has."""
     if node.op != "pad" or "value" not in node.attrs:

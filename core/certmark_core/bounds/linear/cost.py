@@ -1,0 +1,62 @@
+"""What bounding one input costs, known before any work starts."""
+
+from certmark_core.bounds.linear.backward import row_cost
+from certmark_core.bounds.linear.network import Network
+from certmark_core.bounds.linear.planes import METHODS
+from certmark_core.graph.graph import INPUT
+from certmark_core.schemas.errors import InputError
+
+# Both are for one input: about two minutes of one core at worst, and about 2 GB.
+MAX_WORK = 3 * 10**11
+MAX_ELEMENTS = 2**25
+
+# A value is held as a box, a centre, a drift and lines, where a plane is held about once.
+_COPIES = 4
+_CPU_BATCH, _GPU_BATCH = 1 << 22, 1 << 26
+
+
+def elements(network: Network) -> int:
+    """Roughly how many numbers one input keeps in memory, apart from batches of rows."""
+    values = sum(network.size(name) for name in network.shapes)
+    return _COPIES * values + (network.classes - 1) * network.size(INPUT)
+
+
+def batch_size(network: Network) -> int:
+    """How many inputs to bound at once."""
+    return max(1, (_CPU_BATCH if network.blank.is_cpu else _GPU_BATCH) // elements(network))
+
+
+def work(network: Network, bounds: str) -> int:
+    """Multiplications for one input, if no neuron turns out to be stable."""
+    method = METHODS[bounds]
+    forward = row_cost(network, network.output)[1]
+    total = 4 * forward + (0 if method.style == "flat" else (network.classes - 1) * forward)
+    if method.refines:
+        sides = 2 if method.style == "adaptive" else 1
+        relaxed = {node.name for node in network.activations}
+        sources = {str(node.inputs[0]) for node in network.activations} - network.exact - relaxed
+        total += sides * sum(network.size(name) * row_cost(network, name)[1] for name in sources)
+    return total
+
+
+def affordable(network: Network, bounds: str) -> list[str]:
+    """The methods that `bounds` stands for, cheapest first. `best` leaves out the too dear."""
+    if elements(network) > MAX_ELEMENTS:
+        raise InputError(
+            "too_large",
+            f"Bounding one input would hold {elements(network):,} numbers; the limit is "
+            f"{MAX_ELEMENTS:,}.",
+            "Use a model with smaller inputs, fewer neurons or fewer classes.",
+        )
+    fitting = [name for name in METHODS if work(network, name) <= MAX_WORK]
+    if chosen := [name for name in fitting if bounds in (name, "best")]:
+        return chosen
+    asked = "ibp" if bounds == "best" else bounds
+    raise InputError(
+        "too_large",
+        f"`{asked}` bounds could take {work(network, asked):.1e} multiplications for each input of "
+        f"this model; the limit is {MAX_WORK:.0e}.",
+        f"Set `bounds` to `best` or to one of: {', '.join(fitting)}."
+        if fitting
+        else "Use a smaller model.",
+    )

@@ -1,0 +1,106 @@
+"""From bounds to a proved radius for each input: at one epsilon, or by a search below it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from certmark_core.bounds.linear.ball import Ball
+from certmark_core.bounds.linear.cost import batch_size
+from certmark_core.bounds.linear.network import Network
+from certmark_core.bounds.linear.planes import margin_planes
+from certmark_core.robustness.envelope import envelope
+
+# The share of float32's worst-case error that each operator is allowed. The smaller one is still
+# 2¹⁹ times float64's worst case, so it covers the arithmetic of the bound itself.
+ROUNDING = {"real": 2.0**-10, "float32": 1.0}
+
+
+@dataclass(frozen=True)
+class Proofs:
+    """For each input: its radius, whether the whole ball is certified, and the bounds computed."""
+
+    radius: Tensor
+    certified: Tensor
+    calls: Tensor
+
+    @classmethod
+    def none(cls, x: Tensor) -> Self:
+        radius = x.new_zeros(len(x))
+        return cls(radius, radius.bool(), radius.long())
+
+
+@dataclass(frozen=True)
+class Prover:
+    """Inputs in the network's type, their labels, and the ball to certify."""
+
+    network: Network
+    x: Tensor
+    labels: Tensor
+    ball: Ball
+    rounding: float = ROUNDING["real"]
+
+    @torch.no_grad()
+    def _attempt(
+        self, proofs: Proofs, bounds: str, chosen: Tensor, epsilon: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """Bound the `chosen` inputs, each at its `epsilon`, and record what that proves.
+
+        Returns whether each held, and the distance to its nearest plane, cut to the whole ball's
+        radius. Past `epsilon` that distance is only a guess.
+        """
+        results = []
+        size = batch_size(self.network)
+        for part, tried in zip(chosen.split(size), epsilon.split(size), strict=True):
+            x, whole = self.x[part], self.ball.of(part)
+            ball = replace(self.ball, epsilon=tried)
+            planes = margin_planes(self.network, x, self.labels[part], ball, bounds, self.rounding)
+            nearest, clear = envelope(planes, whole)
+            proofs.radius[part] = proofs.radius[part].maximum(nearest.minimum(tried))
+            proofs.certified[part] |= clear & (tried >= whole.radii(x))
+            proofs.calls[part] += 1
+            results.append((clear | (nearest > tried), nearest))
+        held, distances = zip(*results, strict=True)
+        return torch.cat(held), torch.cat(distances)
+
+    def at_epsilon(self, methods: Sequence[str]) -> Proofs:
+        """The largest envelope of any method. An input leaves the sequence once it is certified."""
+        proofs = Proofs.none(self.x)
+        for bounds in methods:
+            if len(chosen := (~proofs.certified).nonzero()[:, 0]):
+                self._attempt(proofs, bounds, chosen, self.ball.radii(self.x)[chosen])
+        return proofs
+
+    def search(self, methods: Sequence[str], halvings: int) -> Proofs:
+        """The largest radius up to epsilon, to within epsilon / 2^halvings. It is always proved.
+
+        CROWN goes first if it is there, since it mostly wins. Each later method goes on only if
+        it holds just past the radius so far.
+        """
+        proofs, epsilon = Proofs.none(self.x), self.ball.radii(self.x)
+        tolerance = epsilon / 2**halvings
+        for turn, bounds in enumerate(sorted(methods[::-1], key=lambda name: name != "crown")):
+            first = (proofs.radius + tolerance).minimum(epsilon) if turn else epsilon / 2
+            self._bisect(proofs, bounds, first, tolerance)
+        return proofs
+
+    def _bisect(self, proofs: Proofs, bounds: str, tried: Tensor, tolerance: Tensor) -> None:
+        epsilon = self.ball.radii(self.x)
+        failed_at = torch.full_like(epsilon, torch.inf)
+        chosen = (~proofs.certified).nonzero()[:, 0]
+        guessed = torch.zeros_like(proofs.certified)
+        while len(chosen):
+            held, nearest = self._attempt(proofs, bounds, chosen, tried[chosen])
+            failed_at[chosen[~held]] = tried[chosen[~held]]
+            # A failed try still proves its envelope, which has already raised the lower end.
+            low, high = proofs.radius[chosen], failed_at.minimum(epsilon)[chosen]
+            middle, narrow = (low + high) / 2, high - low <= tolerance[chosen] * (1 + 1e-6)
+            # Planes fall as the ball grows, so the nearest one that held tends to lie just past
+            # the answer. Guesses alternate with halvings, which bounds the number of tries.
+            guess = nearest.maximum(low + tolerance[chosen])
+            guessed[chosen] = held & (guess < middle) & ~guessed[chosen]
+            to_the_end = failed_at[chosen].isinf() & (narrow | (nearest >= high))
+            tried[chosen] = high.where(to_the_end, guess.where(guessed[chosen], middle))
+            chosen = chosen[~proofs.certified[chosen] & (to_the_end | ~narrow)]

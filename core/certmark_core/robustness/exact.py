@@ -1,0 +1,83 @@
+"""Settle one input of a ReLU network in l∞, with a mixed-integer program for each open class."""
+
+import math
+import time
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from certmark_core.bounds.linear.ball import Ball
+from certmark_core.bounds.linear.network import Network
+from certmark_core.bounds.linear.planes import METHODS, lowest, planes_of
+from certmark_core.bounds.linear.sweep import Sweep
+from certmark_core.graph.graph import Graph
+from certmark_core.robustness.attacks import confined, lost_margin, pgd
+from certmark_core.robustness.certify import ROUNDING
+from certmark_core.robustness.falsify import refutes
+from certmark_core.robustness.program import TOLERANCE, Program, TooLargeError
+from certmark_core.schemas.errors import InputError
+from certmark_core.schemas.inputs import Status
+
+_POLISHING_STEPS = 20
+
+
+def require_relu(network: Network) -> None:
+    if others := sorted({node.op for node in network.activations} - {"relu"}):
+        raise InputError(
+            "unsupported_operator",
+            f"`exact` handles ReLU networks, and this model has: {', '.join(others)}.",
+            "Leave `exact` out. The bounds and the attacks take this model.",
+        )
+
+
+@torch.no_grad()
+def settle(
+    graph: Graph, x: Tensor, label: Tensor, ball: Ball, seconds: float
+) -> tuple[Status, Tensor | None]:
+    """The status of the one float32 input in `x`, and its counterexample if it has one.
+
+    It is certified only if the solver proves, for every class that CROWN leaves open, that the
+    margin cannot come within a tolerance of 0. A time-out or any other doubt is `unknown`.
+    """
+    if ball.norm != math.inf:
+        raise ValueError("the program describes an l∞ ball")
+    deadline = time.monotonic() + seconds
+    network = Network(graph.to(x.device, torch.float64))
+    require_relu(network)
+    sweep = Sweep(network, x.double(), ball, METHODS["crown"], ROUNDING["real"])
+    planes = planes_of(sweep, x.double(), label)
+    floor = lowest(planes, ball)[0]
+    if not (floor.isfinite().all() and ball.in_range(x).all()):
+        return "unknown", None
+    rivals = planes.rivals[0, floor.argsort()[: int((floor <= 0).sum())]]
+    if not len(rivals):
+        return "certified", None
+    try:
+        program = Program(sweep)
+    except TooLargeError:
+        return "unknown", None
+    status: Status = "certified"
+    for rival in rivals.split(1):
+        # If the margin comes near 0 at a point that does not replay, ask for a clearer one.
+        for level in (TOLERANCE, -TOLERANCE):
+            if (left := deadline - time.monotonic()) <= 0:
+                return "unknown", None
+            answer = program.reach(label, rival, level, left)
+            if not _proves_infeasible(answer.status, answer.message):
+                status = "unknown"
+            if answer.x is None:
+                break
+            start, loss = (
+                confined(program.point(answer.x), x, ball),
+                partial(lost_margin, targets=rival),
+            )
+            point = pgd(graph, x, label, ball, steps=_POLISHING_STEPS, start=start, loss=loss)
+            if refutes(graph, point, x, label, ball):
+                return "falsified", point
+    return status, None
+
+
+def _proves_infeasible(status: int, message: str) -> bool:
+    # SciPy gives status 2 to a model that the solver rejects, too.
+    return status == 2 and "infeasible" in message.lower()

@@ -1,0 +1,118 @@
+"""The `certify_inputs` job: its request and its result."""
+
+import math
+from typing import Annotated, ClassVar, Literal, Self
+
+from pydantic import BeforeValidator, Field, NonNegativeFloat, NonNegativeInt, model_validator
+
+from certmark_core.schemas.base import Norm, Notice, Probability, Schema
+from certmark_core.schemas.spec import Guarantee, Id, JobSpec, Referent, Verdict
+
+MAX_INPUTS = 100_000
+
+Bounds = Literal["best", "ibp", "crown_ibp", "fastlin", "crown", "ibp_linear"]
+Attack = Literal["pgd", "fgsm", "none"]
+Arithmetic = Literal["real", "float32"]
+Status = Literal["certified", "falsified", "misclassified", "unknown"]
+
+
+def _named_attack(value: object) -> object:
+    """Accept true, false and null beside the names."""
+    if value is None or isinstance(value, bool):
+        return "pgd" if value else "none"
+    return value
+
+
+class InputRequirement(Schema):
+    """What a pass needs."""
+
+    accuracy: float = Field(gt=0, le=1, description="The least certified share of the inputs.")
+    radius: float | None = Field(None, ge=0, le=1e12, description="`epsilon` if left out.")
+
+
+class CertifyInputs(JobSpec):
+    """Prove that a model's answers survive every small change to its inputs."""
+
+    refers: ClassVar[dict[str, Referent]] = {"model": "model", "dataset": "dataset"}
+
+    kind: Literal["certify_inputs"] = "certify_inputs"
+    model: Id
+    dataset: Id
+    limit: int | None = Field(
+        None, ge=1, le=MAX_INPUTS, description="Take only this many inputs, from the first."
+    )
+    norm: Norm = Field(math.inf, description="The norm in which inputs move: 1 or more, or `inf`.")
+    epsilon: float = Field(
+        ge=1e-12, le=1e12, description="The radius to certify, before normalisation."
+    )
+    bounds: Bounds = Field("best", description="`best` tries each method, cheapest first.")
+    search: bool = Field(False, description="Find each input's largest radius up to `epsilon`.")
+    search_steps: int = Field(
+        12, ge=1, le=30, description="The search resolves `epsilon` / 2 to this power."
+    )
+    attack: Annotated[Attack, BeforeValidator(_named_attack)] = Field(
+        "pgd", description="How to look for counterexamples to the inputs left open."
+    )
+    attack_steps: int = Field(30, ge=1, le=1000, description="Steps in each run of PGD.")
+    restarts: int = Field(4, ge=1, le=100, description="Runs of PGD for each input.")
+    exact: float | None = Field(
+        None, ge=0, le=3600, description="Seconds of a solver for each open input: ReLU and l∞."
+    )
+    arithmetic: Arithmetic = Field(
+        "real", description="`float32` also covers the worst rounding of any float32 evaluation."
+    )
+    require: InputRequirement | None = None
+
+    @model_validator(mode="after")
+    def _is_consistent(self) -> Self:
+        if self.require and (self.require.radius or 0) > self.epsilon:
+            raise ValueError("no radius exceeds `epsilon`, so raise it to the required `radius`")
+        if self.exact and self.norm != math.inf:
+            raise ValueError('`exact` needs the norm "inf"; leave it out for other norms')
+        if self.exact and self.arithmetic != "real":
+            raise ValueError("`exact` proves in real arithmetic; leave it or `arithmetic` out")
+        return self
+
+
+class InputFinding(Schema):
+    """The label wins at every point of the range that is strictly nearer than `radius`.
+
+    For a `certified` input, it wins at exactly `epsilon` too.
+    """
+
+    radius: NonNegativeFloat
+    status: Status
+
+
+class InputCurvePoint(Schema):
+    radius: NonNegativeFloat
+    accuracy: Probability
+
+
+class InputFigures(Schema):
+    """What follows from the findings. Every share is of all inputs, misclassified ones included."""
+
+    clean_accuracy: Probability
+    certified_accuracy: Probability = Field(description="At `epsilon`.")
+    attacked_accuracy: Probability | None = Field(
+        description="Correct, with no counterexample found. Null if nothing looked for one."
+    )
+    mean_radius: NonNegativeFloat
+    counts: dict[Status, NonNegativeInt]
+    curve: tuple[InputCurvePoint, ...]
+    verdict: Verdict | None
+
+
+class InputsResult(InputFigures):
+    guarantee: Guarantee
+    norm: Norm
+    epsilon: float
+    input_range: tuple[float, ...] | Literal["none"]
+    bounds: tuple[Bounds, ...] = Field(description="The methods that were available to each input.")
+    bound_calls: NonNegativeInt = Field(description="Bound computations, summed over the inputs.")
+    certified_by_solver: NonNegativeInt = Field(description="Inputs whose proof is `exact`'s.")
+    inputs: tuple[InputFinding, ...] = Field(min_length=1)
+    arithmetic: Arithmetic
+    device: str
+    precision: str
+    warnings: tuple[Notice, ...]
