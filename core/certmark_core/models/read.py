@@ -3,27 +3,43 @@
 from collections.abc import Sequence
 
 from certmark_core.models.ends import check_input_range, with_normalisation, with_two_classes
-from certmark_core.models.formats import format_of, unknown_format
 from certmark_core.models.model import Model
+from certmark_core.models.pt2.read import read_pt2
+from certmark_core.models.reweighted import read_reweighted
+from certmark_core.models.upload import Upload, sort_files
 from certmark_core.models.weights.read import read_weights
 from certmark_core.schemas.base import Notice
 from certmark_core.schemas.files import NamedFile
 from certmark_core.schemas.models import ModelOptions
 
+_FOR_BARE_WEIGHTS = ("architecture", "activation", "checkpoint_key")
+
 
 def read_model(files: Sequence[NamedFile], options: ModelOptions) -> Model:
     """The model from raw inputs to the logits of two classes or more, or else an `InputError`."""
-    [file] = files
-    kind = format_of(file)
-    if kind is None:
-        raise unknown_format(file)
-    model = read_weights(file, kind, options)
-    check_input_range(model.graph.input_shape, options)
-    graph = with_two_classes(with_normalisation(model.graph, options))
-    repairs = model.info.repairs
-    if model.graph.classes == 1:
+    upload = sort_files(files)
+    network = _read_network(upload, options)
+    check_input_range(network.graph.input_shape, options)
+    graph = with_two_classes(with_normalisation(network.graph, options))
+    repairs, warnings = network.info.repairs, network.info.warnings
+    if network.graph.classes == 1:
         message = "Read the single logit z as the two classes (0, z)."
         repairs += (Notice(code="single_logit", message=message),)
-    return Model(
-        graph, model.info.model_copy(update={"classes": graph.classes, "repairs": repairs})
-    )
+    unused = [f"`{field}`" for field in _FOR_BARE_WEIGHTS if getattr(options, field)]
+    if unused and upload.format in ("onnx", "pt2"):
+        message = f"The file holds its own graph, so this has no effect: {', '.join(unused)}."
+        warnings += (Notice(code="option_unused", message=message),)
+    changes = {"classes": graph.classes, "repairs": repairs, "warnings": warnings}
+    return Model(graph, network.info.model_copy(update=changes))
+
+
+def _read_network(upload: Upload, options: ModelOptions) -> Model:
+    if upload.format == "onnx":
+        from certmark_core.models.onnx.read import read_onnx
+
+        return read_onnx(upload.main, upload.others, options.input_shape)
+    if upload.format != "pt2":
+        return read_weights(upload.main, upload.format, options)
+    if upload.others:
+        return read_reweighted(upload.main, upload.others[0], options.input_shape)
+    return read_pt2(upload.main, options.input_shape)

@@ -47,6 +47,7 @@ class ModelOptions(Schema):
 class ModelInfo(Schema):
     """What reading a model found. `weights` and `buffers` give shapes by the file's own names.
 
+    `tied` takes each further name of a shared tensor to the one under which it is held.
     `assumptions` holds what the files could not tell and the options did not say.
     """
 
@@ -58,6 +59,7 @@ class ModelInfo(Schema):
     dimension: int
     weights: dict[str, tuple[int, ...]]
     buffers: dict[str, tuple[int, ...]]
+    tied: dict[str, str] = Field(default_factory=dict)
     repairs: tuple[Notice, ...] = ()
     warnings: tuple[Notice, ...] = ()
     assumptions: tuple[Notice, ...] = ()

@@ -18,6 +18,7 @@ from certmark_core.models.architectures.resnet import (
     cifar_resnet,
     cifar_resnet18,
 )
+from certmark_core.models.architectures.seeding import seeded
 from certmark_core.models.messages import OR_EXPORT, shape_text
 from certmark_core.schemas.errors import InputError
 
@@ -38,7 +39,13 @@ class Architecture:
     usual_normalisation: tuple[tuple[float, ...], tuple[float, ...]] | None = None
     assumption: str | None = None
 
-    def build(self, input_shape: Shape, classes: int) -> nn.Module:
+    def outline(self, input_shape: Shape, classes: int) -> nn.Module:
+        """The module with shapes in place of weights, so that it takes no memory."""
+        # torchvision's RegNets work out their widths in tensors, which the meta device forbids.
+        with _empty_parameters() if self.name.startswith("torchvision:") else torch.device("meta"):
+            return self.build(input_shape, classes)
+
+    def build(self, input_shape: Shape, classes: int, seed: int = 0) -> nn.Module:
         if len(input_shape) != 3:
             raise InputError(
                 "bad_input_shape",
@@ -46,7 +53,8 @@ class Architecture:
                 "Give `input_shape` as channels,height,width.",
             )
         try:
-            return self.make(input_shape, classes).eval()
+            with seeded(seed):
+                return self.make(input_shape, classes).eval()
         except Exception as error:  # The libraries refuse sizes with assertions, among others.
             raise InputError(
                 "bad_architecture",
@@ -57,11 +65,8 @@ class Architecture:
 
 
 @contextmanager
-def without_weights() -> Iterator[None]:
-    """Modules built here get parameters with shapes but no memory, and real buffers.
-
-    The meta device alone would also empty the buffers that no state dict holds.
-    """
+def _empty_parameters() -> Iterator[None]:
+    """Move each parameter to the meta device as this thread's modules register it."""
     thread = threading.get_ident()
 
     def emptied(_module: nn.Module, _name: str, weight: nn.Parameter) -> Any:
@@ -69,8 +74,7 @@ def without_weights() -> Iterator[None]:
             return None
         return nn.Parameter(weight.detach().to("meta"), weight.requires_grad)
 
-    hook = nn.modules.module.register_module_parameter_registration_hook(emptied)
-    with hook, torch.random.fork_rng(devices=[]):
+    with nn.modules.module.register_module_parameter_registration_hook(emptied):
         yield
 
 
@@ -121,6 +125,8 @@ def _torchvision(model: str, tensor_names: Iterable[str]) -> Architecture:
     build = partial(models.get_model, model, weights=None, **settings)
 
     def make(input_shape: Shape, classes: int) -> nn.Module:
+        if input_shape[0] != 3:
+            raise ValueError("torchvision's networks take 3 channels, and timm's any number")
         size = {"image_size": input_shape[-1]} if model.startswith("vit_") else {}
         module: nn.Module = build(num_classes=classes, **size)
         return module

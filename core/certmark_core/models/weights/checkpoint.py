@@ -23,6 +23,7 @@ from certmark_core.schemas.errors import InputError
 from certmark_core.schemas.files import NamedFile
 
 _SAVE_WEIGHTS = 'Save the weights alone, with `torch.save(model.state_dict(), "weights.pt")`.'
+_PYTORCH_COMPRESSIONS = (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED)
 _OLD_FORMAT_MAGIC = 0x1950A86A20F9469CFC6C
 
 _TENSOR_PARTS = re.compile(
@@ -96,7 +97,11 @@ def _list_zip(stream: BinaryIO) -> set[str]:
         )
         [pickled] = [record for record in records if record.filename.endswith("/data.pkl")]
         require_within(pickled.file_size, MAX_INDEX_BYTES, "bytes of pickle beside its tensors")
-        wanted = _globals(io.BytesIO(archive.read(pickled)))
+        # zipfile bounds what one step of decompression may yield only for deflate.
+        if any(record.compress_type not in _PYTORCH_COMPRESSIONS for record in records):
+            raise ValueError("it is compressed in a way that PyTorch does not read")
+        with archive.open(pickled) as member:
+            wanted = _globals(io.BytesIO(member.read(pickled.file_size)))
         # PyTorch does not compare the checksums, and would read a flipped bit as a weight.
         if broken := archive.testzip():
             raise ValueError(f"{broken} fails its checksum")

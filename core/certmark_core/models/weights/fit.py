@@ -1,11 +1,13 @@
 """Fit a file's shapes to a named architecture, before any weight is copied."""
 
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 from torch import nn
 
-from certmark_core.models.architectures.catalogue import architecture_named, without_weights
+from certmark_core.models.architectures.catalogue import architecture_named
 from certmark_core.models.weights.layers import Shapes, is_counter
 from certmark_core.models.weights.matching import Match, match, same_names
 from certmark_core.schemas.base import Notice
@@ -18,9 +20,9 @@ _MARK = 1013
 
 @dataclass(frozen=True)
 class Fit:
-    """A module with empty weights, and where in the file each of them is."""
+    """How to build the module, and where in the file each of its tensors is."""
 
-    module: nn.Module
+    build: Callable[[], nn.Module]
     match: Match
     input_shape: tuple[int, ...]
     activation: Activation | None = None
@@ -44,17 +46,17 @@ def assumed_input_shape(input_shape: tuple[int, ...]) -> Notice:
 def fit_fixed(name: str, shapes: Shapes, options: ModelOptions, *, ordered: bool) -> Fit:
     """For an architecture whose only free sizes are its classes and its input's channels."""
     architecture = architecture_named(name, shapes)
-    input_shape = options.input_shape or architecture.input_shape
-    with without_weights():
-        marked = module_shapes(architecture.build(architecture.input_shape, _MARK))
-        head = next((key for key in reversed(list(marked)) if marked[key][:1] == (_MARK,)), None)
-        first = next((key for key, s in marked.items() if len(s) == 4 and s[1] == 3), None)
-        classes = _size_in_file(head, 0, marked, shapes) or 1000
-        channels = _size_in_file(first, 1, marked, shapes) or architecture.input_shape[0]
-        if options.input_shape is None:
-            input_shape = (channels, *input_shape[1:])
-        module = architecture.build((channels, *input_shape[1:]), classes)
-    found = match(module_shapes(module), shapes, ordered=ordered)
+    usual_classes = 1000 if ":" in name else 10
+    marked = module_shapes(architecture.outline(architecture.input_shape, _MARK))
+    head = next((key for key in reversed(list(marked)) if marked[key][:1] == (_MARK,)), None)
+    first = next((key for key, shape in marked.items() if len(shape) == 4 and shape[1] == 3), None)
+    classes = _size_in_file(head, 0, marked, shapes) or usual_classes
+    channels = _size_in_file(first, 1, marked, shapes) or architecture.input_shape[0]
+    if name.startswith("torchvision:"):
+        channels = 3
+    input_shape = options.input_shape or (channels, *architecture.input_shape[1:])
+    outline = architecture.outline((channels, *input_shape[1:]), classes)
+    found = match(module_shapes(outline), shapes, ordered=ordered)
     if input_shape[0] != channels:
         raise InputError(
             "bad_input_shape",
@@ -63,7 +65,7 @@ def fit_fixed(name: str, shapes: Shapes, options: ModelOptions, *, ordered: bool
         )
 
     repairs, assumptions = [], []
-    if classes != (1000 if ":" in name else 10):
+    if classes != usual_classes:
         message = f"Sized the last layer of {name} for the file's {classes:,} outputs."
         repairs.append(Notice(code="classes_changed", message=message))
     if channels != architecture.input_shape[0]:
@@ -79,7 +81,8 @@ def fit_fixed(name: str, shapes: Shapes, options: ModelOptions, *, ordered: bool
             mean, std = (",".join(f"{v:g}" for v in vs) for vs in architecture.usual_normalisation)
             message += f" The published weights of {name} need mean {mean} and std {std}."
         assumptions.append(Notice(code="normalisation", message=message))
-    return Fit(module, found, input_shape, None, tuple(repairs), tuple(assumptions))
+    build = partial(architecture.build, input_shape, classes)
+    return Fit(build, found, input_shape, None, tuple(repairs), tuple(assumptions))
 
 
 def _size_in_file(name: str | None, axis: int, ours: Shapes, theirs: Shapes) -> int | None:

@@ -3,8 +3,9 @@
 import math
 from collections.abc import Sequence
 
+import torch
+
 from certmark_core.graph.refusals import require_within
-from certmark_core.models.architectures.catalogue import without_weights
 from certmark_core.models.architectures.plain import KERNEL, flat_features, plain_network
 from certmark_core.models.messages import listed, shape_text
 from certmark_core.models.weights.chain import chain_order
@@ -27,7 +28,7 @@ def fit_plain(name: str, shapes: Shapes, options: ModelOptions, *, ordered: bool
     channels, widths = _sizes(convolutions), _sizes(linears)
     input_shape = _input_shape(channels, widths[0], options.input_shape)
     activation = options.activation or "relu"
-    with without_weights():
+    with torch.device("meta"):
         module = plain_network(channels, widths, activation, bias=bias).eval()
     names = {
         joined(our, leaf): joined(their, leaf)
@@ -45,7 +46,7 @@ def fit_plain(name: str, shapes: Shapes, options: ModelOptions, *, ordered: bool
     if options.input_shape is None:
         assumptions.append(assumed_input_shape(input_shape))
     found = Match(names, name_repairs(names))
-    return Fit(module, found, input_shape, activation, assumptions=tuple(assumptions))
+    return Fit(lambda: module, found, input_shape, activation, assumptions=tuple(assumptions))
 
 
 def _weights(name: str, shapes: Shapes) -> tuple[Shapes, bool]:

@@ -1,5 +1,6 @@
 """Read bare weights into the architecture that the options name."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import replace
 
@@ -7,7 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from certmark_core.graph.graph import Graph
-from certmark_core.models.architectures.catalogue import CHOICES, PLAIN
+from certmark_core.graph.refusals import MAX_VALUE_ELEMENTS, require_within
+from certmark_core.models.architectures.catalogue import CHOICES, PLAIN, RESNETS
 from certmark_core.models.aten.capture import capture
 from certmark_core.models.formats import Format
 from certmark_core.models.messages import OR_EXPORT, listed
@@ -27,11 +29,17 @@ from certmark_core.schemas.models import ModelInfo, ModelOptions
 def read_weights(file: NamedFile, kind: Format, options: ModelOptions) -> Model:
     """The network alone, with no normalisation. Its tensors keep the file's names."""
     state = open_state_dict(file, kind, options.checkpoint_key)
+    fit = _fit(state, options)
     tensors, conversions = checked_copies(state.tensors)
-    fit = fit_state(state, options)
     names = fit.match.names
-    ties = _fill(fit.module, {our: tensors[their] for our, their in names.items()}, names)
-    graph = _renamed(capture(fit.module, fit.input_shape), names, tensors)
+    require_within(math.prod(fit.input_shape), MAX_VALUE_ELEMENTS, "elements in one input")
+    module = fit.build()
+    tied = _fill(module, {our: tensors[their] for our, their in names.items()}, names)
+    graph = _renamed(capture(module, fit.input_shape), names, tensors)
+    repairs = (*state.repairs, *conversions, *fit.match.repairs, *fit.repairs)
+    if tied:
+        message = f"These are other tensors under a second name, and count once: {listed(tied)}."
+        repairs += (Notice(code="weights_tied", message=message),)
     info = ModelInfo(
         format=kind,
         architecture=options.architecture,
@@ -41,14 +49,22 @@ def read_weights(file: NamedFile, kind: Format, options: ModelOptions) -> Model:
         dimension=sum(weight.numel() for weight in graph.weights.values()),
         weights={name: tuple(tensor.shape) for name, tensor in graph.weights.items()},
         buffers={name: tuple(tensor.shape) for name, tensor in graph.buffers.items()},
-        repairs=(*state.repairs, *conversions, *fit.match.repairs, *fit.repairs, *ties),
+        tied=tied,
+        repairs=repairs,
         assumptions=fit.assumptions,
     )
     return Model(graph, info)
 
 
-def fit_state(state: StateDict, options: ModelOptions) -> Fit:
+def _fit(state: StateDict, options: ModelOptions) -> Fit:
     name = options.architecture
+    allowed = (None, "relu") if name in RESNETS else (None,)
+    if name not in (None, *PLAIN) and options.activation not in allowed:
+        raise InputError(
+            "bad_option",
+            f"{name} has its own activations, which `activation` cannot change.",
+            f"Leave `activation` out. {OR_EXPORT}",
+        )
     if name is None:
         code, cause = "architecture_needed", "The file holds weights, but not the network."
     else:
@@ -69,8 +85,11 @@ def fit_state(state: StateDict, options: ModelOptions) -> Fit:
 
 def _fill(
     module: nn.Module, tensors: Mapping[str, Tensor], names: Mapping[str, str]
-) -> tuple[Notice, ...]:
-    """Put `tensors` into the module, so that what it or the file ties is one weight."""
+) -> dict[str, str]:
+    """Put `tensors` into the module, and give the file's name for each repeat of a tensor.
+
+    What either the module or the file ties becomes one weight.
+    """
     slots = module.state_dict(keep_vars=True)
     if wrong := [n for n, t in tensors.items() if t.dtype != slots[n].dtype]:
         raise InputError(
@@ -87,7 +106,6 @@ def _fill(
         )
     first_of_slot: dict[int, str] = {}
     made: dict[int, Tensor] = {}
-    tied = []
     for name, tensor in tensors.items():
         first = first_of_slot.setdefault(id(slots[name]), name)
         if first != name and not torch.equal(tensor, tensors[first]):
@@ -98,13 +116,16 @@ def _fill(
             )
         value = tensors[first]
         if isinstance(slots[name], nn.Parameter):
-            if id(value) in made:
-                tied.append(names[name])
             value = made.setdefault(id(value), nn.Parameter(value))
         layer, _, leaf = name.rpartition(".")
         setattr(module.get_submodule(layer), leaf, value)
-    message = f"These share their weights with another layer, and count once: {listed(tied)}."
-    return (Notice(code="weights_tied", message=message),) if tied else ()
+    firsts: dict[int, str] = {}
+    held = {
+        names[name]: firsts.setdefault(id(tensor), names[name])
+        for name, tensor in module.state_dict(keep_vars=True).items()
+        if name in names
+    }
+    return {name: first for name, first in held.items() if name != first}
 
 
 def _renamed(graph: Graph, names: Mapping[str, str], tensors: Mapping[str, Tensor]) -> Graph:

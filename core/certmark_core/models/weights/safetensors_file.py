@@ -25,25 +25,25 @@ def identity(tensor: Tensor) -> object:
     return place, tensor.dtype, tensor.shape, tensor.stride()
 
 
-def load_safetensors(file: NamedFile) -> tuple[dict[str, Tensor], bool]:
-    """The tensors, mapped from the disk, and whether they are in the order of their layers."""
+def load_safetensors(file: NamedFile) -> dict[str, Tensor]:
+    """The tensors, mapped from the disk, sorted by name unless the file records their order."""
     try:
         with file.path.open("rb") as stream:
             header = int.from_bytes(stream.read(8), "little")
         if header < file.path.stat().st_size:
             require_within(header, MAX_INDEX_BYTES, "bytes of header")
         with safe_open(file.path, framework="pt") as opened:
-            names = opened.keys()
+            names = sorted(opened.keys())
             require_within(len(names), MAX_TENSORS, "tensors")
             tensors = {name: opened.get_tensor(name) for name in names}
             layout = json.loads((opened.metadata() or {}).get(_LAYOUT, "{}"))
         # A tool that edits tensors may carry the metadata along, so it counts only while true.
         if layout.keys() != tensors.keys():
-            return tensors, False
+            return tensors
         return {
             name: tensors[first if _same(tensors[name], tensors[first]) else name]
             for name, first in layout.items()
-        }, True
+        }
     except InputError:
         raise
     except Exception as error:
@@ -54,7 +54,7 @@ def _same(one: Tensor, other: Tensor) -> bool:
     return one is other or (one.dtype == other.dtype and torch.equal(one, other))
 
 
-def save_safetensors(tensors: Mapping[str, Tensor], path: Path, *, ordered: bool) -> None:
+def save_safetensors(tensors: Mapping[str, Tensor], path: Path) -> None:
     """Write every name, a tied one too, so that a strict `load_state_dict` finds them all."""
     firsts: dict[object, str] = {}
     layout = {name: firsts.setdefault(identity(tensor), name) for name, tensor in tensors.items()}
@@ -62,4 +62,4 @@ def save_safetensors(tensors: Mapping[str, Tensor], path: Path, *, ordered: bool
         name: tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
         for name, tensor in tensors.items()
     }
-    save_file(copies, path, {_LAYOUT: json.dumps(layout)} if ordered else None)
+    save_file(copies, path, {_LAYOUT: json.dumps(layout)})

@@ -19,11 +19,13 @@ from certmark_core.schemas.files import NamedFile
 
 @dataclass(frozen=True)
 class StateDict:
-    """`ordered` says that the tensors stand as their module listed them."""
-
     source: Candidate
-    ordered: bool
     repairs: tuple[Notice, ...]
+
+    @property
+    def ordered(self) -> bool:
+        """Whether the tensors stand as their module listed them. Sorted names tell nothing."""
+        return list(self.tensors) != sorted(self.tensors)
 
     @property
     def tensors(self) -> dict[str, Tensor]:
@@ -37,18 +39,12 @@ class StateDict:
 
 
 def open_state_dict(file: NamedFile, kind: Format, key: str | None) -> StateDict:
-    content: object
-    if kind == "safetensors":
-        content, ordered = load_safetensors(file)
-        source = choose(content, key)
-    else:
-        content = load_checkpoint(file)
-        source = choose(content, key)
-        # A module lists a weight before its bias. Sorted names have passed through another format.
-        ordered = list(source.tensors) != sorted(source.tensors)
-    # A view can repeat a few stored numbers any number of times, so bytes are no guide.
-    require_within(sum(t.numel() for t in source.tensors.values()), MAX_STORED_ELEMENTS, "elements")
-    return StateDict(source, ordered, _repairs(content, source))
+    content = load_safetensors(file) if kind == "safetensors" else load_checkpoint(file)
+    source = choose(content, key)
+    _require_affordable(source.tensors)
+    state = StateDict(source, _repairs(content, source))
+    _require_usable(state.tensors)
+    return state
 
 
 def _repairs(content: object, source: Candidate) -> tuple[Notice, ...]:
@@ -69,12 +65,8 @@ def _repairs(content: object, source: Candidate) -> tuple[Notice, ...]:
 
 def checked_copies(tensors: dict[str, Tensor]) -> tuple[dict[str, Tensor], tuple[Notice, ...]]:
     """Dense copies, floating-point ones as float32. Names of one tensor share one copy."""
-    if odd := [name for name, tensor in tensors.items() if not _is_usable(tensor)]:
-        raise InputError(
-            "unsupported_tensor",
-            f"These tensors are empty, complex or of under 16 bits: {listed(odd)}.",
-            "Save the weights as float32, float16, bfloat16 or float64.",
-        )
+    _require_affordable(tensors)
+    _require_usable(tensors)
     made: dict[object, Tensor] = {}
     for tensor in tensors.values():
         if identity(tensor) not in made:
@@ -92,6 +84,15 @@ def checked_copies(tensors: dict[str, Tensor]) -> tuple[dict[str, Tensor], tuple
     return copies, tuple(_conversion(dtype) for dtype in sorted(stored - {torch.float32}, key=str))
 
 
+def _require_usable(tensors: dict[str, Tensor]) -> None:
+    if odd := [name for name, tensor in tensors.items() if not _is_usable(tensor)]:
+        raise InputError(
+            "unsupported_tensor",
+            f"These tensors are empty, complex or of under 16 bits: {listed(odd)}.",
+            "Save the weights as float32, float16, bfloat16 or float64.",
+        )
+
+
 def _is_usable(tensor: Tensor) -> bool:
     # Eight-bit floats come with scales, and mean nothing without them.
     tiny = tensor.is_floating_point() and tensor.element_size() < 2
@@ -105,3 +106,8 @@ def _conversion(dtype: torch.dtype) -> Notice:
         message=f"{verb} {str(dtype).removeprefix('torch.')} tensors to float32. "
         "Results are about the model in float32.",
     )
+
+
+def _require_affordable(tensors: dict[str, Tensor]) -> None:
+    # A view can repeat a few stored numbers any number of times, so bytes are no guide.
+    require_within(sum(t.numel() for t in tensors.values()), MAX_STORED_ELEMENTS, "elements")

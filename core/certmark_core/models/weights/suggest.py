@@ -12,6 +12,7 @@ from certmark_core.schemas.models import ModelOptions
 
 # Fewer than the smallest of torchvision's classifiers has without its last layer.
 _FEWEST_IN_TORCHVISION = 300_000
+_BUFFERS = ("running_mean", "running_var", "relative_position_index", "relative_coords_table")
 
 
 def fitting_architectures(shapes: Shapes, *, ordered: bool) -> list[str]:
@@ -34,7 +35,7 @@ def fitting_architectures(shapes: Shapes, *, ordered: bool) -> list[str]:
 
 def _same_size_in_torchvision(shapes: Shapes) -> list[str]:
     """By the published numbers of parameters, which are for 1,000 classes."""
-    total = sum(math.prod(shape) for name, shape in shapes.items() if "running_" not in name)
+    total = sum(math.prod(shape) for name, shape in shapes.items() if not name.endswith(_BUFFERS))
     if total < _FEWEST_IN_TORCHVISION:
         return []
     from torchvision import models

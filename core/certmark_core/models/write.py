@@ -1,0 +1,113 @@
+"""Write a trained graph back in the form in which its model came."""
+
+import shutil
+from collections.abc import Mapping, Sequence
+from pathlib import Path, PurePosixPath
+
+import torch
+from torch import Tensor
+
+from certmark_core.graph.graph import Graph
+from certmark_core.graph.interpreter import logits
+from certmark_core.models.messages import listed
+from certmark_core.models.model import Model
+from certmark_core.models.read import read_model
+from certmark_core.models.reweighted import tied_names
+from certmark_core.models.upload import Upload, sort_files
+from certmark_core.models.weights.layers import BATCH_COUNTER, joined
+from certmark_core.models.weights.safetensors_file import save_safetensors
+from certmark_core.models.weights.state_dict import open_state_dict
+from certmark_core.schemas.errors import InputError
+from certmark_core.schemas.files import NamedFile
+from certmark_core.schemas.models import ModelOptions
+
+
+def write_model(
+    files: Sequence[NamedFile], options: ModelOptions, graph: Graph, folder: Path
+) -> tuple[list[NamedFile], ModelOptions]:
+    """New files in `folder` with `graph`'s tensors, and the options that read them.
+
+    `graph` is what `files` and `options` gave, trained and perhaps with a new last layer. ONNX
+    stays ONNX. Anything else becomes safetensors for a strict `load_state_dict`, followed for a
+    `.pt2` by a copy of it, which holds the graph. The files are read back as a check.
+    """
+    upload, graph = sort_files(files), graph.to("cpu")
+    original = read_model(files, options)
+    trained = {name: t.detach() for name, t in {**graph.weights, **graph.buffers}.items()}
+    if trained.keys() != {*original.graph.weights, *original.graph.buffers}:
+        raise ValueError("the graph's tensors are not those of these files")
+    if upload.format == "onnx":
+        written = _write_onnx(upload, original, graph, folder)
+    elif upload.format == "pt2":
+        tensors = _with_ties(trained, tied_names(upload.main, graph))
+        program = NamedFile(upload.main.name, folder / "graph.pt2")
+        shutil.copyfile(upload.main.path, program.path)
+        written = [_write_safetensors(upload, tensors, folder), program]
+    else:
+        source = open_state_dict(upload.main, upload.format, options.checkpoint_key).source
+        tensors = _with_counters(source.tensors | _with_ties(trained, original.info.tied))
+        written = [_write_safetensors(upload, tensors, folder)]
+        key = source.prefix.removesuffix(".") or None
+        options = options.model_copy(update={"checkpoint_key": key})
+    _check_reading(read_model(written, options), graph)
+    return written, options
+
+
+def _write_onnx(upload: Upload, original: Model, graph: Graph, folder: Path) -> list[NamedFile]:
+    from certmark_core.models.onnx.write import write_onnx
+
+    before = original.graph.weights
+    if resized := [name for name, new in graph.weights.items() if new.shape != before[name].shape]:
+        raise InputError(
+            "head_unsupported",
+            f"An ONNX model cannot be written with a last layer of a new size: {listed(resized)}.",
+            "Export it with the right number of classes, or upload it as a checkpoint or .pt2.",
+        )
+    return write_onnx(upload.main, upload.others, graph, folder)
+
+
+def _write_safetensors(upload: Upload, tensors: Mapping[str, Tensor], folder: Path) -> NamedFile:
+    stem = PurePosixPath(upload.main.name).stem[:200] or "model"
+    name = f"{stem}.safetensors"
+    # The .pt2 beside it keeps its name, whatever that is.
+    if upload.format == "pt2" and name == upload.main.name:
+        name = f"{stem}.weights.safetensors"
+    file = NamedFile(name, folder / "weights.safetensors")
+    save_safetensors(tensors, file.path)
+    return file
+
+
+def _with_ties(tensors: dict[str, Tensor], tied: Mapping[str, str]) -> dict[str, Tensor]:
+    return tensors | {name: tensors[first] for name, first in tied.items()}
+
+
+def _with_counters(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """With the step counter that BatchNorm has today, and that old checkpoints lack."""
+    complete = {}
+    for name, tensor in tensors.items():
+        complete[name] = tensor
+        layer, _, leaf = name.rpartition(".")
+        counter = joined(layer, BATCH_COUNTER)
+        is_batch_norm = leaf == "running_var" and joined(layer, "running_mean") in tensors
+        if is_batch_norm and counter not in tensors:
+            complete[counter] = torch.tensor(0)
+    return complete
+
+
+def _check_reading(reread: Model, graph: Graph) -> None:
+    """The same numbers through the same operators, so only a reordered sum can differ."""
+    rounded = any(repair.code == "precision_changed" for repair in reread.info.repairs)
+    x = torch.rand(2, *graph.input_shape, generator=torch.Generator().manual_seed(0))
+    with torch.no_grad():
+        got, wanted = logits(reread.graph, x), logits(graph, x)
+    # A half-precision ONNX file rounds its weights, by an amount that the logits do not bound.
+    close = got.shape == wanted.shape and (
+        (rounded and reread.info.format == "onnx")
+        or (got - wanted).abs().max() <= 1e-4 * wanted.abs().max()
+    )
+    if not close:
+        raise InputError(
+            "write_failed",
+            "Read back, the written model does not give the trained model's logits.",
+            "Train with a lower learning rate, or from another export of the model.",
+        )
