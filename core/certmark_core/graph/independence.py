@@ -108,8 +108,19 @@ def _uneven_axes(trace: Trace, nodes: list[Node]) -> dict[str, set[int]]:
             axis for axis in uneven[name] if (constant != constant.narrow(axis, 0, 1)).any()
         }
     for node in nodes:
+        first, result = trace.values[str(node.inputs[0])], trace.values[node.name]
         if node.op in ELEMENTWISE or node.op == "expand":
             uneven[node.name] = {axis for name in node.inputs if name for axis in uneven[name]}
+        elif node.op == "permute":
+            dims = node.attrs["dims"]
+            uneven[node.name] = {
+                dims.index(a + first.ndim) - first.ndim for a in uneven[first.name]
+            }
+        elif node.op == "reshape":
+            if first.shape[:1] == result.shape[:1] and -first.ndim not in uneven[first.name]:
+                uneven[node.name].discard(-result.ndim)
+        elif node.op not in ALIGNED:
+            uneven[node.name] &= uneven[first.name] | mixed_axes(node, 0, first.ndim)
     return uneven
 
 

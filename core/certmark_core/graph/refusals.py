@@ -14,7 +14,7 @@ MAX_STORED_ELEMENTS = 500_000_000
 MAX_FOLDED_ELEMENTS = 2**25
 # The last three are for one input.
 MAX_VALUE_ELEMENTS = 2**26
-MAX_LIVE_ELEMENTS = 2**27
+MAX_LIVE_ELEMENTS = 2**28
 MAX_OPERATIONS = 10**12
 
 _SUPPORTED = "Export the model without it; docs/operators.md lists what is supported."

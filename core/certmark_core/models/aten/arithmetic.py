@@ -61,6 +61,13 @@ def _rsub(trace: Trace, x: Operand, other: float, alpha: float = 1) -> Operand:
     return layers.binary(trace, "sub", other, layers.scaled(trace, x, alpha))
 
 
+@TABLE.lowers("addcmul")
+def _addcmul(
+    trace: Trace, x: Operand, tensor1: Operand, tensor2: Operand, value: float = 1
+) -> Operand:
+    return _binary("add", trace, x, trace.add("mul", tensor1, tensor2), value)
+
+
 @TABLE.lowers("pow.Tensor_Scalar")
 def _pow(trace: Trace, x: Operand, exponent: float) -> Operand:
     return trace.add("pow", x, exponent=exponent)

@@ -5,7 +5,7 @@ from functools import partial
 
 from certmark_core.graph import layers
 from certmark_core.graph.refusals import UnsupportedVariantError
-from certmark_core.graph.trace import Operand, Trace
+from certmark_core.graph.trace import Operand, Trace, Value
 from certmark_core.models.aten.table import Table
 
 TABLE = Table()
@@ -70,8 +70,21 @@ def _batch_norm(
     cudnn_enabled: bool = False,
 ) -> Operand:
     if running_mean is None or running_var is None:
-        raise UnsupportedVariantError("no running statistics")
+        return _standardised(trace, x, weight, bias, eps)
     return layers.batch_norm(trace, x, (weight, bias), (running_mean, running_var), eps, momentum)
+
+
+def _standardised(
+    trace: Trace, x: Operand, weight: Operand | None, bias: Operand | None, eps: float
+) -> Operand:
+    """BatchNorm by its operand's own statistics, which is how timm standardises a kernel."""
+    if isinstance(x, Value) and x.varies:
+        raise UnsupportedVariantError("no running statistics")
+    others = [0, *range(2, x.ndim)]
+    mean = layers.reduce(trace, "mean", x, others, keep=False)
+    centred = trace.add("sub", x, layers.per_channel(trace, mean, x))
+    variance = layers.reduce(trace, "mean", trace.add("pow", centred, exponent=2), others, False)
+    return layers.batch_norm(trace, x, (weight, bias), (mean, variance), eps, momentum=0)
 
 
 @TABLE.lowers("layer_norm", "native_layer_norm")

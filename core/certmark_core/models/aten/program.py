@@ -50,7 +50,8 @@ def lower(
 def in_training_mode(call: Call) -> bool:
     """Whether the call asks for dropout or batch statistics, which the lowerings leave out."""
     given = call.arguments.get
-    return bool(given("training") or given("dropout_p") or (given("train") and given("p")))
+    batch_statistics = given("training") and given("running_mean")
+    return bool(batch_statistics or given("dropout_p") or (given("train") and given("p")))
 
 
 def _pure(target: str) -> str:
