@@ -1,15 +1,16 @@
-"""One array from a `.npy` file. Nothing is unpickled, and no header is taken at its word."""
+"""One array from a `.npy` or IDX file. Nothing is unpickled, and no header is trusted."""
 
 import io
 import math
+import struct
 from dataclasses import dataclass
-from typing import IO, Any
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from certmark_core.data import limits
-from certmark_core.data.members import Member
+from certmark_core.data.members import IDX_TYPES, Kind, Member
 from certmark_core.data.messages import damaged, quoted, shape_text
 from certmark_core.schemas.errors import InputError
 
@@ -27,7 +28,8 @@ class ArrayHeader:
 
 def read_header(member: Member) -> ArrayHeader:
     with member.open() as stream:
-        header = _npy_header(io.BytesIO(stream.read(_HEADER_BYTES)))
+        head = io.BytesIO(stream.read(_HEADER_BYTES))
+        header = _idx_header(head) if member.kind is Kind.IDX else _npy_header(head)
     if header.dtype.kind not in "biufUS" or not 0 < header.dtype.itemsize <= _CHUNK_BYTES:
         held = "pickled Python objects" if header.dtype.hasobject else f"{header.dtype.name} values"
         raise InputError(
@@ -42,6 +44,8 @@ def read_header(member: Member) -> ArrayHeader:
             "Save one row for each input.",
         )
     limits.ROWS.require(header.shape[0], quoted(member.name))
+    stored_bytes = math.prod(header.shape) * (1 if header.dtype == np.uint8 else 4)
+    limits.DATA_BYTES.require(stored_bytes, quoted(member.name))
     return header
 
 
@@ -66,10 +70,18 @@ def read_array(member: Member, header: ArrayHeader, dtype: np.dtype[Any]) -> NDA
     return array
 
 
-def _npy_header(head: IO[bytes]) -> ArrayHeader:
+def _npy_header(head: io.BytesIO) -> ArrayHeader:
+    if not head.getvalue().startswith(np.lib.format.MAGIC_PREFIX):
+        raise ValueError("it does not start as a `.npy` file does")
     version = np.lib.format.read_magic(head)
     if version == (1, 0):
         shape, fortran_order, dtype = np.lib.format.read_array_header_1_0(head)
     else:
         shape, fortran_order, dtype = np.lib.format.read_array_header_2_0(head)
     return ArrayHeader(shape, dtype, fortran_order, head.tell())
+
+
+def _idx_header(head: io.BytesIO) -> ArrayHeader:
+    code, axes = struct.unpack(">2xBB", head.read(4))
+    shape = struct.unpack(f">{axes}I", head.read(4 * axes))
+    return ArrayHeader(shape, np.dtype(IDX_TYPES[code]), False, head.tell())

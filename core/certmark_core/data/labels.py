@@ -1,6 +1,8 @@
 """Class numbers from labels as people store them: numbers, one-hot rows or names."""
 
-from collections.abc import Callable
+import re
+import unicodedata
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,12 +10,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from certmark_core.data import limits
-from certmark_core.data.messages import shape_text
-from certmark_core.schemas.base import Notice
+from certmark_core.data.messages import listed, printable, quoted, shape_text
+from certmark_core.data.numbers import Mark, is_number, whole_number
+from certmark_core.data.report import Report
 from certmark_core.schemas.errors import InputError
 
 # Says where a row's label stands, in words that can open a sentence: "Line 7 of `a.csv`".
 Place = Callable[[int], str]
+
+_NO_LABEL = re.compile(r"|[-–—?]|nan?|n/a|<na>|null|#n/a|#[\w/]+[!?]", re.IGNORECASE)
+_MARKUP = re.compile(r"</?[a-z][^<>]*>|&nbsp;")
+_TOTALS = ("total", "totals", "grand total", "sum")
 
 
 @dataclass(frozen=True)
@@ -21,28 +28,85 @@ class Labels:
     y: NDArray[np.int64]
     classes: int
     names: tuple[str, ...] | None = None
-    repairs: tuple[Notice, ...] = ()
 
 
-def labels_from_numbers(values: NDArray[Any], place: Place) -> Labels:
+def labels_from_numbers(values: NDArray[Any], place: Place, report: Report) -> Labels:
     """Class numbers, shaped `N` or `N×1`, or one-hot rows, shaped `N×classes`."""
     if values.size != len(values):
-        return _from_one_hot(values, place)
-    values = values.reshape(-1)
-    with np.errstate(invalid="ignore"):
-        valid = (values >= 0) & (values < limits.CLASSES.most) & (values % 1 == 0)
+        return _from_one_hot(values, place, report)
+    numbers = values.reshape(-1).astype(np.float64)
+    valid = (numbers >= 0) & (numbers < limits.CLASSES.most) & (numbers == np.floor(numbers))
     if not valid.all():
         row = int(valid.argmin())
-        raise InputError(
-            "bad_label",
-            f"{place(row)} has the label {values[row]}, which is not a class number.",
-            f"Number the classes from 0 as the model does, and below {limits.CLASSES.most:,}.",
-        )
-    y = values.astype(np.int64)
-    return Labels(y, int(y.max()) + 1)
+        raise _not_a_class(place(row), str(values.flat[row]))
+    return Labels(numbers.astype(np.int64), int(numbers.max()) + 1)
 
 
-def _from_one_hot(values: NDArray[Any], place: Place) -> Labels:
+def labels_from_text(
+    cells: Sequence[str], place: Place, report: Report, mark: Mark | None = None
+) -> Labels:
+    """Cells that are all class numbers, or all class names."""
+    first_rows: dict[str, int] = {}
+    for row, cell in enumerate(cells):
+        first_rows.setdefault(cell, row)
+    limits.CLASSES.require(len(first_rows), "The number of different labels")
+    for cell, row in first_rows.items():
+        if _NO_LABEL.fullmatch(cell) or (cell.casefold() in _TOTALS and row == len(cells) - 1):
+            cause = f"{place(row)} has {quoted(cell) if cell else 'nothing'} for a label."
+            raise InputError("bad_label", cause, "Give the row its class, or remove it.")
+    if not any(is_number(cell) for cell in first_rows):
+        _require_distinct_names(first_rows, place)
+        names = [unicodedata.normalize("NFC", cell) for cell in cells]
+        return labels_from_names(names, set(names), report)
+    numbers = {}
+    for cell, row in first_rows.items():
+        number = whole_number(cell, mark)
+        if number is None or not 0 <= number < limits.CLASSES.most:
+            raise _not_a_class(place(row), cell)
+        numbers[cell] = number
+    return Labels(np.array([numbers[cell] for cell in cells], np.int64), max(numbers.values()) + 1)
+
+
+def labels_from_names(names: Sequence[str], classes: Collection[str], report: Report) -> Labels:
+    """Number `classes` in code point order, as torchvision's ImageFolder and scikit-learn do."""
+    limits.CLASSES.require(len(classes), "The number of class names")
+    numbers = {name: number for number, name in enumerate(sorted(classes))}
+    report.repair(
+        "class_names", f"Classes were numbered from 0 in sorted order: {listed(numbers)}."
+    )
+    y = np.array([numbers[name] for name in names], np.int64)
+    return Labels(y, len(numbers), tuple(map(printable, numbers)))
+
+
+def _not_a_class(place: str, label: str) -> InputError:
+    return InputError(
+        "bad_label",
+        f"{place} has the label {quoted(label)}, which is not a class number.",
+        f"Number the classes as the model does, from 0 to at most {limits.CLASSES.most - 1:,}, "
+        "or give every label as a name.",
+    )
+
+
+def _require_distinct_names(first_rows: dict[str, int], place: Place) -> None:
+    """A second spelling would be one more class, and would shift the numbers of the others."""
+    spellings: dict[str, str] = {}
+    for cell, row in first_rows.items():
+        if any(unicodedata.category(character) == "Cc" for character in cell):
+            cause = f"{place(row)} has a control character in the label {quoted(cell)}."
+            raise InputError("bad_label", cause, "Remove it.")
+        name = unicodedata.normalize("NFC", cell)
+        visible = "".join(filter(str.isprintable, unicodedata.normalize("NFKC", cell)))
+        plain = " ".join(_MARKUP.sub("", visible).casefold().split())
+        other = spellings.setdefault(plain.strip(".,;:*_`'\"") or plain, name)
+        if other != name:
+            raise InputError(
+                "bad_label",
+                f"{place(row)} has the label {quoted(cell)}, and an earlier row {quoted(other)}.",
+                "Spell them alike if they are one class, or label by number if they are two.",
+            )
+
+
+def _from_one_hot(values: NDArray[Any], place: Place, report: Report) -> Labels:
     remedy = "Give one class number for each input, or rows with a single 1 among zeros."
     if values.ndim != 2:
         raise InputError("bad_label", f"The labels are shaped {shape_text(values.shape)}.", remedy)
@@ -54,5 +118,5 @@ def _from_one_hot(values: NDArray[Any], place: Place) -> Labels:
             f"{place(int(valid.argmin()))} has {values.shape[1]} labels, which are not one-hot.",
             remedy,
         )
-    notice = Notice(code="one_hot_labels", message="One-hot labels were read as class numbers.")
-    return Labels(values.argmax(axis=1).astype(np.int64), values.shape[1], repairs=(notice,))
+    report.repair("one_hot_labels", "One-hot labels were read as class numbers.")
+    return Labels(values.argmax(axis=1).astype(np.int64), values.shape[1])

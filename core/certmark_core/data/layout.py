@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 
 from certmark_core.data.dataset import Dataset
-from certmark_core.data.messages import quoted, shape_text
+from certmark_core.data.messages import listed, quoted, shape_text
 from certmark_core.schemas.base import Notice
 from certmark_core.schemas.errors import InputError
 
@@ -75,6 +75,12 @@ def _doubts(dataset: Dataset, input_shape: Shape, classes: int) -> Iterator[Noti
             code="unscaled_pixels",
             message="The values look like pixels from 0 to 255, but only uint8 is divided by 255. "
             "If the model takes pixels from 0 to 1, store them as uint8 or divide them first.",
+        )
+    if features := dataset.info.feature_names:
+        yield Notice(
+            code="feature_order",
+            message=f"The model gets the columns in the table's order: {listed(features)}. It has "
+            "no names for its inputs, so check that it was trained on this order.",
         )
     names = dataset.info.class_names
     if names and len(names) != classes:

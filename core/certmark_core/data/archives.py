@@ -1,0 +1,157 @@
+"""The entries of a zip or tar, read in place. Nothing is extracted, and no link is followed."""
+
+import bz2
+import gzip
+import io
+import lzma
+import stat
+import struct
+import tarfile
+import zipfile
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import partial
+from typing import IO, Any, Literal, cast
+
+from certmark_core.data import limits
+from certmark_core.data.members import GZIP_MAGIC, HEAD_BYTES, Opener
+from certmark_core.data.messages import damaged, quoted
+from certmark_core.schemas.errors import InputError
+
+_DECOMPRESSORS: dict[bytes, Callable[[IO[bytes]], Any]] = {
+    GZIP_MAGIC: gzip.open,
+    b"BZh": bz2.open,
+    b"\xfd7zXZ": lzma.open,
+}
+_MAX_TAR_PADDING = 2**24
+
+
+@dataclass(frozen=True)
+class Entry:
+    """`type` is `special` for links, devices and sparse files. `head` is how a file starts."""
+
+    name: str
+    type: Literal["file", "folder", "special"]
+    size: int
+    head: bytes
+    opener: Opener
+
+
+def archive_entries(name: str, file: IO[bytes], stack: ExitStack) -> Iterator[Entry] | None:
+    """The entries in the order stored, or None for a file that is no archive.
+
+    They can be opened until `stack` closes. A compressed tar rewinds to open an earlier entry, so
+    open them in order.
+    """
+    head = file.read(HEAD_BYTES)
+    file.seek(0)
+    if head.startswith((b"PK\x03\x04", b"PK\x05\x06")):
+        return _zip_entries(name, file, stack)
+    for magic, decompress in _DECOMPRESSORS.items():
+        if head.startswith(magic):
+            file = stack.enter_context(decompress(file))
+            head = file.read(HEAD_BYTES)
+            file.seek(0)
+            break
+    return _tar_entries(name, file, stack) if head[257:262] == b"ustar" else None
+
+
+def _zip_entries(name: str, file: IO[bytes], stack: ExitStack) -> Iterator[Entry]:
+    count, list_bytes = _zip_totals(name, file)
+    limits.MEMBERS.require(count, quoted(name))
+    limits.LIST_BYTES.require(list_bytes, quoted(name))
+    archive = stack.enter_context(zipfile.ZipFile(file))
+    listing = archive.infolist()
+    # zipfile does not notice lost entries. Writers without zip64 let the count wrap around.
+    if (len(listing) - count) % 2**16:
+        raise damaged(name, "its list of files is not whole")
+    limits.UNPACKED_BYTES.require(sum(info.file_size for info in listing), quoted(name))
+    for info in listing:
+        # zipfile puts no bound on the memory that bzip2 or LZMA may unpack into.
+        if info.flag_bits & 1 or info.compress_type not in (
+            zipfile.ZIP_STORED,
+            zipfile.ZIP_DEFLATED,
+        ):
+            raise InputError(
+                "unsupported_archive",
+                f"{quoted(name)} is encrypted, or compressed by a method other than Deflate.",
+                "Pack it again as an ordinary zip, without a password.",
+            )
+        # Opening compares the name with its second copy, so damage cannot rename a file.
+        with archive.open(info) as stream:
+            head = stream.read(HEAD_BYTES)
+        opener = partial(archive.open, info)
+        if stat.S_ISLNK(info.external_attr >> 16):
+            yield Entry(info.filename, "special", 0, b"", opener)
+        elif info.filename.endswith(("/", "\\")):
+            yield Entry(info.filename, "folder", 0, b"", opener)
+        else:
+            yield Entry(info.filename, "file", info.file_size, head, opener)
+
+
+def _zip_totals(name: str, file: IO[bytes]) -> tuple[int, int]:
+    """How many entries a zip lists, and in how many bytes, from the record that ends it."""
+    file.seek(max(0, file.seek(0, io.SEEK_END) - 2**16 - 128))
+    tail = file.read()
+    end = tail.rfind(b"PK\x05\x06", 0, -18)
+    if end < 0:
+        raise damaged(name, "its list of files, which ends a zip, is missing")
+    if end >= 76 and tail.startswith(b"PK\x06\x07", end - 20):
+        if not tail.startswith(b"PK\x06\x06", end - 76):
+            raise damaged(name, "its zip64 record is missing")
+        return cast(tuple[int, int], struct.unpack_from("<QQ", tail, end - 44))
+    return cast(tuple[int, int], struct.unpack_from("<HI", tail, end + 10))
+
+
+class _Metered:
+    """Stands between tarfile and its stream, since tarfile reads a header of any length whole."""
+
+    def __init__(self, name: str, stream: IO[bytes]) -> None:
+        self._subject, self._stream = quoted(name), stream
+        self.seek, self.tell, self.seekable = stream.seek, stream.tell, stream.seekable
+        self.header_bytes: int | None = 0  # None while a file's content is being read.
+        self.last_read = b""
+
+    def read(self, size: int) -> bytes:
+        if self.header_bytes is None:
+            return self._stream.read(size)
+        if size < 0:
+            raise ValueError("a header has a negative length")
+        self.header_bytes += size
+        limits.TAR_HEADER_BYTES.require(self.header_bytes, self._subject)
+        self.last_read = self._stream.read(size)
+        return self.last_read
+
+
+def _tar_entries(name: str, stream: IO[bytes], stack: ExitStack) -> Iterator[Entry]:
+    metered = _Metered(name, stream)
+    archive = stack.enter_context(
+        tarfile.TarFile(fileobj=cast(IO[bytes], metered), encoding="utf-8")
+    )
+
+    def open_at(offset: int, size: int) -> IO[bytes]:
+        info = tarfile.TarInfo()
+        info.offset_data, info.size = offset, size
+        return cast(IO[bytes], archive.extractfile(info))
+
+    while info := archive.next():
+        if info.size < 0:
+            raise damaged(name, "a file has a negative size")
+        limits.UNPACKED_BYTES.require(info.offset_data + info.size, quoted(name))
+        metered.header_bytes = None
+        opener = partial(open_at, info.offset_data, info.size)
+        if info.isreg() and not info.issparse():
+            head = stream.read(min(info.size, HEAD_BYTES))
+            yield Entry(info.name, "file", info.size, head, opener)
+        else:
+            yield Entry(info.name, "folder" if info.isdir() else "special", 0, b"", opener)
+        # tarfile would keep every header, and copy the global ones into each.
+        cast(Any, archive).members.clear()
+        cast(Any, archive).pax_headers.clear()
+        metered.header_bytes = 0
+    metered.header_bytes = None
+    # tarfile stops in silence at a bad header. Reading to the end also tests gzip's checksum.
+    ending = metered.last_read + stream.read(_MAX_TAR_PADDING)
+    if not tarfile.BLOCKSIZE <= len(ending) < _MAX_TAR_PADDING or ending.strip(b"\0"):
+        raise damaged(name, "it does not end as a tar archive does")

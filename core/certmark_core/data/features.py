@@ -1,0 +1,216 @@
+"""A data set from a table: one row for each input, with its features and its label."""
+
+import re
+from collections.abc import Sequence
+from contextlib import suppress
+
+import numpy as np
+from numpy.typing import NDArray
+
+from certmark_core.data import limits
+from certmark_core.data.columns import (
+    LABEL_NAMES,
+    column_labels,
+    find_column,
+    is_index,
+    named_label_column,
+    unclear_labels,
+)
+from certmark_core.data.delimited import Row
+from certmark_core.data.members import IMAGE_SUFFIXES, Member, suffix
+from certmark_core.data.messages import listed, printable, quoted
+from certmark_core.data.numbers import Mark, is_number, readings
+from certmark_core.data.reading import Reading, require_only
+from certmark_core.data.report import Report
+from certmark_core.data.table import Column, Table, read_table
+from certmark_core.schemas.datasets import DatasetOptions
+from certmark_core.schemas.errors import InputError
+
+_MOST_NAMES_KEPT = 1000
+_FLOAT32_MAX = float(np.finfo(np.float32).max)
+_DIGIT = re.compile(r"\d")
+_PLAIN = {"point": re.compile(r"[0-9eE.+-]*"), "comma": re.compile(r"[0-9eE,+-]*")}
+
+
+def read_features(member: Member, options: DatasetOptions, report: Report) -> Reading:
+    require_only(options, set(DatasetOptions.model_fields) - {"resize"}, "a table of features")
+    known = [*LABEL_NAMES, *([options.label_column] if options.label_column else [])]
+    table = read_table(
+        member.read(limits.TABLE_BYTES), member.name, known=known, header=options.header
+    )
+    report.repairs += table.repairs
+    label, features = _choose_columns(table, options, report)
+    mark = options.decimal or _decimal_mark(table, features)
+    if mark == "comma":
+        report.repair("decimal_comma", "Read commas in numbers as decimal marks.")
+
+    x = np.empty((table.count, len(features)), np.float32)
+    lines, cells = [], []
+    for number, row in enumerate(table.rows()):
+        x[number] = _row_values(table, row, features, mark, chosen=options.decimal is not None)
+        lines.append(row.line)
+        cells.append(row.cells[label.index])
+    labels = column_labels(table, lines, cells, options.header, report, mark)
+    names = tuple(printable(column.name) for column in features[: _MOST_NAMES_KEPT + 1])
+    keep_names = table.has_header and len(names) <= _MOST_NAMES_KEPT
+    return Reading("csv", x, labels, names if keep_names else None)
+
+
+def _choose_columns(
+    table: Table, options: DatasetOptions, report: Report
+) -> tuple[Column, list[Column]]:
+    """The column of labels, and those of features."""
+    ignored = {find_column(table, name, "ignore_columns") for name in options.ignore_columns or ()}
+    columns = [column for column in table.columns if column not in ignored]
+    if options.label_column:
+        label = find_column(table, options.label_column, "label_column")
+    else:
+        ends = [column for column in columns if not column.empty and not is_index(table, column)]
+        label = named_label_column(table, columns) or _label_at_an_end(table, ends, report)
+    columns = [column for column in columns if column != label]
+    empty = {column for column in columns if column.empty}
+    indexes = {column for column in columns if is_index(table, column)} - empty
+    if not table.has_header and len(columns) > 1 and _counts_rows(table, columns[0]):
+        indexes.add(columns[0])
+    for code, what, dropped in (
+        ("empty_columns", "empty", empty),
+        ("index_column", "index", indexes),
+    ):
+        names = [c.name or str(c.index + 1) for c in columns if c in dropped]
+        report.skipped(code, f"{what} columns", names)
+    features = [column for column in columns if column not in empty and column not in indexes]
+    if table.has_header:
+        features = _without_words(table, features, report)
+    if not features:
+        raise InputError(
+            "no_data",
+            f"{quoted(table.source.name)} has labels but no column of features.",
+            "Add the features, or upload the images that it labels together with it.",
+        )
+    return label, features
+
+
+def _without_words(table: Table, columns: list[Column], report: Report) -> list[Column]:
+    """Leave out columns such as remarks. One digit anywhere may be a number badly written."""
+    words = set(columns)
+    for row in table.rows():
+        words = {column for column in words if not _DIGIT.search(row.cells[column.index])}
+        if not words:
+            return columns
+    names = listed([column.name or str(column.index + 1) for column in columns if column in words])
+    report.warn(
+        "text_columns",
+        f"Ignored columns that hold only words: {names}. If the model takes one as a feature, "
+        "write it as the numbers that the model was trained on.",
+    )
+    return [column for column in columns if column not in words]
+
+
+def _label_at_an_end(table: Table, columns: Sequence[Column], report: Report) -> Column:
+    """The first column or the last, if only one of them can be labels.
+
+    Under a header, whole numbers are not enough: the labels may be missing, and they a count.
+    """
+    ends = list(dict.fromkeys([*columns[:1], *columns[-1:]]))
+    seen: dict[Column, set[str]] = {column: set() for column in ends}
+    for row in table.rows():
+        for column, cells in seen.items():
+            cells.add(row.cells[column.index])
+    named = [column for column in ends if not any(map(is_number, seen[column]))]
+    # One stray value must not hand the choice to the other end.
+    whole = [
+        column
+        for column in ends
+        if column not in named
+        and all(
+            min(readings(cell).values(), key=abs, default=0.0).is_integer() for cell in seen[column]
+        )
+    ]
+    # Words that repeat are no ids, and they cannot be features.
+    found = [column for column in named if len(seen[column]) < table.count] or [*named, *whole]
+    if len(found) != 1 or (table.has_header and found == whole):
+        raise unclear_labels(table, ends)
+    report.repair("label_column", f"Read {found[0].label} as the labels.")
+    return found[0]
+
+
+def _counts_rows(table: Table, column: Column) -> bool:
+    return (
+        column == table.columns[0]
+        and table.count > 2
+        and any(
+            all(row.cells[column.index] == str(n) for n, row in enumerate(table.rows(), start))
+            for start in (0, 1)
+        )
+    )
+
+
+def _decimal_mark(table: Table, features: Sequence[Column]) -> Mark:
+    """The mark of the first number that can be read in only one way."""
+    text = table.source.text
+    if table.source.separator == "," and '"' not in text:
+        return "point"
+    doubt = None
+    for row in table.rows():
+        joined = "".join(row.cells)
+        if "." not in joined and "," not in joined:
+            continue
+        for column in features:
+            found = readings(row.cells[column.index])
+            if len(found) == 1:
+                return next(iter(found))
+            if doubt is None and len(set(found.values())) == 2:
+                doubt = row, column
+    # Where a point marks thousands, spreadsheets separate cells with semicolons or tabs.
+    if doubt and table.source.separator not in ", ":
+        raise _ambiguous(table, *doubt)
+    return "point"
+
+
+def _row_values(
+    table: Table, row: Row, features: Sequence[Column], mark: Mark, *, chosen: bool
+) -> NDArray[np.float64]:
+    """`chosen` says that the user gave `mark`. Only then is `1,234` ever read as thousands."""
+    cells = [row.cells[column.index] for column in features]
+    if _PLAIN[mark].fullmatch("".join(cells)):
+        plain = cells if mark == "point" else [cell.replace(",", ".") for cell in cells]
+        with suppress(ValueError):
+            values = np.array(plain, np.float64)
+            if np.abs(values).max() <= _FLOAT32_MAX:
+                return values
+    values = np.empty(len(cells))
+    for number, (column, cell) in enumerate(zip(features, cells, strict=True)):
+        found = readings(cell)
+        if mark not in found or abs(found[mark]) > _FLOAT32_MAX:
+            raise _not_a_number(table, row, column, mark)
+        if not chosen and abs(found[mark]) > min(map(abs, found.values())):
+            raise _ambiguous(table, row, column)
+        values[number] = found[mark]
+    return values
+
+
+def _holding(table: Table, row: Row, column: Column) -> str:
+    cell = quoted(row.cells[column.index]) if row.cells[column.index] else "nothing"
+    return f"{table.source.place(row.line)} has {cell} in {column.label}"
+
+
+def _ambiguous(table: Table, row: Row, column: Column) -> InputError:
+    return InputError(
+        "ambiguous_number",
+        f"{_holding(table, row, column)}, where the mark could be for decimals or for thousands.",
+        "Set `decimal` to `point` or `comma`, whichever marks the decimals.",
+    )
+
+
+def _not_a_number(table: Table, row: Row, column: Column, mark: Mark) -> InputError:
+    cell, holding = row.cells[column.index], _holding(table, row, column)
+    if is_number(cell) and mark not in readings(cell):
+        cause = f"{holding}, but the table's decimal mark is a {mark}."
+        return InputError("not_a_number", cause, "Use one decimal mark throughout.")
+    remedy = (
+        "Upload the images together with this table."
+        if suffix(cell) in IMAGE_SUFFIXES
+        else "Write a plain number there or remove the row. If the column is not a feature, name "
+        "it in `ignore_columns`."
+    )
+    return InputError("not_a_number", f"{holding}, where a finite float32 number belongs.", remedy)

@@ -1,0 +1,192 @@
+"""A table as people and spreadsheets save it: its header found, its padding dropped."""
+
+import re
+from collections import Counter
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import islice
+
+from certmark_core.data.delimited import SEPARATORS, Delimited, Row, read_delimited
+from certmark_core.data.members import IMAGE_SUFFIXES, suffix
+from certmark_core.data.messages import quoted
+from certmark_core.data.numbers import is_number
+from certmark_core.data.report import Report
+from certmark_core.schemas.base import Notice
+from certmark_core.schemas.errors import InputError
+
+_HEAD_ROWS = 30
+
+
+@dataclass(frozen=True)
+class Column:
+    """`index` is its place in `Row.cells`. `name` is empty where the header gives none."""
+
+    index: int
+    name: str
+    empty: bool
+
+    @property
+    def key(self) -> str:
+        return column_key(self.name)
+
+    @property
+    def label(self) -> str:
+        """The column, for a message."""
+        return f"column {quoted(self.name)}" if self.name else f"column {self.index + 1}"
+
+
+@dataclass(frozen=True)
+class Table:
+    """`columns` leaves out those with neither a name nor a value. There is at least one row."""
+
+    source: Delimited
+    columns: tuple[Column, ...]
+    has_header: bool
+    first_line: int
+    count: int
+    repairs: tuple[Notice, ...]
+
+    def rows(self) -> Iterator[Row]:
+        """The rows below the header. Each has a cell, perhaps empty, for every column."""
+        return (row for row in self.source.rows() if row.line >= self.first_line)
+
+
+def column_key(name: str) -> str:
+    """`Class ID`, `class_id` and `class-id` are the same name: `classid`."""
+    return re.sub(r"[\s_-]+", "", name.casefold())
+
+
+def read_table(
+    data: bytes, name: str, *, known: Collection[str] = (), header: bool | None = None
+) -> Table:
+    """Read UTF-8 delimited text, which the user calls `name`.
+
+    `known` are column names that mark a row as the header. Failing those, the header is the last
+    row of words above the first row with a number or an image's name. `header` overrides both.
+    """
+    source = read_delimited(data, name)
+    head = list(islice(source.rows(), _HEAD_ROWS))
+    if not head:
+        raise _no_rows(name)
+    start, has_header = _find_start(source, head, {column_key(word) for word in known}, header)
+    report = Report()
+    if source.separator != ",":
+        report.repair("separator", f"Read cells as separated by {SEPARATORS[source.separator]}.")
+    titles = [next(filter(None, row.cells)) for row in head[:start]]
+    report.skipped("title_rows", "the lines above the table", titles)
+    if not has_header and header is None:
+        report.repair("no_header", f"Found no header, so line {head[start].line} is data.")
+    names = list(head[start].cells) if has_header else []
+    # `np.savetxt` starts its header with `# `.
+    if names[:1] == ["#"] and source.separator == " ":
+        del names[0]
+    elif names:
+        names[0] = names[0].removeprefix("# ")
+    first_line = head[start].line + has_header
+    columns, count = _survey(source, names, first_line)
+    if len(columns) <= columns[-1].index:
+        report.repair("empty_columns", "Ignored columns that have neither a name nor values.")
+    return Table(source, columns, has_header, first_line, count, tuple(report.repairs))
+
+
+def _find_start(
+    source: Delimited, head: Sequence[Row], known: set[str], header: bool | None
+) -> tuple[int, bool]:
+    """Which of the first rows begins the table, and whether it is a header."""
+    filled = [[cell for cell in row.cells if cell] for row in head]
+    values = [[cell for cell in cells if _is_value(cell)] for cells in filled]
+    width = Counter(map(len, reversed(filled))).most_common(1)[0][0]
+    # A title, or a pair such as `Rows,150`, is narrower than the table and starts with a word.
+    narrow = [len(cells) < min(width, 3) and not _is_value(cells[0]) for cells in filled]
+    # With no header to follow, `id,` among two columns is a row that lacks its value.
+    titles = [
+        narrow[n] and not values[n] and (width > 2 or len(row.cells) < width)
+        for n, row in enumerate(head)
+    ]
+    first = titles.index(False)
+    if header is False:
+        return first, False
+
+    named = []
+    for n, cells in enumerate(filled):
+        hits = sum(column_key(cell.removeprefix("# ")) in known for cell in cells)
+        if hits and (not values[n] or _count_up(values[n])):
+            named.append((-hits, -len(cells), n))
+        elif _is_value(cells[0]) or len(values[n]) > 1:
+            break
+    if named:
+        return min(named)[2], True
+    if header:
+        return narrow.index(False), True
+
+    data = next((n for n in range(len(head)) if values[n] and not narrow[n]), None)
+    # A header may have group names above it. More full rows of words than that are data.
+    few_above = data and not narrow[data - 1] and narrow[:data].count(False) <= 2
+    if data and few_above and not _recurs(head[data - 1], head[data:]):
+        return data - 1, True
+    if len(filled[first]) > 2 and _count_up(filled[first], starts=(0,)):
+        raise InputError(
+            "unclear_header",
+            f"{source.place(head[first].line)} counts 0, 1, 2…, so it could be a header or data.",
+            "Set `header` to true or false.",
+        )
+    return first, False
+
+
+def _recurs(top: Row, below: Sequence[Row]) -> bool:
+    """Whether a word in `top` comes again in its column, as a label does and a heading does not."""
+    return any(a and a == b for row in below for a, b in zip(top.cells, row.cells, strict=False))
+
+
+def _is_value(cell: str) -> bool:
+    return is_number(cell) or suffix(cell) in IMAGE_SUFFIXES
+
+
+def _count_up(cells: list[str], starts: Collection[int] = (0, 1)) -> bool:
+    """Whether they are the numbers that pandas gives to columns with no names."""
+    return len(cells) > 1 and any(
+        all(cell == str(number) for number, cell in enumerate(cells, start)) for start in starts
+    )
+
+
+def _survey(source: Delimited, names: list[str], first_line: int) -> tuple[tuple[Column, ...], int]:
+    """The columns and the number of rows. A row with a cell too many or too few is refused."""
+    width, count = len(names), 0
+    unused = set(range(width))
+    shortest: Row | None = None
+    for row in source.rows():
+        if row.line < first_line:
+            continue
+        if not width:
+            width, unused = len(row.cells), set(range(len(row.cells)))
+        if any(row.cells[width:]):
+            raise _ragged(source, row, width)
+        unused -= {index for index in unused if index < len(row.cells) and row.cells[index]}
+        if shortest is None or len(row.cells) < len(shortest.cells):
+            shortest = row
+        count += 1
+    if shortest is None:
+        raise _no_rows(source.name)
+    columns = tuple(
+        Column(index, name, index in unused)
+        for index, name in enumerate(names or [""] * width)
+        if name or index not in unused
+    )
+    if len(shortest.cells) <= columns[-1].index:
+        raise _ragged(source, shortest, columns[-1].index + 1)
+    return columns, count
+
+
+def _ragged(source: Delimited, row: Row, width: int) -> InputError:
+    return InputError(
+        "ragged_table",
+        f"{source.place(row.line)}, {quoted(source.separator.join(row.cells))}, does not have "
+        f"{width:,} cells like the top of the table, but {len(row.cells):,}.",
+        "Give every row one cell for each column, and quote any cell that holds the separator.",
+    )
+
+
+def _no_rows(name: str) -> InputError:
+    return InputError(
+        "no_data", f"{quoted(name)} has no rows of data.", "Save it again with its rows."
+    )
