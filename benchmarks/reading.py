@@ -21,7 +21,7 @@ from certmark_core.data.read import read_dataset
 from certmark_core.schemas.datasets import DatasetOptions
 from certmark_core.schemas.files import NamedFile
 
-COUNT = 2_000
+COUNT = 1_000
 SIDE = 64
 CLASSES = 10
 
