@@ -1,0 +1,28 @@
+"""The Python client of certmark. Importing it loads neither torch nor the service."""
+
+from certmark.checking import check_certificate, check_claim
+from certmark.client import Client
+from certmark.connecting import connect, embedded
+from certmark.errors import CertmarkError, JobFailedError, ServiceError, UploadRejectedError
+from certmark_core.certificates.envelope import CheckError
+from certmark_core.schemas.datasets import DatasetOptions
+from certmark_core.schemas.models import ModelOptions
+from certmark_core.schemas.ownership import Prediction
+from certmark_core.schemas.watermark import Requirement
+
+__all__ = [
+    "CertmarkError",
+    "CheckError",
+    "Client",
+    "DatasetOptions",
+    "JobFailedError",
+    "ModelOptions",
+    "Prediction",
+    "Requirement",
+    "ServiceError",
+    "UploadRejectedError",
+    "check_certificate",
+    "check_claim",
+    "connect",
+    "embedded",
+]

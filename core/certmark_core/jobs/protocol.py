@@ -115,6 +115,11 @@ class JobKind(Generic[Spec]):
     run: Callable[[Spec, Json, Inputs], Json]
 
 
+def one_step_kind(spec: type[Spec], work: Callable[[Spec, Inputs], Outcome]) -> JobKind[Spec]:
+    """A kind whose whole work is short enough for its first `advance`."""
+    return JobKind(spec, lambda spec, inputs, _: work(spec, inputs), lambda *_: {})
+
+
 def split_range(start: int, stop: int, size: int) -> list[Json]:
     """One round of shards `{"start", "stop"}`. It may end short of `stop`."""
     stop = min(stop, start + size * SHARDS_PER_ROUND)

@@ -18,3 +18,10 @@ class CommitmentClaims(Schema):
 
 class Commitment(CommitmentClaims, Provenance):
     """The predicate of a signed commitment."""
+
+
+class Seal(Schema):
+    """What a trigger set says about its origin. `digest` is of the data as it was read."""
+
+    digest: str
+    envelope: str | None

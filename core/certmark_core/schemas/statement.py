@@ -37,7 +37,7 @@ class UploadRecord(Schema):
 class Provenance(Schema):
     """What only the service's database knows."""
 
-    format: Literal[1] = 1
+    format: Literal[1]
     job: str
     issued_at: datetime
     model: UploadRecord | None

@@ -14,7 +14,6 @@ MAX_TRIGGERS = 10_000
 Method = Literal[
     "mollifier", "approximate", "randomized_smoothing", "certified_watermarks", "interval"
 ]
-SAMPLING_METHODS = ("mollifier", "randomized_smoothing", "certified_watermarks")
 Labels = Literal["committed", "uploaded"]
 
 NoiseScale = Annotated[float, Field(ge=1e-20, le=1e12)]
@@ -151,7 +150,7 @@ class WatermarkResult(Subject, Figures):
     method: Method
     norm: Norm
     noise: Literal["mollifier", "gaussian"] | None = None
-    sigma: NoiseScale | None = None
+    sigma: float | None = Field(None, gt=0)
     noise_std: float | None = Field(None, gt=0)
     samples: PositiveInt | None = Field(None, description="The draws used.")
     histogram: tuple[NonNegativeInt, ...] | None = Field(

@@ -1,7 +1,7 @@
 """Count the triggers that hit under noise."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -54,6 +54,9 @@ class Trial:
     x: Tensor
     y: Tensor
     control: Control | None = None
+
+    def rows(self, chosen: slice | Tensor) -> "Trial":
+        return replace(self, x=self.x[chosen], y=self.y[chosen])
 
     def margins(self, draws: Draws) -> Floats:
         """(draws, triggers), positive for a hit."""

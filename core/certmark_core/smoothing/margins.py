@@ -26,10 +26,13 @@ def margin_of(scores: Tensor, labels: Tensor) -> Tensor:
     return torch.where(scores.isfinite().all(1), margin, -torch.inf)
 
 
+def scores(graph: Graph, x: Tensor, tensors: Mapping[str, Tensor] | None = None) -> Tensor:
+    """The logits of any number of inputs, without gradients, with `tensors` for the model's own."""
+    with torch.inference_mode():
+        return torch.cat([logits(graph, batch, tensors) for batch in x.split(batch_size(x))])
+
+
 def margins(
     graph: Graph, x: Tensor, labels: Tensor, tensors: Mapping[str, Tensor] | None = None
 ) -> Tensor:
-    """`margin_of` the model's logits, with `tensors` in place of its own."""
-    with torch.inference_mode():
-        scores = [logits(graph, batch, tensors) for batch in x.split(batch_size(x))]
-        return margin_of(torch.cat(scores), labels)
+    return margin_of(scores(graph, x, tensors), labels)

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from certmark_core.schemas.errors import InputError
 from certmark_core.statistics.confidence import Floats
 from certmark_core.statistics.noise import Gaussian, Noise
 
@@ -16,6 +17,15 @@ VERSION = 1
 
 # Temporaries are this long, so that they stay in cache and none is the size of the weights.
 _BLOCK = 1 << 13
+
+
+def require_version(version: int) -> None:
+    if version != VERSION:
+        raise InputError(
+            "unknown_sampler",
+            f"The job needs sampler version {version}, and this worker has version {VERSION}.",
+            "Give the `sampler` that the certificate states, or upgrade the workers.",
+        )
 
 
 def generator(seed: int, purpose: str, index: int) -> np.random.Generator:

@@ -6,6 +6,8 @@ setting, and by Markov's inequality each setting costs four times the binomial t
 """
 
 import math
+from collections.abc import Sequence
+from typing import Literal
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -29,6 +31,14 @@ def p_value(matches: ArrayLike, triggers: int, classes: int) -> Floats:
     tail = bdtrc(np.asarray(matches) - 1, triggers, 1 / classes)
     # A tail that underflows is not zero.
     return np.asarray(np.clip(_PRICE * tail, 1e-300, 1.0))
+
+
+def count_matches(answers: Sequence[int | None], labels: Sequence[int]) -> int:
+    return sum(answer == label for answer, label in zip(answers, labels, strict=True))
+
+
+def decision(p: float, significance: float) -> Literal["detected", "not_detected"]:
+    return "detected" if p <= significance else "not_detected"
 
 
 def threshold(triggers: int, classes: int, significance: float) -> int | None:

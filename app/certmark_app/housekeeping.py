@@ -1,0 +1,63 @@
+"""What the API does between requests: wake workers, sign results and sweep up."""
+
+import logging
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from sqlalchemy import exists, select
+
+from certmark_app.notary import sign_next
+from certmark_app.service import Service
+from certmark_store import queue
+from certmark_store.jobs import LIVE
+from certmark_store.sweep import sweep_scratch
+from certmark_store.tables import Job
+
+log = logging.getLogger(__name__)
+
+_BUSY_SECONDS = 0.1
+_IDLE_SECONDS = 1.0
+_SWEEP_SECONDS = 30.0
+
+
+@contextmanager
+def housekeeping(service: Service) -> Iterator[None]:
+    """Each chore has a thread of its own, so that a frozen broker holds up no signature."""
+    stop, is_busy = threading.Event(), threading.Event()
+
+    def wake() -> None:
+        service.has_new_work.clear()
+        with service.store.database.read() as session:
+            live = session.scalar(select(exists().where(Job.status.in_(LIVE))))
+            waiting = queue.waiting(session) if live else 0
+        (is_busy.set if live else is_busy.clear)()
+        service.workers.wake(waiting)
+        service.has_new_work.wait(_BUSY_SECONDS if live else _IDLE_SECONDS)
+
+    def sign() -> None:
+        if is_busy.wait(_IDLE_SECONDS) and not sign_next(service):
+            stop.wait(_BUSY_SECONDS / 2)
+
+    def sweep() -> None:
+        sweep_scratch(service.store)
+        stop.wait(_SWEEP_SECONDS)
+
+    def repeat(chore: Callable[[], None]) -> None:
+        while not stop.is_set():
+            try:
+                chore()
+            except Exception as error:
+                log.warning("Could not %s, and will try again: %r", chore.__name__, error)
+                stop.wait(_IDLE_SECONDS)
+
+    threads = [threading.Thread(target=repeat, args=[c], daemon=True) for c in (wake, sign, sweep)]
+    for thread in threads:
+        thread.start()
+    try:
+        yield
+    finally:
+        for event in (stop, service.has_new_work, is_busy):
+            event.set()
+        for thread in threads:
+            thread.join(2 * _IDLE_SECONDS)

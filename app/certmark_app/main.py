@@ -1,0 +1,37 @@
+"""The application, put together."""
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from importlib.metadata import version
+
+from fastapi import FastAPI
+from fastapi_offline import FastAPIOffline
+
+from certmark_app.gate import Gate
+from certmark_app.housekeeping import housekeeping
+from certmark_app.problems import MEDIA_TYPE, ProblemDocument, answer_with_problems
+from certmark_app.routes import certificates, health, jobs, uploads
+from certmark_app.service import Service
+
+
+def create_app(service: Service) -> FastAPI:
+    @asynccontextmanager
+    async def lifespan(_: FastAPI) -> AsyncIterator[None]:
+        with housekeeping(service):
+            yield
+
+    problem = {"content": {MEDIA_TYPE: {"schema": ProblemDocument.model_json_schema()}}}
+    app: FastAPI = FastAPIOffline(
+        title="certmark",
+        summary="Signed certificates for neural networks.",
+        version=version("certmark"),
+        lifespan=lifespan,
+        redoc_url=None,
+        responses={"4XX": problem, "5XX": problem},
+    )
+    app.state.service = service
+    app.add_middleware(Gate, service=service)
+    answer_with_problems(app)
+    for routes in (uploads, jobs, certificates, health):
+        app.include_router(routes.router)
+    return app

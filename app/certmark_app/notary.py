@@ -1,0 +1,177 @@
+"""Recheck what a worker drafted, add what only the database knows, and sign it.
+
+The signature, the job's products and its success are recorded in one transaction.
+"""
+
+import logging
+import shutil
+import tempfile
+import zipfile
+from collections.abc import Sequence
+
+from sqlalchemy import select
+from sqlalchemy.exc import OperationalError
+from sqlalchemy.orm import Session
+
+from certmark_app.service import Service
+from certmark_app.views import commitment_of
+from certmark_core.certificates import envelope, statements
+from certmark_core.certificates.claims import expect
+from certmark_core.schemas.errors import Problem
+from certmark_core.schemas.jobs import parse_spec
+from certmark_core.schemas.statement import (
+    OWNERSHIP_EVIDENCE,
+    TRIGGER_COMMITMENT,
+    Draft,
+    Provenance,
+    UploadRecord,
+)
+from certmark_store import jobs
+from certmark_store.blobs import Blobs, StoredFile
+from certmark_store.jobs import Ending
+from certmark_store.rows import find_upload
+from certmark_store.tables import (
+    Certificate,
+    CertificateSubject,
+    Job,
+    Json,
+    Now,
+    Upload,
+    new_id,
+)
+
+log = logging.getLogger(__name__)
+
+_READ_AS = ("format", "architecture", "activation", "input_shape", "repairs", "assumptions")
+
+
+def sign_next(service: Service) -> bool:
+    """Finish one job that waits for its signature. False if there is none."""
+    waiting = select(Job).where(Job.status == "signing").order_by(Job.id).limit(1)
+    with service.store.database.read() as session:
+        if session.scalar(waiting) is None:
+            return False
+    with service.store.database.write() as session:
+        if (job := session.scalar(waiting.with_for_update(skip_locked=True))) is None:
+            return False
+        replaced: list[str] = []
+        try:
+            with session.begin_nested():
+                replaced = _sign(service, session, job)
+        except OperationalError:
+            raise
+        except Exception as error:
+            log.exception("%s was not signed", job.id)
+            reason = error if isinstance(error, envelope.CheckError) else "The log says why."
+            detail = f"The service would not sign this result. {reason} Submit the job again."
+            jobs.fail(session, job, Problem(code="not_signed", detail=detail))
+    for key in replaced:
+        service.store.blobs.remove(key)
+    return True
+
+
+def _sign(service: Service, session: Session, job: Job) -> list[str]:
+    """Returns the keys of the unsigned files that signed ones have replaced."""
+    ending = Ending.model_validate(job.ending)
+    assert ending.draft is not None
+    uploads = {
+        field: find_upload(session, job.project_id, referent, row_id)
+        for field, (referent, row_id) in parse_spec(job.spec).references().items()
+        if referent != "certificate"
+    }
+    _cross_check(session, job, ending.draft.claims, uploads)
+
+    counts = _project_counts(session, job) if ending.draft.type == OWNERSHIP_EVIDENCE else {}
+    draft = ending.draft.model_copy(update={"claims": ending.draft.claims | counts})
+    statement = statements.complete(draft, _provenance(session, job, uploads))
+    signed = envelope.sign(statement, service.signing_key)
+
+    ending = ending.model_copy(update={"result": ending.result | counts})
+    delivered = _with_envelope(service.store.blobs, ending, draft, signed)
+    if jobs.succeed(session, job, delivered) and draft.type in statements.CERTIFICATES:
+        job.certificate_id = new_id("certificate")
+        session.add(
+            Certificate(
+                id=job.certificate_id,
+                project_id=job.project_id,
+                job_id=job.id,
+                verdict=draft.claims["verdict"],
+                envelope=signed,
+            )
+        )
+        session.flush()
+        session.add_all(
+            CertificateSubject(certificate_id=job.certificate_id, sha256=digest)
+            for digest in {artifact.digest["sha256"] for artifact in statement.subject}
+        )
+    return list(_keys(ending) - _keys(delivered))
+
+
+def _cross_check(session: Session, job: Job, claims: Json, uploads: dict[str, Upload]) -> None:
+    expect(claims.get("settings", job.spec) == job.spec, "Its settings are not the job's.")
+    seed = (claims.get("smoothed") or claims).get("seed")
+    expect(seed in (None, job.seed), "Its seed is not the one that the service drew.")
+    if claims.get("labels") == "committed":
+        commitment = commitment_of(session, uploads["triggers"])
+        expect(
+            commitment is not None and commitment.classes == claims["classes"],
+            "Its labels are not covered by a trusted commitment.",
+        )
+
+
+def _project_counts(session: Session, job: Job) -> Json:
+    return {
+        "trigger_sets": jobs.count_succeeded(session, job.project_id, "make_triggers"),
+        "tests": jobs.count_succeeded(session, job.project_id, job.kind) + 1,
+    }
+
+
+def _provenance(session: Session, job: Job, uploads: dict[str, Upload]) -> Provenance:
+    records = {}
+    for field, upload in uploads.items():
+        found = {name: value for name, value in (upload.info or {}).items() if name in _READ_AS}
+        fields = {name: getattr(upload, name) for name in ("id", "name", "sha256", "files")}
+        fields["read_as"] = upload.options | (found if upload.kind == "model" else {})
+        records[field] = UploadRecord.model_validate(fields, extra="ignore")
+    return Provenance.model_validate(
+        {
+            "format": 1,
+            "job": job.id,
+            "issued_at": session.scalar(select(Now())),
+            "model": records.pop("model", None),
+            "datasets": records,
+        }
+    )
+
+
+def _keys(ending: Ending) -> set[str]:
+    made = [file for product in ending.products.values() for file in product.files]
+    return {file.key for file in (*made, *ending.outputs)}
+
+
+def _with_envelope(blobs: Blobs, ending: Ending, draft: Draft, signed: bytes) -> Ending:
+    """The ending in which the zip that `draft` names is a copy that also holds the envelope."""
+
+    def enclosed(files: Sequence[StoredFile]) -> tuple[StoredFile, ...]:
+        return tuple(copy_with(f) if f.name == draft.enclose_in else f for f in files)
+
+    def copy_with(file: StoredFile) -> StoredFile:
+        with tempfile.TemporaryFile() as copy, blobs.path(file.key).open("rb") as unsigned:
+            shutil.copyfileobj(unsigned, copy)
+            with zipfile.ZipFile(copy, "a") as archive:
+                statements.ENCLOSERS[draft.type](archive, signed)
+            copy.seek(0)
+            return blobs.put(file.key.rpartition("/")[0], file.name, copy)
+
+    products = {}
+    for field, product in ending.products.items():
+        reading = product.reading or {}
+        if draft.type == TRIGGER_COMMITMENT:
+            expect(
+                reading["seal"]["digest"] == draft.claims["digest"],
+                "Its trigger set does not open its commitment.",
+            )
+            reading = reading | {"seal": reading["seal"] | {"envelope": signed.decode()}}
+        update = {"files": enclosed(product.files), "reading": reading}
+        products[field] = product.model_copy(update=update)
+    return ending.model_copy(update={"products": products, "outputs": enclosed(ending.outputs)})

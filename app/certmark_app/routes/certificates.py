@@ -1,0 +1,56 @@
+"""Certificates, and the keys that verify them."""
+
+from fastapi import APIRouter, Response
+from sqlalchemy import select
+
+from certmark_app.routes.common import DEFAULT_LIMIT, Cursor, Limit, Sha256
+from certmark_app.service import Project, TheService
+from certmark_app.views import certificate_view
+from certmark_core.schemas.spec import Verdict
+from certmark_core.schemas.views import CertificateView, Page, SigningKeys, SigningKeyView
+from certmark_store import keys, rows
+from certmark_store.tables import Certificate, CertificateSubject
+
+router = APIRouter(prefix="/v1", tags=["certificates"])
+
+
+@router.get("/certificates")
+def list_certificates(
+    project: Project,
+    service: TheService,
+    verdict: Verdict | None = None,
+    sha256: Sha256 = None,
+    cursor: Cursor = None,
+    limit: Limit = DEFAULT_LIMIT,
+) -> Page[CertificateView]:
+    """`sha256` is the digest of any one of the model's files."""
+    where = [Certificate.verdict == verdict] if verdict else []
+    if sha256 is not None:
+        about = select(CertificateSubject.certificate_id).filter_by(sha256=sha256.lower())
+        where.append(Certificate.id.in_(about))
+    with service.store.database.read() as session:
+        found, following = rows.page(session, Certificate, project, cursor, limit, *where)
+        return Page(items=tuple(map(certificate_view, found)), next=following)
+
+
+@router.get("/certificates/{id}")
+def get_certificate(id: str, project: Project, service: TheService) -> CertificateView:
+    """The statement, decoded. A `fail` is signed too, so read its `verdict`."""
+    with service.store.database.read() as session:
+        return certificate_view(rows.find_certificate(session, project, id))
+
+
+@router.get("/certificates/{id}/envelope")
+def download_envelope(id: str, project: Project, service: TheService) -> Response:
+    """The signed bytes, for `certmark check` or cosign. A valid signature is not a pass."""
+    with service.store.database.read() as session:
+        signed = rows.find_certificate(session, project, id).envelope
+    return Response(signed, media_type="application/json")
+
+
+@router.get("/signing-keys")
+def list_signing_keys(service: TheService) -> SigningKeys:
+    """Every key that this service has signed with. Needs no API key."""
+    with service.store.database.read() as session:
+        own = [key for key in keys.public_keys(session) if key.is_own]
+    return SigningKeys(keys=tuple(SigningKeyView(id=key.id, pem=key.pem) for key in own))

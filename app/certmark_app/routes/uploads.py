@@ -1,0 +1,129 @@
+"""Models and data sets. The two collections differ only in their options and their view."""
+
+from collections.abc import Callable
+from typing import Annotated, TypeVar
+
+from fastapi import APIRouter, File, Query, UploadFile
+from fastapi.responses import FileResponse
+from pydantic import Field, TypeAdapter, field_validator
+from sqlalchemy.orm import Session
+
+from certmark_app.routes.common import DEFAULT_LIMIT, Cursor, Limit, Sha256, download
+from certmark_app.service import Project, Service, TheService
+from certmark_app.views import dataset_view, model_view
+from certmark_app.waiting import Wait
+from certmark_core.schemas.base import Name, Schema
+from certmark_core.schemas.datasets import DatasetOptions
+from certmark_core.schemas.models import ModelOptions
+from certmark_core.schemas.views import DatasetView, ModelView, Page, UploadKind, UploadView
+from certmark_store import rows, uploads
+from certmark_store.tables import Upload
+
+View = TypeVar("View", bound=UploadView)
+
+MAX_FILES = 1000
+
+router = APIRouter(prefix="/v1")
+
+_NAMES = TypeAdapter(list[Name])
+
+
+class _Files(Schema):
+    file: list[UploadFile] = Field(min_length=1, max_length=MAX_FILES)
+    name: Name | None = None
+
+    @field_validator("file")
+    @classmethod
+    def _have_distinct_names(cls, files: list[UploadFile]) -> list[UploadFile]:
+        if len(set(_NAMES.validate_python([file.filename for file in files]))) < len(files):
+            raise ValueError("two files have the same name")
+        return files
+
+
+class ModelForm(ModelOptions, _Files):
+    pass
+
+
+class DatasetForm(DatasetOptions, _Files):
+    pass
+
+
+def _add(
+    service: Service, project: str, kind: UploadKind, form: _Files, options: type[Schema]
+) -> Upload:
+    chosen = options(**{name: getattr(form, name) for name in options.model_fields})
+    streams = [(str(file.filename), file.file) for file in form.file]
+    upload = uploads.add(service.store, project, kind, form.name, streams, chosen)
+    service.has_new_work.set()
+    return upload
+
+
+@router.post("/models", status_code=201, tags=["models"])
+def upload_model(
+    form: Annotated[ModelForm, File()], project: Project, service: TheService
+) -> ModelView:
+    """Store a model's files. It is `pending` until a worker has read them."""
+    upload = _add(service, project, "model", form, ModelOptions)
+    with service.store.database.read() as session:
+        return model_view(session, upload)
+
+
+@router.post("/datasets", status_code=201, tags=["datasets"])
+def upload_dataset(
+    form: Annotated[DatasetForm, File()], project: Project, service: TheService
+) -> DatasetView:
+    """Store a data set's files. It is `pending` until a worker has read them."""
+    upload = _add(service, project, "dataset", form, DatasetOptions)
+    with service.store.database.read() as session:
+        return dataset_view(session, upload)
+
+
+def _collection(
+    kind: UploadKind, schema: type[View], view: Callable[[Session, Upload], View]
+) -> None:
+    routes = APIRouter(prefix=f"/{kind}s", tags=[f"{kind}s"])
+
+    @routes.get("", name=f"list_{kind}s", response_model=Page[schema])  # type: ignore[valid-type]
+    def list_(
+        project: Project,
+        service: TheService,
+        name: Annotated[Name | None, Query()] = None,
+        sha256: Sha256 = None,
+        cursor: Cursor = None,
+        limit: Limit = DEFAULT_LIMIT,
+    ) -> dict[str, object]:
+        where = [Upload.kind == kind]
+        where += [Upload.name == name] if name else []
+        where += [Upload.sha256 == sha256.lower()] if sha256 else []
+        with service.store.database.read() as session:
+            found, following = rows.page(session, Upload, project, cursor, limit, *where)
+            return {"items": [view(session, upload) for upload in found], "next": following}
+
+    @routes.get("/{id}", name=f"get_{kind}", response_model=schema)
+    async def get(id: str, project: Project, service: TheService, wait: Wait = 0) -> UploadView:
+        def read() -> View:
+            with service.store.database.read() as session:
+                return view(session, rows.find_upload(session, project, kind, id))
+
+        return await service.watcher.settled(read, wait)
+
+    @routes.get("/{id}/content", name=f"download_{kind}", response_class=FileResponse)
+    def content(
+        id: str, project: Project, service: TheService, file: str | None = None
+    ) -> FileResponse:
+        """The bytes as they were uploaded: the first file, or the one named."""
+        with service.store.database.read() as session:
+            return download(
+                service.store.blobs, rows.find_upload(session, project, kind, id).files, file
+            )
+
+    @routes.delete("/{id}", name=f"delete_{kind}", status_code=204)
+    def delete(id: str, project: Project, service: TheService, force: bool = False) -> None:
+        """Refused with 409, unless forced, while a certificate or an unfinished job uses it."""
+        uploads.remove(service.store, project, kind, id, force=force)
+
+    router.include_router(routes)
+
+
+_collection("model", ModelView, model_view)
+_collection("dataset", DatasetView, dataset_view)

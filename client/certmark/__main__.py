@@ -1,0 +1,3 @@
+from certmark.cli.main import main
+
+main()

@@ -1,0 +1,34 @@
+"""Offline checks. They need the service's public key, and nothing else of it."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from certmark.local_files import PathLike, Paths, model_files
+from certmark_core.certificates.envelope import read_public_keys
+from certmark_core.schemas.files import file_sha256
+
+# These bring in SciPy, which a client that only submits jobs should not wait for.
+if TYPE_CHECKING:
+    from certmark_core.certificates.evidence import Evidence
+    from certmark_core.certificates.statements import CheckedCertificate
+    from certmark_core.schemas.commitment import Commitment
+
+
+def check_certificate(
+    envelope: bytes, public_keys: bytes, model: Paths = ()
+) -> "CheckedCertificate":
+    """Raise CheckError unless the certificate is genuine, and about `model` if that is given.
+
+    A `fail` is signed too, so returning is not a pass: read the answer's `verdict`.
+    """
+    from certmark_core.certificates import statements
+
+    digests = [file_sha256(file.path) for file in model_files(model)]
+    return statements.check_certificate(envelope, read_public_keys(public_keys), digests)
+
+
+def check_claim(evidence: PathLike, public_keys: bytes) -> tuple["Evidence", "Commitment"]:
+    """Raise CheckError unless an evidence.zip holds up. Then read the evidence's `decision`."""
+    from certmark_core.certificates.evidence import check_claim
+
+    return check_claim(Path(evidence), read_public_keys(public_keys))

@@ -1,0 +1,1 @@
+"""The `certmark` command."""

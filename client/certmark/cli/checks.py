@@ -1,0 +1,109 @@
+"""The offline commands."""
+
+from pathlib import Path
+
+import click
+
+from certmark import checking
+from certmark.cli import summaries
+from certmark.cli.output import say
+from certmark_core.certificates.envelope import CheckError
+
+_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
+
+_public_keys = click.option(
+    "--public-key",
+    "key_files",
+    type=_FILE,
+    multiple=True,
+    required=True,
+    help="The signer's PEM file, from `certmark public-key`. May be repeated.",
+)
+
+_VERDICTS = {
+    "pass": "pass",
+    "fail": "FAIL. A valid signature is not a pass: the requirement was not proved",
+    None: "none. The job had no requirement, so this is not a pass of anything",
+}
+
+
+def _pem(files: tuple[Path, ...]) -> bytes:
+    return b"\n".join(file.read_bytes() for file in files)
+
+
+def report_certificate(name: str, envelope: bytes, keys: bytes, model: tuple[Path, ...]) -> bool:
+    """Print what could be checked. False for a certificate that is not genuine, or is a fail."""
+    try:
+        checked = checking.check_certificate(envelope, keys, model)
+    except CheckError as error:
+        say(f"{name}: REFUSED. {error}", "bold red")
+        return False
+    predicate = checked.statement.predicate
+    require = {k: v for k, v in (predicate["settings"]["require"] or {}).items() if v is not None}
+    say(f"{name}: genuine", "bold")
+    say(f"  signature    checked; issued {predicate['issued_at']}")
+    matched = (
+        "checked: its SHA-256 matches" if checked.model_checked else "NOT checked: give --model"
+    )
+    say(f"  model        {matched}")
+    say(f"  figures      checked: {checked.figures}")
+    say(f"  claim        {summaries.certificate_claim(checked.statement)}")
+    say(f"  requirement  {', '.join(f'{k} {v:g}' for k, v in require.items()) or 'none'}")
+    say(f"  warnings     {', '.join(each['code'] for each in predicate['warnings']) or 'none'}")
+    say(f"  verdict      {_VERDICTS[checked.verdict]}")
+    return checked.verdict != "fail"
+
+
+@click.command()
+@click.argument("envelopes", nargs=-1, required=True, type=_FILE)
+@_public_keys
+@click.option("--model", type=_FILE, multiple=True, help="The model's file. May be repeated.")
+def check(envelopes: tuple[Path, ...], key_files: tuple[Path, ...], model: tuple[Path, ...]) -> int:
+    """Check certificates offline: the signature, the model's digest and the figures.
+
+    A `fail` is signed too, so a valid signature is not a pass. The exit status is 1 if any
+    certificate is refused or has the verdict `fail`.
+    """
+    keys = _pem(key_files)
+    held = [report_certificate(str(path), path.read_bytes(), keys, model) for path in envelopes]
+    return int(not all(held))
+
+
+def report_claim(path: Path, keys: bytes) -> bool:
+    try:
+        evidence, commitment = checking.check_claim(path, keys)
+    except CheckError as error:
+        say(f"{path.name}: REFUSED. {error}", "bold red")
+        return False
+    say(f"{path.name}: genuine", "bold")
+    say(
+        f"  commitment   opens; labels drawn at {commitment.issued_at:%Y-%m-%d %H:%M:%S} UTC"
+    )
+    say(f"  test         signed at {evidence.issued_at:%Y-%m-%d %H:%M:%S} UTC")
+    if evidence.model is None:
+        say("  suspect      not seen by the service: the answers are the claimant's word")
+    else:
+        for file in evidence.model.files:
+            say(f"  suspect      {file.name}, SHA-256 {file.sha256}")
+        read_as = evidence.model.read_as.items()
+        settings = [f"{k} {v}" for k, v in read_as if v and k not in ("repairs", "assumptions")]
+        say(f"  read with    {', '.join(settings)}")
+    say("  p-value      follows from the answers and the signed counts")
+    say(summaries.ownership_claim(evidence))
+    for limit in evidence.limits:
+        say(limit, "dim")
+    return evidence.decision == "detected"
+
+
+@click.command("check-claim")
+@click.argument("evidence", type=_FILE)
+@_public_keys
+def check_claim(evidence: Path, key_files: tuple[Path, ...]) -> int:
+    """Check an evidence.zip offline: the commitment opens, and the p-value follows.
+
+    Evidence of `not_detected` is signed too. The exit status is 0 only for a detection.
+    """
+    return int(not report_claim(evidence, _pem(key_files)))
+
+
+COMMANDS = (check, check_claim)

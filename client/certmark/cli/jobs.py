@@ -1,0 +1,143 @@
+"""One command for each job kind, made from the job's schema."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import click
+
+from certmark.cli import references, saving, summaries
+from certmark.cli.flags import flag_name, flags, given
+from certmark.cli.output import notices, progress_bar, say
+from certmark.client import Client, Done
+from certmark.connecting import connect
+from certmark_core.schemas.attack import Attack, AttackResult
+from certmark_core.schemas.base import Schema
+from certmark_core.schemas.datasets import DatasetOptions
+from certmark_core.schemas.embed import Embed, EmbedResult
+from certmark_core.schemas.inspection import Inspect, InspectionResult
+from certmark_core.schemas.models import ModelOptions
+from certmark_core.schemas.ownership import OwnershipResult, VerifyOwnership
+from certmark_core.schemas.spec import JobSpec
+from certmark_core.schemas.triggers import MakeTriggers, TriggersResult
+from certmark_core.schemas.watermark import CertifyWatermark, WatermarkResult
+
+_PREDICTIONS = click.Option(
+    ["--predictions"],
+    type=click.Path(exists=True, dir_okay=False, path_type=Path),
+    help="In place of MODEL: the suspect's answers, as a table of `id` and `label` or as JSON.",
+)
+
+
+def _parameters(spec: type[JobSpec], arguments: Sequence[str]) -> list[click.Parameter]:
+    fields = spec.model_fields
+    parameters: list[click.Parameter] = [
+        click.Argument([name], required=fields[name].is_required()) for name in arguments
+    ]
+    for name, referent in spec.refers.items():
+        if name not in arguments:
+            text = f"{fields[name].description or ''} {references.HELP[referent]}"
+            required = fields[name].is_required()
+            parameters.append(click.Option([flag_name(name)], required=required, help=text))
+    return [
+        *parameters,
+        *([_PREDICTIONS] if "predictions" in fields else []),
+        *flags(spec, skip={"kind", "predictions", *spec.refers, *ModelOptions.model_fields}),
+        *flags(ModelOptions),
+        *flags(DatasetOptions),
+        click.Option(["--out"], type=click.Path(path_type=Path), help=saving.OUT_HELP),
+        click.Option(["--json", "as_json"], is_flag=True, help="Print the job as JSON."),
+    ]
+
+
+def _request(spec: type[JobSpec], values: dict[str, Any]) -> dict[str, Any]:
+    fields = given(spec, values)
+    if "model" in fields:
+        # Then they say how to read its file, and not how to build a new one.
+        fields = {name: v for name, v in fields.items() if name not in ModelOptions.model_fields}
+    if "predictions" in fields:
+        from certmark.predictions import read_predictions
+
+        fields["predictions"] = read_predictions(fields["predictions"])
+    return fields
+
+
+def _with_ids(client: Client, spec: JobSpec, model: ModelOptions, data: DatasetOptions) -> JobSpec:
+    typed = spec.references()
+    # Beside ordinary data, reading options are meant for that and not for the triggers.
+    data_sets = sum(referent == "dataset" for referent, _ in typed.values())
+    return spec.model_copy(
+        update={
+            field: references.resolve(
+                client,
+                referent,
+                text,
+                model,
+                DatasetOptions() if field == "triggers" and data_sets > 1 else data,
+            )
+            for field, (referent, text) in typed.items()
+        }
+    )
+
+
+def _exit_status(spec: JobSpec, result: Schema) -> int:
+    """A requirement is met only by a pass, and a claim stands only on a detection."""
+    if getattr(spec, "require", None) is not None:
+        return int(dict(result)["verdict"] != "pass")
+    return int(dict(result).get("decision", "detected") != "detected")
+
+
+def _report(job: Done[Any], summary: Callable[[Any], None]) -> None:
+    summary(job.result)
+    notices("Warning", job.result.warnings)
+    if job.certificate is not None:
+        say(f"Certificate: {job.certificate}")
+    if job.settings.get("require") is not None:
+        verdict = job.result.verdict
+        say(f"Verdict: {verdict or 'none'}", "bold green" if verdict == "pass" else "bold red")
+
+
+def _command(
+    name: str,
+    arguments: Sequence[str],
+    spec: type[JobSpec],
+    result: type[Schema],
+    summary: Callable[[Any], None],
+) -> click.Command:
+    def run(out: Path | None, as_json: bool, **values: Any) -> int:
+        # Checked with placeholders for ids, so that a mistake costs no upload.
+        fields = _request(spec, values)
+        typed = {field: fields[field] for field in spec.refers if field in fields}
+        request = spec(**fields | dict.fromkeys(typed, "-")).model_copy(update=typed)
+        model = ModelOptions(**given(ModelOptions, values))
+        data = DatasetOptions(**given(DatasetOptions, values))
+        with connect() as client:
+            with progress_bar(client):
+                job = client.run(_with_ids(client, request, model, data), result)
+            if as_json:
+                click.echo(job.model_dump_json(indent=2))
+            else:
+                _report(job, summary)
+            items = list(saving.of_job(client, job))
+            if out is not None:
+                for path in saving.save(items, out, job.id):
+                    click.echo(f"Saved {path}", err=True)
+            elif items and not as_json:
+                say(f"Save it with: certmark download {job.id} --out FOLDER")
+        return _exit_status(request, job.result)
+
+    about = [f"{field.upper()}: {references.HELP[spec.refers[field]]}" for field in arguments]
+    text = "\n\n".join([spec.__doc__ or "", *about])
+    return click.Command(name, callback=run, params=_parameters(spec, arguments), help=text)
+
+
+COMMANDS = (
+    _command("inspect", ("model", "dataset"), Inspect, InspectionResult, summaries.inspection),
+    _command(
+        "certify", ("model", "triggers"), CertifyWatermark, WatermarkResult, summaries.watermark
+    ),
+    _command("make-triggers", (), MakeTriggers, TriggersResult, summaries.triggers),
+    _command("embed", ("model",), Embed, EmbedResult, summaries.embedding),
+    _command("attack", ("model", "triggers"), Attack, AttackResult, summaries.attack),
+    _command("verify-ownership", ("model",), VerifyOwnership, OwnershipResult, summaries.ownership),
+)

@@ -1,0 +1,52 @@
+"""The command's entry point. Exit status: 0 done or passed, 1 not met or not valid, 2 an error."""
+
+import signal
+import sys
+import traceback
+
+import click
+from pydantic import ValidationError
+
+from certmark.cli import checks, jobs, operating, stored
+from certmark.cli.demo import demo
+from certmark.errors import CertmarkError
+from certmark_core.schemas.errors import InputError, invalid_fields
+
+_ERROR, _INTERRUPTED = 2, 130
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
+@click.version_option(package_name="certmark")
+def certmark() -> None:
+    """Certify neural networks.
+
+    Commands use the service at CERTMARK_URL, with CERTMARK_API_KEY. Without that URL they run
+    one of their own, on the same data folder as `certmark serve`.
+    """
+
+
+for command in (demo, *operating.COMMANDS, *jobs.COMMANDS, *checks.COMMANDS, *stored.COMMANDS):
+    certmark.add_command(command)
+
+
+def _run() -> int:
+    try:
+        return int(certmark.main(prog_name="certmark", standalone_mode=False) or 0)
+    except click.ClickException as error:
+        error.show()
+    except (click.Abort, KeyboardInterrupt):
+        return _INTERRUPTED
+    except ValidationError as error:
+        click.echo(f"Error: {invalid_fields(error.errors())}", err=True)
+    except (CertmarkError, InputError, OSError, UnicodeDecodeError) as error:
+        click.echo(f"Error: {error}", err=True)
+    except Exception:
+        # Python would exit with 1, which a pipeline reads as a verdict.
+        traceback.print_exc()
+    return _ERROR
+
+
+def main() -> None:
+    # A pipeline stops a command with SIGTERM. As with Ctrl-C, that should cancel its job.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    sys.exit(_run())

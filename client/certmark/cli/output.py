@@ -1,0 +1,74 @@
+"""The terminal. Results go to standard output, and progress to standard error."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+
+from rich import box
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
+from rich.table import Table
+from rich.text import Text
+
+from certmark.client import Client, Job
+from certmark_core.schemas.base import Notice
+
+# With markup off, a name such as "[red]" stays text.
+console = Console(markup=False, highlight=False, emoji=False)
+
+
+def say(text: str, style: str = "") -> None:
+    """Wrapped on a terminal; one line in a file, where programs may search it."""
+    console.print(Text(text, style), soft_wrap=not console.is_terminal)
+
+
+def figure(value: float | None) -> str:
+    """Three significant digits, cut rather than rounded, so that no radius shows too large."""
+    if value is None:
+        return "-"
+    digits, _, exponent = f"{value:.12e}".partition("e")
+    return f"{float(f'{digits[: 4 + (value < 0)]}e{exponent}'):g}"
+
+
+def percent(value: float | None) -> str:
+    return "-" if value is None else f"{value:.1%}"
+
+
+def table(headings: Sequence[str], rows: Iterable[Sequence[object]], *, right: bool = True) -> None:
+    """Columns with nothing in them are left out."""
+    cells = [[str(cell) for cell in row] for row in rows]
+    kept = [at for at in range(len(headings)) if any(row[at] != "-" for row in cells)]
+    drawn = Table(box=box.SIMPLE_HEAD)
+    for at in kept:
+        drawn.add_column(headings[at], justify="right" if right else "left", overflow="fold")
+    for row in cells:
+        drawn.add_row(*(row[at] for at in kept))
+    console.print(drawn)
+
+
+def notices(label: str, found: Iterable[Notice]) -> None:
+    for notice in found:
+        say(f"{label} ({notice.code}): {notice.message}", "yellow")
+
+
+@contextmanager
+def progress_bar(client: Client) -> Iterator[None]:
+    """Follows whichever job the client is waiting for."""
+    errors = Console(stderr=True)
+    columns = TextColumn("{task.description}", markup=False), BarColumn(), TaskProgressColumn()
+    with Progress(
+        *columns,
+        TimeElapsedColumn(),
+        console=errors,
+        transient=True,
+        disable=not errors.is_terminal,
+    ) as bar:
+        task = bar.add_task("uploading and reading", total=None)
+
+        def show(job: Job) -> None:
+            bar.update(task, description=job.stage or job.status, total=1, completed=job.progress)
+
+        client.on_progress = show
+        try:
+            yield
+        finally:
+            client.on_progress = None

@@ -1,0 +1,67 @@
+"""From what a user types for a model, a data set or a certificate to its id."""
+
+import re
+from pathlib import Path
+
+import click
+
+from certmark.client import Client
+from certmark_core.certificates.envelope import CheckError, read_unverified
+from certmark_core.schemas.datasets import DatasetOptions
+from certmark_core.schemas.models import ModelOptions
+from certmark_core.schemas.spec import Referent
+
+HELP = {
+    "model": "A file, several joined by commas, or the id or name of an upload.",
+    "dataset": "A file or folder, several files joined by commas, or an upload's id or name.",
+    "certificate": "Its id, or its envelope file.",
+}
+
+
+def kind_of_id(text: str) -> str | None:
+    found = re.fullmatch("([a-z]+)_[0-9a-f]{28}", text)
+    return found and found[1]
+
+
+def local_paths(text: str) -> list[Path]:
+    """The files that `text` names, if they all exist."""
+    for candidates in ([text], text.split(",")):
+        paths = [Path(candidate).expanduser() for candidate in candidates if candidate]
+        if paths and all(path.exists() for path in paths):
+            return paths
+    return []
+
+
+def resolve(
+    client: Client, referent: Referent, text: str, model: ModelOptions, data: DatasetOptions
+) -> str:
+    """Files are uploaded. Reading options cannot change an upload that is already there."""
+    if paths := local_paths(text):
+        if referent == "model":
+            return client.upload_model(paths, model).id
+        if referent == "dataset":
+            return client.upload_dataset(paths, data).id
+        return _certificate_in(client, paths[0])
+    if referent == "model" and model.model_fields_set:
+        raise click.UsageError(
+            f"There is no file {text!r}. Options such as --architecture go with a file; an upload "
+            "keeps the ones that it was read with."
+        )
+    if kind_of_id(text):
+        return text
+    if referent != "certificate" and text.isprintable() and 0 < len(text) < 256:
+        uploads = client.models(name=text) if referent == "model" else client.datasets(name=text)
+        named = [upload.id for upload in uploads if upload.status != "rejected"]
+        if len(named) > 1:
+            raise click.UsageError(f"Several models are named {text!r}. Use one's id: {named}.")
+        if named:
+            return named[0]
+    raise click.UsageError(f"{text!r} is neither a file nor the id or name of a {referent}.")
+
+
+def _certificate_in(client: Client, path: Path) -> str:
+    try:
+        job = read_unverified(path.read_bytes()).predicate["job"]
+    except (CheckError, KeyError) as error:
+        raise click.UsageError(f"{path} is not a certificate's envelope.") from error
+    return client.job(job).certificate or job

@@ -1,0 +1,115 @@
+"""Commands for what the service keeps."""
+
+from collections.abc import Iterator
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import click
+
+from certmark.cli import references, saving
+from certmark.cli.flags import flags, given
+from certmark.cli.output import say
+from certmark.client import Client
+from certmark.connecting import connect
+from certmark_core.schemas.datasets import DatasetOptions
+from certmark_core.schemas.models import ModelOptions
+from certmark_core.schemas.views import DatasetView, ModelView
+
+_files = click.argument("files", nargs=-1, required=True, type=click.Path(exists=True))
+_name = click.option("--name", help="Other commands take it in place of a file.")
+
+
+def _announce(upload: ModelView | DatasetView) -> None:
+    for notice in (*upload.repairs, *upload.warnings):
+        click.echo(f"{notice.code}: {notice.message}", err=True)
+    click.echo(upload.id)
+
+
+@click.command("upload-model", params=[*flags(ModelOptions)])
+@_files
+@_name
+def upload_model(files: tuple[str, ...], name: str | None, **values: Any) -> None:
+    """Upload a model, and print its id."""
+    options = ModelOptions(**given(ModelOptions, values))
+    with connect() as client:
+        _announce(client.upload_model(files, options, name=name))
+
+
+@click.command("upload-data", params=[*flags(DatasetOptions)])
+@_files
+@_name
+def upload_data(files: tuple[str, ...], name: str | None, **values: Any) -> None:
+    """Upload a data set, and print its id."""
+    options = DatasetOptions(**given(DatasetOptions, values))
+    with connect() as client:
+        _announce(client.upload_dataset(files, options, name=name))
+
+
+def _rows(client: Client, what: str) -> Iterator[tuple[Any, ...]]:
+    if what == "jobs":
+        return ((job.id, job.created_at, job.status, job.kind) for job in client.jobs())
+    if what == "certificates":
+        found = client.certificates()
+        return ((c.id, c.created_at, c.verdict or "-", c.subject[0].name) for c in found)
+    uploads = client.models() if what == "models" else client.datasets()
+    return ((u.id, u.created_at, u.status, u.name or u.files[0].name) for u in uploads)
+
+
+@click.command("list")
+@click.argument("what", type=click.Choice(["models", "datasets", "jobs", "certificates"]))
+@click.option("--limit", default=50, show_default=True, type=click.IntRange(1))
+def list_(what: str, limit: int) -> None:
+    """Show the newest models, data sets, jobs or certificates."""
+    with connect() as client:
+        for row_id, created, status, name in islice(_rows(client, what), limit):
+            say(f"{row_id}  {created:%Y-%m-%d %H:%M}  {status:<9}  {name}")
+
+
+def _upload(client: Client, row_id: str) -> ModelView | DatasetView:
+    is_model = references.kind_of_id(row_id) == "model"
+    return client.model(row_id) if is_model else client.dataset(row_id)
+
+
+@click.command()
+@click.argument("row_id", metavar="ID")
+@click.option("--out", default=".", type=click.Path(path_type=Path), help=saving.OUT_HELP)
+def download(row_id: str, out: Path) -> None:
+    """Save a model, a data set, a certificate, or all that a job made."""
+    with connect() as client:
+        match references.kind_of_id(row_id):
+            case "job":
+                items = saving.of_job(client, client.job(row_id))
+            case "certificate":
+                items = saving.of_certificate(client, row_id)
+            case _:
+                items = saving.of_upload(client, _upload(client, row_id))
+        paths = saving.save(list(items), out, row_id)
+    click.echo("\n".join(f"Saved {path}" for path in paths) or "It has no files to save.")
+
+
+@click.command()
+@click.argument("row_id", metavar="ID")
+@click.option("--force", is_flag=True, help="Even if a certificate or an unfinished job uses it.")
+def delete(row_id: str, force: bool) -> None:
+    """Delete a model or a data set."""
+    with connect() as client:
+        client.delete(_upload(client, row_id), force=force)
+
+
+@click.command()
+@click.argument("job")
+def cancel(job: str) -> None:
+    """Stop a job."""
+    with connect() as client:
+        click.echo(client.cancel(job).status)
+
+
+@click.command("public-key")
+def public_key() -> None:
+    """Print the keys that the service signs with, as a PEM file for `check`."""
+    with connect() as client:
+        click.echo(client.public_keys(), nl=False)
+
+
+COMMANDS = (upload_model, upload_data, list_, download, delete, cancel, public_key)

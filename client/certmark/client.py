@@ -1,0 +1,237 @@
+"""The typed client."""
+
+import secrets
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import Any, Concatenate, ParamSpec, Self, TypeVar
+
+from pydantic import BaseModel
+
+from certmark.errors import JobFailedError, ServiceError, UploadRejectedError
+from certmark.local_files import PathLike, Paths, dataset_files, model_files
+from certmark.transport import Transport, route
+from certmark_core.schemas.attack import Attack, AttackResult
+from certmark_core.schemas.datasets import DatasetOptions
+from certmark_core.schemas.embed import Embed, EmbedResult
+from certmark_core.schemas.files import NamedFile, file_sha256, joint_sha256
+from certmark_core.schemas.inspection import Inspect, InspectionResult
+from certmark_core.schemas.models import ModelOptions
+from certmark_core.schemas.ownership import OwnershipResult, VerifyOwnership
+from certmark_core.schemas.spec import JobSpec, Verdict
+from certmark_core.schemas.triggers import MakeTriggers, TriggersResult
+from certmark_core.schemas.views import (
+    UNSETTLED,
+    CertificateView,
+    DatasetView,
+    JobStatus,
+    JobView,
+    ModelView,
+    Page,
+    SigningKeys,
+)
+from certmark_core.schemas.watermark import CertifyWatermark, WatermarkResult
+
+P = ParamSpec("P")
+R = TypeVar("R", bound=BaseModel)
+Upload = TypeVar("Upload", ModelView, DatasetView)
+
+Job = JobView[dict[str, Any]]
+
+_LONG_POLL_SECONDS = 30.0
+_PROGRESS_POLL_SECONDS = 0.5
+
+
+class Done(JobView[R]):
+    """A job that succeeded, with its result as its kind's own class."""
+
+    result: R
+
+
+def _job_method(
+    spec: Callable[P, JobSpec], result: type[R]
+) -> Callable[Concatenate["Client", P], Done[R]]:
+    def method(self: "Client", /, *args: P.args, **fields: P.kwargs) -> Done[R]:
+        return self.run(spec(*args, **fields), result)
+
+    method.__doc__ = f"{spec.__doc__} Takes the job's fields, and waits for its result."
+    return method
+
+
+class Client:
+    """One service, as one project. Set `on_progress` to see each job as it is polled."""
+
+    def __init__(self, url: str, api_key: str | None = None, *, use_proxies: bool = True) -> None:
+        self.url = url
+        self.on_progress: Callable[[Job], None] | None = None
+        self._transport = Transport(url, api_key, use_proxies=use_proxies)
+
+    def close(self) -> None:
+        self._transport.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def upload_model(
+        self, paths: Paths, options: ModelOptions | None = None, *, name: str | None = None
+    ) -> ModelView:
+        """Upload a model and wait until it is read. One that is already there is not sent again."""
+        return self._upload(
+            ModelView, "models", model_files(paths), options or ModelOptions(), name
+        )
+
+    def upload_dataset(
+        self, paths: Paths, options: DatasetOptions | None = None, *, name: str | None = None
+    ) -> DatasetView:
+        """As `upload_model`, for files or for a folder of images."""
+        with dataset_files(paths) as files:
+            return self._upload(DatasetView, "datasets", files, options or DatasetOptions(), name)
+
+    def _upload(
+        self,
+        schema: type[Upload],
+        collection: str,
+        files: Sequence[NamedFile],
+        options: BaseModel,
+        name: str | None,
+    ) -> Upload:
+        digest = joint_sha256([file_sha256(file.path) for file in files])
+        names = [file.name for file in files]
+        for upload in self._pages(schema, collection, sha256=digest, name=name):
+            is_same = upload.options == options and [f.name for f in upload.files] == names
+            if is_same and upload.status != "rejected":
+                break
+        else:
+            given = options.model_dump(mode="json", exclude_none=True) | {"name": name}
+            with ExitStack() as stack:
+                upload = self._transport.view(
+                    schema,
+                    "POST",
+                    route(collection),
+                    data={field: value for field, value in given.items() if value is not None},
+                    files=[
+                        ("file", (f.name, stack.enter_context(f.path.open("rb")))) for f in files
+                    ],
+                )
+        while upload.status == "pending":
+            path = route(collection, upload.id)
+            upload = self._transport.get(schema, path, wait=_LONG_POLL_SECONDS)
+        if upload.error is not None:
+            raise UploadRejectedError(upload.error.code, f"{names[0]}: {upload.error.detail}")
+        return upload
+
+    def _pages(self, schema: type[R], collection: str, **filters: str | None) -> Iterator[R]:
+        page_of: type[Page[R]] = Page[schema]  # type: ignore[valid-type]
+        cursor = None
+        while True:
+            page = self._transport.get(page_of, route(collection), cursor=cursor, **filters)
+            yield from page.items
+            if (cursor := page.next) is None:
+                return
+
+    def model(self, model_id: str) -> ModelView:
+        return self._transport.get(ModelView, route("models", model_id))
+
+    def dataset(self, dataset_id: str) -> DatasetView:
+        return self._transport.get(DatasetView, route("datasets", dataset_id))
+
+    def models(self, *, name: str | None = None) -> Iterator[ModelView]:
+        """Newest first, as are all lists."""
+        return self._pages(ModelView, "models", name=name)
+
+    def datasets(self, *, name: str | None = None) -> Iterator[DatasetView]:
+        return self._pages(DatasetView, "datasets", name=name)
+
+    def download(
+        self, upload: ModelView | DatasetView, target: PathLike, *, file: str | None = None
+    ) -> Path:
+        """Save an upload's first file, or the one named."""
+        path = route(_collection(upload), upload.id, "content")
+        return self._transport.save(path, Path(target), file=file or upload.files[0].name)
+
+    def delete(self, upload: ModelView | DatasetView, *, force: bool = False) -> None:
+        path = route(_collection(upload), upload.id)
+        self._transport.send("DELETE", path, params={"force": force})
+
+    def submit(self, spec: JobSpec, *, idempotency_key: str | None = None) -> Job:
+        """Queue a job and return at once."""
+        return self._transport.view(
+            Job,
+            "POST",
+            route("jobs"),
+            repeat=True,
+            json=spec.model_dump(mode="json", exclude_defaults=True) | {"kind": spec.kind},
+            headers={"Idempotency-Key": idempotency_key or secrets.token_hex(16)},
+        )
+
+    def job(self, job_id: str, *, wait: float = 0) -> Job:
+        return self._transport.get(Job, route("jobs", job_id), wait=wait)
+
+    def jobs(self, *, status: JobStatus | None = None, kind: str | None = None) -> Iterator[Job]:
+        return self._pages(Job, "jobs", status=status, kind=kind)
+
+    def cancel(self, job_id: str) -> Job:
+        return self._transport.view(Job, "POST", route("jobs", job_id, "cancel"))
+
+    def wait(self, job_id: str, *, timeout: float = float("inf")) -> Job:
+        """The job once it has ended, however it ended, or as it stands after `timeout` seconds."""
+        deadline = time.monotonic() + timeout
+        poll = _LONG_POLL_SECONDS if self.on_progress is None else _PROGRESS_POLL_SECONDS
+        while True:
+            job = self.job(job_id, wait=max(0.0, min(poll, deadline - time.monotonic())))
+            if self.on_progress is not None:
+                self.on_progress(job)
+            if job.status not in UNSETTLED or time.monotonic() >= deadline:
+                return job
+
+    def run(self, spec: JobSpec, result: type[R]) -> Done[R]:
+        """Submit a job and wait for it to succeed. An interrupt cancels it."""
+        job = self.submit(spec)
+        try:
+            job = self.wait(job.id)
+        except KeyboardInterrupt:
+            with suppress(ServiceError):
+                self.cancel(job.id)
+            raise
+        if job.error is not None:
+            raise JobFailedError(job.error.code, job.error.detail)
+        if job.status != "succeeded":
+            raise JobFailedError(job.status, f"{job.id} was {job.status}.")
+        done: type[Done[R]] = Done[result]  # type: ignore[valid-type]
+        return done.model_validate(dict(job), extra="ignore")
+
+    certify_watermark = _job_method(CertifyWatermark, WatermarkResult)
+    make_triggers = _job_method(MakeTriggers, TriggersResult)
+    embed = _job_method(Embed, EmbedResult)
+    attack = _job_method(Attack, AttackResult)
+    verify_ownership = _job_method(VerifyOwnership, OwnershipResult)
+    inspect = _job_method(Inspect, InspectionResult)
+
+    def download_output(self, job_id: str, name: str, target: PathLike) -> Path:
+        return self._transport.save(route("jobs", job_id, "outputs", name), Path(target))
+
+    def certificate(self, certificate_id: str) -> CertificateView:
+        return self._transport.get(CertificateView, route("certificates", certificate_id))
+
+    def certificates(
+        self, *, verdict: Verdict | None = None, sha256: str | None = None
+    ) -> Iterator[CertificateView]:
+        return self._pages(CertificateView, "certificates", verdict=verdict, sha256=sha256)
+
+    def envelope(self, certificate_id: str) -> bytes:
+        """The signed bytes. A `fail` is signed too, so a valid signature is not a pass."""
+        path = route("certificates", certificate_id, "envelope")
+        return self._transport.send("GET", path, repeat=True)
+
+    def public_keys(self) -> bytes:
+        """Every key that the service has signed with, as one PEM file."""
+        keys = self._transport.get(SigningKeys, route("signing-keys")).keys
+        return "".join(key.pem for key in keys).encode()
+
+
+def _collection(upload: ModelView | DatasetView) -> str:
+    return "models" if isinstance(upload, ModelView) else "datasets"

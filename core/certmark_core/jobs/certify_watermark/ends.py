@@ -1,0 +1,76 @@
+"""How every method starts and ends."""
+
+from typing import Any
+
+from certmark_core.certificates.watermark import draft_certificate
+from certmark_core.data.layout import require_fit
+from certmark_core.jobs.protocol import Inputs, Outcome
+from certmark_core.jobs.versions import versions
+from certmark_core.schemas.base import Notice
+from certmark_core.schemas.spec import Guarantee
+from certmark_core.schemas.watermark import (
+    CertifyWatermark,
+    ControlCounts,
+    Subject,
+    WatermarkResult,
+)
+from certmark_core.smoothing.counting import Trial
+from certmark_core.statistics.figures import figures
+from certmark_core.statistics.noise import Noise
+from certmark_core.statistics.radii import Radii
+from certmark_core.watermark import advice
+from certmark_core.watermark.trial import describe, make_trial
+
+
+def open_trial(spec: CertifyWatermark, inputs: Inputs) -> Trial:
+    control = None if spec.control is None else inputs.dataset("control")
+    graph, triggers = inputs.model("model").graph, inputs.dataset("triggers")
+    return make_trial(graph, triggers, inputs.device, spec.parameters, control)
+
+
+def _input_warnings(spec: CertifyWatermark, inputs: Inputs) -> list[Notice]:
+    """Refuses data that does not fit the model."""
+    info = inputs.model("model").info
+    found = list(info.warnings)
+    for field in ("triggers", "control") if spec.control else ("triggers",):
+        found += require_fit(inputs.dataset(field), info.input_shape, info.classes)
+    return found
+
+
+def begin(spec: CertifyWatermark, inputs: Inputs) -> tuple[Trial, Subject]:
+    _input_warnings(spec, inputs)
+    trial = open_trial(spec, inputs)
+    return trial, describe(trial, inputs.commitment("triggers"))
+
+
+def conclude(
+    spec: CertifyWatermark,
+    inputs: Inputs,
+    subject: Subject,
+    radii: Radii,
+    guarantee: Guarantee,
+    control: ControlCounts | None = None,
+    noise: Noise | None = None,
+    **details: Any,
+) -> Outcome:
+    """The result, with the method's own `details`, and a certificate if it is a proof."""
+    if spec.seed is not None:
+        guarantee = "none"
+    found = figures(spec, subject, radii, control, is_proof=guarantee != "none")
+    if noise is not None:
+        # Rounding undoes the last-digit error of going from noise_std to σ and back.
+        std = float(f"{noise.std:.15g}")
+        details |= {"noise": noise.family, "sigma": noise.sigma, "noise_std": std}
+    result = WatermarkResult(
+        **dict(subject),
+        **dict(found),
+        **details,
+        guarantee=guarantee,
+        method=spec.method,
+        norm=spec.norm,
+        significance=spec.significance,
+        device=inputs.device.type,
+        warnings=(*advice.warnings(spec, subject, noise, found), *_input_warnings(spec, inputs)),
+    )
+    draft = None if guarantee == "none" else draft_certificate(spec, result, versions())
+    return Outcome(result, draft)

@@ -1,0 +1,98 @@
+"""The `inspect` job: what was read, how accurate it is, and which methods can take it."""
+
+import math
+from collections.abc import Callable, Iterator
+from typing import get_args
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from certmark_core.bounds.intervals import require_interval_rules
+from certmark_core.data.layout import model_inputs, require_fit
+from certmark_core.graph.graph import Graph
+from certmark_core.jobs.diagnosis import diagnose
+from certmark_core.jobs.pacing import units_per_shard
+from certmark_core.jobs.protocol import Finished, Inputs, JobKind, Json, Outcome, Round, split_range
+from certmark_core.schemas.base import Notice
+from certmark_core.schemas.errors import InputError
+from certmark_core.schemas.inspection import Inspect, InspectionResult, Support
+from certmark_core.schemas.watermark import Method
+from certmark_core.smoothing.margins import margins
+from certmark_core.smoothing.weights import Selection
+
+_BATCH = 16
+_SAMPLE_ROWS, _SAMPLE_VALUES = 400, 10_000_000
+
+
+def _rows(inputs: Inputs, most: int) -> NDArray[np.intp]:
+    """Evenly spaced, since data sets are often sorted by class."""
+    count = len(inputs.dataset("dataset"))
+    return np.arange(min(count, most)) * count // min(count, most)
+
+
+def _examples(graph: Graph, inputs: Inputs, rows: NDArray[np.intp]) -> tuple[Tensor, Tensor]:
+    data = inputs.dataset("dataset")
+    x = model_inputs(data.x[rows], graph.input_shape)
+    return x.to(inputs.device), torch.tensor(data.y[rows], device=inputs.device)
+
+
+def _correct(graph: Graph, inputs: Inputs, rows: NDArray[np.intp]) -> int:
+    return int((margins(graph, *_examples(graph, inputs, rows)) > 0).sum())
+
+
+def _obstacle(check: Callable[[Graph], object], graph: Graph) -> str | None:
+    try:
+        check(graph)
+    except InputError as error:
+        return str(error)
+    return None
+
+
+def _methods(graph: Graph) -> Iterator[Support]:
+    for method in get_args(Method):
+        check = require_interval_rules if method == "interval" else Selection.of
+        yield Support(kind="certify_watermark", method=method, obstacle=_obstacle(check, graph))
+
+
+def advance(spec: Inspect, inputs: Inputs, finished: Finished | None) -> Round | Outcome:
+    model = inputs.model("model")
+    graph = model.graph.to(inputs.device)
+    if spec.dataset is None:
+        return Outcome(InspectionResult(model=model.info, methods=tuple(_methods(model.graph))))
+
+    data, rows = inputs.dataset("dataset"), _rows(inputs, spec.limit)
+    warnings: tuple[Notice, ...] = require_fit(data, graph.input_shape, graph.classes)
+    done = correct = 0
+    if finished is not None:
+        done = finished.state["done"]
+        correct = sum(part["correct"] for part in (finished.state, *finished.answers))
+    if done < len(rows):
+        size = _BATCH * units_per_shard(lambda: _correct(graph, inputs, rows[:_BATCH]))
+        shards = split_range(done, len(rows), size)
+        done = shards[-1]["stop"]
+        return Round(shards, {"done": done, "correct": correct}, done / len(rows), "classifying")
+
+    most = max(_BATCH, min(_SAMPLE_ROWS, _SAMPLE_VALUES // math.prod(graph.input_shape)))
+    sample = _examples(graph, inputs, _rows(inputs, most))
+    warnings += diagnose(graph, inputs.model_source("model")[1], *sample, correct / done)
+    return Outcome(
+        InspectionResult(
+            model=model.info,
+            dataset=data.info,
+            tried=done,
+            correct=correct,
+            accuracy=correct / done,
+            methods=tuple(_methods(model.graph)),
+            warnings=warnings,
+        )
+    )
+
+
+def run(spec: Inspect, shard: Json, inputs: Inputs) -> Json:
+    rows = _rows(inputs, spec.limit)[shard["start"] : shard["stop"]]
+    return {"correct": _correct(inputs.model("model").graph.to(inputs.device), inputs, rows)}
+
+
+KIND = JobKind(Inspect, advance, run)

@@ -1,0 +1,138 @@
+"""The `make_triggers` job: fix the inputs, then draw the labels and commit to both."""
+
+import math
+
+import numpy as np
+
+from certmark_core.certificates.commitment import digest, write_triggers
+from certmark_core.data.dataset import Dataset
+from certmark_core.data.layout import model_inputs
+from certmark_core.jobs.protocol import Inputs, Json, Outcome, Product, one_step_kind
+from certmark_core.schemas.base import Notice
+from certmark_core.schemas.commitment import CommitmentClaims
+from certmark_core.schemas.datasets import DatasetOptions
+from certmark_core.schemas.errors import InputError
+from certmark_core.schemas.files import NamedFile
+from certmark_core.schemas.statement import TRIGGER_COMMITMENT, Draft
+from certmark_core.schemas.triggers import INPUTS_FILE, TRIGGERS_FILE, MakeTriggers, TriggersResult
+from certmark_core.statistics.confidence import Floats
+from certmark_core.watermark import schemes
+from certmark_core.watermark.advice import required_threshold
+from certmark_core.watermark.canvas import Canvas
+from certmark_core.watermark.export import write_inputs
+from certmark_core.watermark.labels import default_count, draw_labels, secret
+
+MOST_VALUES = 100_000_000
+
+_KEEP_SECRET = Notice(
+    code="keep_secret",
+    message="The watermark is only as secret as this data set. Whoever sees its labels can teach "
+    "them to any model, and whoever sees its inputs can train the mark away.",
+)
+
+
+def _canvas(spec: MakeTriggers, inputs: Inputs, source: Dataset | None) -> Canvas:
+    if source is None or (spec.model is not None and spec.scheme in ("unrelated", "pattern")):
+        shape = inputs.model("model").graph.input_shape
+        return Canvas.for_model(shape, inputs.model_source("model")[1])
+    if spec.model is not None:
+        model_inputs(source.x[:1], inputs.model("model").graph.input_shape)
+    return Canvas.like(source)
+
+
+def _base(source: Dataset | None, canvas: Canvas, count: int, rng: np.random.Generator) -> Floats:
+    """`count` different inputs to start from."""
+    if source is None:
+        return schemes.photographs(count, canvas.size, rng)
+    if len(source) < count:
+        raise InputError(
+            "source_too_small",
+            f"The source has {len(source)} inputs, and {count} triggers need one each.",
+            "Use a larger source, a smaller `count`, or the `pattern` scheme.",
+        )
+    own = Canvas.like(source)
+    base = own.unit(source.x[rng.choice(len(source), count, replace=False)])
+    if own.size == canvas.size:
+        return base
+    if not (own.picture and canvas.picture):
+        raise InputError(
+            "shape_mismatch",
+            f"The source's inputs have shape {own.shape}, and the model takes {canvas.shape}.",
+            "Only pictures can be resized: use a source of the model's shape.",
+        )
+    return schemes.resized(base, canvas.size)
+
+
+def _draw(
+    spec: MakeTriggers, source: Dataset | None, canvas: Canvas, count: int, seed: int
+) -> Floats:
+    rng = np.random.default_rng(int.from_bytes(secret(seed, "inputs")))
+    if spec.scheme == "pattern":
+        return schemes.pattern(count, canvas.size, rng)
+    if canvas.picture is None and (spec.scheme == "content" or source is None):
+        raise InputError(
+            "not_pictures",
+            f"The `{spec.scheme}` scheme needs pictures, and the inputs have shape {canvas.shape}.",
+            "Use the `pattern` scheme, or `noise` with a `source`.",
+        )
+    base = _base(source, canvas, count, rng)
+    if spec.scheme == "content":
+        return schemes.with_text(base, spec.text, rng)
+    return schemes.with_noise(base, rng) if spec.scheme == "noise" else base
+
+
+def _classes(spec: MakeTriggers, inputs: Inputs) -> tuple[int, tuple[str, ...] | None]:
+    """The number of classes, and their names where the source is the task's own data."""
+    source = None if spec.source is None else inputs.dataset("source").info
+    if source is not None and spec.model is None:
+        if source.classes < 2:
+            raise InputError(
+                "one_class",
+                "The source has only one class, so it does not say which labels to draw from.",
+                "Give the `model` as well.",
+            )
+        return source.classes, source.class_names
+    classes = inputs.model("model").graph.classes
+    is_own = source is not None and source.classes == classes and spec.scheme != "unrelated"
+    return classes, source.class_names if source and is_own else None
+
+
+def make(spec: MakeTriggers, inputs: Inputs) -> Outcome:
+    source = None if spec.source is None else inputs.dataset("source")
+    canvas = _canvas(spec, inputs, source)
+    classes, class_names = _classes(spec, inputs)
+    count = spec.count or default_count(classes, spec.significance)
+    threshold = required_threshold(count, classes, spec.significance)
+    if count * math.prod(canvas.shape) > MOST_VALUES:
+        raise InputError(
+            "triggers_too_large",
+            f"{count:,} triggers of shape {canvas.shape} pass the limit of {MOST_VALUES:,} values.",
+            "Use a smaller `count`.",
+        )
+
+    x = canvas.stored(_draw(spec, source, canvas, count, inputs.seed))
+    y, salt = draw_labels(inputs.seed, count, classes), secret(inputs.seed, "salt")
+    triggers, unlabelled = (NamedFile(n, inputs.folder / n) for n in (TRIGGERS_FILE, INPUTS_FILE))
+    write_triggers(triggers.path, salt, x, y)
+    write_inputs(unlabelled.path, canvas, x)
+
+    warnings = [_KEEP_SECRET]
+    if (repeats := count - len(np.unique(x, axis=0))) > 0:
+        message = (
+            f"{repeats} triggers repeat another's input, and a model can give each input only one "
+            "label. Try the `noise` scheme, with a `source`."
+        )
+        warnings.append(Notice(code="repeated_inputs", message=message))
+    facts: Json = {"count": count, "classes": classes, "scheme": spec.scheme}
+    claims = CommitmentClaims(digest=digest(salt, x, y), class_names=class_names, **facts)
+    return Outcome(
+        TriggersResult(threshold=threshold, warnings=tuple(warnings), **facts),
+        Draft(
+            type=TRIGGER_COMMITMENT, claims=claims.model_dump(mode="json"), enclose_in=TRIGGERS_FILE
+        ),
+        products={"dataset": Product([triggers], DatasetOptions(), spec.name)},
+        outputs=[unlabelled],
+    )
+
+
+KIND = one_step_kind(MakeTriggers, make)

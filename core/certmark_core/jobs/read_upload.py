@@ -1,0 +1,25 @@
+"""The service's own job, which reads an upload and reports what it holds."""
+
+from collections.abc import Sequence
+
+from certmark_core.certificates.commitment import read_seal
+from certmark_core.data.dataset import Dataset
+from certmark_core.jobs.protocol import Inputs, Outcome, one_step_kind
+from certmark_core.models.model import Model
+from certmark_core.schemas.files import NamedFile
+from certmark_core.schemas.reading import Reading, ReadUpload
+
+
+def reading_of(read: Model | Dataset, files: Sequence[NamedFile]) -> Reading:
+    if isinstance(read, Dataset) and len(files) == 1:
+        return Reading(info=read.info, seal=read_seal(files[0].path, read.x, read.y))
+    return Reading(info=read.info)
+
+
+def read(spec: ReadUpload, inputs: Inputs) -> Outcome:
+    if spec.model is not None:
+        return Outcome(reading_of(inputs.model("model"), inputs.model_source("model")[0]))
+    return Outcome(reading_of(inputs.dataset("dataset"), inputs.dataset_files("dataset")))
+
+
+KIND = one_step_kind(ReadUpload, read)

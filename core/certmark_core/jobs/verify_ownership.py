@@ -1,0 +1,160 @@
+"""The `verify_ownership` job: the plain test, and the smoothed one where it is available."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from certmark_core.certificates.evidence import draft_evidence
+from certmark_core.jobs.pacing import draws_per_shard
+from certmark_core.jobs.protocol import Finished, Inputs, JobKind, Json, Outcome, Round, split_range
+from certmark_core.jobs.versions import versions
+from certmark_core.schemas.base import Notice
+from certmark_core.schemas.errors import InputError
+from certmark_core.schemas.files import NamedFile
+from certmark_core.schemas.ownership import (
+    EVIDENCE_FILE,
+    OwnershipResult,
+    SmoothedTest,
+    VerifyOwnership,
+)
+from certmark_core.schemas.watermark import WatermarkResult
+from certmark_core.smoothing import sampler
+from certmark_core.smoothing.counting import Trial
+from certmark_core.smoothing.lanes import Draws
+from certmark_core.statistics import ownership
+from certmark_core.statistics.noise import FAMILIES, Noise
+from certmark_core.watermark import answers
+from certmark_core.watermark.advice import UPLOADED_LABELS, required_threshold
+from certmark_core.watermark.trial import make_trial
+
+_SPENDS_TRIGGERS = Notice(
+    code="evidence_spends_triggers",
+    message="The evidence reveals these triggers and their labels. Whoever sees it can add the "
+    "mark to any model or train it away, so once it is shown they can prove nothing new.",
+)
+_CLAIMANTS_WORD = Notice(
+    code="claimants_word",
+    message="The answers are the claimant's word: the service did not see the suspect give them.",
+)
+_PLAIN_ONLY = Notice(
+    code="plain_test_only",
+    message="Only the plain test was run. The smoothed test needs the suspect's weights, and a "
+    "smoothing certificate with a standard noise setting on all weights.",
+)
+
+
+def _trial(inputs: Inputs) -> Trial:
+    """The suspect as it is, with its own buffers and preprocessing."""
+    return make_trial(inputs.model("model").graph, inputs.dataset("triggers"), inputs.device)
+
+
+def _noise(spec: VerifyOwnership, inputs: Inputs) -> Noise | None:
+    """The certificate's noise setting on the suspect's weights, if the p-value has paid for it."""
+    if spec.certificate is None:
+        return None
+    predicate = inputs.certificate("certificate")
+    if predicate["settings"]["kind"] != "certify_watermark":
+        raise InputError(
+            "wrong_certificate",
+            "The certificate is not about a watermark.",
+            "Give the certificate of a `certify_watermark` job, or none.",
+        )
+    stated = WatermarkResult.model_validate(predicate, extra="ignore")
+    if spec.model is None or stated.noise is None or stated.noise_std is None:
+        return None
+    dimension = inputs.model("model").info.dimension
+    noise = FAMILIES[stated.noise].with_std(stated.noise_std, stated.norm, dimension)
+    on_all_weights = predicate["settings"]["parameters"] is None
+    return noise if on_all_weights and ownership.is_standard(noise) else None
+
+
+def _classes(inputs: Inputs) -> tuple[int, Sequence[str] | None]:
+    known = inputs.commitment("triggers") or inputs.dataset("triggers").info
+    return max(2, known.classes), known.class_names
+
+
+def _answers(spec: VerifyOwnership, inputs: Inputs) -> list[int | None]:
+    if spec.predictions is None:
+        trial = _trial(inputs)
+        return answers.from_model(trial.graph, trial.x)
+    count = len(inputs.dataset("triggers"))
+    return answers.from_predictions(spec.predictions, count, *_classes(inputs))
+
+
+def _answerable(trial: Trial) -> Trial:
+    """Without the triggers whose label is beyond the suspect's classes: they always miss."""
+    return trial.rows(trial.y < trial.graph.classes)
+
+
+def advance(spec: VerifyOwnership, inputs: Inputs, finished: Finished | None) -> Round | Outcome:
+    count = len(inputs.dataset("triggers"))
+    if inputs.commitment("triggers") is not None:
+        required_threshold(count, _classes(inputs)[0], spec.significance)
+    noise = _noise(spec, inputs)
+    if noise is None or len((trial := _answerable(_trial(inputs))).y) == 0:
+        return _conclude(spec, inputs, None)
+
+    histogram = np.zeros(count + 1, dtype=np.int64)
+    for part in () if finished is None else (finished.state, *finished.answers):
+        histogram[: len(part["histogram"])] += part["histogram"]
+    if (done := int(histogram.sum())) < ownership.SMOOTHED_DRAWS:
+        shards = split_range(done, ownership.SMOOTHED_DRAWS, draws_per_shard(trial, noise))
+        progress = shards[-1]["stop"] / ownership.SMOOTHED_DRAWS
+        shards = [shard | {"sampler": sampler.VERSION} for shard in shards]
+        return Round(shards, {"histogram": histogram.tolist()}, progress, "drawing noise")
+    test = SmoothedTest(
+        noise=noise.family,
+        norm=noise.norm,
+        noise_std=ownership.two_digits(noise.std),
+        dimension=noise.dimension,
+        seed=inputs.seed,
+        sampler=sampler.VERSION,
+        histogram=histogram.tolist(),
+        matches=ownership.smoothed_matches(histogram),
+    )
+    return _conclude(spec, inputs, test)
+
+
+def run(spec: VerifyOwnership, shard: Json, inputs: Inputs) -> Json:
+    sampler.require_version(shard["sampler"])
+    noise = _noise(spec, inputs)
+    assert noise is not None
+    draws = Draws(noise, inputs.seed, "ownership", range(shard["start"], shard["stop"]))
+    return {"histogram": _answerable(_trial(inputs)).count(draws).histogram}
+
+
+def _conclude(spec: VerifyOwnership, inputs: Inputs, test: SmoothedTest | None) -> Outcome:
+    labels, commitment = inputs.dataset("triggers").y.tolist(), inputs.commitment("triggers")
+    classes, given = _classes(inputs)[0], _answers(spec, inputs)
+    plain = ownership.count_matches(given, labels)
+    matches = max(plain, test.matches if test else 0)
+    p = None if commitment is None else float(ownership.p_value(matches, len(labels), classes))
+
+    warnings = [UPLOADED_LABELS if commitment is None else _SPENDS_TRIGGERS]
+    if spec.model is None:
+        warnings.append(_CLAIMANTS_WORD)
+    if spec.certificate is not None and test is None:
+        warnings.append(_PLAIN_ONLY)
+    result = OwnershipResult(
+        labels="uploaded" if commitment is None else "committed",
+        answers_from="claimant" if spec.model is None else "model",
+        count=len(labels),
+        classes=classes,
+        plain_matches=plain,
+        smoothed=test,
+        matches=matches,
+        significance=spec.significance,
+        threshold=ownership.threshold(len(labels), classes, spec.significance),
+        p_value=p,
+        decision=None if p is None else ownership.decision(p, spec.significance),
+        warnings=tuple(warnings),
+    )
+    if commitment is None:
+        return Outcome(result)
+    file = NamedFile(EVIDENCE_FILE, inputs.folder / EVIDENCE_FILE)
+    triggers = inputs.dataset_files("triggers")[0].path
+    draft = draft_evidence(result, given, commitment, versions(), file.path, triggers)
+    return Outcome(result, draft, outputs=[file])
+
+
+KIND = JobKind(VerifyOwnership, advance, run)

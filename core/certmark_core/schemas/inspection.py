@@ -1,0 +1,41 @@
+"""The `inspect` job."""
+
+from typing import ClassVar, Literal
+
+from pydantic import Field
+
+from certmark_core.schemas.base import Notice, Probability, Schema
+from certmark_core.schemas.datasets import DatasetInfo
+from certmark_core.schemas.models import ModelInfo
+from certmark_core.schemas.spec import Id, JobSpec, Referent
+
+
+class Inspect(JobSpec):
+    """Report how a model was read, its accuracy on some data, and what can be proved about it."""
+
+    refers: ClassVar[dict[str, Referent]] = {"model": "model", "dataset": "dataset"}
+
+    kind: Literal["inspect"] = "inspect"
+    model: Id
+    dataset: Id | None = None
+    limit: int = Field(
+        10_000, ge=1, le=1_000_000, description="The most inputs to try, evenly spaced."
+    )
+
+
+class Support(Schema):
+    """Whether a method can take the model. `obstacle` says why not."""
+
+    kind: str
+    method: str
+    obstacle: str | None
+
+
+class InspectionResult(Schema):
+    model: ModelInfo
+    dataset: DatasetInfo | None = None
+    tried: int | None = None
+    correct: int | None = None
+    accuracy: Probability | None = None
+    methods: tuple[Support, ...]
+    warnings: tuple[Notice, ...] = ()

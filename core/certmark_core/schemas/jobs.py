@@ -1,0 +1,21 @@
+"""Every kind of job that a user can submit."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any
+
+from pydantic import Field, TypeAdapter
+
+from certmark_core.schemas.attack import Attack
+from certmark_core.schemas.embed import Embed
+from certmark_core.schemas.inspection import Inspect
+from certmark_core.schemas.ownership import VerifyOwnership
+from certmark_core.schemas.triggers import MakeTriggers
+from certmark_core.schemas.watermark import CertifyWatermark
+
+AnyJobSpec = CertifyWatermark | MakeTriggers | Embed | Attack | VerifyOwnership | Inspect
+
+_ADAPTER: TypeAdapter[AnyJobSpec] = TypeAdapter(Annotated[AnyJobSpec, Field(discriminator="kind")])
+
+
+def parse_spec(fields: Mapping[str, Any]) -> AnyJobSpec:
+    return _ADAPTER.validate_python(fields)

@@ -1,0 +1,22 @@
+"""The service's own job that reads an upload."""
+
+from typing import ClassVar, Literal
+
+from certmark_core.schemas.base import Schema
+from certmark_core.schemas.commitment import Seal
+from certmark_core.schemas.datasets import DatasetInfo
+from certmark_core.schemas.models import ModelInfo
+from certmark_core.schemas.spec import Id, JobSpec, Referent
+
+
+class ReadUpload(JobSpec):
+    refers: ClassVar[dict[str, Referent]] = {"model": "model", "dataset": "dataset"}
+
+    kind: Literal["read_upload"] = "read_upload"
+    model: Id | None = None
+    dataset: Id | None = None
+
+
+class Reading(Schema):
+    info: ModelInfo | DatasetInfo
+    seal: Seal | None = None

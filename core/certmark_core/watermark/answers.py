@@ -1,0 +1,87 @@
+"""A suspect's answer to each trigger: a class, or None."""
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from certmark_core.graph.graph import Graph
+from certmark_core.schemas.errors import InputError
+from certmark_core.schemas.ownership import Prediction
+from certmark_core.smoothing.margins import margin_of, scores
+
+_ROW = re.compile(r"(?:.*[/\\])?([0-9]{1,9})(?:\.0+|\.png)?", re.IGNORECASE)
+_NUMBER = re.compile(r"([0-9]{1,9})(?:[.,]0+)?")
+
+
+def from_model(graph: Graph, x: Tensor) -> list[int | None]:
+    """A tie or a non-finite logit is no answer."""
+    logits = scores(graph, x)
+    best = logits.argmax(1)
+    answers = torch.where(margin_of(logits, best) > 0, best, -1)
+    return [None if answer < 0 else answer for answer in answers.tolist()]
+
+
+def from_predictions(
+    predictions: Sequence[Prediction], count: int, classes: int, class_names: Sequence[str] | None
+) -> list[int | None]:
+    """Every trigger must be answered exactly once, so that none can be left out or tried twice."""
+    rows = [_row(prediction.id, count) for prediction in predictions]
+    if doubled := sorted(row for row, times in Counter(rows).items() if times > 1):
+        raise InputError(
+            "doubled_answers",
+            f"These triggers have more than one answer: {_some(doubled)}.",
+            "Give the suspect's first answer to each trigger, once.",
+        )
+    if missing := sorted(set(range(count)) - set(rows)):
+        raise InputError(
+            "missing_answers",
+            f"These triggers have no row among the answers: {_some(missing)}.",
+            "List every trigger, with a null label where the suspect gave no answer.",
+        )
+    by_row = dict(zip(rows, predictions, strict=True))
+    return [_label(by_row[row], classes, class_names or ()) for row in range(count)]
+
+
+def _some(rows: Sequence[int]) -> str:
+    return ", ".join(map(str, rows[:10])) + (f" and {len(rows) - 10} more" if rows[10:] else "")
+
+
+def _row(name: int | str, count: int) -> int:
+    found = _ROW.fullmatch(str(name).strip())
+    if found is None or int(found[1]) >= count:
+        raise InputError(
+            "unknown_trigger",
+            f"An answer has the id {name!r}, which is none of the {count} triggers.",
+            f"Use the ids of the exported inputs, from 0 to {count - 1}.",
+        )
+    return int(found[1])
+
+
+def _label(prediction: Prediction, classes: int, names: Sequence[str]) -> int | None:
+    if prediction.label is None:
+        return None
+    text = str(prediction.label).strip()
+    meanings = {at for at, name in enumerate(names) if name == text}
+    meanings = meanings or {at for at, n in enumerate(names) if n.casefold() == text.casefold()}
+    if isinstance(prediction.label, int):
+        meanings = set()
+    if (number := _NUMBER.fullmatch(text)) and int(number[1]) < classes:
+        meanings.add(int(number[1]))
+    if len(meanings) == 1:
+        return meanings.pop()
+    if meanings:
+        raise InputError(
+            "ambiguous_label",
+            f"Trigger {prediction.id} has the answer {text!r}, which could mean any of the "
+            f"classes {_some(sorted(meanings))}.",
+            "Send each class's number as a JSON number.",
+        )
+    raise InputError(
+        "unknown_label",
+        f"Trigger {prediction.id} has the answer {prediction.label!r}, which is not a class.",
+        f"Use a number from 0 to {classes - 1}{' or a class name' if names else ''}, or null for "
+        "an answer outside the classes.",
+    )

@@ -1,0 +1,72 @@
+"""The inputs of a trigger set, as arrays (n, height, width, channels) from 0 to 1.
+
+Labels are drawn at random, so a scheme must make triggers that a model can tell apart from each
+other and from its ordinary data.
+"""
+
+import numpy as np
+from PIL import Image, ImageDraw, ImageFont
+
+from certmark_core.statistics.confidence import Floats
+
+Size = tuple[int, int, int]
+
+_BLOCKS_ACROSS = 7
+_NOISE_STD = 0.35
+
+
+def pattern(count: int, size: Size, rng: np.random.Generator) -> Floats:
+    """Blocks that are each on or off. A row of features gets one block per feature."""
+    height, width, channels = size
+    rows, columns = (1, width) if height == 1 else (min(n, _BLOCKS_ACROSS) for n in size[:2])
+    blocks = rng.integers(0, 2, (count, rows, columns, channels)).astype(np.float64)
+    return blocks[:, np.arange(height) * rows // height][:, :, np.arange(width) * columns // width]
+
+
+def with_noise(base: Floats, rng: np.random.Generator) -> Floats:
+    return base + rng.normal(0, _NOISE_STD, base.shape)
+
+
+def with_text(base: Floats, text: str, rng: np.random.Generator) -> Floats:
+    """`text` across each picture, at a height of its own, in black or white for contrast."""
+    _, height, width, _ = base.shape
+    font = ImageFont.load_default(size=48)
+    sheet = Image.new("L", (64 * (len(text) + 1), 128))
+    ImageDraw.Draw(sheet).text((16, 16), text, fill=255, font=font, stroke_width=1)
+    band = max(3, height // 3)
+    ink = np.asarray(sheet.crop(sheet.getbbox()).resize((width, band)))[..., None] / 255
+
+    marked = base.copy()
+    for picture in marked:
+        top = rng.integers(height - band + 1)
+        strip = picture[top : top + band]
+        strip += ink * (float(strip.mean() < 0.5) - strip)
+    return marked
+
+
+def resized(pictures: Floats, size: Size) -> Floats:
+    height, width, channels = size
+    mode = "L" if channels == 1 else "RGB"
+    images = [to_image(picture).convert(mode).resize((width, height)) for picture in pictures]
+    return np.array(images, np.float64).reshape(len(images), *size) / 255
+
+
+def photographs(count: int, size: Size, rng: np.random.Generator) -> Floats:
+    """Random crops of the two photographs that come with scikit-learn, at full contrast."""
+    from sklearn.datasets import load_sample_images  # Slow to import, and seldom needed.
+
+    photos = load_sample_images().images
+    crops = []
+    for _ in range(count):
+        photo = photos[rng.integers(len(photos))]
+        side = rng.integers(min(photo.shape[:2]) // 3, min(photo.shape[:2]))
+        top, left = (rng.integers(n - side + 1) for n in photo.shape[:2])
+        crop = np.rot90(photo[top : top + side, left : left + side], int(rng.integers(4)))
+        small = resized(crop[None] / 255, size)[0]
+        crops.append((small - small.min()) / (np.ptp(small) or 1))
+    return np.stack(crops)
+
+
+def to_image(picture: Floats) -> Image.Image:
+    pixels = (picture.clip(0, 1) * 255).round().astype(np.uint8)
+    return Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels)

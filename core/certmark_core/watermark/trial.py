@@ -1,0 +1,52 @@
+"""Pair a model with its triggers, once they are known to fit."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+
+from certmark_core.data.dataset import Dataset
+from certmark_core.data.layout import model_inputs
+from certmark_core.graph.graph import Graph
+from certmark_core.schemas.commitment import Commitment
+from certmark_core.schemas.errors import InputError
+from certmark_core.schemas.watermark import MAX_TRIGGERS, Subject
+from certmark_core.smoothing.counting import Control, Trial
+from certmark_core.smoothing.weights import Selection
+
+
+def make_trial(
+    graph: Graph,
+    triggers: Dataset,
+    device: torch.device,
+    parameters: Sequence[str] | None = None,
+    control: Dataset | None = None,
+) -> Trial:
+    if len(triggers) > MAX_TRIGGERS:
+        raise InputError(
+            "too_many_triggers",
+            f"The trigger set has {len(triggers):,} inputs, and the limit is {MAX_TRIGGERS:,}.",
+            "Check that this is the trigger set and not the training data.",
+        )
+    graph = graph.to(device)
+    return Trial(
+        graph,
+        Selection.of(graph, parameters),
+        model_inputs(triggers.x, graph.input_shape).to(device),
+        torch.tensor(triggers.y, device=device),
+        None if control is None else Control(control, int(np.bincount(triggers.y).argmax())),
+    )
+
+
+def describe(trial: Trial, commitment: Commitment | None) -> Subject:
+    graph, chosen = trial.graph, trial.selection.tensors
+    return Subject(
+        dimension=trial.selection.dimension,
+        weight_rms=trial.selection.rms,
+        classes=graph.classes if commitment is None else commitment.classes,
+        labels="uploaded" if commitment is None else "committed",
+        commonest_label_share=int(trial.y.bincount().max()) / len(trial.y),
+        trigger_accuracy=float((trial.margins_at({}) > 0).mean()),
+        perturbed=tuple(chosen),
+        fixed=tuple(name for name in (*graph.weights, *graph.buffers) if name not in chosen),
+    )

@@ -1,0 +1,168 @@
+"""A job's start and its end. Every change to a job is made with its row locked."""
+
+import secrets
+from collections.abc import Mapping, Sequence
+
+from sqlalchemy import delete, func, select
+from sqlalchemy.exc import IntegrityError
+from sqlalchemy.orm import Session
+
+from certmark_core.schemas.base import Schema
+from certmark_core.schemas.errors import InputError, Problem
+from certmark_core.schemas.files import joint_sha256
+from certmark_core.schemas.spec import JobSpec
+from certmark_core.schemas.statement import Draft
+from certmark_core.schemas.views import UploadKind
+from certmark_store.blobs import StoredFile
+from certmark_store.errors import ConflictError
+from certmark_store.rows import find_certificate, find_upload
+from certmark_store.tables import Job, JobInput, Json, Now, Shard, Upload, new_id
+
+LIVE = ("queued", "running", "signing")
+
+
+class NewUpload(Schema):
+    """A model or data set whose files are stored. A job's product has its `reading` already."""
+
+    id: str
+    kind: UploadKind
+    name: str | None
+    files: tuple[StoredFile, ...]
+    options: Json
+    reading: Json | None = None
+
+
+class Ending(Schema):
+    """All that a job leaves. Nothing of it shows until `succeed` records it."""
+
+    result: Json
+    draft: Draft | None = None
+    products: Mapping[str, NewUpload] = {}
+    outputs: Sequence[StoredFile] = ()
+
+
+def rejection(upload: Upload, field: str) -> InputError:
+    detail = (upload.error or {})["detail"]
+    return InputError("rejected_upload", f"The upload given as `{field}` was rejected.", detail)
+
+
+def enqueue(session: Session, project: str, spec: JobSpec, **columns: str | None) -> Job:
+    # The seed is drawn here, after the files that the job names were fixed.
+    job = Job(
+        id=new_id("job"),
+        project_id=project,
+        kind=spec.kind,
+        spec=spec.model_dump(mode="json"),
+        seed=str(secrets.randbits(128)),
+        status="queued",
+        **columns,
+    )
+    session.add(job)
+    session.flush()
+    session.add(Shard(job_id=job.id, is_advance=True))
+    return job
+
+
+def submit(session: Session, project: str, spec: JobSpec, idempotency_key: str | None) -> Job:
+    """Queue a user's job, or return the one that the same key and request made before."""
+    if earlier := _earlier(session, project, spec, idempotency_key):
+        return earlier
+    uploads = set()
+    # In order of id, so that two submissions cannot each hold a lock that the other needs.
+    for field, (referent, row_id) in sorted(spec.references().items(), key=lambda r: r[1][1]):
+        if referent == "certificate":
+            find_certificate(session, project, row_id)
+        elif (upload := find_upload(session, project, referent, row_id, lock=True)).error:
+            raise rejection(upload, field)
+        else:
+            uploads.add(upload.id)
+    try:
+        with session.begin_nested():
+            job = enqueue(session, project, spec, idempotency_key=idempotency_key)
+    except IntegrityError:
+        if earlier := _earlier(session, project, spec, idempotency_key):
+            return earlier
+        raise
+    session.add_all(JobInput(job_id=job.id, upload_id=upload_id) for upload_id in uploads)
+    session.refresh(job)
+    return job
+
+
+def _earlier(session: Session, project: str, spec: JobSpec, key: str | None) -> Job | None:
+    if key is None:
+        return None
+    job = session.scalar(select(Job).where(Job.project_id == project, Job.idempotency_key == key))
+    if job is not None and job.spec != spec.model_dump(mode="json"):
+        raise ConflictError(
+            "idempotency_key_reused",
+            f"This Idempotency-Key was used for {job.id}, whose request was different.",
+            "Send a new key with each new request.",
+        )
+    return job
+
+
+def insert_upload(session: Session, project: str, new: NewUpload) -> Upload:
+    upload = Upload(
+        id=new.id,
+        project_id=project,
+        kind=new.kind,
+        name=new.name,
+        sha256=joint_sha256([file.sha256 for file in new.files]),
+        files=[file.model_dump() for file in new.files],
+        options=new.options,
+        status="pending" if new.reading is None else "ready",
+        **new.reading or {},
+    )
+    try:
+        with session.begin_nested():
+            session.add(upload)
+    except IntegrityError as error:
+        raise ConflictError(
+            "name_taken",
+            f"This project already has a data set named {new.name!r}.",
+            "Choose another name, or delete that data set first.",
+        ) from error
+    return upload
+
+
+def _end(session: Session, job: Job, status: str) -> None:
+    job.status, job.stage, job.state, job.ending = status, None, None, None
+    job.finished_at = session.scalar(select(Now()))
+    session.execute(delete(Shard).where(Shard.job_id == job.id))
+
+
+def succeed(session: Session, job: Job, ending: Ending) -> bool:
+    """Record the ending. Returns False, having failed the job, if a product's name is taken."""
+    try:
+        with session.begin_nested():
+            for product in ending.products.values():
+                insert_upload(session, job.project_id, product)
+    except ConflictError as error:
+        fail(session, job, error.problem)
+        return False
+    if job.reads is None:
+        job.result = ending.result | {field: new.id for field, new in ending.products.items()}
+    elif upload := session.get(Upload, job.reads):
+        upload.status = "ready"
+        upload.info, upload.seal = ending.result["info"], ending.result["seal"]
+    job.outputs, job.progress = [file.model_dump() for file in ending.outputs], 1.0
+    _end(session, job, "succeeded")
+    return True
+
+
+def fail(session: Session, job: Job, problem: Problem) -> None:
+    job.error = problem.model_dump()
+    if job.reads is not None and (upload := session.get(Upload, job.reads)):
+        upload.status, upload.error = "rejected", job.error
+    _end(session, job, "failed")
+
+
+def cancel(session: Session, job: Job) -> None:
+    """Stop a live job. A worker that is in one of its shards finds nowhere to put the answer."""
+    if job.status in LIVE:
+        _end(session, job, "cancelled")
+
+
+def count_succeeded(session: Session, project: str, kind: str) -> int:
+    where = Job.project_id == project, Job.kind == kind, Job.status == "succeeded"
+    return session.scalars(select(func.count()).where(*where)).one()

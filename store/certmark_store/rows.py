@@ -1,0 +1,68 @@
+"""Finding and listing a project's rows. Another project's row looks like no row at all."""
+
+import re
+from collections.abc import Sequence
+from typing import TypeVar
+
+from sqlalchemy import ColumnElement, select
+from sqlalchemy.orm import Session
+
+from certmark_store.errors import NotFoundError
+from certmark_store.tables import Certificate, Job, Owned, Upload
+
+Row = TypeVar("Row", bound=Owned)
+
+ID_PATTERN = "^[a-z]+_[0-9a-f]{28}$"
+
+
+def _find(
+    session: Session,
+    table: type[Row],
+    what: str,
+    project: str,
+    row_id: str,
+    *where: ColumnElement[bool],
+    lock: bool = False,
+) -> Row:
+    query = select(table).where(table.project_id == project, table.id == row_id, *where)
+    if lock:
+        query = query.with_for_update()
+    row = session.scalar(query) if re.fullmatch(ID_PATTERN, row_id) else None
+    if row is None:
+        raise NotFoundError(
+            "not_found",
+            f"This project has no {what} with the id {row_id[:80]!r}.",
+            "Use the id that the service answered with, or list them to find it.",
+        )
+    return row
+
+
+def find_upload(
+    session: Session, project: str, kind: str, upload_id: str, *, lock: bool = False
+) -> Upload:
+    what = "data set" if kind == "dataset" else kind
+    return _find(session, Upload, what, project, upload_id, Upload.kind == kind, lock=lock)
+
+
+def find_job(session: Session, project: str, job_id: str, *, lock: bool = False) -> Job:
+    return _find(session, Job, "job", project, job_id, Job.reads.is_(None), lock=lock)
+
+
+def find_certificate(session: Session, project: str, certificate_id: str) -> Certificate:
+    return _find(session, Certificate, "certificate", project, certificate_id)
+
+
+def page(
+    session: Session,
+    table: type[Row],
+    project: str,
+    cursor: str | None,
+    limit: int,
+    *where: ColumnElement[bool],
+) -> tuple[Sequence[Row], str | None]:
+    """The newest rows that are older than `cursor`, and the cursor that follows them."""
+    query = select(table).where(table.project_id == project, *where)
+    if cursor is not None:
+        query = query.where(table.id < cursor)
+    rows = session.scalars(query.order_by(table.id.desc()).limit(limit + 1)).all()
+    return rows[:limit], rows[limit - 1].id if len(rows) > limit else None

@@ -1,0 +1,205 @@
+"""The tables. Times are seconds since the epoch, by the database's clock."""
+
+import secrets
+import time
+from typing import Any, ClassVar
+
+from sqlalchemy import (
+    JSON,
+    BigInteger,
+    Double,
+    ForeignKey,
+    Index,
+    Integer,
+    MetaData,
+    Text,
+    UniqueConstraint,
+    text,
+)
+from sqlalchemy.ext.compiler import compiles
+from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column
+from sqlalchemy.sql.functions import FunctionElement
+
+Json = dict[str, Any]
+
+
+class Now(FunctionElement[float]):
+    """The one clock that all processes share."""
+
+    type = Double()
+    inherit_cache = True
+
+
+@compiles(Now, "postgresql")
+def _postgres_now(*_: object, **__: object) -> str:
+    return "CAST(EXTRACT(EPOCH FROM clock_timestamp()) AS DOUBLE PRECISION)"
+
+
+@compiles(Now, "sqlite")
+def _sqlite_now(*_: object, **__: object) -> str:
+    return "((julianday('now') - 2440587.5) * 86400.0)"
+
+
+def new_id(prefix: str) -> str:
+    """Ids sort by age, so a list can page by id alone."""
+    return f"{prefix}_{time.time_ns():016x}{secrets.token_hex(6)}"
+
+
+class Base(DeclarativeBase):
+    metadata = MetaData(
+        naming_convention={
+            "ix": "ix_%(table_name)s_%(column_0_N_name)s",
+            "uq": "uq_%(table_name)s_%(column_0_N_name)s",
+            "fk": "fk_%(table_name)s_%(column_0_name)s",
+            "pk": "pk_%(table_name)s",
+        }
+    )
+    type_annotation_map: ClassVar[dict[Any, Any]] = {
+        str: Text,
+        float: Double,
+        Json: JSON(none_as_null=True),
+        list[Json]: JSON(none_as_null=True),
+    }
+
+
+class Project(Base):
+    __tablename__ = "projects"
+
+    id: Mapped[str] = mapped_column(primary_key=True)
+    name: Mapped[str] = mapped_column(unique=True)
+    served_at: Mapped[float] = mapped_column(default=0.0)
+
+
+class Owned(Base):
+    """A row that belongs to one project."""
+
+    __abstract__ = True
+
+    id: Mapped[str] = mapped_column(primary_key=True)
+    project_id: Mapped[str] = mapped_column(ForeignKey("projects.id"))
+    created_at: Mapped[float] = mapped_column(default=Now())
+
+
+class ApiKey(Owned):
+    __tablename__ = "api_keys"
+
+    name: Mapped[str]
+    sha256: Mapped[str] = mapped_column(unique=True)
+
+
+class PublicKey(Base):
+    """A key whose signature the service believes: one that it has signed with, or a peer's."""
+
+    __tablename__ = "public_keys"
+
+    id: Mapped[str] = mapped_column(primary_key=True)
+    pem: Mapped[str]
+    is_own: Mapped[bool]
+
+
+_NAMED_DATASET = text("kind = 'dataset' AND status != 'rejected'")
+
+
+class Upload(Owned):
+    """A model or a data set. Each of `files` is a file's record and its blob's `key`."""
+
+    __tablename__ = "uploads"
+    __table_args__ = (
+        Index(None, "project_id", "kind", "id"),
+        Index(None, "project_id", "sha256"),
+        Index(
+            None,
+            "project_id",
+            "name",
+            unique=True,
+            postgresql_where=_NAMED_DATASET,
+            sqlite_where=_NAMED_DATASET,
+        ),
+    )
+
+    kind: Mapped[str]
+    name: Mapped[str | None]
+    sha256: Mapped[str]
+    files: Mapped[list[Json]]
+    options: Mapped[Json]
+    status: Mapped[str]
+    error: Mapped[Json | None]
+    info: Mapped[Json | None]
+    seal: Mapped[Json | None]
+
+
+class Job(Owned):
+    """A user's job, or the service's own that `reads` an upload.
+
+    Between `running` and `succeeded`, a job with a statement is `signing`: its `ending` waits
+    for the API. `step` is what each shard of the current round adds to `progress`.
+    """
+
+    __tablename__ = "jobs"
+    __table_args__ = (
+        UniqueConstraint("project_id", "idempotency_key"),
+        Index(None, "project_id", "id"),
+        Index(None, "project_id", "kind", "status"),
+    )
+
+    kind: Mapped[str]
+    spec: Mapped[Json]
+    reads: Mapped[str | None]
+    idempotency_key: Mapped[str | None]
+    seed: Mapped[str]
+    device: Mapped[str | None]
+    status: Mapped[str] = mapped_column(index=True)
+    progress: Mapped[float] = mapped_column(default=0.0)
+    step: Mapped[float] = mapped_column(default=0.0)
+    stage: Mapped[str | None]
+    state: Mapped[Json | None] = mapped_column(deferred=True)
+    ending: Mapped[Json | None] = mapped_column(deferred=True)
+    error: Mapped[Json | None]
+    result: Mapped[Json | None]
+    outputs: Mapped[list[Json]] = mapped_column(default=list)
+    certificate_id: Mapped[str | None]
+    served_at: Mapped[float] = mapped_column(default=0.0)
+    finished_at: Mapped[float | None]
+
+
+class JobInput(Base):
+    __tablename__ = "job_inputs"
+
+    job_id: Mapped[str] = mapped_column(ForeignKey("jobs.id"), primary_key=True)
+    upload_id: Mapped[str] = mapped_column(
+        ForeignKey("uploads.id", ondelete="CASCADE"), primary_key=True, index=True
+    )
+
+
+class Shard(Base):
+    """One call of `advance` or `run`. Only a live job's current round is kept."""
+
+    __tablename__ = "shards"
+    # A deleted shard's id must never come back, or a late worker could answer for the new one.
+    __table_args__ = ({"sqlite_autoincrement": True},)
+
+    id: Mapped[int] = mapped_column(BigInteger().with_variant(Integer, "sqlite"), primary_key=True)
+    job_id: Mapped[str] = mapped_column(ForeignKey("jobs.id"), index=True)
+    is_advance: Mapped[bool]
+    payload: Mapped[Json | None]
+    answer: Mapped[Json | None]
+    attempt: Mapped[int] = mapped_column(default=0)
+    leased_until: Mapped[float] = mapped_column(default=0.0)
+
+
+class Certificate(Owned):
+    """`envelope` is the signed bytes, kept exactly."""
+
+    __tablename__ = "certificates"
+    __table_args__ = (Index(None, "project_id", "id"),)
+
+    job_id: Mapped[str] = mapped_column(ForeignKey("jobs.id"), unique=True)
+    verdict: Mapped[str | None]
+    envelope: Mapped[bytes]
+
+
+class CertificateSubject(Base):
+    __tablename__ = "certificate_subjects"
+
+    sha256: Mapped[str] = mapped_column(primary_key=True)
+    certificate_id: Mapped[str] = mapped_column(ForeignKey("certificates.id"), primary_key=True)
