@@ -6,6 +6,7 @@ from certmark.connecting import connect, embedded
 from certmark.errors import CertmarkError, JobFailedError, ServiceError, UploadRejectedError
 from certmark_core.certificates.envelope import CheckError
 from certmark_core.schemas.datasets import DatasetOptions
+from certmark_core.schemas.inputs import InputRequirement
 from certmark_core.schemas.models import ModelOptions
 from certmark_core.schemas.ownership import Prediction
 from certmark_core.schemas.watermark import Requirement
@@ -15,6 +16,7 @@ __all__ = [
     "CheckError",
     "Client",
     "DatasetOptions",
+    "InputRequirement",
     "JobFailedError",
     "ModelOptions",
     "Prediction",

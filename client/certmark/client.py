@@ -16,6 +16,7 @@ from certmark_core.schemas.attack import Attack, AttackResult
 from certmark_core.schemas.datasets import DatasetOptions
 from certmark_core.schemas.embed import Embed, EmbedResult
 from certmark_core.schemas.files import NamedFile, file_sha256, joint_sha256
+from certmark_core.schemas.inputs import CertifyInputs, InputsResult
 from certmark_core.schemas.inspection import Inspect, InspectionResult
 from certmark_core.schemas.models import ModelOptions
 from certmark_core.schemas.ownership import OwnershipResult, VerifyOwnership
@@ -209,6 +210,7 @@ class Client:
     embed = _job_method(Embed, EmbedResult)
     attack = _job_method(Attack, AttackResult)
     verify_ownership = _job_method(VerifyOwnership, OwnershipResult)
+    certify_inputs = _job_method(CertifyInputs, InputsResult)
     inspect = _job_method(Inspect, InspectionResult)
 
     def download_output(self, job_id: str, name: str, target: PathLike) -> Path:

@@ -76,9 +76,7 @@ def report_claim(path: Path, keys: bytes) -> bool:
         say(f"{path.name}: REFUSED. {error}", "bold red")
         return False
     say(f"{path.name}: genuine", "bold")
-    say(
-        f"  commitment   opens; labels drawn at {commitment.issued_at:%Y-%m-%d %H:%M:%S} UTC"
-    )
+    say(f"  commitment   opens; labels drawn at {commitment.issued_at:%Y-%m-%d %H:%M:%S} UTC")
     say(f"  test         signed at {evidence.issued_at:%Y-%m-%d %H:%M:%S} UTC")
     if evidence.model is None:
         say("  suspect      not seen by the service: the answers are the claimant's word")

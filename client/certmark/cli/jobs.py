@@ -15,6 +15,7 @@ from certmark_core.schemas.attack import Attack, AttackResult
 from certmark_core.schemas.base import Schema
 from certmark_core.schemas.datasets import DatasetOptions
 from certmark_core.schemas.embed import Embed, EmbedResult
+from certmark_core.schemas.inputs import CertifyInputs, InputsResult
 from certmark_core.schemas.inspection import Inspect, InspectionResult
 from certmark_core.schemas.models import ModelOptions
 from certmark_core.schemas.ownership import OwnershipResult, VerifyOwnership
@@ -140,4 +141,5 @@ COMMANDS = (
     _command("embed", ("model",), Embed, EmbedResult, summaries.embedding),
     _command("attack", ("model", "triggers"), Attack, AttackResult, summaries.attack),
     _command("verify-ownership", ("model",), VerifyOwnership, OwnershipResult, summaries.ownership),
+    _command("certify-inputs", ("model", "dataset"), CertifyInputs, InputsResult, summaries.inputs),
 )

@@ -4,9 +4,10 @@ from certmark.cli.output import figure, notices, percent, say, table
 from certmark_core.schemas.attack import AttackResult
 from certmark_core.schemas.base import norm_name
 from certmark_core.schemas.embed import EmbedResult
+from certmark_core.schemas.inputs import InputsResult
 from certmark_core.schemas.inspection import InspectionResult
 from certmark_core.schemas.ownership import OwnershipResult
-from certmark_core.schemas.statement import Statement
+from certmark_core.schemas.statement import INPUTS_CERTIFICATE, Statement
 from certmark_core.schemas.triggers import TriggersResult
 from certmark_core.schemas.watermark import WatermarkResult
 
@@ -48,7 +49,18 @@ def watermark_claim(result: WatermarkResult) -> str:
     return f"{lead}, {model} {', and '.join(claims)}."
 
 
+def inputs_claim(result: InputsResult) -> str:
+    within = "" if result.input_range == "none" else ", within the input range"
+    return (
+        f"With certainty, the model as deployed gets {result.counts['certified']:,} of these "
+        f"{len(result.inputs):,} inputs right under any change of at most {result.epsilon:g} in "
+        f"{norm_name(result.norm)}{within}."
+    )
+
+
 def certificate_claim(statement: Statement) -> str:
+    if statement.predicate_type == INPUTS_CERTIFICATE:
+        return inputs_claim(InputsResult.model_validate(statement.predicate, extra="ignore"))
     return watermark_claim(WatermarkResult.model_validate(statement.predicate, extra="ignore"))
 
 
@@ -68,6 +80,16 @@ def watermark(result: WatermarkResult) -> None:
     draws = f", {result.samples:,} draws" if result.samples else ""
     say(f"Method {result.method}, {result.dimension:,} weights{draws}.")
     say(watermark_claim(result), "bold")
+
+
+def inputs(result: InputsResult) -> None:
+    table(
+        (f"{norm_name(result.norm)} radius", "certified accuracy"),
+        ((figure(point.radius), percent(point.accuracy)) for point in result.curve),
+    )
+    counts = ", ".join(f"{count:,} {status}" for status, count in result.counts.items())
+    say(f"{counts}. The mean radius is {figure(result.mean_radius)}.")
+    say(inputs_claim(result), "bold")
 
 
 def triggers(result: TriggersResult) -> None:

@@ -7,11 +7,12 @@ from typing import Any
 
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
 
-from certmark_core.certificates import commitment, evidence, watermark
+from certmark_core.certificates import commitment, evidence, inputs, watermark
 from certmark_core.certificates.claims import expect, parse
 from certmark_core.certificates.envelope import CheckError, verify
 from certmark_core.schemas.spec import Verdict
 from certmark_core.schemas.statement import (
+    INPUTS_CERTIFICATE,
     OWNERSHIP_EVIDENCE,
     TRIGGER_COMMITMENT,
     WATERMARK_CERTIFICATE,
@@ -23,7 +24,10 @@ from certmark_core.schemas.statement import (
 
 Recheck = Callable[[Mapping[str, Any]], str]
 
-CERTIFICATES: dict[str, Recheck] = {WATERMARK_CERTIFICATE: watermark.recheck}
+CERTIFICATES: dict[str, Recheck] = {
+    WATERMARK_CERTIFICATE: watermark.recheck,
+    INPUTS_CERTIFICATE: inputs.recheck,
+}
 
 _RECHECKS: dict[str, Recheck] = CERTIFICATES | {
     TRIGGER_COMMITMENT: commitment.recheck,

@@ -14,6 +14,7 @@ from certmark_core.bounds.linear import cost
 from certmark_core.bounds.linear.ball import Ball, length
 from certmark_core.bounds.linear.network import Network, require_stored_constants
 from certmark_core.bounds.linear.planes import METHODS
+from certmark_core.certificates.inputs import draft_certificate
 from certmark_core.data.layout import model_inputs, require_fit
 from certmark_core.graph.graph import Graph
 from certmark_core.jobs.protocol import (
@@ -27,6 +28,7 @@ from certmark_core.jobs.protocol import (
     Round,
     split_range,
 )
+from certmark_core.jobs.versions import versions
 from certmark_core.robustness import counterexamples
 from certmark_core.robustness.certify import ROUNDING, Prover
 from certmark_core.robustness.exact import require_relu, settle
@@ -258,10 +260,11 @@ def _outcome(spec: CertifyInputs, inputs: Inputs, state: Json) -> Outcome:
         precision="float64",
         warnings=(*notices, *_warnings(spec, figures, state["methods"])),
     )
+    draft = draft_certificate(spec, result, versions())
     if not state["files"]:
-        return Outcome(result)
+        return Outcome(result, draft)
     path = counterexamples.join_parts([inputs.fetch(key) for key in state["files"]], inputs.folder)
-    return Outcome(result, outputs=[NamedFile(path.name, path)])
+    return Outcome(result, draft, outputs=[NamedFile(path.name, path)])
 
 
 KIND = JobKind(CertifyInputs, advance, run)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import get_args
 
 import numpy as np
@@ -10,13 +11,17 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from certmark_core.bounds.intervals import require_interval_rules
+from certmark_core.bounds.linear import cost
+from certmark_core.bounds.linear.network import Network
 from certmark_core.data.layout import model_inputs, require_fit
 from certmark_core.graph.graph import Graph
 from certmark_core.jobs.diagnosis import diagnose
 from certmark_core.jobs.pacing import units_per_shard
 from certmark_core.jobs.protocol import Finished, Inputs, JobKind, Json, Outcome, Round, split_range
+from certmark_core.robustness.exact import require_relu
 from certmark_core.schemas.base import Notice
 from certmark_core.schemas.errors import InputError
+from certmark_core.schemas.inputs import Bounds
 from certmark_core.schemas.inspection import Inspect, InspectionResult, Support
 from certmark_core.schemas.watermark import Method
 from certmark_core.smoothing.margins import margins
@@ -50,10 +55,23 @@ def _obstacle(check: Callable[[Graph], object], graph: Graph) -> str | None:
     return None
 
 
+def _require_bounds(bounds: Bounds, graph: Graph) -> None:
+    cost.affordable(Network(graph), bounds)
+
+
+def _require_exact(graph: Graph) -> None:
+    require_relu(Network(graph))
+    _require_bounds("crown", graph)
+
+
 def _methods(graph: Graph) -> Iterator[Support]:
     for method in get_args(Method):
         check = require_interval_rules if method == "interval" else Selection.of
         yield Support(kind="certify_watermark", method=method, obstacle=_obstacle(check, graph))
+    for bounds in get_args(Bounds):
+        obstacle = _obstacle(partial(_require_bounds, bounds), graph)
+        yield Support(kind="certify_inputs", method=bounds, obstacle=obstacle)
+    yield Support(kind="certify_inputs", method="exact", obstacle=_obstacle(_require_exact, graph))
 
 
 def advance(spec: Inspect, inputs: Inputs, finished: Finished | None) -> Round | Outcome:

@@ -4,6 +4,7 @@ from typing import Any
 
 from certmark_core.jobs import (
     attack,
+    certify_inputs,
     certify_watermark,
     embed,
     inspect,
@@ -17,6 +18,7 @@ KINDS: dict[str, JobKind[Any]] = {
     module.KIND.spec.model_fields["kind"].default: module.KIND
     for module in (
         attack,
+        certify_inputs,
         certify_watermark,
         embed,
         inspect,

@@ -7,12 +7,15 @@ from pydantic import Field, TypeAdapter
 
 from certmark_core.schemas.attack import Attack
 from certmark_core.schemas.embed import Embed
+from certmark_core.schemas.inputs import CertifyInputs
 from certmark_core.schemas.inspection import Inspect
 from certmark_core.schemas.ownership import VerifyOwnership
 from certmark_core.schemas.triggers import MakeTriggers
 from certmark_core.schemas.watermark import CertifyWatermark
 
-AnyJobSpec = CertifyWatermark | MakeTriggers | Embed | Attack | VerifyOwnership | Inspect
+AnyJobSpec = (
+    CertifyWatermark | MakeTriggers | Embed | Attack | VerifyOwnership | CertifyInputs | Inspect
+)
 
 _ADAPTER: TypeAdapter[AnyJobSpec] = TypeAdapter(Annotated[AnyJobSpec, Field(discriminator="kind")])
 

@@ -9,6 +9,7 @@ from certmark_core.schemas.base import Schema
 from certmark_core.schemas.files import FileRecord
 
 WATERMARK_CERTIFICATE = "urn:certmark:watermark-certificate"
+INPUTS_CERTIFICATE = "urn:certmark:inputs-certificate"
 TRIGGER_COMMITMENT = "urn:certmark:trigger-commitment"
 OWNERSHIP_EVIDENCE = "urn:certmark:ownership-evidence"
 

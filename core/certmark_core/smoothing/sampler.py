@@ -10,6 +10,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from certmark_core.schemas.errors import InputError
+from certmark_core.smoothing.normals import fill_normal
 from certmark_core.statistics.confidence import Floats
 from certmark_core.statistics.noise import Gaussian, Noise
 
@@ -38,11 +39,11 @@ def fill(noise: Noise, rng: np.random.Generator, out: Floats) -> float:
     """Overwrite `out`, of length `noise.dimension`, and return c: the draw is c·out."""
     d = noise.dimension
     if isinstance(noise, Gaussian):
-        rng.standard_normal(out=out)
+        fill_normal(rng, out)
         return noise.sigma
     if noise.norm == 2:
         # exp(−‖ε‖₂) is a mixture of normals whose variance is χ²(d + 1).
-        rng.standard_normal(out=out)
+        fill_normal(rng, out)
         return noise.sigma * math.sqrt(rng.chisquare(d + 1))
     if noise.norm == 1:
         # The difference of two exponentials is Laplace.
