@@ -2,21 +2,37 @@
 
 import os
 import secrets
+import socket
 import tempfile
 
 from certmark_core.schemas.errors import InputError
+from certmark_store.broker import celery_app
 from certmark_store.settings import Settings
 from certmark_store.store import Store
 
 
-def run_worker(settings: Settings) -> None:
-    """One pool child, which uses every core or one GPU. Returns when told to stop."""
+_PING_SECONDS = 3
+
+
+def _require_cluster(settings: Settings) -> None:
     if not settings.is_cluster:
         raise InputError(
             "not_a_cluster",
             "A separate worker needs CERTMARK_DATABASE_URL and CERTMARK_BROKER_URL.",
             "Set both, or use `certmark serve` alone, which has a worker of its own.",
         )
+
+
+def answers_here(settings: Settings) -> bool:
+    """Whether a worker on this host answers through the broker."""
+    _require_cluster(settings)
+    replies = celery_app(settings).control.ping(timeout=_PING_SECONDS)
+    return any(name.endswith(f"@{socket.gethostname()}") for reply in replies for name in reply)
+
+
+def run_worker(settings: Settings) -> None:
+    """One pool child, which uses every core or one GPU. Returns when told to stop."""
+    _require_cluster(settings)
     os.environ.update(settings.worker_environment())
     Store.open(settings).database.migrate()
 

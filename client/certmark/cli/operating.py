@@ -38,12 +38,16 @@ def serve(host: str, port: int) -> None:
 
 
 @click.command()
-def worker() -> None:
+@click.option("--check", is_flag=True, help="Only test whether a worker on this host answers.")
+def worker(check: bool) -> int:
     """Run one worker of a cluster, on every core or on one GPU."""
     from certmark_store.settings import Settings
-    from certmark_worker.launch import run_worker
+    from certmark_worker.launch import answers_here, run_worker
 
+    if check:
+        return int(not answers_here(Settings()))
     run_worker(Settings())
+    return 0
 
 
 @contextmanager
