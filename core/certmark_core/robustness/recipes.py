@@ -1,0 +1,143 @@
+"""The losses that make a model robust to changed inputs.
+
+Attacks and bounds see BatchNorm in evaluation mode, as a certificate does. Each step makes one
+pass in training mode, before its bounds, which keeps the running statistics current.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from certmark_core.bounds.linear.ball import Ball
+from certmark_core.bounds.linear.network import Network
+from certmark_core.bounds.linear.planes import Planes, lowest, margin_planes, worst_logits
+from certmark_core.robustness.attacks import pgd
+from certmark_core.robustness.envelope import signed_distance
+from certmark_core.training.recipe import Batch, Task
+from certmark_core.training.schedule import ramp
+
+Tensors = Mapping[str, Tensor]
+
+# PER divides by the radius, so the ramp starts above 0. Liu et al. start 16 times below theirs.
+_FIRST_SHARE = 1 / 16
+
+
+@dataclass(frozen=True)
+class Threat:
+    """A ball whose radius grows linearly to its own over the share `span` of the training."""
+
+    ball: Ball
+    span: float
+
+    def grown(self, done: float) -> float:
+        return ramp(done, 0.0, self.span) if self.span else 1.0
+
+    def at(self, done: float) -> Ball:
+        share = 1 - (1 - _FIRST_SHARE) * (1 - self.grown(done))
+        return replace(self.ball, epsilon=self.ball.epsilon * share)
+
+
+@dataclass(frozen=True)
+class Adversarial:
+    """The task's loss at the points that PGD finds (Madry et al.)."""
+
+    task: Task
+    threat: Threat
+    steps: int
+
+    def attacked(
+        self, batch: Batch, tensors: Tensors, done: float, generator: torch.Generator
+    ) -> Tensor:
+        graph, ball = self.task.graph, self.threat.at(done)
+        x = batch.x.contiguous()
+        return pgd(graph, x, batch.y, ball, steps=self.steps, generator=generator, tensors=tensors)
+
+    def loss(
+        self, batch: Batch, tensors: Tensors, done: float, generator: torch.Generator
+    ) -> Tensor:
+        points = self.attacked(batch, tensors, done, generator)
+        return self.task.loss(Batch(points, batch.y), tensors, done, generator)
+
+
+@dataclass(frozen=True)
+class WorstCase:
+    """The cross-entropy of the worst logits that `bounds` allow, on the first `subsample` inputs.
+
+    That is Wong and Kolter's loss for `fastlin`, and that of Gowal et al. for `ibp`. The clean
+    loss's share (κ) falls from 1 to `clean_share` as the radius grows. `crown_ibp` hands over to
+    `ibp` at the same pace (Zhang et al.).
+    """
+
+    task: Task
+    threat: Threat
+    bounds: str
+    subsample: int
+    clean_share: float
+
+    def loss(
+        self, batch: Batch, tensors: Tensors, done: float, generator: torch.Generator
+    ) -> Tensor:
+        clean = self.task.loss(batch, tensors, done, generator)
+        grown, ball = self.threat.grown(done), self.threat.at(done)
+        x, labels = batch.x[: self.subsample].contiguous(), batch.y[: self.subsample]
+        network = Network(self.task.graph, tensors)
+        mix = {self.bounds: 1.0}
+        if self.bounds == "crown_ibp":
+            mix = {"crown_ibp": 1 - grown, "ibp": grown}
+        worst = [
+            share * worst_logits(margin_planes(network, x, labels, ball, bounds), ball)
+            for bounds, share in mix.items()
+            if share
+        ]
+        robust = F.cross_entropy(torch.stack(worst).sum(0), labels)
+        return clean.lerp(robust, grown * (1 - self.clean_share))
+
+
+def shortfalls(planes: Planes, ball: Ball, points: Tensor) -> Tensor:
+    """max(0, 1 − d/ε) as (N, K − 1), for the signed distance d from each point to each plane."""
+    seen = Planes(points, planes.rivals, planes.slope, planes.at(points))
+    with torch.no_grad():
+        # A plane that is positive throughout the ball is farther than ε. NaN must not pass as one.
+        near = (~(lowest(seen, ball) > 0)).nonzero(as_tuple=True)
+    result = torch.zeros_like(seen.value)
+    if not len(owner := near[0]):
+        return result
+    parts = (each[near][:, None] for each in (seen.rivals, seen.slope, seen.value))
+    distance = signed_distance(Planes(points[owner], *parts), ball)[:, 0]
+    return result.index_put(near, (1 - distance / ball.radii(points)[owner]).relu())
+
+
+@dataclass(frozen=True)
+class EnvelopeRegularised:
+    """The task's loss, plus `weight` (γ) times PER (Liu et al.) on the first `subsample` inputs.
+
+    An input's PER is the sum of `shortfalls` over its `planes` (T) nearest planes. With an
+    `adversary`, every other input moves to its PGD point for both terms, while its planes stay
+    centred on the clean input.
+    """
+
+    task: Task
+    threat: Threat
+    bounds: str
+    subsample: int
+    weight: float
+    planes: int
+    adversary: Adversarial | None = None
+
+    def loss(
+        self, batch: Batch, tensors: Tensors, done: float, generator: torch.Generator
+    ) -> Tensor:
+        points = batch.x
+        if self.adversary is not None:
+            half, points = Batch(batch.x[::2], batch.y[::2]), points.clone()
+            points[::2] = self.adversary.attacked(half, tensors, done, generator)
+        task = self.task.loss(Batch(points, batch.y), tensors, done, generator)
+        x, labels, points = (
+            each[: self.subsample].contiguous() for each in (batch.x, batch.y, points)
+        )
+        ball, network = self.threat.at(done), Network(self.task.graph, tensors)
+        found = shortfalls(margin_planes(network, x, labels, ball, self.bounds), ball, points)
+        return task + self.weight * found.topk(self.planes, dim=1).values.sum(1).mean()

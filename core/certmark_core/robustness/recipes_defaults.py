@@ -1,0 +1,89 @@
+"""Fill in the settings of `train_robust`, and build the recipe that they describe."""
+
+from certmark_core.bounds.linear.ball import Ball
+from certmark_core.bounds.linear.planes import METHODS
+from certmark_core.graph.graph import Graph
+from certmark_core.robustness.recipes import Adversarial, EnvelopeRegularised, Threat, WorstCase
+from certmark_core.robustness.recipes_limits import most_inputs, network_to_train
+from certmark_core.schemas.errors import InputError
+from certmark_core.schemas.train_robust import (
+    RECIPES_OF_FIELD,
+    RobustRecipeName,
+    RobustRecipeUsed,
+    TrainedBounds,
+    TrainRobust,
+)
+from certmark_core.training.recipe import Recipe, Task
+from certmark_core.training.schedule import Schedule, steps_per_epoch
+
+BOUNDS_OF_RECIPE: dict[RobustRecipeName, TrainedBounds] = {
+    "ibp": "ibp",
+    "crown_ibp": "crown_ibp",
+    "kw": "fastlin",
+    "c-per": "fastlin",
+    "c-per+at": "fastlin",
+    "i-per": "ibp_linear",
+    "i-per+at": "ibp_linear",
+}
+
+_STEPS = 3000
+_BATCH_SIZE = 100
+_LEARNING_RATE = 0.002
+_SUBSAMPLE = 20
+
+
+def choose_schedule(spec: TrainRobust, rows: int, seed: int) -> Schedule:
+    epochs = _STEPS / steps_per_epoch(rows, spec.batch_size or _BATCH_SIZE)
+    rate = _LEARNING_RATE * (10 if spec.optimizer == "sgd" else 1)
+    return Schedule.of(
+        spec, rows, epochs=epochs, batch_size=_BATCH_SIZE, learning_rate=rate, seed=seed
+    )
+
+
+def choose_recipe(spec: TrainRobust, graph: Graph, batch_size: int) -> RobustRecipeUsed:
+    bounds = spec.bounds or BOUNDS_OF_RECIPE.get(spec.recipe)
+    settings = {
+        "ramp": 0.5 if spec.ramp is None else spec.ramp,
+        "attack_steps": spec.attack_steps or 7,
+        "subsample": _subsample(spec, graph, bounds, batch_size) if bounds else None,
+        "clean_share": spec.clean_share or 0.0,
+        "envelope_weight": spec.envelope_weight or 1.0,
+        "planes": min(graph.classes - 1, spec.planes or 4),
+    }
+    return RobustRecipeUsed(
+        recipe=spec.recipe,
+        norm=spec.norm,
+        epsilon=spec.epsilon,
+        bounds=bounds,
+        **{name: each for name, each in settings.items() if spec.recipe in RECIPES_OF_FIELD[name]},
+    )
+
+
+def _subsample(spec: TrainRobust, graph: Graph, bounds: TrainedBounds, batch_size: int) -> int:
+    network = network_to_train(graph)
+    most = most_inputs(network, bounds)
+    usual = _SUBSAMPLE if METHODS[bounds].refines else batch_size
+    count = min(batch_size, spec.subsample or max(1, min(usual, most)))
+    if count <= most:
+        return count
+    fitting = [name for name, each in BOUNDS_OF_RECIPE.items() if most_inputs(network, each)]
+    raise InputError(
+        "too_large",
+        f"One step has room for the `{bounds}` bounds of {most:,} of this model's inputs, and "
+        f"would need {count:,}.",
+        f"Lower `subsample` to {most:,}."
+        if most
+        else f"Use a smaller model, or one of the recipes: {', '.join([*fitting, 'at', 'plain'])}.",
+    )
+
+
+def make_recipe(used: RobustRecipeUsed, task: Task, ball: Ball) -> Recipe:
+    threat = Threat(ball, used.ramp or 0.0)
+    adversary = Adversarial(task, threat, used.attack_steps) if used.attack_steps else None
+    if used.bounds is None or used.subsample is None:
+        return adversary or task
+    if used.envelope_weight is None or used.planes is None:
+        return WorstCase(task, threat, used.bounds, used.subsample, used.clean_share or 0.0)
+    return EnvelopeRegularised(
+        task, threat, used.bounds, used.subsample, used.envelope_weight, used.planes, adversary
+    )

@@ -1,0 +1,128 @@
+"""The `train_robust` job: its request and its result."""
+
+import math
+from typing import Annotated, Literal, Self
+
+from pydantic import (
+    BeforeValidator,
+    Field,
+    NonNegativeFloat,
+    PositiveFloat,
+    PositiveInt,
+    model_validator,
+)
+
+from certmark_core.schemas.base import Norm, Notice, Probability, Schema
+from certmark_core.schemas.models import ModelOptions
+from certmark_core.schemas.training import MAX_BATCH_SIZE, SettingsUsed, TrainingSpec
+from certmark_core.schemas.typed_lists import split_range
+
+RobustRecipeName = Literal[
+    "plain", "at", "kw", "ibp", "crown_ibp", "c-per", "i-per", "c-per+at", "i-per+at"
+]
+TrainedBounds = Literal["ibp", "crown_ibp", "fastlin", "crown", "ibp_linear"]
+
+_WORST_CASE = ("kw", "ibp", "crown_ibp")
+_PER = ("c-per", "i-per", "c-per+at", "i-per+at")
+
+RECIPES_OF_FIELD = {
+    "ramp": ("at", *_WORST_CASE, *_PER),
+    "attack_steps": ("at", "c-per+at", "i-per+at"),
+    "bounds": ("c-per", "c-per+at"),
+    "subsample": (*_WORST_CASE, *_PER),
+    "clean_share": _WORST_CASE,
+    "envelope_weight": _PER,
+    "planes": _PER,
+}
+
+
+class TrainRobust(TrainingSpec):
+    """Train a model to keep its answers under every small change to its inputs."""
+
+    kind: Literal["train_robust"] = "train_robust"
+    recipe: RobustRecipeName = Field("c-per", description="The loss to minimise.")
+    norm: Norm = Field(math.inf, description="The norm in which inputs move: 1 or more, or `inf`.")
+    epsilon: float = Field(
+        0.1, ge=1e-12, le=1e6, description="The radius to train for, before normalisation."
+    )
+    input_range: Annotated[
+        tuple[float, ...] | Literal["none"] | None, BeforeValidator(split_range)
+    ] = Field(None, description="Of a new model: `low,high` or `none`; `0,1` if left out.")
+    ramp: float | None = Field(
+        None, ge=0, le=1, description="The share of the steps over which the radius grows."
+    )
+    attack_steps: int | None = Field(
+        None, ge=1, le=100, description="Steps of PGD, for `at` and the `+at` recipes."
+    )
+    bounds: Literal["fastlin", "crown"] | None = Field(
+        None, description="The planes of `c-per` and `c-per+at`."
+    )
+    subsample: int | None = Field(
+        None, ge=1, le=MAX_BATCH_SIZE, description="How many inputs of each batch are bounded."
+    )
+    clean_share: float | None = Field(
+        None, ge=0, lt=1, description="The clean loss's last share in `kw`, `ibp` and `crown_ibp`."
+    )
+    envelope_weight: float | None = Field(
+        None, gt=0, le=1e3, description="PER's γ: its penalty counts this much beside the task."
+    )
+    planes: int | None = Field(
+        None, ge=1, le=1000, description="PER's T: how many of the nearest planes it penalises."
+    )
+
+    @model_validator(mode="after")
+    def _suits_the_recipe(self) -> Self:
+        for field, recipes in RECIPES_OF_FIELD.items():
+            if getattr(self, field) is not None and self.recipe not in recipes:
+                raise ValueError(
+                    f"the recipe `{self.recipe}` takes no `{field}`; these do: {', '.join(recipes)}"
+                )
+        if self.model is not None and self.input_range is not None:
+            raise ValueError(
+                "`input_range` goes with `architecture`; a `model` keeps that of its upload"
+            )
+        return self
+
+    @property
+    def new_model_options(self) -> ModelOptions:
+        options = super().new_model_options
+        return options.model_copy(update={"input_range": self.input_range or options.input_range})
+
+
+class RobustRecipeUsed(Schema):
+    """The recipe's settings, with every default filled in. Those that do not apply are null."""
+
+    recipe: RobustRecipeName
+    norm: Norm
+    epsilon: PositiveFloat
+    ramp: Probability | None = None
+    attack_steps: PositiveInt | None = None
+    bounds: TrainedBounds | None = None
+    subsample: PositiveInt | None = None
+    clean_share: Probability | None = None
+    envelope_weight: PositiveFloat | None = None
+    planes: PositiveInt | None = None
+
+
+class RobustPoint(Schema):
+    """The model before training, or part of the way through. No figure here is a certificate."""
+
+    epoch: NonNegativeFloat
+    epsilon: NonNegativeFloat = Field(description="The radius that the ramp has reached.")
+    loss: float | None = Field(description="The steps' mean since the point before, if any.")
+    probe_loss: float | None = Field(
+        description="The recipe's loss on the probe, at the full radius. Null if it overflows."
+    )
+    accuracy: Probability
+    attacked_accuracy: Probability = Field(description="On the probe, at the full radius.")
+    certified_accuracy: Probability | None = Field(
+        description="On the probe, at the full radius. Null for a recipe without bounds."
+    )
+
+
+class TrainRobustResult(RobustRecipeUsed, SettingsUsed):
+    model: str | None = Field(None, description="The trained model's id.")
+    accuracy_on: Literal["test_dataset", "dataset"]
+    probe_size: PositiveInt = Field(description="The probe is this many rows of `accuracy_on`.")
+    history: tuple[RobustPoint, ...]
+    warnings: tuple[Notice, ...]
