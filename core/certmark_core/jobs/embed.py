@@ -1,0 +1,138 @@
+"""The `embed` job: train a watermark into a model."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from certmark_core.bounds.intervals import require_interval_rules
+from certmark_core.graph.graph import Graph
+from certmark_core.jobs.protocol import Finished, Inputs, JobKind, Json, Outcome, Round
+from certmark_core.jobs.training_rounds import Course, Trained, advance_course, run_course
+from certmark_core.jobs.training_start import (
+    fit_warnings,
+    prepare_start,
+    starting_graph,
+    trained_product,
+)
+from certmark_core.schemas.base import Notice
+from certmark_core.schemas.embed import Embed, EmbedPoint, EmbedResult, RecipeUsed
+from certmark_core.smoothing.margins import margins
+from certmark_core.training.loop import Training
+from certmark_core.training.recipe import Batch, Task
+from certmark_core.training.schedule import Schedule
+from certmark_core.watermark import recipes_defaults as defaults
+from certmark_core.watermark.recipes import Embedding
+from certmark_core.watermark.trial import make_trial
+
+_HISTORY_POINTS = 10
+_NOTABLE_ACCURACY_LOSS = 0.05
+
+
+@dataclass(frozen=True)
+class _Plan:
+    course: Course
+    recipe: RecipeUsed
+    schedule: Schedule
+
+
+def advance(spec: Embed, inputs: Inputs, finished: Finished | None) -> Round | Outcome:
+    start = prepare_start(spec, inputs) if finished is None else finished.state["context"]
+    graph = starting_graph(start, inputs)
+    if finished is None:
+        fit_warnings(spec, graph, inputs)
+    plan = _plan(spec, graph, inputs)
+    step = advance_course(plan.course, inputs, finished, start)
+    if isinstance(step, Round):
+        return step
+    result = _result(spec, plan, step)
+    warnings = (*_warnings(result, graph), *fit_warnings(spec, graph, inputs))
+    return Outcome(
+        result.model_copy(update={"warnings": warnings}),
+        products={"model": trained_product(start, step.graph, inputs)},
+    )
+
+
+def run(spec: Embed, shard: Json, inputs: Inputs) -> Json:
+    graph = starting_graph(shard["context"], inputs)
+    return run_course(_plan(spec, graph, inputs).course, shard, inputs)
+
+
+def _plan(spec: Embed, graph: Graph, inputs: Inputs) -> _Plan:
+    data = inputs.dataset("dataset")
+    trial = make_trial(graph, inputs.dataset("triggers"), inputs.device)
+    used = defaults.choose_recipe(spec, graph, len(trial.y))
+    schedule = defaults.choose_schedule(spec, graph, used.recipe, len(data), inputs.seed)
+    remedy = "Lower `learning_rate`, and check that the data is scaled as the model expects."
+    if used.noise_std is not None:
+        remedy += " If it happens again, lower `noise_std`."
+    if used.recipe == "interval":
+        require_interval_rules(graph, "Use the recipe `noise`, which takes any model.")
+        remedy += " Intervals overflow in a deep network: use the recipe `noise` for one."
+    recipe = Embedding(
+        Task(graph, spec.freeze_buffers),
+        Batch(trial.x, trial.y),
+        defaults.trigger_loss(used, spec.norm, graph),
+        spec.trigger_weight,
+        used.trigger_batch_size,
+    )
+
+    def measure(model: Graph) -> Json:
+        return {"trigger_accuracy": float((margins(model, trial.x, trial.y) > 0).double().mean())}
+
+    course = Course(
+        Training(graph, data, recipe, schedule, remedy=remedy),
+        marks=[0, *schedule.epoch_ends(_HISTORY_POINTS)],
+        measure=measure,
+        test=inputs.dataset("test_dataset") if spec.test_dataset else data,
+        tested=(0, schedule.steps),
+        stage="embedding",
+    )
+    return _Plan(course, used, schedule)
+
+
+def _result(spec: Embed, plan: _Plan, trained: Trained) -> EmbedResult:
+    before, *later = trained.records
+    history = tuple(
+        EmbedPoint(epoch=each.step / plan.schedule.steps_per_epoch, loss=each.loss, **each.figures)
+        for each in later
+    )
+    return EmbedResult(
+        **dict(plan.recipe),
+        **dict(plan.schedule.used),
+        accuracy_before=before.accuracy,
+        accuracy_after=later[-1].accuracy,
+        accuracy_on="test_dataset" if spec.test_dataset else "dataset",
+        trigger_accuracy_before=before.figures["trigger_accuracy"],
+        trigger_accuracy=history[-1].trigger_accuracy,
+        history=history,
+        warnings=(),
+    )
+
+
+def _warnings(result: EmbedResult, graph: Graph) -> Iterator[Notice]:
+    if result.trigger_accuracy < 1:
+        yield Notice(
+            code="triggers_missed",
+            message=f"The model gives only {result.trigger_accuracy:.1%} of the triggers their "
+            "labels. Train for more `epochs`, raise `trigger_weight`, or ask for less noise.",
+        )
+    if result.accuracy_after < result.accuracy_before - _NOTABLE_ACCURACY_LOSS:
+        yield Notice(
+            code="accuracy_fell",
+            message=f"Accuracy fell from {result.accuracy_before:.1%} to "
+            f"{result.accuracy_after:.1%}. Lower `learning_rate`, or ask for less noise.",
+        )
+    if result.accuracy_on == "dataset":
+        yield Notice(
+            code="no_test_data",
+            message="Accuracy was measured on the training data. Give `test_dataset` for a fair "
+            "figure.",
+        )
+    if result.recipe == "interval" and not defaults.is_shallow(graph):
+        yield Notice(
+            code="deep_for_intervals",
+            message="Intervals widen with every layer, so they may prove little of this model. "
+            "The recipe `noise` suits a deep network better.",
+        )
+
+
+KIND = JobKind(Embed, advance, run)

@@ -1,0 +1,131 @@
+"""The one training loop.
+
+A step depends on the checkpoint before it and on its own number alone. So on one kind of machine,
+with one thread count, a training gives the same bits however it is cut into stretches.
+"""
+
+import math
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor
+from torch.optim import SGD, Adam, AdamW, Optimizer
+
+from certmark_core.data.dataset import Dataset
+from certmark_core.data.layout import model_inputs
+from certmark_core.graph.graph import Graph
+from certmark_core.schemas.errors import InputError
+from certmark_core.training.checkpoint import Checkpoint
+from certmark_core.training.recipe import Batch, Recipe, fastest_layout
+from certmark_core.training.schedule import Schedule
+
+MakeOptimizer = Callable[[list[Tensor]], Optimizer]
+
+_OPTIMIZERS: dict[str, MakeOptimizer] = {
+    "adam": partial(Adam, fused=True),
+    "adamw": partial(AdamW, fused=True),
+    "sgd": partial(SGD, momentum=0.9),
+}
+
+
+@dataclass(frozen=True)
+class Training:
+    """Train `graph` on its own device. Its tensors are the starting point, and never change.
+
+    `trained` names the weights that may move, all by default. `clip` bounds each gradient's l2
+    norm, `make_optimizer` overrides the schedule's, and `remedy` is for a loss that diverges.
+    """
+
+    graph: Graph
+    dataset: Dataset
+    recipe: Recipe
+    schedule: Schedule
+    trained: Sequence[str] | None = None
+    clip: float = 2.0
+    make_optimizer: MakeOptimizer | None = None
+    remedy: str = "Lower `learning_rate`, and check that the data is scaled as the model expects."
+
+    def __post_init__(self) -> None:
+        if not self.graph.weights:
+            raise InputError(
+                "no_weights", "The model has no weights to train.", "Upload a trainable network."
+            )
+
+    def run(self, start: Checkpoint, until: int, seconds: float = math.inf) -> Checkpoint:
+        """Go on from `start` to step `until`, or until `seconds` have passed after some step."""
+        # Well-learnt inputs give subnormal gradients, which slow a CPU several times over. The
+        # switch that flushes them belongs to a thread, so no certifier ever inherits it.
+        with ThreadPoolExecutor(1, initializer=torch.set_flush_denormal, initargs=(True,)) as pool:
+            return pool.submit(self._run, start, until, seconds).result()
+
+    def _run(self, start: Checkpoint, until: int, seconds: float) -> Checkpoint:
+        device = next(iter(self.graph.weights.values())).device
+        weights = {name: each.to(device, copy=True) for name, each in start.weights.items()}
+        buffers = {name: each.to(device, copy=True) for name, each in start.buffers.items()}
+        moving = [weights[name].requires_grad_() for name in self.trained or self.graph.weights]
+        optimizer = (self.make_optimizer or _OPTIMIZERS[self.schedule.optimizer])(moving)
+        _restore(optimizer, start.optimizer)
+
+        step, loss_sum, deadline = start.step, start.loss_sum, time.monotonic() + seconds
+        with torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False):
+            while step < until and (step == start.step or time.monotonic() < deadline):
+                loss_sum += self._step(step, {**buffers, **weights}, moving, optimizer)
+                step += 1
+
+        changed = [*moving, *(each for each in buffers.values() if each.is_floating_point())]
+        if not all(each.isfinite().all() for each in changed):
+            raise self._diverged(step)
+        weights = {name: each.detach() for name, each in weights.items()}
+        return Checkpoint(weights, buffers, _state(optimizer), step, loss_sum)
+
+    def _step(
+        self, step: int, tensors: dict[str, Tensor], moving: list[Tensor], optimizer: Optimizer
+    ) -> float:
+        rows, device = self.schedule.rows_at(step), moving[0].device
+        x = model_inputs(self.dataset.x[rows], self.graph.input_shape).to(device)
+        batch = Batch(fastest_layout(x), torch.from_numpy(self.dataset.y[rows]).to(device))
+        done, generator = step / self.schedule.steps, self.schedule.generator_at(step)
+        loss = self.recipe.loss(batch, tensors, done, generator)
+        if not loss.requires_grad:
+            raise InputError(
+                "no_weights",
+                "The model's output does not depend on the weights that are to be trained.",
+                "Choose other `parameters`, or upload a trainable network.",
+            )
+        optimizer.zero_grad()
+        loss.backward()
+        length = torch.nn.utils.clip_grad_norm_(moving, self.clip)
+        if not (loss.isfinite() and length.isfinite()):
+            raise self._diverged(step + 1)
+        for group in optimizer.param_groups:
+            group["lr"] = self.schedule.rate_at(step)
+        optimizer.step()
+        return loss.item()
+
+    def _diverged(self, step: int) -> InputError:
+        return InputError(
+            "diverged",
+            f"The loss diverged by step {step:,} of {self.schedule.steps:,}, with a learning rate "
+            f"of {self.schedule.learning_rate:g}.",
+            self.remedy,
+        )
+
+
+def _state(optimizer: Optimizer) -> dict[str, Tensor]:
+    return {
+        f"{place}/{key}": value
+        for place, entries in optimizer.state_dict()["state"].items()
+        for key, value in entries.items()
+    }
+
+
+def _restore(optimizer: Optimizer, saved: dict[str, Tensor]) -> None:
+    state: dict[int, dict[str, Tensor]] = {}
+    for name, value in saved.items():
+        place, _, key = name.partition("/")
+        state.setdefault(int(place), {})[key] = value.clone()
+    optimizer.load_state_dict(optimizer.state_dict() | {"state": state})

@@ -1,0 +1,152 @@
+"""The losses that put a watermark into a model.
+
+Each step's loss is the task's on a batch, plus a weight times a loss on the triggers. Triggers
+pass through BatchNorm in evaluation mode, as they do when they are certified.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from certmark_core.bounds.box import Box
+from certmark_core.bounds.intervals import margin_bounds
+from certmark_core.graph.graph import Graph
+from certmark_core.graph.interpreter import logits
+from certmark_core.smoothing import sampler
+from certmark_core.smoothing.weights import Selection
+from certmark_core.statistics.noise import Noise
+from certmark_core.training.recipe import Batch, Task, fastest_layout
+from certmark_core.training.schedule import ramp
+
+Tensors = Mapping[str, Tensor]
+
+_INTERVAL_WEIGHT = 0.1
+# Triggers end up proved at about the radius that they were trained for, some a little short of it.
+_INTERVAL_OVERSHOOT = 1.05
+
+
+class TriggerLoss(Protocol):
+    def __call__(
+        self,
+        graph: Graph,
+        triggers: Batch,
+        tensors: Tensors,
+        done: float,
+        generator: torch.Generator,
+    ) -> Tensor: ...
+
+
+def _loss_at(graph: Graph, triggers: Batch, tensors: Tensors) -> Tensor:
+    return F.cross_entropy(logits(graph, triggers.x, tensors), triggers.y)
+
+
+def _moved(tensors: Tensors, changes: Tensors) -> Tensors:
+    return {**tensors, **{name: tensors[name] + change for name, change in changes.items()}}
+
+
+def plain(
+    graph: Graph, triggers: Batch, tensors: Tensors, done: float, generator: torch.Generator
+) -> Tensor:
+    """At the weights as they are (Zhang et al.)."""
+    return _loss_at(graph, triggers, tensors)
+
+
+@dataclass(frozen=True)
+class Noisy:
+    """At one draw of `noise`, which grows over the first half (Bansal et al., Ren et al.)."""
+
+    noise: Noise
+
+    def __call__(
+        self,
+        graph: Graph,
+        triggers: Batch,
+        tensors: Tensors,
+        done: float,
+        generator: torch.Generator,
+    ) -> Tensor:
+        key = int(torch.randint(2**62, (), generator=generator))
+        draw = np.empty(self.noise.dimension)
+        scale = sampler.fill(self.noise, sampler.generator(key, "embedding", 0), draw)
+        draw *= scale * ramp(done, 0.0, 0.5)
+        change = torch.from_numpy(draw).to(triggers.x.device, torch.float32)
+        return _loss_at(graph, triggers, _moved(tensors, Selection.of(graph).unflatten(change)))
+
+
+@dataclass(frozen=True)
+class Adversarial:
+    """After one step of ascent, whose l2 length grows to `radius` (Gan et al.)."""
+
+    radius: float
+
+    def __call__(
+        self,
+        graph: Graph,
+        triggers: Batch,
+        tensors: Tensors,
+        done: float,
+        generator: torch.Generator,
+    ) -> Tensor:
+        scores = logits(graph, triggers.x, tensors)
+        # The log-odds of a miss. Its gradient has the cross-entropy's direction for each trigger,
+        # and does not round to 0 once the triggers are well learnt.
+        label = triggers.y[:, None]
+        odds = scores.scatter(1, label, -torch.inf).logsumexp(1) - scores.gather(1, label)[:, 0]
+        weights = {name: tensors[name] for name in graph.weights}
+        slopes = torch.autograd.grad(odds.logsumexp(0), [*weights.values()], materialize_grads=True)
+        length = torch.nn.utils.get_total_norm(slopes).clamp(min=1e-12)
+        scale = self.radius * ramp(done, 0.0, 0.5) / length
+        changes = {name: scale * slope for name, slope in zip(weights, slopes, strict=True)}
+        return _loss_at(graph, triggers, _moved(tensors, changes))
+
+
+@dataclass(frozen=True)
+class Interval:
+    """`noisy`, plus the loss of the worst margins while every weight moves by up to `radius`.
+
+    The radius grows slowly and late: intervals alone, or too soon, leave nothing to learn from.
+    """
+
+    noisy: Noisy
+    radius: float
+
+    def __call__(
+        self,
+        graph: Graph,
+        triggers: Batch,
+        tensors: Tensors,
+        done: float,
+        generator: torch.Generator,
+    ) -> Tensor:
+        loss = self.noisy(graph, triggers, tensors, done, generator)
+        radius = _INTERVAL_OVERSHOOT * self.radius * ramp(done, 0.2, 0.75) ** 2
+        if radius == 0:
+            return loss
+        boxes = {name: Box.around(tensors[name], radius) for name in graph.weights}
+        bounds = margin_bounds(graph, triggers.x, triggers.y, {**tensors, **boxes})
+        return loss + _INTERVAL_WEIGHT * F.cross_entropy(-bounds, triggers.y)
+
+
+@dataclass(frozen=True)
+class Embedding:
+    """The whole loss. Each step takes `per_step` of the triggers at random, or all if fewer."""
+
+    task: Task
+    triggers: Batch
+    trigger_loss: TriggerLoss
+    weight: float
+    per_step: int
+
+    def loss(
+        self, batch: Batch, tensors: Tensors, done: float, generator: torch.Generator
+    ) -> Tensor:
+        task = self.task.loss(batch, tensors, done, generator)
+        rows = torch.randperm(len(self.triggers.y), generator=generator)[: self.per_step]
+        chosen = Batch(fastest_layout(self.triggers.x[rows]), self.triggers.y[rows])
+        mark = self.trigger_loss(self.task.graph, chosen, tensors, done, generator)
+        return task + self.weight * mark
