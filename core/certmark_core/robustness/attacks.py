@@ -82,19 +82,18 @@ def pgd(
     """For each input, the point of the ball with the highest `loss` that the ascent visited.
 
     It starts at `start`, or at a random point if there is a (CPU) `generator`, or else at `x`.
-    Steps shrink linearly and add up to three times epsilon. BatchNorm uses its running statistics,
-    and no gradient reaches `tensors`.
+    Steps shrink linearly. BatchNorm uses its running statistics, and no gradient reaches `tensors`.
     """
     x = x.detach()
     fixed = {name: tensor.detach() for name, tensor in {**graph.tensors, **(tensors or {})}.items()}
-    down, up = ball.reach(x)
+    down, up = ball.room(x)
     epsilon = ball.radii(x)[:, None]
     move = torch.zeros_like(down) if start is None else (start - x).reshape(len(x), -1)
     if start is None and generator is not None:
         move = epsilon * (2 * torch.rand(move.shape, generator=generator).to(move) - 1)
     best, highest = torch.zeros_like(move), x.new_full((len(x),), -math.inf)
-    # An l1 step is mostly undone by the projection that follows, so it has to be longer.
-    travel = epsilon * (steps if ball.norm == 1 else 3)
+    # Outside l∞ a projection undoes much of each step, and most of it in l1: go farther there.
+    travel = epsilon * min(steps, {1: steps, math.inf: 3}.get(ball.norm, 6))
     for step in range(steps + 1):
         move = _shortened(move.clamp(-down, up), ball.norm, epsilon)
         with torch.set_grad_enabled(step < steps):

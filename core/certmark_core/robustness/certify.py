@@ -81,7 +81,7 @@ class Prover:
         """
         proofs, epsilon = Proofs.none(self.x), self.ball.radii(self.x)
         tolerance = epsilon / 2**halvings
-        for turn, bounds in enumerate(sorted(methods[::-1], key=lambda name: name != "crown")):
+        for turn, bounds in enumerate(sorted(methods, key=lambda name: name != "crown")):
             first = (proofs.radius + tolerance).minimum(epsilon) if turn else epsilon / 2
             self._bisect(proofs, bounds, first, tolerance)
         return proofs

@@ -50,15 +50,28 @@ def settle(
     floor = lowest(planes, ball)[0]
     if not (floor.isfinite().all() and ball.in_range(x).all()):
         return "unknown", None
-    rivals = planes.rivals[0, floor.argsort()[: int((floor <= 0).sum())]]
-    if not len(rivals):
+    opened = floor.argsort()[: int((floor <= 0).sum())]
+    if not len(opened):
         return "certified", None
+    rivals = planes.rivals[0, opened].split(1)
+
+    def polished(start: Tensor, rival: Tensor) -> Tensor | None:
+        loss, start = partial(lost_margin, targets=rival), confined(start, x, ball)
+        point = pgd(graph, x, label, ball, steps=_POLISHING_STEPS, start=start, loss=loss)
+        return point if refutes(graph, point, x, label, ball) else None
+
+    # The solver is slow to find counterexamples, so first try where each plane is lowest.
+    for slope, rival in zip(planes.slope[0, opened], rivals, strict=True):
+        if time.monotonic() >= deadline:
+            return "unknown", None
+        if (point := polished(x - ball.radii(x) * slope.sign().view(x.shape), rival)) is not None:
+            return "falsified", point
     try:
         program = Program(sweep)
     except TooLargeError:
         return "unknown", None
     status: Status = "certified"
-    for rival in rivals.split(1):
+    for rival in rivals:
         # If the margin comes near 0 at a point that does not replay, ask for a clearer one.
         for level in (TOLERANCE, -TOLERANCE):
             if (left := deadline - time.monotonic()) <= 0:
@@ -68,12 +81,7 @@ def settle(
                 status = "unknown"
             if answer.x is None:
                 break
-            start, loss = (
-                confined(program.point(answer.x), x, ball),
-                partial(lost_margin, targets=rival),
-            )
-            point = pgd(graph, x, label, ball, steps=_POLISHING_STEPS, start=start, loss=loss)
-            if refutes(graph, point, x, label, ball):
+            if (point := polished(program.point(answer.x), rival)) is not None:
                 return "falsified", point
     return status, None
 

@@ -4,7 +4,7 @@ Only the linear part matters: rows act on distances from a centre, in which bias
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 import torch.nn.functional as F
@@ -13,6 +13,10 @@ from torch import Tensor
 from certmark_core.bounds.linear.rows import Rows, Shape, Window
 from certmark_core.graph import values
 from certmark_core.graph.graph import Node
+
+# Transposed convolutions run far below their speed on small windows, and into few channels.
+_SMALL_MATRIX = 1 << 17
+_FEW_CHANNELS = 4
 
 
 @dataclass(frozen=True)
@@ -26,6 +30,7 @@ class Edge:
     position: int
     shape: Shape
     operands: tuple[Tensor | None, ...]
+    matrices: dict[object, Tensor] = field(default_factory=dict)
 
     def fixed(self, position: int) -> Tensor:
         operand = self.operands[position]
@@ -46,24 +51,55 @@ def grown(window: Window, edge: Edge) -> Window:
     )
 
 
+def _spread_windows(windows: Tensor, edge: Edge) -> Tensor:
+    """The transposed convolution of (R, C, height, width), with nothing cut from its edges."""
+    kernel, attrs = edge.fixed(1), edge.node.attrs
+
+    def spread(part: Tensor) -> Tensor:
+        stride, groups, dilation = attrs["stride"], attrs["groups"], attrs["dilation"]
+        return F.conv_transpose2d(part, kernel, None, stride, 0, 0, groups, dilation)
+
+    count, channels, height, width = windows.shape
+    size = channels * height * width
+    key = (height, width, torch.is_grad_enabled())
+    if key not in edge.matrices:
+        if count < size or size * spread(windows[:1]).numel() > _SMALL_MATRIX:
+            return spread(windows)
+        units = torch.eye(size, dtype=windows.dtype, device=windows.device)
+        images = spread(units.view(size, height, width, channels).permute(0, 3, 1, 2))
+        edge.matrices[key] = images.permute(0, 2, 3, 1).contiguous()
+    matrix = edge.matrices[key]
+    product = windows.permute(0, 2, 3, 1).reshape(count, size) @ matrix.flatten(1)
+    return product.view(count, *matrix.shape[1:]).permute(0, 3, 1, 2)
+
+
 def _convolution(rows: Rows, edge: Edge) -> Rows:
     kernel, attrs = edge.fixed(1), edge.node.attrs
     stride, dilation, groups = attrs["stride"], attrs["dilation"], attrs["groups"]
-    spans = [step * (size - 1) + 1 for step, size in zip(dilation, kernel.shape[2:], strict=True)]
     if rows.window is not None:
-        weights = F.conv_transpose2d(rows.trimmed(), kernel, None, stride, 0, 0, groups, dilation)
+        weights = _spread_windows(rows.trimmed(), edge)
         result = Rows(weights, edge.shape, rows.origin, grown(rows.window, edge))
         small = weights.shape[2:].numel() < edge.shape[1] * edge.shape[2]
         return result if small else result.dense()
     padding = attrs["padding"]
+    if kernel.ndim == 4 and groups == 1 and kernel.shape[1] <= _FEW_CHANNELS:
+        columns = kernel.flatten(1).T.expand(len(rows.weights), -1, -1) @ rows.weights.flatten(2)
+        weights = F.fold(columns, edge.shape[1:], kernel.shape[2:], dilation, padding, stride)
+        return Rows(weights, edge.shape, rows.origin)
+    spans = [step * (size - 1) + 1 for step, size in zip(dilation, kernel.shape[2:], strict=True)]
     unread = [
         (size + 2 * pad - span) % step
         for size, pad, span, step in zip(edge.shape[1:], padding, spans, stride, strict=True)
     ]
-    weights = torch.convolution(
-        rows.weights, kernel, None, stride, padding, dilation, True, unread, groups
-    )
-    return Rows(weights, edge.shape, rows.origin)
+    size = len(rows.weights)
+    if kernel.is_cpu and kernel.dtype == torch.float64:
+        # This kernel clears a buffer of columns for the whole batch, so keep that in the cache.
+        size = max(1, _SMALL_MATRIX // (kernel[0].numel() * rows.weights.shape[2:].numel()))
+    parts = [
+        torch.convolution(part, kernel, None, stride, padding, dilation, True, unread, groups)
+        for part in rows.weights.split(size)
+    ]
+    return Rows(torch.cat(parts) if parts[1:] else parts[0], edge.shape, rows.origin)
 
 
 def _scaled(rows: Rows, edge: Edge, factor: Tensor | None) -> Rows:

@@ -1,0 +1,60 @@
+import math
+
+import pytest
+import torch
+
+from certmark_core.bounds.linear.ball import Ball
+from certmark_core.bounds.linear.network import Network
+from certmark_core.bounds.linear.planes import METHODS
+from certmark_core.robustness.attacks import lost_margin, pgd
+from certmark_core.robustness.certify import Prover
+from certmark_core.robustness.falsify import refutes
+from support.small_networks import dense, examples
+
+GRAPH = dense(3)
+X, LABELS = examples(GRAPH, 40)
+
+
+def prover(norm, epsilon):
+    return Prover(Network(GRAPH.to("cpu", torch.float64)), X.double(), LABELS, Ball(norm, epsilon))
+
+
+def test_best_is_the_largest_radius_and_stops_at_epsilon():
+    each = [prover(math.inf, 0.1).at_epsilon([name]) for name in METHODS]
+    best = prover(math.inf, 0.1).at_epsilon(list(METHODS))
+    failures = torch.stack([~proofs.certified for proofs in each]).long().cumprod(0).sum(0)
+    torch.testing.assert_close(best.radius, torch.stack([proofs.radius for proofs in each]).amax(0))
+    assert best.calls.tolist() == (failures + 1).clamp_max(len(METHODS)).tolist()
+    assert len(best.calls.unique()) > 1
+
+
+@pytest.mark.parametrize("norm", [1, 2, math.inf])
+def test_search_finds_what_plain_bisection_finds_in_fewer_calls(norm):
+    low, high = torch.zeros(len(X)).double(), torch.full((len(X),), 0.8).double()
+    for _ in range(12):
+        middle = (low + high) / 2
+        held = prover(norm, middle).at_epsilon(["fastlin"]).certified
+        low, high = middle.where(held, low), high.where(held, middle)
+
+    proofs = prover(norm, 0.8).search(["fastlin"], 12)
+
+    torch.testing.assert_close(proofs.radius, low, atol=0.8 / 2**12 * 1.01, rtol=0)
+    assert proofs.calls.double().mean() < 12
+
+
+@pytest.mark.parametrize("norm", [1, 1.5, 2, math.inf])
+def test_no_attack_succeeds_inside_a_searched_radius(norm):
+    radius = prover(norm, 1.0).search(list(METHODS), 8).radius
+
+    def broken(ball):
+        points = pgd(GRAPH, X, LABELS, ball, steps=30, loss=lost_margin)
+        return refutes(GRAPH, points, X, LABELS, ball).sum()
+
+    assert broken(Ball(norm, radius)) == 0
+    assert broken(Ball(norm, 1.5 * radius)) > 0
+
+
+def test_search_certifies_at_epsilon_what_a_single_try_does():
+    once, searched = prover(2, 0.2).at_epsilon(["fastlin"]), prover(2, 0.2).search(["fastlin"], 8)
+    assert 0 < once.certified.sum() < len(X)
+    assert searched.certified.tolist() == once.certified.tolist()
