@@ -3,6 +3,8 @@ from pathlib import Path
 
 import pytest
 
+from support import servers
+
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 
@@ -27,3 +29,14 @@ def pytest_runtest_makereport(item):
         report.outcome = "failed"
         report.longrepr = f"skipped, which CERTMARK_NO_SKIPS forbids: {report.longrepr}"
     return report
+
+
+@pytest.fixture(scope="session")
+def watermarked(shared):
+    return shared / "models" / "watermarked"
+
+
+@pytest.fixture(scope="session")
+def new_postgres_database():
+    with servers.postgres() as new_database:
+        yield new_database

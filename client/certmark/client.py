@@ -21,6 +21,7 @@ from certmark_core.schemas.inspection import Inspect, InspectionResult
 from certmark_core.schemas.models import ModelOptions
 from certmark_core.schemas.ownership import OwnershipResult, VerifyOwnership
 from certmark_core.schemas.spec import JobSpec, Verdict
+from certmark_core.schemas.train_robust import TrainRobust, TrainRobustResult
 from certmark_core.schemas.triggers import MakeTriggers, TriggersResult
 from certmark_core.schemas.views import (
     UNSETTLED,
@@ -211,6 +212,7 @@ class Client:
     attack = _job_method(Attack, AttackResult)
     verify_ownership = _job_method(VerifyOwnership, OwnershipResult)
     certify_inputs = _job_method(CertifyInputs, InputsResult)
+    train_robust = _job_method(TrainRobust, TrainRobustResult)
     inspect = _job_method(Inspect, InspectionResult)
 
     def download_output(self, job_id: str, name: str, target: PathLike) -> Path:

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
+from certmark_core.schemas.errors import InputError
 from certmark_core.schemas.files import NamedFile
 
 PathLike = str | os.PathLike[str]
@@ -22,6 +23,12 @@ def _named(paths: Paths) -> list[NamedFile]:
 def model_files(paths: Paths) -> list[NamedFile]:
     """The given files, and the external weights that a lone ONNX file names beside itself."""
     files = _named(paths)
+    if folder := next((file.path for file in files if file.path.is_dir()), None):
+        raise InputError(
+            "unknown_format",
+            f"{folder} is a folder.",
+            "Name the model's file in it: safetensors, a checkpoint, ONNX or .pt2.",
+        )
     if len(files) == 1 and files[0].path.suffix.lower() == ".onnx":
         files += _external_weights(files[0].path)
     return files
@@ -49,18 +56,45 @@ def _external_weights(path: Path) -> list[NamedFile]:
 
 @contextmanager
 def dataset_files(paths: Paths) -> Iterator[list[NamedFile]]:
-    """The given files. A folder is zipped, the same way each time, so that its digest lasts."""
-    files = _named(paths)
-    if len(files) > 1 or not files[0].path.is_dir():
-        yield files
-        return
-    folder = files[0].path.resolve()
+    """The given files. Each folder is zipped, the same way each time, so that its digest lasts."""
     with tempfile.TemporaryDirectory() as scratch:
-        zipped = Path(scratch, "data.zip")
-        with zipfile.ZipFile(zipped, "w") as archive:
-            for path in sorted(path for path in folder.rglob("*") if path.is_file()):
-                entry = zipfile.ZipInfo(path.relative_to(folder).as_posix())
-                entry.file_size = path.stat().st_size
-                with path.open("rb") as source, archive.open(entry, "w") as member:
-                    shutil.copyfileobj(source, member)
-        yield [NamedFile(f"{folder.name}.zip", zipped)]
+        yield [
+            _zipped(file.path, Path(scratch, f"{number}.zip")) if file.path.is_dir() else file
+            for number, file in enumerate(_named(paths))
+        ]
+
+
+def _zipped(folder: Path, target: Path) -> NamedFile:
+    contents = list(_contents(folder, frozenset()))
+    if contents == [folder]:
+        raise InputError("no_data", f"{folder} is empty.", "Name a folder that holds the data.")
+    with zipfile.ZipFile(target, "w") as archive:
+        for path in contents:
+            name = path.relative_to(folder).as_posix()
+            if path.is_dir():
+                archive.writestr(zipfile.ZipInfo(f"{name}/"), b"")
+                continue
+            entry = zipfile.ZipInfo(name)
+            entry.file_size = path.stat().st_size
+            with path.open("rb") as source, archive.open(entry, "w") as member:
+                shutil.copyfileobj(source, member)
+    # A link keeps its own name, which may be a class's.
+    name = folder.resolve().name if folder.name in ("", "..") else folder.name
+    return NamedFile(f"{name}.zip", target)
+
+
+def _contents(folder: Path, above: frozenset[Path]) -> Iterator[Path]:
+    """Files and empty folders, through links. A class that was left out would renumber the rest."""
+    if folder.resolve() in above:
+        raise InputError("bad_link", f"{folder} links to a folder above it.", "Remove the link.")
+    visible = sorted(path for path in folder.iterdir() if not path.name.startswith("."))
+    if not visible:
+        yield folder
+    for path in visible:
+        if path.is_dir():
+            yield from _contents(path, above | {folder.resolve()})
+        elif path.is_file():
+            yield path
+        else:
+            cause = f"{path} is a broken link, or is not an ordinary file."
+            raise InputError("bad_link", cause, "Restore the file, or remove it.")

@@ -10,7 +10,6 @@ from certmark_store.broker import celery_app
 from certmark_store.settings import Settings
 from certmark_store.store import Store
 
-
 _PING_SECONDS = 3
 
 

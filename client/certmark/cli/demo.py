@@ -47,7 +47,7 @@ def _write_owners_files(folder: Path) -> None:
     for at, (weight, bias) in enumerate(zip(network.coefs_, network.intercepts_, strict=True), 1):
         tensors[f"fc{at}.weight"] = np.ascontiguousarray(weight.T, np.float32)
         tensors[f"fc{at}.bias"] = bias.astype(np.float32)
-    save_file(tensors, folder / "unmarked.safetensors")
+    save_file(tensors, folder / "digits.safetensors")
 
 
 def _certify_four_ways(client: Client, model: str, triggers: str) -> Done[WatermarkResult]:
@@ -65,7 +65,7 @@ def _certify_four_ways(client: Client, model: str, triggers: str) -> Done[Waterm
             )
             jobs.append(job)
     table(
-        ("method", "guarantee", "median l2 radius", "ownership radius", "verdict"),
+        ("method", "guarantee", "median radius", "ownership", "verdict"),
         (
             (
                 r.method,
@@ -87,7 +87,7 @@ def _story(client: Client, folder: Path) -> bool:
     with progress_bar(client):
         _write_owners_files(folder)
         options = ModelOptions(architecture="mlp", input_shape=(1, 8, 8))
-        unmarked = client.upload_model(folder / "unmarked.safetensors", options)
+        unmarked = client.upload_model(folder / "digits.safetensors", options)
         train, test = (client.upload_dataset(folder / f"{n}.npz").id for n in ("train", "test"))
     say(f"The server at {client.url} read a network of {unmarked.dimension:,} weights.")
 

@@ -20,6 +20,7 @@ from certmark_core.schemas.inspection import Inspect, InspectionResult
 from certmark_core.schemas.models import ModelOptions
 from certmark_core.schemas.ownership import OwnershipResult, VerifyOwnership
 from certmark_core.schemas.spec import JobSpec
+from certmark_core.schemas.train_robust import TrainRobust, TrainRobustResult
 from certmark_core.schemas.triggers import MakeTriggers, TriggersResult
 from certmark_core.schemas.watermark import CertifyWatermark, WatermarkResult
 
@@ -142,4 +143,5 @@ COMMANDS = (
     _command("attack", ("model", "triggers"), Attack, AttackResult, summaries.attack),
     _command("verify-ownership", ("model",), VerifyOwnership, OwnershipResult, summaries.ownership),
     _command("certify-inputs", ("model", "dataset"), CertifyInputs, InputsResult, summaries.inputs),
+    _command("train-robust", ("model",), TrainRobust, TrainRobustResult, summaries.robust_training),
 )

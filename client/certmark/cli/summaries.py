@@ -8,6 +8,7 @@ from certmark_core.schemas.inputs import InputsResult
 from certmark_core.schemas.inspection import InspectionResult
 from certmark_core.schemas.ownership import OwnershipResult
 from certmark_core.schemas.statement import INPUTS_CERTIFICATE, Statement
+from certmark_core.schemas.train_robust import TrainRobustResult
 from certmark_core.schemas.triggers import TriggersResult
 from certmark_core.schemas.watermark import WatermarkResult
 
@@ -109,6 +110,15 @@ def embedding(result: EmbedResult) -> None:
         ],
     )
     say(f"Embedded with the `{result.recipe}` recipe in {result.steps:,} steps, as {result.model}.")
+
+
+def robust_training(result: TrainRobustResult) -> None:
+    points = [point.model_dump() for point in result.history]
+    table(
+        [name.replace("_", " ") for name in points[0]],
+        ([figure(value) for value in point.values()] for point in points),
+    )
+    say(f"Trained with the `{result.recipe}` recipe in {result.steps:,} steps, as {result.model}.")
 
 
 def attack(result: AttackResult) -> None:

@@ -1,5 +1,6 @@
 """Why a model scores badly on its own data: try each usual mistake, and see which one mends it."""
 
+import math
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -15,12 +16,15 @@ from certmark_core.smoothing.margins import scores
 _NORMALISATIONS: tuple[tuple[Sequence[float], Sequence[float]], ...] = (
     ((0.0,), (1.0,)),
     ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225)),  # ImageNet
+    ((0.4914, 0.4822, 0.4465), (0.247, 0.2435, 0.2616)),  # CIFAR-10
     ((0.1307,), (0.3081,)),  # MNIST
     ((0.5,), (0.5,)),
     ((0.0,), (0.00392157,)),  # Pixels from 0 to 255.
     ((0.0,), (255.0,)),
 )
-_CLEAR_GAIN = 0.1
+_LEAST_GAIN = 0.05
+_NEAR_CHANCE = 0.1
+_LUCK = 3  # Standard deviations.
 _GOOD_ENOUGH = 0.9
 
 
@@ -41,31 +45,48 @@ def _along_channels(values: Sequence[float], x: Tensor) -> Tensor | None:
 def _variants(x: Tensor, options: ModelOptions) -> Iterator[tuple[str, str, Tensor]]:
     """(code, what to do, the inputs that have the same effect on the model as it was read)."""
     if (axis := _channel_axis(x)) is not None:
-        yield (
-            "channel_order",
-            "with red and blue swapped: save the data as BGR or RGB",
-            x.flip(axis),
+        remedy = "with red and blue swapped: reverse the order of the data's channels"
+        yield "channel_order", remedy, x.flip(axis)
+    if axis == 1:
+        remedy = "with each input read pixel by pixel: save the data as height × width × 3"
+        yield "channel_order", remedy, x.reshape(len(x), *x.shape[2:], 3).permute(0, 3, 1, 2)
+    elif x[0].numel() == max(x.shape[1:]) and x[0].numel() % 3 == 0:
+        remedy = (
+            "with each image flattened pixel by pixel: save the data as flat rows in that order"
         )
+        yield "channel_order", remedy, x.reshape(len(x), 3, -1).mT.reshape(x.shape)
     own = [_along_channels(values, x) for values in (options.mean or [0], options.std or [1])]
     for means, stds in _NORMALISATIONS:
         mean, std = _along_channels(means, x), _along_channels(stds, x)
         if not (mean is None or std is None or own[0] is None or own[1] is None):
             listed = [",".join(f"{value:g}" for value in values) for values in (means, stds)]
-            remedy = f"when uploaded with `mean` {listed[0]} and `std` {listed[1]}"
+            remedy = (
+                f"when uploaded with `mean` {listed[0]} and `std` {listed[1]}: similar values "
+                "score alike, so give those that it was trained with"
+            )
             yield "normalisation", remedy, (x - mean) / std * own[1] + own[0]
 
 
-def _renumbered_accuracy(answers: Tensor, y: Tensor) -> float:
-    """Match answers to labels on one half of the rows and score the other, so chance stays low."""
-    given, ours = (np.unique(t.cpu().numpy(), return_inverse=True)[1] for t in (answers, y))
+def _renumbered(answers: Tensor, y: Tensor) -> Tensor:
+    """Each half of the answers, renumbered to match the labels of the other, so luck gains none."""
+    given = np.unique(answers.cpu().numpy(), return_inverse=True)[1]
+    labels, ours = np.unique(y.cpu().numpy(), return_inverse=True)
     order = np.random.default_rng(0).permutation(len(ours))
-    fit, held = order[::2], order[1::2]
-    confusion = np.zeros((given.max() + 1, ours.max() + 1))
-    np.add.at(confusion, (given[fit], ours[fit]), 1)
-    rows, columns = linear_sum_assignment(confusion, maximize=True)
-    renumbered = np.full(len(confusion), -1)
-    renumbered[rows] = columns
-    return float((renumbered[given[held]] == ours[held]).sum() / max(1, len(held)))
+    renumbered = np.empty(len(ours), np.int64)
+    for fit, held in ((order[::2], order[1::2]), (order[1::2], order[::2])):
+        confusion = np.zeros((given.max() + 1, len(labels)))
+        np.add.at(confusion, (given[fit], ours[fit]), 1)
+        rows, columns = linear_sum_assignment(confusion, maximize=True)
+        label_of = np.full(len(confusion), -1)
+        label_of[rows] = labels[columns]
+        renumbered[held] = label_of[given[held]]
+    return torch.from_numpy(renumbered).to(y.device)
+
+
+def _beats(hits: Tensor, others: Tensor) -> bool:
+    """A sign test over the inputs on which the two differ."""
+    won, lost = int((hits & ~others).sum()), int((others & ~hits).sum())
+    return won - lost > max(_LEAST_GAIN * len(hits), _LUCK * math.sqrt(won + lost))
 
 
 def diagnose(
@@ -76,18 +97,20 @@ def diagnose(
         return ()
     answers = scores(graph, x).argmax(1)
     trials = [
-        (float((scores(graph, changed).argmax(1) == y).double().mean()), code, remedy)
+        (scores(graph, changed).argmax(1) == y, code, remedy)
         for code, remedy, changed in _variants(x, options)
     ]
     reorder = "with its classes renumbered: label the data in the order of the model's outputs"
-    trials.append((_renumbered_accuracy(answers, y), "class_order", reorder))
-    best, code, remedy = max(trials, key=lambda trial: trial[0])
+    trials.append((_renumbered(answers, y) == y, "class_order", reorder))
+    hits, code, remedy = max(trials, key=lambda trial: int(trial[0].sum()))
 
-    chance = 1 / graph.classes
-    if best > max(float((answers == y).double().mean()), chance) + _CLEAR_GAIN:
-        message = f"On {len(y)} of these inputs the model gets {best:.0%} right {remedy}."
+    # A change that makes the model give one answer to everything can hit the commonest label.
+    if _beats(hits, answers == y) and _beats(hits, y == y.bincount().argmax()):
+        share = float(hits.double().mean())
+        message = f"On {len(y)} of these inputs the model gets {share:.0%} right {remedy}."
         return (Notice(code=code, message=message),)
-    if accuracy < chance + _CLEAR_GAIN:
+    chance = 1 / graph.classes
+    if accuracy < chance + _NEAR_CHANCE:
         message = (
             f"Accuracy is near chance ({chance:.1%}), and no usual mistake explains it by itself. "
             "Check the normalisation (`mean`, `std`), the channel order, the class order and the "

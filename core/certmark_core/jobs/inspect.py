@@ -32,9 +32,11 @@ _SAMPLE_ROWS, _SAMPLE_VALUES = 400, 10_000_000
 
 
 def _rows(inputs: Inputs, most: int) -> NDArray[np.intp]:
-    """Evenly spaced, since data sets are often sorted by class."""
+    """One from each of some equal stretches. Classes may come sorted, or may take turns."""
     count = len(inputs.dataset("dataset"))
-    return np.arange(min(count, most)) * count // min(count, most)
+    taken = min(count, most)
+    edges = np.arange(taken + 1) * count // taken
+    return np.random.default_rng(0).integers(edges[:-1], edges[1:], dtype=np.intp)
 
 
 def _examples(graph: Graph, inputs: Inputs, rows: NDArray[np.intp]) -> tuple[Tensor, Tensor]:

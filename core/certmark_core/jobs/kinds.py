@@ -10,6 +10,7 @@ from certmark_core.jobs import (
     inspect,
     make_triggers,
     read_upload,
+    train_robust,
     verify_ownership,
 )
 from certmark_core.jobs.protocol import JobKind
@@ -24,6 +25,7 @@ KINDS: dict[str, JobKind[Any]] = {
         inspect,
         make_triggers,
         read_upload,
+        train_robust,
         verify_ownership,
     )
 }

@@ -10,11 +10,19 @@ from certmark_core.schemas.embed import Embed
 from certmark_core.schemas.inputs import CertifyInputs
 from certmark_core.schemas.inspection import Inspect
 from certmark_core.schemas.ownership import VerifyOwnership
+from certmark_core.schemas.train_robust import TrainRobust
 from certmark_core.schemas.triggers import MakeTriggers
 from certmark_core.schemas.watermark import CertifyWatermark
 
 AnyJobSpec = (
-    CertifyWatermark | MakeTriggers | Embed | Attack | VerifyOwnership | CertifyInputs | Inspect
+    CertifyWatermark
+    | MakeTriggers
+    | Embed
+    | Attack
+    | VerifyOwnership
+    | CertifyInputs
+    | TrainRobust
+    | Inspect
 )
 
 _ADAPTER: TypeAdapter[AnyJobSpec] = TypeAdapter(Annotated[AnyJobSpec, Field(discriminator="kind")])

@@ -1,0 +1,1 @@
+"""The two papers' studies, rerun through the public client."""

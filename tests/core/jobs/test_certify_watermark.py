@@ -1,0 +1,94 @@
+import re
+
+import numpy as np
+import pytest
+
+from certmark_core.jobs.certify_watermark import KIND
+from support.local_jobs import LocalInputs, run_job
+from support.watermarks import spec
+
+
+@pytest.fixture
+def certify(watermarked, shared, tmp_path):
+    def certify(model, triggers="triggers", **fields):
+        inputs = LocalInputs(tmp_path).add_dataset("triggers", watermarked / f"{triggers}.npz")
+        inputs.add_model(watermarked / f"{model}.safetensors", architecture="cnn")
+        if "control" in fields:
+            inputs.add_dataset("control", shared / "data" / "mnist-test.npz")
+        return run_job(KIND, spec(**fields), inputs)
+
+    return certify
+
+
+def warned(outcome):
+    return {warning.code: warning.message for warning in outcome.result.warnings}
+
+
+@pytest.mark.parametrize(("model", "median"), [("robust", 0.97), ("plain", 0.116)])
+def test_the_approximation_gives_the_known_medians_and_no_certificate(certify, model, median):
+    outcome = certify(model, method="approximate", require={"ownership_radius": 0.01})
+    result = outcome.result
+    assert np.median([t.radius for t in result.triggers]) == pytest.approx(median, rel=0.01)
+    assert max(trigger.published_radius for trigger in result.triggers) <= 0.5
+    assert (result.guarantee, result.verdict, outcome.draft) == ("none", None, None)
+
+
+def test_intervals_prove_the_known_radius_in_every_norm(certify):
+    result = certify("robust", method="interval", norm=3).result
+    assert result.guarantee == "deterministic"
+    assert result.median_radius == pytest.approx(0.0318, rel=0.01)
+    assert result.ownership_radius == sorted(t.radius for t in result.triggers)[-27]
+
+
+def test_a_control_shows_where_ordinary_digits_land(certify):
+    outcome = certify(
+        "single-label", "single-label-triggers", noise_std=0.3, samples=200, control="c"
+    )
+    assert outcome.result.control.rate == pytest.approx(0.85, abs=0.06)
+    assert "control inputs" in warned(outcome)["collapse"]
+
+
+def test_a_control_clears_one_label_under_light_noise(certify):
+    fields = {"noise_std": 0.01, "samples": 100, "require": {"accuracy": 1, "radius": 0.01}}
+    assert certify("single-label", "single-label-triggers", **fields).result.verdict == "fail"
+    cleared = certify("single-label", "single-label-triggers", control="c", **fields)
+    assert cleared.result.verdict == "pass"
+
+
+def test_an_unreachable_requirement_is_told_what_would_reach_it(certify):
+    fields = {"require": {"accuracy": 0.9, "radius": 0.15}, "noise_std": 0.1, "samples": 100}
+    outcome = certify("robust", **fields)
+    advice = warned(outcome)["unreachable_requirement"]
+    std, samples = re.search(r"`noise_std` (\S+) .* `samples` (\d+)", advice).groups()
+    assert outcome.result.verdict == "fail"
+    assert certify("robust", **fields | {"noise_std": std}).result.verdict == "pass"
+    assert certify("robust", **fields | {"samples": samples}).result.verdict == "pass"
+    assert certify("robust", **fields | {"samples": int(samples) - 1}).result.verdict == "fail"
+
+
+def test_chosen_parameters_set_the_dimension_and_the_rest_are_named_as_fixed(certify):
+    outcome = certify("robust", noise_std=0.3, samples=20, parameters=["fc2.*", "conv1.bias"])
+    assert outcome.result.dimension == 1000 + 10 + 16
+    assert len(outcome.result.fixed) == 5
+    assert {"chosen_parameters", "nonstandard_noise"} <= warned(outcome).keys()
+
+
+@pytest.mark.parametrize(
+    ("method", "norm", "better"),
+    [
+        ("mollifier", 3, "randomized_smoothing"),
+        ("randomized_smoothing", 1, "mollifier"),
+        ("mollifier", "inf", "interval"),
+    ],
+)
+def test_a_plainly_better_method_is_named(certify, method, norm, better):
+    outcome = certify("robust", method=method, norm=norm, noise_std=0.3, samples=1)
+    assert f"`{better}`" in warned(outcome)["better_method"]
+
+
+# The best medians on a grid of noise levels, each from 1,000 draws: see docs/watermarks.md.
+@pytest.mark.parametrize(("model", "best"), [("robust", 0.70), ("plain", 0.081)])
+def test_auto_comes_near_the_best_noise_level(certify, model, best):
+    result = certify(model).result
+    assert result.median_radius >= 0.85 * best
+    assert result.noise_std == float(f"{result.noise_std:.2g}")

@@ -1,0 +1,71 @@
+import numpy as np
+import pytest
+from safetensors.numpy import save_file
+
+from certmark_core.data.layout import model_inputs
+from certmark_core.jobs.make_triggers import KIND
+from certmark_core.schemas.errors import InputError
+from certmark_core.schemas.triggers import MakeTriggers
+from support.local_jobs import LocalInputs, run_job
+
+
+def make(folder, source=None, model=None, seed=1, **fields):
+    inputs = LocalInputs(folder, seed)
+    if source is not None:
+        np.savez(folder / "source.npz", x=source, y=np.arange(len(source)) % 10)
+        inputs.add_dataset("source", folder / "source.npz")
+        fields["source"] = "id"
+    if model is not None:
+        width = int(np.prod(model["input_shape"]))
+        shapes = {"a.weight": (3, width), "a.bias": (3,), "b.weight": (10, 3), "b.bias": (10,)}
+        save_file(
+            {name: np.ones(shape, np.float32) for name, shape in shapes.items()}, folder / "m"
+        )
+        inputs.add_model(folder / "m", architecture="mlp", **model)
+        fields["model"] = "id"
+    outcome = run_job(KIND, MakeTriggers(**fields), inputs)
+    with np.load(outcome.products["dataset"].files[0].path) as arrays:
+        return arrays["x"], arrays["y"]
+
+
+def pictures(*shape):
+    return np.random.default_rng(0).integers(40, 90, (70, *shape), np.uint8)
+
+
+@pytest.mark.parametrize("scheme", ["content", "noise", "unrelated", "pattern"])
+@pytest.mark.parametrize("with_source", [False, True])
+@pytest.mark.parametrize("shape", [(3, 12, 16), (1, 12, 16)])
+def test_every_scheme_gives_distinct_triggers_that_fit(tmp_path, scheme, with_source, shape):
+    source = pictures(12, 16, shape[0]) if with_source else None
+    x, y = make(tmp_path, source, {"input_shape": shape}, scheme=scheme)
+    assert (len(np.unique(x, axis=0)), x.dtype) == (64, np.uint8)
+    assert model_inputs(x, shape).shape == (64, *shape)
+    assert set(y) <= set(range(10))
+
+
+def test_content_leaves_most_of_a_source_picture_and_unrelated_all_of_it(tmp_path):
+    source = pictures(30, 30)
+    for scheme, least, most in (("content", 0.66, 0.95), ("unrelated", 1, 1)):
+        x, _ = make(tmp_path, source, scheme=scheme)
+        kept = (x[:, None] == source).mean((2, 3)).max(1)
+        assert least <= kept.min() <= kept.max() <= most
+
+
+def test_unrelated_pictures_are_fitted_to_the_model(tmp_path):
+    x, _ = make(tmp_path, pictures(32, 32, 3), {"input_shape": (1, 8, 8)}, scheme="unrelated")
+    assert x.shape == (64, 1, 8, 8)
+    assert x.mean() == pytest.approx(64.5, abs=1)
+
+
+def test_a_pattern_for_a_table_takes_each_columns_own_ends(tmp_path):
+    table = np.random.default_rng(0).normal(size=(70, 20)).astype(np.float32) * np.arange(1, 21)
+    x, _ = make(tmp_path, table.astype(np.float32))
+    assert (np.isclose(x, table.min(0)) | np.isclose(x, table.max(0))).all()
+    with pytest.raises(InputError, match="needs pictures"):
+        make(tmp_path, table, scheme="content")
+
+
+def test_a_retry_redraws_nothing_and_another_job_shares_nothing(tmp_path):
+    first, again, other = (make(tmp_path, pictures(8, 8), seed=seed) for seed in (1, 1, 2))
+    assert all(map(np.array_equal, first, again))
+    assert not any(map(np.array_equal, first, other))

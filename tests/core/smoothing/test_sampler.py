@@ -1,0 +1,82 @@
+import math
+
+import numpy as np
+import pytest
+from scipy import stats
+
+from certmark_core.smoothing import sampler
+from certmark_core.smoothing.normals import fill_normal
+from certmark_core.statistics.noise import Gaussian, Mollifier
+
+# The draws are seeded. A right sampler would fail one of these tests about once in a hundred.
+LEVEL = 1e-4
+
+
+def draws(noise, count):
+    out = np.empty(noise.dimension)
+    rngs = (sampler.generator(5, "test", index) for index in range(count))
+    return np.array([sampler.fill(noise, rng, out) * out for rng in rngs])
+
+
+def lengths(rows, norm):
+    largest = np.abs(rows).max(1)
+    return largest * np.linalg.norm(rows / largest[:, None], norm, axis=1)
+
+
+@pytest.mark.parametrize("norm", [1, 1.5, 2, 3, 50, 1e6, math.inf])
+@pytest.mark.parametrize("d", [1, 2, 7])
+def test_mollifier_draws_have_the_length_the_direction_and_the_spread_of_the_density(norm, d):
+    noise = Mollifier(0.4, norm, d)
+    rows = draws(noise, 4000)
+    length = lengths(rows, norm)
+    assert stats.kstest(length, stats.gamma(d, scale=0.4).cdf).pvalue > LEVEL
+    assert stats.binomtest(int((rows > 0).sum()), rows.size).pvalue > LEVEL
+    assert rows.std() == pytest.approx(noise.std, rel=0.07)  # Four standard errors at d = 1.
+    if d > 1:
+        # The direction is that of independent generalised normals, whatever the length.
+        g = stats.gennorm(norm) if norm < 100 else stats.uniform(-1, 2)
+        theirs = g.rvs((4000, d), random_state=0)
+        ratios = [np.arctan2(each[:, 0], each[:, 1]) for each in (rows, theirs)]
+        assert stats.ks_2samp(*ratios).pvalue > LEVEL
+        assert stats.spearmanr(length, np.abs(np.sin(ratios[0]))).pvalue > LEVEL
+
+
+@pytest.mark.parametrize("norm", [1, 2, 3, math.inf])
+def test_the_norm_spans_all_weights_when_they_take_several_blocks(norm):
+    length = lengths(draws(Mollifier(1.0, norm, 20_000), 150), norm)
+    assert stats.kstest(length, stats.gamma(20_000).cdf).pvalue > LEVEL
+
+
+def test_gaussian_draws_are_normal():
+    assert stats.kstest(draws(Gaussian(0.3, 2, 50), 2000).ravel(), "norm", (0, 0.3)).pvalue > LEVEL
+
+
+def test_compiled_normals_are_numpys_own_out_into_the_tails():
+    ours, theirs = sampler.generator(1, "test", 0), sampler.generator(1, "test", 0)
+    out = np.empty(4_000_000)
+    fill_normal(ours, out)
+    # The two build their tables apart, and differ in the last digits.
+    np.testing.assert_allclose(out, theirs.standard_normal(len(out)), rtol=1e-12)
+    assert np.abs(out).max() > 4.8
+    assert ours.random() == theirs.random()
+
+
+def test_every_part_of_the_key_changes_the_stream():
+    keys = [(1, "a", 0), (1 + 2**32, "a", 0), (1 + 2**100, "a", 0), (1, "b", 0), (1, "a", 2**32)]
+    assert len({sampler.generator(*key).random() for key in keys}) == len(keys)
+
+
+@pytest.mark.parametrize(
+    ("noise", "recorded"),
+    [
+        (Gaussian(1.0, 2, 9000), 1.031507584019),
+        (Mollifier(1.0, 1, 9000), 0.2823034697457),
+        (Mollifier(1.0, 2, 9000), 97.4308317042),
+        (Mollifier(1.0, 3, 9000), 28.41129887592),
+        (Mollifier(1.0, math.inf, 9000), 433.1891748057),
+    ],
+)
+def test_version_one_still_draws_what_issued_certificates_drew(noise, recorded):
+    """If this fails, a seed has changed its meaning, and that needs a new sampler version."""
+    assert sampler.VERSION == 1
+    assert draws(noise, 1)[0, -1] == pytest.approx(recorded, rel=1e-10)

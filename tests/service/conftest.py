@@ -1,0 +1,66 @@
+from contextlib import contextmanager
+
+import numpy as np
+import pytest
+from safetensors.numpy import save_file
+
+from certmark import ModelOptions
+from support import servers
+
+
+@pytest.fixture(scope="session")
+def embedded(tmp_path_factory):
+    with servers.serving(data=tmp_path_factory.mktemp("embedded"), lease_seconds=4) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def new_cluster(tmp_path_factory, new_postgres_database):
+    """An API on Postgres and Redis, with no worker yet."""
+
+    @contextmanager
+    def new_cluster():
+        with (
+            servers.redis() as broker,
+            servers.serving(
+                data=tmp_path_factory.mktemp("keys"),
+                blob_url=tmp_path_factory.mktemp("blobs"),
+                database_url=new_postgres_database(),
+                broker_url=broker,
+                lease_seconds=4,
+            ) as server,
+        ):
+            yield server
+
+    return new_cluster
+
+
+@pytest.fixture(scope="session")
+def cluster(new_cluster):
+    with new_cluster() as server, servers.working(server):
+        yield server
+
+
+@pytest.fixture(scope="session", params=["embedded", "cluster"])
+def server(request):
+    return request.getfixturevalue(request.param)
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """A network that names the brightest of four features, and 40 inputs that it gets right."""
+    folder = tmp_path_factory.mktemp("tiny")
+    eye, zeros = np.eye(4, dtype=np.float32), np.zeros(4, np.float32)
+    tensors = {"fc1.weight": eye, "fc1.bias": zeros, "fc2.weight": eye, "fc2.bias": zeros}
+    save_file(tensors, folder / "model.safetensors")
+    y = np.arange(40) % 4
+    np.savez(
+        folder / "data.npz", x=eye[y] * np.linspace(0.6, 1, 40, dtype=np.float32)[:, None], y=y
+    )
+    return folder
+
+
+@pytest.fixture
+def tiny_ids(server, tiny):
+    model = server.client.upload_model(tiny / "model.safetensors", ModelOptions(architecture="mlp"))
+    return {"model": model.id, "triggers": server.client.upload_dataset(tiny / "data.npz").id}

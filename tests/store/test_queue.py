@@ -1,0 +1,128 @@
+"""The queue's rules, on SQLite and on Postgres."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from alembic.autogenerate import compare_metadata
+from alembic.migration import MigrationContext
+
+from certmark_core.schemas.reading import ReadUpload
+from certmark_store import jobs, keys, queue
+from certmark_store.database import Database
+from certmark_store.settings import Settings
+from certmark_store.tables import Base, Job, Project
+
+EXPIRED = -1
+
+
+@pytest.fixture(params=["sqlite", "postgres"])
+def database(request, tmp_path):
+    url = (
+        request.getfixturevalue("new_postgres_database")() if request.param == "postgres" else None
+    )
+    database = Database(Settings(data=tmp_path, database_url=url, broker_url=url))
+    database.migrate()
+    yield database
+    database.engine.dispose()
+
+
+def new_job(database, project=None):
+    with database.write() as session:
+        return jobs.enqueue(session, project or keys.default_project(session), ReadUpload()).id
+
+
+def claim(database, lease=600, devices=("cpu",)):
+    return queue.claim(database, devices, lease)
+
+
+def fan_out(database, shards, **options):
+    advance = claim(database, **options)
+    queue.start_round(database, advance, [{"n": n} for n in range(shards)], {"s": 1}, 1, "work")
+
+
+def row(database, job):
+    with database.read() as session:
+        return session.get_one(Job, job)
+
+
+def test_the_migrations_build_exactly_the_tables(database):
+    with database.engine.connect() as connection:
+        assert compare_metadata(MigrationContext.configure(connection), Base.metadata) == []
+
+
+def test_racing_workers_do_each_shard_once_and_queue_one_advance(database):
+    new_job(database)
+    fan_out(database, 60)
+    advances = []
+
+    def work(_):
+        done = []
+        while not advances:
+            if (got := claim(database)) and got.is_advance:
+                advances.append(got)
+            elif got:
+                done.append(got.payload["n"])
+                queue.answer(database, got, got.payload)
+        return done
+
+    with ThreadPoolExecutor(4) as pool:
+        assert sorted(n for done in pool.map(work, range(4)) for n in done) == list(range(60))
+    expected = {"state": {"s": 1}, "answers": [{"n": n} for n in range(60)]}
+    assert [each.payload for each in advances] == [expected]
+    assert claim(database) is None
+
+
+def test_a_worker_that_wakes_late_changes_nothing(database):
+    new_job(database)
+    fan_out(database, 1)
+    late, current = claim(database, EXPIRED), claim(database)
+    with pytest.raises(queue.LeaseLostError):
+        queue.answer(database, late, {"from": "late"})
+    queue.answer(database, current, {"from": "current"})
+    with pytest.raises(queue.LeaseLostError):
+        queue.answer(database, current, {"from": "twice"})
+    assert claim(database).payload["answers"] == [{"from": "current"}]
+
+
+def test_a_renewed_lease_is_kept(database):
+    new_job(database)
+    queue.renew(database, claim(database, EXPIRED), 600)
+    assert claim(database) is None
+
+
+def test_a_shard_that_keeps_losing_its_worker_fails_the_job(database):
+    job = new_job(database)
+    attempts = [each.attempt for each in iter(lambda: claim(database, EXPIRED), None)]
+    assert attempts == [1, 2, 3, 4]
+    assert (row(database, job).status, row(database, job).error["code"]) == (
+        "failed",
+        "worker_lost",
+    )
+
+
+def test_a_cancelled_job_takes_no_answer(database):
+    job = new_job(database)
+    advance = claim(database)
+    with database.write() as session:
+        jobs.cancel(session, session.get_one(Job, job))
+    with pytest.raises(queue.LeaseLostError):
+        queue.finish(database, advance, jobs.Ending(result={}))
+    assert row(database, job).status == "cancelled"
+
+
+def test_projects_take_turns_and_then_their_jobs_do(database):
+    with database.write() as session:
+        session.add(Project(id="other", name="other"))
+    made = []
+    for project in (None, None, "other"):
+        made.append(new_job(database, project))
+        fan_out(database, 9)
+    a, b, c = made
+    assert [claim(database).job for _ in range(8)] == [a, c, b, c, a, c, b, c]
+
+
+def test_a_job_stays_on_its_class_of_device(database):
+    new_job(database)
+    fan_out(database, 1, devices=("cuda", "cpu"))
+    assert claim(database) is None
+    assert claim(database, devices=("cuda", "cpu")).device == "cuda"
