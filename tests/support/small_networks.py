@@ -76,7 +76,7 @@ def convolutional(seed):
     b = Builder(seed, (2, 13, 12))
     x = b.op("div", b.op("sub", INPUT, b.tensor(2, 1, 1)), b.tensor(2, 1, 1, positive=True))
     x = b.op("relu", b.conv(x, 4, [3, 2], stride=[2, 1], padding=[1, 0]))
-    x = b.batch_norm(b.conv(b.conv(x, 4, 2, padding=1), 4, 2, dilation=[1, 2], padding=1, groups=2))
+    x = b.batch_norm(b.conv(b.conv(x, 4, 3, padding=1), 4, 2, dilation=[1, 2], padding=1, groups=2))
     x = b.op("relu", b.conv(b.op("relu", x), 3, 3, stride=2, padding=1))
     return b.head(b.op("relu", b.linear(b.flat(x), 6)))
 

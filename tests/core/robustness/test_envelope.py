@@ -58,7 +58,9 @@ def test_the_distance_equals_that_of_a_solver(norm):
     for seed in range(30):
         x, slope, value = problem(seed)
         distance = signed_distance(plane(x, slope, value), Ball(norm, 0.1)).item()
-        assert distance == pytest.approx(np.sign(value) * solved(x, slope, value, norm), rel=1e-5)
+        ratio = distance / (np.sign(value) * solved(x, slope, value, norm))
+        # Near l1 the objective is barely smooth, and SLSQP stops short of its minimum.
+        assert 1 - (1e-3 if 1 < norm < 2 else 1e-6) < ratio < 1 + 1e-9
 
 
 @pytest.mark.parametrize("norm", NORMS)
