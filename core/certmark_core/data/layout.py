@@ -70,6 +70,13 @@ def _doubts(dataset: Dataset, input_shape: Shape, classes: int) -> Iterator[Noti
             message=f"Flat rows were read as {shape_text(input_shape)}: all of the first channel, "
             "then the second, then the third. Rows stored pixel by pixel need reshaping first.",
         )
+    if _is_flat(input_shape) and not _is_flat(stored) and len(stored) == 3 and stored[2] == 3:
+        yield Notice(
+            code="colour_flattened",
+            message="The model takes flat inputs, and gets all of an image's first channel, then "
+            "the second, then the third. If it was trained on images flattened pixel by pixel, as "
+            "Keras and NumPy flatten them, save the data as `x.reshape(len(x), -1)`.",
+        )
     if dataset.x.dtype != np.uint8 and _looks_like_pixels(dataset.x):
         yield Notice(
             code="unscaled_pixels",

@@ -78,6 +78,7 @@ def _add_archives(
     count = unpacked = listing = 0
     for name, entries in archives:
         prefix = path_parts(without_suffix(name).removesuffix(".tar")) if len(archives) > 1 else ()
+        upload.folders.add(prefix)
         with refusing_damage(name):
             for entry in entries:
                 count, unpacked = count + 1, unpacked + entry.size

@@ -51,9 +51,7 @@ def _variants(x: Tensor, options: ModelOptions) -> Iterator[tuple[str, str, Tens
         remedy = "with each input read pixel by pixel: save the data as height × width × 3"
         yield "channel_order", remedy, x.reshape(len(x), *x.shape[2:], 3).permute(0, 3, 1, 2)
     elif x[0].numel() == max(x.shape[1:]) and x[0].numel() % 3 == 0:
-        remedy = (
-            "with each image flattened pixel by pixel: save the data as flat rows in that order"
-        )
+        remedy = "with each image flattened pixel by pixel: save the data as such flat rows"
         yield "channel_order", remedy, x.reshape(len(x), 3, -1).mT.reshape(x.shape)
     own = [_along_channels(values, x) for values in (options.mean or [0], options.std or [1])]
     for means, stds in _NORMALISATIONS:

@@ -141,3 +141,12 @@ def test_names_from_files_are_short_and_printable():
     for text in (*dataset.info.class_names, *(notice.message for notice in dataset.info.repairs)):
         assert text.isprintable()
         assert len(text) < 200
+
+
+@pytest.mark.parametrize("content", [{}, {".DS_Store": b"x"}])
+def test_an_archive_with_no_images_is_an_empty_class(content):
+    images = zipped({"1.png": image_file(COLOUR[0])})
+
+    refused(
+        {"cat.zip": zipped(content), "dog.zip": images, "eel.zip": images}, "unclear_classes", "cat"
+    )

@@ -54,6 +54,14 @@ def test_flat_colour_rows_are_channels_first_with_a_warning():
     assert [notice.code for notice in require_fit(dataset(flat), (3, 5, 6), 3)] == ["flat_colour"]
 
 
+def test_flattening_warns_only_where_it_reorders_the_stored_numbers():
+    def warned(x):
+        return [notice.code for notice in require_fit(dataset(x), (90,), 3)]
+
+    assert warned(COLOUR) == ["colour_flattened"]
+    assert warned(COLOUR.transpose(0, 3, 1, 2)) == warned(COLOUR.reshape(4, 90)) == []
+
+
 def test_grey_is_repeated_with_a_warning():
     expected = by_torchvision(GREY).expand(4, 3, 5, 6)
 

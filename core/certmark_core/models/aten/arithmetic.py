@@ -56,6 +56,11 @@ TABLE.lowers("hardsigmoid")(partial(layers.hard_sigmoid, slope=1 / 6, offset=0.5
 TABLE.lowers("relu6")(partial(layers.clamp, low=0.0, high=6.0))
 
 
+@TABLE.lowers("max.dim")
+def _max(trace: Trace, x: Operand, dim: int, keepdim: bool = False) -> Operand:
+    return layers.reduce(trace, "amax", x, [dim], keepdim)
+
+
 @TABLE.lowers("rsub.Scalar")
 def _rsub(trace: Trace, x: Operand, other: float, alpha: float = 1) -> Operand:
     return layers.binary(trace, "sub", other, layers.scaled(trace, x, alpha))

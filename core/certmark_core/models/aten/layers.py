@@ -113,6 +113,24 @@ def _group_norm(
     return trace.add("group_norm", x, weight, bias, groups=num_groups, eps=eps)
 
 
+@TABLE.lowers("instance_norm")
+def _instance_norm(
+    trace: Trace,
+    x: Operand,
+    weight: Operand | None,
+    bias: Operand | None,
+    running_mean: Operand | None,
+    running_var: Operand | None,
+    use_input_stats: bool,
+    momentum: float,
+    eps: float,
+    cudnn_enabled: bool = False,
+) -> Operand:
+    if running_mean is not None or not use_input_stats:
+        raise UnsupportedVariantError("running statistics")
+    return trace.add("group_norm", x, weight, bias, groups=x.shape[1], eps=eps)
+
+
 def _window(
     count: int, kernel: Sequence[int], stride: Sequence[int], padding: Sequence[int]
 ) -> dict[str, list[int]]:

@@ -1,5 +1,6 @@
 """An ONNX file, with its external data, as a model."""
 
+import math
 from collections.abc import Collection, Sequence
 
 import onnx
@@ -44,7 +45,8 @@ def read_proto(
         if name in used:
             with refusing(f"The tensor {name}"):
                 tensors[name] = load(proto, extents.get(name))
-    roles = assign_roles(model.graph, nodes, tensors, source.name)
+    input_size = math.prod(size or 1 for size in input_shape or declared[1:])
+    roles = assign_roles(model.graph, nodes, tensors, source.name, input_size)
     types = {source.type.tensor_type.elem_type, *(stored[name].data_type for name in tensors)}
     repairs = [PRECISION] if types & REALS != {TensorProto.FLOAT} else []
 

@@ -46,6 +46,7 @@ def assign_roles(
     nodes: Sequence[onnx.NodeProto],
     tensors: Mapping[str, Tensor],
     input_name: str,
+    input_size: int,
 ) -> dict[str, Role]:
     """A role for each tensor. One with several uses is a weight if any of them makes it one."""
     kinds = {
@@ -70,6 +71,9 @@ def assign_roles(
                 origins[node.output[0]] = origins[name]
                 continue
             role = _role(node, at, tensor, kinds.get(origins[name]), raw, products)
+            # Prototypes are subtracted from the input too, but there is one for each class.
+            if role is Role.PREPROCESSING and tensor.numel() > input_size:
+                role = Role.WEIGHT
             uses[origins[name]].add(role)
             if role is not Role.WEIGHT and node.op_type in _ARITHMETIC and raw & {*node.input}:
                 raw.add(node.output[0])

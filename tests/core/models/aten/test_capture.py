@@ -79,6 +79,8 @@ def functions():
         *(nn.AdaptiveAvgPool2d(4), nn.AdaptiveMaxPool2d(1), nn.Conv2d(4, 4, 2, padding="same")),
         *(nn.Conv2d(4, 4, 3, padding=2, padding_mode=mode) for mode in ("reflect", "circular")),
         nn.ReplicationPad2d((1, 2, 0, 3)),
+        *(nn.InstanceNorm2d(4), nn.InstanceNorm2d(4, affine=True)),
+        lambda x: x.max(1, keepdim=True)[0] + x.max(-1).values[..., None],
         nn.Sequential(nn.Flatten(2), nn.Conv1d(4, 4, 3), nn.MaxPool1d(3, 2), nn.AvgPool1d(2)),
         lambda x: torch.stack(x.unbind(1)[::-1], 2).roll((1, -2), (1, 2)).flip(3),
         lambda x: torch.cat(x.chunk(3, 3)[::-1] + x.split([1, 5], 3), 3).repeat(1, 2, 1, 1),
@@ -131,6 +133,8 @@ def through_a_view(x):
         (through_a_view, "changed in place through a view"),
         (lambda x: x - x.mean(0), "rest of its batch"),
         (nn.BatchNorm2d(4, track_running_stats=False), "no running statistics"),
+        (nn.InstanceNorm2d(4, track_running_stats=True), "with running statistics"),
+        (lambda x: x.max(1).indices * x[:, 0], "mul.Tensor"),
         (nn.Linear(5, 2), "input_shape"),
     ],
 )

@@ -58,7 +58,7 @@ def outputs_of(case, op_type):
         x = tensors.pop(name) if varies else torch.zeros(1)
         batch = len(x) if op_type in IMAGES_FIRST else 1
         nodes = needed_nodes(case.model)
-        roles = assign_roles(graph, nodes, tensors, name)
+        roles = assign_roles(graph, nodes, tensors, name, input_size=2**26)
         if not varies:
             roles = dict.fromkeys(roles, Role.SETTING)
         scope = Scope(Trace(x.shape, batch), tensors, roles)

@@ -114,6 +114,23 @@ def test_weights_are_told_from_constants(upload, runtime):
     np.testing.assert_allclose(logits(model.graph, X), runtime(main.path, X), rtol=1e-5)
 
 
+@pytest.mark.parametrize("op", ["Sub", "Div"])
+@pytest.mark.parametrize(("x", "shape"), [("float[N,4]", None), ("float[N,D]", (4,))])
+def test_prototypes_that_meet_the_raw_input_are_weights(upload, runtime, op, x, shape):
+    body = f"""
+        centred = Sub(x, mean)
+        row = Unsqueeze(centred, one)
+        apart = {op}(row, prototypes)
+        y = ReduceL2 <keepdims = 0> (apart, two)
+    """
+    main, _ = upload(body, x, mean=(4,), prototypes=(3, 4), one=[1], two=[2])
+
+    model = read_onnx(main, [], shape)
+
+    assert (list(model.info.weights), list(model.info.buffers)) == (["prototypes"], ["mean"])
+    np.testing.assert_allclose(logits(model.graph, X), runtime(main.path, X), rtol=1e-5)
+
+
 def test_a_tensor_shared_by_a_scale_and_a_variance_is_a_trainable_weight(upload, runtime):
     main, _ = upload("y = BatchNormalization(x, ones, b, b, ones)", ones=(4,), b=(4,))
     graph = read_onnx(main, [], None).graph
