@@ -71,7 +71,7 @@ def _average(op: str, result: Enclosure, x: Enclosure, **attrs: Any) -> Tensor:
     else:
         terms = math.prod(size.shape[-2:])
     # The sum before the division is the largest number on the way.
-    mean = RULES[op](size, **attrs)
+    mean = RULES[op](size, **attrs).abs()
     return _error(mean * terms, terms) / terms + _UNDERFLOW
 
 

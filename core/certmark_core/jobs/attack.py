@@ -214,7 +214,7 @@ def _warnings(setting: _Setting, steps: Sequence[AttackStep]) -> Iterator[Notice
         yield Notice(
             code="smoothed_certificate",
             message="Most triggers were lost inside the certified radius. The certificate is about "
-            "the smoothed model, so test ownership with it: `verify_ownership` then adds its noise.",
+            "the smoothed model, so give it to `verify_ownership`, which then adds its noise.",
         )
     if setting.test_field == "dataset" and setting.spec.attack in TRAINING_ATTACKS:
         yield Notice(

@@ -29,8 +29,8 @@ def is_shallow(graph: Graph) -> bool:
 def choose_recipe(spec: Embed, graph: Graph, triggers: int) -> RecipeUsed:
     name, shallow, weights = _recipe_name(spec, graph), is_shallow(graph), Selection.of(graph)
     noisy = name in ("noise", "interval")
-    std = spec.noise_std or (0.35 if shallow else two_digits(0.4 * _scale(weights)))
-    box = spec.interval_radius or two_digits(std / (10 if shallow else 100))
+    std = spec.noise_std or (0.3 if shallow else two_digits(0.4 * _scale(weights)))
+    box = spec.interval_radius or two_digits(std / (9 if shallow else 100))
     ball = spec.adversarial_radius or two_digits(
         0.02 * _scale(weights) * math.sqrt(weights.dimension)
     )
@@ -40,7 +40,7 @@ def choose_recipe(spec: Embed, graph: Graph, triggers: int) -> RecipeUsed:
         noise_std=std if noisy else None,
         interval_radius=box if name == "interval" else None,
         adversarial_radius=ball if name == "adversarial" else None,
-        trigger_batch_size=min(triggers, spec.trigger_batch_size or (64 if shallow else 32)),
+        trigger_batch_size=min(triggers, spec.trigger_batch_size or 32),
     )
 
 
@@ -49,7 +49,7 @@ def choose_schedule(
 ) -> Schedule:
     """The default length is a number of steps, since that is what the triggers need."""
     if is_shallow(graph):
-        steps, batch_size = (4000 if recipe == "interval" else 2500), 128
+        steps, batch_size = (2400 if recipe == "interval" else 1500), 64
         rate = 0.01 if recipe in ("noise", "interval") else 0.002
     else:
         steps, batch_size = 1000, 32
