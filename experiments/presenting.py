@@ -100,7 +100,7 @@ def markdown(study: dict[str, Row], image: str) -> str:
     parts = {
         "Embedding:": _embedding(study),
         "Median radius at the best noise level (`approximate` proves nothing):": _radii(study),
-        "Certified accuracy of the `unrelated` scheme:": f"![Certified accuracy against radius]({image})",
+        "Certified accuracy of the `unrelated` scheme:": f"![Accuracy against radius]({image})",
         "`mollifier` in l2, as median radius / ownership radius:": _noise_levels(study),
         "Attacks:": _attacks(study),
         "Median seconds for a job in l2:": _seconds(study),

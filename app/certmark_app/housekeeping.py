@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from sqlalchemy import exists, select
+from sqlalchemy import select
 
 from certmark_app.notary import sign_next
 from certmark_app.service import Service
@@ -19,25 +19,29 @@ log = logging.getLogger(__name__)
 _BUSY_SECONDS = 0.1
 _IDLE_SECONDS = 1.0
 _SWEEP_SECONDS = 30.0
+_LIVE_STATUSES = select(Job.status).where(Job.status.in_(LIVE)).distinct()
 
 
 @contextmanager
 def housekeeping(service: Service) -> Iterator[None]:
     """Each chore has a thread of its own, so that a frozen broker holds up no signature."""
-    stop, is_busy = threading.Event(), threading.Event()
+    stop, has_unsigned = threading.Event(), threading.Event()
 
     def wake() -> None:
         service.has_new_work.clear()
         with service.store.database.read() as session:
-            live = session.scalar(select(exists().where(Job.status.in_(LIVE))))
+            live = session.scalars(_LIVE_STATUSES).all()
             waiting = queue.waiting(session) if live else 0
-        (is_busy.set if live else is_busy.clear)()
+        if "signing" in live:
+            has_unsigned.set()
         service.workers.wake(waiting)
         service.has_new_work.wait(_BUSY_SECONDS if live else _IDLE_SECONDS)
 
     def sign() -> None:
-        if is_busy.wait(_IDLE_SECONDS) and not sign_next(service):
-            stop.wait(_BUSY_SECONDS / 2)
+        has_unsigned.wait(_IDLE_SECONDS)
+        has_unsigned.clear()
+        while sign_next(service):
+            pass
 
     def sweep() -> None:
         sweep_scratch(service.store)
@@ -57,7 +61,7 @@ def housekeeping(service: Service) -> Iterator[None]:
     try:
         yield
     finally:
-        for event in (stop, service.has_new_work, is_busy):
+        for event in (stop, service.has_new_work, has_unsigned):
             event.set()
         for thread in threads:
             thread.join(2 * _IDLE_SECONDS)

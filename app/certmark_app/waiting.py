@@ -18,7 +18,7 @@ from certmark_store.tables import Job, Upload
 View = TypeVar("View", bound=UploadView | JobView[Any])
 
 MAX_WAIT_SECONDS = 600
-_TICK_SECONDS = 0.05
+_TICK_SECONDS = 0.1
 
 Wait = Annotated[
     float, Query(ge=0, le=MAX_WAIT_SECONDS, description="Seconds to wait for it to settle.")

@@ -28,7 +28,11 @@ def check_certificate(
 
 
 def check_claim(evidence: PathLike, public_keys: bytes) -> tuple["Evidence", "Commitment"]:
-    """Raise CheckError unless an evidence.zip holds up. Then read the evidence's `decision`."""
+    """Raise CheckError unless an evidence.zip holds up.
+
+    Then hold the evidence's `p_value` to a significance of your own: its `decision` answers the
+    one that the claimant chose.
+    """
     from certmark_core.certificates.evidence import check_claim
 
     return check_claim(Path(evidence), read_public_keys(public_keys))

@@ -10,7 +10,6 @@ from certmark_core.schemas.ownership import Prediction
 
 _ID_NAMES = ("id", "trigger", "file", "filename", "image", "index")
 _LABEL_NAMES = ("label", "answer", "prediction", "class")
-_NO_ANSWER = ("", "null", "none", "na", "n/a", "#n/a", "nan", "-")
 
 
 def read_predictions(path: Path) -> list[Prediction]:
@@ -25,8 +24,10 @@ def read_predictions(path: Path) -> list[Prediction]:
             raise InputError(
                 "missing_id", f"Line {row.line} of the answers has no id.", "Give it its trigger's."
             )
-        predictions.append(
-            Prediction(id=name, label=None if label.lower() in _NO_ANSWER else label)
+        predictions.append(Prediction(id=name, label=label or None))
+    if all(prediction.label is None for prediction in predictions):
+        raise InputError(
+            "no_answers", "Every label of the answers is empty.", "Fill in what the suspect said."
         )
     return predictions
 

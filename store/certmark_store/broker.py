@@ -30,7 +30,7 @@ def celery_app(settings: Settings) -> Celery:
         worker_prefetch_multiplier=1,
         # Forking breaks torch's threads and CUDA, and a spawned child is slow to import torch.
         worker_pool_start_method="spawn",
-        worker_proc_alive_timeout=120,
+        worker_proc_alive_timeout=300,
     )
     return app
 

@@ -1,6 +1,6 @@
 import pytest
 
-from certmark.cli.output import figure
+from certmark.cli.output import figure, percent
 
 
 @pytest.mark.parametrize(
@@ -8,3 +8,7 @@ from certmark.cli.output import figure
 )
 def test_a_radius_is_never_shown_larger_than_it_is(value, shown):
     assert figure(value) == shown
+
+
+def test_only_all_of_them_is_a_hundred_percent():
+    assert [percent(share) for share in (0.9999, 1, 0.29)] == ["99.9%", "100.0%", "29.0%"]

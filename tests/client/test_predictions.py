@@ -29,3 +29,9 @@ def test_columns_that_could_be_either_are_not_guessed(tmp_path):
     (tmp_path / "a.csv").write_text("first,second\n0,1\n1,0\n")
     with pytest.raises(InputError, match="`id`"):
         read_predictions(tmp_path / "a.csv")
+
+
+def test_the_form_as_it_was_exported_is_not_a_list_of_misses(tmp_path):
+    (tmp_path / "a.csv").write_text("id,label\n0,\n1,\n")
+    with pytest.raises(InputError, match="empty"):
+        read_predictions(tmp_path / "a.csv")

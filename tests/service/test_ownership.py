@@ -99,6 +99,20 @@ def test_answers_to_the_exported_inputs_are_the_claimants_word(server, owner):
         assert f"matches {right} of 64" in checked.stdout
 
 
+def test_the_checker_and_not_the_claimant_sets_the_significance(server, owner):
+    answers = [
+        {"id": i, "label": y if i < 18 else None} for i, y in enumerate(owner.labels.tolist())
+    ]
+    job = owner.client.verify_ownership(
+        triggers=owner.triggers, predictions=answers, significance=0.9
+    )
+    (owner.folder / "key.pem").write_bytes(owner.client.public_keys())
+    command = ["check-claim", evidence_of(owner, job), "--public-key", owner.folder / "key.pem"]
+    assert job.result.decision == "detected"
+    assert server.command(*command).returncode == 1
+    assert server.command(*command, "--significance", "0.5").returncode == 0
+
+
 def relabelled(owner):
     """The trigger file with one label changed, and its salt and commitment kept."""
     with np.load(owner.folder / "triggers.npz") as arrays:

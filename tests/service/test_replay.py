@@ -19,7 +19,7 @@ class Replays:
             "model": client.upload_model(watermarked / "robust.safetensors", options).id,
             "triggers": client.upload_dataset(watermarked / "triggers.npz").id,
             "noise_std": 0.6,
-            "samples": 1500,
+            "samples": 1200,
         }
         self.signed = client.certificate(client.certify_watermark(**self.fields).certificate)
 

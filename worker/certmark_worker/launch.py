@@ -36,9 +36,11 @@ def run_worker(settings: Settings) -> None:
     Store.open(settings).database.migrate()
 
     from certmark_worker.cluster import app
-    from certmark_worker.devices import usable_devices
 
-    usable_devices(settings.device)
+    if settings.device == "cuda":
+        from certmark_worker.devices import usable_devices
+
+        usable_devices(settings.device)  # Refuse now, and not in a child that Celery restarts.
     # Celery imports from the current folder, so make that an empty one.
     with tempfile.TemporaryDirectory(prefix="certmark-") as empty:
         os.chdir(empty)

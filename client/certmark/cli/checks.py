@@ -1,6 +1,8 @@
 """The offline commands."""
 
 from pathlib import Path
+from textwrap import shorten
+from typing import Any
 
 import click
 
@@ -8,6 +10,7 @@ from certmark import checking
 from certmark.cli import summaries
 from certmark.cli.output import say
 from certmark_core.certificates.envelope import CheckError
+from certmark_core.schemas.watermark import DEFAULT_SIGNIFICANCE
 
 _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 
@@ -31,6 +34,11 @@ def _pem(files: tuple[Path, ...]) -> bytes:
     return b"\n".join(file.read_bytes() for file in files)
 
 
+def _read_with(read_as: dict[str, Any]) -> str:
+    shown = {k: v for k, v in read_as.items() if v and k not in ("repairs", "assumptions")}
+    return ", ".join(f"{name} {shorten(str(value), 60)}" for name, value in shown.items())
+
+
 def report_certificate(name: str, envelope: bytes, keys: bytes, model: tuple[Path, ...]) -> bool:
     """Print what could be checked. False for a certificate that is not genuine, or is a fail."""
     try:
@@ -46,10 +54,14 @@ def report_certificate(name: str, envelope: bytes, keys: bytes, model: tuple[Pat
         "checked: its SHA-256 matches" if checked.model_checked else "NOT checked: give --model"
     )
     say(f"  model        {matched}")
+    say(f"  read with    {_read_with(predicate['model']['read_as'])}")
+    for field, data in predicate["datasets"].items():
+        say(f"  {field:<12} {data['name'] or data['id']}, SHA-256 {data['sha256']}")
     say(f"  figures      checked: {checked.figures}")
     say(f"  claim        {summaries.certificate_claim(checked.statement)}")
     say(f"  requirement  {', '.join(f'{k} {v:g}' for k, v in require.items()) or 'none'}")
-    say(f"  warnings     {', '.join(each['code'] for each in predicate['warnings']) or 'none'}")
+    for warning in predicate["warnings"]:
+        say(f"  warning      {warning['message']}")
     say(f"  verdict      {_VERDICTS[checked.verdict]}")
     return checked.verdict != "fail"
 
@@ -69,7 +81,8 @@ def check(envelopes: tuple[Path, ...], key_files: tuple[Path, ...], model: tuple
     return int(not all(held))
 
 
-def report_claim(path: Path, keys: bytes) -> bool:
+def report_claim(path: Path, keys: bytes, significance: float = DEFAULT_SIGNIFICANCE) -> bool:
+    """The claimant chose the significance in the evidence, so the checker's own must hold too."""
     try:
         evidence, commitment = checking.check_claim(path, keys)
     except CheckError as error:
@@ -83,25 +96,33 @@ def report_claim(path: Path, keys: bytes) -> bool:
     else:
         for file in evidence.model.files:
             say(f"  suspect      {file.name}, SHA-256 {file.sha256}")
-        read_as = evidence.model.read_as.items()
-        settings = [f"{k} {v}" for k, v in read_as if v and k not in ("repairs", "assumptions")]
-        say(f"  read with    {', '.join(settings)}")
+        say(f"  read with    {_read_with(evidence.model.read_as)}")
     say("  p-value      follows from the answers and the signed counts")
     say(summaries.ownership_claim(evidence))
     for limit in evidence.limits:
         say(limit, "dim")
+    if evidence.decision == "detected" and (evidence.p_value or 1) > significance:
+        say(f"NOT ESTABLISHED at this check's significance, {significance:g}.", "bold red")
+        return False
     return evidence.decision == "detected"
 
 
 @click.command("check-claim")
 @click.argument("evidence", type=_FILE)
 @_public_keys
-def check_claim(evidence: Path, key_files: tuple[Path, ...]) -> int:
+@click.option(
+    "--significance",
+    type=click.FloatRange(0, 1),
+    default=DEFAULT_SIGNIFICANCE,
+    show_default=True,
+    help="The largest p-value that you accept.",
+)
+def check_claim(evidence: Path, key_files: tuple[Path, ...], significance: float) -> int:
     """Check an evidence.zip offline: the commitment opens, and the p-value follows.
 
     Evidence of `not_detected` is signed too. The exit status is 0 only for a detection.
     """
-    return int(not report_claim(evidence, _pem(key_files)))
+    return int(not report_claim(evidence, _pem(key_files), significance))
 
 
 COMMANDS = (check, check_claim)

@@ -47,7 +47,7 @@ def _parameters(spec: type[JobSpec], arguments: Sequence[str]) -> list[click.Par
         *flags(spec, skip={"kind", "predictions", *spec.refers, *ModelOptions.model_fields}),
         *flags(ModelOptions),
         *flags(DatasetOptions),
-        click.Option(["--out"], type=click.Path(path_type=Path), help=saving.OUT_HELP),
+        click.Option(["--out"], type=click.Path(), help=saving.OUT_HELP),
         click.Option(["--json", "as_json"], is_flag=True, help="Print the job as JSON."),
     ]
 
@@ -106,7 +106,7 @@ def _command(
     result: type[Schema],
     summary: Callable[[Any], None],
 ) -> click.Command:
-    def run(out: Path | None, as_json: bool, **values: Any) -> int:
+    def run(out: str | None, as_json: bool, **values: Any) -> int:
         # Checked with placeholders for ids, so that a mistake costs no upload.
         fields = _request(spec, values)
         typed = {field: fields[field] for field in spec.refers if field in fields}

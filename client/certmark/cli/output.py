@@ -1,7 +1,9 @@
 """The terminal. Results go to standard output, and progress to standard error."""
 
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from decimal import ROUND_FLOOR, Context
 
 from rich import box
 from rich.console import Console
@@ -21,16 +23,16 @@ def say(text: str, style: str = "") -> None:
     console.print(Text(text, style), soft_wrap=not console.is_terminal)
 
 
-def figure(value: float | None) -> str:
-    """Three significant digits, cut rather than rounded, so that no radius shows too large."""
+def figure(value: float | None, rounding: str = ROUND_FLOOR) -> str:
+    """Three significant digits, rounded down, so that no radius shows too large."""
     if value is None:
         return "-"
-    digits, _, exponent = f"{value:.12e}".partition("e")
-    return f"{float(f'{digits[: 4 + (value < 0)]}e{exponent}'):g}"
+    return f"{float(Context(3, rounding).create_decimal(f'{value:.12e}')):g}"
 
 
 def percent(value: float | None) -> str:
-    return "-" if value is None else f"{value:.1%}"
+    """Rounded down, so that only all of them shows as 100%."""
+    return "-" if value is None else f"{math.floor(value * 1000 + 1e-9) / 10:.1f}%"
 
 
 def table(headings: Sequence[str], rows: Iterable[Sequence[object]], *, right: bool = True) -> None:

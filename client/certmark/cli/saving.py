@@ -1,5 +1,6 @@
 """Write what a job made to the user's disk."""
 
+import os
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -13,6 +14,8 @@ from pydantic import BaseModel
 from certmark.cli.references import kind_of_id
 from certmark.client import Client
 from certmark_core.schemas.files import file_sha256
+from certmark_core.schemas.ownership import EVIDENCE_FILE
+from certmark_core.schemas.triggers import TRIGGERS_FILE
 from certmark_core.schemas.views import DatasetView, JobView, ModelView
 
 OUT_HELP = "Save what it made: into this folder, or as this file with any others beside it."
@@ -55,19 +58,37 @@ def _plain_name(name: str) -> str:
     return re.split(r"[/\\:]", name)[-1].lstrip(".") or "file"
 
 
-def save(items: list[Saveable], out: Path, source_id: str) -> list[Path]:
-    is_file = bool(out.suffix) and not out.is_dir()
-    folder = out.parent if is_file else out
-    targets = [folder / _plain_name(item.name) for item in items]
-    if is_file and targets:
-        targets[0] = out
+def _targets(items: list[Saveable], out: str) -> list[Path]:
+    path, names = Path(out).expanduser(), [_plain_name(item.name) for item in items]
+    if not path.suffix or path.is_dir() or out.endswith(("/", os.sep)):
+        return [path / name for name in names]
+    return [path, *(path.parent / name for name in names[1:])]
+
+
+def _obstacle(items: list[Saveable], targets: list[Path]) -> str | None:
+    # A name that misleads could get a secret shared, such as a trigger set called queries.zip.
+    if targets[0].suffix.lower() != Path(items[0].name).suffix.lower():
+        return f"{targets[0]} has the wrong suffix for {items[0].name}."
+    if len(set(targets)) < len(targets):
+        return "Two of its files would get the same name."
     for item, target in zip(items, targets, strict=True):
         if item.sha256 and target.exists() and file_sha256(target) != item.sha256:
-            raise click.UsageError(
-                f"{target} exists, and was left as it is. The result is kept by the service: "
-                f"`certmark download {source_id} --out ANOTHER_FOLDER` saves it."
-            )
-    folder.mkdir(parents=True, exist_ok=True)
+            return f"{target} exists, and was left as it is."
+    return None
+
+
+def save(items: list[Saveable], out: str, source_id: str) -> list[Path]:
+    if not items:
+        raise click.UsageError(f"{source_id} has no file or certificate, so {out} was not written.")
+    targets = _targets(items, out)
+    if obstacle := _obstacle(items, targets):
+        raise click.UsageError(
+            f"{obstacle} The service keeps the result: "
+            f"`certmark download {source_id} --out FOLDER` saves it."
+        )
+    targets[0].parent.mkdir(parents=True, exist_ok=True)
     for item, target in zip(items, targets, strict=True):
         item.write(target)
+        if item.name in (TRIGGERS_FILE, EVIDENCE_FILE):
+            target.chmod(0o600)
     return targets

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from itertools import islice
-from pathlib import Path
 from typing import Any
 
 import click
@@ -73,8 +72,8 @@ def _upload(client: Client, row_id: str) -> ModelView | DatasetView:
 
 @click.command()
 @click.argument("row_id", metavar="ID")
-@click.option("--out", default=".", type=click.Path(path_type=Path), help=saving.OUT_HELP)
-def download(row_id: str, out: Path) -> None:
+@click.option("--out", default=".", type=click.Path(), help=saving.OUT_HELP)
+def download(row_id: str, out: str) -> None:
     """Save a model, a data set, a certificate, or all that a job made."""
     with connect() as client:
         match references.kind_of_id(row_id):
@@ -85,7 +84,7 @@ def download(row_id: str, out: Path) -> None:
             case _:
                 items = saving.of_upload(client, _upload(client, row_id))
         paths = saving.save(list(items), out, row_id)
-    click.echo("\n".join(f"Saved {path}" for path in paths) or "It has no files to save.")
+    click.echo("\n".join(f"Saved {path}" for path in paths))
 
 
 @click.command()

@@ -1,5 +1,7 @@
 """Each kind of result, for a person to read."""
 
+from decimal import ROUND_CEILING
+
 from certmark.cli.output import figure, notices, percent, say, table
 from certmark_core.schemas.attack import AttackResult
 from certmark_core.schemas.base import norm_name
@@ -21,19 +23,24 @@ def watermark_claim(result: WatermarkResult) -> str:
             f"Nothing is proved: to first order, half the triggers would survive a change of "
             f"{figure(result.median_radius)} in {norm}."
         )
+    warned = {warning.code for warning in result.warnings}
+    change = "any change to the weights"
+    if "chosen_parameters" in warned:
+        change = f"any change to {len(result.perturbed)} chosen tensor(s), and to no other,"
     claims = []
     if result.median_radius > 0:
         in_median = " in the median draw" if result.method == "certified_watermarks" else ""
         claims.append(
-            f"keeps at least half of the {count} triggers{in_median} under any change to the "
-            f"weights shorter than {figure(result.median_radius)} in {norm}"
+            f"keeps at least half of the {count} triggers{in_median} under {change} shorter than "
+            f"{figure(result.median_radius)} in {norm}"
         )
     if result.ownership_radius:
-        in_median = " in the median draw" if result.noise else ""
-        purpose = "prove ownership" if result.labels == "committed" else "meet the threshold"
+        matches = f"{result.threshold} labels{' in the median draw' if result.noise else ''}"
+        if not warned & {"uploaded_labels", "nonstandard_noise", "collapse"}:
+            matches += f", enough to prove ownership at significance {result.significance:g},"
         claims.append(
-            f"matches at least {result.threshold} labels{in_median}, enough to {purpose}, under "
-            f"any change shorter than {figure(result.ownership_radius)} in {norm}"
+            f"matches at least {matches} under {'any such change' if claims else change} shorter "
+            f"than {figure(result.ownership_radius)} in {norm}"
         )
     if result.noise is None:
         model, lead = "the model as deployed", "With certainty"
@@ -47,7 +54,8 @@ def watermark_claim(result: WatermarkResult) -> str:
         return f"No radius is proved for half of the triggers, or for ownership, in {model}."
     if result.guarantee == "none":
         lead = "A replay proves nothing, but these counts would say that"
-    return f"{lead}, {model} {', and '.join(claims)}."
+    caveat = "; but one class may explain that, so it shows no watermark" * result.collapsed
+    return f"{lead}, {model} {', and '.join(claims)}{caveat}."
 
 
 def inputs_claim(result: InputsResult) -> str:
@@ -156,8 +164,9 @@ def ownership_claim(result: OwnershipResult) -> str:
         return f"{found}. The service did not draw these labels, so there is no p-value."
     return (
         f"Watermark {'detected' if result.decision == 'detected' else 'not detected'}. {found}; "
-        f"{result.threshold} are needed. An innocent model does as well with probability at most "
-        f"{result.p_value:.2g}. That is for one test, and this project has made "
+        f"{result.threshold} are needed at significance {result.significance:g}. An innocent "
+        f"model does as well with probability at most {figure(result.p_value, ROUND_CEILING)}. "
+        "That is for one test, and this project has made "
         f"{result.trigger_sets} trigger set(s) and {result.tests} test(s)."
     )
 

@@ -11,6 +11,7 @@ from typing import Any, Literal
 
 import numpy as np
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
+from pydantic import Field
 
 from certmark_core.certificates.claims import SIGNATURE_LIMIT, expect, parse
 from certmark_core.certificates.commitment import open_seal, read_seal
@@ -38,6 +39,7 @@ class EvidenceClaims(OwnershipResult):
     """`answers` are the suspect's, in the triggers' order; `digest` is the commitment's."""
 
     labels: Literal["committed"]
+    classes: int = Field(ge=2)
     digest: str
     answers: tuple[int | None, ...]
     limits: tuple[str, ...]

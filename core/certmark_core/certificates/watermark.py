@@ -51,8 +51,9 @@ def draft_certificate(
 ) -> Draft:
     # In the data set's order, the figures could reveal which triggers share a label.
     triggers = sorted(result.triggers, key=lambda each: (each.hits or 0, each.radius or 0))
+    # The control's counts depend on the commonest label, and would name it. `collapsed` stays.
     claims = WatermarkClaims(
-        **dict(result) | {"triggers": tuple(triggers)},
+        **dict(result) | {"triggers": tuple(triggers), "control": None},
         settings=spec,
         units="the norm of the change to all perturbed weights, taken as one vector",
         limits=_LIMITS if result.guarantee == "deterministic" else (_SMOOTHING_LIMIT, *_LIMITS),
@@ -85,7 +86,8 @@ def recheck(predicate: Mapping[str, Any]) -> str:
         proved = np.array([trigger.radius or 0.0 for trigger in claimed.triggers])
         radii = deterministic(spec, claimed, proved)
 
-    control = claimed.control and control_counts(claimed.control.landed, claimed.control.tried)
+    # Where a control decided about collapse, that is the service's word.
+    control = None if spec.control is None else control_counts(int(claimed.collapsed), 1)
     points = spec.model_copy(update={"radii": tuple(point.radius for point in claimed.curve)})
     _compare(claimed, figures(points, claimed, radii, control, is_proof=True))
     if sampled:

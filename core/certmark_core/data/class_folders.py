@@ -88,7 +88,8 @@ def _require_class_folders(images: Sequence[Member], holders: set[Folder], root:
     if root in holders:
         loose = next(image.name for image in images if image.folders == root)
         cause = (
-            f"The images, such as {quoted(loose)}, are all in one folder and have no labels."
+            f"The images, such as {quoted(loose)}, are all in one folder and have no labels. "
+            "If only the pictures matter, as for `unrelated` triggers, any two folders will do."
             if len(holders) == 1
             else f"{quoted(loose)} is outside the class folders, so it has no label."
         )

@@ -1,7 +1,5 @@
 """The `verify_ownership` job: the plain test, and the smoothed one where it is available."""
 
-from collections.abc import Sequence
-
 import numpy as np
 
 from certmark_core.certificates.evidence import draft_evidence
@@ -26,6 +24,8 @@ from certmark_core.statistics.noise import FAMILIES, Noise
 from certmark_core.watermark import answers
 from certmark_core.watermark.advice import UPLOADED_LABELS, required_threshold
 from certmark_core.watermark.trial import make_trial
+
+_ANY_CLASS = 10**9
 
 _SPENDS_TRIGGERS = Notice(
     code="evidence_spends_triggers",
@@ -68,17 +68,15 @@ def _noise(spec: VerifyOwnership, inputs: Inputs) -> Noise | None:
     return noise if on_all_weights and ownership.is_standard(noise) else None
 
 
-def _classes(inputs: Inputs) -> tuple[int, Sequence[str] | None]:
-    known = inputs.commitment("triggers") or inputs.dataset("triggers").info
-    return max(2, known.classes), known.class_names
-
-
 def _answers(spec: VerifyOwnership, inputs: Inputs) -> list[int | None]:
     if spec.predictions is None:
         trial = _trial(inputs)
         return answers.from_model(trial.graph, trial.x)
-    count = len(inputs.dataset("triggers"))
-    return answers.from_predictions(spec.predictions, count, *_classes(inputs))
+    triggers, commitment = inputs.dataset("triggers"), inputs.commitment("triggers")
+    # Uploaded labels do not say how many classes there are.
+    classes = _ANY_CLASS if commitment is None else commitment.classes
+    names = (commitment or triggers.info).class_names
+    return answers.from_predictions(spec.predictions, len(triggers), classes, names)
 
 
 def _answerable(trial: Trial) -> Trial:
@@ -88,8 +86,8 @@ def _answerable(trial: Trial) -> Trial:
 
 def advance(spec: VerifyOwnership, inputs: Inputs, finished: Finished | None) -> Round | Outcome:
     count = len(inputs.dataset("triggers"))
-    if inputs.commitment("triggers") is not None:
-        required_threshold(count, _classes(inputs)[0], spec.significance)
+    if commitment := inputs.commitment("triggers"):
+        required_threshold(count, commitment.classes, spec.significance)
     noise = _noise(spec, inputs)
     if noise is None or len((trial := _answerable(_trial(inputs))).y) == 0:
         return _conclude(spec, inputs, None)
@@ -125,10 +123,14 @@ def run(spec: VerifyOwnership, shard: Json, inputs: Inputs) -> Json:
 
 def _conclude(spec: VerifyOwnership, inputs: Inputs, test: SmoothedTest | None) -> Outcome:
     labels, commitment = inputs.dataset("triggers").y.tolist(), inputs.commitment("triggers")
-    classes, given = _classes(inputs)[0], _answers(spec, inputs)
+    given = _answers(spec, inputs)
     plain = ownership.count_matches(given, labels)
     matches = max(plain, test.matches if test else 0)
-    p = None if commitment is None else float(ownership.p_value(matches, len(labels), classes))
+    classes = threshold = p = None
+    if commitment is not None:
+        classes = commitment.classes
+        threshold = ownership.threshold(len(labels), classes, spec.significance)
+        p = float(ownership.p_value(matches, len(labels), classes))
 
     warnings = [UPLOADED_LABELS if commitment is None else _SPENDS_TRIGGERS]
     if spec.model is None:
@@ -144,7 +146,7 @@ def _conclude(spec: VerifyOwnership, inputs: Inputs, test: SmoothedTest | None) 
         smoothed=test,
         matches=matches,
         significance=spec.significance,
-        threshold=ownership.threshold(len(labels), classes, spec.significance),
+        threshold=threshold,
         p_value=p,
         decision=None if p is None else ownership.decision(p, spec.significance),
         warnings=tuple(warnings),

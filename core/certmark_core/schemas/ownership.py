@@ -6,7 +6,7 @@ from pydantic import Field, NonNegativeInt, PositiveInt, StrictInt, model_valida
 
 from certmark_core.schemas.base import Name, Norm, Notice, Schema, Seed
 from certmark_core.schemas.spec import Id, JobSpec, Referent
-from certmark_core.schemas.watermark import MAX_TRIGGERS, Labels, Significance
+from certmark_core.schemas.watermark import DEFAULT_SIGNIFICANCE, MAX_TRIGGERS, Labels, Significance
 
 EVIDENCE_FILE = "evidence.zip"
 
@@ -32,7 +32,7 @@ class VerifyOwnership(JobSpec):
         None, max_length=2 * MAX_TRIGGERS, description="The suspect's answer to every trigger."
     )
     certificate: Id | None = Field(None, description="Gives the noise of the smoothed test.")
-    significance: Significance = 1e-6
+    significance: Significance = DEFAULT_SIGNIFICANCE
 
     @model_validator(mode="after")
     def _has_one_suspect(self) -> Self:
@@ -60,7 +60,7 @@ class OwnershipResult(Schema):
     labels: Labels
     answers_from: Literal["model", "claimant"]
     count: PositiveInt
-    classes: int = Field(ge=2)
+    classes: int | None = Field(ge=2, description="The committed number; null without one.")
     plain_matches: NonNegativeInt
     smoothed: SmoothedTest | None
     matches: NonNegativeInt

@@ -6,7 +6,7 @@ from pydantic import Field, model_validator
 
 from certmark_core.schemas.base import Name, Notice, Schema
 from certmark_core.schemas.spec import Id, JobSpec, Referent
-from certmark_core.schemas.watermark import MAX_TRIGGERS, Significance
+from certmark_core.schemas.watermark import DEFAULT_SIGNIFICANCE, MAX_TRIGGERS, Significance
 
 Scheme = Literal["content", "noise", "unrelated", "pattern"]
 
@@ -30,7 +30,9 @@ class MakeTriggers(JobSpec):
     model: Id | None = Field(None, description="Gives the shape and the classes.")
     text: str = Field("TEST", pattern="^[ -~]*[!-~][ -~]*$", max_length=16)
     name: Name | None = Field(None, description="The name of the new data set.")
-    significance: Significance = Field(1e-6, description="What the set must be able to reach.")
+    significance: Significance = Field(
+        DEFAULT_SIGNIFICANCE, description="What the set must be able to reach."
+    )
 
     @model_validator(mode="after")
     def _has_a_shape(self) -> Self:

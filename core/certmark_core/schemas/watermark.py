@@ -8,6 +8,7 @@ from certmark_core.schemas.base import Name, Norm, Notice, Probability, Schema, 
 from certmark_core.schemas.spec import Guarantee, Id, JobSpec, Referent, Verdict
 
 DEFAULT_SAMPLES = 1_000
+DEFAULT_SIGNIFICANCE = 1e-6
 MAX_SAMPLES = 10_000_000
 MAX_TRIGGERS = 10_000
 
@@ -65,7 +66,7 @@ class CertifyWatermark(JobSpec):
         None, min_length=1, max_length=1000, description="Shell-style patterns over tensor names."
     )
     radii: tuple[Radius, ...] | None = Field(None, min_length=1, max_length=1000)
-    significance: Significance = 1e-6
+    significance: Significance = DEFAULT_SIGNIFICANCE
     a: float = Field(2.0, ge=-1e12, le=1e12, description="The constant of `approximate`.")
     control: Id | None = Field(None, description="Ordinary data, which decides about collapse.")
     require: Requirement | None = None

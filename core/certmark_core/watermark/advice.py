@@ -54,7 +54,7 @@ def _about_result(
     if figures.collapsed and figures.control is not None:
         yield Notice(
             code="collapse",
-            message=f"{figures.control.rate:.0%} of the control inputs from other classes also "
+            message="A quarter or more of the control inputs from other classes also "
             "land on the triggers' commonest label, so triggers survive by accident. This cannot "
             "pass. Use less noise, or triggers with mixed labels.",
         )

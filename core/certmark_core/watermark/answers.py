@@ -14,6 +14,8 @@ from certmark_core.smoothing.margins import margin_of, scores
 
 _ROW = re.compile(r"(?:.*[/\\])?([0-9]{1,9})(?:\.0+|\.png)?", re.IGNORECASE)
 _NUMBER = re.compile(r"([0-9]{1,9})(?:[.,]0+)?")
+# What spreadsheets and data frames write for an empty cell, unless it is a class's name.
+_NO_ANSWER = ("null", "none", "na", "n/a", "#n/a", "nan", "-")
 
 
 def from_model(graph: Graph, x: Tensor) -> list[int | None]:
@@ -79,6 +81,8 @@ def _label(prediction: Prediction, classes: int, names: Sequence[str]) -> int | 
             f"classes {_some(sorted(meanings))}.",
             "Send each class's number as a JSON number.",
         )
+    if text.lower() in _NO_ANSWER:
+        return None
     raise InputError(
         "unknown_label",
         f"Trigger {prediction.id} has the answer {prediction.label!r}, which is not a class.",

@@ -34,7 +34,7 @@ def levels(stage: int, best: float) -> list[float]:
 def _chance_positive(values: Floats) -> Floats:
     """Φ(mean/std) down each column: a smoother estimate than the share of positive values."""
     with np.errstate(all="ignore"):
-        return np.nan_to_num(np.asarray(ndtr(values.mean(0) / values.std(0, ddof=1))))
+        return np.asarray(np.nan_to_num(ndtr(values.mean(0) / values.std(0, ddof=1))))
 
 
 def promise(

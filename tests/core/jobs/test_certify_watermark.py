@@ -24,7 +24,8 @@ def warned(outcome):
     return {warning.code: warning.message for warning in outcome.result.warnings}
 
 
-@pytest.mark.parametrize(("model", "median"), [("robust", 0.97), ("plain", 0.116)])
+# From plain autograd on the two networks. Trying only the runner-up class would give 0.97.
+@pytest.mark.parametrize(("model", "median"), [("robust", 0.9598), ("plain", 0.116)])
 def test_the_approximation_gives_the_known_medians_and_no_certificate(certify, model, median):
     outcome = certify(model, method="approximate", require={"ownership_radius": 0.01})
     result = outcome.result
@@ -46,6 +47,7 @@ def test_a_control_shows_where_ordinary_digits_land(certify):
     )
     assert outcome.result.control.rate == pytest.approx(0.85, abs=0.06)
     assert "control inputs" in warned(outcome)["collapse"]
+    assert (outcome.draft.claims["collapsed"], outcome.draft.claims["control"]) == (True, None)
 
 
 def test_a_control_clears_one_label_under_light_noise(certify):

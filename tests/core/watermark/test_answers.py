@@ -29,6 +29,11 @@ def test_a_faulty_list_is_refused_with_its_cause(pairs, cause):
         read(pairs)
 
 
+def test_a_word_for_no_answer_is_a_class_where_one_has_that_name():
+    pairs = [(0, "none"), (1, "N/A"), (2, "crack")]
+    assert read(pairs, ("crack", "none", "rust", "dent")) == [1, None, 0]
+
+
 def test_a_name_that_is_another_classs_number_is_not_guessed():
     names = ("1", "2", "3", "4")
     assert read([(0, 1), (1, "4"), (2, "0")], names) == [1, 3, 0]
