@@ -19,7 +19,6 @@ from certmark_core.jobs.training_start import (
     trained_product,
 )
 from certmark_core.robustness import recipes_defaults as defaults
-from certmark_core.robustness.recipes import Threat
 from certmark_core.robustness.recipes_probe import Probe, probe_size
 from certmark_core.schemas.base import Notice
 from certmark_core.schemas.errors import InputError
@@ -106,10 +105,11 @@ def _plan(spec: TrainRobust, graph: Graph, inputs: Inputs) -> _Plan:
 
 
 def _point(plan: _Plan, record: Record) -> RobustPoint:
-    span, done = plan.probe.used.ramp, record.step / plan.schedule.steps
+    used = plan.probe.used
+    ball = defaults.make_threat(used, plan.probe.ball).at(record.step / plan.schedule.steps)
     return RobustPoint(
         epoch=record.step / plan.schedule.steps_per_epoch,
-        epsilon=0.0 if span is None else float(Threat(plan.probe.ball, span).at(done).epsilon),
+        epsilon=0.0 if used.ramp is None else float(ball.epsilon),
         loss=record.loss if record.step else None,
         accuracy=record.accuracy,
         **record.figures,

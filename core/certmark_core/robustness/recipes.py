@@ -4,6 +4,7 @@ Attacks and bounds see BatchNorm in evaluation mode, as a certificate does. Each
 pass in training mode, before its bounds, which keeps the running statistics current.
 """
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
@@ -11,9 +12,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from certmark_core.bounds.box import Box
+from certmark_core.bounds.intervals import margin_bounds
 from certmark_core.bounds.linear.ball import Ball
 from certmark_core.bounds.linear.network import Network
 from certmark_core.bounds.linear.planes import Planes, lowest, margin_planes, worst_logits
+from certmark_core.graph.graph import Graph
 from certmark_core.robustness.attacks import pgd
 from certmark_core.robustness.envelope import signed_distance
 from certmark_core.training.recipe import Batch, Task
@@ -62,6 +66,16 @@ class Adversarial:
         return self.task.loss(Batch(points, batch.y), tensors, done, generator)
 
 
+def _worst_logits(
+    graph: Graph, tensors: Tensors, x: Tensor, labels: Tensor, ball: Ball, bounds: str
+) -> Tensor:
+    if bounds == "ibp" and ball.norm == math.inf:
+        # The set is a box, so plain intervals give the same bound without building planes.
+        down, up = (side.view(x.shape) for side in ball.reach(x))
+        return -margin_bounds(graph, Box.between(x - down, x + up), labels, tensors)
+    return worst_logits(margin_planes(Network(graph, tensors), x, labels, ball, bounds), ball)
+
+
 @dataclass(frozen=True)
 class WorstCase:
     """The cross-entropy of the worst logits that `bounds` allow, on the first `subsample` inputs.
@@ -83,12 +97,11 @@ class WorstCase:
         clean = self.task.loss(batch, tensors, done, generator)
         grown, ball = self.threat.grown(done), self.threat.at(done)
         x, labels = batch.x[: self.subsample].contiguous(), batch.y[: self.subsample]
-        network = Network(self.task.graph, tensors)
         mix = {self.bounds: 1.0}
         if self.bounds == "crown_ibp":
             mix = {"crown_ibp": 1 - grown, "ibp": grown}
         worst = [
-            share * worst_logits(margin_planes(network, x, labels, ball, bounds), ball)
+            share * _worst_logits(self.task.graph, tensors, x, labels, ball, bounds)
             for bounds, share in mix.items()
             if share
         ]

@@ -1,5 +1,7 @@
 """Fill in the settings of `train_robust`, and build the recipe that they describe."""
 
+from dataclasses import replace
+
 from certmark_core.bounds.linear.ball import Ball
 from certmark_core.bounds.linear.planes import METHODS
 from certmark_core.graph.graph import Graph
@@ -26,10 +28,12 @@ BOUNDS_OF_RECIPE: dict[RobustRecipeName, TrainedBounds] = {
     "i-per+at": "ibp_linear",
 }
 
-_STEPS = 3000
+_STEPS = 10_000
 _BATCH_SIZE = 100
 _LEARNING_RATE = 0.002
 _SUBSAMPLE = 20
+# PER stops pushing at its radius, so many inputs end up just short of that one.
+_OVERSHOOT = 1.2
 
 
 def choose_schedule(spec: TrainRobust, rows: int, seed: int) -> Schedule:
@@ -48,6 +52,7 @@ def choose_recipe(spec: TrainRobust, graph: Graph, batch_size: int) -> RobustRec
         "subsample": _subsample(spec, graph, bounds, batch_size) if bounds else None,
         "clean_share": spec.clean_share or 0.0,
         "envelope_weight": spec.envelope_weight or 1.0,
+        "overshoot": spec.overshoot or _OVERSHOOT,
         "planes": min(graph.classes - 1, spec.planes or 4),
     }
     return RobustRecipeUsed(
@@ -77,8 +82,12 @@ def _subsample(spec: TrainRobust, graph: Graph, bounds: TrainedBounds, batch_siz
     )
 
 
+def make_threat(used: RobustRecipeUsed, ball: Ball) -> Threat:
+    return Threat(replace(ball, epsilon=ball.epsilon * (used.overshoot or 1)), used.ramp or 0.0)
+
+
 def make_recipe(used: RobustRecipeUsed, task: Task, ball: Ball) -> Recipe:
-    threat = Threat(ball, used.ramp or 0.0)
+    threat = make_threat(used, ball)
     adversary = Adversarial(task, threat, used.attack_steps) if used.attack_steps else None
     if used.bounds is None or used.subsample is None:
         return adversary or task

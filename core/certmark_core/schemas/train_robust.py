@@ -33,6 +33,7 @@ RECIPES_OF_FIELD = {
     "clean_share": _WORST_CASE,
     "envelope_weight": _PER,
     "planes": _PER,
+    "overshoot": _PER,
 }
 
 
@@ -65,6 +66,9 @@ class TrainRobust(TrainingSpec):
     )
     envelope_weight: float | None = Field(
         None, gt=0, le=1e3, description="PER's γ: its penalty counts this much beside the task."
+    )
+    overshoot: float | None = Field(
+        None, ge=1, le=10, description="PER trains for this many times `epsilon`."
     )
     planes: int | None = Field(
         None, ge=1, le=1000, description="PER's T: how many of the nearest planes it penalises."
@@ -101,6 +105,7 @@ class RobustRecipeUsed(Schema):
     subsample: PositiveInt | None = None
     clean_share: Probability | None = None
     envelope_weight: PositiveFloat | None = None
+    overshoot: PositiveFloat | None = None
     planes: PositiveInt | None = None
 
 

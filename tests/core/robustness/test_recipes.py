@@ -1,0 +1,106 @@
+"""On a linear model every bound and attack is exact, so each loss has a closed form."""
+
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from certmark_core.bounds.linear.ball import Ball
+from certmark_core.graph.interpreter import logits
+from certmark_core.robustness.recipes import Adversarial, EnvelopeRegularised, Threat, WorstCase
+from certmark_core.training.recipe import Batch, Task
+from support.small_networks import CLASSES, dense, examples, residual
+
+EPSILON = 0.3
+NORMS = [(math.inf, 1), (2, 2), (1, math.inf)]
+
+
+def linear_case(norm, span=0.0):
+    """The task, a threat with no input range, and a batch that is partly misclassified."""
+    graph = dense(0, widths=())
+    x, y = examples(graph, 12)
+    y[:3] = (y[:3] + 1) % CLASSES
+    return Task(graph), Threat(Ball.within("none", norm, EPSILON), span), Batch(x, y)
+
+
+def margins_and_slopes(graph, batch, dual):
+    weight, scores = graph.weights["w0"], logits(graph, batch.x)
+    slopes = (weight[batch.y][:, None] - weight).norm(dual, dim=2)
+    return scores.gather(1, batch.y[:, None]) - scores, slopes
+
+
+def loss_of(recipe, batch, done=1.0, tensors=None):
+    tensors = tensors or recipe.task.graph.tensors
+    return recipe.loss(batch, tensors, done, torch.Generator().manual_seed(0))
+
+
+def test_the_radius_grows_from_a_sixteenth_and_then_stays():
+    threat = Threat(Ball(math.inf, 0.32), span=0.5)
+
+    radii = [threat.at(done).epsilon for done in (0, 0.25, 0.5, 1)]
+
+    assert radii == pytest.approx([0.02, 0.17, 0.32, 0.32])
+    assert Threat(threat.ball, span=0).at(0).epsilon == 0.32
+
+
+@pytest.mark.parametrize(("norm", "dual"), NORMS)
+@pytest.mark.parametrize("bounds", ["ibp", "crown_ibp", "fastlin"])
+def test_the_worst_case_loss_lowers_each_margin_by_its_dual_norm(bounds, norm, dual):
+    task, threat, batch = linear_case(norm, span=0.5)
+    margin, slope = margins_and_slopes(task.graph, batch, dual)
+    halfway = EPSILON * 17 / 32
+    worst = F.cross_entropy((halfway * slope - margin)[:8], batch.y[:8])
+    expected = 0.625 * F.cross_entropy(-margin, batch.y) + 0.375 * worst
+
+    found = loss_of(WorstCase(task, threat, bounds, 8, clean_share=0.25), batch, done=0.25)
+
+    torch.testing.assert_close(found, expected)
+
+
+@pytest.mark.parametrize(("norm", "dual"), NORMS)
+@pytest.mark.parametrize("bounds", ["fastlin", "crown", "ibp_linear"])
+def test_per_and_its_gradient_are_those_of_the_hinged_distances(bounds, norm, dual):
+    task, threat, batch = linear_case(norm)
+    weight = task.graph.weights["w0"].requires_grad_()
+    margin, slope = margins_and_slopes(task.graph, batch, dual)
+    rival = F.one_hot(batch.y, CLASSES) == 0
+    nearest = (margin[rival] / slope[rival]).view(12, -1).sort(1).values[:8, :2]
+    assert nearest.min() < 0 < EPSILON < nearest.max()
+    penalty = (1 - nearest / EPSILON).relu().sum(1).mean()
+    expected = F.cross_entropy(-margin, batch.y) + 0.7 * penalty
+
+    found = loss_of(EnvelopeRegularised(task, threat, bounds, 8, weight=0.7, planes=2), batch)
+
+    torch.testing.assert_close(found, expected)
+    torch.testing.assert_close(*(torch.autograd.grad(each, weight) for each in (found, expected)))
+
+
+def test_attacked_points_are_the_worst_corners_and_per_measures_from_them():
+    task, threat, batch = linear_case(math.inf)
+    # With two classes in play, the worst point lowers their one margin by ε‖a‖₁.
+    task.graph.weights["w1"][2:] = -1e3
+    batch = Batch(batch.x, batch.y % 2)
+    margin, slope = (each[:, :2].sum(1) for each in margins_and_slopes(task.graph, batch, 1))
+    half = margin - EPSILON * slope * (torch.arange(12) % 2 == 0)
+    adversary = Adversarial(task, threat, steps=5)
+
+    alone = loss_of(adversary, batch)
+    both = loss_of(EnvelopeRegularised(task, threat, "fastlin", 12, 1.0, 1, adversary), batch)
+
+    torch.testing.assert_close(alone, F.softplus(EPSILON * slope - margin).mean())
+    torch.testing.assert_close(
+        both, (F.softplus(-half) + (1 - half / slope / EPSILON).relu()).mean()
+    )
+
+
+@pytest.mark.parametrize("bounds", ["ibp", "crown_ibp", "fastlin"])
+def test_the_worst_case_loss_is_at_least_the_attacked_one(bounds):
+    graph = residual(1)
+    task, threat = Task(graph, freeze_buffers=True), Threat(Ball(math.inf, 0.05), 0.0)
+    batch = Batch(*examples(graph, 6))
+
+    attacked = loss_of(Adversarial(task, threat, steps=10), batch)
+
+    assert task.loss(batch, {}, 1.0, None) < attacked
+    assert attacked <= loss_of(WorstCase(task, threat, bounds, 6, 0.0), batch)
