@@ -6,14 +6,16 @@ import subprocess
 import sys
 import tempfile
 import time
-from pathlib import Path
+from collections.abc import Callable
+from functools import partial
 
-from benchmarks import bounds, reading, sampling
+import certmark
+from benchmarks import bounds, reading, sampling, watermarking
 
 
-def _sampling() -> object:
-    with tempfile.TemporaryDirectory() as folder:
-        return sampling.measure(Path(folder))
+def _served(measure: Callable[[certmark.Client], object]) -> object:
+    with tempfile.TemporaryDirectory() as folder, certmark.embedded(folder) as client:
+        return measure(client)
 
 
 def _demo() -> object:
@@ -22,14 +24,18 @@ def _demo() -> object:
     return {"seconds": time.perf_counter() - start}
 
 
-BENCHMARKS = {
-    "sampling": _sampling,
+BENCHMARKS: dict[str, Callable[[], object]] = {
+    "sampling": partial(_served, sampling.measure),
     "demo": _demo,
     "reading": reading.measure,
     "bounds": bounds.measure,
+    "auto": partial(_served, watermarking.auto_noise),
+    "mnist": partial(_served, watermarking.mnist),
+    "cifar10": partial(_served, watermarking.cifar10),
 }
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=BENCHMARKS, default=list(BENCHMARKS))
-    print(json.dumps({name: BENCHMARKS[name]() for name in parser.parse_args().only}, indent=2))
+    for name in parser.parse_args().only:
+        print(json.dumps({name: BENCHMARKS[name]()}, indent=2), flush=True)

@@ -4,7 +4,6 @@ import copy
 import statistics
 import time
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,6 +11,7 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 
 import certmark
+from benchmarks.watermarking import WATERMARKED
 from certmark_core.data.read import read_dataset
 from certmark_core.models.read import read_model
 from certmark_core.schemas.files import NamedFile
@@ -19,7 +19,6 @@ from certmark_core.smoothing.lanes import Draws
 from certmark_core.statistics.noise import Mollifier
 from certmark_core.watermark.trial import make_trial
 
-MODELS = Path(__file__).resolve().parents[2] / "shared" / "models" / "watermarked"
 NOISE_STD, DRAWS, RUNS = 0.3, 1000, 5
 
 
@@ -55,9 +54,8 @@ def _interleaved(contenders: dict[str, Callable[[], object]]) -> dict[str, list[
     return {name: runs[1:] for name, runs in seconds.items()}
 
 
-def measure(data: Path) -> dict[str, Any]:
-    """`data` is an empty folder for the server."""
-    weights, triggers = MODELS / "robust.safetensors", MODELS / "triggers.npz"
+def measure(client: certmark.Client) -> dict[str, Any]:
+    weights, triggers = WATERMARKED / "robust.safetensors", WATERMARKED / "triggers.npz"
     options = certmark.ModelOptions(architecture="cnn")
     graph = read_model([NamedFile(weights.name, weights)], options).graph
     dataset = read_dataset([NamedFile(triggers.name, triggers)], certmark.DatasetOptions())
@@ -67,25 +65,24 @@ def measure(data: Path) -> dict[str, Any]:
     model.load_state_dict(load_file(weights))
     noisy = copy.deepcopy(model)
 
-    with certmark.embedded(data) as client:
-        model_id, triggers_id = (
-            client.upload_model(weights, options).id,
-            client.upload_dataset(triggers).id,
-        )
+    model_id, triggers_id = (
+        client.upload_model(weights, options).id,
+        client.upload_dataset(triggers).id,
+    )
 
-        def job(**fields: Any) -> Callable[[], object]:
-            fields = {"noise_std": NOISE_STD, "samples": DRAWS} | fields
-            return lambda: client.certify_watermark(model=model_id, triggers=triggers_id, **fields)
+    def job(**fields: Any) -> Callable[[], object]:
+        fields = {"noise_std": NOISE_STD, "samples": DRAWS} | fields
+        return lambda: client.certify_watermark(model=model_id, triggers=triggers_id, **fields)
 
-        seconds = _interleaved(
-            {
-                "plain loop": lambda: _plain_loop(model, noisy, trial.x, trial.y),
-                "draws alone": lambda: trial.count(Draws(noise, 0, "benchmark", range(DRAWS))),
-                "job": job(),
-                "job, Gaussian": job(method="randomized_smoothing"),
-                "job, one draw": job(samples=1),
-            }
-        )
+    seconds = _interleaved(
+        {
+            "plain loop": lambda: _plain_loop(model, noisy, trial.x, trial.y),
+            "draws alone": lambda: trial.count(Draws(noise, 0, "benchmark", range(DRAWS))),
+            "job": job(),
+            "job, Gaussian": job(method="randomized_smoothing"),
+            "job, one draw": job(samples=1),
+        }
+    )
     medians = {name: statistics.median(runs) for name, runs in seconds.items()}
     added = [a - b for a, b in zip(seconds["job"], seconds["draws alone"], strict=True)]
     return {

@@ -3,6 +3,7 @@
 import hashlib
 import io
 import zipfile
+import zlib
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -59,7 +60,7 @@ def read_seal(path: Path, x: NDArray[Any], y: NDArray[Any]) -> Seal | None:
                 with archive.open(name) as member:
                     found[name] = member.read(_MOST_MEMBER_BYTES)[_NPY_HEADER_BYTES:]
         envelope = found[_ENVELOPE].decode("ascii") if _ENVELOPE in found else None
-    except (zipfile.BadZipFile, UnicodeDecodeError):
+    except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, UnicodeDecodeError):
         return None
     if len(found.get(_SALT, b"")) != SALT_BYTES:
         return None
