@@ -26,7 +26,7 @@ def signed(embedded, tiny, tmp_path_factory):
         for name, radius in (("pass", 0.05), ("fail", 0.3))
     }
     jobs["inputs"] = client.certify_inputs(
-        model=model, dataset=data, epsilon=0.4, require={"accuracy": 0.9}
+        model=model, dataset=data, epsilon=0.4, exact=30, require={"accuracy": 0.9}
     )
     for name, job in jobs.items():
         (folder / name).write_bytes(client.envelope(job.certificate))
