@@ -26,12 +26,13 @@ def run(client: Client, checkpoints: Path, test: Path, limit: int | None) -> str
             limit=limit,
             epsilon=0.1,
             bounds="fastlin" if activation == "relu" else "crown",
+            tune_steps=0 if activation == "relu" else 25,
             attack="none",
         ).result
         rows.append(
             (
                 f"`{name}`",
-                f"`{result.bounds[0]}`",
+                "`fastlin`" if activation == "relu" else "`crown`, tuned",
                 f"{100 * (1 - result.clean_accuracy):.2f}",
                 f"{100 * (1 - result.certified_accuracy):.2f} ({uncertified:.2f})",
                 f"{result.mean_radius:.4f} ({radius:.4f})",

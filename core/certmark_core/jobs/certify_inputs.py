@@ -93,6 +93,8 @@ def _begin(spec: CertifyInputs, inputs: Inputs) -> tuple[Json, int]:
         if "crown" not in cost.affordable(network, "best"):
             cause = "`exact` starts from `crown` bounds, and this model is too large for them."
             raise InputError("too_large", cause, "Leave `exact` out.")
+    if spec.tune_steps:
+        cost.affordable(network, "crown")
     if spec.arithmetic == "float32":
         require_stored_constants(graph)
     notices = require_fit(dataset, graph.input_shape, graph.classes)
@@ -101,7 +103,11 @@ def _begin(spec: CertifyInputs, inputs: Inputs) -> tuple[Json, int]:
         cause = f"The data set has {count:,} inputs, and one job takes {MAX_INPUTS:,}."
         raise InputError("too_large", cause, "Set `limit`, or split the data set.")
     _require_in_range(spec, inputs, count)
-    work = sum(cost.work(network, name) for name in methods) * (spec.search_steps**spec.search)
+    work = (
+        sum(cost.work(network, name) for name in methods)
+        * (spec.search_steps**spec.search)
+        * (1 + spec.tune_steps)
+    )
     state = {"count": count, "methods": methods, "notices": [n.model_dump() for n in notices]}
     state |= {"radii": [], "statuses": [], "files": [], "calls": 0, "solved": 0, "next": 0}
     return state, int(SHARD_SECONDS * _WORK_PER_SECOND / work)
@@ -160,7 +166,9 @@ def _bound(spec: CertifyInputs, shard: Json, inputs: Inputs) -> Json:
     x, labels = _rows(inputs, shard["start"], shard["stop"])
     hits = (margins(graph, x, labels) > 0).nonzero()[:, 0]
     network = Network(graph.to(inputs.device, torch.float64))
-    prover = Prover(network, x[hits].double(), labels[hits], ball, ROUNDING[spec.arithmetic])
+    prover = Prover(
+        network, x[hits].double(), labels[hits], ball, ROUNDING[spec.arithmetic], spec.tune_steps
+    )
     methods = shard["methods"]
     proofs = (
         prover.search(methods, spec.search_steps) if spec.search else prover.at_epsilon(methods)

@@ -11,11 +11,14 @@ from certmark_core.bounds.linear.ball import Ball
 from certmark_core.bounds.linear.cost import batch_size
 from certmark_core.bounds.linear.network import Network
 from certmark_core.bounds.linear.planes import margin_planes
+from certmark_core.bounds.linear.tuning import is_tunable, tuned_planes
 from certmark_core.robustness.envelope import envelope
 
 # The share of float32's worst-case error that each operator is allowed. The smaller one is still
 # 2¹⁹ times float64's worst case, so it covers the arithmetic of the bound itself.
 ROUNDING = {"real": 2.0**-10, "float32": 1.0}
+
+_TUNED = "tuned"
 
 
 @dataclass(frozen=True)
@@ -41,6 +44,12 @@ class Prover:
     labels: Tensor
     ball: Ball
     rounding: float = ROUNDING["real"]
+    tune_steps: int = 0
+
+    @property
+    def _tuning(self) -> list[str]:
+        """The last method to try, where it applies."""
+        return [_TUNED] if self.tune_steps and is_tunable(self.network) else []
 
     @torch.no_grad()
     def _attempt(
@@ -56,7 +65,11 @@ class Prover:
         for part, tried in zip(chosen.split(size), epsilon.split(size), strict=True):
             x, whole = self.x[part], self.ball.of(part)
             ball = replace(self.ball, epsilon=tried)
-            planes = margin_planes(self.network, x, self.labels[part], ball, bounds, self.rounding)
+            setting = self.network, x, self.labels[part], ball
+            if bounds == _TUNED:
+                planes = tuned_planes(*setting, self.tune_steps, self.rounding)
+            else:
+                planes = margin_planes(*setting, bounds, self.rounding)
             nearest, clear = envelope(planes, whole)
             proofs.radius[part] = proofs.radius[part].maximum(nearest.minimum(tried))
             proofs.certified[part] |= clear & (tried >= whole.radii(x))
@@ -68,7 +81,7 @@ class Prover:
     def at_epsilon(self, methods: Sequence[str]) -> Proofs:
         """The largest envelope of any method. An input leaves the sequence once it is certified."""
         proofs = Proofs.none(self.x)
-        for bounds in methods:
+        for bounds in [*methods, *self._tuning]:
             if len(chosen := (~proofs.certified).nonzero()[:, 0]):
                 self._attempt(proofs, bounds, chosen, self.ball.radii(self.x)[chosen])
         return proofs
@@ -81,7 +94,9 @@ class Prover:
         """
         proofs, epsilon = Proofs.none(self.x), self.ball.radii(self.x)
         tolerance = epsilon / 2**halvings
-        for turn, bounds in enumerate(sorted(methods, key=lambda name: name != "crown")):
+        for turn, bounds in enumerate(
+            sorted([*methods, *self._tuning], key=lambda name: name != "crown")
+        ):
             first = (proofs.radius + tolerance).minimum(epsilon) if turn else epsilon / 2
             self._bisect(proofs, bounds, first, tolerance)
         return proofs

@@ -46,6 +46,9 @@ class CertifyInputs(JobSpec):
         ge=1e-12, le=1e12, description="The radius to certify, before normalisation."
     )
     bounds: Bounds = Field("best", description="`best` tries each method, cheapest first.")
+    tune_steps: int = Field(
+        0, ge=0, le=200, description="For sigmoid and tanh: steps that tune `crown` to open inputs."
+    )
     search: bool = Field(False, description="Find each input's largest radius up to `epsilon`.")
     search_steps: int = Field(
         12, ge=1, le=30, description="The search resolves `epsilon` / 2 to this power."

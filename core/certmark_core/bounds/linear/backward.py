@@ -38,10 +38,16 @@ def walk(
     rows: Rows,
     cross: Crossing,
     watch: Callable[[Node, Rows], None] | None = None,
+    end: str = INPUT,
 ) -> Rows | None:
-    """`rows` over the value `start`, as rows over the input. None if no path gets there."""
+    """`rows` over the value `start`, as rows over the input. None if no path gets there.
+
+    They stop short at `end`, which must lie on every path.
+    """
     waiting = {start: rows}
     for name, node in reversed(network.nodes.items()):
+        if name == end:
+            break
         if name not in waiting:
             continue
         here = waiting.pop(name)
@@ -52,7 +58,7 @@ def walk(
             moved = transposes.RULES[node.op](here, edge) if affine else cross(node, here)
             if moved is not None:
                 waiting[source] = waiting[source].plus(moved) if source in waiting else moved
-    return waiting.get(INPUT)
+    return waiting.get(end)
 
 
 def _scattered(network: Network, node: Node, rows: Rows, parts: list[tuple[Tensor, Line]]) -> Rows:
@@ -122,9 +128,9 @@ def unit_rows(network: Network, name: str, owner: Tensor, neuron: Tensor) -> tup
 
 
 @torch.no_grad()
-def row_cost(network: Network, name: str) -> tuple[int, int]:
+def row_cost(network: Network, name: str, end: str = INPUT) -> tuple[int, int]:
     """For one neuron of `name`: the most elements its row holds, and the multiplications."""
-    if name not in network.row_costs:
+    if (name, end) not in network.row_costs:
         sizes, work = [1], [0]
 
         def watch(node: Node, rows: Rows) -> None:
@@ -140,14 +146,16 @@ def row_cost(network: Network, name: str) -> tuple[int, int]:
             return Rows(rows.weights.new_zeros(1, *shape), shape, rows.origin)
 
         first = torch.zeros(1, dtype=torch.int64, device=network.blank.device)
-        last = walk(network, *unit_rows(network, name, first, first), cross, watch)
+        last = walk(network, *unit_rows(network, name, first, first), cross, watch, end)
         sizes.append(last.weights.numel() if last else 1)
-        network.row_costs[name] = max(sizes), sum(work) + sizes[-1]
-    return network.row_costs[name]
+        network.row_costs[name, end] = max(sizes), sum(work) + sizes[-1]
+    return network.row_costs[name, end]
 
 
-def batches(network: Network, name: str, count: int, width: int = 1) -> Iterator[slice]:
+def batches(
+    network: Network, name: str, count: int, width: int = 1, end: str = INPUT
+) -> Iterator[slice]:
     """Split `count` rows of `name`, each at least `width` long, so that memory stays bounded."""
     budget = _CPU_ELEMENTS if network.blank.is_cpu else _GPU_ELEMENTS
-    size = max(1, budget // max(width, row_cost(network, name)[0]))
+    size = max(1, budget // max(width, row_cost(network, name, end)[0]))
     return (slice(at, at + size) for at in range(0, count, size))

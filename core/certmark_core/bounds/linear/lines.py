@@ -117,18 +117,22 @@ def _slope_under_tanh(lower: Tensor, upper: Tensor) -> Tensor:
     return torch.where(point > lower, 1 - point.tanh() ** 2, _tanh_chord(lower, upper))
 
 
-def tanh(style: Style, lower: Tensor, upper: Tensor) -> Lines:
+def tanh(style: Style, lower: Tensor, upper: Tensor, turn: Tensor | None = None) -> Lines:
+    """`turn` holds what to add to the adaptive slopes of the lower line and of the upper one."""
     if style == "parallel":
         return _tanh_lines(_tanh_chord(lower, upper), lower, upper)
     with torch.no_grad():
         under, over = _slope_under_tanh(lower, upper), _slope_under_tanh(-upper, -lower)
+    if turn is not None:
+        under, over = (under + turn[0]).clamp(0, 1), (over + turn[1]).clamp(0, 1)
     return _tanh_lines(under, lower, upper)[0], _tanh_lines(over, lower, upper)[1]
 
 
-def sigmoid(style: Style, lower: Tensor, upper: Tensor) -> Lines:
+def sigmoid(style: Style, lower: Tensor, upper: Tensor, turn: Tensor | None = None) -> Lines:
     # sigmoid z = (1 + tanh(z / 2)) / 2.
     below, above = (
-        Line(line.slope / 4, (1 + line.offset) / 2) for line in tanh(style, lower / 2, upper / 2)
+        Line(line.slope / 4, (1 + line.offset) / 2)
+        for line in tanh(style, lower / 2, upper / 2, turn)
     )
     return below, above
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from certmark_core.bounds.linear import lines, transposes
+from certmark_core.bounds.linear.maxima import as_pooling
 from certmark_core.bounds.linear.rows import Shape
 from certmark_core.bounds.linear.transposes import Edge
 from certmark_core.graph import values
@@ -19,7 +20,7 @@ _REMEDY = (
     "Use a model of linear and convolution layers, BatchNorm, additions, pooling and ReLU, leaky "
     "ReLU, clamp, sigmoid or tanh; docs/inputs.md lists the operators."
 )
-_SUPPORTED = {*transposes.RULES, *lines.RULES, "expand_batch"}
+_SUPPORTED = {*transposes.RULES, *lines.RULES, "amax", "expand_batch"}
 _SCALINGS = ("add", "sub", "mul", "div", "batch_norm")
 
 Value = TypeVar("Value")
@@ -96,10 +97,14 @@ class Network:
         real = [tensor for tensor in self.fixed.values() if tensor.is_floating_point()]
         self.blank = (real[0] if real else torch.zeros(())).new_zeros(1, *graph.input_shape)
         blanks = self._blanks()
+        if any(node.op == "amax" for node in self.nodes.values()):
+            self.nodes = self._with_maxima_pooled(blanks)
+            blanks = self._blanks()
         self.shapes: dict[str, Shape] = {name: blank.shape[1:] for name, blank in blanks.items()}
         self.edges = {name: self._edges(node, blanks) for name, node in self.nodes.items()}
         self.affine, self.exact = self._first_layers()
-        self.row_costs: dict[str, tuple[int, int]] = {}
+        self.front = self._front()
+        self.row_costs: dict[tuple[str, str], tuple[int, int]] = {}
         self.row_lengths: dict[tuple[str, float], Tensor] = {}
 
     def operands(self, node: Node, moving: Mapping[str, Value]) -> list[Value | Tensor | None]:
@@ -122,6 +127,27 @@ class Network:
             result = values.RULES[node.op](*self.operands(node, blanks), **node.attrs)
             blanks[name] = result.new_zeros(()).expand(result.shape)
         return blanks
+
+    def _with_maxima_pooled(self, blanks: Mapping[str, Tensor]) -> dict[str, Node]:
+        nodes: list[Node] = []
+        for node in self.nodes.values():
+            if node.op == "amax":
+                nodes += as_pooling(node, blanks[str(node.inputs[0])].shape[1:])
+            else:
+                nodes.append(node)
+        return {node.name: node for node in nodes}
+
+    def _front(self) -> str:
+        """The last value on every path that holds each feature once, only moved and scaled."""
+        front = INPUT
+        while True:
+            readers = [name for name in self.nodes if front in dict(self.edges[name])]
+            if len(readers) != 1 or len(self.edges[name := readers[0]]) != 1:
+                return front
+            one_to_one = self.nodes[name].op in ("reshape", "permute", *_SCALINGS)
+            if not one_to_one or self.size(name) != self.size(INPUT):
+                return front
+            front = name
 
     def _edges(self, node: Node, blanks: Mapping[str, Tensor]) -> list[tuple[str, Edge]]:
         # `expand_batch` reads only how many inputs there are.

@@ -83,9 +83,11 @@ def margin_planes(
     return planes_of(Sweep(network, x, ball, METHODS[bounds], rounding), x, labels)
 
 
-def planes_of(sweep: Sweep, x: Tensor, labels: Tensor) -> Planes:
+def planes_of(sweep: Sweep, x: Tensor, labels: Tensor, rivals: Tensor | None = None) -> Planes:
+    """Against every other class, unless `rivals` (N, R) names some."""
     network, last = sweep.network, sweep.network.output
-    rivals = rivals_of(labels, network.classes)
+    if rivals is None:
+        rivals = rivals_of(labels, network.classes)
     owner = torch.arange(len(x), device=x.device).repeat_interleave(rivals.shape[1])
     slopes, slacks = [], []
     for part in batches(network, last, len(owner)):

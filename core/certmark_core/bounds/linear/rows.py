@@ -18,6 +18,11 @@ Shape = tuple[int, ...]
 _FEW_INPUTS = 8
 
 
+def _flat(tensor: Tensor) -> Tensor:
+    """As (N, elements). A value may be one number for each input, with no axis of its own."""
+    return tensor.flatten(1) if tensor.ndim > 1 else tensor[:, None]
+
+
 @dataclass(frozen=True)
 class Window:
     """A row that began at (y, x) has its top left corner at (y, x) · stride − margin."""
@@ -66,8 +71,8 @@ class Rows:
         owner = self.origin.owner
         first, last = int(owner[0]), int(owner[-1])
         if self.window is not None or last - first >= _FEW_INPUTS:
-            return (self.weights * self.take(values)).flatten(1).sum(1)
-        products = self.weights.flatten(1) @ values[first : last + 1].flatten(1).T
+            return _flat(self.weights * self.take(values)).sum(1)
+        products = _flat(self.weights) @ _flat(values[first : last + 1]).T
         return products.gather(1, (owner - first)[:, None])[:, 0]
 
     def trimmed(self) -> Tensor:

@@ -5,7 +5,7 @@ and offsets live there, so back-substitution has only slopes and noise to carry.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Literal
 
@@ -15,7 +15,7 @@ from torch import Tensor
 from certmark_core.bounds.box import Box, as_box, magnitude
 from certmark_core.bounds.intervals import INTERVAL_RULES
 from certmark_core.bounds.linear import lines
-from certmark_core.bounds.linear.backward import Relaxation, batches, substitute, unit_rows
+from certmark_core.bounds.linear.backward import Relaxation, batches, substitute, unit_rows, walk
 from certmark_core.bounds.linear.ball import Ball, dual_exponent, length
 from certmark_core.bounds.linear.network import Network
 from certmark_core.bounds.linear.rows import Rows
@@ -45,12 +45,20 @@ class Sweep:
 
     A value's `drift` bounds what rows cannot see: the rounding since the last activation, and any
     offsets that travel forward. `rounding` is the share of float32's worst case to allow for.
+    `turns` changes the slopes of the named sigmoid and tanh nodes' lines.
     """
 
     def __init__(
-        self, network: Network, x: Tensor, ball: Ball, method: Method, rounding: float = 0.0
+        self,
+        network: Network,
+        x: Tensor,
+        ball: Ball,
+        method: Method,
+        rounding: float = 0.0,
+        turns: Mapping[str, Tensor] | None = None,
     ) -> None:
         self.network, self.ball, self.method, self.rounding = network, ball, method, rounding
+        self._turns = turns or {}
         down, up = (side.view(x.shape) for side in ball.reach(x))
         box = Box(x + (up - down) / 2, (up + down) / 2)
         self.boxes = {INPUT: box}
@@ -94,7 +102,8 @@ class Sweep:
         if self.method.style == "flat":
             self.centres[name], self.relaxations[name] = image.centre, Relaxation(image.half_width)
             return
-        below, above = lines.RULES[node.op](self.method.style, lower, upper, **node.attrs)
+        turn = {"turn": self._turns[name]} if name in self._turns else {}
+        below, above = lines.RULES[node.op](self.method.style, lower, upper, **node.attrs, **turn)
         under, over = below.at(self.centres[source]), above.at(self.centres[source])
         self.centres[name], noise = (under + over) / 2, (over - under) / 2
         drift = self.drift.get(source)
@@ -139,36 +148,59 @@ class Sweep:
         return lower, upper
 
     def _by_batch(
-        self, name: str, owner: Tensor, neuron: Tensor, measure: Callable[[str, Rows], Tensor]
+        self,
+        name: str,
+        owner: Tensor,
+        neuron: Tensor,
+        measure: Callable[[str, Rows], Tensor],
+        end: str = INPUT,
     ) -> Tensor:
         return torch.cat(
             [
                 measure(*unit_rows(self.network, name, owner[part], neuron[part]))
-                for part in batches(self.network, name, len(owner))
+                for part in batches(self.network, name, len(owner), end=end)
             ]
         )
 
     def _lengths(self, name: str) -> Tensor:
-        """The dual norm of each neuron's weights over the input. No input changes it."""
+        """The dual norm of each neuron's weights over the input. No input changes it.
+
+        A norm ignores the features' order, so rows stop at the front and keep their windows.
+        """
         network, key = self.network, (name, self.ball.norm)
+        if key in network.row_lengths:
+            return network.row_lengths[key]
+        scales = self._front_scales()
 
         def measure(start: str, rows: Rows) -> Tensor:
-            reached, nothing = substitute(network, {}, start, rows)
-            return nothing if reached is None else self._dual_length(reached)
+            reached = walk(network, start, rows, lambda node, rows: None, end=network.front)
+            if reached is None:
+                return rows.weights.new_zeros(len(rows.weights))
+            return self._dual_length(reached.holding(reached.weights * reached.take(scales)))
 
-        if key not in network.row_lengths:
-            neuron = torch.arange(network.size(name), device=network.blank.device)
-            found = self._by_batch(name, torch.zeros_like(neuron), neuron, measure)
-            network.row_lengths[key] = found.view(network.shapes[name])
+        neuron = torch.arange(network.size(name), device=network.blank.device)
+        found = self._by_batch(name, torch.zeros_like(neuron), neuron, measure, network.front)
+        network.row_lengths[key] = found.view(network.shapes[name])
         return network.row_lengths[key]
 
+    def _front_scales(self) -> Tensor:
+        """How far each element of the front moves when its feature moves by 1."""
+        network = self.network
+        boxes = {INPUT: Box.around(network.blank, 1.0)}
+        for node in network.nodes.values():
+            if network.front in boxes:
+                break
+            operands = network.operands(node, boxes)
+            boxes[node.name] = as_box(INTERVAL_RULES[node.op](*operands, **node.attrs))
+        return boxes[network.front].half_width
+
     def _dual_length(self, rows: Rows) -> Tensor:
-        return length(rows.trimmed().flatten(1), dual_exponent(self.ball.norm))
+        return length(rows.trimmed().reshape(len(rows.weights), -1), dual_exponent(self.ball.norm))
 
     def _refined(
         self, name: str, wanted: Tensor, lower: Tensor, upper: Tensor
     ) -> tuple[Tensor, Tensor]:
-        owner, neuron = wanted.flatten(1).nonzero(as_tuple=True)
+        owner, neuron = wanted.reshape(len(wanted), -1).nonzero(as_tuple=True)
         if not len(owner):
             return lower, upper
 

@@ -146,6 +146,15 @@ def _by_gradient(rows: Rows, edge: Edge) -> Rows:
     return Rows(moved, edge.shape, rows.origin)
 
 
+def _pad(rows: Rows, edge: Edge) -> Rows:
+    pad = edge.node.attrs["pad"]
+    if rows.window is None or len(pad) > 4:
+        return _by_gradient(rows, edge)
+    left, top = pad[0], pad[2] if pad[2:] else 0
+    margin = rows.window.margin[0] + top, rows.window.margin[1] + left
+    return Rows(rows.trimmed(), edge.shape, rows.origin, Window(rows.window.stride, margin))
+
+
 # Each element of their result is a copy of one element of the operand, or a constant.
 MOVES = ("reshape", "permute", "slice", "index_select", "pad", "expand")
 AVERAGES = ("avg_pool2d", "adaptive_avg_pool2d", "mean", "sum")
@@ -160,5 +169,6 @@ RULES: dict[str, Callable[[Rows, Edge], Rows]] = {
     "mul": lambda rows, edge: _scaled(rows, edge, edge.fixed(1 - edge.position)),
     "div": lambda rows, edge: _scaled(rows, edge, 1 / edge.fixed(1)),
     "reshape": _reshape,
+    "pad": _pad,
     "cat": _cat,
 }
