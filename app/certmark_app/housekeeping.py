@@ -1,4 +1,4 @@
-"""What the API does between requests: wake workers, sign results and sweep up."""
+"""What the API does between requests: wake workers, sign, call back and sweep up."""
 
 import logging
 import threading
@@ -7,11 +7,12 @@ from contextlib import contextmanager
 
 from sqlalchemy import select
 
+from certmark_app.callbacks import deliver_due
 from certmark_app.notary import sign_next
 from certmark_app.service import Service
 from certmark_store import queue
 from certmark_store.jobs import LIVE
-from certmark_store.sweep import sweep_scratch
+from certmark_store.sweep import collect_orphans, sweep_scratch
 from certmark_store.tables import Job
 
 log = logging.getLogger(__name__)
@@ -19,6 +20,7 @@ log = logging.getLogger(__name__)
 _BUSY_SECONDS = 0.1
 _IDLE_SECONDS = 1.0
 _SWEEP_SECONDS = 30.0
+_COLLECT_SECONDS = 3600.0
 _LIVE_STATUSES = select(Job.status).where(Job.status.in_(LIVE)).distinct()
 
 
@@ -47,15 +49,28 @@ def housekeeping(service: Service) -> Iterator[None]:
         sweep_scratch(service.store)
         stop.wait(_SWEEP_SECONDS)
 
+    def collect() -> None:
+        if not stop.wait(_SWEEP_SECONDS):  # A short command's server never gets here.
+            log.info("Orphans are collected.", extra={"blobs": collect_orphans(service.store)})
+            stop.wait(_COLLECT_SECONDS)
+
+    def call_back() -> None:
+        if not deliver_due(service.store):
+            stop.wait(_IDLE_SECONDS / 2)
+
     def repeat(chore: Callable[[], None]) -> None:
         while not stop.is_set():
             try:
                 chore()
             except Exception as error:
-                log.warning("Could not %s, and will try again: %r", chore.__name__, error)
+                cause = getattr(error, "orig", error)
+                log.warning("Could not %s, and will try again: %s", chore.__name__, cause)
                 stop.wait(_IDLE_SECONDS)
 
-    threads = [threading.Thread(target=repeat, args=[c], daemon=True) for c in (wake, sign, sweep)]
+    chores = [wake, sign, sweep, collect]
+    if service.store.settings.callback_hosts:
+        chores.append(call_back)
+    threads = [threading.Thread(target=repeat, args=[chore], daemon=True) for chore in chores]
     for thread in threads:
         thread.start()
     try:

@@ -7,10 +7,11 @@ from importlib.metadata import version
 from fastapi import FastAPI
 from fastapi_offline import FastAPIOffline
 
-from certmark_app.gate import Gate
+from certmark_app.door import Door
 from certmark_app.housekeeping import housekeeping
 from certmark_app.problems import MEDIA_TYPE, ProblemDocument, answer_with_problems
-from certmark_app.routes import certificates, health, jobs, uploads
+from certmark_app.request_log import RequestLog
+from certmark_app.routes import certificates, health, jobs, signing, uploads
 from certmark_app.service import Service
 
 
@@ -30,8 +31,9 @@ def create_app(service: Service) -> FastAPI:
         responses={"4XX": problem, "5XX": problem},
     )
     app.state.service = service
-    app.add_middleware(Gate, service=service)
+    app.add_middleware(Door, service=service)
+    app.add_middleware(RequestLog)
     answer_with_problems(app)
-    for routes in (uploads, jobs, certificates, health):
+    for routes in (uploads, jobs, certificates, signing, health):
         app.include_router(routes.router)
     return app

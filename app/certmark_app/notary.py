@@ -4,15 +4,16 @@ The signature, the job's products and its success are recorded in one transactio
 """
 
 import logging
-import shutil
 import tempfile
 import zipfile
 from collections.abc import Sequence
 
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from sqlalchemy import select
 from sqlalchemy.exc import OperationalError
 from sqlalchemy.orm import Session
 
+from certmark_app import signing_key
 from certmark_app.service import Service
 from certmark_app.views import commitment_of
 from certmark_core.certificates import envelope, statements
@@ -27,8 +28,12 @@ from certmark_core.schemas.statement import (
     UploadRecord,
 )
 from certmark_store import jobs
-from certmark_store.blobs import Blobs, StoredFile
+from certmark_store.blobs.backend import BlobsUnreachableError
+from certmark_store.blobs.files import Blobs, StoredFile
+from certmark_store.database import allow_pauses
+from certmark_store.errors import is_disk_full
 from certmark_store.jobs import Ending
+from certmark_store.logs import about
 from certmark_store.rows import find_upload
 from certmark_store.tables import (
     Certificate,
@@ -42,6 +47,8 @@ from certmark_store.tables import (
 
 log = logging.getLogger(__name__)
 
+_OUTAGES = OperationalError, BlobsUnreachableError
+_COPY_SECONDS = 300
 _READ_AS = ("format", "architecture", "activation", "input_shape", "repairs", "assumptions")
 
 
@@ -54,23 +61,24 @@ def sign_next(service: Service) -> bool:
     with service.store.database.write() as session:
         if (job := session.scalar(waiting.with_for_update(skip_locked=True))) is None:
             return False
-        replaced: list[str] = []
-        try:
-            with session.begin_nested():
-                replaced = _sign(service, session, job)
-        except OperationalError:
-            raise
-        except Exception as error:
-            log.exception("%s was not signed", job.id)
-            reason = error if isinstance(error, envelope.CheckError) else "The log says why."
-            detail = f"The service would not sign this result. {reason} Submit the job again."
-            jobs.fail(session, job, Problem(code="not_signed", detail=detail))
-    for key in replaced:
-        service.store.blobs.remove(key)
+        key, replaced = signing_key.current(service.store.settings, session), set()
+        with about(job=job.id):
+            try:
+                with session.begin_nested():
+                    replaced = _sign(service.store.blobs, session, job, key)
+                log.info("Signed.", extra={"certificate": job.certificate_id})
+            except Exception as error:
+                if isinstance(error, _OUTAGES) or is_disk_full(error):
+                    raise
+                log.exception("The result was not signed.")
+                reason = error if isinstance(error, envelope.CheckError) else "The log says why."
+                detail = f"The service would not sign this result. {reason} Submit the job again."
+                jobs.fail(session, job, Problem(code="not_signed", detail=detail))
+    service.store.blobs.backend.remove(replaced)
     return True
 
 
-def _sign(service: Service, session: Session, job: Job) -> list[str]:
+def _sign(blobs: Blobs, session: Session, job: Job, key: Ed25519PrivateKey) -> set[str]:
     """Returns the keys of the unsigned files that signed ones have replaced."""
     ending = Ending.model_validate(job.ending)
     assert ending.draft is not None
@@ -84,10 +92,12 @@ def _sign(service: Service, session: Session, job: Job) -> list[str]:
     counts = _project_counts(session, job) if ending.draft.type == OWNERSHIP_EVIDENCE else {}
     draft = ending.draft.model_copy(update={"claims": ending.draft.claims | counts})
     statement = statements.complete(draft, _provenance(session, job, uploads))
-    signed = envelope.sign(statement, service.signing_key)
+    signed = envelope.sign(statement, key)
 
     ending = ending.model_copy(update={"result": ending.result | counts})
-    delivered = _with_envelope(service.store.blobs, ending, draft, signed)
+    if draft.enclose_in is not None:
+        allow_pauses(session, _COPY_SECONDS)
+    delivered = _with_envelope(blobs, ending, draft, signed)
     if jobs.succeed(session, job, delivered) and draft.type in statements.CERTIFICATES:
         job.certificate_id = new_id("certificate")
         session.add(
@@ -97,6 +107,7 @@ def _sign(service: Service, session: Session, job: Job) -> list[str]:
                 job_id=job.id,
                 verdict=draft.claims["verdict"],
                 envelope=signed,
+                key_id=envelope.key_id(key.public_key()),
             )
         )
         session.flush()
@@ -104,7 +115,7 @@ def _sign(service: Service, session: Session, job: Job) -> list[str]:
             CertificateSubject(certificate_id=job.certificate_id, sha256=digest)
             for digest in {artifact.digest["sha256"] for artifact in statement.subject}
         )
-    return list(_keys(ending) - _keys(delivered))
+    return ending.blob_keys() - delivered.blob_keys()
 
 
 def _cross_check(session: Session, job: Job, claims: Json, uploads: dict[str, Upload]) -> None:
@@ -144,11 +155,6 @@ def _provenance(session: Session, job: Job, uploads: dict[str, Upload]) -> Prove
     )
 
 
-def _keys(ending: Ending) -> set[str]:
-    made = [file for product in ending.products.values() for file in product.files]
-    return {file.key for file in (*made, *ending.outputs)}
-
-
 def _with_envelope(blobs: Blobs, ending: Ending, draft: Draft, signed: bytes) -> Ending:
     """The ending in which the zip that `draft` names is a copy that also holds the envelope."""
 
@@ -156,8 +162,8 @@ def _with_envelope(blobs: Blobs, ending: Ending, draft: Draft, signed: bytes) ->
         return tuple(copy_with(f) if f.name == draft.enclose_in else f for f in files)
 
     def copy_with(file: StoredFile) -> StoredFile:
-        with tempfile.TemporaryFile() as copy, blobs.path(file.key).open("rb") as unsigned:
-            shutil.copyfileobj(unsigned, copy)
+        with tempfile.TemporaryFile() as copy:
+            copy.writelines(blobs.read(file))
             with zipfile.ZipFile(copy, "a") as archive:
                 statements.ENCLOSERS[draft.type](archive, signed)
             copy.seek(0)

@@ -1,6 +1,6 @@
 """Every error as an RFC 9457 problem document."""
 
-import errno
+import logging
 from http import HTTPStatus
 
 from fastapi import FastAPI, Request
@@ -10,16 +10,40 @@ from sqlalchemy.exc import OperationalError
 from sqlalchemy.exc import TimeoutError as PoolTimeoutError
 from starlette.exceptions import HTTPException
 
+from certmark_app.signing_key import SigningKeyError
 from certmark_core.schemas.errors import InputError, Problem, invalid_fields
-from certmark_store.errors import ConflictError, NotFoundError
+from certmark_store.blobs.backend import BlobsUnreachableError
+from certmark_store.blobs.files import DamagedBlobError
+from certmark_store.errors import (
+    ConflictError,
+    ForbiddenError,
+    NotFoundError,
+    QueueFullError,
+    is_disk_full,
+)
+
+log = logging.getLogger(__name__)
 
 MEDIA_TYPE = "application/problem+json"
 
-_STATUSES: dict[type[Exception], int] = {NotFoundError: 404, ConflictError: 409}
+_STATUSES: dict[type[Exception], int] = {
+    ForbiddenError: 403,
+    NotFoundError: 404,
+    ConflictError: 409,
+    QueueFullError: 429,
+    DamagedBlobError: 500,
+}
+_OUTAGES: dict[type[Exception], str] = {
+    OperationalError: "reach its database",
+    PoolTimeoutError: "reach its database",
+    BlobsUnreachableError: "reach the place where it keeps files",
+    SigningKeyError: "use its signing key",
+}
 _ADVICE = {
     404: "There is no such route. /docs lists them all.",
     405: "This route does not take that method. /docs lists them all.",
 }
+_RETRY_AFTER = {429: "30", 503: "2"}
 
 
 class ProblemDocument(Problem):
@@ -28,54 +52,67 @@ class ProblemDocument(Problem):
     status: int
 
 
-def problem_response(status: int, code: str, detail: str, **headers: str) -> JSONResponse:
+class Refusal(HTTPException):
+    """FastAPI lets only its own kind of exception out of the reading of a body."""
+
+    def __init__(self, status: int, code: str, detail: str, **headers: str) -> None:
+        super().__init__(status, detail, headers)
+        self.code = code
+
+
+def _as_refusal(error: Exception) -> Refusal:
+    if is_disk_full(error):
+        log.error("The disk is full.")
+        detail = "The service's disk is full, and nothing was stored. Free some space."
+        return Refusal(507, "disk_full", detail)
+    if isinstance(error, Refusal):
+        return error
+    if isinstance(error, HTTPException):
+        status = error.status_code
+        code, detail = HTTPStatus(status).name.lower(), _ADVICE.get(status, error.detail)
+        return Refusal(status, code, detail, **error.headers or {})
+    for kind, task in _OUTAGES.items():
+        if isinstance(error, kind):
+            log.warning("The service cannot %s: %s", task, getattr(error, "orig", error))
+            return Refusal(503, "unavailable", f"The service cannot {task}. Try again shortly.")
+    if isinstance(error, InputError):
+        return Refusal(_STATUSES.get(type(error), 422), error.code, str(error))
+    log.error("The request raised an error.", exc_info=error)
+    detail = "This is a fault in certmark. The log has the details, under this X-Request-Id."
+    return Refusal(500, "internal_error", detail)
+
+
+def answer_to(error: Exception) -> JSONResponse:
+    refusal = _as_refusal(error)
+    status, headers = refusal.status_code, dict(refusal.headers or {})
+    if status in _RETRY_AFTER:
+        headers["Retry-After"] = _RETRY_AFTER[status]
     document = ProblemDocument(
-        type=f"urn:certmark:problem:{code}",
+        type=f"urn:certmark:problem:{refusal.code}",
         title=HTTPStatus(status).phrase,
         status=status,
-        code=code,
-        detail=detail.encode(errors="replace").decode(),
+        code=refusal.code,
+        detail=refusal.detail.encode(errors="replace").decode(),
     )
     return JSONResponse(document.model_dump(), status, headers, MEDIA_TYPE)
 
 
-def database_unreachable() -> JSONResponse:
-    detail = "The service cannot reach its database. Try again shortly."
-    return problem_response(503, "unavailable", detail, **{"Retry-After": "2"})
-
-
 def answer_with_problems(app: FastAPI) -> None:
-    @app.exception_handler(InputError)
-    def refused(_: Request, error: InputError) -> JSONResponse:
-        return problem_response(_STATUSES.get(type(error), 422), error.code, str(error))
+    """Replace FastAPI's own answers. Every other error rises to `RequestLog`."""
 
     @app.exception_handler(RequestValidationError)
-    def invalid(request: Request, error: RequestValidationError) -> JSONResponse:
+    async def invalid(request: Request, error: RequestValidationError) -> JSONResponse:
         if isinstance(error.body, bytes):
             detail = "The body was not sent as JSON. Add `Content-Type: application/json`."
-            return problem_response(422, "invalid_request", detail)
+            return answer_to(Refusal(422, "invalid_request", detail))
         # A location starts with where the field was sent, and for a job then with its kind.
-        skip = 2 if request.method == "POST" and request.url.path == "/v1/jobs" else 1
-        errors = [each | {"loc": each["loc"][skip:]} for each in error.errors()]
-        return refused(request, invalid_fields(errors))
+        is_job = request.method == "POST" and request.url.path == "/v1/jobs"
+        errors = [
+            each | {"loc": each["loc"][2 if is_job and each["loc"][0] == "body" else 1 :]}
+            for each in error.errors()
+        ]
+        return answer_to(invalid_fields(errors))
 
     @app.exception_handler(HTTPException)
-    def http_error(_: Request, error: HTTPException) -> JSONResponse:
-        status = error.status_code
-        code = "too_large" if status == 413 else HTTPStatus(status).name.lower()
-        return problem_response(
-            status, code, _ADVICE.get(status, error.detail), **error.headers or {}
-        )
-
-    @app.exception_handler(OperationalError)
-    @app.exception_handler(PoolTimeoutError)
-    def unavailable(_: Request, __: Exception) -> JSONResponse:
-        return database_unreachable()
-
-    @app.exception_handler(Exception)
-    def crashed(_: Request, error: Exception) -> JSONResponse:
-        if isinstance(error, OSError) and error.errno == errno.ENOSPC:
-            detail = "The service's disk is full, and nothing was stored. Free some space."
-            return problem_response(507, "disk_full", detail)
-        detail = "This is a fault in certmark. The service's log has the details."
-        return problem_response(500, "internal_error", detail)
+    async def refused(_: Request, error: HTTPException) -> JSONResponse:
+        return answer_to(error)

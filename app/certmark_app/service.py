@@ -1,15 +1,26 @@
 """What the routes and the housekeeping share."""
 
 import threading
+import time
+from collections.abc import Sequence
 from typing import Annotated, Protocol
 
 from fastapi import Depends, Request
 from fastapi.security import HTTPBearer
+from sqlalchemy.orm import Session
 
-from certmark_app.credentials import signing_key
+from certmark_app import signing_key
+from certmark_app.problems import Refusal
+from certmark_app.roles import owners_only
 from certmark_app.waiting import Watcher
-from certmark_store import keys
+from certmark_store import api_keys, presence
+from certmark_store.api_keys import Caller
 from certmark_store.store import Store
+
+CALLER = "certmark.caller"
+
+# The embedded worker starts with the API, and says that it is there only once torch has loaded.
+_WORKER_START_SECONDS = 60
 
 
 class Workers(Protocol):
@@ -21,20 +32,35 @@ class Workers(Protocol):
 
 
 class Service:
-    """`passing_key` is an API key that is never stored, for a command's private server."""
+    """`passing_key` is an owner's key that is never stored, for a command's private server."""
 
     def __init__(self, store: Store, workers: Workers, passing_key: str | None = None) -> None:
         self.store, self.workers = store, workers
-        self.signing_key = signing_key(store)
         self.watcher = Watcher(store.database)
         self.has_new_work = threading.Event()
+        self._began = time.monotonic()
         with store.database.write() as session:
-            project = keys.default_project(session)
-        self._passing = {keys.key_hash(passing_key): project} if passing_key else {}
+            signing_key.current(store.settings, session)
+            operator = Caller(api_keys.ensure_project(session), "owner", "command")
+        self._passing = {api_keys.key_hash(passing_key): operator} if passing_key else {}
 
-    def project_of(self, key: str) -> str | None:
+    def caller(self, key: str) -> Caller:
+        if passing := self._passing.get(api_keys.key_hash(key)):
+            return passing
         with self.store.database.read() as session:
-            return self._passing.get(keys.key_hash(key)) or keys.project_of(session, key)
+            row = api_keys.find(session, key) if key else None
+        if row is not None and row.revoked_at is None:
+            return Caller(row.project_id, row.role, row.id)
+        detail = (
+            f"The API key is {'revoked' if row else 'not known' if key else 'missing'}. Send "
+            "`Authorization: Bearer KEY`, with a key from `certmark serve` or `certmark keys`."
+        )
+        raise Refusal(401, "unauthorized", detail, **{"WWW-Authenticate": "Bearer"})
+
+    def live_devices(self, session: Session) -> Sequence[str]:
+        is_young = time.monotonic() < self._began + _WORKER_START_SECONDS
+        is_starting = is_young and not self.store.settings.is_cluster
+        return presence.live_devices(session) or ["cpu"] * is_starting
 
 
 async def _service(request: Request) -> Service:
@@ -42,10 +68,24 @@ async def _service(request: Request) -> Service:
     return service
 
 
-# The gate has checked the key by now. This dependency puts it in the OpenAPI document.
-async def _project(request: Request, _: Annotated[object, Depends(HTTPBearer())]) -> str:
-    return str(request.scope["certmark.project"])
+# The door has checked the key by now. This dependency puts it in the OpenAPI document.
+async def _caller(request: Request, _: Annotated[object, Depends(HTTPBearer())]) -> Caller:
+    caller: Caller = request.scope[CALLER]
+    return caller
 
 
 TheService = Annotated[Service, Depends(_service)]
+TheCaller = Annotated[Caller, Depends(_caller)]
+
+
+async def _project(caller: TheCaller) -> str:
+    return caller.project
+
+
+async def _owned_project(caller: TheCaller) -> str:
+    owners_only(caller, "use this route")
+    return caller.project
+
+
 Project = Annotated[str, Depends(_project)]
+OwnedProject = Annotated[str, Depends(_owned_project)]

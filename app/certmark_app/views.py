@@ -1,65 +1,106 @@
-"""Rows as the API shows them. Blob keys, seeds and salts stay behind."""
+"""Rows as the API shows them to one caller. Blob keys, seeds and salts stay behind."""
 
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
+from sqlalchemy import select
 from sqlalchemy.orm import Session
 
+from certmark_app import roles
+from certmark_app.service import Service
 from certmark_core.certificates.commitment import trusted_commitment
-from certmark_core.certificates.envelope import read_public_keys, read_unverified
+from certmark_core.certificates.envelope import read_pems, read_unverified
 from certmark_core.schemas.commitment import Commitment, Seal
 from certmark_core.schemas.views import CertificateView, DatasetView, JobView, ModelView
-from certmark_store import keys
+from certmark_store import public_keys
+from certmark_store.api_keys import Caller
 from certmark_store.tables import Certificate, Job, Json, Upload
 
 _UPLOAD_COLUMNS = ("id", "name", "sha256", "files", "options", "status", "error", "created_at")
+_JOB_COLUMNS = ("id", "kind", "progress", "stage", "error", "result", "outputs", "callback")
 _UNTRUSTED = {
     "code": "untrusted_commitment",
-    "message": "This file carries a commitment, but its data was changed or its signer is not "
-    "trusted here, so its labels count as uploaded. The operator can trust the signer's public "
-    "key with `certmark trust add`.",
+    "message": "This file carries a commitment, but its data was changed, or its signer is not "
+    "trusted here or was revoked, so its labels count as uploaded. The operator can trust another "
+    "installation's public key with `certmark trust add`.",
 }
-
-
-def _upload_fields(upload: Upload) -> Json:
-    return (upload.info or {}) | {name: getattr(upload, name) for name in _UPLOAD_COLUMNS}
 
 
 def commitment_of(session: Session, upload: Upload) -> Commitment | None:
     if upload.seal is None:
         return None
-    return trusted_commitment(Seal(**upload.seal), read_public_keys(keys.trusted_pem(session)))
+    return trusted_commitment(Seal(**upload.seal), read_pems(public_keys.trusted(session)))
 
 
-def model_view(_: Session, upload: Upload) -> ModelView:
-    return ModelView.model_validate(_upload_fields(upload), extra="ignore")
+@dataclass(frozen=True)
+class Views:
+    service: Service
+    caller: Caller
+    session: Session
+
+    @cached_property
+    def _devices(self) -> Sequence[str]:
+        return self.service.live_devices(self.session)
+
+    def _waiting(self, device: str | None = None) -> str | None:
+        if not self._devices:
+            return "No worker is alive. The work goes on as soon as one starts."
+        if device == "cuda" and device not in self._devices:
+            return "This job began on a GPU, and no worker with one is alive."
+        return None
+
+    def _upload_fields(self, upload: Upload) -> Json:
+        fields = (upload.info or {}) | {name: getattr(upload, name) for name in _UPLOAD_COLUMNS}
+        fields["waiting"] = self._waiting() if upload.status == "pending" else None
+        return roles.upload_as_seen(self.caller, upload, fields)
+
+    def model(self, upload: Upload) -> ModelView:
+        return ModelView.model_validate(self._upload_fields(upload), extra="ignore")
+
+    def dataset(self, upload: Upload) -> DatasetView:
+        fields = self._upload_fields(upload)
+        if commitment := commitment_of(self.session, upload):
+            fields |= commitment.model_dump(include={"classes", "class_names"})
+        if upload.status == "ready":
+            fields["labels"] = "committed" if commitment else "uploaded"
+        if upload.seal is not None and commitment is None:
+            fields["warnings"] = [*fields["warnings"], _UNTRUSTED]
+        return DatasetView.model_validate(fields, extra="ignore")
+
+    def job(self, job: Job) -> JobView[dict[str, Any]]:
+        roles.require_kind(self.caller, job.kind)
+        fields = {name: getattr(job, name) for name in _JOB_COLUMNS} | {
+            "settings": job.spec,
+            "status": "running" if job.status == "signing" else job.status,
+            "waiting": self._waiting(job.device) if job.status in ("queued", "running") else None,
+            "certificate": job.certificate_id,
+            "created_at": job.created_at,
+            "finished_at": job.finished_at,
+        }
+        if self._is_revoked(job):
+            fields["result"] = (job.result or {}) | {"verdict": None}
+        seen = roles.job_as_seen(self.caller, fields)
+        return JobView[dict[str, Any]].model_validate(seen, extra="ignore")
+
+    def _is_revoked(self, job: Job) -> bool:
+        reason = select(Certificate.revoked).filter_by(id=job.certificate_id)
+        return job.certificate_id is not None and self.session.scalar(reason) is not None
 
 
-def dataset_view(session: Session, upload: Upload) -> DatasetView:
-    fields = _upload_fields(upload)
-    if commitment := commitment_of(session, upload):
-        fields |= commitment.model_dump(include={"classes", "class_names"})
-    if upload.status == "ready":
-        fields["labels"] = "committed" if commitment else "uploaded"
-    if upload.seal is not None and commitment is None:
-        fields["warnings"] = [*fields["warnings"], _UNTRUSTED]
-    return DatasetView.model_validate(fields, extra="ignore")
-
-
-def job_view(job: Job) -> JobView[dict[str, Any]]:
-    fields = {
-        name: getattr(job, name)
-        for name in ("id", "kind", "progress", "stage", "error", "result", "outputs")
-    } | {
-        "settings": job.spec,
-        "status": "running" if job.status == "signing" else job.status,
-        "certificate": job.certificate_id,
-        "created_at": job.created_at,
-        "finished_at": job.finished_at,
-    }
-    return JobView[dict[str, Any]].model_validate(fields, extra="ignore")
+@contextmanager
+def viewing(service: Service, caller: Caller) -> Iterator[Views]:
+    with service.store.database.read() as session:
+        yield Views(service, caller, session)
 
 
 def certificate_view(row: Certificate) -> CertificateView:
-    record = {"id": row.id, "job": row.job_id, "verdict": row.verdict, "created_at": row.created_at}
+    record: Json = {"id": row.id, "job": row.job_id, "created_at": row.created_at}
+    if row.revoked is None:
+        record["verdict"] = row.verdict
+    else:
+        record |= {"verdict": None, "revoked": {"reason": row.revoked, "at": row.revoked_at}}
     statement = read_unverified(row.envelope).model_dump(by_alias=True)
     return CertificateView.model_validate(statement | record)

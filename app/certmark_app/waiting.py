@@ -27,19 +27,20 @@ Wait = Annotated[
 
 class Watcher:
     def __init__(self, database: Database) -> None:
+        self.is_stopping = False
         self._database = database
         self._waiters: Counter[str] = Counter()
         self._tick: asyncio.Task[set[str]] | None = None
 
     async def settled(self, read: Callable[[], View], seconds: float) -> View:
-        """What `read` returns once its status has settled, or after `seconds`."""
+        """What `read` returns once its status has settled, `seconds` are up or the API stops."""
         deadline = time.monotonic() + seconds
         view = await run_in_threadpool(read)
         if seconds == 0 or view.status not in UNSETTLED:
             return view
         self._waiters += Counter([view.id])
         try:
-            while time.monotonic() < deadline:
+            while time.monotonic() < deadline and not self.is_stopping:
                 if self._tick is None or self._tick.done():
                     self._tick = asyncio.create_task(self._next_tick())
                 if view.id in await asyncio.shield(self._tick):

@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from certmark.local_files import PathLike, Paths, model_files
-from certmark_core.certificates.envelope import read_public_keys
+from certmark_core.certificates.envelope import CheckError, read_public_keys
 from certmark_core.schemas.files import file_sha256
 
 # These bring in SciPy, which a client that only submits jobs should not wait for.
@@ -15,24 +15,40 @@ if TYPE_CHECKING:
 
 
 def check_certificate(
-    envelope: bytes, public_keys: bytes, model: Paths = ()
+    envelope: bytes, public_keys: bytes, model: Paths = (), *, revocations: bytes | None = None
 ) -> "CheckedCertificate":
     """Raise CheckError unless the certificate is genuine, and about `model` if that is given.
 
+    `revocations` is the service's signed list, which must name neither the certificate nor its key.
     A `fail` is signed too, so returning is not a pass: read the answer's `verdict`.
     """
     from certmark_core.certificates import statements
+    from certmark_core.certificates.revocations import Revocations
 
+    keys = read_public_keys(public_keys)
+    if revocations is not None:
+        Revocations.opened(revocations, keys).require_standing(envelope, keys)
     digests = [file_sha256(file.path) for file in model_files(model)]
-    return statements.check_certificate(envelope, read_public_keys(public_keys), digests)
+    return statements.check_certificate(envelope, keys, digests)
 
 
-def check_claim(evidence: PathLike, public_keys: bytes) -> tuple["Evidence", "Commitment"]:
+def check_claim(
+    evidence: PathLike, public_keys: bytes, *, revocations: bytes | None = None
+) -> tuple["Evidence", "Commitment"]:
     """Raise CheckError unless an evidence.zip holds up.
 
     Then hold the evidence's `p_value` to a significance of your own: its `decision` answers the
     one that the claimant chose.
     """
     from certmark_core.certificates.evidence import check_claim
+    from certmark_core.certificates.revocations import Revocations
 
-    return check_claim(Path(evidence), read_public_keys(public_keys))
+    keys = read_public_keys(public_keys)
+    checked = check_claim(Path(evidence), keys)
+    if revocations is None:
+        return checked
+    standing = Revocations.opened(revocations, keys).standing(keys)
+    try:
+        return check_claim(Path(evidence), standing)
+    except CheckError as error:
+        raise CheckError("A key that signed it, or its commitment, was revoked.") from error

@@ -1,9 +1,11 @@
 """The typed client."""
 
+import logging
 import secrets
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, suppress
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
@@ -25,6 +27,7 @@ from certmark_core.schemas.train_robust import TrainRobust, TrainRobustResult
 from certmark_core.schemas.triggers import MakeTriggers, TriggersResult
 from certmark_core.schemas.views import (
     UNSETTLED,
+    CallbackSecret,
     CertificateView,
     DatasetView,
     JobStatus,
@@ -34,6 +37,8 @@ from certmark_core.schemas.views import (
     SigningKeys,
 )
 from certmark_core.schemas.watermark import CertifyWatermark, WatermarkResult
+
+log = logging.getLogger(__name__)
 
 P = ParamSpec("P")
 R = TypeVar("R", bound=BaseModel)
@@ -122,6 +127,7 @@ class Client:
         while upload.status == "pending":
             path = route(collection, upload.id)
             upload = self._transport.get(schema, path, wait=_LONG_POLL_SECONDS)
+            _warn_if_waiting(upload)
         if upload.error is not None:
             raise UploadRejectedError(upload.error.code, f"{names[0]}: {upload.error.detail}")
         return upload
@@ -161,12 +167,15 @@ class Client:
 
     def submit(self, spec: JobSpec, *, idempotency_key: str | None = None) -> Job:
         """Queue a job and return at once."""
+        body = spec.model_dump(mode="json", exclude_defaults=True) | {"kind": spec.kind}
+        if spec.callback_url is not None:
+            body["callback_url"] = spec.callback_url
         return self._transport.view(
             Job,
             "POST",
             route("jobs"),
             repeat=True,
-            json=spec.model_dump(mode="json", exclude_defaults=True) | {"kind": spec.kind},
+            json=body,
             headers={"Idempotency-Key": idempotency_key or secrets.token_hex(16)},
         )
 
@@ -185,6 +194,7 @@ class Client:
         poll = _LONG_POLL_SECONDS if self.on_progress is None else _PROGRESS_POLL_SECONDS
         while True:
             job = self.job(job_id, wait=max(0.0, min(poll, deadline - time.monotonic())))
+            _warn_if_waiting(job)
             if self.on_progress is not None:
                 self.on_progress(job)
             if job.status not in UNSETTLED or time.monotonic() >= deadline:
@@ -232,9 +242,33 @@ class Client:
         return self._transport.send("GET", path, repeat=True)
 
     def public_keys(self) -> bytes:
-        """Every key that the service has signed with, as one PEM file."""
+        """Every key that the service has signed with and not revoked, as one PEM file."""
         keys = self._transport.get(SigningKeys, route("signing-keys")).keys
         return "".join(key.pem for key in keys).encode()
+
+    def revoke(self, certificate_id: str, reason: str) -> CertificateView:
+        """Take a certificate back, for good."""
+        path = route("certificates", certificate_id, "revoke")
+        body = {"reason": reason}
+        return self._transport.view(CertificateView, "POST", path, repeat=True, json=body)
+
+    def revocations(self) -> bytes:
+        """The signed list of revoked keys and certificates, for `check_certificate`."""
+        return self._transport.send("GET", route("revocations"), repeat=True)
+
+    def callback_secret(self) -> str:
+        """What this project's callbacks are signed with."""
+        return self._transport.get(CallbackSecret, route("callback-secret")).secret
+
+
+@lru_cache(maxsize=100)
+def _warn_once(row_id: str, reason: str) -> None:
+    log.warning("%s is waiting. %s", row_id, reason)
+
+
+def _warn_if_waiting(view: Job | ModelView | DatasetView) -> None:
+    if view.waiting is not None:
+        _warn_once(view.id, view.waiting)
 
 
 def _collection(upload: ModelView | DatasetView) -> str:

@@ -22,6 +22,8 @@ def embedded(data: PathLike | None = None) -> Iterator[Client]:
 
     alone = dict.fromkeys(("database_url", "broker_url", "blob_url", "signing_key"))
     settings = Settings() if data is None else Settings(data=Path(data), **alone)
+    if "log_level" not in settings.model_fields_set:
+        settings = settings.model_copy(update={"log_level": "warning"})
     key = secrets.token_urlsafe(32)
     with private_server(settings, key) as url, Client(url, key, use_proxies=False) as client:
         yield client

@@ -18,6 +18,9 @@ if TYPE_CHECKING:
 
 LOOPBACK = "127.0.0.1"
 
+# How long the requests in flight get to finish, once the server is told to stop.
+_STOP_SECONDS = 20
+
 
 @contextmanager
 def _service(settings: Settings, passing_key: str | None = None) -> Iterator["Service"]:
@@ -44,8 +47,18 @@ def _server(service: "Service") -> "uvicorn.Server":
 
     from certmark_app.main import create_app
 
-    config = uvicorn.Config(create_app(service), log_level="warning", timeout_graceful_shutdown=2)
-    return uvicorn.Server(config)
+    class Server(uvicorn.Server):
+        async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+            service.watcher.is_stopping = True  # Long polls answer now, and are not cut off.
+            await super().shutdown(sockets)
+
+    config = uvicorn.Config(
+        create_app(service),
+        log_config=None,
+        access_log=False,
+        timeout_graceful_shutdown=_STOP_SECONDS,
+    )
+    return Server(config)
 
 
 def _listen(host: str, port: int) -> tuple[socket.socket, str]:
@@ -71,7 +84,7 @@ def serve(
     """Serve until a signal comes. `announce` gets the URL, and the API key's file if it has one."""
     listener, url = _listen(host, port)
     with listener, _service(settings) as service:
-        from certmark_app.credentials import ensure_api_key
+        from certmark_app.first_key import ensure_api_key
 
         server = _server(service)
         announce(url, ensure_api_key(service.store))

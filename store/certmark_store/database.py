@@ -8,13 +8,20 @@ from pathlib import Path
 
 from filelock import FileLock
 from sqlalchemy import URL, Connection, Engine, create_engine, event, make_url, text
+from sqlalchemy.dialects import postgresql, sqlite
+from sqlalchemy.engine import ExceptionContext
+from sqlalchemy.engine.interfaces import DBAPIConnection
+from sqlalchemy.exc import OperationalError
 from sqlalchemy.orm import Session, sessionmaker
 
+from certmark_core.schemas.errors import InputError
 from certmark_store.settings import Settings
+from certmark_store.tables import Base
 
 _SQLITE_FILE = "certmark.db"
 _SQLITE_WAIT_SECONDS = 30
 _MIGRATION_LOCK = 0x63657274
+_PAUSE_LIMIT = "idle_in_transaction_session_timeout"
 
 
 class Database:
@@ -24,7 +31,8 @@ class Database:
             settings.data.mkdir(mode=0o700, parents=True, exist_ok=True)
             self.engine = _sqlite(settings.data / _SQLITE_FILE)
         else:
-            self.engine = _postgres(make_url(settings.database_url.get_secret_value()))
+            url = make_url(settings.database_url.get_secret_value())
+            self.engine = _postgres(url, 2 * settings.lease_seconds)
         self._writer = self.engine.execution_options(writes=True)
         self._reading = sessionmaker(self.engine, expire_on_commit=False)
         self._writing = sessionmaker(self._writer, expire_on_commit=False)
@@ -36,10 +44,11 @@ class Database:
         """A transaction. On SQLite, which has no row locks, it holds the one write lock."""
         return self._writing.begin()
 
-    def migrate(self) -> None:
+    def migrate(self, revision: str = "head") -> None:
         """Bring the schema up to date. Processes that start together take turns."""
         from alembic import command
         from alembic.config import Config
+        from alembic.util import CommandError
 
         if self.engine.dialect.name == "sqlite":
             # Changing the journal mode does not wait for other connections, so queue for it.
@@ -51,22 +60,56 @@ class Database:
                 connection.execute(text(f"SELECT pg_advisory_xact_lock({_MIGRATION_LOCK})"))
             config = Config(attributes={"connection": connection})
             config.set_main_option("script_location", "certmark_store:migrations")
-            command.upgrade(config, "head")
+            try:
+                command.upgrade(config, revision)
+            except CommandError as error:
+                raise InputError(
+                    "newer_database",
+                    f"The database was upgraded by a newer certmark than this one. {error}.",
+                    "Upgrade this one, or restore the backup from before the upgrade.",
+                ) from error
+
+
+def insert(session: Session, table: type[Base]) -> sqlite.Insert | postgresql.Insert:
+    """An insert that can say what to do on a conflict."""
+    is_sqlite = session.get_bind().dialect.name == "sqlite"
+    return sqlite.insert(table) if is_sqlite else postgresql.insert(table)
+
+
+def allow_pauses(session: Session, seconds: int) -> None:
+    """Let this transaction compute for that long between statements."""
+    if session.get_bind().dialect.name == "postgresql":
+        session.execute(text(f"SET LOCAL {_PAUSE_LIMIT} = {1000 * seconds}"))
 
 
 _to_json = partial(json.dumps, allow_nan=False)
 
 
-def _postgres(url: URL) -> Engine:
+def _postgres(url: URL, most_pause_seconds: float) -> Engine:
     if url.drivername in ("postgres", "postgresql"):
         url = url.set(drivername="postgresql+psycopg")
-    return create_engine(
+    engine = create_engine(
         url,
         pool_pre_ping=True,
         hide_parameters=True,
         json_serializer=_to_json,
-        connect_args={"connect_timeout": 5},
+        connect_args={"connect_timeout": 5, "tcp_user_timeout": 30_000},
     )
+
+    @event.listens_for(engine, "connect")
+    def limit_pauses(connection: DBAPIConnection, _: object) -> None:
+        """A process that freezes inside a transaction loses it, and with it its locks."""
+        connection.cursor().execute(f"SET {_PAUSE_LIMIT} = {1000 * most_pause_seconds:.0f}")
+        connection.commit()
+
+    @event.listens_for(engine, "handle_error")
+    def as_operational(context: ExceptionContext) -> Exception | None:
+        """However a connection was lost, callers see the one error that means "try again"."""
+        if context.is_disconnect and not context.is_pre_ping:
+            return OperationalError(None, None, context.original_exception)
+        return None
+
+    return engine
 
 
 def _sqlite(file: Path) -> Engine:

@@ -13,10 +13,11 @@ from certmark_core.schemas.files import joint_sha256
 from certmark_core.schemas.spec import JobSpec
 from certmark_core.schemas.statement import Draft
 from certmark_core.schemas.views import UploadKind
-from certmark_store.blobs import StoredFile
-from certmark_store.errors import ConflictError
+from certmark_store.api_keys import Caller
+from certmark_store.blobs.files import StoredFile
+from certmark_store.errors import ConflictError, QueueFullError
 from certmark_store.rows import find_certificate, find_upload
-from certmark_store.tables import Job, JobInput, Json, Now, Shard, Upload, new_id
+from certmark_store.tables import Job, JobInput, Json, Now, Project, Shard, Upload, new_id
 
 LIVE = ("queued", "running", "signing")
 
@@ -30,6 +31,7 @@ class NewUpload(Schema):
     files: tuple[StoredFile, ...]
     options: Json
     reading: Json | None = None
+    cache: Json | None = None
 
 
 class Ending(Schema):
@@ -39,6 +41,13 @@ class Ending(Schema):
     draft: Draft | None = None
     products: Mapping[str, NewUpload] = {}
     outputs: Sequence[StoredFile] = ()
+
+    def blob_keys(self) -> set[str]:
+        keys = {file.key for file in self.outputs}
+        for product in self.products.values():
+            keys |= {file.key for file in product.files}
+            keys |= {file["key"] for file in (product.cache or {}).get("files", ())}
+        return keys
 
 
 def rejection(upload: Upload, field: str) -> InputError:
@@ -63,36 +72,59 @@ def enqueue(session: Session, project: str, spec: JobSpec, **columns: str | None
     return job
 
 
-def submit(session: Session, project: str, spec: JobSpec, idempotency_key: str | None) -> Job:
+def submit(
+    session: Session, caller: Caller, spec: JobSpec, idempotency_key: str | None, most_live: int
+) -> Job:
     """Queue a user's job, or return the one that the same key and request made before."""
+    project = caller.project
     if earlier := _earlier(session, project, spec, idempotency_key):
         return earlier
     uploads = set()
     # In order of id, so that two submissions cannot each hold a lock that the other needs.
     for field, (referent, row_id) in sorted(spec.references().items(), key=lambda r: r[1][1]):
         if referent == "certificate":
-            find_certificate(session, project, row_id)
+            if reason := find_certificate(session, project, row_id).revoked:
+                cause = f"The certificate {row_id} was revoked: {reason!r}."
+                raise InputError("revoked", cause, "Certify the model again.")
         elif (upload := find_upload(session, project, referent, row_id, lock=True)).error:
             raise rejection(upload, field)
         else:
             uploads.add(upload.id)
-    try:
-        with session.begin_nested():
-            job = enqueue(session, project, spec, idempotency_key=idempotency_key)
-    except IntegrityError:
-        if earlier := _earlier(session, project, spec, idempotency_key):
-            return earlier
-        raise
+    # From here on the project's submissions take turns. This lock comes after the uploads' own.
+    session.get_one(Project, project, with_for_update={"key_share": True})
+    if earlier := _earlier(session, project, spec, idempotency_key):
+        return earlier
+    _require_room(session, project, most_live)
+    job = enqueue(
+        session,
+        project,
+        spec,
+        idempotency_key=idempotency_key,
+        submitted_by=caller.key,
+        callback_url=spec.callback_url,
+        callback=spec.callback_url and "pending",
+    )
     session.add_all(JobInput(job_id=job.id, upload_id=upload_id) for upload_id in uploads)
     session.refresh(job)
     return job
+
+
+def _require_room(session: Session, project: str, most_live: int) -> None:
+    live = Job.project_id == project, Job.status.in_(LIVE), Job.reads.is_(None)
+    if session.scalars(select(func.count()).where(*live)).one() >= most_live:
+        raise QueueFullError(
+            "too_many_jobs",
+            f"This project has reached its limit of {most_live:,} unfinished jobs.",
+            "Wait for some to end, cancel some, or raise CERTMARK_MAX_QUEUED_JOBS.",
+        )
 
 
 def _earlier(session: Session, project: str, spec: JobSpec, key: str | None) -> Job | None:
     if key is None:
         return None
     job = session.scalar(select(Job).where(Job.project_id == project, Job.idempotency_key == key))
-    if job is not None and job.spec != spec.model_dump(mode="json"):
+    request = spec.model_dump(mode="json"), spec.callback_url
+    if job is not None and (job.spec, job.callback_url) != request:
         raise ConflictError(
             "idempotency_key_reused",
             f"This Idempotency-Key was used for {job.id}, whose request was different.",
@@ -110,6 +142,7 @@ def insert_upload(session: Session, project: str, new: NewUpload) -> Upload:
         sha256=joint_sha256([file.sha256 for file in new.files]),
         files=[file.model_dump() for file in new.files],
         options=new.options,
+        cache=new.cache,
         status="pending" if new.reading is None else "ready",
         **new.reading or {},
     )
@@ -128,6 +161,8 @@ def insert_upload(session: Session, project: str, new: NewUpload) -> Upload:
 def _end(session: Session, job: Job, status: str) -> None:
     job.status, job.stage, job.state, job.ending = status, None, None, None
     job.finished_at = session.scalar(select(Now()))
+    if job.callback_url is not None:
+        job.callback_due = job.finished_at
     session.execute(delete(Shard).where(Shard.job_id == job.id))
 
 

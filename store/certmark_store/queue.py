@@ -3,11 +3,12 @@
 The attempt number fences that write, so a worker that wakes late changes nothing.
 """
 
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-from sqlalchemy import ColumnElement, delete, exists, func, or_, select, update
+from sqlalchemy import ColumnElement, case, delete, exists, func, or_, select, update
 from sqlalchemy.orm import Session
 
 from certmark_core.schemas.errors import Problem
@@ -15,18 +16,21 @@ from certmark_store import jobs
 from certmark_store.database import Database
 from certmark_store.tables import Job, JobInput, Json, Now, Project, Shard, Upload
 
-MOST_ATTEMPTS = 4
+MOST_STRIKES = 4
 
 _WORKER_LOST = Problem(
     code="worker_lost",
-    detail=f"A worker died or froze {MOST_ATTEMPTS} times in the same part of this job, most "
+    detail=f"A worker died or froze {MOST_STRIKES} times in the same part of this job, most "
     "likely for lack of memory. Give the workers more memory, or use a smaller model or less data.",
 )
 
 
 @dataclass(frozen=True)
 class Claim:
-    """A leased shard. For `advance`, `payload` is None at first, and then the finished round."""
+    """A leased shard. For `advance`, `payload` is None at first, and then the finished round.
+
+    `spent` is the time that workers had given the job before.
+    """
 
     shard: int
     attempt: int
@@ -37,6 +41,12 @@ class Claim:
     spec: Json
     seed: int
     device: str
+    spent: float
+    began: float = field(default_factory=time.monotonic)
+
+    @property
+    def seconds(self) -> float:
+        return time.monotonic() - self.began
 
 
 def _is_free() -> ColumnElement[bool]:
@@ -54,16 +64,27 @@ def waiting(session: Session) -> int:
     return session.scalars(select(func.count(Shard.id)).where(_is_claimable())).one()
 
 
-def claim(database: Database, devices: Sequence[str], lease_seconds: float) -> Claim | None:
+def longest_wait(session: Session) -> float:
+    """Seconds since a worker last served, or a user submitted, the most neglected waiting job."""
+    since = case((Job.served_at > 0, Job.served_at), else_=Job.created_at)
+    query = select(Now() - func.min(since)).select_from(Shard).join(Job).where(_is_claimable())
+    return session.scalar(query) or 0.0
+
+
+def claim(
+    database: Database, devices: Sequence[str], lease_seconds: float, only: str | None = None
+) -> Claim | None:
     """Lease a shard of the least recently served project's least recently served job.
 
     A job stays on the class of device that first served it; `devices[0]` is the one preferred.
+    `only` names the one job to consider.
     """
     fairest = (
         select(Job)
         .join(Project)
         .where(Job.id.in_(select(Shard.job_id).where(_is_claimable())))
         .where(or_(Job.device.is_(None), Job.device.in_(devices)))
+        .where(*([Job.id == only] if only else []))
         .order_by(Project.served_at, Job.served_at, Job.id)
         .limit(1)
         .with_for_update(of=Job, skip_locked=True)
@@ -75,11 +96,12 @@ def claim(database: Database, devices: Sequence[str], lease_seconds: float) -> C
             free = select(Shard).where(Shard.job_id == job.id, _is_free()).order_by(Shard.id)
             if (shard := session.scalar(free.limit(1).with_for_update())) is None:
                 continue  # Another worker took it between our snapshot and our lock.
-            if shard.attempt >= MOST_ATTEMPTS:
+            if shard.strikes >= MOST_STRIKES:
                 jobs.fail(session, job, _WORKER_LOST)
                 continue
             now = session.scalars(select(Now())).one()
             shard.attempt, shard.leased_until = shard.attempt + 1, now + lease_seconds
+            shard.strikes += 1
             job.status, job.served_at, job.device = "running", now, job.device or devices[0]
             session.get_one(Project, job.project_id).served_at = now
             return Claim(
@@ -92,6 +114,7 @@ def claim(database: Database, devices: Sequence[str], lease_seconds: float) -> C
                 spec=job.spec,
                 seed=int(job.seed),
                 device=job.device,
+                spent=job.seconds,
             )
 
 
@@ -99,11 +122,19 @@ def _is_held(claim: Claim) -> ColumnElement[bool]:
     return (Shard.id == claim.shard) & (Shard.attempt == claim.attempt) & Shard.answer.is_(None)
 
 
-def renew(database: Database, claim: Claim, lease_seconds: float) -> None:
+def renew(database: Database, claim: Claim, lease_seconds: float) -> bool:
+    """False if the shard is no longer this claim's."""
     with database.write() as session:
-        session.execute(
-            update(Shard).where(_is_held(claim)).values(leased_until=Now() + lease_seconds)
-        )
+        longer = update(Shard).where(_is_held(claim)).values(leased_until=Now() + lease_seconds)
+        return session.scalar(longer.returning(Shard.id)) is not None
+
+
+def release(database: Database, claim: Claim, after_seconds: float = 0) -> None:
+    """Give a shard back, for another try that counts as no fault of the job's."""
+    changes = {"attempt": claim.attempt + 1, "strikes": Shard.strikes - 1}
+    with database.write() as session:
+        held = update(Shard).where(_is_held(claim))
+        session.execute(held.values(leased_until=Now() + after_seconds, **changes))
 
 
 class LeaseLostError(Exception):
@@ -116,6 +147,7 @@ def _holding(database: Database, claim: Claim) -> Iterator[tuple[Session, Job, S
         job = session.get_one(Job, claim.job, with_for_update=True)
         if (shard := session.scalar(select(Shard).where(_is_held(claim)))) is None:
             raise LeaseLostError
+        job.seconds += claim.seconds
         yield session, job, shard
 
 

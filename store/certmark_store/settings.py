@@ -1,13 +1,16 @@
 """The operator's settings, from `CERTMARK_` environment variables."""
 
 from pathlib import Path
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
 
 from platformdirs import user_data_path
-from pydantic import Field, SecretStr, field_validator, model_validator
+from pydantic import ByteSize, Field, SecretStr, field_validator, model_validator
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
 _PREFIX = "CERTMARK_"
+_S3 = "s3://"
+
+Bytes = Annotated[ByteSize, Field(ge=1)]
 
 
 class Settings(BaseSettings):
@@ -18,21 +21,36 @@ class Settings(BaseSettings):
     data: Path = Field(default_factory=lambda: user_data_path("certmark"))
     database_url: SecretStr | None = None
     broker_url: SecretStr | None = None
-    blob_url: Path | None = None
+    blob_url: str | None = None
     api_key: SecretStr | None = None
     signing_key: Path | None = None
+    callback_hosts: str = ""
     device: Literal["auto", "cpu", "cuda"] = "auto"
+    log_level: Literal["debug", "info", "warning", "error"] = "info"
     lease_seconds: float = Field(15, ge=1)
-    max_upload_bytes: int = Field(4 << 30, ge=1)
+    model_cache_bytes: Bytes = ByteSize(512 << 20)
+
+    max_upload_bytes: Bytes = ByteSize(4 << 30)
+    max_body_seconds: float = Field(3600, gt=0)
+    max_queued_jobs: int = Field(1000, ge=1)
+    max_job_seconds: float = Field(24 * 3600, gt=0)
+    max_memory_bytes: Bytes | None = None
+
+    @field_validator("log_level", "device", mode="before")
+    @classmethod
+    def _in_any_case(cls, value: object) -> str:
+        return str(value).strip().lower()
 
     @field_validator("blob_url", mode="before")
     @classmethod
-    def _names_a_folder(cls, value: object) -> object:
-        if isinstance(value, str) and "://" in (value := value.removeprefix("file://")):
-            raise ValueError("give the path of a folder that the API and all workers share")
-        return value
+    def _names_a_folder_or_bucket(cls, value: object) -> str | None:
+        if value is None or (place := str(value).removeprefix("file://")).startswith(_S3):
+            return None if value is None else place
+        if "://" in place:
+            raise ValueError("give the path of a shared folder, or s3://BUCKET/PREFIX")
+        return str(Path(place).expanduser().resolve())
 
-    @field_validator("data", "blob_url", "signing_key")
+    @field_validator("data", "signing_key")
     @classmethod
     def _absolute(cls, path: Path | None) -> Path | None:
         return path and path.expanduser().resolve()
@@ -51,8 +69,11 @@ class Settings(BaseSettings):
         return self.broker_url is not None
 
     @property
-    def blob_folder(self) -> Path:
-        return self.blob_url or self.data / "blobs"
+    def blob_place(self) -> Path | str:
+        """A folder, or a bucket's URL."""
+        if self.blob_url is None:
+            return self.data / "blobs"
+        return self.blob_url if self.blob_url.startswith(_S3) else Path(self.blob_url)
 
     def worker_environment(self) -> dict[str, str]:
         """These settings for a worker process, with both keys blanked out."""

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Self
 
-from certmark_store.blobs import Blobs
+from certmark_store.blobs.files import Blobs
 from certmark_store.database import Database
 from certmark_store.settings import Settings
 
@@ -16,4 +16,4 @@ class Store:
 
     @classmethod
     def open(cls, settings: Settings) -> Self:
-        return cls(settings, Database(settings), Blobs(settings.blob_folder))
+        return cls(settings, Database(settings), Blobs(settings))

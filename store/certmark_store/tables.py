@@ -67,6 +67,7 @@ class Project(Base):
 
     id: Mapped[str] = mapped_column(primary_key=True)
     name: Mapped[str] = mapped_column(unique=True)
+    callback_secret: Mapped[str]
     served_at: Mapped[float] = mapped_column(default=0.0)
 
 
@@ -84,7 +85,10 @@ class ApiKey(Owned):
     __tablename__ = "api_keys"
 
     name: Mapped[str]
+    role: Mapped[str]
     sha256: Mapped[str] = mapped_column(unique=True)
+    is_first: Mapped[bool] = mapped_column(default=False)
+    revoked_at: Mapped[float | None]
 
 
 class PublicKey(Base):
@@ -95,13 +99,18 @@ class PublicKey(Base):
     id: Mapped[str] = mapped_column(primary_key=True)
     pem: Mapped[str]
     is_own: Mapped[bool]
+    created_at: Mapped[float] = mapped_column(default=Now())
+    revoked_at: Mapped[float | None]
 
 
 _NAMED_DATASET = text("kind = 'dataset' AND status != 'rejected'")
 
 
 class Upload(Owned):
-    """A model or a data set. Each of `files` is a file's record and its blob's `key`."""
+    """A model or a data set. Each of `files` is a file's record and its blob's `key`.
+
+    `cache` lists more such files, with what reading it gave. They can be made again.
+    """
 
     __tablename__ = "uploads"
     __table_args__ = (
@@ -126,20 +135,25 @@ class Upload(Owned):
     error: Mapped[Json | None]
     info: Mapped[Json | None]
     seal: Mapped[Json | None]
+    cache: Mapped[Json | None]
+    submitted_by: Mapped[str | None]
 
 
 class Job(Owned):
     """A user's job, or the service's own that `reads` an upload.
 
     Between `running` and `succeeded`, a job with a statement is `signing`: its `ending` waits
-    for the API. `step` is what each shard of the current round adds to `progress`.
+    for the API. `step` is what each shard of the current round adds to `progress`, and `seconds`
+    is the time that workers have spent on it.
     """
 
     __tablename__ = "jobs"
     __table_args__ = (
         UniqueConstraint("project_id", "idempotency_key"),
         Index(None, "project_id", "id"),
-        Index(None, "project_id", "kind", "status"),
+        Index(None, "project_id", "kind", "id"),
+        Index(None, "project_id", "status", "id"),
+        Index(None, "status", "kind"),
     )
 
     kind: Mapped[str]
@@ -148,7 +162,9 @@ class Job(Owned):
     idempotency_key: Mapped[str | None]
     seed: Mapped[str]
     device: Mapped[str | None]
-    status: Mapped[str] = mapped_column(index=True)
+    submitted_by: Mapped[str | None]
+    status: Mapped[str]
+    seconds: Mapped[float] = mapped_column(default=0.0)
     progress: Mapped[float] = mapped_column(default=0.0)
     step: Mapped[float] = mapped_column(default=0.0)
     stage: Mapped[str | None]
@@ -160,6 +176,10 @@ class Job(Owned):
     certificate_id: Mapped[str | None]
     served_at: Mapped[float] = mapped_column(default=0.0)
     finished_at: Mapped[float | None]
+    callback_url: Mapped[str | None]
+    callback: Mapped[str | None]
+    callback_attempts: Mapped[int] = mapped_column(default=0)
+    callback_due: Mapped[float | None] = mapped_column(index=True)
 
 
 class JobInput(Base):
@@ -172,7 +192,10 @@ class JobInput(Base):
 
 
 class Shard(Base):
-    """One call of `advance` or `run`. Only a live job's current round is kept."""
+    """One call of `advance` or `run`. Only a live job's current round is kept.
+
+    `strikes` counts the attempts whose worker neither answered nor gave the shard back.
+    """
 
     __tablename__ = "shards"
     # A deleted shard's id must never come back, or a late worker could answer for the new one.
@@ -184,18 +207,43 @@ class Shard(Base):
     payload: Mapped[Json | None]
     answer: Mapped[Json | None]
     attempt: Mapped[int] = mapped_column(default=0)
+    strikes: Mapped[int] = mapped_column(default=0)
     leased_until: Mapped[float] = mapped_column(default=0.0)
 
 
+class Worker(Base):
+    __tablename__ = "workers"
+
+    id: Mapped[str] = mapped_column(primary_key=True)
+    device: Mapped[str]
+    alive_until: Mapped[float]
+
+
+class Tally(Base):
+    """A total that only grows, for the metrics."""
+
+    __tablename__ = "tallies"
+
+    name: Mapped[str] = mapped_column(primary_key=True)
+    kind: Mapped[str] = mapped_column(primary_key=True)
+    total: Mapped[float]
+
+
 class Certificate(Owned):
-    """`envelope` is the signed bytes, kept exactly."""
+    """`envelope` is the signed bytes, kept exactly. `revoked` is the reason, if it was."""
 
     __tablename__ = "certificates"
-    __table_args__ = (Index(None, "project_id", "id"),)
+    __table_args__ = (
+        Index(None, "project_id", "id"),
+        Index(None, "project_id", "verdict", "id"),
+    )
 
     job_id: Mapped[str] = mapped_column(ForeignKey("jobs.id"), unique=True)
     verdict: Mapped[str | None]
     envelope: Mapped[bytes]
+    key_id: Mapped[str] = mapped_column(ForeignKey("public_keys.id"))
+    revoked: Mapped[str | None] = mapped_column(index=True)
+    revoked_at: Mapped[float | None]
 
 
 class CertificateSubject(Base):

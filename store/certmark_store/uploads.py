@@ -1,16 +1,20 @@
 """Adding and removing models and data sets."""
 
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import BinaryIO
 
-from sqlalchemy import select
+from sqlalchemy import select, update
+from sqlalchemy.exc import OperationalError
 
 from certmark_core.schemas.base import Schema
 from certmark_core.schemas.reading import ReadUpload
 from certmark_core.schemas.views import UploadKind
 from certmark_store import jobs
-from certmark_store.blobs import upload_prefix
-from certmark_store.errors import ConflictError
+from certmark_store.api_keys import Caller
+from certmark_store.blobs.backend import BlobsUnreachableError
+from certmark_store.blobs.files import prefix
+from certmark_store.errors import ConflictError, is_disk_full
 from certmark_store.rows import find_upload
 from certmark_store.store import Store
 from certmark_store.tables import Job, JobInput, Upload, new_id
@@ -18,33 +22,49 @@ from certmark_store.tables import Job, JobInput, Upload, new_id
 
 def add(
     store: Store,
-    project: str,
+    caller: Caller,
     kind: UploadKind,
     name: str | None,
     streams: Iterable[tuple[str, BinaryIO]],
     options: Schema,
 ) -> Upload:
     """Store the files, and queue the job that reads them."""
-    upload_id = new_id(kind)
-    prefix = upload_prefix(upload_id)
+    project, upload_id = caller.project, new_id(kind)
+    under = prefix(project, "uploads", upload_id)
     try:
         new = jobs.NewUpload(
             id=upload_id,
             kind=kind,
             name=name,
-            files=tuple(store.blobs.put(prefix, *stream) for stream in streams),
+            files=tuple(store.blobs.put(under, *stream) for stream in streams),
             options=options.model_dump(mode="json"),
         )
         with store.database.write() as session:
             upload = jobs.insert_upload(session, project, new)
+            upload.submitted_by = caller.key
             reading = ReadUpload.model_validate({kind: upload_id})
             jobs.enqueue(session, project, reading, reads=upload_id)
             session.refresh(upload)
             return upload
-    except (OSError, ConflictError):
-        # After a database error the row may exist all the same, so the sweep decides then.
-        store.blobs.remove_prefix(prefix)
+    except Exception as error:
+        # After a lost connection the row may exist all the same, so the sweep decides then.
+        if not isinstance(error, OperationalError) or is_disk_full(error):
+            _remove_blobs(store, under)
         raise
+
+
+def record_cache(store: Store, upload: Upload) -> None:
+    """An earlier cache is left for the sweep, since another worker may be reading it."""
+    with store.database.write() as session:
+        change = update(Upload).filter_by(id=upload.id).values(cache=upload.cache)
+        is_deleted = session.scalar(change.returning(Upload.id)) is None
+    if is_deleted:
+        _remove_blobs(store, prefix(upload.project_id, "uploads", upload.id))
+
+
+def _remove_blobs(store: Store, under: str) -> None:
+    with suppress(BlobsUnreachableError):  # Then they are orphans, which the sweep collects.
+        store.blobs.remove_under(under)
 
 
 def remove(store: Store, project: str, kind: UploadKind, upload_id: str, *, force: bool) -> None:
@@ -70,4 +90,4 @@ def remove(store: Store, project: str, kind: UploadKind, upload_id: str, *, forc
         for job in (*reading, *running):
             jobs.cancel(session, job)
         session.delete(upload)
-    store.blobs.remove_prefix(upload_prefix(upload_id))
+    _remove_blobs(store, prefix(project, "uploads", upload_id))

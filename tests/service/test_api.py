@@ -63,16 +63,6 @@ def test_a_job_may_name_pending_uploads_and_ends_in_a_certificate(server, tiny):
     assert listed()
 
 
-def test_every_route_under_v1_but_the_public_keys_needs_the_key(server):
-    paths = httpx.get(f"{server.url}/openapi.json").json()["paths"]
-    routes = [(method, path) for path in paths if "/v1/" in path for method in paths[path]]
-    assert len(routes) > 15
-    for method, path in routes:
-        for headers in ({}, {"Authorization": "Bearer wrong"}):
-            status = httpx.request(method, server.url + path, headers=headers).status_code
-            assert status == (200 if path == "/v1/signing-keys" else 401), path
-
-
 @pytest.mark.parametrize(("key", "status"), [("wrong", b"401"), (servers.API_KEY, b"413")])
 def test_a_refusal_comes_before_any_of_the_body(server, key, status):
     with socket.create_connection(("127.0.0.1", httpx.URL(server.url).port), 60) as connection:

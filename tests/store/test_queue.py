@@ -7,10 +7,10 @@ from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 
 from certmark_core.schemas.reading import ReadUpload
-from certmark_store import jobs, keys, queue
+from certmark_store import api_keys, jobs, queue
 from certmark_store.database import Database
 from certmark_store.settings import Settings
-from certmark_store.tables import Base, Job, Project
+from certmark_store.tables import Base, Job
 
 EXPIRED = -1
 
@@ -28,7 +28,7 @@ def database(request, tmp_path):
 
 def new_job(database, project=None):
     with database.write() as session:
-        return jobs.enqueue(session, project or keys.default_project(session), ReadUpload()).id
+        return jobs.enqueue(session, project or api_keys.ensure_project(session), ReadUpload()).id
 
 
 def claim(database, lease=600, devices=("cpu",)):
@@ -112,9 +112,9 @@ def test_a_cancelled_job_takes_no_answer(database):
 
 def test_projects_take_turns_and_then_their_jobs_do(database):
     with database.write() as session:
-        session.add(Project(id="other", name="other"))
+        other = api_keys.ensure_project(session, "other")
     made = []
-    for project in (None, None, "other"):
+    for project in (None, None, other):
         made.append(new_job(database, project))
         fan_out(database, 9)
     a, b, c = made

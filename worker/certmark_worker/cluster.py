@@ -6,9 +6,10 @@ import time
 from functools import cache
 from typing import TYPE_CHECKING
 
-from celery.signals import worker_process_init
+from celery.signals import setup_logging, worker_process_init, worker_process_shutdown
 
 from certmark_store.broker import LOOK_FOR_WORK, celery_app
+from certmark_store.logs import log_as_json
 from certmark_store.settings import Settings
 from certmark_store.store import Store
 
@@ -48,5 +49,16 @@ def _start_child(**_: object) -> None:
     _worker()
 
 
+def _stop_child(**_: object) -> None:
+    if _worker.cache_info().currsize:
+        _worker().stop()
+
+
+def _start_logging(**_: object) -> None:
+    log_as_json(Settings())
+
+
 app.task(name=LOOK_FOR_WORK)(_look_for_work)
+setup_logging.connect(_start_logging)
 worker_process_init.connect(_start_child)
+worker_process_shutdown.connect(_stop_child)

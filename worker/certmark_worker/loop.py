@@ -1,27 +1,36 @@
 """Claim a shard, call the core, store the answer. Embedded and Celery workers both run this."""
 
-import errno
 import logging
-import tempfile
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+import time
+from contextlib import suppress
 from pathlib import Path
 
 import torch
 from sqlalchemy.exc import OperationalError
 
 from certmark_core.jobs.kinds import KINDS
-from certmark_core.jobs.protocol import Finished, Round
+from certmark_core.jobs.protocol import SHARD_SECONDS, Finished, Round
 from certmark_core.schemas.errors import InputError, Problem
-from certmark_store import queue
+from certmark_store import presence, queue
+from certmark_store.blobs.backend import BlobsUnreachableError
+from certmark_store.errors import is_disk_full
+from certmark_store.logs import about
 from certmark_store.queue import Claim, LeaseLostError
 from certmark_store.store import Store
 from certmark_worker.devices import usable_devices
 from certmark_worker.endings import store_ending
 from certmark_worker.inputs import StoredInputs
+from certmark_worker.pulse import Pulse
+from certmark_worker.readings import Readings
+from certmark_worker.watchdog import Watchdog
+from certmark_worker.workroom import Workroom
 
 log = logging.getLogger(__name__)
+
+# Within this time a job gets its next shard too, so its quick steps wait behind no long one.
+_TURN_SECONDS = SHARD_SECONDS / 2
+_OUTAGE_SECONDS = 3
 
 
 class Worker:
@@ -29,62 +38,92 @@ class Worker:
         self._store, self._database = store, store.database
         self._devices = usable_devices(store.settings.device)
         self._lease = store.settings.lease_seconds
+        self._room = Workroom(store)
+        self._readings = Readings(store, self._room)
+        self._watchdog, self._pulse = Watchdog(store), Pulse(store, self._devices[0])
+        self._in_hand: Claim | None = None
+        self._working = threading.Lock()
+        threading.Thread(target=self._live, daemon=True).start()
+
+    def _live(self) -> None:
+        while True:
+            self._pulse.beat()
+            if self._working.acquire(blocking=False):
+                self._room.tidy()
+                self._working.release()
+            time.sleep(self._lease / 4)
+
+    def stop(self) -> None:
+        """Call this just before the process ends. The shard in hand is free for others at once."""
+        if (claim := self._in_hand) is not None:
+            with suppress(OperationalError):
+                queue.release(self._database, claim)
+        else:
+            self._room.close()
+        self._pulse.stop()
 
     def work(self) -> bool:
-        """Do one shard. False if there was none, or if the database is out of reach."""
+        """Give one job its turn. False if none waited, or if the database is out of reach."""
+        end, job = time.monotonic() + _TURN_SECONDS, None
         try:
-            claim = queue.claim(self._database, self._devices, self._lease)
-            if claim is not None:
-                with suppress(LeaseLostError), self._renewing(claim):
+            with self._working:
+                self._room.tidy()
+                while claim := queue.claim(self._database, self._devices, self._lease, only=job):
+                    job = claim.job
                     self._settle(claim)
+                    if time.monotonic() > end:
+                        break
         except OperationalError as error:
             # The lease runs out, and the shard is done again.
             log.warning("The database is out of reach: %s", error.orig)
             return False
-        return claim is not None
+        return job is not None
 
     def _settle(self, claim: Claim) -> None:
+        self._in_hand = claim
         try:
-            with tempfile.TemporaryDirectory(prefix="certmark-") as folder:
-                self._call(claim, Path(folder))
+            with about(job=claim.job), suppress(LeaseLostError), self._watchdog.watching(claim):
+                if problem := self._watchdog.overrun(claim) or self._attempt(claim):
+                    queue.fail(self._database, claim, problem)
+                    log.info("The job failed.", extra={"code": problem.code})
+        finally:
+            self._in_hand = None
+            self._pulse.count_shard(claim.spec["kind"], claim.seconds)
+
+    def _attempt(self, claim: Claim) -> Problem | None:
+        try:
+            with self._room.empty_folder() as folder:
+                self._call(claim, folder)
         except (LeaseLostError, OperationalError):
             raise
+        except BlobsUnreachableError as error:
+            log.warning("The blobs are out of reach: %s", error)
+            queue.release(self._database, claim, _OUTAGE_SECONDS)
         except Exception as error:
-            queue.fail(self._database, claim, _problem(error))
             if not isinstance(error, InputError):
-                log.exception("%s failed", claim.job)
+                log.exception("The shard raised an error.")
+            return _problem(error)
+        return None
 
     def _call(self, claim: Claim, folder: Path) -> None:
         kind = KINDS[claim.spec["kind"]]
         spec = kind.spec.model_validate(claim.spec)
-        inputs = StoredInputs(self._store, claim, spec, folder)
+        inputs = StoredInputs(self._store, self._room, self._readings, claim, spec, folder)
         if not claim.is_advance:
             queue.answer(self._database, claim, kind.run(spec, claim.payload or {}, inputs))
+            log.debug("A shard is done.", extra={"seconds": claim.seconds})
             return
         step = kind.advance(spec, inputs, Finished(**claim.payload) if claim.payload else None)
         if isinstance(step, Round):
             queue.start_round(
                 self._database, claim, step.shards, step.state, step.progress, step.stage
             )
-            for key in step.discard:
-                self._store.blobs.remove(key)
+            inputs.discard(step.discard)
         else:
-            queue.finish(self._database, claim, store_ending(self._store.blobs, claim.job, step))
-
-    @contextmanager
-    def _renewing(self, claim: Claim) -> Iterator[None]:
-        done = threading.Event()
-
-        def renew() -> None:
-            while not done.wait(self._lease / 4):
-                with suppress(OperationalError):
-                    queue.renew(self._database, claim, self._lease)
-
-        threading.Thread(target=renew, daemon=True).start()
-        try:
-            yield
-        finally:
-            done.set()
+            ending = store_ending(inputs, step)
+            queue.finish(self._database, claim, ending)
+            self._pulse.count(presence.DRAWS, spec.kind, ending.result.get("samples") or 0)
+            log.info("The job's work is done.", extra={"kind": spec.kind})
 
 
 def _problem(error: Exception) -> Problem:
@@ -95,7 +134,7 @@ def _problem(error: Exception) -> Problem:
             code="out_of_memory",
             detail="The worker ran out of memory. Give it more, or use a smaller model or batch.",
         )
-    if isinstance(error, OSError) and error.errno == errno.ENOSPC:
+    if is_disk_full(error):
         return Problem(code="disk_full", detail="The worker's disk is full. Free some space.")
     # Its message could hold a path or a secret, so that stays in the log.
     return Problem(

@@ -12,6 +12,7 @@ from certmark_store.settings import Settings
 log = logging.getLogger(__name__)
 
 _LEAST_SECONDS_BETWEEN_STARTS = 2
+_STOP_SECONDS = 3
 
 
 class Supervisor:
@@ -48,6 +49,9 @@ class Supervisor:
                 self._pipe.write(b".")
 
     def close(self) -> None:
+        """The worker gets a moment to give its shard back."""
+        self._pipe.close()
+        with suppress(subprocess.TimeoutExpired):
+            self._child.wait(_STOP_SECONDS)
         self._child.kill()
         self._child.wait()
-        self._pipe.close()

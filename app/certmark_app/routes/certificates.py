@@ -1,15 +1,15 @@
-"""Certificates, and the keys that verify them."""
+"""Reading and revoking certificates."""
 
 from fastapi import APIRouter, Response
 from sqlalchemy import select
 
 from certmark_app.routes.common import DEFAULT_LIMIT, Cursor, Limit, Sha256
-from certmark_app.service import Project, TheService
+from certmark_app.service import OwnedProject, Project, TheService
 from certmark_app.views import certificate_view
 from certmark_core.schemas.spec import Verdict
-from certmark_core.schemas.views import CertificateView, Page, SigningKeys, SigningKeyView
-from certmark_store import keys, rows
-from certmark_store.tables import Certificate, CertificateSubject
+from certmark_core.schemas.views import CertificateView, Page, Revocation
+from certmark_store import rows
+from certmark_store.tables import Certificate, CertificateSubject, Now
 
 router = APIRouter(prefix="/v1", tags=["certificates"])
 
@@ -23,8 +23,8 @@ def list_certificates(
     cursor: Cursor = None,
     limit: Limit = DEFAULT_LIMIT,
 ) -> Page[CertificateView]:
-    """`sha256` is the digest of any one of the model's files."""
-    where = [Certificate.verdict == verdict] if verdict else []
+    """`sha256` is the digest of any one of the model's files. A revoked one has no verdict."""
+    where = [Certificate.verdict == verdict, Certificate.revoked.is_(None)] if verdict else []
     if sha256 is not None:
         about = select(CertificateSubject.certificate_id).filter_by(sha256=sha256.lower())
         where.append(Certificate.id.in_(about))
@@ -48,9 +48,13 @@ def download_envelope(id: str, project: Project, service: TheService) -> Respons
     return Response(signed, media_type="application/json")
 
 
-@router.get("/signing-keys")
-def list_signing_keys(service: TheService) -> SigningKeys:
-    """Every key that this service has signed with. Needs no API key."""
-    with service.store.database.read() as session:
-        own = [key for key in keys.public_keys(session) if key.is_own]
-    return SigningKeys(keys=tuple(SigningKeyView(id=key.id, pem=key.pem) for key in own))
+@router.post("/certificates/{id}/revoke")
+def revoke_certificate(
+    id: str, revocation: Revocation, project: OwnedProject, service: TheService
+) -> CertificateView:
+    """Take a certificate back, for good. Offline checks learn of it from `/v1/revocations`."""
+    with service.store.database.write() as session:
+        row = rows.find_certificate(session, project, id)
+        if row.revoked is None:
+            row.revoked, row.revoked_at = revocation.reason, session.scalar(select(Now()))
+        return certificate_view(row)

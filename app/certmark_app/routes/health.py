@@ -1,12 +1,15 @@
-"""Probes for whatever runs the service."""
+"""Probes and metrics, for whatever runs the service. They need no key."""
 
-from fastapi import APIRouter, Response
-from fastapi.responses import JSONResponse
-from sqlalchemy import select
+from fastapi import APIRouter
+from fastapi.responses import PlainTextResponse
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
-from certmark_app.problems import problem_response
+from certmark_app import signing_key
+from certmark_app.metrics import Metrics
+from certmark_app.problems import Refusal
 from certmark_app.service import TheService
-from certmark_store.tables import Project
+from certmark_core.schemas.views import Readiness
+from certmark_store import presence
 
 router = APIRouter(tags=["health"])
 
@@ -18,11 +21,20 @@ async def healthz() -> dict[str, str]:
 
 
 @router.get("/readyz")
-def readyz(service: TheService) -> Response:
-    """The database answers, and so does the broker or the embedded worker."""
+def readyz(service: TheService) -> Readiness:
+    """The database, the blobs, the signing key and the broker or embedded worker can be used."""
     with service.store.database.read() as session:
-        session.execute(select(Project.id).limit(1))
+        signing_key.require_usable(service.store.settings, session)
+        workers = len(presence.live_devices(session))
+    service.store.blobs.backend.probe()
     if not service.workers.is_ready():
         detail = "The service cannot reach its workers. Check the broker, or the worker's log."
-        return problem_response(503, "unavailable", detail)
-    return JSONResponse({"status": "ok"})
+        raise Refusal(503, "unavailable", detail)
+    return Readiness(workers=workers)
+
+
+@router.get("/metrics", response_class=PlainTextResponse)
+def metrics(service: TheService) -> PlainTextResponse:
+    """For Prometheus. They cover the whole installation, whichever process is asked."""
+    with service.store.database.read() as session:
+        return PlainTextResponse(generate_latest(Metrics(session)), media_type=CONTENT_TYPE_LATEST)

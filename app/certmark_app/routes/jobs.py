@@ -3,42 +3,47 @@
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Body, Header, Query, Response
-from fastapi.responses import FileResponse
 
-from certmark_app.routes.common import DEFAULT_LIMIT, Cursor, Limit, download
-from certmark_app.service import Project, TheService
-from certmark_app.views import job_view
+from certmark_app import callbacks, roles
+from certmark_app.routes.common import DEFAULT_LIMIT, Cursor, Download, Limit, download
+from certmark_app.service import OwnedProject, TheCaller, TheService
+from certmark_app.views import Views, viewing
 from certmark_app.waiting import Wait
 from certmark_core.schemas.base import Name
 from certmark_core.schemas.jobs import AnyJobSpec
-from certmark_core.schemas.views import JobStatus, JobView, Page
+from certmark_core.schemas.views import CallbackSecret, JobStatus, JobView, Page
 from certmark_store import jobs, rows
-from certmark_store.tables import Job
+from certmark_store.tables import Job, Project
 
 AnyJob = JobView[dict[str, Any]]
 
-router = APIRouter(prefix="/v1/jobs", tags=["jobs"])
+router = APIRouter(prefix="/v1", tags=["jobs"])
 
 
-@router.post("", status_code=202)
+@router.post("/jobs", status_code=202)
 def submit_job(
     spec: Annotated[AnyJobSpec, Body(discriminator="kind")],
-    project: Project,
+    caller: TheCaller,
     service: TheService,
     response: Response,
     idempotency_key: Annotated[Name | None, Header()] = None,
 ) -> AnyJob:
     """Queue a job. It may name uploads that are still pending."""
+    settings = service.store.settings
+    if spec.callback_url is not None:
+        callbacks.allowed_url(spec.callback_url, settings)
     with service.store.database.write() as session:
-        view = job_view(jobs.submit(session, project, spec, idempotency_key))
+        roles.require_submittable(session, caller, spec)
+        job = jobs.submit(session, caller, spec, idempotency_key, settings.max_queued_jobs)
+        view = Views(service, caller, session).job(job)
     service.has_new_work.set()
-    response.headers["Location"] = f"{router.prefix}/{view.id}"
+    response.headers["Location"] = f"{router.prefix}/jobs/{view.id}"
     return view
 
 
-@router.get("")
+@router.get("/jobs")
 def list_jobs(
-    project: Project,
+    caller: TheCaller,
     service: TheService,
     status: JobStatus | None = None,
     kind: Annotated[Name | None, Query()] = None,
@@ -48,30 +53,42 @@ def list_jobs(
     where = [Job.reads.is_(None), *([Job.kind == kind] if kind else [])]
     if status is not None:
         where.append(Job.status.in_((status, "signing") if status == "running" else (status,)))
-    with service.store.database.read() as session:
-        found, following = rows.page(session, Job, project, cursor, limit, *where)
-        return Page(items=tuple(map(job_view, found)), next=following)
+    if not caller.is_owner:
+        where.append(Job.kind.in_(roles.PIPELINE_KINDS))
+    with viewing(service, caller) as views:
+        found, following = rows.page(views.session, Job, caller.project, cursor, limit, *where)
+        return Page(items=tuple(map(views.job, found)), next=following)
 
 
-@router.get("/{id}")
-async def get_job(id: str, project: Project, service: TheService, wait: Wait = 0) -> AnyJob:
+@router.get("/jobs/{id}")
+async def get_job(id: str, caller: TheCaller, service: TheService, wait: Wait = 0) -> AnyJob:
     def read() -> AnyJob:
-        with service.store.database.read() as session:
-            return job_view(rows.find_job(session, project, id))
+        with viewing(service, caller) as views:
+            return views.job(rows.find_job(views.session, caller.project, id))
 
     return await service.watcher.settled(read, wait)
 
 
-@router.post("/{id}/cancel")
-def cancel_job(id: str, project: Project, service: TheService) -> AnyJob:
+@router.post("/jobs/{id}/cancel")
+def cancel_job(id: str, caller: TheCaller, service: TheService) -> AnyJob:
     """Stop a job. One that has already ended stays as it is."""
     with service.store.database.write() as session:
-        job = rows.find_job(session, project, id, lock=True)
+        job = rows.find_job(session, caller.project, id, lock=True)
+        if job.submitted_by != caller.key:
+            roles.owners_only(caller, "cancel a job that another key submitted")
         jobs.cancel(session, job)
-        return job_view(job)
+        return Views(service, caller, session).job(job)
 
 
-@router.get("/{id}/outputs/{name}", response_class=FileResponse)
-def download_output(id: str, name: str, project: Project, service: TheService) -> FileResponse:
+@router.get("/jobs/{id}/outputs/{name}", response_class=Download)
+def download_output(id: str, name: str, project: OwnedProject, service: TheService) -> Download:
     with service.store.database.read() as session:
-        return download(service.store.blobs, rows.find_job(session, project, id).outputs, name)
+        outputs = rows.find_job(session, project, id).outputs
+    return download(service.store.blobs, outputs, name)
+
+
+@router.get("/callback-secret")
+def get_callback_secret(project: OwnedProject, service: TheService) -> CallbackSecret:
+    """What this project's callbacks are signed with."""
+    with service.store.database.read() as session:
+        return CallbackSecret(secret=session.get_one(Project, project).callback_secret)

@@ -4,19 +4,18 @@ from collections.abc import Callable
 from typing import Annotated, TypeVar
 
 from fastapi import APIRouter, File, Query, UploadFile
-from fastapi.responses import FileResponse
 from pydantic import Field, TypeAdapter, field_validator
-from sqlalchemy.orm import Session
 
-from certmark_app.routes.common import DEFAULT_LIMIT, Cursor, Limit, Sha256, download
-from certmark_app.service import Project, Service, TheService
-from certmark_app.views import dataset_view, model_view
+from certmark_app.routes.common import DEFAULT_LIMIT, Cursor, Download, Limit, Sha256, download
+from certmark_app.service import OwnedProject, Service, TheCaller, TheService
+from certmark_app.views import Views, viewing
 from certmark_app.waiting import Wait
 from certmark_core.schemas.base import Name, Schema
 from certmark_core.schemas.datasets import DatasetOptions
 from certmark_core.schemas.models import ModelOptions
 from certmark_core.schemas.views import DatasetView, ModelView, Page, UploadKind, UploadView
 from certmark_store import rows, uploads
+from certmark_store.api_keys import Caller
 from certmark_store.tables import Upload
 
 View = TypeVar("View", bound=UploadView)
@@ -49,43 +48,43 @@ class DatasetForm(DatasetOptions, _Files):
 
 
 def _add(
-    service: Service, project: str, kind: UploadKind, form: _Files, options: type[Schema]
+    service: Service, caller: Caller, kind: UploadKind, form: _Files, options: type[Schema]
 ) -> Upload:
     chosen = options(**{name: getattr(form, name) for name in options.model_fields})
     streams = [(str(file.filename), file.file) for file in form.file]
-    upload = uploads.add(service.store, project, kind, form.name, streams, chosen)
+    upload = uploads.add(service.store, caller, kind, form.name, streams, chosen)
     service.has_new_work.set()
     return upload
 
 
 @router.post("/models", status_code=201, tags=["models"])
 def upload_model(
-    form: Annotated[ModelForm, File()], project: Project, service: TheService
+    form: Annotated[ModelForm, File()], caller: TheCaller, service: TheService
 ) -> ModelView:
     """Store a model's files. It is `pending` until a worker has read them."""
-    upload = _add(service, project, "model", form, ModelOptions)
-    with service.store.database.read() as session:
-        return model_view(session, upload)
+    upload = _add(service, caller, "model", form, ModelOptions)
+    with viewing(service, caller) as views:
+        return views.model(upload)
 
 
 @router.post("/datasets", status_code=201, tags=["datasets"])
 def upload_dataset(
-    form: Annotated[DatasetForm, File()], project: Project, service: TheService
+    form: Annotated[DatasetForm, File()], caller: TheCaller, service: TheService
 ) -> DatasetView:
     """Store a data set's files. It is `pending` until a worker has read them."""
-    upload = _add(service, project, "dataset", form, DatasetOptions)
-    with service.store.database.read() as session:
-        return dataset_view(session, upload)
+    upload = _add(service, caller, "dataset", form, DatasetOptions)
+    with viewing(service, caller) as views:
+        return views.dataset(upload)
 
 
 def _collection(
-    kind: UploadKind, schema: type[View], view: Callable[[Session, Upload], View]
+    kind: UploadKind, schema: type[View], view: Callable[[Views, Upload], View]
 ) -> None:
     routes = APIRouter(prefix=f"/{kind}s", tags=[f"{kind}s"])
 
     @routes.get("", name=f"list_{kind}s", response_model=Page[schema])  # type: ignore[valid-type]
     def list_(
-        project: Project,
+        caller: TheCaller,
         service: TheService,
         name: Annotated[Name | None, Query()] = None,
         sha256: Sha256 = None,
@@ -95,35 +94,34 @@ def _collection(
         where = [Upload.kind == kind]
         where += [Upload.name == name] if name else []
         where += [Upload.sha256 == sha256.lower()] if sha256 else []
-        with service.store.database.read() as session:
-            found, following = rows.page(session, Upload, project, cursor, limit, *where)
-            return {"items": [view(session, upload) for upload in found], "next": following}
+        with viewing(service, caller) as views:
+            found, after = rows.page(views.session, Upload, caller.project, cursor, limit, *where)
+            return {"items": [view(views, upload) for upload in found], "next": after}
 
     @routes.get("/{id}", name=f"get_{kind}", response_model=schema)
-    async def get(id: str, project: Project, service: TheService, wait: Wait = 0) -> UploadView:
+    async def get(id: str, caller: TheCaller, service: TheService, wait: Wait = 0) -> UploadView:
         def read() -> View:
-            with service.store.database.read() as session:
-                return view(session, rows.find_upload(session, project, kind, id))
+            with viewing(service, caller) as views:
+                return view(views, rows.find_upload(views.session, caller.project, kind, id))
 
         return await service.watcher.settled(read, wait)
 
-    @routes.get("/{id}/content", name=f"download_{kind}", response_class=FileResponse)
+    @routes.get("/{id}/content", name=f"download_{kind}", response_class=Download)
     def content(
-        id: str, project: Project, service: TheService, file: str | None = None
-    ) -> FileResponse:
+        id: str, project: OwnedProject, service: TheService, file: str | None = None
+    ) -> Download:
         """The bytes as they were uploaded: the first file, or the one named."""
         with service.store.database.read() as session:
-            return download(
-                service.store.blobs, rows.find_upload(session, project, kind, id).files, file
-            )
+            files = rows.find_upload(session, project, kind, id).files
+        return download(service.store.blobs, files, file)
 
     @routes.delete("/{id}", name=f"delete_{kind}", status_code=204)
-    def delete(id: str, project: Project, service: TheService, force: bool = False) -> None:
+    def delete(id: str, project: OwnedProject, service: TheService, force: bool = False) -> None:
         """Refused with 409, unless forced, while a certificate or an unfinished job uses it."""
         uploads.remove(service.store, project, kind, id, force=force)
 
     router.include_router(routes)
 
 
-_collection("model", ModelView, model_view)
-_collection("dataset", DatasetView, dataset_view)
+_collection("model", ModelView, Views.model)
+_collection("dataset", DatasetView, Views.dataset)

@@ -23,6 +23,13 @@ _public_keys = click.option(
     help="The signer's PEM file, from `certmark public-key`. May be repeated.",
 )
 
+_revocations = click.option(
+    "--revocations",
+    type=_FILE,
+    callback=lambda _, __, path: path and path.read_bytes(),
+    help="The signer's list, from `certmark revocations`. What it names is refused.",
+)
+
 _VERDICTS = {
     "pass": "pass",
     "fail": "FAIL. A valid signature is not a pass: the requirement was not proved",
@@ -39,10 +46,21 @@ def _read_with(read_as: dict[str, Any]) -> str:
     return ", ".join(f"{name} {shorten(str(value), 60)}" for name, value in shown.items())
 
 
-def report_certificate(name: str, envelope: bytes, keys: bytes, model: tuple[Path, ...]) -> bool:
+def _revocation_line(revocations: bytes | None) -> str:
+    found = "NOT checked: give --revocations" if revocations is None else "checked: not listed"
+    return f"  revocation   {found}"
+
+
+def report_certificate(
+    name: str,
+    envelope: bytes,
+    keys: bytes,
+    model: tuple[Path, ...],
+    revocations: bytes | None = None,
+) -> bool:
     """Print what could be checked. False for a certificate that is not genuine, or is a fail."""
     try:
-        checked = checking.check_certificate(envelope, keys, model)
+        checked = checking.check_certificate(envelope, keys, model, revocations=revocations)
     except CheckError as error:
         say(f"{name}: REFUSED. {error}", "bold red")
         return False
@@ -50,6 +68,7 @@ def report_certificate(name: str, envelope: bytes, keys: bytes, model: tuple[Pat
     require = {k: v for k, v in (predicate["settings"]["require"] or {}).items() if v is not None}
     say(f"{name}: genuine", "bold")
     say(f"  signature    checked; issued {predicate['issued_at']}")
+    say(_revocation_line(revocations))
     matched = (
         "checked: its SHA-256 matches" if checked.model_checked else "NOT checked: give --model"
     )
@@ -69,26 +88,41 @@ def report_certificate(name: str, envelope: bytes, keys: bytes, model: tuple[Pat
 @click.command()
 @click.argument("envelopes", nargs=-1, required=True, type=_FILE)
 @_public_keys
+@_revocations
 @click.option("--model", type=_FILE, multiple=True, help="The model's file. May be repeated.")
-def check(envelopes: tuple[Path, ...], key_files: tuple[Path, ...], model: tuple[Path, ...]) -> int:
+def check(
+    envelopes: tuple[Path, ...],
+    key_files: tuple[Path, ...],
+    revocations: bytes | None,
+    model: tuple[Path, ...],
+) -> int:
     """Check certificates offline: the signature, the model's digest and the figures.
 
     A `fail` is signed too, so a valid signature is not a pass. The exit status is 1 if any
     certificate is refused or has the verdict `fail`.
     """
     keys = _pem(key_files)
-    held = [report_certificate(str(path), path.read_bytes(), keys, model) for path in envelopes]
+    held = [
+        report_certificate(str(path), path.read_bytes(), keys, model, revocations)
+        for path in envelopes
+    ]
     return int(not all(held))
 
 
-def report_claim(path: Path, keys: bytes, significance: float = DEFAULT_SIGNIFICANCE) -> bool:
+def report_claim(
+    path: Path,
+    keys: bytes,
+    significance: float = DEFAULT_SIGNIFICANCE,
+    revocations: bytes | None = None,
+) -> bool:
     """The claimant chose the significance in the evidence, so the checker's own must hold too."""
     try:
-        evidence, commitment = checking.check_claim(path, keys)
+        evidence, commitment = checking.check_claim(path, keys, revocations=revocations)
     except CheckError as error:
         say(f"{path.name}: REFUSED. {error}", "bold red")
         return False
     say(f"{path.name}: genuine", "bold")
+    say(_revocation_line(revocations))
     say(f"  commitment   opens; labels drawn at {commitment.issued_at:%Y-%m-%d %H:%M:%S} UTC")
     say(f"  test         signed at {evidence.issued_at:%Y-%m-%d %H:%M:%S} UTC")
     if evidence.model is None:
@@ -110,6 +144,7 @@ def report_claim(path: Path, keys: bytes, significance: float = DEFAULT_SIGNIFIC
 @click.command("check-claim")
 @click.argument("evidence", type=_FILE)
 @_public_keys
+@_revocations
 @click.option(
     "--significance",
     type=click.FloatRange(0, 1),
@@ -117,12 +152,14 @@ def report_claim(path: Path, keys: bytes, significance: float = DEFAULT_SIGNIFIC
     show_default=True,
     help="The largest p-value that you accept.",
 )
-def check_claim(evidence: Path, key_files: tuple[Path, ...], significance: float) -> int:
+def check_claim(
+    evidence: Path, key_files: tuple[Path, ...], revocations: bytes | None, significance: float
+) -> int:
     """Check an evidence.zip offline: the commitment opens, and the p-value follows.
 
     Evidence of `not_detected` is signed too. The exit status is 0 only for a detection.
     """
-    return int(not report_claim(evidence, _pem(key_files), significance))
+    return int(not report_claim(evidence, _pem(key_files), significance, revocations))
 
 
 COMMANDS = (check, check_claim)

@@ -7,7 +7,7 @@ import traceback
 import click
 from pydantic import ValidationError
 
-from certmark.cli import checks, jobs, operating, stored
+from certmark.cli import checks, jobs, keys, operating, signed, stored
 from certmark.cli.demo import demo
 from certmark.errors import CertmarkError
 from certmark_core.schemas.errors import InputError, invalid_fields
@@ -25,8 +25,10 @@ def certmark() -> None:
     """
 
 
-for command in (demo, *operating.COMMANDS, *jobs.COMMANDS, *checks.COMMANDS, *stored.COMMANDS):
-    certmark.add_command(command)
+certmark.add_command(demo)
+for module in (operating, keys, jobs, checks, stored, signed):
+    for command in module.COMMANDS:
+        certmark.add_command(command)
 
 
 def _run() -> int:

@@ -64,6 +64,10 @@ def read_public_keys(pem: bytes) -> list[Ed25519PublicKey]:
     return ours
 
 
+def read_pems(pems: Iterable[str]) -> list[Ed25519PublicKey]:
+    return [key for pem in pems for key in read_public_keys(pem.encode())]
+
+
 def _signed_bytes(payload: bytes) -> bytes:
     """DSSE's pre-authentication encoding."""
     kind = _PAYLOAD_TYPE.encode()
@@ -108,13 +112,18 @@ def _statement(payload: bytes) -> Statement:
         raise CheckError("The envelope does not hold an in-toto statement.") from error
 
 
+def signers(envelope: bytes) -> set[str]:
+    """The ids of the keys that the envelope says have signed it."""
+    return set(_parse(envelope)[1])
+
+
 def verify(envelope: bytes, keys: Iterable[Ed25519PublicKey]) -> Statement:
     """The statement, if one of `keys` signed it."""
     payload, signatures = _parse(envelope)
-    signers = {key_id(key): key for key in keys if key_id(key) in signatures}
-    if not signers:
+    known = {key_id(key): key for key in keys if key_id(key) in signatures}
+    if not known:
         raise CheckError("It was not signed by any of the given keys.")
-    for signer, key in signers.items():
+    for signer, key in known.items():
         with suppress(InvalidSignature):
             key.verify(signatures[signer], _signed_bytes(payload))
             return _statement(payload)

@@ -19,6 +19,14 @@ class JobSpec(Schema):
     refers: ClassVar[dict[str, Referent]] = {}
 
     kind: str
+    # It says nothing about the work, and may hold a token, so no settings or certificate has it.
+    callback_url: str | None = Field(
+        None,
+        max_length=2000,
+        pattern=r"^https?://[!-~]+$",
+        exclude=True,
+        description="Gets a signed POST when the job ends. The operator must allow its host.",
+    )
 
     def references(self) -> dict[str, tuple[Referent, str]]:
         """For each such field that is filled in: what it refers to, and the id."""

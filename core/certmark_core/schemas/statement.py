@@ -12,6 +12,7 @@ WATERMARK_CERTIFICATE = "urn:certmark:watermark-certificate"
 INPUTS_CERTIFICATE = "urn:certmark:inputs-certificate"
 TRIGGER_COMMITMENT = "urn:certmark:trigger-commitment"
 OWNERSHIP_EVIDENCE = "urn:certmark:ownership-evidence"
+REVOCATIONS = "urn:certmark:revocations"
 
 
 class Draft(Schema):

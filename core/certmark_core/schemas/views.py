@@ -1,11 +1,11 @@
 """What the HTTP API answers with."""
 
 from datetime import datetime
-from typing import Any, Generic, Literal, TypeVar
+from typing import Annotated, Any, Generic, Literal, TypeVar
 
 from pydantic import Field
 
-from certmark_core.schemas.base import Notice, Schema
+from certmark_core.schemas.base import Name, Notice, Schema
 from certmark_core.schemas.datasets import DatasetOptions
 from certmark_core.schemas.errors import Problem
 from certmark_core.schemas.files import FileRecord
@@ -19,8 +19,11 @@ T = TypeVar("T")
 UploadKind = Literal["model", "dataset"]
 UploadStatus = Literal["pending", "ready", "rejected"]
 JobStatus = Literal["queued", "running", "succeeded", "failed", "cancelled"]
+Role = Literal["owner", "pipeline"]
 
 UNSETTLED = ("pending", "queued", "running")
+
+Waiting = Annotated[str | None, Field(description="Why nothing is happening, if nothing can.")]
 
 
 class UploadView(Schema):
@@ -33,6 +36,7 @@ class UploadView(Schema):
     status: UploadStatus
     error: Problem | None
     created_at: datetime
+    waiting: Waiting = None
     format: str | None = None
     classes: int | None = None
     repairs: tuple[Notice, ...] = ()
@@ -74,6 +78,16 @@ class JobView(Schema, Generic[T]):
     outputs: tuple[FileRecord, ...]
     created_at: datetime
     finished_at: datetime | None
+    waiting: Waiting = None
+    callback: Literal["pending", "delivered", "failed"] | None = None
+
+
+class Revocation(Schema):
+    reason: Name
+
+
+class Revoked(Revocation):
+    at: datetime
 
 
 class CertificateView(Statement):
@@ -81,8 +95,18 @@ class CertificateView(Statement):
 
     id: str
     job: str
-    verdict: Verdict | None
+    verdict: Verdict | None = Field(description="Null once it is revoked.")
     created_at: datetime
+    revoked: Revoked | None = None
+
+
+class CallbackSecret(Schema):
+    secret: str = Field(description="What a Standard Webhooks library verifies callbacks with.")
+
+
+class Readiness(Schema):
+    status: Literal["ok"] = "ok"
+    workers: int = Field(description="How many are alive. Jobs are accepted even with none.")
 
 
 class SigningKeyView(Schema):

@@ -12,6 +12,7 @@ def upgrade() -> None:
         "projects",
         sa.Column("id", sa.Text(), nullable=False),
         sa.Column("name", sa.Text(), nullable=False),
+        sa.Column("callback_secret", sa.Text(), nullable=False),
         sa.Column("served_at", sa.Double(), nullable=False),
         sa.PrimaryKeyConstraint("id", name=op.f("pk_projects")),
         sa.UniqueConstraint("name", name=op.f("uq_projects_name")),
@@ -21,12 +22,31 @@ def upgrade() -> None:
         sa.Column("id", sa.Text(), nullable=False),
         sa.Column("pem", sa.Text(), nullable=False),
         sa.Column("is_own", sa.Boolean(), nullable=False),
+        sa.Column("created_at", sa.Double(), nullable=False),
+        sa.Column("revoked_at", sa.Double(), nullable=True),
         sa.PrimaryKeyConstraint("id", name=op.f("pk_public_keys")),
+    )
+    op.create_table(
+        "tallies",
+        sa.Column("name", sa.Text(), nullable=False),
+        sa.Column("kind", sa.Text(), nullable=False),
+        sa.Column("total", sa.Double(), nullable=False),
+        sa.PrimaryKeyConstraint("name", "kind", name=op.f("pk_tallies")),
+    )
+    op.create_table(
+        "workers",
+        sa.Column("id", sa.Text(), nullable=False),
+        sa.Column("device", sa.Text(), nullable=False),
+        sa.Column("alive_until", sa.Double(), nullable=False),
+        sa.PrimaryKeyConstraint("id", name=op.f("pk_workers")),
     )
     op.create_table(
         "api_keys",
         sa.Column("name", sa.Text(), nullable=False),
+        sa.Column("role", sa.Text(), nullable=False),
         sa.Column("sha256", sa.Text(), nullable=False),
+        sa.Column("is_first", sa.Boolean(), nullable=False),
+        sa.Column("revoked_at", sa.Double(), nullable=True),
         sa.Column("id", sa.Text(), nullable=False),
         sa.Column("project_id", sa.Text(), nullable=False),
         sa.Column("created_at", sa.Double(), nullable=False),
@@ -44,7 +64,9 @@ def upgrade() -> None:
         sa.Column("idempotency_key", sa.Text(), nullable=True),
         sa.Column("seed", sa.Text(), nullable=False),
         sa.Column("device", sa.Text(), nullable=True),
+        sa.Column("submitted_by", sa.Text(), nullable=True),
         sa.Column("status", sa.Text(), nullable=False),
+        sa.Column("seconds", sa.Double(), nullable=False),
         sa.Column("progress", sa.Double(), nullable=False),
         sa.Column("step", sa.Double(), nullable=False),
         sa.Column("stage", sa.Text(), nullable=True),
@@ -56,6 +78,10 @@ def upgrade() -> None:
         sa.Column("certificate_id", sa.Text(), nullable=True),
         sa.Column("served_at", sa.Double(), nullable=False),
         sa.Column("finished_at", sa.Double(), nullable=True),
+        sa.Column("callback_url", sa.Text(), nullable=True),
+        sa.Column("callback", sa.Text(), nullable=True),
+        sa.Column("callback_attempts", sa.Integer(), nullable=False),
+        sa.Column("callback_due", sa.Double(), nullable=True),
         sa.Column("id", sa.Text(), nullable=False),
         sa.Column("project_id", sa.Text(), nullable=False),
         sa.Column("created_at", sa.Double(), nullable=False),
@@ -65,14 +91,15 @@ def upgrade() -> None:
             "project_id", "idempotency_key", name=op.f("uq_jobs_project_id_idempotency_key")
         ),
     )
+    op.create_index(op.f("ix_jobs_callback_due"), "jobs", ["callback_due"], unique=False)
     op.create_index(op.f("ix_jobs_project_id_id"), "jobs", ["project_id", "id"], unique=False)
     op.create_index(
-        op.f("ix_jobs_project_id_kind_status"),
-        "jobs",
-        ["project_id", "kind", "status"],
-        unique=False,
+        op.f("ix_jobs_project_id_kind_id"), "jobs", ["project_id", "kind", "id"], unique=False
     )
-    op.create_index(op.f("ix_jobs_status"), "jobs", ["status"], unique=False)
+    op.create_index(
+        op.f("ix_jobs_project_id_status_id"), "jobs", ["project_id", "status", "id"], unique=False
+    )
+    op.create_index(op.f("ix_jobs_status_kind"), "jobs", ["status", "kind"], unique=False)
     op.create_table(
         "uploads",
         sa.Column("kind", sa.Text(), nullable=False),
@@ -84,6 +111,8 @@ def upgrade() -> None:
         sa.Column("error", sa.JSON(none_as_null=True), nullable=True),
         sa.Column("info", sa.JSON(none_as_null=True), nullable=True),
         sa.Column("seal", sa.JSON(none_as_null=True), nullable=True),
+        sa.Column("cache", sa.JSON(none_as_null=True), nullable=True),
+        sa.Column("submitted_by", sa.Text(), nullable=True),
         sa.Column("id", sa.Text(), nullable=False),
         sa.Column("project_id", sa.Text(), nullable=False),
         sa.Column("created_at", sa.Double(), nullable=False),
@@ -111,10 +140,16 @@ def upgrade() -> None:
         sa.Column("job_id", sa.Text(), nullable=False),
         sa.Column("verdict", sa.Text(), nullable=True),
         sa.Column("envelope", sa.LargeBinary(), nullable=False),
+        sa.Column("key_id", sa.Text(), nullable=False),
+        sa.Column("revoked", sa.Text(), nullable=True),
+        sa.Column("revoked_at", sa.Double(), nullable=True),
         sa.Column("id", sa.Text(), nullable=False),
         sa.Column("project_id", sa.Text(), nullable=False),
         sa.Column("created_at", sa.Double(), nullable=False),
         sa.ForeignKeyConstraint(["job_id"], ["jobs.id"], name=op.f("fk_certificates_job_id")),
+        sa.ForeignKeyConstraint(
+            ["key_id"], ["public_keys.id"], name=op.f("fk_certificates_key_id")
+        ),
         sa.ForeignKeyConstraint(
             ["project_id"], ["projects.id"], name=op.f("fk_certificates_project_id")
         ),
@@ -124,6 +159,13 @@ def upgrade() -> None:
     op.create_index(
         op.f("ix_certificates_project_id_id"), "certificates", ["project_id", "id"], unique=False
     )
+    op.create_index(
+        op.f("ix_certificates_project_id_verdict_id"),
+        "certificates",
+        ["project_id", "verdict", "id"],
+        unique=False,
+    )
+    op.create_index(op.f("ix_certificates_revoked"), "certificates", ["revoked"], unique=False)
     op.create_table(
         "job_inputs",
         sa.Column("job_id", sa.Text(), nullable=False),
@@ -143,6 +185,7 @@ def upgrade() -> None:
         sa.Column("payload", sa.JSON(none_as_null=True), nullable=True),
         sa.Column("answer", sa.JSON(none_as_null=True), nullable=True),
         sa.Column("attempt", sa.Integer(), nullable=False),
+        sa.Column("strikes", sa.Integer(), nullable=False),
         sa.Column("leased_until", sa.Double(), nullable=False),
         sa.ForeignKeyConstraint(["job_id"], ["jobs.id"], name=op.f("fk_shards_job_id")),
         sa.PrimaryKeyConstraint("id", name=op.f("pk_shards")),

@@ -1,0 +1,75 @@
+"""What is settled before any of a body is read: who calls, and how large and slow it may be."""
+
+import asyncio
+from dataclasses import dataclass
+
+from starlette.concurrency import run_in_threadpool
+from starlette.datastructures import Headers
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from certmark_app.problems import Refusal, answer_to
+from certmark_app.service import CALLER, Service
+
+MAX_JSON_BYTES = 4 << 20
+MAX_JSON_SECONDS = 60
+
+OPEN_PATHS = ("/v1/signing-keys", "/v1/revocations")
+_UPLOAD_PATHS = ("/v1/models", "/v1/datasets")
+
+
+class _Body:
+    """Stands in for `receive`, and holds a request's body to the limits."""
+
+    def __init__(self, receive: Receive, service: Service, is_upload: bool) -> None:
+        settings = service.store.settings
+        self._receive, self._is_upload, self._received = receive, is_upload, 0
+        self._most_bytes = settings.max_upload_bytes if is_upload else MAX_JSON_BYTES
+        self._most_seconds = settings.max_body_seconds
+        if not is_upload:
+            self._most_seconds = min(self._most_seconds, MAX_JSON_SECONDS)
+        self._deadline: float | None = asyncio.get_running_loop().time() + self._most_seconds
+
+    def _refusal(self, code: str, limit: str, setting: str) -> Refusal:
+        remedy = f", or raise CERTMARK_{setting}" if self._is_upload else ""
+        detail = f"The body is over the limit of {limit}. Send less{remedy}."
+        return Refusal(413, code, detail, Connection="close")
+
+    def require_room(self, size: int) -> None:
+        if size > self._most_bytes:
+            raise self._refusal("too_large", f"{self._most_bytes:,} bytes", "MAX_UPLOAD_BYTES")
+
+    async def __call__(self) -> Message:
+        try:
+            async with asyncio.timeout_at(self._deadline):
+                message = await self._receive()
+        except TimeoutError as error:
+            limit = f"{self._most_seconds:,g} seconds to send it"
+            raise self._refusal("too_slow", limit, "MAX_BODY_SECONDS") from error
+        if not message.get("more_body"):
+            self._deadline = None
+        self._received += len(message.get("body", b""))
+        self.require_room(self._received)
+        return message
+
+
+@dataclass(frozen=True)
+class Door:
+    app: ASGIApp
+    service: Service
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            await self.app(scope, receive, send)
+            return
+        path, headers = scope["path"].removeprefix(scope.get("root_path", "")), Headers(scope=scope)
+        body = _Body(receive, self.service, path in _UPLOAD_PATHS)
+        try:
+            if path.startswith("/v1/") and path not in OPEN_PATHS:
+                scheme, _, key = headers.get("authorization", "").partition(" ")
+                key = key.strip() if scheme.lower() == "bearer" else ""
+                scope[CALLER] = await run_in_threadpool(self.service.caller, key)
+            body.require_room(int(headers.get("content-length", 0)))
+        except Refusal as refusal:
+            await answer_to(refusal)(scope, receive, send)
+        else:
+            await self.app(scope, body if scope["method"] == "POST" else receive, send)

@@ -1,0 +1,71 @@
+"""Prometheus metrics. They come from the database, so every API process gives the same ones.
+
+No label names a project, a key or an upload.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import accumulate
+
+from prometheus_client.core import (
+    CounterMetricFamily,
+    GaugeMetricFamily,
+    HistogramMetricFamily,
+    Metric,
+)
+from prometheus_client.registry import Collector
+from prometheus_client.utils import floatToGoString
+from sqlalchemy import func, select
+from sqlalchemy.orm import Session
+
+from certmark_store import presence, queue
+from certmark_store.jobs import LIVE
+from certmark_store.tables import Job, Tally
+
+
+@dataclass
+class Metrics(Collector):
+    session: Session
+
+    def collect(self) -> Iterator[Metric]:
+        yield from self._queue()
+        yield from self._jobs()
+        yield from self._tallies()
+
+    def _queue(self) -> Iterator[Metric]:
+        depth, age = queue.waiting(self.session), queue.longest_wait(self.session)
+        yield GaugeMetricFamily("certmark_queue_depth", "Shards that wait for a worker.", depth)
+        yield GaugeMetricFamily(
+            "certmark_queue_age_seconds", "The longest that a job has waited for its turn.", age
+        )
+        workers = GaugeMetricFamily("certmark_workers", "Live workers.", labels=["device"])
+        devices = presence.live_devices(self.session)
+        for device in ("cpu", "cuda"):
+            workers.add_metric([device], devices.count(device))
+        yield workers
+
+    def _jobs(self) -> Iterator[Metric]:
+        labels = ["status", "kind"]
+        live = GaugeMetricFamily("certmark_jobs_unfinished", "Jobs under way.", labels=labels)
+        ended = CounterMetricFamily("certmark_jobs_ended", "Jobs that have ended.", labels=labels)
+        by_status = select(Job.status, Job.kind, func.count()).group_by(Job.status, Job.kind)
+        for status, kind, count in self.session.execute(by_status):
+            (live if status in LIVE else ended).add_metric([status, kind], count)
+        failures = CounterMetricFamily("certmark_failures", "Failed jobs.", labels=["code"])
+        codes = select(Job.error["code"].as_string().label("code")).filter_by(status="failed")
+        code = codes.subquery().c.code
+        for name, count in self.session.execute(select(code, func.count()).group_by(code)):
+            failures.add_metric([name], count)
+        yield from (live, ended, failures)
+
+    def _tallies(self) -> Iterator[Metric]:
+        totals = {(row.name, row.kind): row.total for row in self.session.scalars(select(Tally))}
+        draws = sum(total for (name, _), total in totals.items() if name == presence.DRAWS)
+        yield CounterMetricFamily("certmark_draws", "Draws behind finished results.", draws)
+        shards = HistogramMetricFamily("certmark_shard_seconds", "Shard times.", labels=["kind"])
+        ends = presence.SHARD_BUCKETS
+        for kind in sorted({kind for _, kind in totals}):
+            counts = accumulate(totals.get((presence.shard_bucket(end), kind), 0) for end in ends)
+            buckets = list(zip(map(floatToGoString, ends), counts, strict=True))
+            shards.add_metric([kind], buckets, totals.get((presence.SHARD_SECONDS, kind), 0))
+        yield shards

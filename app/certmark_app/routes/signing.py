@@ -1,0 +1,32 @@
+"""What anyone needs to verify a certificate. These routes need no API key."""
+
+from fastapi import APIRouter, Response
+from sqlalchemy import select
+
+from certmark_app import signing_key
+from certmark_app.service import TheService
+from certmark_core.certificates.revocations import sign_revocations
+from certmark_core.schemas.views import SigningKeys, SigningKeyView
+from certmark_store import public_keys
+from certmark_store.tables import Now
+
+router = APIRouter(prefix="/v1", tags=["signing"])
+
+
+@router.get("/signing-keys")
+def list_signing_keys(service: TheService) -> SigningKeys:
+    """Every key that this service has signed with, retired ones included, but no revoked one."""
+    with service.store.database.read() as session:
+        own = [key for key in public_keys.listed(session) if key.is_own and not key.revoked_at]
+    return SigningKeys(keys=tuple(SigningKeyView(id=key.id, pem=key.pem) for key in own))
+
+
+@router.get("/revocations")
+def download_revocations(service: TheService) -> Response:
+    """The signed list of revoked keys and certificates, for `certmark check --revocations`."""
+    with service.store.database.write() as session:
+        key = signing_key.current(service.store.settings, session)
+        now = session.scalars(select(Now())).one()
+        keys = [row.id for row in public_keys.listed(session) if row.revoked_at]
+        signed = sign_revocations(key, now, keys, public_keys.revoked_jobs(session))
+    return Response(signed, media_type="application/json", headers={"Cache-Control": "no-store"})

@@ -1,0 +1,69 @@
+"""The signed list of keys and certificates that a service has taken back.
+
+Anyone may fetch it, so it names a certificate only by the digest of its job's id. That id is in the
+signed statement, so no change to the envelope around it escapes the list.
+"""
+
+import hashlib
+from collections.abc import Iterable, Sequence
+from datetime import UTC, datetime
+from typing import Literal, Self
+
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
+
+from certmark_core.certificates.claims import expect, parse
+from certmark_core.certificates.envelope import CheckError, key_id, sign, signers, verify
+from certmark_core.schemas.base import Schema
+from certmark_core.schemas.statement import REVOCATIONS, Artifact, Statement
+
+
+def _digest(job: str) -> str:
+    return hashlib.sha256(job.encode()).hexdigest()
+
+
+class Revocations(Schema):
+    format: Literal[1]
+    issued_at: datetime
+    keys: tuple[str, ...]
+    jobs: tuple[str, ...]
+
+    @classmethod
+    def opened(cls, envelope: bytes, keys: Sequence[Ed25519PublicKey]) -> Self:
+        try:
+            statement = verify(envelope, keys)
+            expect(statement.predicate_type == REVOCATIONS, "It is another kind of statement.")
+            revocations = parse(cls, statement.predicate)
+            verify(envelope, revocations.standing(keys))
+        except CheckError as error:
+            raise CheckError(
+                f"The list of revocations cannot be used. {error} Fetch it and the public keys "
+                "again, with `certmark revocations` and `certmark public-key`."
+            ) from error
+        return revocations
+
+    def standing(self, keys: Iterable[Ed25519PublicKey]) -> list[Ed25519PublicKey]:
+        return [key for key in keys if key_id(key) not in self.keys]
+
+    def require_standing(self, envelope: bytes, keys: Sequence[Ed25519PublicKey]) -> None:
+        """Raise CheckError if the statement was revoked, or the key that signed it."""
+        expect(signers(envelope).isdisjoint(self.keys), "The key that signed it was revoked.")
+        job = verify(envelope, keys).predicate.get("job")
+        expect(_digest(str(job)) not in self.jobs, "It was revoked by the service that issued it.")
+
+
+def sign_revocations(
+    key: Ed25519PrivateKey, now: float, keys: Iterable[str], jobs: Iterable[str]
+) -> bytes:
+    listed = Revocations(
+        format=1,
+        issued_at=datetime.fromtimestamp(now, UTC),
+        keys=tuple(sorted(keys)),
+        jobs=tuple(sorted(map(_digest, jobs))),
+    )
+    statement = Statement(
+        _type="https://in-toto.io/Statement/v1",
+        subject=(Artifact(name="signing key", digest={"sha256": key_id(key.public_key())}),),
+        predicateType=REVOCATIONS,
+        predicate=listed.model_dump(mode="json"),
+    )
+    return sign(statement, key)

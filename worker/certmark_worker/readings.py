@@ -1,0 +1,91 @@
+"""Uploads as models and data sets. Each is read once, and what that gave is stored beside it."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any, TypeVar
+
+from cachetools import LRUCache
+
+from certmark_core.data.dataset import Dataset
+from certmark_core.data.read import read_dataset
+from certmark_core.models.model import Model
+from certmark_core.models.read import read_model
+from certmark_core.schemas.datasets import DatasetOptions
+from certmark_core.schemas.files import NamedFile
+from certmark_core.schemas.models import ModelOptions
+from certmark_store import uploads
+from certmark_store.blobs.files import DamagedBlobError, StoredFile, prefix
+from certmark_store.store import Store
+from certmark_store.tables import Json, Upload
+from certmark_worker.workroom import Workroom
+
+Read = TypeVar("Read", Model, Dataset)
+
+# Raise this when a cache's layout changes. Uploads are then read again from their own files.
+CACHE_VERSION = 1
+
+# Counted for each model beside its tensors, so that tiny ones cannot pile up without end.
+_OVERHEAD_BYTES = 1 << 20
+
+
+def _bytes(model: Model) -> int:
+    return _OVERHEAD_BYTES + sum(tensor.nbytes for tensor in model.graph.tensors.values())
+
+
+def _changes(model: Model) -> int:
+    """PyTorch counts each tensor's changes in place."""
+    return sum(tensor._version for tensor in model.graph.tensors.values())
+
+
+def read_files(files: Sequence[NamedFile], options: ModelOptions | DatasetOptions) -> Any:
+    if isinstance(options, ModelOptions):
+        return read_model(files, options)
+    return read_dataset(files, options)
+
+
+class Readings:
+    def __init__(self, store: Store, room: Workroom) -> None:
+        self._store, self._room = store, room
+        self._recent: LRUCache[str, tuple[Model, int]] = LRUCache(
+            store.settings.model_cache_bytes, getsizeof=lambda entry: _bytes(entry[0])
+        )
+
+    def files(self, upload: Upload) -> list[NamedFile]:
+        stored = map(StoredFile.model_validate, upload.files)
+        return [NamedFile(file.name, self._room.path(file)) for file in stored]
+
+    def model(self, upload: Upload) -> Model:
+        """A recent model comes from memory, unless some job has changed its tensors."""
+        model, changes = self._recent.get(upload.id, (None, 0))
+        if model is None or changes != _changes(model):
+            model = self._load(upload, Model, ModelOptions(**upload.options))
+            if _bytes(model) <= self._recent.maxsize:
+                self._recent[upload.id] = model, _changes(model)
+        return model
+
+    def dataset(self, upload: Upload) -> Dataset:
+        return self._load(upload, Dataset, DatasetOptions(**upload.options))
+
+    def store_cache(self, under: str, read: Model | Dataset) -> Json:
+        with self._room.empty_folder() as folder:
+            read.save(folder)
+            files = [NamedFile(path.name, path) for path in folder.iterdir()]
+            stored = [self._store.blobs.put_file(under, file).model_dump() for file in files]
+        return {"version": CACHE_VERSION, "files": stored}
+
+    def _load(
+        self, upload: Upload, kind: type[Read], options: ModelOptions | DatasetOptions
+    ) -> Read:
+        if upload.cache is not None and upload.cache["version"] == CACHE_VERSION:
+            with suppress(DamagedBlobError):
+                return self._open(upload.cache, kind)
+        under = prefix(upload.project_id, "uploads", upload.id)
+        upload.cache = self.store_cache(under, read_files(self.files(upload), options))
+        uploads.record_cache(self._store, upload)
+        return self._open(upload.cache, kind)
+
+    def _open(self, cache: Json, kind: type[Read]) -> Read:
+        with self._room.empty_folder() as folder:
+            for file in map(StoredFile.model_validate, cache["files"]):
+                (folder / file.name).symlink_to(self._room.path(file))
+            return kind.load(folder)

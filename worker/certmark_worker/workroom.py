@@ -1,0 +1,87 @@
+"""A worker's own folder: room for each shard, and checked copies of the blobs that it uses."""
+
+import secrets
+import shutil
+import tempfile
+import time
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from filelock import FileLock, Timeout
+
+from certmark_store.blobs.files import StoredFile
+from certmark_store.store import Store
+
+_KEEP_SECONDS = 600
+_LOCK = "lock"
+
+
+class _Copy(NamedTuple):
+    path: Path
+    stamp: tuple[int, ...] | None
+    used: float
+
+
+def _stamp(path: Path) -> tuple[int, ...] | None:
+    """Changes whenever the file is written to or replaced."""
+    try:
+        status = path.stat()
+    except FileNotFoundError:
+        return None
+    return status.st_ino, status.st_size, status.st_ctime_ns
+
+
+class Workroom:
+    """The folder stays locked while its worker lives. The next worker clears a dead one's away."""
+
+    def __init__(self, store: Store) -> None:
+        self._blobs = store.blobs
+        self._copies: dict[str, _Copy] = {}
+        store.settings.data.mkdir(mode=0o700, parents=True, exist_ok=True)
+        rooms = store.settings.data / "work"
+        with FileLock(rooms.with_suffix(".lock")):
+            for room in rooms.glob("*"):
+                with suppress(Timeout), FileLock(room / _LOCK, timeout=0):
+                    shutil.rmtree(room, ignore_errors=True)
+            self._folder = rooms / secrets.token_hex(8)
+            self._folder.mkdir(mode=0o700, parents=True)
+            self._lock = FileLock(self._folder / _LOCK, thread_local=False)
+            self._lock.acquire()
+
+    @contextmanager
+    def empty_folder(self) -> Iterator[Path]:
+        with tempfile.TemporaryDirectory(dir=self._folder) as folder:
+            yield Path(folder)
+
+    def path(self, file: StoredFile) -> Path:
+        """A file with the blob's bytes. Raises DamagedBlobError unless they have its digest."""
+        known = self._copies.get(file.key)
+        if known is None or known.stamp is None or known.stamp != _stamp(known.path):
+            known = self._check(file)
+        self._copies[file.key] = known._replace(used=time.monotonic())
+        return known.path
+
+    def _check(self, file: StoredFile) -> _Copy:
+        if (path := self._blobs.backend.path(file.key)) is not None:
+            stamp = _stamp(path)
+            deque(self._blobs.read(file), maxlen=0)
+            return _Copy(path, stamp, 0)
+        with self.empty_folder() as folder:
+            with (folder / "copy").open("wb") as copy:
+                copy.writelines(self._blobs.read(file))
+            path = (folder / "copy").replace(self._folder / file.key.rpartition("/")[2])
+        return _Copy(path, _stamp(path), 0)
+
+    def tidy(self) -> None:
+        """Drop what has not been used for a while. Call it only between shards."""
+        for key, copy in list(self._copies.items()):
+            if copy.used < time.monotonic() - _KEEP_SECONDS:
+                del self._copies[key]
+                if copy.path.parent == self._folder:
+                    copy.path.unlink(missing_ok=True)
+
+    def close(self) -> None:
+        shutil.rmtree(self._folder, ignore_errors=True)
