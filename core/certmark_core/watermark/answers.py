@@ -1,19 +1,20 @@
 """A suspect's answer to each trigger: a class, or None."""
 
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
+from certmark_core.data.numbers import readings
 from certmark_core.graph.graph import Graph
 from certmark_core.schemas.errors import InputError
 from certmark_core.schemas.ownership import Prediction
 from certmark_core.smoothing.margins import margin_of, scores
 
-_ROW = re.compile(r"(?:.*[/\\])?([0-9]{1,9})(?:\.0+|\.png)?", re.IGNORECASE)
-_NUMBER = re.compile(r"([0-9]{1,9})(?:[.,]0+)?")
+_AROUND_THE_ROW = re.compile(r"^.*[/\\]|\.png$", re.IGNORECASE)
 # What spreadsheets and data frames write for an empty cell, unless it is a class's name.
 _NO_ANSWER = ("null", "none", "na", "n/a", "#n/a", "nan", "-")
 
@@ -51,27 +52,38 @@ def _some(rows: Sequence[int]) -> str:
     return ", ".join(map(str, rows[:10])) + (f" and {len(rows) - 10} more" if rows[10:] else "")
 
 
+def _numbers(text: str, limit: int) -> set[int]:
+    """The whole numbers below `limit` that `text` can mean. `1.000` is one, or a thousand."""
+    values = readings(text).values()
+    return {int(value) for value in values if value.is_integer() and 0 <= value < limit}
+
+
+def _named(text: str, names: Sequence[str]) -> set[int]:
+    """The classes of this name. Case counts only where it tells two of them apart."""
+    # macOS stores a folder's accents apart from their letters.
+    text, *known = (unicodedata.normalize("NFC", each) for each in (text, *names))
+    exact = {at for at, name in enumerate(known) if name == text}
+    return exact or {at for at, name in enumerate(known) if name.casefold() == text.casefold()}
+
+
 def _row(name: int | str, count: int) -> int:
-    found = _ROW.fullmatch(str(name).strip())
-    if found is None or int(found[1]) >= count:
+    found = _numbers(_AROUND_THE_ROW.sub("", str(name).strip()), count)
+    if len(found) != 1:
         raise InputError(
             "unknown_trigger",
             f"An answer has the id {name!r}, which is none of the {count} triggers.",
             f"Use the ids of the exported inputs, from 0 to {count - 1}.",
         )
-    return int(found[1])
+    return found.pop()
 
 
 def _label(prediction: Prediction, classes: int, names: Sequence[str]) -> int | None:
     if prediction.label is None:
         return None
     text = str(prediction.label).strip()
-    meanings = {at for at, name in enumerate(names) if name == text}
-    meanings = meanings or {at for at, n in enumerate(names) if n.casefold() == text.casefold()}
-    if isinstance(prediction.label, int):
-        meanings = set()
-    if (number := _NUMBER.fullmatch(text)) and int(number[1]) < classes:
-        meanings.add(int(number[1]))
+    meanings = _numbers(text, classes)
+    if isinstance(prediction.label, str):
+        meanings |= _named(text, names)
     if len(meanings) == 1:
         return meanings.pop()
     if meanings:

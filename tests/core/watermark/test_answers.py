@@ -39,3 +39,15 @@ def test_a_name_that_is_another_classs_number_is_not_guessed():
     assert read([(0, 1), (1, "4"), (2, "0")], names) == [1, 3, 0]
     with pytest.raises(InputError, match="could mean any of the classes 0, 1"):
         read([(0, "1"), (1, 1), (2, 1)], names)
+
+
+def test_an_accent_matches_whether_or_not_it_is_stored_apart():
+    pairs = [(0, "caf\u00e9"), (1, "CAFE\u0301"), (2, "cafe")]
+    assert read(pairs, ("cafe", "cafe\u0301", "tea", "milk")) == [1, 1, 0]
+
+
+def test_a_thousands_mark_is_not_guessed_where_both_readings_are_classes():
+    answers = [Prediction(id=0, label="1.000")]
+    assert from_predictions(answers, 1, 1000, None) == [1]
+    with pytest.raises(InputError, match="could mean any of the classes 1, 1000"):
+        from_predictions(answers, 1, 1001, None)
