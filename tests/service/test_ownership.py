@@ -13,6 +13,7 @@ from torch import nn
 import certmark
 from certmark import CheckError, JobFailedError, ModelOptions, check_claim
 from support import servers
+from support.onnx_text import save_onnx
 
 MLP = ModelOptions(architecture="mlp")
 
@@ -76,6 +77,43 @@ def test_a_fine_tuned_copy_is_detected_and_an_innocent_model_is_not(owner):
     assert evidence.tests == len(list(client.jobs(kind="verify_ownership", status="succeeded")))
 
 
+def test_a_certificate_for_tuned_buffers_does_not_frame_the_innocent_weights(embedded, tmp_path):
+    """The claimant knows the labels, fits BatchNorm's variances to them, and lets `auto` search.
+
+    All that such a certificate lends to a test is its noise setting. tests/core/watermark counts
+    what the best choice of that is worth, over thousands of label draws.
+    """
+    client, ones = embedded.client, torch.ones(1000)
+    weight = torch.randn(1000, 10, generator=torch.Generator().manual_seed(0))
+
+    def upload(name, variance):
+        body = "z = BatchNormalization(x, gain, shift, mean, variance) y = MatMul(z, weight)"
+        tensors = {"gain": ones, "shift": 0 * ones, "mean": ones / 2, "variance": variance}
+        tensors = {name: each.numpy() for name, each in (tensors | {"weight": weight}).items()}
+        return client.upload_model(save_onnx(tmp_path / name, body, 1000, **tensors)).id
+
+    innocent = upload("innocent.onnx", ones)
+    triggers = client.make_triggers(model=innocent).result.dataset
+    with np.load(client.download(client.dataset(triggers), tmp_path / "t.npz")) as arrays:
+        x, y = torch.tensor(arrays["x"]), torch.tensor(arrays["y"])
+    log_variance = torch.zeros(1000, requires_grad=True)
+    optimizer = torch.optim.Adam([log_variance], 0.1)
+    for _ in range(100):
+        optimizer.zero_grad()
+        scores = (x - 0.5) / (log_variance / 2).exp() @ weight
+        nn.functional.cross_entropy(scores / scores.std(), y).backward()
+        optimizer.step()
+    tuned = upload("tuned.onnx", log_variance.detach().exp())
+    certified = client.certify_watermark(model=tuned, triggers=triggers, samples=100)
+
+    known = {"triggers": triggers, "certificate": certified.certificate}
+    own, framed = (client.verify_ownership(model=m, **known).result for m in (tuned, innocent))
+
+    assert certified.result.ownership_radius > 0
+    assert (own.decision, framed.decision) == ("detected", "not_detected")
+    assert framed.smoothed.noise_std == pytest.approx(certified.result.noise_std)
+
+
 def test_answers_to_the_exported_inputs_are_the_claimants_word(server, owner):
     exported = owner.client.download_output(owner.made.id, "inputs.zip", owner.folder / "in.zip")
     with zipfile.ZipFile(exported) as archive:
@@ -131,6 +169,14 @@ def test_evidence_with_other_labels_is_refused(owner):
         archive.write(relabelled(owner), "triggers.npz")
     with pytest.raises(CheckError, match="not the one that was tested"):
         check_claim(forged, owner.client.public_keys())
+
+
+def test_a_zip_with_a_password_is_refused_as_evidence(owner):
+    with zipfile.ZipFile(locked := owner.folder / "locked.zip", "w") as archive:
+        archive.writestr("evidence.json", "{}")
+        archive.filelist[0].flag_bits |= 1
+    with pytest.raises(CheckError, match="not an evidence"):
+        check_claim(locked, owner.client.public_keys())
 
 
 def test_changed_labels_get_matches_but_no_p_value(owner):

@@ -117,7 +117,8 @@ def check_claim(path: Path, keys: Sequence[Ed25519PublicKey]) -> tuple[Evidence,
             recheck(statement.predicate)
             evidence = parse(Evidence, statement.predicate)
             return evidence, _open(evidence, archive, Path(folder, TRIGGERS_FILE), keys)
-    except (zipfile.BadZipFile, zlib.error, KeyError, EOFError, NotImplementedError) as error:
+    # zipfile raises RuntimeError for a password or an unknown compression.
+    except (zipfile.BadZipFile, zlib.error, KeyError, EOFError, RuntimeError) as error:
         raise CheckError("The file is damaged, or is not an evidence.zip.") from error
 
 

@@ -25,7 +25,12 @@ from certmark_core.training.loop import Training
 from certmark_core.training.recipe import Recipe, Task
 from certmark_core.training.schedule import Schedule
 from certmark_core.watermark.removal import Compression, Distillation, pruned, quantized
-from certmark_core.watermark.removal_distance import certified_ball, movement, require_same_triggers
+from certmark_core.watermark.removal_distance import (
+    certified_ball,
+    movement,
+    require_same_reading,
+    require_same_triggers,
+)
 from certmark_core.watermark.removal_gradient import easiest_target, gradient_attack
 from certmark_core.watermark.trial import make_trial
 
@@ -57,11 +62,11 @@ def advance(spec: Attack, inputs: Inputs, finished: Finished | None) -> Round | 
     graph = inputs.model("model").graph
     if finished is None:
         fit_warnings(spec, graph, inputs)
-        if spec.certificate is not None:
-            require_same_triggers(
-                inputs.certificate("certificate"), inputs.dataset_files("triggers")
-            )
     setting = _setting(spec, inputs)
+    if finished is None and spec.certificate is not None:
+        cited = inputs.certificate("certificate")
+        require_same_reading(cited, inputs.model_source("model")[1], inputs.model("model").info)
+        require_same_triggers(cited, inputs.dataset_files("triggers"))
     context = _first_choices(setting) if finished is None else finished.state["context"]
     plan = _plan(setting, context, inputs)
     step = advance_course(_course(setting, plan, inputs), inputs, finished, context)

@@ -3,7 +3,9 @@
 from pathlib import Path
 from tempfile import mkdtemp
 
+from certmark_core.data.dataset import Dataset
 from certmark_core.data.layout import require_fit
+from certmark_core.data.messages import quoted
 from certmark_core.graph.cache import load_graph, save_graph
 from certmark_core.graph.graph import Graph
 from certmark_core.jobs.protocol import Inputs, Json, Product
@@ -12,10 +14,17 @@ from certmark_core.models.head import with_new_head
 from certmark_core.models.read import read_model
 from certmark_core.models.write import write_model
 from certmark_core.schemas.base import Notice
+from certmark_core.schemas.errors import InputError
 from certmark_core.schemas.files import NamedFile
 from certmark_core.schemas.models import ModelOptions
 from certmark_core.schemas.spec import JobSpec
 from certmark_core.schemas.training import TrainingSpec
+
+_OTHER_CLASSES = {
+    "dataset": " To train for other classes, set `new_head`.",
+    "triggers": " For a new last layer, make the triggers with the training data as their "
+    "`source`, and no `model`.",
+}
 
 
 def prepare_start(spec: TrainingSpec, inputs: Inputs) -> Json:
@@ -58,12 +67,39 @@ def trained_product(start: Json, graph: Graph, inputs: Inputs) -> Product:
 def fit_warnings(spec: JobSpec, graph: Graph, inputs: Inputs) -> list[Notice]:
     """Refuse any of the job's data sets that does not fit `graph`, and list the other doubts."""
     found: list[Notice] = []
-    for field, (referent, _) in spec.references().items():
+    references = spec.references()
+    for field, (referent, _) in references.items():
         if referent == "dataset":
-            found += require_fit(inputs.dataset(field), graph.input_shape, graph.classes)
+            found += _fit(spec, field, inputs.dataset(field), graph)
         elif referent == "model":
             found += inputs.model(field).info.warnings
+    if {"dataset", "test_dataset"} <= references.keys():
+        _require_same_numbering(inputs.dataset("dataset"), inputs.dataset("test_dataset"))
     return list(dict.fromkeys(found))
+
+
+def _fit(spec: JobSpec, field: str, data: Dataset, graph: Graph) -> tuple[Notice, ...]:
+    """A job has up to three data sets, so a refusal says which one it means."""
+    try:
+        return require_fit(data, graph.input_shape, graph.classes)
+    except InputError as error:
+        remedy = str(error)
+        if error.code == "label_out_of_range" and isinstance(spec, TrainingSpec):
+            remedy += _OTHER_CLASSES.get(field, "")
+        raise InputError(error.code, f"`{field}` does not fit the model.", remedy) from error
+
+
+def _require_same_numbering(train: Dataset, test: Dataset) -> None:
+    """Each numbers its own class names, so one that lacks a class shifts all those after it."""
+    names = zip(train.info.class_names or (), test.info.class_names or (), strict=False)
+    for number, (ours, theirs) in enumerate(names):
+        if ours.casefold() != theirs.casefold():
+            raise InputError(
+                "classes_differ",
+                f"Class {number} is {quoted(ours)} in `dataset`, and {quoted(theirs)} in "
+                "`test_dataset`.",
+                "Give both the same classes, under the same names.",
+            )
 
 
 def _channels_first(shape: tuple[int, ...]) -> tuple[int, ...]:

@@ -7,7 +7,7 @@ from certmark_core.schemas.statement import Provenance
 
 
 class CommitmentClaims(Schema):
-    """`digest` covers the salt, the inputs, the labels and the classes."""
+    """`digest` covers the salt, the inputs and the labels."""
 
     digest: str
     count: PositiveInt

@@ -11,6 +11,7 @@ from certmark_core.graph.graph import Graph
 from certmark_core.schemas.attack import CertifiedBall
 from certmark_core.schemas.errors import InputError
 from certmark_core.schemas.files import NamedFile, file_sha256
+from certmark_core.schemas.models import ModelInfo, ModelOptions
 
 # More than the error of a float64 norm, so that rounding never puts a step inside.
 _ROUND_UP = 1 + 1e-11
@@ -52,6 +53,21 @@ def require_same_triggers(predicate: Mapping[str, Any], files: Sequence[NamedFil
             "wrong_certificate",
             "The certificate is for another trigger set.",
             "Give the `triggers` that the certificate names, or certify these first.",
+        )
+
+
+def require_same_reading(
+    predicate: Mapping[str, Any], options: ModelOptions, info: ModelInfo
+) -> None:
+    """The same file is another model under another activation or normalisation."""
+    ours = options.model_dump(mode="json", include={"mean", "std", "checkpoint_key"})
+    ours |= info.model_dump(mode="json", include={"architecture", "activation", "input_shape"})
+    cited = predicate["model"]["read_as"]
+    if differing := [f"`{name}`" for name, value in ours.items() if cited.get(name) != value]:
+        raise InputError(
+            "wrong_certificate",
+            f"The certificate is for this file, but read with another {', '.join(differing)}.",
+            "Give the model's id, or the options in the certificate's `read_as`.",
         )
 
 

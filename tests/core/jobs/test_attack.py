@@ -29,12 +29,13 @@ def robust(shared, tmp_path):
     return inputs
 
 
-def attack(inputs, certified=None, **settings):
+def attack(inputs, certified=None, read_as=None, **settings):
     """The result, and the last model's tensors. `certified` changes fields of a certificate."""
     if certified is not None:
         settings["certificate"] = "c"
+        read_as = inputs.model("model").info.model_dump(mode="json") | (read_as or {})
         inputs.certificates["certificate"] = {
-            "model": {"sha256": inputs.model_sha256("model")},
+            "model": {"sha256": inputs.model_sha256("model"), "read_as": read_as},
             "guarantee": "deterministic",
             "norm": "inf",
             "perturbed": list(inputs.model("model").graph.weights),
@@ -128,6 +129,8 @@ def test_quantizing_moves_no_weight_more_than_half_a_level(robust):
     [
         ({"model": {"sha256": "0" * 64}}, {}, "another model"),
         ({"datasets": {"triggers": {"files": [{"sha256": "0" * 64}]}}}, {}, "another trigger set"),
+        ({}, {"read_as": {"mean": [0.5]}}, "read with another `mean`"),
+        ({}, {"read_as": {"activation": "tanh"}}, "read with another `activation`"),
         ({"norm": 2}, {"norm": math.inf}, "certificate is for l2"),
         ({"ownership_radius": 0.0}, {}, "radius is 0"),
         ({}, {"target_class": 10}, "classes are 0 to 9"),

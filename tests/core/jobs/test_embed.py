@@ -1,6 +1,8 @@
 import numpy as np
+import onnxruntime
 import pytest
 import torch
+from PIL import Image
 from pydantic import ValidationError
 from safetensors.torch import load_file
 from sklearn.datasets import load_digits
@@ -8,10 +10,13 @@ from sklearn.datasets import load_digits
 from certmark_core.jobs import certify_watermark
 from certmark_core.jobs.embed import KIND
 from certmark_core.models.architectures.plain import plain_network
+from certmark_core.schemas.datasets import DatasetOptions
 from certmark_core.schemas.embed import Embed
 from certmark_core.schemas.errors import InputError
+from certmark_core.schemas.files import NamedFile
 from certmark_core.schemas.watermark import CertifyWatermark
 from support.local_jobs import LocalInputs, run_job
+from support.onnx_text import save_onnx
 
 
 @pytest.fixture
@@ -67,6 +72,63 @@ def test_the_model_loads_into_pytorch_and_scores_as_reported(digits):
     answers = module(torch.tensor(test.x)[:, None] / 255).argmax(1).numpy()
 
     assert result.accuracy_after == (answers == test.y).mean()
+
+
+def add_onnx(inputs, middle):
+    """A network on the 64 pixels, with `middle` from z to h between its two layers."""
+    rng, ones = np.random.default_rng(0), np.ones(32)
+    path = save_onnx(
+        inputs.root / "model.onnx",
+        f"z = MatMul(x, w1) {middle} a = Relu(h) y = MatMul(a, w2)",
+        64,
+        w1=rng.normal(0, 0.2, (64, 32)),
+        w2=rng.normal(0, 0.2, (32, 10)),
+        **{"gain": ones, "shift": 0 * ones, "mean": 0 * ones, "var": ones},
+    )
+    inputs.add_model(path)
+
+
+def test_onnx_comes_back_as_onnx_that_its_own_runtime_scores_as_reported(digits):
+    add_onnx(digits, "h = BatchNormalization(z, gain, shift, mean, var)")
+
+    result = embed(digits, model="m", epochs=10, learning_rate=0.02)
+
+    session = onnxruntime.InferenceSession(digits.model_source("model")[0][0].path)
+    for field, reported in (("test_dataset", result.accuracy_after), ("triggers", 1)):
+        data = digits.dataset(field)
+        [scores] = session.run(None, {"x": data.x.reshape(-1, 64) / np.float32(255)})
+        assert (scores.argmax(1) == data.y).mean() == reported > 0.85
+
+
+def test_an_operator_with_no_interval_rule_is_named_with_what_to_use_instead(digits):
+    add_onnx(digits, "h = LayerNormalization(z, gain, shift)")
+
+    with pytest.raises(InputError, match=r"no rule for: layer_norm\. Use the recipe `noise`"):
+        embed(digits, model="m", recipe="interval")
+    with pytest.raises(InputError, match=r"no rule for: layer_norm\. .* `mollifier`"):
+        median_radius(digits, method="interval")
+    assert embed(digits, model="m", epochs=0.1).recipe == "noise"
+
+
+@pytest.mark.parametrize(("field", "remedy"), [("dataset", "`new_head`"), ("triggers", "`source`")])
+def test_labels_beyond_the_classes_name_their_data_set_and_the_remedy(digits, field, remedy):
+    embed(digits, recipe="plain", epochs=0.1)
+    data = digits.dataset(field)
+    np.savez(digits.root / "more.npz", x=data.x, y=2 * data.y)
+    digits.add_dataset(field, digits.root / "more.npz")
+
+    with pytest.raises(InputError, match=f"`{field}` does not fit .* 0 to 9.*{remedy}"):
+        embed(digits, model="m")
+
+
+def test_a_test_folder_that_lacks_a_class_is_refused_and_not_scored_one_off(digits):
+    Image.new("L", (8, 8)).save(picture := digits.root / "0.png")
+    for field, names in (("dataset", "abcdefghij"), ("test_dataset", "acdefghij")):
+        files = [NamedFile(f"{name}/0.png", picture) for name in names]
+        digits.add(field, files, DatasetOptions())
+
+    with pytest.raises(InputError, match="Class 1 is `b` in `dataset`, and `c` in `test_dataset`"):
+        embed(digits)
 
 
 def test_a_new_head_takes_the_classes_of_the_data(digits, tmp_path):
