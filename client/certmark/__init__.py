@@ -3,9 +3,18 @@
 from certmark.checking import check_certificate, check_claim
 from certmark.client import Client
 from certmark.connecting import connect, embedded
-from certmark.errors import CertmarkError, JobFailedError, ServiceError, UploadRejectedError
+from certmark.errors import (
+    CertmarkError,
+    JobFailedError,
+    RegistryError,
+    ServiceError,
+    UploadRejectedError,
+)
+from certmark.gating.decision import Decision
+from certmark.gating.policy import Policy
 from certmark_core.certificates.envelope import CheckError
 from certmark_core.schemas.datasets import DatasetOptions
+from certmark_core.schemas.errors import InputError
 from certmark_core.schemas.inputs import InputRequirement
 from certmark_core.schemas.models import ModelOptions
 from certmark_core.schemas.ownership import Prediction
@@ -16,10 +25,14 @@ __all__ = [
     "CheckError",
     "Client",
     "DatasetOptions",
+    "Decision",
+    "InputError",
     "InputRequirement",
     "JobFailedError",
     "ModelOptions",
+    "Policy",
     "Prediction",
+    "RegistryError",
     "Requirement",
     "ServiceError",
     "UploadRejectedError",

@@ -147,12 +147,14 @@ class Client:
     def dataset(self, dataset_id: str) -> DatasetView:
         return self._transport.get(DatasetView, route("datasets", dataset_id))
 
-    def models(self, *, name: str | None = None) -> Iterator[ModelView]:
+    def models(self, *, name: str | None = None, sha256: str | None = None) -> Iterator[ModelView]:
         """Newest first, as are all lists."""
-        return self._pages(ModelView, "models", name=name)
+        return self._pages(ModelView, "models", name=name, sha256=sha256)
 
-    def datasets(self, *, name: str | None = None) -> Iterator[DatasetView]:
-        return self._pages(DatasetView, "datasets", name=name)
+    def datasets(
+        self, *, name: str | None = None, sha256: str | None = None
+    ) -> Iterator[DatasetView]:
+        return self._pages(DatasetView, "datasets", name=name, sha256=sha256)
 
     def download(
         self, upload: ModelView | DatasetView, target: PathLike, *, file: str | None = None

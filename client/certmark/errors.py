@@ -23,3 +23,7 @@ class UploadRejectedError(CertmarkError):
 
 class JobFailedError(CertmarkError):
     """A job failed or was cancelled. A job whose verdict is `fail` has not failed."""
+
+
+class RegistryError(CertmarkError):
+    """MLflow refused a request, or could not be reached."""

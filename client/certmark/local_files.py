@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
+from certmark.mlflow_folder import MANIFEST, network_file
 from certmark_core.schemas.errors import InputError
 from certmark_core.schemas.files import NamedFile
 
@@ -21,8 +22,13 @@ def _named(paths: Paths) -> list[NamedFile]:
 
 
 def model_files(paths: Paths) -> list[NamedFile]:
-    """The given files, and the external weights that a lone ONNX file names beside itself."""
+    """The given files, and the external weights that a lone ONNX file names beside itself.
+
+    An MLflow model's folder stands for the network in it.
+    """
     files = _named(paths)
+    if len(files) == 1 and (files[0].path / MANIFEST).is_file():
+        files = _named(network_file(files[0].path))
     if folder := next((file.path for file in files if file.path.is_dir()), None):
         raise InputError(
             "unknown_format",

@@ -3,7 +3,7 @@
 import socket
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -14,6 +14,7 @@ from certmark_worker.supervisor import Supervisor
 if TYPE_CHECKING:
     import uvicorn
 
+    from certmark.registry.watcher import RegistryWatcher
     from certmark_app.service import Service, Workers
 
 LOOPBACK = "127.0.0.1"
@@ -79,16 +80,21 @@ def _listen(host: str, port: int) -> tuple[socket.socket, str]:
 
 
 def serve(
-    settings: Settings, host: str, port: int, announce: Callable[[str, Path | None], None]
+    settings: Settings,
+    host: str,
+    port: int,
+    announce: Callable[[str, Path | None], None],
+    watcher: "RegistryWatcher | None" = None,
 ) -> None:
     """Serve until a signal comes. `announce` gets the URL, and the API key's file if it has one."""
     listener, url = _listen(host, port)
-    with listener, _service(settings) as service:
+    with listener, _service(settings, watcher.passing_key if watcher else None) as service:
         from certmark_app.first_key import ensure_api_key
 
         server = _server(service)
         announce(url, ensure_api_key(service.store))
-        server.run([listener])
+        with watcher.watching(server.config.app, url) if watcher else nullcontext():
+            server.run([listener])
 
 
 @contextmanager

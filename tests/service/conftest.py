@@ -5,7 +5,7 @@ import pytest
 from safetensors.numpy import save_file
 
 from certmark import ModelOptions
-from support import servers
+from support import gating, registries, servers
 
 
 @pytest.fixture(scope="session")
@@ -64,3 +64,30 @@ def tiny(tmp_path_factory):
 def tiny_ids(server, tiny):
     model = server.client.upload_model(tiny / "model.safetensors", ModelOptions(architecture="mlp"))
     return {"model": model.id, "triggers": server.client.upload_dataset(tiny / "data.npz").id}
+
+
+@pytest.fixture(scope="session")
+def owner(embedded, tmp_path_factory):
+    return gating.write_owners_files(embedded.client, tmp_path_factory.mktemp("owner"))
+
+
+@pytest.fixture(scope="session")
+def mlflow_url(tmp_path_factory):
+    with registries.mlflow_server(tmp_path_factory.mktemp("mlflow")) as url:
+        yield url
+
+
+@pytest.fixture
+def registry(mlflow_url, monkeypatch):
+    from mlflow import MlflowClient
+
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", mlflow_url)
+    return MlflowClient()
+
+
+@pytest.fixture(scope="session")
+def as_pipeline(embedded):
+    """The settings of a client that has only a pipeline's key."""
+    line = ["keys", "create", "gate", "--role", "pipeline"]
+    key = servers.command(*line, data=embedded.settings["data"]).stdout.strip()
+    return {"url": embedded.url, "api_key": key}

@@ -7,8 +7,9 @@ from typing import Any
 import click
 
 from certmark import checking
-from certmark.cli import summaries
+from certmark.cli import decisions, summaries
 from certmark.cli.output import say
+from certmark.gating.policy import Policy
 from certmark_core.certificates.envelope import CheckError
 from certmark_core.schemas.watermark import DEFAULT_SIGNIFICANCE
 
@@ -89,19 +90,32 @@ def report_certificate(
 @click.argument("envelopes", nargs=-1, required=True, type=_FILE)
 @_public_keys
 @_revocations
-@click.option("--model", type=_FILE, multiple=True, help="The model's file. May be repeated.")
+@click.option(
+    "--model",
+    type=click.Path(exists=True, path_type=Path),
+    multiple=True,
+    help="The model's file, or its MLflow folder. May be repeated.",
+)
+@click.option("--policy", type=_FILE, help="Also decide, as `gate` did, whether they meet this.")
 def check(
     envelopes: tuple[Path, ...],
     key_files: tuple[Path, ...],
     revocations: bytes | None,
     model: tuple[Path, ...],
+    policy: Path | None,
 ) -> int:
     """Check certificates offline: the signature, the model's digest and the figures.
 
     A `fail` is signed too, so a valid signature is not a pass. The exit status is 1 if any
-    certificate is refused or has the verdict `fail`.
+    certificate is refused or has the verdict `fail`; with --policy, if any is refused or the
+    policy is not met.
     """
     keys = _pem(key_files)
+    if policy is not None:
+        given = {str(path): path.read_bytes() for path in envelopes}
+        decision = Policy.load(policy).check(given, keys, model, revocations=revocations)
+        decisions.show(decision)
+        return int(not decision.passed)
     held = [
         report_certificate(str(path), path.read_bytes(), keys, model, revocations)
         for path in envelopes

@@ -5,11 +5,15 @@ from pathlib import Path
 
 import click
 
+from certmark.cli import watching
+
 
 @click.command()
 @click.option("--host", default="127.0.0.1", show_default=True)
 @click.option("--port", default=8000, show_default=True, type=click.IntRange(0, 65535))
-def serve(host: str, port: int) -> None:
+@watching.watch_option
+@watching.poll_option
+def serve(host: str, port: int, watch: tuple[Path, ...], poll_seconds: float) -> None:
     """Run the service: embedded, or the API of a cluster if its two URLs are set."""
     from certmark import serving
     from certmark_store.logs import log_as_json
@@ -26,8 +30,9 @@ def serve(host: str, port: int) -> None:
         elif settings.api_key is None:
             click.echo("The API key is the one given earlier. Set CERTMARK_API_KEY to replace it.")
 
+    watcher = watching.watcher_of(watch, poll_seconds)
     with suppress(KeyboardInterrupt):  # The server passes its signal on, once it has stopped.
-        serving.serve(settings, host, port, announce)
+        serving.serve(settings, host, port, announce, watcher)
 
 
 @click.command()

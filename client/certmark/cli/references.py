@@ -12,7 +12,7 @@ from certmark_core.schemas.models import ModelOptions
 from certmark_core.schemas.spec import Referent
 
 HELP = {
-    "model": "A file, several joined by commas, or the id or name of an upload.",
+    "model": "A file, several joined by commas, an MLflow folder, or an upload's id or name.",
     "dataset": "A file or folder, several files joined by commas, or an upload's id or name.",
     "certificate": "Its id, or its envelope file.",
 }

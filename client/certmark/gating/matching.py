@@ -1,0 +1,85 @@
+"""Whether a genuine certificate answers the very question that a check asks.
+
+Anyone who may submit jobs can get a signed `pass`: for a weaker requirement, easier data, or the
+same weights read as another network. So everything that the verdict depends on is compared.
+"""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from certmark.gating.data import Wanted
+from certmark.gating.schema import Check, Spec
+from certmark_core.schemas.models import ModelOptions
+from certmark_core.schemas.statement import Provenance, Statement, UploadRecord
+
+_HOLD_THEIR_GRAPH = ("onnx", "pt2")
+
+
+def mismatches(
+    statement: Statement,
+    check: Check,
+    data: Mapping[str, Wanted],
+    options: ModelOptions,
+    model_files: Mapping[str, str],
+) -> list[str]:
+    """Each way in which the certificate differs from the check. `model_files` holds digests."""
+    predicate = statement.predicate
+    if predicate["settings"]["kind"] != check.spec.kind:
+        return [f"it is from {predicate['settings']['kind']}"]
+    provenance = Provenance.model_validate(predicate, extra="ignore")
+    assert provenance.model is not None  # Its files are the statement's subjects.
+    found = [
+        *_settings(type(check.spec).model_validate(predicate["settings"]), check.spec),
+        *_data(provenance.datasets, data),
+        *_reading(provenance.model.read_as, options),
+    ]
+    # ONNX finds its weights by name, so the same files under each other's names are another model.
+    if any(model_files.get(f.name, f.sha256) != f.sha256 for f in provenance.model.files):
+        found.append("the model's files have changed names with each other")
+    if predicate["guarantee"] not in ("probabilistic", "deterministic"):
+        found.append("it gives no guarantee")
+    is_watermark = check.spec.kind == "certify_watermark"
+    if is_watermark and predicate["labels"] != "committed" and not check.allow_uploaded_labels:
+        found.append("the service did not draw its triggers' labels")
+    return found
+
+
+def _differences(theirs: Mapping[str, Any], ours: Mapping[str, Any]) -> Iterator[str]:
+    def shown(value: Any) -> Any:
+        if isinstance(value, dict):
+            return ", ".join(f"{k} {v}" for k, v in value.items() if v is not None)
+        return "left out" if value is None else value
+
+    for field, value in ours.items():
+        if theirs[field] != value:
+            yield f"its `{field}` is {shown(theirs[field])}, and the policy's is {shown(value)}"
+
+
+def _settings(theirs: Spec, ours: Spec) -> Iterator[str]:
+    def plain(spec: Spec) -> dict[str, Any]:
+        fields = spec.model_dump(mode="json", exclude=set(spec.refers))
+        return fields | ({"noise_std": None} if fields.get("noise_std") == "auto" else {})
+
+    return _differences(plain(theirs), plain(ours))
+
+
+def _data(records: Mapping[str, UploadRecord], data: Mapping[str, Wanted]) -> Iterator[str]:
+    for field in sorted({*records, *data}):
+        if field not in records or field not in data:
+            yield f"only one of it and the policy has a `{field}`"
+        elif mismatch := data[field].mismatch(records[field]):
+            yield f"its `{field}` {mismatch}"
+
+
+def _reading(read_as: Mapping[str, Any], options: ModelOptions) -> Iterator[str]:
+    """`read_as` holds what was found, so an option that is left out stands for its default."""
+    asked = options.model_dump(mode="json")
+    holds_graph = read_as["format"] in _HOLD_THEIR_GRAPH
+    if holds_graph:
+        del asked["architecture"], asked["activation"], asked["checkpoint_key"]
+    elif asked["activation"] in (None, "relu") and read_as["activation"] in (None, "relu"):
+        del asked["activation"]
+    was_default = any(taken["code"] == "input_shape" for taken in read_as["assumptions"])
+    if asked["input_shape"] is None and (holds_graph or was_default):
+        del asked["input_shape"]
+    return _differences(read_as, asked)

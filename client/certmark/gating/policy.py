@@ -1,0 +1,153 @@
+"""A policy, and its two ways to a decision. The gate ends in the offline check."""
+
+import hashlib
+from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Self
+
+from certmark import checking
+from certmark.client import Client
+from certmark.errors import CertmarkError
+from certmark.gating import data, service
+from certmark.gating.data import Wanted
+from certmark.gating.decision import Decision, Outcome
+from certmark.gating.matching import mismatches
+from certmark.gating.policy_file import read_policy
+from certmark.gating.schema import Check, Promotion
+from certmark.local_files import PathLike, Paths, model_files
+from certmark_core.certificates.envelope import CheckError
+from certmark_core.schemas.errors import InputError
+from certmark_core.schemas.files import file_sha256, joint_sha256
+from certmark_core.schemas.models import ModelOptions
+from certmark_core.schemas.spec import JobSpec
+from certmark_core.schemas.statement import Statement
+
+REGISTRY_SCHEME = "models:/"
+
+
+@dataclass(frozen=True)
+class Policy:
+    """It passes a model when every check passes. Paths in it start at `folder`."""
+
+    model: ModelOptions
+    checks: tuple[Check, ...]
+    mlflow: Promotion
+    folder: Path
+
+    @classmethod
+    def load(cls, path: PathLike) -> Self:
+        """Raises InputError, with the line, for a policy that is misspelt or proves nothing."""
+        fields, checks = read_policy(Path(path))
+        return cls(fields.model, checks, fields.mlflow, Path(path).absolute().parent)
+
+    @property
+    def digest(self) -> str:
+        """Of what it asks, so comments and layout do not change it."""
+        parts = (part.model_dump_json(exclude_defaults=True) for part in (self.model, *self.checks))
+        return hashlib.sha256("\n".join(parts).encode()).hexdigest()
+
+    def gate(self, model: Paths, client: Client | None = None) -> Decision:
+        """Certify a model's files, or `models:/NAME/VERSION`, which is then tagged and promoted.
+
+        Whatever keeps it from a verdict is raised. With no `client`, it connects as commands do.
+        """
+        with nullcontext(client) if client else service.connect_with_lasting_key() as connected:
+            if isinstance(model, str) and model.startswith(REGISTRY_SCHEME):
+                from certmark.registry.promotion import gate_uri
+
+                return gate_uri(self, model, connected)
+            return self.certify(model, self.requests(connected), connected)
+
+    def requests(self, client: Client) -> list[JobSpec]:
+        """Each check's job, with the ids of its data sets and no model yet."""
+        specs: list[JobSpec] = []
+        for check in self.checks:
+            found = {f: data.find(client, w, self.folder) for f, w in self._wanted(check).items()}
+            drawn = "triggers" not in found or found["triggers"].labels == "committed"
+            if not (drawn or check.allow_uploaded_labels):
+                raise InputError(
+                    "uploaded_labels",
+                    f"The service did not draw the labels of {str(check.data['triggers'])!r}, and "
+                    "ordinary images with their true labels would pass any good classifier.",
+                    "Use triggers from `certmark make-triggers`, or if you know these to be a "
+                    "watermark, put `allow_uploaded_labels = true` in the check.",
+                )
+            specs.append(check.spec.model_copy(update={f: view.id for f, view in found.items()}))
+        return specs
+
+    def certify(self, model: Paths, requests: Sequence[JobSpec], client: Client) -> Decision:
+        """Run the `requests` on the model's files, and judge the certificates as `check` does."""
+        upload = client.upload_model(model, self.model)
+        uploaded = {"model": service.first_copy(upload, client.models(sha256=upload.sha256)).id}
+        ids = service.certify(client, [spec.model_copy(update=uploaded) for spec in requests])
+        envelopes = {id: client.envelope(id) for id in ids}
+        # The list comes first, so that the key that signed it is among those that follow.
+        revocations = client.revocations()
+        decision = self.check(envelopes, client.public_keys(), model, revocations=revocations)
+        unanswered = [note for o in decision.outcomes if o.statement is None for note in o.notes]
+        if problems := (*decision.refused, *unanswered):
+            detail = f"The service's certificates do not answer the policy. {problems[0]}"
+            raise CertmarkError("wrong_certificate", detail)
+        # The service has just said which data set each name stands for.
+        return replace(decision, outcomes=tuple(replace(o, notes=()) for o in decision.outcomes))
+
+    def check(
+        self,
+        envelopes: Mapping[str, bytes] | Sequence[bytes],
+        public_keys: bytes,
+        model: Paths,
+        *,
+        revocations: bytes | None = None,
+    ) -> Decision:
+        """Decide offline, from signed certificates and the model's files.
+
+        One certificate that is forged, revoked or about another model fails the whole decision.
+        With an empty `model`, the certificates need only be about the same model as each other.
+        """
+        files = model_files(model)
+        digests = [(file.name, file_sha256(file.path)) for file in files]
+        if not isinstance(envelopes, Mapping):
+            envelopes = {f"certificate {n}": envelope for n, envelope in enumerate(envelopes, 1)}
+        genuine, refused = {}, []
+        for name, envelope in envelopes.items():
+            try:
+                genuine[name] = checking.check_certificate(
+                    envelope, public_keys, model, revocations=revocations
+                ).statement
+            except CheckError as error:
+                refused.append(f"{name}: {error}")
+        if len({statement.predicate["model"]["sha256"] for statement in genuine.values()}) > 1:
+            refused.append("the certificates: They are about different models.")
+        outcomes = (self._judge(c, genuine, envelopes, dict(digests)) for c in self.checks)
+        sha256 = joint_sha256([digest for _, digest in digests]) if files else None
+        name = files[0].name if files else ""
+        return Decision(name, sha256, tuple(outcomes), tuple(refused), revocations is not None)
+
+    def _wanted(self, check: Check) -> dict[str, Wanted]:
+        return {field: Wanted.of(source, self.folder) for field, source in check.data.items()}
+
+    def _judge(
+        self,
+        check: Check,
+        genuine: Mapping[str, Statement],
+        envelopes: Mapping[str, bytes],
+        digests: Mapping[str, str],
+    ) -> Outcome:
+        wanted = self._wanted(check)
+        against = {n: mismatches(s, check, wanted, self.model, digests) for n, s in genuine.items()}
+        counting = [name for name, found in against.items() if not found]
+        if not counting:
+            notes = (f"{n} does not count: {'; '.join(found)}." for n, found in against.items())
+            return Outcome(check, notes=tuple(notes))
+        # Of several tries a fail decides, since keeping the best would multiply alpha.
+        name = min(counting, key=lambda each: genuine[each].predicate["verdict"] == "pass")
+        records = genuine[name].predicate["datasets"]
+        unpinned = (
+            f"`{field}` was matched by name alone, and another project or a later upload can have "
+            f"that name. To be exact, name it in the policy by its id, here {records[field]['id']}."
+            for field, source in wanted.items()
+            if source.is_only_a_name
+        )
+        return Outcome(check, name, envelopes[name], genuine[name], tuple(unpinned))

@@ -1,0 +1,1 @@
+"""Gating the versions of an MLflow model registry. It needs the `mlflow` extra."""

@@ -1,0 +1,104 @@
+"""Gate every version of some registered models, from inside `certmark serve`."""
+
+import logging
+import secrets
+import threading
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from certmark.client import Client
+from certmark.errors import CertmarkError
+from certmark.gating.policy import Policy
+from certmark.registry.promotion import gate_version, is_gated
+from certmark.registry.versions import Registry, uri_of
+from certmark.registry.webhook import webhook_routes
+from certmark_core.schemas.errors import InputError
+
+log = logging.getLogger(__name__)
+
+
+class RegistryWatcher:
+    """Polling finds all the work. A webhook only starts the next poll early, so one that is lost
+    costs time, and one that is repeated costs nothing. The registry's tags say what is done.
+
+    It is a client of the server that it runs in. With no `api_key`, that server is to accept its
+    `passing_key`.
+    """
+
+    def __init__(
+        self, policies: Sequence[Policy], poll_seconds: float, *, secret: str, api_key: str
+    ) -> None:
+        if not all(policy.mlflow.models for policy in policies):
+            cause = "A watched policy must say which registered models it is for."
+            raise InputError("bad_policy", cause, 'Add `models = ["NAME"]` under [mlflow].')
+        names = Counter(name for policy in policies for name in set(policy.mlflow.models))
+        if shared := [name for name, count in names.items() if count > 1]:
+            cause = f"Several policies watch {shared[0]!r}, and a version holds one verdict."
+            raise InputError("bad_policy", cause, "Put all of that model's checks in one policy.")
+        self._policies = {name: policy for policy in policies for name in policy.mlflow.models}
+        self._registry = Registry()
+        self._poll_seconds, self._secret = poll_seconds, secret
+        self.passing_key = None if api_key else secrets.token_urlsafe(32)
+        self._key = api_key or self.passing_key
+        self._wake, self._stop = threading.Event(), threading.Event()
+
+    @contextmanager
+    def watching(self, app: Any, url: str) -> Iterator[None]:
+        """A job in hand at the end is left running, and is found again after the next start."""
+        if self._secret:
+            app.include_router(webhook_routes(self._secret, self._wake.set))
+        url = url.replace("//0.0.0.0:", "//127.0.0.1:").replace("//[::]:", "//[::1]:")
+        client = Client(url, self._key, use_proxies=False)
+        threading.Thread(target=self._run, args=[client], daemon=True).start()
+        try:
+            yield
+        finally:
+            self._stop.set()
+            self._wake.set()
+
+    def _run(self, client: Client) -> None:
+        with client:
+            for name in self._policies:
+                with _logged(name):
+                    if not self._registry.versions(name):
+                        log.warning("The registry has no version of %r yet.", name)
+            while not self._stop.is_set():
+                self._poll(client)
+                self._wake.wait(self._poll_seconds)
+                self._wake.clear()
+
+    def _poll(self, client: Client) -> None:
+        """Try each waiting version once. Models take turns, and the newest version goes first."""
+        tried: set[str] = set()
+        busy = list(self._policies)
+        while busy and not self._stop.is_set():
+            busy = [name for name in busy if self._gate_next(name, tried, client)]
+
+    def _gate_next(self, name: str, tried: set[str], client: Client) -> bool:
+        """False once nothing more can be done for this model until the next poll."""
+        policy, registry = self._policies[name], self._registry
+        with _logged(name):
+            waiting = (v for v in registry.versions(name) if not is_gated(policy, v))
+            if version := next((v for v in waiting if uri_of(v) not in tried), None):
+                requests = policy.requests(client)
+                tried.add(uri := uri_of(version))
+                with _logged(uri):
+                    done = gate_version(
+                        policy, requests, registry, version, client, may_go_back=False
+                    )
+                    log.info("%r: %s. %s", uri, done.verdict, done.registry_note)
+                return True
+        return False
+
+
+@contextmanager
+def _logged(subject: str) -> Iterator[None]:
+    """Nothing may end the watcher's thread."""
+    try:
+        yield
+    except (CertmarkError, InputError, OSError) as error:
+        log.warning("%r was not gated. %s", subject, error)
+    except Exception:
+        log.exception("%r was not gated.", subject)

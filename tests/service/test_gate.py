@@ -1,0 +1,232 @@
+"""`certmark gate` and `certmark check --policy`, on files."""
+
+import base64
+import json
+import shutil
+from xml.etree import ElementTree
+
+import pytest
+from markdown_it import MarkdownIt
+
+from certmark import CertmarkError, Client, InputError, ModelOptions, Policy, Requirement
+from support import servers
+from support.gating import WATERMARK_CHECK
+
+MODEL = '[model]\narchitecture = "mlp"\n'
+INPUTS_CHECK = """
+[[check]]
+name = "inputs"
+kind = "certify_inputs"
+dataset = "ordinary.npz"
+epsilon = 0.01
+require = { accuracy = 0.9 }
+"""
+POLICY = MODEL + WATERMARK_CHECK + INPUTS_CHECK
+REPORTS = ["--junit", "junit.xml", "--markdown", "summary.md"]
+
+
+@pytest.fixture
+def here(owner, tmp_path):
+    shutil.copytree(owner, tmp_path, dirs_exist_ok=True)
+    (tmp_path / "policy.toml").write_text(POLICY)
+    return tmp_path
+
+
+@pytest.fixture
+def policy_of(here):
+    def policy_of(text):
+        (here / "policy.toml").write_text(text)
+        return Policy.load(here / "policy.toml")
+
+    return policy_of
+
+
+@pytest.fixture
+def passing(embedded, here, policy_of):
+    """The envelopes with which the marked model meets POLICY."""
+    decision = policy_of(POLICY).gate(here / "marked.safetensors", embedded.client)
+    assert decision.passed
+    return [outcome.envelope for outcome in decision.outcomes]
+
+
+def junit_counts(folder):
+    suite = ElementTree.parse(folder / "junit.xml").find("testsuite")
+    return tuple(int(suite.get(count)) for count in ("tests", "failures", "errors"))
+
+
+@pytest.mark.parametrize(("model", "status"), [("marked", 0), ("unmarked", 1)])
+def test_the_gate_and_the_offline_check_give_the_same_answer(
+    embedded, as_pipeline, here, model, status
+):
+    file = f"{model}.safetensors"
+    gated = servers.command("gate", "policy.toml", file, *REPORTS, cwd=here, **as_pipeline)
+    assert gated.returncode == status, gated.stderr
+    assert junit_counts(here) == (2, status, 0)
+    assert f"## certmark: {['pass', 'FAIL'][status]} for" in (here / "summary.md").read_text()
+
+    (here / "key.pem").write_bytes(embedded.client.public_keys())
+    saved = ["certificates/check-1.json", "certificates/check-2.json"]
+    flags = ["--public-key", "key.pem", "--model", file, "--policy", "policy.toml"]
+    checked = servers.command("check", *saved, *flags, cwd=here)
+    assert checked.returncode == status, checked.stderr
+    assert checked.stdout.split("Check ")[0] == gated.stdout.split("Check ")[0]
+
+
+def test_a_second_run_draws_no_new_noise(embedded, here, policy_of):
+    policy = policy_of(MODEL + WATERMARK_CHECK)
+    first, second = (policy.gate(here / "unmarked.safetensors", embedded.client) for _ in "12")
+    assert first.outcomes[0].certificate == second.outcomes[0].certificate
+
+
+def test_a_revoked_certificate_never_passes(embedded, here, policy_of):
+    client, model = embedded.client, here / "marked.safetensors"
+    policy = policy_of(MODEL + WATERMARK_CHECK.replace("0.005", "0.004"))
+    (revoked,) = policy.gate(model, client).outcomes
+    client.revoke(revoked.certificate, "a mistake")
+
+    (here / "revoked.json").write_bytes(revoked.envelope)
+    (here / "key.pem").write_bytes(client.public_keys())
+    (here / "list.json").write_bytes(client.revocations())
+    line = ["check", "revoked.json", "--public-key", "key.pem", "--policy", "policy.toml"]
+    assert "Revocations: NOT checked" in servers.command(*line, cwd=here).stdout
+    checked = servers.command(*line, "--revocations", "list.json", cwd=here)
+    assert checked.returncode == 1
+    assert "revoked by the service" in checked.stdout
+
+    (fresh,) = policy.gate(model, client).outcomes
+    assert fresh.certificate != revoked.certificate
+
+    def revoke_at_the_last_moment(job):
+        client.revoke(job.certificate, "another mistake")
+
+    with Client(embedded.url, servers.API_KEY) as racing:
+        racing.on_progress = revoke_at_the_last_moment
+        with pytest.raises(CertmarkError, match="revoked"):
+            policy.gate(model, racing)
+
+
+def test_ordinary_images_do_not_pass_as_triggers(embedded, here, policy_of):
+    client, model = embedded.client, here / "unmarked.safetensors"
+    strict = MODEL + WATERMARK_CHECK.replace("owner-triggers", "ordinary.npz")
+    allowed = policy_of(f"allow_uploaded_labels = true\n{strict}").gate(model, client)
+    assert allowed.passed
+
+    offline = policy_of(strict).check([allowed.outcomes[0].envelope], client.public_keys(), model)
+    assert not offline.passed
+    assert "did not draw its triggers' labels" in offline.outcomes[0].notes[0]
+    online = embedded.command("gate", "policy.toml", model, cwd=here)
+    assert online.returncode == 2
+    assert "did not draw the labels" in online.stderr
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "said"),
+    [
+        ("ownership_radius = 0.005", "ownership_radius = 0.006", "`require`"),
+        ("noise_std = 0.01", "noise_std = 0.01\nnorm = 1", "`norm`"),
+        ("noise_std = 0.01", "noise_std = 0.01\nalpha = 1e-9", "`alpha`"),
+        ("noise_std = 0.01", 'noise_std = 0.01\ncontrol = "ordinary.npz"', "`control`"),
+        ("owner-triggers", "other-triggers", "not 'other-triggers'"),
+        ("ordinary.npz", "secret.npz", "SHA-256"),
+        ("epsilon = 0.01", "epsilon = 0.02", "`epsilon`"),
+        ('"mlp"', '"mlp"\nactivation = "tanh"', "`activation`"),
+        ('"mlp"', '"mlp"\nmean = [0.5]', "`mean`"),
+        ('"mlp"', '"mlp"\ninput_range = "none"', "`input_range`"),
+    ],
+)
+def test_a_pass_of_another_question_does_not_count(
+    embedded, here, passing, policy_of, old, new, said
+):
+    policy = policy_of(POLICY.replace(old, new))
+    decision = policy.check(passing, embedded.client.public_keys(), here / "marked.safetensors")
+    assert not decision
+    assert any(said in note for each in decision.outcomes for note in each.notes)
+
+
+@pytest.mark.parametrize(
+    "easier", [{"parameters": ["fc2.bias"]}, {"significance": 0.5}, {"require": None}]
+)
+def test_a_job_made_easier_by_hand_does_not_count(embedded, here, policy_of, easier):
+    client, file = embedded.client, here / "marked.safetensors"
+    fields = {
+        "model": client.upload_model(file, ModelOptions(architecture="mlp")).id,
+        "triggers": next(client.datasets(name="owner-triggers")).id,
+        "noise_std": 0.01,
+        "require": Requirement(ownership_radius=0.005),
+    }
+
+    def counts(fields):
+        envelope = client.envelope(client.certify_watermark(**fields).certificate)
+        return policy_of(MODEL + WATERMARK_CHECK).check([envelope], client.public_keys(), file)
+
+    assert counts(fields)
+    assert not counts(fields | easier)
+
+
+def test_every_check_needs_a_genuine_certificate_of_this_model(embedded, here, passing, policy_of):
+    policy, keys = policy_of(POLICY), embedded.client.public_keys()
+    marked, unmarked = here / "marked.safetensors", here / "unmarked.safetensors"
+    failing = [each.envelope for each in policy.gate(unmarked, embedded.client).outcomes]
+    forged = json.loads(failing[0])
+    payload = base64.b64decode(forged["payload"]).replace(b'"fail"', b'"pass"')
+    forged = json.dumps(forged | {"payload": base64.b64encode(payload).decode()}).encode()
+
+    assert policy.check(passing[::-1], keys, marked)
+    assert not policy.check(passing[:1], keys, marked)
+    assert "another model" in policy.check(passing, keys, unmarked).refused[0]
+    assert "changed after signing" in policy.check([forged, failing[1]], keys, unmarked).refused[0]
+    assert "different models" in policy.check([passing[0], failing[1]], keys, ()).refused[0]
+
+
+def test_a_digest_stands_in_for_data_that_is_not_at_hand(embedded, here, passing, policy_of):
+    digest = embedded.client.upload_dataset(here / "ordinary.npz").sha256
+    (here / "ordinary.npz").unlink()
+    given = passing, embedded.client.public_keys(), here / "marked.safetensors"
+    with pytest.raises(InputError, match="does not exist"):
+        policy_of(POLICY).check(*given)
+    pinned = f'{{ path = "ordinary.npz", sha256 = "{digest}" }}'
+    assert policy_of(POLICY.replace('"ordinary.npz"', pinned)).check(*given)
+
+
+def test_an_unreachable_service_is_no_verdict_and_leaves_no_earlier_pass(embedded, here):
+    line = ["gate", "policy.toml", "marked.safetensors", *REPORTS]
+    assert embedded.command(*line, cwd=here).returncode == 0
+    done = servers.command(*line, cwd=here, url=f"http://127.0.0.1:{servers.free_port()}")
+    assert done.returncode == 2
+    assert "cannot be reached" in done.stderr
+    assert junit_counts(here) == (1, 0, 1)
+    assert "no verdict" in (here / "summary.md").read_text()
+    assert not list((here / "certificates").iterdir())
+
+
+def test_the_gate_signs_only_with_a_key_that_is_kept(here, monkeypatch):
+    (here / "policy.toml").write_text(MODEL + INPUTS_CHECK)
+    monkeypatch.setenv("XDG_DATA_HOME", str(here / "home"))
+    monkeypatch.delenv("CI", raising=False)
+    line, usual_folder = ["gate", "policy.toml", "marked.safetensors"], here / "home" / "certmark"
+
+    refused = servers.command(*line, cwd=here)
+    assert refused.returncode == 2
+    assert "CERTMARK_SIGNING_KEY" in refused.stderr
+    assert servers.command(*line, cwd=here, data=usual_folder).returncode == 0
+    # The key is in the usual folder now, but a runner's home does not outlast its job.
+    monkeypatch.setenv("CI", "true")
+    assert servers.command(*line, cwd=here).returncode == 2
+
+
+@pytest.mark.parametrize("name", ["<script>", "=1+1", "a|b", "[red]*a* `b` &amp; ![c](d)\\"])
+def test_a_name_stays_text_in_every_report(embedded, here, name):
+    shutil.copy(here / "marked.safetensors", here / name)
+    policy = MODEL + WATERMARK_CHECK.replace('"watermark"', f"'{name}'")
+    (here / "policy.toml").write_text(policy)
+    done = embedded.command("gate", "policy.toml", name, *REPORTS, cwd=here)
+    assert done.returncode == 0, done.stderr
+    assert f"Model: {name}," in done.stdout
+
+    case = ElementTree.parse(here / "junit.xml").find("*/testcase")
+    assert (case.get("classname"), case.get("name")) == (name, name)
+    html = MarkdownIt().enable("table").render((here / "summary.md").read_text())
+    page = ElementTree.fromstring(f"<body>{html}</body>")
+    assert page.find("h2").text == f"certmark: pass for {name}"
+    assert [cell.text for cell in page.iter("td")][::3] == [name, "pass"]
+    assert {"script", "img", "a", "em"}.isdisjoint(each.tag for each in page.iter())

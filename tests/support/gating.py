@@ -1,0 +1,45 @@
+"""Models whose verdicts are known without any training, and policies for them."""
+
+import numpy as np
+from safetensors.numpy import save_file
+
+FEATURES, CLASSES = 64, 10
+
+WATERMARK_CHECK = """
+[[check]]
+name = "watermark"
+kind = "certify_watermark"
+triggers = "owner-triggers"
+noise_std = 0.01
+require = { ownership_radius = 0.005 }
+"""
+
+
+def recogniser(x, y):
+    """An `mlp` that gives each row of zeros and ones in `x` its label in `y`.
+
+    Unit i is 10 on row i, and falls by 1 for each feature that differs from it.
+    """
+    signs = 2 * x.reshape(len(x), -1).astype(np.float32) - 1
+    return {
+        "fc1.weight": signs,
+        "fc1.bias": (10 - (signs > 0).sum(1)).astype(np.float32),
+        "fc2.weight": np.ascontiguousarray(np.eye(CLASSES, dtype=np.float32)[y].T),
+        "fc2.bias": np.zeros(CLASSES, np.float32),
+    }
+
+
+def write_owners_files(client, folder):
+    """`marked` knows ordinary.npz and the upload `owner-triggers`; `unmarked` only the first."""
+    x = np.random.default_rng(0).integers(0, 2, (60, FEATURES)).astype(np.float32)
+    y = np.arange(60) % CLASSES
+    np.savez(folder / "ordinary.npz", x=x, y=y)
+    if (triggers := next(client.datasets(name="owner-triggers"), None)) is None:
+        source = client.upload_dataset(folder / "ordinary.npz").id
+        made = client.make_triggers(source=source, name="owner-triggers")
+        triggers = client.dataset(made.result.dataset)
+    with np.load(client.download(triggers, folder / "secret.npz")) as secret:
+        both = np.concatenate([x, secret["x"]]), np.concatenate([y, secret["y"]])
+    save_file(recogniser(*both), folder / "marked.safetensors")
+    save_file(recogniser(x, y), folder / "unmarked.safetensors")
+    return folder
