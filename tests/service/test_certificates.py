@@ -102,6 +102,9 @@ def scaled(factor):
         ("fail", ("verdict",), lambda _: "pass"),
         ("inputs", ("verdict",), lambda _: "pass"),
         ("inputs", ("certified_accuracy",), scaled(1.1)),
+        ("inputs", ("input_range",), lambda _: "none"),
+        ("inputs", ("settings", "limit"), lambda _: 39),
+        ("inputs", ("certified_by_solver",), lambda _: 21),
     ],
 )
 def test_a_correctly_signed_claim_beyond_its_counts_is_refused(

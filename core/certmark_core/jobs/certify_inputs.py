@@ -14,6 +14,7 @@ from certmark_core.bounds.linear import cost
 from certmark_core.bounds.linear.ball import Ball, length
 from certmark_core.bounds.linear.network import Network, require_stored_constants
 from certmark_core.bounds.linear.planes import METHODS
+from certmark_core.bounds.linear.tuning import is_tunable
 from certmark_core.certificates.inputs import draft_certificate
 from certmark_core.data.layout import model_inputs, require_fit
 from certmark_core.graph.graph import Graph
@@ -83,6 +84,12 @@ def _require_in_range(spec: CertifyInputs, inputs: Inputs, count: int) -> None:
             )
 
 
+def _require_crown(network: Network, field: str) -> None:
+    if "crown" not in cost.affordable(network, "best"):
+        cause = f"`{field}` starts from `crown` bounds, and this model is too large for them."
+        raise InputError("too_large", cause, f"Leave `{field}` out.")
+
+
 def _begin(spec: CertifyInputs, inputs: Inputs) -> tuple[Json, int]:
     """Refuse what cannot be certified. Returns the first state, and the first shards' size."""
     graph, dataset = inputs.model("model").graph, inputs.dataset("dataset")
@@ -90,24 +97,22 @@ def _begin(spec: CertifyInputs, inputs: Inputs) -> tuple[Json, int]:
     methods = cost.affordable(network, spec.bounds)
     if spec.exact:
         require_relu(network)
-        if "crown" not in cost.affordable(network, "best"):
-            cause = "`exact` starts from `crown` bounds, and this model is too large for them."
-            raise InputError("too_large", cause, "Leave `exact` out.")
-    if spec.tune_steps:
-        cost.affordable(network, "crown")
+        _require_crown(network, "exact")
+    if tune_steps := spec.tune_steps * is_tunable(network):
+        _require_crown(network, "tune_steps")
     if spec.arithmetic == "float32":
         require_stored_constants(graph)
-    notices = require_fit(dataset, graph.input_shape, graph.classes)
+    notices = [
+        *inputs.model("model").info.warnings,
+        *require_fit(dataset, graph.input_shape, graph.classes),
+    ]
     count = min(len(dataset), spec.limit or len(dataset))
     if count > MAX_INPUTS:
         cause = f"The data set has {count:,} inputs, and one job takes {MAX_INPUTS:,}."
         raise InputError("too_large", cause, "Set `limit`, or split the data set.")
     _require_in_range(spec, inputs, count)
-    work = (
-        sum(cost.work(network, name) for name in methods)
-        * (spec.search_steps**spec.search)
-        * (1 + spec.tune_steps)
-    )
+    tries = (spec.search_steps if spec.search else 1) * (1 + tune_steps)
+    work = tries * sum(cost.work(network, name) for name in methods)
     state = {"count": count, "methods": methods, "notices": [n.model_dump() for n in notices]}
     state |= {"radii": [], "statuses": [], "files": [], "calls": 0, "solved": 0, "next": 0}
     return state, int(SHARD_SECONDS * _WORK_PER_SECOND / work)

@@ -5,6 +5,7 @@ import math
 import torch
 from torch import Tensor
 
+from certmark_core.bounds.linear.backward import rows_budget
 from certmark_core.bounds.linear.ball import Ball, dual_exponent, length
 from certmark_core.bounds.linear.planes import Planes, lowest
 
@@ -111,11 +112,11 @@ def envelope(planes: Planes, ball: Ball) -> tuple[Tensor, Tensor]:
     # A plane that is positive throughout the ball is farther than epsilon, and needs no distance.
     owner, plane = ((floor <= 0) & alive[:, None]).nonzero(as_tuple=True)
     distance = torch.full_like(floor, math.inf)
-    if len(owner):
-        down, up = ball.room(planes.x[owner])
-        found = _distance(
-            planes.slope[owner, plane], planes.value[owner, plane], down, up, ball.norm
-        )
-        distance[owner, plane] = found.nan_to_num(0, posinf=math.inf) * _SHRINK
+    size = max(1, rows_budget(floor) // planes.slope.shape[2])
+    for start in range(0, len(owner), size):
+        part = owner[start : start + size], plane[start : start + size]
+        down, up = ball.room(planes.x[part[0]])
+        found = _distance(planes.slope[part], planes.value[part], down, up, ball.norm)
+        distance[part] = found.nan_to_num(0, posinf=math.inf) * _SHRINK
     nearest, epsilon = distance.amin(1).where(alive, 0), ball.radii(planes.x)
     return nearest.minimum(epsilon), nearest > epsilon

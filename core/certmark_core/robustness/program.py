@@ -67,7 +67,7 @@ class Program:
         parts = {name: centre.new_zeros(count, len(each)) for name, each in self.unstable.items()}
 
         def cross(node: Node, rows: Rows) -> Rows:
-            parts[node.name] = rows.dense().weights.flatten(1)[:, self.unstable[node.name]]
+            parts[node.name] = rows.dense().weights.reshape(count, -1)[:, self.unstable[node.name]]
             return rows.holding(rows.weights * rows.take(self.slopes[node.name]))
 
         reached = walk(self.sweep.network, start, rows, cross)

@@ -23,11 +23,27 @@ def _named_attack(value: object) -> object:
     return value
 
 
+def _quotient(value: object) -> object:
+    """Accept `8/255`, which is how radii for images are usually written."""
+    if not isinstance(value, str) or "/" not in value:
+        return value
+    top, _, bottom = value.partition("/")
+    try:
+        return float(top) / float(bottom)
+    except (ValueError, ZeroDivisionError):
+        raise ValueError("give a number, or a fraction such as 8/255") from None
+
+
+OR_FRACTION = BeforeValidator(_quotient)
+
+
 class InputRequirement(Schema):
     """What a pass needs."""
 
     accuracy: float = Field(gt=0, le=1, description="The least certified share of the inputs.")
-    radius: float | None = Field(None, ge=0, le=1e12, description="`epsilon` if left out.")
+    radius: Annotated[float | None, OR_FRACTION] = Field(
+        None, ge=0, le=1e12, description="`epsilon` if left out."
+    )
 
 
 class CertifyInputs(JobSpec):
@@ -42,8 +58,8 @@ class CertifyInputs(JobSpec):
         None, ge=1, le=MAX_INPUTS, description="Take only this many inputs, from the first."
     )
     norm: Norm = Field(math.inf, description="The norm in which inputs move: 1 or more, or `inf`.")
-    epsilon: float = Field(
-        ge=1e-12, le=1e12, description="The radius to certify, before normalisation."
+    epsilon: Annotated[float, OR_FRACTION] = Field(
+        ge=1e-12, le=1e12, description="The radius to certify, before normalisation: 0.1 or 8/255."
     )
     bounds: Bounds = Field("best", description="`best` tries each method, cheapest first.")
     tune_steps: int = Field(

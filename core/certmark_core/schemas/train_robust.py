@@ -13,6 +13,7 @@ from pydantic import (
 )
 
 from certmark_core.schemas.base import Norm, Notice, Probability, Schema
+from certmark_core.schemas.inputs import OR_FRACTION
 from certmark_core.schemas.models import ModelOptions
 from certmark_core.schemas.training import MAX_BATCH_SIZE, SettingsUsed, TrainingSpec
 from certmark_core.schemas.typed_lists import split_range
@@ -43,7 +44,7 @@ class TrainRobust(TrainingSpec):
     kind: Literal["train_robust"] = "train_robust"
     recipe: RobustRecipeName = Field("c-per", description="The loss to minimise.")
     norm: Norm = Field(math.inf, description="The norm in which inputs move: 1 or more, or `inf`.")
-    epsilon: float = Field(
+    epsilon: Annotated[float, OR_FRACTION] = Field(
         0.1, ge=1e-12, le=1e6, description="The radius to train for, before normalisation."
     )
     input_range: Annotated[

@@ -82,6 +82,7 @@ def test_the_solver_settles_what_the_bounds_leave_open(uploads):
     outcome = run_job(KIND, spec(limit=9, attack="none", exact=600), uploads(MLP))
     assert [each.status for each in outcome.result.inputs] == ["certified"] * 8 + ["falsified"]
     assert outcome.result.certified_by_solver == 1
+    assert any("solver" in limit for limit in outcome.draft.claims["limits"])
     with np.load(outcome.outputs[0].path) as found:
         assert found["index"].tolist() == [8]
 
@@ -141,3 +142,25 @@ def test_a_large_network_is_refused_with_the_bounds_that_fit(uploads):
     result = run_job(KIND, spec(limit=1, attack="none"), inputs).result
     assert result.bounds == ("ibp", "crown_ibp")
     assert result.warnings[0].code == "bounds_skipped"
+
+
+def test_tuning_is_ignored_where_there_is_nothing_to_tune(uploads):
+    inputs = uploads("cifar10-resnet20.th", "cifar10", architecture="resnet20")
+    assert KIND.advance(spec(tune_steps=25), inputs, None).state["methods"] == ["ibp", "crown_ibp"]
+
+
+def test_tuning_certifies_more_tanh_inputs(uploads):
+    plain, tuned = (
+        run_job(KIND, job, uploads("mnist-mlp-tanh-per")).result
+        for job in (spec(bounds="crown", attack="none", limit=150, tune_steps=n) for n in (0, 25))
+    )
+    assert tuned.certified_accuracy > plain.certified_accuracy
+    # Shards are sized by the clock, and the last bits of a sum depend on the batch.
+    pairs = zip(tuned.inputs, plain.inputs, strict=True)
+    assert all(one.radius >= other.radius - 1e-12 for one, other in pairs)
+
+
+def test_the_models_own_warnings_reach_the_certificate(uploads):
+    inputs = uploads("onnx/mnist-net_256x2.onnx", activation="tanh")
+    claims = run_job(KIND, spec(1e-4, limit=1), inputs).draft.claims
+    assert "option_unused" in [warning["code"] for warning in claims["warnings"]]

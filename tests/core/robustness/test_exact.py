@@ -87,3 +87,16 @@ def test_a_margin_within_the_tolerance_is_not_certified(floor, status):
     b.weights["down"][0], b.weights["bias"][0] = torch.tensor([1.0, -1.0]), floor
     b.op("linear", b.op("relu", b.op("linear", INPUT, "up", None)), "down", "bias")
     assert settle(b.graph(), torch.zeros(1, 1), torch.tensor([0]), ball(1), 60) == (status, None)
+
+
+def test_a_neuron_with_no_axis_of_its_own_is_encoded():
+    # The label leads by 0.25 + relu(s) − s for s = x₀ + x₁ − 1. CROWN's lower line loses that.
+    b = Builder(0, (2,))
+    b.weights |= {"one": torch.ones(()), "last": torch.eye(4)[:, :1], "bias": torch.eye(4)[0] / 4}
+    s = b.op("sub", b.op("reshape", b.op("sum", INPUT, dim=[1], keepdim=True), shape=[-1]), "one")
+    lead = b.op("reshape", b.op("sub", b.op("relu", s), s), shape=[-1, 1])
+    b.op("linear", lead, "last", "bias")
+    problem = b.graph(), torch.tensor([[0.5, 0.4]]), torch.tensor([0])
+
+    assert is_open(*problem, 0.3)
+    assert settle(*problem, ball(0.3), 60) == ("certified", None)

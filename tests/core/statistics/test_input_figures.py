@@ -51,3 +51,12 @@ def test_a_radius_that_contradicts_its_status_is_refused(found):
 def test_settings_that_cannot_be_met_are_refused(settings):
     with pytest.raises(ValidationError):
         figures(**settings)
+
+
+def test_a_radius_may_be_typed_as_a_fraction():
+    job = {"model": "m", "dataset": "d", "require": {"accuracy": 1, "radius": " 2 / 255"}}
+    spec = CertifyInputs(**job, epsilon="8/255")
+    assert (spec.epsilon, spec.require.radius) == (8 / 255, 2 / 255)
+    for typed in ("8/0", "8/255/2", "/"):
+        with pytest.raises(ValidationError, match="such as 8/255"):
+            CertifyInputs(**job, epsilon=typed)

@@ -152,10 +152,14 @@ def row_cost(network: Network, name: str, end: str = INPUT) -> tuple[int, int]:
     return network.row_costs[name, end]
 
 
+def rows_budget(like: Tensor) -> int:
+    """How many elements a batch of rows may hold on the device of `like`."""
+    return _CPU_ELEMENTS if like.is_cpu else _GPU_ELEMENTS
+
+
 def batches(
     network: Network, name: str, count: int, width: int = 1, end: str = INPUT
 ) -> Iterator[slice]:
     """Split `count` rows of `name`, each at least `width` long, so that memory stays bounded."""
-    budget = _CPU_ELEMENTS if network.blank.is_cpu else _GPU_ELEMENTS
-    size = max(1, budget // max(width, row_cost(network, name, end)[0]))
+    size = max(1, rows_budget(network.blank) // max(width, row_cost(network, name, end)[0]))
     return (slice(at, at + size) for at in range(0, count, size))

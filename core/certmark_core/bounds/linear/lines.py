@@ -137,8 +137,9 @@ def sigmoid(style: Style, lower: Tensor, upper: Tensor, turn: Tensor | None = No
     return below, above
 
 
-def _windows(size: Sequence[int], out: Sequence[int], attrs: dict[str, Any]) -> Tensor:
+def _windows(maps: Tensor, out: Sequence[int], attrs: dict[str, Any]) -> Tensor:
     """(windows, kernel) positions in the flattened map. Padding is one past its end."""
+    size, count = maps.shape[2:], partial(torch.arange, device=maps.device)
 
     def pair(name: str, default: Any) -> list[int]:
         value = attrs.get(name) or default
@@ -147,8 +148,8 @@ def _windows(size: Sequence[int], out: Sequence[int], attrs: dict[str, Any]) -> 
     kernel = pair("kernel_size", 1)
     stride, padding, dilation = pair("stride", kernel), pair("padding", 0), pair("dilation", 1)
     y, x = (
-        torch.arange(out[axis])[:, None] * stride[axis]
-        + torch.arange(kernel[axis]) * dilation[axis]
+        count(out[axis])[:, None] * stride[axis]
+        + count(kernel[axis]) * dilation[axis]
         - padding[axis]
         for axis in (0, 1)
     )
@@ -163,7 +164,7 @@ def max_pool2d(style: Style, lower: Tensor, upper: Tensor, **attrs: Any) -> Line
     """
     floor = F.max_pool2d(lower, **attrs)
     top, source = F.max_pool2d(upper, **attrs, return_indices=True)
-    windows = _windows(lower.shape[2:], top.shape[2:], attrs).to(lower.device)
+    windows = _windows(lower, top.shape[2:], attrs)
     others = F.pad(upper.flatten(2), (0, 1), value=-torch.inf)[:, :, windows]
     others = others.masked_fill(windows == source.flatten(2)[..., None], -torch.inf)
     bottom = Line(top, top, source).operand(lower)

@@ -45,7 +45,8 @@ class Sweep:
 
     A value's `drift` bounds what rows cannot see: the rounding since the last activation, and any
     offsets that travel forward. `rounding` is the share of float32's worst case to allow for.
-    `turns` changes the slopes of the named sigmoid and tanh nodes' lines.
+    `turns` changes the slopes of the named sigmoid and tanh nodes' lines. `known` holds boxes
+    of activations' operands from another sweep of the same balls, which are used as they are.
     """
 
     def __init__(
@@ -56,9 +57,10 @@ class Sweep:
         method: Method,
         rounding: float = 0.0,
         turns: Mapping[str, Tensor] | None = None,
+        known: Mapping[str, Box] | None = None,
     ) -> None:
         self.network, self.ball, self.method, self.rounding = network, ball, method, rounding
-        self._turns = turns or {}
+        self._turns, self._known = turns or {}, known or {}
         down, up = (side.view(x.shape) for side in ball.reach(x))
         box = Box(x + (up - down) / 2, (up + down) / 2)
         self.boxes = {INPUT: box}
@@ -126,13 +128,14 @@ class Sweep:
 
     def _tightened(self, node: Node, source: str) -> tuple[Tensor, Tensor]:
         """The bounds of an activation's operand, which also become its box."""
+        if source in self._known:
+            box = self.boxes[source] = self._known[source]
+            return box.lower, box.upper
         network, box = self.network, self.boxes[source]
         lower, upper = box.lower, box.upper
         if self.ball.norm != math.inf and source in network.affine:
-            reach = self.ball.radii(lower).view(-1, *(1,) * (lower.ndim - 1)) * self._lengths(
-                source
-            )
-            reach = reach + self.drift.get(source, 0)
+            epsilon = self.ball.radii(lower).view(-1, *(1,) * (lower.ndim - 1))
+            reach = epsilon * self._lengths(source) + self.drift.get(source, 0)
             lower = lower.maximum(self.centres[source] - reach)
             upper = upper.minimum(self.centres[source] + reach)
         elif self.method.refines and source not in network.exact and source not in self.relaxations:

@@ -9,6 +9,7 @@ from certmark_core.bounds.linear.planes import lowest, margin_planes
 from certmark_core.bounds.linear.tuning import tuned_planes
 from certmark_core.graph.graph import INPUT, Graph, Node
 from certmark_core.graph.interpreter import logits
+from support.small_networks import dense, examples
 
 
 @pytest.mark.parametrize("activation", ["sigmoid", "tanh"])
@@ -32,6 +33,8 @@ def test_tuned_planes_are_higher_than_crowns_and_under_the_margin_on_a_grid(acti
         tuned = tuned_planes(network, x, labels, ball, 40, 2.0**-10)
         plain = margin_planes(network, x, labels, ball, "crown")
     assert lowest(tuned, ball).clamp_max(0).sum() > lowest(plain, ball).clamp_max(0).sum() < 0
+    # `plain` allows nothing for rounding.
+    assert (lowest(tuned, ball) > lowest(plain, ball) - 1e-5).all()
 
     steps = torch.linspace(-0.3, 0.3, 25).double()
     for move in torch.cartesian_prod(steps, steps):
@@ -39,3 +42,21 @@ def test_tuned_planes_are_higher_than_crowns_and_under_the_margin_on_a_grid(acti
             scores = logits(graph, x + move)
             margins = scores.gather(1, labels[:, None]) - scores.gather(1, tuned.rivals)
             assert (tuned.at(x + move) <= margins).all()
+
+
+def test_what_the_gradient_keeps_grows_with_the_width_and_not_with_its_square():
+    def kept(width):
+        graph = dense(0, "tanh", inputs=width, widths=(width,) * 3).to("cpu", torch.float64)
+        (x, labels), sizes = examples(graph, 2), []
+        weights = {weight.data_ptr() for weight in graph.weights.values()}
+
+        def keep(tensor):
+            sizes.append(0 if tensor.data_ptr() in weights else tensor.numel())
+            return tensor
+
+        with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
+            tuned_planes(Network(graph), x.double(), labels, Ball(math.inf, 1), 1, 2.0**-10)
+        # The magnitudes of each weight matrix are kept too, once for the whole batch.
+        return sum(size for size in sizes if size != width**2)
+
+    assert 0 < kept(160) < 4.1 * kept(40)
