@@ -25,7 +25,8 @@ def _embed(client: Client, model: str, data_name: str) -> tuple[dict[str, Any], 
     ids["triggers"] = str(client.make_triggers(model=model).result.dataset)
     start = time.perf_counter()
     result = client.embed(model=model, **ids).result
-    figures = result.model_dump(include={"accuracy_before", "accuracy_after", "noise_std"})
+    shown = {"accuracy_before", "accuracy_after", "trigger_accuracy", "noise_std", "steps"}
+    figures = result.model_dump(include=shown)
     return figures | {"seconds": time.perf_counter() - start}, ids | {"model": result.model}
 
 
@@ -52,10 +53,10 @@ def mnist(client: Client) -> dict[str, Any]:
 def cifar10(client: Client) -> dict[str, Any]:
     pretrained = client.upload_model(SHARED / "models" / "cifar10-resnet20.th", RESNET).id
     figures, ids = _embed(client, pretrained, "cifar10")
-    result = client.certify_watermark(
-        model=ids["model"], triggers=ids["triggers"], noise_std=figures["noise_std"], samples=300
-    ).result
-    return figures | result.model_dump(include={"median_radius", "ownership_radius", "samples"})
+    pair = {"model": ids["model"], "triggers": ids["triggers"]}
+    owned = client.certify_watermark(**pair, require={"ownership_radius": 0.08}, samples=1000)
+    shown = {"noise_std", "median_radius", "ownership_radius"}
+    return figures | {"certified": owned.result.model_dump(include=shown)}
 
 
 def auto_noise(client: Client) -> dict[str, Any]:

@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+import torch
+
 from certmark_core.bounds.intervals import require_interval_rules
 from certmark_core.graph.graph import Graph
 from certmark_core.jobs.protocol import Finished, Inputs, JobKind, Json, Outcome, Round
@@ -16,11 +18,12 @@ from certmark_core.jobs.training_start import (
 from certmark_core.schemas.base import Notice
 from certmark_core.schemas.embed import Embed, EmbedPoint, EmbedResult, RecipeUsed
 from certmark_core.smoothing.margins import margins
+from certmark_core.statistics.ownership import two_digits
 from certmark_core.training.loop import Training
 from certmark_core.training.recipe import Batch, Task
 from certmark_core.training.schedule import Schedule
 from certmark_core.watermark import recipes_defaults as defaults
-from certmark_core.watermark.recipes import Embedding
+from certmark_core.watermark.recipes import LEAST_NOISE_SHARE, NOISE_SHARE, Embedding
 from certmark_core.watermark.trial import make_trial
 
 _HISTORY_POINTS = 10
@@ -70,7 +73,7 @@ def _plan(spec: Embed, graph: Graph, inputs: Inputs) -> _Plan:
     recipe = Embedding(
         Task(graph, spec.freeze_buffers),
         Batch(trial.x, trial.y),
-        defaults.trigger_loss(used, spec.norm, graph),
+        defaults.trigger_loss(spec, used, graph, schedule.steps),
         spec.trigger_weight,
         used.trigger_batch_size,
     )
@@ -78,8 +81,10 @@ def _plan(spec: Embed, graph: Graph, inputs: Inputs) -> _Plan:
     def measure(model: Graph) -> Json:
         return {"trigger_accuracy": float((margins(model, trial.x, trial.y) > 0).double().mean())}
 
+    paced = defaults.is_paced(spec, used, graph)
+    kept = {NOISE_SHARE: torch.tensor(LEAST_NOISE_SHARE, dtype=torch.float64)} if paced else {}
     course = Course(
-        Training(graph, data, recipe, schedule, remedy=remedy),
+        Training(graph, data, recipe, schedule, remedy=remedy, recipe_buffers=kept),
         marks=[0, *schedule.epoch_ends(_HISTORY_POINTS)],
         measure=measure,
         test=inputs.dataset("test_dataset") if spec.test_dataset else data,
@@ -95,8 +100,11 @@ def _result(spec: Embed, plan: _Plan, trained: Trained) -> EmbedResult:
         EmbedPoint(epoch=each.step / plan.schedule.steps_per_epoch, loss=each.loss, **each.figures)
         for each in later
     )
+    used = dict(plan.recipe)
+    if (share := trained.checkpoint.buffers.get(NOISE_SHARE)) is not None:
+        used["noise_std"] = two_digits(float(share) * used["noise_std"])
     return EmbedResult(
-        **dict(plan.recipe),
+        **used,
         **dict(plan.schedule.used),
         accuracy_before=before.accuracy,
         accuracy_after=later[-1].accuracy,

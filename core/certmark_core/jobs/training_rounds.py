@@ -72,10 +72,11 @@ class Record:
 
 @dataclass(frozen=True)
 class Trained:
-    """The last model, on the CPU, and a record for each mark."""
+    """The last model, on the CPU, a record for each mark, and the last checkpoint."""
 
     graph: Graph
     records: Sequence[Record]
+    checkpoint: Checkpoint
 
 
 def advance_course(
@@ -92,8 +93,9 @@ def advance_course(
         else:
             state["records"] = [*state["records"], _gathered(state, finished.answers)]
     if len(state["records"]) == len(course.marks):
-        graph = _checkpoint(course, state, inputs).applied_to(course.process.graph)
-        return Trained(graph.to("cpu"), _records(state["records"]))
+        last = _checkpoint(course, state, inputs)
+        graph = last.applied_to(course.process.graph).to("cpu")
+        return Trained(graph, _records(state["records"]), last)
 
     state["context"] = context
     step, mark = state["step"], course.marks[len(state["records"])]

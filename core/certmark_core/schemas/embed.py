@@ -31,7 +31,11 @@ class Embed(TrainingSpec):
     noise: NoiseFamily = Field("gaussian", description="The family of the weight noise.")
     norm: Norm = Field(2.0, description="The norm of `mollifier` noise.")
     noise_std: float | None = Field(
-        None, ge=1e-12, le=1e6, description="The noise's standard deviation per weight."
+        None,
+        ge=1e-12,
+        le=1e6,
+        description="The noise's standard deviation per weight. If left out, 0.3 for a shallow "
+        "model, and for a deep one as much as it learns to stand.",
     )
     interval_radius: float | None = Field(
         None, ge=1e-12, le=1e6, description="The l∞ radius that `interval` trains for."

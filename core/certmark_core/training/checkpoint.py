@@ -16,6 +16,7 @@ class Checkpoint:
     """The state after `step` steps, whose losses add up to `loss_sum`.
 
     `optimizer` is keyed `PLACE/KEY`, where PLACE counts the weights that are being trained.
+    `buffers` also holds the recipe's own, from the first step on.
     """
 
     weights: dict[str, Tensor]

@@ -6,9 +6,9 @@ with one thread count, a training gives the same bits however it is cut into str
 
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 
 import torch
@@ -38,6 +38,7 @@ class Training:
 
     `trained` names the weights that may move, all by default. `clip` bounds each gradient's l2
     norm, `make_optimizer` overrides the schedule's, and `remedy` is for a loss that diverges.
+    `recipe_buffers` are the starting values of what the recipe keeps from step to step.
     """
 
     graph: Graph
@@ -48,6 +49,7 @@ class Training:
     clip: float = 2.0
     make_optimizer: MakeOptimizer | None = None
     remedy: str = "Lower `learning_rate`, and check that the data is scaled as the model expects."
+    recipe_buffers: Mapping[str, Tensor] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         if not self.graph.weights:
@@ -65,7 +67,8 @@ class Training:
     def _run(self, start: Checkpoint, until: int, seconds: float) -> Checkpoint:
         device = next(iter(self.graph.weights.values())).device
         weights = {name: each.to(device, copy=True) for name, each in start.weights.items()}
-        buffers = {name: each.to(device, copy=True) for name, each in start.buffers.items()}
+        kept = {**self.recipe_buffers, **start.buffers}
+        buffers = {name: each.to(device, copy=True) for name, each in kept.items()}
         moving = [weights[name].requires_grad_() for name in self.trained or self.graph.weights]
         optimizer = (self.make_optimizer or _OPTIMIZERS[self.schedule.optimizer])(moving)
         _restore(optimizer, start.optimizer)

@@ -24,7 +24,7 @@ class Batch:
 
 
 class Recipe(Protocol):
-    """A recipe holds its graph on the training's device, and keeps nothing from step to step."""
+    """A recipe holds its graph on the training's device, and keeps state only in `tensors`."""
 
     def loss(
         self, batch: Batch, tensors: Mapping[str, Tensor], done: float, generator: torch.Generator

@@ -25,6 +25,13 @@ from certmark_core.training.schedule import ramp
 
 Tensors = Mapping[str, Tensor]
 
+NOISE_SHARE, LEAST_NOISE_SHARE = "%noise_share", 0.001
+
+# `Paced` holds the triggers' misses at this share of a guessing model's. With no miss at all, it
+# reaches the whole noise in `_FASTEST_RISE` of the steps.
+_MISSES_BESIDE_CHANCE = 0.4
+_FASTEST_RISE, _LAST_RISE = 0.15, 0.8
+
 _INTERVAL_WEIGHT = 0.1
 # Triggers end up proved at about the radius that they were trained for, some a little short of it.
 _INTERVAL_OVERSHOOT = 1.05
@@ -49,6 +56,17 @@ def _moved(tensors: Tensors, changes: Tensors) -> Tensors:
     return {**tensors, **{name: tensors[name] + change for name, change in changes.items()}}
 
 
+def _with_noise(
+    graph: Graph, tensors: Tensors, noise: Noise, share: float, generator: torch.Generator
+) -> Tensors:
+    key = int(torch.randint(2**62, (), generator=generator))
+    draw = np.empty(noise.dimension)
+    scale = sampler.fill(noise, sampler.generator(key, "embedding", 0), draw)
+    draw *= scale * share
+    change = torch.from_numpy(draw).to(next(iter(tensors.values())).device, torch.float32)
+    return _moved(tensors, Selection.of(graph).unflatten(change))
+
+
 def plain(
     graph: Graph, triggers: Batch, tensors: Tensors, done: float, generator: torch.Generator
 ) -> Tensor:
@@ -70,12 +88,38 @@ class Noisy:
         done: float,
         generator: torch.Generator,
     ) -> Tensor:
-        key = int(torch.randint(2**62, (), generator=generator))
-        draw = np.empty(self.noise.dimension)
-        scale = sampler.fill(self.noise, sampler.generator(key, "embedding", 0), draw)
-        draw *= scale * ramp(done, 0.0, 0.5)
-        change = torch.from_numpy(draw).to(triggers.x.device, torch.float32)
-        return _loss_at(graph, triggers, _moved(tensors, Selection.of(graph).unflatten(change)))
+        noisy = _with_noise(graph, tensors, self.noise, ramp(done, 0.0, 0.5), generator)
+        return _loss_at(graph, triggers, noisy)
+
+
+@dataclass(frozen=True)
+class Paced:
+    """At one draw of as large a share of `noise` as the triggers can stand so far.
+
+    Under noise that washes the triggers out, their gradient is noise too, and they are never
+    learnt. So the share, kept in `tensors[NOISE_SHARE]`, rises while most triggers hit and falls
+    while they do not. Late in the `steps` it may only fall, so that the training can settle.
+    """
+
+    noise: Noise
+    steps: int
+
+    def __call__(
+        self,
+        graph: Graph,
+        triggers: Batch,
+        tensors: Tensors,
+        done: float,
+        generator: torch.Generator,
+    ) -> Tensor:
+        share = tensors[NOISE_SHARE]
+        noisy = _with_noise(graph, tensors, self.noise, float(share), generator)
+        scores = logits(graph, triggers.x, noisy)
+        misses = float((scores.argmax(1) != triggers.y).float().mean())
+        allowed = _MISSES_BESIDE_CHANCE * (1 - 1 / graph.classes)
+        rise = min(1 - misses / allowed, float(done < _LAST_RISE))
+        share.add_(rise / (_FASTEST_RISE * self.steps)).clamp_(LEAST_NOISE_SHARE, 1)
+        return F.cross_entropy(scores, triggers.y)
 
 
 @dataclass(frozen=True)
@@ -112,7 +156,7 @@ class Interval:
     The radius grows slowly and late: intervals alone, or too soon, leave nothing to learn from.
     """
 
-    noisy: Noisy
+    noisy: TriggerLoss
     radius: float
 
     def __call__(

@@ -1,7 +1,8 @@
 """Fill in the settings of `embed` from the model.
 
 A shallow network relearns its task in seconds, with weights that grow to stand heavy noise. A deep
-one has to keep what it knows, so its noise and its steps stay small beside its weights.
+one has to keep what it knows, so its steps stay small beside its weights. How much noise it can
+learn to stand depends on the network and the length of the training, so that is found on the way.
 """
 
 import math
@@ -13,7 +14,7 @@ from certmark_core.smoothing.weights import Selection
 from certmark_core.statistics.noise import FAMILIES
 from certmark_core.statistics.ownership import two_digits
 from certmark_core.training.schedule import Schedule, steps_per_epoch
-from certmark_core.watermark.recipes import Adversarial, Interval, Noisy, TriggerLoss, plain
+from certmark_core.watermark.recipes import Adversarial, Interval, Noisy, Paced, TriggerLoss, plain
 
 _MOST_SHALLOW_LAYERS = 5
 _LAYERS = ("linear", "convolution", "matmul")
@@ -52,11 +53,11 @@ def choose_schedule(
         steps, batch_size = (2400 if recipe == "interval" else 1500), 64
         rate = 0.01 if recipe in ("noise", "interval") else 0.002
     else:
-        steps, batch_size = 1000, 32
-        rate = two_digits(0.02 * _scale(Selection.of(graph)))
+        batch_size, rate = 32, two_digits(0.02 * _scale(Selection.of(graph)))
+        steps = 10 * steps_per_epoch(rows, spec.batch_size or batch_size)
+        # Many passes over a small data set wear a trained model's features away.
+        steps = max(steps, 1200) if spec.model is None else min(max(steps, 200), 1200)
     epochs = steps / steps_per_epoch(rows, spec.batch_size or batch_size)
-    if spec.architecture is not None and not is_shallow(graph):
-        epochs = max(epochs, 10)
     if spec.optimizer == "sgd":
         rate *= 10
     return Schedule.of(
@@ -64,13 +65,18 @@ def choose_schedule(
     )
 
 
-def trigger_loss(used: RecipeUsed, norm: float, graph: Graph) -> TriggerLoss:
+def is_paced(spec: Embed, used: RecipeUsed, graph: Graph) -> bool:
+    """Whether `used.noise_std` is only the most that the training may reach."""
+    return used.noise_std is not None and spec.noise_std is None and not is_shallow(graph)
+
+
+def trigger_loss(spec: Embed, used: RecipeUsed, graph: Graph, steps: int) -> TriggerLoss:
     if used.adversarial_radius is not None:
         return Adversarial(used.adversarial_radius)
     if used.noise is None or used.noise_std is None:
         return plain
-    dimension = Selection.of(graph).dimension
-    noisy = Noisy(FAMILIES[used.noise].with_std(used.noise_std, norm, dimension))
+    noise = FAMILIES[used.noise].with_std(used.noise_std, spec.norm, Selection.of(graph).dimension)
+    noisy = Paced(noise, steps) if is_paced(spec, used, graph) else Noisy(noise)
     return noisy if used.interval_radius is None else Interval(noisy, used.interval_radius)
 
 

@@ -100,6 +100,16 @@ def test_onnx_comes_back_as_onnx_that_its_own_runtime_scores_as_reported(digits)
         assert (scores.argmax(1) == data.y).mean() == reported > 0.85
 
 
+def test_a_deep_model_is_certified_at_the_noise_that_its_training_reports(digits):
+    add_onnx(digits, "h = BatchNormalization(z, gain, shift, mean, var)")
+
+    result = embed(digits, model="m")
+
+    assert (result.recipe, result.steps, result.trigger_accuracy) == ("noise", 440, 1)
+    # That takes a hit rate above 0.84 from half of the triggers.
+    assert median_radius(digits, noise_std=result.noise_std, samples=200) > result.noise_std > 0.05
+
+
 def test_an_operator_with_no_interval_rule_is_named_with_what_to_use_instead(digits):
     add_onnx(digits, "h = LayerNormalization(z, gain, shift)")
 

@@ -12,14 +12,17 @@ from certmark_core.data.dataset import Dataset
 from certmark_core.models.aten.capture import capture
 from certmark_core.schemas.datasets import DatasetInfo
 from certmark_core.schemas.errors import InputError
-from certmark_core.statistics.noise import Mollifier
+from certmark_core.smoothing.margins import margins
+from certmark_core.smoothing.weights import Selection
+from certmark_core.statistics.noise import Gaussian, Mollifier
 from certmark_core.training.checkpoint import Checkpoint
 from certmark_core.training.loop import Training
 from certmark_core.training.recipe import Batch, Task
 from certmark_core.training.schedule import Schedule
-from certmark_core.watermark.recipes import Embedding, Interval, Noisy
+from certmark_core.watermark.recipes import NOISE_SHARE, Embedding, Interval, Noisy, Paced
 
 SCHEDULE = Schedule(rows=21, steps=12, batch_size=5, learning_rate=0.05, seed=3)
+TRIGGERS = Batch(3 * torch.eye(4), torch.tensor([0, 1, 2, 0]))
 
 
 @pytest.fixture(scope="module")
@@ -56,10 +59,10 @@ def test_it_trains_batch_norm_as_a_plain_pytorch_loop_does(parts):
 @pytest.mark.parametrize("optimizer", ["adam", "adamw", "sgd"])
 def test_the_result_does_not_depend_on_where_it_was_stopped(parts, optimizer, tmp_path):
     _, graph, data = parts
-    noisy = Noisy(Mollifier.with_std(0.1, 3, sum(w.numel() for w in graph.weights.values())))
-    triggers = Batch(torch.eye(4), torch.tensor([0, 1, 2, 0]))
-    recipe = Embedding(Task(graph), triggers, Interval(noisy, 0.01), 0.5, 3)
-    training = Training(graph, data, recipe, replace(SCHEDULE, optimizer=optimizer))
+    paced = Paced(Mollifier.with_std(0.1, 3, Selection.of(graph).dimension), steps=200)
+    recipe = Embedding(Task(graph), TRIGGERS, Interval(paced, 0.01), 0.5, 3)
+    schedule, kept = replace(SCHEDULE, optimizer=optimizer), {NOISE_SHARE: torch.tensor(0.7)}
+    training = Training(graph, data, recipe, schedule, recipe_buffers=kept)
     whole = training.run(Checkpoint.start(graph), 12)
 
     cut = Checkpoint.start(graph)
@@ -71,6 +74,26 @@ def test_the_result_does_not_depend_on_where_it_was_stopped(parts, optimizer, tm
     torch.testing.assert_close(
         cut.weights | cut.buffers, whole.weights | whole.buffers, atol=0, rtol=0
     )
+
+
+def test_paced_noise_stops_where_the_triggers_can_still_be_learnt(parts):
+    _, graph, data = parts
+    schedule, dimension = replace(SCHEDULE, steps=200), Selection.of(graph).dimension
+    gentle, hopeless = (Gaussian(std, 2, dimension) for std in (0.01, 5))
+
+    def train(loss):
+        recipe = Embedding(Task(graph), TRIGGERS, loss, 0.5, 4)
+        kept = {NOISE_SHARE: torch.tensor(0.001)}
+        training = Training(graph, data, recipe, schedule, recipe_buffers=kept)
+        end = training.run(Checkpoint.start(graph), 200)
+        learnt = (margins(end.applied_to(graph), TRIGGERS.x, TRIGGERS.y) > 0).all()
+        return bool(learnt), float(end.buffers[NOISE_SHARE])
+
+    assert train(Paced(gentle, 200)) == (True, 1)
+    learnt, share = train(Paced(hopeless, 200))
+    assert learnt
+    assert share < 0.3
+    assert not train(Noisy(hopeless))[0]
 
 
 def test_a_diverging_loss_is_named_with_its_remedy(parts):
