@@ -15,7 +15,7 @@ from benchmarks.watermarking import WATERMARKED
 from certmark_core.data.read import read_dataset
 from certmark_core.models.read import read_model
 from certmark_core.schemas.files import NamedFile
-from certmark_core.smoothing.lanes import Draws
+from certmark_core.smoothing.sampler import Draws
 from certmark_core.statistics.noise import Mollifier
 from certmark_core.watermark.trial import make_trial
 

@@ -2,8 +2,10 @@
 
 import numpy as np
 
+from certmark_core.graph.graph import INPUT
 from certmark_core.schemas.watermark import CertifyWatermark, Subject
 from certmark_core.statistics.counts import Counts
+from support.small_networks import Builder
 
 
 def spec(**fields):
@@ -28,3 +30,12 @@ def counts_of(hit):
     """From a boolean array of draws by triggers."""
     histogram = np.bincount(hit.sum(1), minlength=hit.shape[1] + 1)
     return Counts(hits=hit.sum(0).tolist(), histogram=histogram.tolist())
+
+
+def cifar_like(seed):
+    """Large enough that 70 inputs take several batches, and every quicker kernel."""
+    b = Builder(seed, (1, 32, 32))
+    x = b.op("relu", b.batch_norm(b.conv(INPUT, 16, 3, padding=1)))
+    x = b.op("relu", b.op("add", x, b.batch_norm(b.conv(x, 16, 3, padding=1, groups=2))))
+    x = b.op("relu", b.conv(x, 8, 3, stride=2, dilation=2))
+    return b.head(b.op("relu", b.linear(b.flat(x), 40)))

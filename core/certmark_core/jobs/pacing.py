@@ -3,21 +3,56 @@
 import time
 from collections.abc import Callable
 
-from certmark_core.jobs.protocol import SHARD_SECONDS
+from certmark_core.jobs.protocol import SHARD_SECONDS, SHARDS_PER_ROUND, Json
 from certmark_core.smoothing.counting import Trial
-from certmark_core.smoothing.lanes import Draws, lane_count
+from certmark_core.smoothing.sampler import Draws
 from certmark_core.statistics.noise import Noise
 
 _MOST_UNITS = 20_000
+_TIMING_SECONDS = 0.03
+_SURELY_SLOW_SECONDS = 10
+_TAPER_SHARDS = 8
+_FEW_DRAWS = 16
+
+
+def _seconds(work: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    work()
+    return time.perf_counter() - start
 
 
 def units_per_shard(one_unit: Callable[[], object]) -> int:
-    start = time.perf_counter()
-    one_unit()
-    return max(1, min(_MOST_UNITS, int(SHARD_SECONDS / (time.perf_counter() - start))))
+    return max(1, min(_MOST_UNITS, int(SHARD_SECONDS / _seconds(one_unit))))
 
 
 def draws_per_shard(trial: Trial, noise: Noise) -> int:
     """Timed on draws that are never counted."""
-    lanes = lane_count(noise.dimension)
-    return lanes * units_per_shard(lambda: trial.count(Draws(noise, 0, "timing", range(lanes))))
+    runner = trial.runner(noise)
+
+    def seconds_per_turn(turns: int) -> float:
+        draws = Draws(noise, 0, "timing", range(turns * runner.width))
+        return _seconds(lambda: runner.run(draws)) / turns
+
+    # The first turn also loads and compiles kernels.
+    seconds = seconds_per_turn(1)
+    if seconds < _SURELY_SLOW_SECONDS:
+        seconds = seconds_per_turn(max(1, int(_TIMING_SECONDS / seconds)))
+    turns = min(int(SHARD_SECONDS / seconds), _MOST_UNITS // runner.width)
+    return runner.width * max(1, turns)
+
+
+def tapering_range(start: int, stop: int, size: int) -> list[Json]:
+    """One round of shards, whose last ones are shorter so that workers finish together.
+
+    It may end short of `stop`.
+    """
+    stop = min(stop, start + size * (SHARDS_PER_ROUND - _TAPER_SHARDS))
+    shards, least = [], max(size // 8, min(size, _FEW_DRAWS))
+    while start < stop:
+        length = min(size, max(least, (stop - start) // 3))
+        # Whole multiples of a power of two keep every lane busy.
+        length -= length % _FEW_DRAWS if _FEW_DRAWS < length < size else 0
+        end = stop if stop - start < min(size, 2 * least) else min(stop, start + length)
+        shards.append({"start": start, "stop": end})
+        start = end
+    return shards

@@ -18,7 +18,7 @@ from certmark_core.schemas.ownership import (
 from certmark_core.schemas.watermark import WatermarkResult
 from certmark_core.smoothing import sampler
 from certmark_core.smoothing.counting import Trial
-from certmark_core.smoothing.lanes import Draws
+from certmark_core.smoothing.sampler import Draws
 from certmark_core.statistics import ownership
 from certmark_core.statistics.noise import FAMILIES, Noise
 from certmark_core.watermark import answers

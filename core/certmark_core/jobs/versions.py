@@ -6,4 +6,4 @@ from importlib.metadata import version
 
 @cache
 def versions() -> dict[str, str]:
-    return {name: version(name) for name in ("certmark", "torch", "numpy", "scipy")}
+    return {name: version(name) for name in ("certmark", "torch", "numba", "numpy", "scipy")}

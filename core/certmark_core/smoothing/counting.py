@@ -1,6 +1,7 @@
 """Count the triggers that hit under noise."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -10,14 +11,23 @@ from torch import Tensor
 from certmark_core.data.dataset import Dataset
 from certmark_core.data.layout import model_inputs
 from certmark_core.graph.graph import Graph
+from certmark_core.graph.program import Program, batch_size, fits_one_batch
+from certmark_core.graph.survey import Survey
 from certmark_core.schemas.errors import InputError
-from certmark_core.smoothing.lanes import Draws, map_draws
-from certmark_core.smoothing.margins import margins
+from certmark_core.smoothing import activations
+from certmark_core.smoothing.batches import Batches, free_bytes
+from certmark_core.smoothing.lanes import Lanes, one_thread
+from certmark_core.smoothing.margins import margin_of, margins
+from certmark_core.smoothing.sampler import Draws
 from certmark_core.smoothing.weights import Selection
 from certmark_core.statistics.confidence import Floats
 from certmark_core.statistics.counts import Counts
+from certmark_core.statistics.noise import Noise
 
 _CONTROL_ROWS_PER_DRAW = 32
+
+# For each draw: the triggers' margins, and the control's landings if there is one.
+Rows = list[tuple[Floats, tuple[int, int] | None]]
 
 
 class Control:
@@ -60,7 +70,7 @@ class Trial:
 
     def margins(self, draws: Draws) -> Floats:
         """(draws, triggers), positive for a hit."""
-        return np.stack(map_draws(self.selection, draws, lambda _, noisy: self.margins_at(noisy)))
+        return np.stack([found for found, _ in self.runner(draws.noise).run(draws)])
 
     def margins_at(self, tensors: dict[str, Tensor]) -> Floats:
         return margins(self.graph, self.x, self.y, tensors).cpu().numpy()
@@ -72,16 +82,51 @@ class Trial:
 
     def count(self, draws: Draws) -> Counts:
         """Every trigger sees the same draws, and no draw is skipped."""
-        rows = map_draws(
-            self.selection,
-            draws,
-            lambda index, noisy: (self.margins_at(noisy) > 0, self.landings_at(index, noisy)),
-        )
-        hit = np.stack([hits for hits, _ in rows])
-        landed, tried = np.sum([landings for _, landings in rows], axis=0).tolist()
+        rows = self.runner(draws.noise).run(draws)
+        hit = np.stack([found > 0 for found, _ in rows])
+        landed, tried = np.sum([landings or (0, 0) for _, landings in rows], axis=0).tolist()
         return Counts(
             hits=hit.sum(0).tolist(),
             histogram=np.bincount(hit.sum(1), minlength=len(self.y) + 1).tolist(),
             control_landed=landed,
             control_tried=tried,
         )
+
+    def runner(self, noise: Noise) -> "Runner":
+        if self.x.is_cuda:
+            return in_batches(self, free_bytes(self.x.device))
+        return in_lanes(self, noise)
+
+
+@dataclass(frozen=True)
+class Runner:
+    """A trial made ready for draws of one noise. It works on `width` of them at a time."""
+
+    run: Callable[[Draws], Rows]
+    width: int
+
+
+def in_batches(trial: Trial, free: int) -> Runner:
+    batches = Batches(trial.graph, trial.selection, trial.x, trial.y, free)
+    also = None if trial.control is None else trial.landings_at
+    return Runner(lambda draws: batches.map(draws, also), batches.count)
+
+
+def in_lanes(trial: Trial, noise: Noise) -> Runner:
+    count, moved = len(trial.x), activations.Moved(trial.graph, trial.selection, {})
+    with one_thread():
+        survey = Survey.of(trial.graph, trial.x)
+        # A control's inputs need noisy weights.
+        if trial.control is None and fits_one_batch(survey, count):
+            moved = activations.move_noise(trial.graph, survey, trial.selection, count, noise)
+        batch = count if moved.normals else batch_size(trial.graph, survey, count)
+        changing = [*moved.selection.tensors, *moved.normals]
+        program = Program(moved.graph, survey, trial.x, changing, batch, activations.RULES)
+    control_rows = 0 if trial.control is None else _CONTROL_ROWS_PER_DRAW
+    working_bytes = program.working_bytes + 4 * control_rows * survey.peak
+    lanes = Lanes(moved.selection, moved.normals, working_bytes)
+
+    def evaluate(index: int, noisy: dict[str, Tensor]) -> tuple[Floats, tuple[int, int]]:
+        return margin_of(program(noisy), trial.y).numpy(), trial.landings_at(index, noisy)
+
+    return Runner(lambda draws: lanes.map(draws, evaluate), lanes.count)

@@ -1,23 +1,32 @@
 """Exact draws of each noise family, in float64.
 
-Draw i depends on (seed, purpose, i) alone. Any change to what it yields needs a new VERSION.
+Draw i depends on (seed, purpose, i) alone. Any change to what it yields needs a new VERSION, and
+so does a change to which weights get which of its values.
 """
 
 import hashlib
 import math
-from collections.abc import Iterator
+from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import NDArray
 
 from certmark_core.schemas.errors import InputError
-from certmark_core.smoothing.normals import fill_normal
+from certmark_core.smoothing import ziggurat
 from certmark_core.statistics.confidence import Floats
 from certmark_core.statistics.noise import Gaussian, Noise
 
-VERSION = 1
+VERSION = 2
 
-# Temporaries are this long, so that they stay in cache and none is the size of the weights.
-_BLOCK = 1 << 13
+
+@dataclass(frozen=True)
+class Draws:
+    """A range of one stream of draws."""
+
+    noise: Noise
+    seed: int
+    purpose: str
+    indices: range
 
 
 def require_version(version: int) -> None:
@@ -31,42 +40,48 @@ def require_version(version: int) -> None:
 
 def generator(seed: int, purpose: str, index: int) -> np.random.Generator:
     """The stream of one draw, keyed with 256 bits."""
-    key = hashlib.sha256(f"certmark/{VERSION}/{seed}/{purpose}/{index}".encode()).digest()
+    key = hashlib.sha256(f"certmark/1/{seed}/{purpose}/{index}".encode()).digest()
     return np.random.Generator(np.random.SFC64(int.from_bytes(key)))
 
 
-def fill(noise: Noise, rng: np.random.Generator, out: Floats) -> float:
-    """Overwrite `out`, of length `noise.dimension`, and return c: the draw is c·out."""
+def power_of(noise: Noise) -> float:
+    """Every draw is a scale times independent values of density ∝ exp(−|x|^q / q). This is q."""
+    return 2.0 if isinstance(noise, Gaussian) else noise.norm
+
+
+def is_normalised(noise: Noise) -> bool:
+    """Whether the scale is divided by the q-norm of all the values."""
+    return power_of(noise) not in (1, 2, math.inf)
+
+
+def draw_scale(noise: Noise, rng: np.random.Generator) -> float:
     d = noise.dimension
-    if isinstance(noise, Gaussian):
-        fill_normal(rng, out)
+    if isinstance(noise, Gaussian) or noise.norm == 1:
         return noise.sigma
     if noise.norm == 2:
         # exp(−‖ε‖₂) is a mixture of normals whose variance is χ²(d + 1).
-        fill_normal(rng, out)
         return noise.sigma * math.sqrt(rng.chisquare(d + 1))
-    if noise.norm == 1:
-        # The difference of two exponentials is Laplace.
-        rng.standard_exponential(out=out)
-        for block in _blocks(out):
-            block -= rng.standard_exponential(len(block))
-        return noise.sigma
-
-    rng.random(out=out)
-    out -= 0.5
-    if noise.norm == math.inf:
-        return noise.sigma * 2 * rng.gamma(d + 1)
-    # Uniform · Gamma(1 + 1/q)^(1/q) has density ∝ exp(−|g|^q), and does not underflow.
-    for block in _blocks(out):
-        block *= rng.standard_gamma(1 + 1 / noise.norm, len(block)) ** (1 / noise.norm)
-    return noise.sigma * rng.gamma(d) / _length(out, noise.norm)
+    return noise.sigma * rng.gamma(d + 1 if noise.norm == math.inf else d)
 
 
-def _blocks(values: Floats) -> Iterator[Floats]:
-    return (values[start : start + _BLOCK] for start in range(0, len(values), _BLOCK))
+class Draw:
+    """One draw: a scale times a stream of values, of which each call takes the next ones."""
+
+    def __init__(self, noise: Noise, rng: np.random.Generator) -> None:
+        self._words = rng.bit_generator.random_raw((4, ziggurat.STREAMS + 1))
+        self._layers = ziggurat.layers(power_of(noise))
+        self._scale = draw_scale(noise, rng)
+        if is_normalised(noise):
+            # Making the values twice is about as quick as storing them, and takes no memory.
+            self._scale /= ziggurat.length(self._words.copy(), self._layers, noise.dimension)
+
+    def fill(self, out: Floats) -> None:
+        ziggurat.fill(self._words, self._layers, self._scale, out)
+
+    def add(self, clean: NDArray[np.float32], out: NDArray[np.float32]) -> None:
+        ziggurat.add(self._words, self._layers, self._scale, clean, out)
 
 
-def _length(values: Floats, norm: float) -> float:
-    largest = max(values.max(), -values.min())
-    total = sum(((np.abs(block) / largest) ** norm).sum() for block in _blocks(values))
-    return float(largest * total ** (1 / norm))
+def fill(noise: Noise, rng: np.random.Generator, out: Floats) -> None:
+    """Overwrite `out`, of length `noise.dimension`, with one draw."""
+    Draw(noise, rng).fill(out)

@@ -2,14 +2,14 @@
 
 import math
 
-import numpy as np
 import torch
 from scipy.special import gammaln
 from torch import Tensor
 
 from certmark_core.graph.interpreter import logits
 from certmark_core.smoothing.counting import Trial
-from certmark_core.smoothing.margins import margin_of
+from certmark_core.smoothing.margins import margin_of, scores
+from certmark_core.smoothing.steepness import margin_steepness
 from certmark_core.statistics.confidence import Floats
 
 # Each rival class costs a backward pass, so beyond this many only the closest are tried.
@@ -48,27 +48,12 @@ def published_radii(trial: Trial, sigma: float, a: float) -> Floats:
 def first_order_radii(trial: Trial, norm: float) -> Floats:
     """For each trigger, the least margin / ‖∇_w margin‖ in the dual norm; 0 for a miss."""
     dual = math.inf if norm == 1 else 1 / (1 - 1 / norm)
-    flat = trial.selection.flatten().requires_grad_()
-    radii = np.zeros(len(trial.y))
-    for row, label in enumerate(trial.y.tolist()):
-        scores = logits(trial.graph, trial.x[row : row + 1], trial.selection.unflatten(flat))
-        if margin_of(scores.detach(), trial.y[row : row + 1]).item() <= 0:
-            continue
-        radii[row] = _UNREACHABLE
-        if not scores.requires_grad:
-            continue
+    found = scores(trial.graph, trial.x)
+    hit = margin_of(found, trial.y) > 0
+    radii = found.new_zeros(len(hit), dtype=torch.float64)
+    if hit.any():
         # The label has the largest logit, so the rest of the top are its closest rivals.
-        rivals = scores[0].topk(min(trial.graph.classes, MOST_RIVALS + 1)).indices[1:]
-        for margin in scores[0, label] - scores[0, rivals]:
-            (gradient,) = torch.autograd.grad(margin, flat, retain_graph=True)
-            if (steepness := _length(gradient, dual)) > 0:
-                radii[row] = min(radii[row], margin.item() / steepness)
-    return radii
-
-
-def _length(vector: Tensor, norm: float) -> float:
-    # Divide by the largest entry first, or its powers underflow.
-    largest = float(vector.abs_().max())
-    if not 0 < largest < math.inf:
-        return 0.0 if largest == 0 else math.inf
-    return largest * float(torch.linalg.vector_norm(vector.div_(largest), norm))
+        top, classes = found[hit].double().topk(min(trial.graph.classes, MOST_RIVALS + 1))
+        steepness = margin_steepness(trial.graph, trial.selection, trial.x[hit], classes, dual)
+        radii[hit] = ((top[:, :1] - top[:, 1:]) / steepness).amin(1).clamp(max=_UNREACHABLE)
+    return radii.cpu().numpy()

@@ -61,8 +61,8 @@ def _with_noise(
 ) -> Tensors:
     key = int(torch.randint(2**62, (), generator=generator))
     draw = np.empty(noise.dimension)
-    scale = sampler.fill(noise, sampler.generator(key, "embedding", 0), draw)
-    draw *= scale * share
+    sampler.fill(noise, sampler.generator(key, "embedding", 0), draw)
+    draw *= share
     change = torch.from_numpy(draw).to(next(iter(tensors.values())).device, torch.float32)
     return _moved(tensors, Selection.of(graph).unflatten(change))
 

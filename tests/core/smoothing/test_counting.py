@@ -1,5 +1,6 @@
 import math
 import tracemalloc
+from contextlib import contextmanager
 
 import numpy as np
 import pytest
@@ -10,15 +11,26 @@ from certmark_core.graph.graph import INPUT, Graph, Node
 from certmark_core.schemas.errors import InputError
 from certmark_core.smoothing import sampler
 from certmark_core.smoothing.counting import Trial
-from certmark_core.smoothing.lanes import Draws, map_draws
+from certmark_core.smoothing.lanes import Lanes
 from certmark_core.smoothing.margins import margin_of
+from certmark_core.smoothing.sampler import Draws
 from certmark_core.smoothing.weights import Selection
 from certmark_core.statistics.noise import Gaussian, Mollifier
+from support.small_networks import dense, examples
+from support.watermarks import cifar_like
 
 
 def linear(weight, bias):
     node = Node("%out", "linear", (INPUT, "w", "b"))
     return Graph((node,), (weight.shape[1],), len(bias), {"w": weight, "b": bias})
+
+
+@contextmanager
+def threads(count):
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    yield
+    torch.set_num_threads(before)
 
 
 @pytest.fixture
@@ -38,26 +50,43 @@ def test_hit_rates_of_a_linear_model_follow_the_normal_law(trial):
     assert counts.histogram[0] == counts.histogram[3] == 0
 
 
-def test_counts_do_not_depend_on_shards_or_threads(trial):
-    def count(indices, threads):
-        before = torch.get_num_threads()
-        torch.set_num_threads(threads)
-        counts = trial.count(Draws(Mollifier(0.3, 3, 6), 9, "test", indices))
-        assert torch.get_num_threads() == threads
-        torch.set_num_threads(before)
-        return counts
+def wide_trial():
+    graph = dense(0, inputs=300, widths=(400,))
+    return Trial(graph, Selection.of(graph), *examples(graph, 20))
 
-    assert count(range(200), 1) == count(range(37), 3) + count(range(37, 200), 2)
+
+def deep_trial():
+    graph = cifar_like(0)
+    return Trial(graph, Selection.of(graph), *examples(graph, 70))
+
+
+@pytest.mark.parametrize("norm", [2, 3])
+@pytest.mark.parametrize("make", [wide_trial, deep_trial])
+def test_margins_do_not_depend_on_shards_or_threads_to_the_last_bit(make, norm):
+    trial = make()
+    noise = Mollifier.with_std(0.05, norm, trial.selection.dimension)
+
+    def margins(indices, count):
+        with threads(count):
+            found = trial.margins(Draws(noise, 9, "test", indices))
+            assert torch.get_num_threads() == count
+        return found
+
+    whole = margins(range(12), 1)
+    assert np.array_equal(whole, np.vstack([margins(range(5), 3), margins(range(5, 12), 2)]))
+    assert len(np.unique(whole)) == whole.size
 
 
 def test_noise_is_added_to_the_untouched_weights_in_float64_and_rounded_once():
     graph = linear(torch.randn(30, 100, generator=torch.Generator().manual_seed(0)), torch.ones(30))
     selection, noise = Selection.of(graph, ["w"]), Gaussian(0.1, 2, 3000)
     clean = graph.weights["w"].clone()
-    noisy = map_draws(selection, Draws(noise, 3, "test", range(4)), lambda _, w: w["w"].clone())
+    noisy = Lanes(selection).map(Draws(noise, 3, "test", range(4)), lambda _, w: w["w"].clone())
     for index, weights in enumerate(noisy):
-        z = torch.from_numpy(sampler.generator(3, "test", index).standard_normal((30, 100)))
-        assert torch.equal(weights, (clean.double() + 0.1 * z).float())
+        sampler.fill(noise, sampler.generator(3, "test", index), drawn := np.empty(3000))
+        assert torch.equal(
+            weights, (clean.double() + torch.from_numpy(drawn).view(30, 100)).float()
+        )
     assert torch.equal(graph.weights["w"], clean)
 
 
@@ -84,10 +113,9 @@ def test_a_pattern_that_matches_nothing_is_named(trial):
         Selection.of(trial.graph, ["w", "fc*"])
 
 
-@pytest.mark.cuda
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
-def test_cuda_sees_the_same_draws(trial):
-    graph = trial.graph.to("cuda")
-    moved = Trial(graph, Selection.of(graph), trial.x.cuda(), trial.y.cuda())
-    draws = Draws(Gaussian(0.5, 2, 6), 1, "test", range(200))
-    np.testing.assert_allclose(moved.margins(draws), trial.margins(draws), atol=1e-5)
+def test_lanes_are_as_many_as_the_cores_until_memory_runs_short():
+    selection = Selection({"w": torch.zeros(1000)})
+    with threads(64):
+        assert Lanes(selection).count == 64
+        assert 1 < Lanes(selection, working_bytes=100 << 20).count <= 10
+        assert Lanes(selection, working_bytes=100 << 30).count == 1

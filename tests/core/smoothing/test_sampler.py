@@ -2,20 +2,33 @@ import math
 
 import numpy as np
 import pytest
+import torch
 from scipy import stats
 
-from certmark_core.smoothing import sampler
-from certmark_core.smoothing.normals import fill_normal
+from certmark_core.smoothing import batches, sampler
 from certmark_core.statistics.noise import Gaussian, Mollifier
 
 # The draws are seeded. A right sampler would fail one of these tests about once in a hundred.
 LEVEL = 1e-4
 
 
-def draws(noise, count):
-    out = np.empty(noise.dimension)
-    rngs = (sampler.generator(5, "test", index) for index in range(count))
-    return np.array([sampler.fill(noise, rng, out) * out for rng in rngs])
+def in_lanes(noise, count):
+    rows = np.empty((count, noise.dimension))
+    for index, row in enumerate(rows):
+        sampler.fill(noise, sampler.generator(5, "test", index), row)
+    return rows
+
+
+def in_batches(noise, count):
+    rows, generator = torch.empty(count, noise.dimension, dtype=torch.float64), torch.Generator()
+    for index, row in enumerate(rows):
+        batches.fill(sampler.Draws(noise, 5, "test", range(count)), index, row, generator)
+    return rows.numpy()
+
+
+@pytest.fixture(params=[in_lanes, in_batches])
+def draws(request):
+    return request.param
 
 
 def lengths(rows, norm):
@@ -25,7 +38,7 @@ def lengths(rows, norm):
 
 @pytest.mark.parametrize("norm", [1, 1.5, 2, 3, 50, 1e6, math.inf])
 @pytest.mark.parametrize("d", [1, 2, 7])
-def test_mollifier_draws_have_the_length_the_direction_and_the_spread_of_the_density(norm, d):
+def test_mollifier_draws_have_the_length_direction_and_spread_of_the_density(draws, norm, d):
     noise = Mollifier(0.4, norm, d)
     rows = draws(noise, 4000)
     length = lengths(rows, norm)
@@ -42,23 +55,13 @@ def test_mollifier_draws_have_the_length_the_direction_and_the_spread_of_the_den
 
 
 @pytest.mark.parametrize("norm", [1, 2, 3, math.inf])
-def test_the_norm_spans_all_weights_when_they_take_several_blocks(norm):
+def test_the_norm_spans_all_weights_when_they_take_several_blocks(draws, norm):
     length = lengths(draws(Mollifier(1.0, norm, 20_000), 150), norm)
     assert stats.kstest(length, stats.gamma(20_000).cdf).pvalue > LEVEL
 
 
-def test_gaussian_draws_are_normal():
+def test_gaussian_draws_are_normal(draws):
     assert stats.kstest(draws(Gaussian(0.3, 2, 50), 2000).ravel(), "norm", (0, 0.3)).pvalue > LEVEL
-
-
-def test_compiled_normals_are_numpys_own_out_into_the_tails():
-    ours, theirs = sampler.generator(1, "test", 0), sampler.generator(1, "test", 0)
-    out = np.empty(4_000_000)
-    fill_normal(ours, out)
-    # The two build their tables apart, and differ in the last digits.
-    np.testing.assert_allclose(out, theirs.standard_normal(len(out)), rtol=1e-12)
-    assert np.abs(out).max() > 4.8
-    assert ours.random() == theirs.random()
 
 
 def test_every_part_of_the_key_changes_the_stream():
@@ -69,14 +72,14 @@ def test_every_part_of_the_key_changes_the_stream():
 @pytest.mark.parametrize(
     ("noise", "recorded"),
     [
-        (Gaussian(1.0, 2, 9000), 1.031507584019),
-        (Mollifier(1.0, 1, 9000), 0.2823034697457),
-        (Mollifier(1.0, 2, 9000), 97.4308317042),
-        (Mollifier(1.0, 3, 9000), 28.41129887592),
-        (Mollifier(1.0, math.inf, 9000), 433.1891748057),
+        (Gaussian(1.0, 2, 9000), 2.138157999942),
+        (Mollifier(1.0, 1, 9000), 3.445721941498),
+        (Mollifier(1.0, 2, 9000), 203.9657307424),
+        (Mollifier(1.0, 3, 9000), 750.9090304307),
+        (Mollifier(1.0, math.inf, 9000), 5757.888843159),
     ],
 )
-def test_version_one_still_draws_what_issued_certificates_drew(noise, recorded):
+def test_version_two_still_draws_what_issued_certificates_drew(noise, recorded):
     """If this fails, a seed has changed its meaning, and that needs a new sampler version."""
-    assert sampler.VERSION == 1
-    assert draws(noise, 1)[0, -1] == pytest.approx(recorded, rel=1e-10)
+    assert sampler.VERSION == 2
+    assert in_lanes(noise, 1)[0, -1] == pytest.approx(recorded, rel=1e-10)

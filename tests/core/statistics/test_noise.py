@@ -60,8 +60,10 @@ def test_the_worst_certified_move_keeps_a_linear_model_above_one_half(family, no
 
     So the true hit probability stays at ½ or more exactly when r‖g‖_* ≤ m.
     """
-    noise, draw, rng, count = family(0.7, norm, d), np.empty(d), np.random.default_rng(1), 8_000
-    draws = np.array([sampler.fill(noise, rng, draw) * draw for _ in range(count)])
+    noise, rng, count = family(0.7, norm, d), np.random.default_rng(1), 8_000
+    draws = np.empty((count, d))
+    for draw in draws:
+        sampler.fill(noise, rng, draw)
     for g in directions(d):
         for margin in np.quantile(draws @ g, [0.6, 0.9, 0.99]):
             hits = int((margin + draws @ g > 0).sum())

@@ -4,8 +4,9 @@ import torch
 from scipy import stats
 
 from certmark_core.graph.graph import INPUT, Graph, Node
-from certmark_core.smoothing.lanes import Draws, map_draws
+from certmark_core.smoothing.lanes import Lanes
 from certmark_core.smoothing.margins import scores
+from certmark_core.smoothing.sampler import Draws
 from certmark_core.smoothing.weights import Selection
 from certmark_core.statistics import ownership
 from certmark_core.statistics.noise import Gaussian, Mollifier
@@ -52,8 +53,8 @@ def best_counts(graph, x, labels):
     for family, norm in ((Gaussian, 2), (Mollifier, 1), (Mollifier, 3), (Mollifier, np.inf)):
         for std in (0.1, 0.33, 1.0, 3.3, 33):
             draws = Draws(family.with_std(std, norm, selection.dimension), 7, f"{std}", range(256))
-            answers = map_draws(
-                selection, draws, lambda _, w: scores(graph, x, w).argmax(1).numpy()
+            answers = Lanes(selection).map(
+                draws, lambda _, w: scores(graph, x, w).argmax(1).numpy()
             )
             matches = np.array([(labels == each).sum(1) for each in answers])
             counts.append(np.sort(matches, axis=0)[-64])

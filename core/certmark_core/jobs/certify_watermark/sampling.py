@@ -1,14 +1,16 @@
 """The three methods that count hits under noise: an optional pilot, then rounds of draws."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from certmark_core.jobs.certify_watermark.ends import begin, conclude, open_trial
-from certmark_core.jobs.pacing import draws_per_shard
+from certmark_core.jobs.pacing import draws_per_shard, tapering_range
 from certmark_core.jobs.protocol import Finished, Inputs, JobKind, Json, Outcome, Round, split_range
 from certmark_core.schemas.base import Schema
 from certmark_core.schemas.watermark import CertifyWatermark, Subject
 from certmark_core.smoothing import sampler
-from certmark_core.smoothing.lanes import Draws
+from certmark_core.smoothing.sampler import Draws
 from certmark_core.statistics.counts import Counts
 from certmark_core.statistics.figures import control_counts
 from certmark_core.statistics.noise import Noise, family_of
@@ -16,7 +18,10 @@ from certmark_core.statistics.radii import smoothed
 from certmark_core.statistics.stopping import next_look
 from certmark_core.watermark import pilot
 
-PRECISION = "noise drawn and added in float64, rounded once; network in float32 without TF32"
+PRECISION = (
+    "noise drawn in float64, added to weights or to a linear layer's outputs, and rounded once; "
+    "network in float32 without TF32"
+)
 
 _PILOT_PROGRESS = 0.2
 _MISS = -1e30
@@ -48,31 +53,34 @@ def _start(spec: CertifyWatermark, inputs: Inputs) -> State:
     sigma = spec.sigma
     if isinstance(spec.noise_std, float):
         sigma = _at_std(spec, spec.noise_std, subject.dimension).sigma
+    noise = _at_std(spec, subject.weight_rms or 1.0, subject.dimension)
     return State(
         subject=subject,
         sampler=version,
-        shard_size=draws_per_shard(trial, _at_std(spec, 1e-3, subject.dimension)),
+        shard_size=draws_per_shard(trial, noise if sigma is None else replace(noise, sigma=sigma)),
         sigma=sigma,
         counts=Counts.perfect(len(trial.y), 0),
     )
 
 
 def _pilot_round(state: State, best: float) -> Round:
-    draws = pilot.STAGES[state.stage][0]
+    draws, levels = pilot.STAGES[state.stage][0], pilot.levels(state.stage, best)
+    together = max(1, state.shard_size // draws)
     shards = [
-        {"sampler": state.sampler, "pilot": pilot.levels(state.stage, best), **part}
-        for part in split_range(0, draws, max(1, state.shard_size // 8))
+        {"sampler": state.sampler, "pilot": levels[at : at + together], **part}
+        for at in range(0, len(levels), together)
+        for part in split_range(0, draws, state.shard_size)
     ]
     progress = _PILOT_PROGRESS * (state.stage + 1) / len(pilot.STAGES)
     return Round(shards, state.model_dump(mode="json"), progress, "choosing the noise")
 
 
 def _best_level(spec: CertifyWatermark, state: State, finished: Finished) -> float:
-    margins = np.concatenate([answer["margins"] for answer in finished.answers], axis=1)
-    by_level = dict(zip(finished.answers[0]["levels"], margins, strict=True))
-    return float(
-        max(by_level, key=lambda std: pilot.promise(spec, state.subject, std, by_level[std]))
-    )
+    rows: dict[float, list[list[float]]] = {}
+    for answer in finished.answers:
+        for std, margins in zip(answer["levels"], answer["margins"], strict=True):
+            rows.setdefault(std, []).extend(margins)
+    return max(rows, key=lambda std: pilot.promise(spec, state.subject, std, np.array(rows[std])))
 
 
 def advance(spec: CertifyWatermark, inputs: Inputs, finished: Finished | None) -> Round | Outcome:
@@ -90,7 +98,7 @@ def advance(spec: CertifyWatermark, inputs: Inputs, finished: Finished | None) -
 
     noise = family_of(spec.method)(sigma, spec.norm, subject.dimension)
     if (look := next_look(spec, subject, noise, counts)) is not None:
-        parts = split_range(counts.draws, look, state.shard_size)
+        parts = tapering_range(counts.draws, look, state.shard_size)
         piloted = _PILOT_PROGRESS if state.stage else 0.0
         return Round(
             [{"sampler": state.sampler, "sigma": sigma, **part} for part in parts],
