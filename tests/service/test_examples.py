@@ -1,8 +1,6 @@
 """The pipelines in examples/, linted and run."""
 
-import os
 import subprocess
-import sysconfig
 from pathlib import Path
 
 import pytest
@@ -45,14 +43,8 @@ def test_a_pipeline_promotes_a_marked_version(
     register_onnx(owner / "marked.safetensors", name)
     write_policy(tmp_path)
     (tmp_path / "certmark.pem").write_bytes(embedded.client.public_keys())
-    variables = servers.environment(**as_pipeline) | {
-        "PATH": os.pathsep.join([sysconfig.get_path("scripts"), os.environ["PATH"]]),
-        "MODEL": f"models:/{name}/1",
-        "GITHUB_STEP_SUMMARY": "summary.md",
-    }
-    script = ["bash", "-ec", "\n".join(commands())]
-    done = subprocess.run(script, cwd=tmp_path, env=variables, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    assert done.stdout.count("Verdict: pass") == 2
+    variables = f"MODEL=models:/{name}/1 GITHUB_STEP_SUMMARY=summary.md"
+    said = servers.shell("\n".join([variables, *commands()]), tmp_path, **as_pipeline)
+    assert said.count("Verdict: pass") == 2
     assert holder(registry, name) == "1"
     assert "ownership past 0.005" in (tmp_path / report).read_text()

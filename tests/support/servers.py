@@ -6,6 +6,7 @@ import shutil
 import socket
 import subprocess
 import sys
+import sysconfig
 import tempfile
 import time
 from contextlib import contextmanager, suppress
@@ -52,6 +53,15 @@ def environment(**settings):
 def command(*arguments, cwd=None, **settings):
     line, env = [*CERTMARK, *map(str, arguments)], environment(**settings)
     return subprocess.run(line, env=env, cwd=cwd, capture_output=True, text=True)
+
+
+def shell(script, cwd, **settings):
+    """What a script prints, with this environment's programs on its path. It must succeed."""
+    path = os.pathsep.join([sysconfig.get_path("scripts"), os.environ["PATH"]])
+    env = environment(**settings) | {"PATH": path}
+    done = subprocess.run(["bash", "-ec", script], env=env, cwd=cwd, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
 
 
 def kill_tree(process):
