@@ -11,7 +11,7 @@ from certmark_app.door import Door
 from certmark_app.housekeeping import housekeeping
 from certmark_app.problems import MEDIA_TYPE, ProblemDocument, answer_with_problems
 from certmark_app.request_log import RequestLog
-from certmark_app.routes import certificates, health, jobs, signing, uploads
+from certmark_app.routes import certificates, health, jobs, pages, signing, uploads
 from certmark_app.service import Service
 
 
@@ -34,6 +34,6 @@ def create_app(service: Service) -> FastAPI:
     app.add_middleware(Door, service=service)
     app.add_middleware(RequestLog)
     answer_with_problems(app)
-    for routes in (uploads, jobs, certificates, signing, health):
+    for routes in (uploads, jobs, certificates, pages, signing, health):
         app.include_router(routes.router)
     return app

@@ -243,6 +243,11 @@ class Client:
         path = route("certificates", certificate_id, "envelope")
         return self._transport.send("GET", path, repeat=True)
 
+    def report(self, certificate_id: str) -> bytes:
+        """The certificate in plain words, as one HTML page in UTF-8. The page is not signed."""
+        path = route("certificates", certificate_id, "report")
+        return self._transport.send("GET", path, repeat=True)
+
     def public_keys(self) -> bytes:
         """Every key that the service has signed with and not revoked, as one PEM file."""
         keys = self._transport.get(SigningKeys, route("signing-keys")).keys

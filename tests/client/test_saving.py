@@ -26,3 +26,11 @@ def test_a_closing_slash_means_a_folder_and_the_secret_is_private(tmp_path):
 def test_a_stored_name_cannot_choose_the_folder(tmp_path):
     saved = save(items("../../a.onnx", "/etc/.b", ".."), str(tmp_path), "job_1")
     assert saved == [tmp_path / "a.onnx", tmp_path / "b", tmp_path / "file"]
+
+
+def test_each_certificate_in_a_folder_keeps_its_own_report(tmp_path):
+    report = Saveable("report.html", lambda path: path.write_text("page"), is_companion=True)
+    for out in (tmp_path / "a.json", tmp_path):
+        save([*items("certificate.json"), report], str(out), "job_1")
+    names = {path.name for path in tmp_path.iterdir()}
+    assert names == {"a.json", "a.report.html", "certificate.json", "certificate.report.html"}

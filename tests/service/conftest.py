@@ -5,7 +5,7 @@ import pytest
 from safetensors.numpy import save_file
 
 from certmark import ModelOptions
-from support import gating, registries, servers
+from support import browser, gating, registries, servers
 
 
 @pytest.fixture(scope="session")
@@ -91,3 +91,9 @@ def as_pipeline(embedded):
     line = ["keys", "create", "gate", "--role", "pipeline"]
     key = servers.command(*line, data=embedded.settings["data"]).stdout.strip()
     return {"url": embedded.url, "api_key": key}
+
+
+@pytest.fixture(scope="module")
+def chromium():
+    with browser.chromium() as running:
+        yield running

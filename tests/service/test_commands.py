@@ -104,10 +104,13 @@ def test_half_a_cluster_is_refused(tmp_path):
     assert "secret" not in done.stderr
 
 
-def test_the_demo_runs_to_its_end():
-    done = servers.command("demo")
+def test_the_demo_runs_to_its_end(tmp_path):
+    done = servers.command("demo", "--out", tmp_path)
     assert done.returncode == 0, done.stdout + done.stderr
     assert "Watermark detected" in done.stdout
+    assert "enough for the ownership test" in (tmp_path / "certificate.report.html").read_text()
+    check = "check", "certificate.json", "--public-key", "certificate.key.pem"
+    assert servers.command(*check, cwd=tmp_path).returncode == 0
 
 
 def test_neither_the_client_nor_the_api_loads_torch():

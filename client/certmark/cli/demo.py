@@ -6,7 +6,7 @@ from pathlib import Path
 
 import click
 
-from certmark.cli import checks, summaries
+from certmark.cli import checks, saving, summaries
 from certmark.cli.output import console, figure, progress_bar, say, table
 from certmark.client import Client, Done
 from certmark.connecting import embedded
@@ -81,7 +81,16 @@ def _certify_four_ways(client: Client, model: str, triggers: str) -> Done[Waterm
     return jobs[0]
 
 
-def _story(client: Client, folder: Path) -> bool:
+def _keep(client: Client, certificate: str, out: str) -> None:
+    """The demo's signing key is thrown away, so its public half goes with the certificate."""
+    key = saving.Saveable(
+        "key.pem", lambda path: path.write_bytes(client.public_keys()), is_companion=True
+    )
+    for path in saving.save([*saving.of_certificate(client, certificate), key], out, certificate):
+        say(f"Saved {path}")
+
+
+def _story(client: Client, folder: Path, out: str | None) -> bool:
     """Whether every step came out as it should."""
     _step("1. Upload an ordinary model of handwritten digits")
     with progress_bar(client):
@@ -131,6 +140,8 @@ def _story(client: Client, folder: Path) -> bool:
     client.download(client.model(marked), file)
     envelope = client.envelope(str(certified.certificate))
     passed = checks.report_certificate("certificate.json", envelope, keys, (file,))
+    if out is not None:
+        _keep(client, str(certified.certificate), out)
 
     _step("7. Test the copy, and check the evidence offline")
     claim = client.verify_ownership(
@@ -141,7 +152,12 @@ def _story(client: Client, folder: Path) -> bool:
 
 
 @click.command()
-def demo() -> int:
-    """Watermark, certify, attack and prove ownership of a small model. Nothing is kept."""
+@click.option(
+    "--out",
+    type=click.Path(file_okay=False),
+    help="Keep the certificate, its report and the public key in this folder.",
+)
+def demo(out: str | None) -> int:
+    """Watermark, certify, attack and prove ownership of a small model, on a temporary server."""
     with tempfile.TemporaryDirectory() as folder, embedded(Path(folder, "service")) as client:
-        return int(not _story(client, Path(folder)))
+        return int(not _story(client, Path(folder), out and f"{out}/"))

@@ -1,9 +1,7 @@
 """The terminal. Results go to standard output, and progress to standard error."""
 
-import math
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from decimal import ROUND_FLOOR, Context
 
 from rich import box
 from rich.console import Console
@@ -12,6 +10,9 @@ from rich.table import Table
 from rich.text import Text
 
 from certmark.client import Client, Job
+from certmark_core.certificates.wording import figure as figure
+from certmark_core.certificates.wording import percent as percent
+from certmark_core.certificates.wording import visible
 from certmark_core.schemas.base import Notice
 
 # With markup off, a name such as "[red]" stays text.
@@ -20,24 +21,12 @@ console = Console(markup=False, highlight=False, emoji=False)
 
 def say(text: str, style: str = "") -> None:
     """Wrapped on a terminal; one line in a file, where programs may search it."""
-    console.print(Text(text, style), soft_wrap=not console.is_terminal)
-
-
-def figure(value: float | None, rounding: str = ROUND_FLOOR) -> str:
-    """Three significant digits, rounded down, so that no radius shows too large."""
-    if value is None:
-        return "-"
-    return f"{float(Context(3, rounding).create_decimal(f'{value:.12e}')):g}"
-
-
-def percent(value: float | None) -> str:
-    """Rounded down, so that only all of them shows as 100%."""
-    return "-" if value is None else f"{math.floor(value * 1000 + 1e-9) / 10:.1f}%"
+    console.print(Text(visible(text), style), soft_wrap=not console.is_terminal)
 
 
 def table(headings: Sequence[str], rows: Iterable[Sequence[object]], *, right: bool = True) -> None:
     """Columns with nothing in them are left out."""
-    cells = [[str(cell) for cell in row] for row in rows]
+    cells = [[visible(str(cell)).replace("\n", "\\n") for cell in row] for row in rows]
     kept = [at for at in range(len(headings)) if any(row[at] != "-" for row in cells)]
     drawn = Table(box=box.SIMPLE_HEAD)
     for at in kept:

@@ -23,11 +23,16 @@ OUT_HELP = "Save what it made: into this folder, or as this file with any others
 
 @dataclass(frozen=True)
 class Saveable:
-    """With a `sha256`, it never replaces another file: that could be a model or a secret."""
+    """With a `sha256`, it never replaces another file: that could be a model or a secret.
+
+    A companion is named after the main file: `a.json` gets `a.report.html`, so that several
+    certificates in one folder each keep their own.
+    """
 
     name: str
     write: Callable[[Path], object]
     sha256: str | None = None
+    is_companion: bool = False
 
 
 def of_upload(client: Client, upload: ModelView | DatasetView) -> Iterator[Saveable]:
@@ -38,6 +43,11 @@ def of_upload(client: Client, upload: ModelView | DatasetView) -> Iterator[Savea
 def of_certificate(client: Client, certificate_id: str) -> Iterator[Saveable]:
     yield Saveable(
         "certificate.json", lambda path: path.write_bytes(client.envelope(certificate_id))
+    )
+    yield Saveable(
+        "report.html",
+        lambda path: path.write_bytes(client.report(certificate_id)),
+        is_companion=True,
     )
 
 
@@ -60,9 +70,11 @@ def _plain_name(name: str) -> str:
 
 def _targets(items: list[Saveable], out: str) -> list[Path]:
     path, names = Path(out).expanduser(), [_plain_name(item.name) for item in items]
-    if not path.suffix or path.is_dir() or out.endswith(("/", os.sep)):
-        return [path / name for name in names]
-    return [path, *(path.parent / name for name in names[1:])]
+    is_folder = not path.suffix or path.is_dir() or out.endswith(("/", os.sep))
+    main = path / names[0] if is_folder else path
+    others = zip(items[1:], names[1:], strict=True)
+    beside = (f"{main.stem}.{name}" if item.is_companion else name for item, name in others)
+    return [main, *(main.parent / name for name in beside)]
 
 
 def _obstacle(items: list[Saveable], targets: list[Path]) -> str | None:

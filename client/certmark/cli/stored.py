@@ -11,6 +11,7 @@ from certmark.cli.flags import flags, given
 from certmark.cli.output import say
 from certmark.client import Client
 from certmark.connecting import connect
+from certmark_core.certificates.wording import visible
 from certmark_core.schemas.datasets import DatasetOptions
 from certmark_core.schemas.models import ModelOptions
 from certmark_core.schemas.views import DatasetView, ModelView
@@ -21,7 +22,7 @@ _name = click.option("--name", help="Other commands take it in place of a file."
 
 def _announce(upload: ModelView | DatasetView) -> None:
     for notice in (*upload.repairs, *upload.warnings):
-        click.echo(f"{notice.code}: {notice.message}", err=True)
+        click.echo(visible(f"{notice.code}: {notice.message}"), err=True)
     click.echo(upload.id)
 
 
@@ -49,8 +50,10 @@ def _rows(client: Client, what: str) -> Iterator[tuple[Any, ...]]:
     if what == "jobs":
         return ((job.id, job.created_at, job.status, job.kind) for job in client.jobs())
     if what == "certificates":
-        found = client.certificates()
-        return ((c.id, c.created_at, c.verdict or "-", c.subject[0].name) for c in found)
+        return (
+            (c.id, c.created_at, "revoked" if c.revoked else c.verdict or "-", c.subject[0].name)
+            for c in client.certificates()
+        )
     uploads = client.models() if what == "models" else client.datasets()
     return ((u.id, u.created_at, u.status, u.name or u.files[0].name) for u in uploads)
 
@@ -74,7 +77,7 @@ def _upload(client: Client, row_id: str) -> ModelView | DatasetView:
 @click.argument("row_id", metavar="ID")
 @click.option("--out", default=".", type=click.Path(), help=saving.OUT_HELP)
 def download(row_id: str, out: str) -> None:
-    """Save a model, a data set, a certificate, or all that a job made."""
+    """Save a model, a data set, a certificate and its report, or all that a job made."""
     with connect() as client:
         match references.kind_of_id(row_id):
             case "job":

@@ -60,11 +60,12 @@ def watermark_claim(result: WatermarkResult) -> str:
 
 def inputs_claim(result: InputsResult) -> str:
     within = "" if result.input_range == "none" else ", within the input range"
+    solved = result.certified_by_solver
     return (
         f"With certainty, the model as deployed gets {result.counts['certified']:,} of these "
-        f"{len(result.inputs):,} inputs right under any change of at most {result.epsilon:g} in "
-        f"{norm_name(result.norm)}{within}."
-    )
+        f"{len(result.inputs):,} inputs right under any change of at most "
+        f"{figure(result.epsilon, digits=6)} in {norm_name(result.norm)}{within}."
+    ) + (f" Of those proofs, {solved:,} rest on a floating-point solver." if solved else "")
 
 
 def certificate_claim(statement: Statement) -> str:

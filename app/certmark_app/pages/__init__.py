@@ -1,0 +1,1 @@
+"""What people read: reports, comparisons and the console."""
