@@ -9,6 +9,11 @@ os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
 
 
+def pytest_addoption(parser):
+    parser.addoption("--fault-jobs", type=int, default=0, help="default: one for each fault")
+    parser.addoption("--fault-seed", type=int, default=0)
+
+
 @pytest.fixture(scope="session")
 def shared():
     """Real models, data and reference answers, kept beside the checkout."""

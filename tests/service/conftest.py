@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
-from certmark import ModelOptions
 from support import browser, gating, registries, servers
+from support.requests import upload_tiny
 
 
 @pytest.fixture(scope="session")
@@ -19,18 +19,17 @@ def new_cluster(tmp_path_factory, new_postgres_database):
     """An API on Postgres and Redis, with no worker yet."""
 
     @contextmanager
-    def new_cluster():
-        with (
-            servers.redis() as broker,
-            servers.serving(
-                data=tmp_path_factory.mktemp("keys"),
-                blob_url=tmp_path_factory.mktemp("blobs"),
-                database_url=new_postgres_database(),
-                broker_url=broker,
-                lease_seconds=4,
-            ) as server,
-        ):
-            yield server
+    def new_cluster(**settings):
+        with servers.redis() as broker:
+            usual = {
+                "data": tmp_path_factory.mktemp("keys"),
+                "blob_url": tmp_path_factory.mktemp("blobs"),
+                "database_url": new_postgres_database(),
+                "broker_url": broker,
+                "lease_seconds": 4,
+            }
+            with servers.serving(**usual | settings) as server:
+                yield server
 
     return new_cluster
 
@@ -62,8 +61,7 @@ def tiny(tmp_path_factory):
 
 @pytest.fixture
 def tiny_ids(server, tiny):
-    model = server.client.upload_model(tiny / "model.safetensors", ModelOptions(architecture="mlp"))
-    return {"model": model.id, "triggers": server.client.upload_dataset(tiny / "data.npz").id}
+    return upload_tiny(server.client, tiny)
 
 
 @pytest.fixture(scope="session")
@@ -88,8 +86,7 @@ def registry(mlflow_url, monkeypatch):
 @pytest.fixture(scope="session")
 def as_pipeline(embedded):
     """The settings of a client that has only a pipeline's key."""
-    line = ["keys", "create", "gate", "--role", "pipeline"]
-    key = servers.command(*line, data=embedded.settings["data"]).stdout.strip()
+    key = embedded.operate("keys", "create", "gate", "--role", "pipeline")
     return {"url": embedded.url, "api_key": key}
 
 

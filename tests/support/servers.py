@@ -1,4 +1,4 @@
-"""Real Postgres, Redis and certmark processes, on free loopback ports."""
+"""Real Postgres, Redis, S3 and certmark processes, on free loopback ports."""
 
 import os
 import re
@@ -21,6 +21,8 @@ from certmark import Client
 
 API_KEY = "key-for-tests"
 CERTMARK = [sys.executable, "-m", "certmark"]
+
+_WEED_PARTS = ("master", "volume", "filer", "s3")
 
 
 def program(name, *folders):
@@ -89,19 +91,22 @@ def _accepts(port):
 
 
 @contextmanager
-def redis():
-    port = free_port()
+def redis(port=None):
+    port = port or free_port()
     command = [program("redis-server"), "--bind", "127.0.0.1", "--port", port, "--save", ""]
     with running(command, stdout=subprocess.DEVNULL):
         until(lambda: _accepts(port))
         yield f"redis://127.0.0.1:{port}"
 
 
+def postgres_program(name):
+    return program(name, *sorted(Path("/usr/lib/postgresql").glob("*/bin"), reverse=True))
+
+
 @contextmanager
 def postgres():
-    """Yields a function that makes an empty database and returns its URL."""
-    folders = sorted(Path("/usr/lib/postgresql").glob("*/bin"), reverse=True)
-    initdb, control = program("initdb", *folders), program("pg_ctl", *folders)
+    """Yields a function that returns an empty database's URL. Its `crash` restarts the server."""
+    initdb, control = postgres_program("initdb"), postgres_program("pg_ctl")
     # Postgres refuses to run as root.
     user, port = "postgres" if os.geteuid() == 0 else None, free_port()
     with tempfile.TemporaryDirectory() as folder:
@@ -121,10 +126,35 @@ def postgres():
         run(initdb, "-D", "data", "-U", "certmark", "-A", "trust", "-E", "UTF8", "--no-sync")
         options = f"-h 127.0.0.1 -p {port} -k {folder} -F"
         run(control, "start", "-D", "data", "-l", "log", "-o", options, "--wait")
+        again = "restart", "-D", "data", "-l", "log", "-m", "immediate", "--wait"
+        new_database.crash = lambda: run(control, *again)
         try:
             yield new_database
         finally:
             run(control, "stop", "-D", "data", "-m", "immediate")
+
+
+@contextmanager
+def s3(folder):
+    """SeaweedFS with the bucket `blobs`. Yields its process, and the variables that reach it."""
+    flags = {f"{part}.port{kind}": free_port() for part in _WEED_PARTS for kind in ("", ".grpc")}
+    flags |= {"ip": "127.0.0.1", "ip.bind": "127.0.0.1", "dir": folder, "s3": "true"}
+    flags |= {"master.telemetry": "false", "s3.port.iceberg": 0, "volume.max": 20}
+    flags |= {"master.volumeSizeLimitMB": 64, "volume.minFreeSpace": 0}
+    variables = {
+        "AWS_ENDPOINT_URL": f"http://127.0.0.1:{flags['s3.port']}",
+        "AWS_ALLOW_HTTP": "true",
+        "AWS_REGION": "us-east-1",
+        "AWS_ACCESS_KEY_ID": "tests",
+        "AWS_SECRET_ACCESS_KEY": "secret-of-the-bucket",
+    }
+    line = [program("weed"), "server", *(f"-{name}={value}" for name, value in flags.items())]
+    quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+    with running(line, env=os.environ | variables, cwd=folder, **quiet) as process:
+        until(lambda: _accepts(flags["s3.port"]))
+        bucket = f"http://127.0.0.1:{flags['filer.port']}/buckets/blobs/"
+        httpx.post(bucket).raise_for_status()
+        yield process, variables
 
 
 class Server:
@@ -141,23 +171,28 @@ class Server:
     def command(self, *arguments, cwd=None):
         return command(*arguments, cwd=cwd, url=self.url, api_key=API_KEY)
 
+    def operate(self, *arguments):
+        """The output of an operator's command, run with this server's settings."""
+        done = command(*arguments, **self.settings)
+        assert done.returncode == 0, done.stderr
+        return done.stdout.strip()
+
     def embedded_worker(self):
         return until(psutil.Process(self.process.pid).children)[0]
 
 
 @contextmanager
-def serving(**settings):
+def serving(*, port=0, log=None, under=(), **settings):
+    """`log` is an open file for standard error, and `under` a command to run the server with."""
     settings = {"api_key": API_KEY} | settings
-    command = [*CERTMARK, "serve", "--port", "0"]
-    with running(
-        command, env=environment(**settings), stdout=subprocess.PIPE, text=True
-    ) as process:
+    command, env = [*under, *CERTMARK, "serve", "--port", port], environment(**settings)
+    with running(command, env=env, stdout=subprocess.PIPE, stderr=log, text=True) as process:
         server = Server(process, settings, settings["api_key"] or "none")
         with server.client, server.http:
             yield server
 
 
-def working(server, **variables):
+def working(server, log=None, **variables):
     """A `certmark worker` process for the server's cluster."""
     settings = {name: value for name, value in server.settings.items() if name != "api_key"}
-    return running([*CERTMARK, "worker"], env=environment(**settings) | variables)
+    return running([*CERTMARK, "worker"], env=environment(**settings) | variables, stderr=log)

@@ -1,0 +1,110 @@
+"""Signing keys rotate, and keys and certificates can be taken back."""
+
+import base64
+import json
+
+import pytest
+from cryptography.hazmat.primitives.serialization import load_pem_private_key
+
+from certmark import CheckError, Requirement, check_certificate, check_claim
+from certmark_core.certificates.revocations import sign_revocations
+from support import servers
+from support.requests import upload_tiny
+
+
+@pytest.fixture(scope="module")
+def issuer(tmp_path_factory):
+    with servers.serving(data=tmp_path_factory.mktemp("issuer")) as server:
+        yield server
+
+
+def certified(issuer, tiny):
+    client, require = issuer.client, Requirement(accuracy=1, radius=0.02)
+    ids = upload_tiny(client, tiny)
+    job = client.certify_watermark(**ids, noise_std=0.05, samples=100, require=require)
+    return job, client.envelope(job.certificate)
+
+
+def verdict(issuer, envelope, keys=None):
+    client = issuer.client
+    keys = keys or client.public_keys()
+    return check_certificate(envelope, keys, revocations=client.revocations()).verdict
+
+
+def signer(envelope):
+    return json.loads(envelope)["signatures"][0]["keyid"]
+
+
+def test_after_a_rotation_old_and_new_certificates_both_verify(issuer, tiny):
+    _, old = certified(issuer, tiny)
+    old_keys = issuer.client.public_keys()
+    issuer.operate("signing-keys", "rotate")
+    _, new = certified(issuer, tiny)
+    assert signer(old) != signer(new)
+    assert verdict(issuer, old) == verdict(issuer, new) == "pass"
+    with pytest.raises(CheckError, match="not signed by any"):
+        check_certificate(new, old_keys)
+
+
+def test_a_revoked_certificate_passes_nowhere_and_the_others_still_do(issuer, tiny, tmp_path):
+    (job, mistaken), (_, sound) = certified(issuer, tiny), certified(issuer, tiny)
+    (tmp_path / "mistaken.json").write_bytes(mistaken)
+    (tmp_path / "sound.json").write_bytes(sound)
+    assert not issuer.command("revoke", "mistaken.json", "--reason", "=1", cwd=tmp_path).returncode
+
+    client = issuer.client
+    seen = client.certificate(job.certificate)
+    assert (seen.verdict, seen.revoked.reason) == (None, "=1")
+    assert client.job(job.id).result["verdict"] is None
+    assert job.certificate not in [each.id for each in client.certificates(verdict="pass")]
+
+    (tmp_path / "key.pem").write_text(issuer.command("public-key").stdout)
+    (tmp_path / "list.json").write_text(issuer.command("revocations").stdout)
+    flags = "--public-key", "key.pem", "--revocations", "list.json"
+    refused = servers.command("check", "mistaken.json", *flags, cwd=tmp_path)
+    assert (refused.returncode, "It was revoked" in refused.stdout) == (1, True)
+    assert servers.command("check", "sound.json", *flags, cwd=tmp_path).returncode == 0
+
+    with pytest.raises(CheckError, match="It was revoked"):
+        verdict(issuer, json.dumps(json.loads(mistaken), indent=3).encode())
+
+
+def test_a_leaked_key_takes_all_that_it_signed_with_it(issuer, tiny, tmp_path):
+    client = issuer.client
+    job, old = certified(issuer, tiny)
+    model = job.settings["model"]
+    triggers = client.make_triggers(model=model, scheme="pattern").result.dataset
+    test = client.verify_ownership(model=model, triggers=triggers)
+    evidence = client.download_output(test.id, "evidence.zip", tmp_path / "evidence.zip")
+    leaked = load_pem_private_key((issuer.settings["data"] / "signing-key.pem").read_bytes(), None)
+    stale = client.public_keys()
+
+    issuer.operate("signing-keys", "revoke", signer(old).upper())
+    assert verdict(issuer, certified(issuer, tiny)[1]) == "pass"
+    assert client.certificate(job.certificate).verdict is None
+    assert client.dataset(triggers).labels == "uploaded"
+    both = stale + client.public_keys()
+    with pytest.raises(CheckError, match="not signed by any"):
+        check_certificate(old, client.public_keys())
+    with pytest.raises(CheckError, match="key that signed it was revoked"):
+        verdict(issuer, old, both)
+    with pytest.raises(CheckError, match="was revoked"):
+        check_claim(evidence, both, revocations=client.revocations())
+    with pytest.raises(CheckError, match="Fetch it and the public keys again"):
+        verdict(issuer, old, stale)
+    with pytest.raises(CheckError, match="cannot be used"):
+        check_certificate(
+            old, client.public_keys(), revocations=sign_revocations(leaked, 0, [], [])
+        )
+
+
+def test_a_list_that_was_changed_or_is_no_list_is_refused(issuer, tiny):
+    job, envelope = certified(issuer, tiny)
+    issuer.client.revoke(job.certificate, "a mistake")
+    signed = json.loads(issuer.client.revocations())
+    statement = json.loads(base64.b64decode(signed["payload"]))
+    statement["predicate"]["jobs"] = []
+    signed["payload"] = base64.b64encode(json.dumps(statement).encode()).decode()
+    for wrong in (json.dumps(signed).encode(), envelope, b""):
+        with pytest.raises(CheckError, match="list of revocations cannot be used"):
+            check_certificate(envelope, issuer.client.public_keys(), revocations=wrong)
