@@ -3,6 +3,7 @@
 import os
 import socket
 import subprocess
+from itertools import repeat
 from pathlib import Path
 
 import httpx
@@ -81,8 +82,7 @@ def test_a_full_disk_refuses_an_upload_and_keeps_none_of_it(tiny, tmp_path):
 
         # Now the blob fits, and the database's row does not.
         with pytest.raises(OSError, match="No space"), (disk / "filler").open("wb", 0) as filler:
-            while True:
-                filler.write(bytes(4096))
+            filler.writelines(repeat(bytes(4096)))
         os.truncate(disk / "filler", (disk / "filler").stat().st_size - 4096)
         assert "disk is full" in problem(upload(server, "datasets", tiny / "data.npz"), 507)
 

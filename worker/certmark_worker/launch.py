@@ -7,6 +7,7 @@ import tempfile
 
 from certmark_core.schemas.errors import InputError
 from certmark_store.broker import celery_app
+from certmark_store.logs import log_as_json
 from certmark_store.settings import Settings
 from certmark_store.store import Store
 
@@ -32,6 +33,7 @@ def answers_here(settings: Settings) -> bool:
 def run_worker(settings: Settings) -> None:
     """One pool child, which uses every core or one GPU. Returns when told to stop."""
     _require_cluster(settings)
+    log_as_json(settings)
     os.environ.update(settings.worker_environment())
     Store.open(settings).database.migrate()
 
