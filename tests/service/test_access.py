@@ -93,6 +93,7 @@ def test_a_pipeline_has_every_route_but_the_owners_and_gets_what_the_schema_says
             assert "owner's key" in problem(answer, 403)
         else:
             assert answer.is_success, (path, answer.text)
+            answer.request.read()
             schema[path][method].validate_response(answer)
 
 

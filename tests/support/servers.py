@@ -143,7 +143,6 @@ def s3(folder):
     flags |= {"master.volumeSizeLimitMB": 64, "volume.minFreeSpace": 0}
     variables = {
         "AWS_ENDPOINT_URL": f"http://127.0.0.1:{flags['s3.port']}",
-        "AWS_ALLOW_HTTP": "true",
         "AWS_REGION": "us-east-1",
         "AWS_ACCESS_KEY_ID": "tests",
         "AWS_SECRET_ACCESS_KEY": "secret-of-the-bucket",

@@ -25,12 +25,12 @@ class Bucket:
         with _reaching():
             self._store = S3Store.from_url(
                 url,
-                client_options={"timeout": timedelta(seconds=120)},
+                client_options={"timeout": timedelta(seconds=120), "allow_http": True},
                 retry_config={"max_retries": 4},
             )
             self._hasty = S3Store.from_url(
                 url,
-                client_options={"timeout": timedelta(seconds=3)},
+                client_options={"timeout": timedelta(seconds=3), "allow_http": True},
                 retry_config={"max_retries": 0},
             )
 
