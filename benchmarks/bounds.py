@@ -36,7 +36,8 @@ from certmark_core.schemas.models import ModelOptions
 SHARED = Path(__file__).resolve().parents[2] / "shared"
 CHECKPOINTS = {"mlp": "mnist-mlp-relu-per.ckpt", "cnn": "mnist-cnn-per.ckpt"}
 EPSILON = 0.1
-BATCH_SIZES = {"mlp": (25, 50, 100), "cnn": (5, 25)}
+IMAGES = {"mlp": 1000, "cnn": 100}
+BATCH_SIZES = {"mlp": (25, 100, 250), "cnn": (2, 5, 25)}
 
 # From inputs and labels to whether each is certified.
 Certifier = Callable[[Tensor, Tensor], Tensor]
@@ -98,7 +99,8 @@ CONTENDERS: dict[str, Callable[[Graph], Certifier]] = {
 
 
 @torch.no_grad()
-def _time(contender: str, architecture: str, shared: Path, count: int, runs: int) -> dict[str, Any]:
+def _time(contender: str, architecture: str, shared: Path, runs: int) -> dict[str, Any]:
+    count = IMAGES[architecture]
     path = shared / "models" / "envelope" / CHECKPOINTS[architecture]
     graph = read_model([NamedFile(path.name, path)], ModelOptions(architecture=architecture)).graph
     with np.load(shared / "data" / "mnist-test.npz") as data:
@@ -118,21 +120,22 @@ def _time(contender: str, architecture: str, shared: Path, count: int, runs: int
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     return {
         "ms_per_input": 1000 * seconds / len(x),
+        "inputs": count,
         "batch_size": size,
         "certified": certified,
         "peak_megabytes": peak / (2**20 if sys.platform == "darwin" else 2**10),
     }
 
 
-def measure(shared: Path = SHARED, count: int = 100, runs: int = 3) -> dict[str, Any]:
+def measure(shared: Path = SHARED, runs: int = 3) -> dict[str, Any]:
     """Each contender's best run on each architecture, and its speed-up over auto_LiRPA."""
     compared = importlib.util.find_spec("auto_LiRPA") is not None
     names = [name for name in CONTENDERS if compared or name != "auto_lirpa_crown"]
-    report: dict[str, Any] = {"inputs": count, "threads": torch.get_num_threads()}
+    report: dict[str, Any] = {"threads": torch.get_num_threads()}
     context = multiprocessing.get_context("spawn")
     with ProcessPoolExecutor(1, context, max_tasks_per_child=1) as pool:
         for model in CHECKPOINTS:
-            rows = {n: pool.submit(_time, n, model, shared, count, runs).result() for n in names}
+            rows = {n: pool.submit(_time, n, model, shared, runs).result() for n in names}
             for row in rows.values() if compared else ():
                 row["speedup"] = rows["auto_lirpa_crown"]["ms_per_input"] / row["ms_per_input"]
             report[model] = rows
@@ -142,6 +145,5 @@ def measure(shared: Path = SHARED, count: int = 100, runs: int = 3) -> dict[str,
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--shared", type=Path, default=SHARED)
-    parser.add_argument("--count", type=int, default=100)
     parser.add_argument("--runs", type=int, default=3)
     print(json.dumps(measure(**vars(parser.parse_args())), indent=2))

@@ -1,4 +1,4 @@
-"""Liu et al.'s table, for their published checkpoints: Fast-Lin at l∞ ε = 0.1 on MNIST."""
+"""Liu et al.'s table, for their published checkpoints, at l∞ ε = 0.1 on MNIST."""
 
 from pathlib import Path
 
@@ -14,28 +14,31 @@ CHECKPOINTS = {
     "mnist-mlp-sigmoid-per": ("mlp", "sigmoid", 12.15, 0.0930),
     "mnist-mlp-tanh-per": ("mlp", "tanh", 11.55, 0.0934),
 }
+# Each activation's `bounds` and `tune_steps`.
+BOUNDS = {"relu": ("fastlin", 0), "sigmoid": ("crown", 0), "tanh": ("crown", 100)}
 
 
 def run(client: Client, checkpoints: Path, test: Path, limit: int | None) -> str:
     dataset, rows = client.upload_dataset(test).id, []
     for name, (architecture, activation, uncertified, radius) in CHECKPOINTS.items():
         options = ModelOptions(architecture=architecture, activation=activation)
+        bounds, steps = BOUNDS[activation]
         result = client.certify_inputs(
             model=client.upload_model(checkpoints / f"{name}.ckpt", options).id,
             dataset=dataset,
             limit=limit,
             epsilon=0.1,
-            bounds="fastlin" if activation == "relu" else "crown",
-            tune_steps=0 if activation == "relu" else 25,
+            bounds=bounds,
+            tune_steps=steps,
             attack="none",
         ).result
         rows.append(
             (
                 f"`{name}`",
-                "`fastlin`" if activation == "relu" else "`crown`, tuned",
+                f"`{bounds}`, `tune_steps` {steps}" if steps else f"`{bounds}`",
                 f"{100 * (1 - result.clean_accuracy):.2f}",
                 f"{100 * (1 - result.certified_accuracy):.2f} ({uncertified:.2f})",
-                f"{result.mean_radius:.4f} ({radius:.4f})",
+                f"{result.mean_radius:.5f} ({radius:.4f})",
             )
         )
     headings = "Checkpoint", "Bounds", "Clean error, %", "Uncertified, % (published)"

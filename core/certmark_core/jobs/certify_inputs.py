@@ -14,7 +14,6 @@ from certmark_core.bounds.linear import cost
 from certmark_core.bounds.linear.ball import Ball, length
 from certmark_core.bounds.linear.network import Network, require_stored_constants
 from certmark_core.bounds.linear.planes import METHODS
-from certmark_core.bounds.linear.tuning import is_tunable
 from certmark_core.certificates.inputs import draft_certificate
 from certmark_core.data.layout import model_inputs, require_fit
 from certmark_core.graph.graph import Graph
@@ -34,6 +33,7 @@ from certmark_core.robustness import counterexamples
 from certmark_core.robustness.certify import ROUNDING, Prover
 from certmark_core.robustness.exact import require_relu, settle
 from certmark_core.robustness.falsify import falsify
+from certmark_core.robustness.tuning import is_tunable
 from certmark_core.schemas.base import Notice
 from certmark_core.schemas.errors import InputError
 from certmark_core.schemas.files import NamedFile

@@ -11,8 +11,8 @@ from certmark_core.bounds.linear.ball import Ball
 from certmark_core.bounds.linear.cost import batch_size
 from certmark_core.bounds.linear.network import Network
 from certmark_core.bounds.linear.planes import margin_planes
-from certmark_core.bounds.linear.tuning import is_tunable, tuned_planes
 from certmark_core.robustness.envelope import envelope
+from certmark_core.robustness.tuning import is_tunable, tuned_planes
 
 # The share of float32's worst-case error that each operator is allowed. The smaller one is still
 # 2¹⁹ times float64's worst case, so it covers the arithmetic of the bound itself.

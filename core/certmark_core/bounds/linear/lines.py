@@ -118,13 +118,13 @@ def _slope_under_tanh(lower: Tensor, upper: Tensor) -> Tensor:
 
 
 def tanh(style: Style, lower: Tensor, upper: Tensor, turn: Tensor | None = None) -> Lines:
-    """`turn` holds what to add to the adaptive slopes of the lower line and of the upper one."""
+    """`turn` is added to the logarithms of the adaptive slopes: the lower line's, the upper's."""
     if style == "parallel":
         return _tanh_lines(_tanh_chord(lower, upper), lower, upper)
     with torch.no_grad():
         under, over = _slope_under_tanh(lower, upper), _slope_under_tanh(-upper, -lower)
     if turn is not None:
-        under, over = (under + turn[0]).clamp(0, 1), (over + turn[1]).clamp(0, 1)
+        under, over = (under * turn[0].exp()).clamp(0, 1), (over * turn[1].exp()).clamp(0, 1)
     return _tanh_lines(under, lower, upper)[0], _tanh_lines(over, lower, upper)[1]
 
 

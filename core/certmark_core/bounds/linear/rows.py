@@ -15,7 +15,7 @@ Pair = tuple[int, int]
 Shape = tuple[int, ...]
 
 # Up to this many inputs, one product with all their vectors beats copying a vector for each row.
-_FEW_INPUTS = 8
+_FEW_INPUTS = 32
 
 
 def _flat(tensor: Tensor) -> Tensor:

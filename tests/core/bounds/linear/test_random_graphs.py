@@ -8,10 +8,10 @@ from certmark_core.bounds.linear import backward, lines, sweep
 from certmark_core.bounds.linear.ball import Ball, dual_exponent
 from certmark_core.bounds.linear.network import Network
 from certmark_core.bounds.linear.planes import METHODS, margin_planes, planes_of
-from certmark_core.bounds.linear.tuning import is_tunable, tuned_planes
 from certmark_core.graph.graph import INPUT, Node
 from certmark_core.graph.interpreter import logits
 from certmark_core.robustness.attacks import confined
+from certmark_core.robustness.tuning import is_tunable, tuned_planes
 from support.random_graphs import random_graph
 from support.small_networks import Builder, examples
 

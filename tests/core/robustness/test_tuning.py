@@ -5,16 +5,17 @@ import torch
 
 from certmark_core.bounds.linear.ball import Ball
 from certmark_core.bounds.linear.network import Network
-from certmark_core.bounds.linear.planes import lowest, margin_planes
-from certmark_core.bounds.linear.tuning import tuned_planes
+from certmark_core.bounds.linear.planes import margin_planes
 from certmark_core.graph.graph import INPUT, Graph, Node
 from certmark_core.graph.interpreter import logits
+from certmark_core.robustness.envelope import signed_distance
+from certmark_core.robustness.tuning import tuned_planes
 from support.small_networks import dense, examples
 
 
 @pytest.mark.parametrize("activation", ["sigmoid", "tanh"])
 @pytest.mark.parametrize("norm", [2, math.inf])
-def test_tuned_planes_are_higher_than_crowns_and_under_the_margin_on_a_grid(activation, norm):
+def test_tuned_planes_are_farther_than_crowns_and_under_the_margin_on_a_grid(activation, norm):
     rng = torch.Generator().manual_seed(0)
     shapes = {"a": (12, 2), "b": (12, 12), "c": (3, 12)}
     weights = {
@@ -31,10 +32,10 @@ def test_tuned_planes_are_higher_than_crowns_and_under_the_margin_on_a_grid(acti
     network, ball, labels = Network(graph), Ball(norm, 0.3), logits(graph, x).argmax(1)
     with torch.no_grad():
         tuned = tuned_planes(network, x, labels, ball, 40, 2.0**-10)
-        plain = margin_planes(network, x, labels, ball, "crown")
-    assert lowest(tuned, ball).clamp_max(0).sum() > lowest(plain, ball).clamp_max(0).sum() < 0
-    # `plain` allows nothing for rounding.
-    assert (lowest(tuned, ball) > lowest(plain, ball) - 1e-5).all()
+        plain = margin_planes(network, x, labels, ball, "crown", 2.0**-10)
+    far, near = (signed_distance(each, ball) for each in (tuned, plain))
+    assert (far >= near).all()
+    assert (far > near + 1e-3).any()
 
     steps = torch.linspace(-0.3, 0.3, 25).double()
     for move in torch.cartesian_prod(steps, steps):

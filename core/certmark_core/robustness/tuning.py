@@ -1,4 +1,4 @@
-"""CROWN with the slopes of its sigmoid and tanh lines tuned for each margin.
+"""CROWN with the slopes of its sigmoid and tanh lines tuned to push each plane away.
 
 A line's offset is the extreme gap over the neuron's whole interval, so every slope is sound. The
 search only chooses slopes, and the planes then come from an ordinary sweep.
@@ -14,10 +14,11 @@ from certmark_core.bounds.linear.ball import Ball
 from certmark_core.bounds.linear.network import Network
 from certmark_core.bounds.linear.planes import METHODS, Planes, lowest, planes_of
 from certmark_core.bounds.linear.sweep import Sweep
+from certmark_core.robustness.envelope import signed_distance
 
 _CURVED = ("sigmoid", "tanh")
 _CROWN = METHODS["crown"]
-_LEARNING_RATE = 0.02
+_LEARNING_RATE = 0.03
 
 
 def is_tunable(network: Network) -> bool:
@@ -43,10 +44,11 @@ def _tuned_plane(
         return planes_of(sweep, x, labels, rivals)
 
     optimizer = torch.optim.Adam(turns.values(), _LEARNING_RATE, maximize=True)
-    for _ in range(steps):
+    for step in range(steps):
+        optimizer.param_groups[0]["lr"] = _LEARNING_RATE * (1 - step / steps)
         optimizer.zero_grad()
         with torch.enable_grad():
-            lowest(planes(0), ball).sum().backward(inputs=list(turns.values()))
+            signed_distance(planes(0), ball).sum().backward(inputs=list(turns.values()))
         optimizer.step()
     return planes(first.rounding)
 
@@ -55,16 +57,17 @@ def _tuned_plane(
 def tuned_planes(
     network: Network, x: Tensor, labels: Tensor, ball: Ball, steps: int, rounding: float
 ) -> Planes:
-    """CROWN's planes. Each that dips to 0 in the ball gives way to a tuned one that dips less."""
+    """CROWN's planes. Each that dips to 0 in the ball gives way to a farther, tuned one."""
     first = Sweep(network, x, ball, _CROWN, rounding)
     planes = planes_of(first, x, labels)
-    slope, value, floor = planes.slope.clone(), planes.value.clone(), lowest(planes, ball)
-    dipping = (floor <= 0).nonzero()
+    slope, value = planes.slope.clone(), planes.value.clone()
+    dipping = (lowest(planes, ball) <= 0).nonzero()
     for start in range(0, len(dipping), len(x)):
         row, column = dipping[start : start + len(x)].T
         rivals = planes.rivals[row, column, None]
         tuned = _tuned_plane(first, row, x[row], labels[row], rivals, steps)
-        higher = lowest(tuned, ball.of(row))[:, 0] > floor[row, column]
-        place = row[higher], column[higher]
-        slope[place], value[place] = tuned.slope[higher, 0], tuned.value[higher, 0]
+        plain = replace(tuned, slope=slope[row, column, None], value=value[row, column, None])
+        farther = (signed_distance(tuned, ball) > signed_distance(plain, ball))[:, 0]
+        place = row[farther], column[farther]
+        slope[place], value[place] = tuned.slope[farther, 0], tuned.value[farther, 0]
     return replace(planes, slope=slope, value=value)
