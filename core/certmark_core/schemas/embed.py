@@ -7,9 +7,9 @@ from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 from certmark_core.schemas.base import Norm, Notice, Probability, Schema
 from certmark_core.schemas.spec import Id, Referent
 from certmark_core.schemas.training import MAX_BATCH_SIZE, SettingsUsed, TrainingSpec
+from certmark_core.schemas.watermark import NoiseFamily
 
 RecipeName = Literal["plain", "noise", "adversarial", "interval"]
-NoiseFamily = Literal["gaussian", "mollifier"]
 
 _RECIPES_OF_FIELD = {
     "noise_std": ("noise", "interval"),

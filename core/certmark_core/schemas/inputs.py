@@ -11,7 +11,7 @@ from certmark_core.schemas.spec import Guarantee, Id, JobSpec, Referent, Verdict
 MAX_INPUTS = 100_000
 
 Bounds = Literal["best", "ibp", "crown_ibp", "fastlin", "crown", "ibp_linear"]
-Attack = Literal["pgd", "fgsm", "none"]
+InputAttack = Literal["pgd", "fgsm", "none"]
 Arithmetic = Literal["real", "float32"]
 Status = Literal["certified", "falsified", "misclassified", "unknown"]
 
@@ -69,7 +69,7 @@ class CertifyInputs(JobSpec):
     search_steps: int = Field(
         12, ge=1, le=30, description="The search resolves `epsilon` / 2 to this power."
     )
-    attack: Annotated[Attack, BeforeValidator(_named_attack)] = Field(
+    attack: Annotated[InputAttack, BeforeValidator(_named_attack)] = Field(
         "pgd", description="How to look for counterexamples to the inputs left open."
     )
     attack_steps: int = Field(30, ge=1, le=1000, description="Steps in each run of PGD.")

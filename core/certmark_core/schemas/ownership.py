@@ -6,7 +6,13 @@ from pydantic import Field, NonNegativeInt, PositiveInt, StrictInt, model_valida
 
 from certmark_core.schemas.base import Name, Norm, Notice, Schema, Seed
 from certmark_core.schemas.spec import Id, JobSpec, Referent
-from certmark_core.schemas.watermark import DEFAULT_SIGNIFICANCE, MAX_TRIGGERS, Labels, Significance
+from certmark_core.schemas.watermark import (
+    DEFAULT_SIGNIFICANCE,
+    MAX_TRIGGERS,
+    Labels,
+    NoiseFamily,
+    Significance,
+)
 
 EVIDENCE_FILE = "evidence.zip"
 
@@ -44,7 +50,7 @@ class VerifyOwnership(JobSpec):
 class SmoothedTest(Schema):
     """`histogram[j]` draws of noise on the suspect's weights gave exactly j matches."""
 
-    noise: Literal["mollifier", "gaussian"]
+    noise: NoiseFamily
     norm: Norm
     noise_std: float = Field(gt=0)
     dimension: PositiveInt

@@ -15,6 +15,7 @@ MAX_TRIGGERS = 10_000
 Method = Literal[
     "mollifier", "approximate", "randomized_smoothing", "certified_watermarks", "interval"
 ]
+NoiseFamily = Literal["gaussian", "mollifier"]
 Labels = Literal["committed", "uploaded"]
 
 NoiseScale = Annotated[float, Field(ge=1e-20, le=1e12)]
@@ -150,7 +151,7 @@ class WatermarkResult(Subject, Figures):
     guarantee: Guarantee
     method: Method
     norm: Norm
-    noise: Literal["mollifier", "gaussian"] | None = None
+    noise: NoiseFamily | None = None
     sigma: float | None = Field(None, gt=0)
     noise_std: float | None = Field(None, gt=0)
     samples: PositiveInt | None = Field(None, description="The draws used.")
