@@ -7,7 +7,8 @@ from typing import Any
 import click
 
 from certmark import checking
-from certmark.cli import decisions, summaries
+from certmark.cli import decisions
+from certmark.cli.claims import certificate_claim, ownership_claim
 from certmark.cli.output import say
 from certmark.gating.policy import Policy
 from certmark_core.certificates.envelope import CheckError
@@ -78,7 +79,7 @@ def report_certificate(
     for field, data in predicate["datasets"].items():
         say(f"  {field:<12} {data['name'] or data['id']}, SHA-256 {data['sha256']}")
     say(f"  figures      checked: {checked.figures}")
-    say(f"  claim        {summaries.certificate_claim(checked.statement)}")
+    say(f"  claim        {certificate_claim(checked.statement)}")
     say(f"  requirement  {', '.join(f'{k} {v:g}' for k, v in require.items()) or 'none'}")
     for warning in predicate["warnings"]:
         say(f"  warning      {warning['message']}")
@@ -146,7 +147,7 @@ def report_claim(
             say(f"  suspect      {file.name}, SHA-256 {file.sha256}")
         say(f"  read with    {_read_with(evidence.model.read_as)}")
     say("  p-value      follows from the answers and the signed counts")
-    say(summaries.ownership_claim(evidence))
+    say(ownership_claim(evidence))
     for limit in evidence.limits:
         say(limit, "dim")
     if evidence.decision == "detected" and (evidence.p_value or 1) > significance:

@@ -4,9 +4,10 @@ import math
 import re
 from xml.etree import ElementTree
 
-from certmark.cli import summaries
-from certmark.cli.output import figure, percent, say, table
+from certmark.cli.claims import certificate_claim
+from certmark.cli.output import say, table
 from certmark.gating.decision import Decision, Outcome
+from certmark_core.certificates.wording import figure, percent
 from certmark_core.schemas.base import norm_name
 from certmark_core.schemas.inputs import CertifyInputs
 
@@ -62,7 +63,7 @@ def _row(outcome: Outcome) -> tuple[str, ...]:
 def _details(outcome: Outcome) -> list[str]:
     lines = []
     if (statement := outcome.statement) is not None:
-        lines.append(summaries.certificate_claim(statement))
+        lines.append(certificate_claim(statement))
         lines += [f"Warning: {each['message']}" for each in statement.predicate["warnings"]]
         draws = statement.predicate.get("samples")
         lines.append(f"Certificate: {outcome.certificate}" + f", from {draws} draws" * bool(draws))

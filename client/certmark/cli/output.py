@@ -10,8 +10,6 @@ from rich.table import Table
 from rich.text import Text
 
 from certmark.client import Client, Job
-from certmark_core.certificates.wording import figure as figure
-from certmark_core.certificates.wording import percent as percent
 from certmark_core.certificates.wording import visible
 from certmark_core.schemas.base import Notice
 

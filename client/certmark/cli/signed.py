@@ -26,6 +26,13 @@ def revocations() -> None:
         click.echo(client.revocations())
 
 
+@click.command("public-key")
+def public_key() -> None:
+    """Print the keys that the service signs with, as a PEM file for `check`."""
+    with connect() as client:
+        click.echo(client.public_keys(), nl=False)
+
+
 @click.command("callback-secret")
 def callback_secret() -> None:
     """Print the secret that this project's callbacks are signed with."""
@@ -33,4 +40,4 @@ def callback_secret() -> None:
         click.echo(client.callback_secret())
 
 
-COMMANDS = (revoke, revocations, callback_secret)
+COMMANDS = (revoke, revocations, public_key, callback_secret)

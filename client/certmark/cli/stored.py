@@ -107,11 +107,4 @@ def cancel(job: str) -> None:
         click.echo(client.cancel(job).status)
 
 
-@click.command("public-key")
-def public_key() -> None:
-    """Print the keys that the service signs with, as a PEM file for `check`."""
-    with connect() as client:
-        click.echo(client.public_keys(), nl=False)
-
-
-COMMANDS = (upload_model, upload_data, list_, download, delete, cancel, public_key)
+COMMANDS = (upload_model, upload_data, list_, download, delete, cancel)
