@@ -19,8 +19,6 @@ STUDIES = {
         SHARED / "data" / "mnist-test.npz",
         ModelOptions(architecture="cnn"),
         SHARED / "models" / "watermarked" / "unmarked.safetensors",
-        epochs=2,
-        samples=200,
         attack_epochs=0.5,
     ),
     "cifar10": Study(

@@ -41,6 +41,7 @@ def _settings(study: Study, embedded_std: float) -> Iterator[Row]:
         yield from ({"method": "mollifier", "norm": norm, **sampled} for norm in NORMS)
         yield from ({"method": method, "norm": 2.0, **sampled} for method in SAMPLING[1:])
     yield from ({"method": "approximate", "norm": norm} for norm in NORMS)
+    yield from ({"method": "approximate", "norm": 2.0, "a": a} for a in (0.5, 8))
     yield {"method": "interval", "norm": math.inf}
     # The paper's own setting.
     yield {"method": "mollifier", "norm": math.inf, "sigma": 1.0, "samples": 50}
@@ -58,6 +59,7 @@ def _certify(client: Client, ids: Row, settings: Row) -> Iterator[Row]:
             "norm": str(norm),
             "noise_std": result.noise_std,
             "sigma": settings.get("sigma"),
+            "a": settings.get("a"),
             "median": factor * result.median_radius,
             "published": result.median_published_radius,
             "ownership": factor * (result.ownership_radius or 0),
