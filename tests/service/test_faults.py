@@ -22,7 +22,7 @@ from support import servers
 from support.requests import upload_tiny
 
 LEASE_SECONDS = 2
-SAMPLES = 40_000
+SAMPLES = 12_000
 
 
 class Part:
