@@ -94,5 +94,6 @@ def test_the_digest_follows_what_is_asked_and_not_how_it_was_saved(load):
     usual = load(POLICY).digest
     assert load(f"# A remark.\n{POLICY}".replace("\n", "\r\n"), "utf-8-sig").digest == usual
     assert load(POLICY.replace('method = "mollifier"', "norm = 2")).digest == usual
+    assert load(POLICY.replace('method = "mollifier"', 'name = "ours"')).digest == usual
     assert load(POLICY.replace("0.5 }", "0.4 }")).digest != usual
     assert load(POLICY.replace('"mine"', '"yours"')).digest != usual

@@ -9,6 +9,7 @@ import pytest
 from markdown_it import MarkdownIt
 
 from certmark import CertmarkError, Client, InputError, ModelOptions, Policy, Requirement
+from certmark.cli import decisions
 from support import servers
 from support.gating import WATERMARK_CHECK
 
@@ -72,6 +73,33 @@ def test_the_gate_and_the_offline_check_give_the_same_answer(
     assert checked.stdout.split("Check ")[0] == gated.stdout.split("Check ")[0]
 
 
+@pytest.mark.parametrize(
+    ("settings", "row"),
+    [
+        (
+            'method = "interval"\nnorm = "inf"\nrequire = { accuracy = 1, radius = 1e-4 }',
+            "| 100% at radius 0.0001 in l∞ | 100.0% | pass |",
+        ),
+        (
+            'method = "interval"\nnorm = "inf"\nrequire = { accuracy = 0.5, radius = 9 }',
+            "| 50% at radius 9 in l∞ | 0.0% | FAIL |",
+        ),
+        (
+            "require = { accuracy = 0.9, relative_radius = 1e-5 }",
+            "| 90% at relative radius 1e-05 in l2 | ",
+        ),
+    ],
+    ids=["interval", "unreachable", "automatic-noise"],
+)
+def test_the_table_sets_what_was_proved_beside_what_was_required(
+    embedded, here, policy_of, settings, row
+):
+    check = WATERMARK_CHECK.split("noise_std")[0] + settings
+    decision = policy_of(MODEL + check).gate(here / "marked.safetensors", embedded.client)
+    assert decision.passed == ("FAIL" not in row)
+    assert row in decisions.markdown("model", decision)
+
+
 def test_a_second_run_draws_no_new_noise(embedded, here, policy_of):
     policy = policy_of(MODEL + WATERMARK_CHECK)
     first, second = (policy.gate(here / "unmarked.safetensors", embedded.client) for _ in "12")
@@ -103,6 +131,18 @@ def test_a_revoked_certificate_never_passes(embedded, here, policy_of):
         racing.on_progress = revoke_at_the_last_moment
         with pytest.raises(CertmarkError, match="revoked"):
             policy.gate(model, racing)
+
+
+def test_what_a_revoked_key_signed_is_certified_afresh(here, policy_of):
+    policy, model = policy_of(MODEL + INPUTS_CHECK), here / "marked.safetensors"
+    with servers.serving(data=here / "data") as server:
+        (old,) = policy.gate(model, server.client).outcomes
+        key = json.loads(old.envelope)["signatures"][0]["keyid"]
+        for action in (["rotate"], ["revoke", key]):
+            assert servers.command("signing-keys", *action, data=here / "data").returncode == 0
+        (new,) = policy.gate(model, server.client).outcomes
+    assert new.passed
+    assert json.loads(new.envelope)["signatures"][0]["keyid"] != key
 
 
 def test_ordinary_images_do_not_pass_as_triggers(embedded, here, policy_of):

@@ -7,9 +7,10 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import httpx
 import mlflow
+import numpy as np
 import pytest
 
-from certmark import InputError, Policy, RegistryError
+from certmark import InputError, JobFailedError, Policy, RegistryError
 from support import gating, servers
 from support.versions import holder, register_onnx, register_pytorch, write_policy
 
@@ -37,6 +38,26 @@ def test_only_a_watermarked_version_gets_the_alias(embedded, owner, registry, tm
         uri, keys = f"models:/{name}/{number}", embedded.client.public_keys()
         folder = mlflow.artifacts.download_artifacts(uri, dst_path=tmp_path / number)
         assert Policy.load(policy).check([saved], keys, folder).passed == (status == 0)
+
+
+def test_a_version_can_be_promoted_from_one_alias_to_another(embedded, owner, registry, tmp_path):
+    number = register_onnx(owner / "marked.safetensors", "staged")
+    registry.set_registered_model_alias("staged", "new", number)
+    line = ["gate", write_policy(tmp_path), "models:/staged@new", "--alias", "live"]
+    assert embedded.command(*line, cwd=tmp_path).returncode == 0
+    assert registry.get_registered_model("staged").aliases == {"new": "1", "live": "1"}
+
+
+def test_a_tag_never_quotes_the_data(embedded, owner, registry, tmp_path):
+    register_onnx(owner / "marked.safetensors", "quoting")
+    np.savez(tmp_path / "data.npz", x=np.full((2, gating.FEATURES), 777.0), y=[0, 1])
+    check = 'kind = "certify_inputs"\ndataset = "data.npz"\nepsilon = 0.1\nrequire.accuracy = 1'
+    (tmp_path / "policy.toml").write_text(f"[[check]]\n{check}")
+    with pytest.raises(JobFailedError, match="777"):
+        Policy.load(tmp_path / "policy.toml").gate("models:/quoting/1", embedded.client)
+    reason = registry.get_model_version("quoting", "1").tags["certmark.error"]
+    assert "outside_input_range" in reason
+    assert "777" not in reason
 
 
 def test_a_pickled_version_is_an_error_and_is_tagged_so(embedded, owner, registry, tmp_path):

@@ -44,8 +44,9 @@ class Policy:
 
     @property
     def digest(self) -> str:
-        """Of what it asks, so comments and layout do not change it."""
-        parts = (part.model_dump_json(exclude_defaults=True) for part in (self.model, *self.checks))
+        """Of what it asks, so comments, layout and the checks' names do not change it."""
+        asked = (self.model, *self.checks)
+        parts = (part.model_dump_json(exclude_defaults=True, exclude={"name"}) for part in asked)
         return hashlib.sha256("\n".join(parts).encode()).hexdigest()
 
     def gate(self, model: Paths, client: Client | None = None) -> Decision:

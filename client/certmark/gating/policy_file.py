@@ -179,10 +179,11 @@ def _depth(place: Place, document: Mapping[str, Any]) -> int:
 def _line_of(place: Place, text: str) -> int:
     """tomllib keeps no positions, so find the shortest start of the file that defines `place`."""
     lines = [f"{line}\n" for line in text.split("\n")]
+    closings = [number for number, line in enumerate(lines, 1) if re.search("[]}\"']", line)]
 
     def depth_by(line: int) -> int:
         # A start that ends inside a value of several lines is read on to that value's end.
-        for end in range(line, len(lines)):
+        for end in [line, *(end for end in closings if end > line)]:
             with suppress(tomllib.TOMLDecodeError):
                 return _depth(place, tomllib.loads("".join(lines[:end])))
         return _depth(place, tomllib.loads(text))
