@@ -4,6 +4,8 @@ import time
 from pathlib import Path
 from typing import Any
 
+import psutil
+
 from certmark import Client, ModelOptions
 
 SHARED = Path(__file__).resolve().parents[2] / "shared"
@@ -16,6 +18,11 @@ RESNET = ModelOptions(
 GRIDS = {"robust": (0.27, 0.3, 0.33, 0.36, 0.4, 0.45), "plain": (0.03, 0.035, 0.04, 0.045, 0.05)}
 
 
+def _processor_seconds() -> float:
+    """Used so far by the embedded service and its worker."""
+    return float(sum(sum(each.cpu_times()[:2]) for each in psutil.Process().children(True)))
+
+
 def _embed(client: Client, model: str, data_name: str) -> tuple[dict[str, Any], dict[str, Any]]:
     """The figures, and the ids of the marked model, its triggers and its data."""
     ids = {
@@ -23,11 +30,12 @@ def _embed(client: Client, model: str, data_name: str) -> tuple[dict[str, Any], 
         for field, part in (("dataset", "train"), ("test_dataset", "test"))
     }
     ids["triggers"] = str(client.make_triggers(model=model).result.dataset)
-    start = time.perf_counter()
+    start, used = time.perf_counter(), _processor_seconds()
     result = client.embed(model=model, **ids).result
     shown = {"accuracy_before", "accuracy_after", "trigger_accuracy", "noise_std", "steps"}
     figures = result.model_dump(include=shown)
-    return figures | {"seconds": time.perf_counter() - start}, ids | {"model": result.model}
+    times = {"seconds": time.perf_counter() - start, "processor": _processor_seconds() - used}
+    return figures | times, ids | {"model": result.model}
 
 
 def mnist(client: Client) -> dict[str, Any]:
