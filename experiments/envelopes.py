@@ -15,7 +15,7 @@ CHECKPOINTS = {
     "mnist-mlp-tanh-per": ("mlp", "tanh", 11.55, 0.0934),
 }
 # Each activation's `bounds` and `tune_steps`.
-BOUNDS = {"relu": ("fastlin", 0), "sigmoid": ("crown", 0), "tanh": ("crown", 100)}
+BOUNDS = {"relu": ("fastlin", 0), "sigmoid": ("crown", 0), "tanh": ("crown", 40)}
 
 
 def run(client: Client, checkpoints: Path, test: Path, limit: int | None) -> str:
