@@ -1,10 +1,13 @@
 """The service's first API key, which is an owner's."""
 
+import logging
 from pathlib import Path
 
 from certmark_app import secret_files
 from certmark_store import api_keys
 from certmark_store.store import Store
+
+log = logging.getLogger(__name__)
 
 API_KEY_FILE = "api-key"
 
@@ -15,7 +18,10 @@ def ensure_api_key(store: Store) -> Path | None:
     with store.database.write() as session:
         project = api_keys.ensure_project(session)
         if given is not None:
-            api_keys.set_first(session, project, given.get_secret_value().strip())
+            row = api_keys.set_first(session, project, given.get_secret_value().strip())
+            if row.revoked_at is not None or not row.is_first:
+                state = "was revoked" if row.revoked_at else "was made by `certmark keys`"
+                log.warning("CERTMARK_API_KEY %s, so it does not become the first key.", state)
             return None
         if not api_keys.has_first(session):
             secret_files.ensure(path, lambda: api_keys.new_key().encode())

@@ -15,9 +15,10 @@ from sqlalchemy.orm import Session
 
 from certmark_app import signing_key
 from certmark_app.service import Service
-from certmark_app.views import commitment_of
 from certmark_core.certificates import envelope, statements
 from certmark_core.certificates.claims import expect
+from certmark_core.certificates.commitment import trusted_commitment
+from certmark_core.schemas.commitment import Seal
 from certmark_core.schemas.errors import Problem
 from certmark_core.schemas.jobs import parse_spec
 from certmark_core.schemas.statement import (
@@ -27,13 +28,14 @@ from certmark_core.schemas.statement import (
     Provenance,
     UploadRecord,
 )
-from certmark_store import jobs
+from certmark_store import jobs, public_keys
 from certmark_store.blobs.backend import BlobsUnreachableError
 from certmark_store.blobs.files import Blobs, StoredFile
 from certmark_store.database import allow_pauses
 from certmark_store.errors import is_disk_full
 from certmark_store.jobs import Ending
 from certmark_store.logs import about
+from certmark_store.mark import doubting_damage
 from certmark_store.rows import find_upload
 from certmark_store.tables import (
     Certificate,
@@ -64,7 +66,7 @@ def sign_next(service: Service) -> bool:
         key, replaced = signing_key.current(service.store.settings, session), set()
         with about(job=job.id):
             try:
-                with session.begin_nested():
+                with doubting_damage(service.store), session.begin_nested():
                     replaced = _sign(service.store.blobs, session, job, key)
                 log.info("Signed.", extra={"certificate": job.certificate_id})
             except Exception as error:
@@ -87,7 +89,8 @@ def _sign(blobs: Blobs, session: Session, job: Job, key: Ed25519PrivateKey) -> s
         for field, (referent, row_id) in parse_spec(job.spec).references().items()
         if referent != "certificate"
     }
-    _cross_check(session, job, ending.draft.claims, uploads)
+    _cross_check(job, ending.draft.claims)
+    labels_key_id = _committer(session, ending.draft.claims, uploads)
 
     counts = _project_counts(session, job) if ending.draft.type == OWNERSHIP_EVIDENCE else {}
     draft = ending.draft.model_copy(update={"claims": ending.draft.claims | counts})
@@ -108,6 +111,7 @@ def _sign(blobs: Blobs, session: Session, job: Job, key: Ed25519PrivateKey) -> s
                 verdict=draft.claims["verdict"],
                 envelope=signed,
                 key_id=envelope.key_id(key.public_key()),
+                labels_key_id=labels_key_id,
             )
         )
         session.flush()
@@ -118,16 +122,22 @@ def _sign(blobs: Blobs, session: Session, job: Job, key: Ed25519PrivateKey) -> s
     return ending.blob_keys() - delivered.blob_keys()
 
 
-def _cross_check(session: Session, job: Job, claims: Json, uploads: dict[str, Upload]) -> None:
+def _cross_check(job: Job, claims: Json) -> None:
     expect(claims.get("settings", job.spec) == job.spec, "Its settings are not the job's.")
     seed = (claims.get("smoothed") or claims).get("seed")
     expect(seed in (None, job.seed), "Its seed is not the one that the service drew.")
-    if claims.get("labels") == "committed":
-        commitment = commitment_of(session, uploads["triggers"])
-        expect(
-            commitment is not None and commitment.classes == claims["classes"],
-            "Its labels are not covered by a trusted commitment.",
-        )
+
+
+def _committer(session: Session, claims: Json, uploads: dict[str, Upload]) -> str | None:
+    """The id of the key that committed the labels, if the claims say that one did."""
+    if claims.get("labels") != "committed":
+        return None
+    if (seal := uploads["triggers"].seal) is not None:
+        for key in public_keys.holding_trusted(session):
+            commitment = trusted_commitment(Seal(**seal), envelope.read_pems([key.pem]))
+            if commitment is not None and commitment.classes == claims["classes"]:
+                return key.id
+    raise envelope.CheckError("Its labels are not covered by a trusted commitment.")
 
 
 def _project_counts(session: Session, job: Job) -> Json:

@@ -43,6 +43,8 @@ _ADVICE = {
     404: "There is no such route. /docs lists them all.",
     405: "This route does not take that method. /docs lists them all.",
 }
+# Starlette holds a form to its limits, and names each one, but answers 400.
+_FORM_LIMITS = ("Too many files", "Too many fields")
 _RETRY_AFTER = {429: "30", 503: "2"}
 
 
@@ -67,6 +69,8 @@ def _as_refusal(error: Exception) -> Refusal:
         return Refusal(507, "disk_full", detail)
     if isinstance(error, Refusal):
         return error
+    if isinstance(error, HTTPException) and error.detail.startswith(_FORM_LIMITS):
+        return Refusal(413, "too_large", f"{error.detail} Send fewer, or send one zip file.")
     if isinstance(error, HTTPException):
         status = error.status_code
         code, detail = HTTPStatus(status).name.lower(), _ADVICE.get(status, error.detail)

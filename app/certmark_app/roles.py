@@ -1,5 +1,6 @@
 """What a pipeline's key may do and see. An owner's key may do anything within its project."""
 
+from sqlalchemy import select
 from sqlalchemy.orm import Session
 
 from certmark_core.schemas.errors import InputError
@@ -7,7 +8,7 @@ from certmark_core.schemas.spec import JobSpec
 from certmark_store.api_keys import Caller
 from certmark_store.errors import ForbiddenError
 from certmark_store.rows import find_upload
-from certmark_store.tables import Json, Upload
+from certmark_store.tables import Job, JobInput, Json, Upload
 
 PIPELINE_KINDS = ("certify_watermark", "certify_inputs")
 
@@ -51,6 +52,16 @@ def require_submittable(session: Session, caller: Caller, spec: JobSpec) -> None
         might_be_triggers = upload.seal is not None or upload.status == "pending"
         if field != "triggers" and might_be_triggers and _is_private(caller, upload):
             owners_only(caller, f"give a trigger set, or data that is still unread, as `{field}`")
+        is_cut = getattr(spec, "limit", None) is not None
+        if is_cut and _is_private(caller, upload) and _served_as_triggers(session, upload):
+            owners_only(caller, "set a `limit` on data that some job has used as `triggers`")
+
+
+def _served_as_triggers(session: Session, upload: Upload) -> bool:
+    """Nothing else tells triggers with uploaded labels from other data."""
+    jobs = select(Job.id).join(JobInput).where(JobInput.upload_id == upload.id)
+    as_triggers = jobs.where(Job.spec["triggers"].as_string() == upload.id)
+    return session.scalar(as_triggers.limit(1)) is not None
 
 
 def upload_as_seen(caller: Caller, upload: Upload, fields: Json) -> Json:

@@ -13,7 +13,7 @@ from certmark_app import signing_key
 from certmark_app.problems import Refusal
 from certmark_app.roles import owners_only
 from certmark_app.waiting import Watcher
-from certmark_store import api_keys, presence
+from certmark_store import api_keys, mark, presence
 from certmark_store.api_keys import Caller
 from certmark_store.store import Store
 
@@ -39,9 +39,10 @@ class Service:
         self.watcher = Watcher(store.database)
         self.has_new_work = threading.Event()
         self._began = time.monotonic()
-        with store.database.write() as session:
-            signing_key.current(store.settings, session)
+        with mark.starting(store), store.database.write() as session:
             operator = Caller(api_keys.ensure_project(session), "owner", "command")
+            mark.set_mark(store, session)
+            signing_key.current(store.settings, session)
         self._passing = {api_keys.key_hash(passing_key): operator} if passing_key else {}
 
     def caller(self, key: str) -> Caller:

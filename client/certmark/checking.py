@@ -40,15 +40,16 @@ def check_claim(
     Then hold the evidence's `p_value` to a significance of your own: its `decision` answers the
     one that the claimant chose.
     """
-    from certmark_core.certificates.evidence import check_claim
+    from certmark_core.certificates.evidence import check_claim, envelope_in
     from certmark_core.certificates.revocations import Revocations
 
     keys = read_public_keys(public_keys)
     checked = check_claim(Path(evidence), keys)
     if revocations is None:
         return checked
-    standing = Revocations.opened(revocations, keys).standing(keys)
+    listed = Revocations.opened(revocations, keys)
+    listed.require_standing(envelope_in(Path(evidence)), keys)
     try:
-        return check_claim(Path(evidence), standing)
+        return check_claim(Path(evidence), listed.standing(keys))
     except CheckError as error:
-        raise CheckError("A key that signed it, or its commitment, was revoked.") from error
+        raise CheckError("The key that signed its commitment was revoked.") from error

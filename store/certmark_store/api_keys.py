@@ -66,11 +66,13 @@ def add(session: Session, project: str, name: str, role: Role, key: str) -> ApiK
     return row
 
 
-def set_first(session: Session, project: str, key: str) -> None:
-    """Make `key` the first key, in place of any earlier one. A revoked key stays revoked."""
-    if find(session, key) is None:
+def set_first(session: Session, project: str, key: str) -> ApiKey:
+    """Make `key` the first key, in place of any earlier one. A known key stays as it is."""
+    if (row := find(session, key)) is None:
         session.execute(delete(ApiKey).filter_by(is_first=True, revoked_at=None))
-        add(session, project, "first", "owner", key).is_first = True
+        row = add(session, project, "first", "owner", key)
+        row.is_first = True
+    return row
 
 
 def listed(session: Session) -> list[tuple[str, ApiKey]]:

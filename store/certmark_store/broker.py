@@ -1,8 +1,13 @@
 """The Celery application that both ends share. Its one message says only "look for work"."""
 
+import re
+from contextlib import suppress
+from urllib.parse import urlsplit
+
 from celery import Celery
 from kombu.exceptions import ChannelError
 
+from certmark_core.schemas.errors import InputError
 from certmark_store.settings import Settings
 
 LOOK_FOR_WORK = "certmark.look_for_work"
@@ -12,9 +17,24 @@ _TIMEOUT_SECONDS = 3
 _MOST_MESSAGES = 64
 
 
+def _redis_url(text: str) -> str:
+    """A bare `/`, `?` or `#` would put part of the password in the port, and so in the log."""
+    with suppress(ValueError):
+        url = urlsplit(text := text.strip())
+        is_whole = url.port != 0 and "@" not in url.path + url.query + url.fragment
+        is_redis = url.scheme in ("redis", "rediss") and re.fullmatch("/?[0-9]*", url.path)
+        if is_whole and is_redis and url.hostname:
+            return text
+    raise InputError(
+        "bad_broker_url",
+        "CERTMARK_BROKER_URL is not of the form redis://:PASSWORD@HOST:PORT/NUMBER.",
+        "Correct it. In a password, write `/` as `%2F`, `?` as `%3F` and `#` as `%23`.",
+    )
+
+
 def celery_app(settings: Settings) -> Celery:
     assert settings.broker_url is not None
-    app = Celery("certmark", broker=settings.broker_url.get_secret_value())
+    app = Celery("certmark", broker=_redis_url(settings.broker_url.get_secret_value()))
     app.conf.update(
         task_default_queue=_QUEUE,
         task_ignore_result=True,

@@ -2,7 +2,7 @@
 
 import json
 import sqlite3
-from contextlib import AbstractContextManager, closing
+from contextlib import AbstractContextManager, closing, suppress
 from functools import partial
 from pathlib import Path
 
@@ -11,7 +11,7 @@ from sqlalchemy import URL, Connection, Engine, create_engine, event, make_url, 
 from sqlalchemy.dialects import postgresql, sqlite
 from sqlalchemy.engine import ExceptionContext
 from sqlalchemy.engine.interfaces import DBAPIConnection
-from sqlalchemy.exc import OperationalError
+from sqlalchemy.exc import ArgumentError, DBAPIError, OperationalError
 from sqlalchemy.orm import Session, sessionmaker
 
 from certmark_core.schemas.errors import InputError
@@ -31,7 +31,7 @@ class Database:
             settings.data.mkdir(mode=0o700, parents=True, exist_ok=True)
             self.engine = _sqlite(settings.data / _SQLITE_FILE)
         else:
-            url = make_url(settings.database_url.get_secret_value())
+            url = _postgres_url(settings.database_url.get_secret_value())
             self.engine = _postgres(url, 2 * settings.lease_seconds)
         self._writer = self.engine.execution_options(writes=True)
         self._reading = sessionmaker(self.engine, expire_on_commit=False)
@@ -46,6 +46,20 @@ class Database:
 
     def migrate(self, revision: str = "head") -> None:
         """Bring the schema up to date. Processes that start together take turns."""
+        try:
+            self._migrate(revision)
+        except (DBAPIError, sqlite3.DatabaseError) as error:
+            cause = str(getattr(error, "orig", error)).partition("\n")[0].rstrip(".")
+            raise InputError(
+                "bad_database",
+                f"The database cannot be used: {cause}.",
+                f"Check the disk and {self._folder / _SQLITE_FILE}, or restore it from a backup."
+                if self.engine.dialect.name == "sqlite"
+                else "Check CERTMARK_DATABASE_URL, that Postgres is running, and that this user "
+                "may make tables there.",
+            ) from error
+
+    def _migrate(self, revision: str) -> None:
         from alembic import command
         from alembic.config import Config
         from alembic.util import CommandError
@@ -85,9 +99,21 @@ def allow_pauses(session: Session, seconds: int) -> None:
 _to_json = partial(json.dumps, allow_nan=False)
 
 
+def _postgres_url(text: str) -> URL:
+    """A bare `@` would put part of the password in the host's name, and so in error messages."""
+    with suppress(ArgumentError, ValueError):
+        url = make_url(text.strip())
+        is_whole = "@" not in f"{url.host}{url.database}"
+        if is_whole and url.get_backend_name() in ("postgres", "postgresql"):
+            return url.set(drivername="postgresql+psycopg")
+    raise InputError(
+        "bad_database_url",
+        "CERTMARK_DATABASE_URL is not of the form postgresql://USER:PASSWORD@HOST:PORT/NAME.",
+        "Correct it. In a password, write `@` as `%40`.",
+    )
+
+
 def _postgres(url: URL, most_pause_seconds: float) -> Engine:
-    if url.drivername in ("postgres", "postgresql"):
-        url = url.set(drivername="postgresql+psycopg")
     engine = create_engine(
         url,
         pool_pre_ping=True,

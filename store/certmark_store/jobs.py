@@ -16,7 +16,7 @@ from certmark_core.schemas.views import UploadKind
 from certmark_store.api_keys import Caller
 from certmark_store.blobs.files import StoredFile
 from certmark_store.errors import ConflictError, QueueFullError
-from certmark_store.rows import find_certificate, find_upload
+from certmark_store.rows import find_upload, standing_certificate
 from certmark_store.tables import Job, JobInput, Json, Now, Project, Shard, Upload, new_id
 
 LIVE = ("queued", "running", "signing")
@@ -83,9 +83,7 @@ def submit(
     # In order of id, so that two submissions cannot each hold a lock that the other needs.
     for field, (referent, row_id) in sorted(spec.references().items(), key=lambda r: r[1][1]):
         if referent == "certificate":
-            if reason := find_certificate(session, project, row_id).revoked:
-                cause = f"The certificate {row_id} was revoked: {reason!r}."
-                raise InputError("revoked", cause, "Certify the model again.")
+            standing_certificate(session, project, row_id)
         elif (upload := find_upload(session, project, referent, row_id, lock=True)).error:
             raise rejection(upload, field)
         else:
@@ -186,7 +184,9 @@ def succeed(session: Session, job: Job, ending: Ending) -> bool:
 
 
 def fail(session: Session, job: Job, problem: Problem) -> None:
-    job.error = problem.model_dump()
+    # It may quote a file. Postgres stores a NUL or a surrogate in JSON, but then cannot query it.
+    detail = problem.detail.replace("\0", "?").encode(errors="replace").decode()
+    job.error = problem.model_dump() | {"detail": detail}
     if job.reads is not None and (upload := session.get(Upload, job.reads)):
         upload.status, upload.error = "rejected", job.error
     _end(session, job, "failed")

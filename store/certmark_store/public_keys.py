@@ -38,8 +38,14 @@ def trusted(session: Session) -> list[str]:
     return [key.pem for key in listed(session) if key.revoked_at is None]
 
 
+def holding_trusted(session: Session) -> Sequence[PublicKey]:
+    """The trusted keys. None can be revoked until the transaction ends."""
+    query = select(PublicKey).filter_by(revoked_at=None).order_by(PublicKey.id)
+    return session.scalars(query.with_for_update(read=True)).all()
+
+
 def revoke_key(session: Session, key_id: str) -> None:
-    """Take back one of the service's own keys, and with it every certificate that it signed."""
+    """Take back one of the service's own keys, and with it every certificate that rests on it."""
     key = session.get(PublicKey, key_id, with_for_update=True)
     if key is None or not key.is_own:
         raise NotFoundError(
@@ -48,9 +54,11 @@ def revoke_key(session: Session, key_id: str) -> None:
             "See `certmark signing-keys list`.",
         )
     key.revoked_at = key.revoked_at or session.scalar(select(Now()))
-    signed = update(Certificate).filter_by(key_id=key_id, revoked=None)
-    reason = "The key that signed it was revoked."
-    session.execute(signed.values(revoked=reason, revoked_at=key.revoked_at))
+    # Whoever has the key can commit to labels of their choice, and have a later key certify them.
+    for column, deed in (("key_id", "signed it"), ("labels_key_id", "committed its labels")):
+        resting = update(Certificate).filter_by(revoked=None, **{column: key_id})
+        reason = f"The key that {deed} was revoked."
+        session.execute(resting.values(revoked=reason, revoked_at=key.revoked_at))
 
 
 def revoked_jobs(session: Session) -> Sequence[str]:

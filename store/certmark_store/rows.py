@@ -7,6 +7,7 @@ from typing import TypeVar
 from sqlalchemy import ColumnElement, select
 from sqlalchemy.orm import Session
 
+from certmark_core.schemas.errors import InputError
 from certmark_store.errors import NotFoundError
 from certmark_store.tables import Certificate, Job, Owned, Upload
 
@@ -50,6 +51,15 @@ def find_job(session: Session, project: str, job_id: str, *, lock: bool = False)
 
 def find_certificate(session: Session, project: str, certificate_id: str) -> Certificate:
     return _find(session, Certificate, "certificate", project, certificate_id)
+
+
+def standing_certificate(session: Session, project: str, certificate_id: str) -> Certificate:
+    """One that a job may cite."""
+    row = find_certificate(session, project, certificate_id)
+    if row.revoked is not None:
+        cause = f"The certificate {row.id} was revoked: {row.revoked!r}."
+        raise InputError("revoked", cause, "Certify the model again.")
+    return row
 
 
 def page(

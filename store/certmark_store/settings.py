@@ -1,5 +1,9 @@
 """The operator's settings, from `CERTMARK_` environment variables."""
 
+import logging
+import os
+import re
+from difflib import get_close_matches
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
@@ -7,8 +11,11 @@ from platformdirs import user_data_path
 from pydantic import ByteSize, Field, SecretStr, field_validator, model_validator
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
+log = logging.getLogger(__name__)
+
 _PREFIX = "CERTMARK_"
 _S3 = "s3://"
+_READ_BY_COMMANDS = ("URL", "WATCH", "WATCH_API_KEY", "POLL_SECONDS", "MLFLOW_WEBHOOK_SECRET")
 
 Bytes = Annotated[ByteSize, Field(ge=1)]
 
@@ -44,11 +51,21 @@ class Settings(BaseSettings):
     @field_validator("blob_url", mode="before")
     @classmethod
     def _names_a_folder_or_bucket(cls, value: object) -> str | None:
-        if value is None or (place := str(value).removeprefix("file://")).startswith(_S3):
-            return None if value is None else place
-        if "://" in place:
+        if value is None:
+            return None
+        place = str(value).strip().removeprefix("file://")
+        if re.fullmatch(rf"{_S3}[\w.-]+(/[^/]+)*/?", place):
+            return place
+        if "://" in place or place.lower().startswith("s3:"):
             raise ValueError("give the path of a shared folder, or s3://BUCKET/PREFIX")
         return str(Path(place).expanduser().resolve())
+
+    @field_validator("callback_hosts")
+    @classmethod
+    def _names_hosts(cls, hosts: str) -> str:
+        if re.search("[/*@]", hosts):
+            raise ValueError("list each as HOST or HOST:PORT, with no scheme, path or wildcard")
+        return hosts
 
     @field_validator("data", "signing_key")
     @classmethod
@@ -84,3 +101,13 @@ class Settings(BaseSettings):
             )
             for name, value in values.items()
         }
+
+
+def warn_of_unknown_settings() -> None:
+    """A misspelt limit would be left at its default. Kubernetes adds names, so none is refused."""
+    known = [*map(str.upper, Settings.model_fields), *_READ_BY_COMMANDS]
+    for variable in sorted(os.environ):
+        name = variable.upper().removeprefix(_PREFIX)
+        if name != variable.upper() and name not in known:
+            nearest = [f" Is it {_PREFIX}{each}?" for each in get_close_matches(name, known, 1)]
+            log.warning("%s is no setting, and is ignored.%s", variable, "".join(nearest))

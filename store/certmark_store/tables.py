@@ -230,7 +230,10 @@ class Tally(Base):
 
 
 class Certificate(Owned):
-    """`envelope` is the signed bytes, kept exactly. `revoked` is the reason, if it was."""
+    """`envelope` is the signed bytes, kept exactly. `revoked` is the reason, if it was.
+
+    `labels_key_id` is the key that committed its triggers' labels, if it says that one did.
+    """
 
     __tablename__ = "certificates"
     __table_args__ = (
@@ -242,6 +245,7 @@ class Certificate(Owned):
     verdict: Mapped[str | None]
     envelope: Mapped[bytes]
     key_id: Mapped[str] = mapped_column(ForeignKey("public_keys.id"))
+    labels_key_id: Mapped[str | None]
     revoked: Mapped[str | None] = mapped_column(index=True)
     revoked_at: Mapped[float | None]
 

@@ -126,6 +126,15 @@ def test_a_pipeline_neither_submits_nor_sees_the_other_kinds(team):
             attempt()
 
 
+def test_a_pipeline_cannot_step_through_uploaded_triggers_with_a_limit(team, tmp_path):
+    np.savez(tmp_path / "own.npz", x=np.eye(4, dtype=np.float32), y=np.arange(4))
+    model, data = team.ids["model"], team.owner.upload_dataset(tmp_path / "own.npz").id
+    assert team.pipeline.certify_inputs(model=model, dataset=data, epsilon=0.1, limit=1).certificate
+    team.owner.certify_watermark(model=model, triggers=data, noise_std=0.1, samples=20)
+    with pytest.raises(ServiceError, match="cannot set a `limit`"):
+        team.pipeline.certify_inputs(model=model, dataset=data, epsilon=0.1, limit=1)
+
+
 def test_an_error_quotes_no_data_to_a_pipeline(team, tmp_path):
     np.savez(tmp_path / "far.npz", x=np.full((4, 4), 77.5, np.float32), y=np.arange(4))
     far = team.owner.upload_dataset(tmp_path / "far.npz").id

@@ -8,14 +8,15 @@ import psutil
 import pytest
 
 from certmark import JobFailedError, ServiceError
+from certmark_core.schemas.errors import InputError
 from certmark_core.schemas.models import ModelOptions
-from certmark_store import api_keys, sweep, uploads
+from certmark_store import api_keys, mark, sweep, uploads
 from certmark_store.api_keys import Caller
 from certmark_store.blobs.files import DamagedBlobError, prefix
 from certmark_store.settings import Settings
 from certmark_store.store import Store
 from support import servers
-from support.requests import problem, upload_tiny
+from support.requests import job_body, problem, upload, upload_tiny
 
 
 @pytest.fixture(scope="module")
@@ -77,15 +78,60 @@ def test_only_this_databases_old_orphans_are_collected(store):
     with store.database.write() as session:
         project = api_keys.ensure_project(session)
     streams = [("model", io.BytesIO(b"kept"))]
-    upload = uploads.add(
-        store, Caller(project, "owner", "k"), "model", None, streams, ModelOptions()
-    )
+    kept = uploads.add(store, Caller(project, "owner", "k"), "model", None, streams, ModelOptions())
     foreign = store.blobs.put(prefix("another", "uploads", "u"), "f", io.BytesIO(b"foreign"))
-    for area, owner in (("uploads", upload.id), ("uploads", "lost"), ("jobs", "lost")):
+    for area, owner in (("uploads", kept.id), ("uploads", "lost"), ("jobs", "lost")):
         store.blobs.put(prefix(project, area, owner), "orphan", io.BytesIO(b"orphan"))
     assert sweep.collect_orphans(store) == 0
     assert sweep.collect_orphans(store, grace_seconds=-5) == 3
-    assert keys_in(store) == {upload.files[0]["key"], foreign.key}
+    assert keys_in(store) == {kept.files[0]["key"], foreign.key}
+
+
+def start(store):
+    with mark.starting(store), store.database.write() as session:
+        project = api_keys.ensure_project(session)
+        mark.set_mark(store, session)
+    return project
+
+
+def test_a_place_without_the_databases_uploads_is_refused_unless_it_is_marked(store):
+    project, streams = start(store), [("model", io.BytesIO(b"kept"))]
+    uploads.add(store, Caller(project, "owner", "k"), "model", None, streams, ModelOptions())
+    mistyped = {"blob_url": f"{store.settings.blob_place}-mistyped"}
+    elsewhere = Store.open(store.settings.model_copy(update=mistyped))
+    with pytest.raises(InputError, match=f"uploads are not there.*make {project}/mark"):
+        start(elsewhere)
+    assert not keys_in(elsewhere)
+    elsewhere.blobs.backend.write(f"{project}/mark", iter([]))
+    assert start(elsewhere) == start(store) == project
+
+
+def test_a_bucket_that_does_not_exist_is_named(s3, tmp_path):
+    done = servers.command("serve", "--port", 0, data=tmp_path, blob_url="s3://blbos/certmark")
+    assert (done.returncode, "Traceback" in done.stderr) == (2, False)
+    assert "s3://blbos/certmark cannot be used" in done.stderr
+
+
+def test_while_the_blobs_volume_is_empty_nothing_is_stored_or_called_damaged(tiny, tmp_path):
+    with (
+        (tmp_path / "log").open("w") as log,
+        servers.serving(data=tmp_path, log=log) as server,
+    ):
+        ids = upload_tiny(server.client, tiny)
+        away = (tmp_path / "blobs").rename(tmp_path / "away")
+        (tmp_path / "blobs").mkdir()
+        problem(server.http.get("/readyz"), 503)
+        problem(server.http.get(f"/v1/models/{ids['model']}/content"), 503)
+        problem(upload(server, "datasets", tiny / "data.npz"), 503)
+        job = server.http.post("/v1/jobs", json=job_body(ids)).json()["id"]
+        servers.until(lambda: "out of reach" in (tmp_path / "log").read_text())
+        away.replace(tmp_path / "blobs")
+        assert server.client.wait(job).certificate
+
+
+def test_a_worker_with_other_blobs_than_the_apis_does_not_start(cluster, tmp_path):
+    done = servers.command("worker", **cluster.settings | {"blob_url": tmp_path})
+    assert (done.returncode, "the same CERTMARK_BLOB_URL" in done.stderr) == (2, True)
 
 
 def test_a_worker_with_no_shared_disk_trains_and_certifies(s3, new_cluster, tiny, tmp_path):

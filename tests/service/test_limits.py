@@ -10,7 +10,7 @@ import httpx
 import numpy as np
 import pytest
 
-from certmark import JobFailedError
+from certmark import JobFailedError, ServiceError, UploadRejectedError
 from support import servers
 from support.requests import finished, job_body, problem, upload, upload_tiny
 
@@ -26,6 +26,17 @@ def strict(tmp_path_factory):
 def test_too_large_an_upload(strict):
     answer = strict.http.post("/v1/models", files={"file": bytes(3_000_001)})
     assert "3,000,000 bytes. Send less, or raise CERTMARK_MAX_UPLOAD" in problem(answer, 413)
+
+
+def test_too_many_files(strict):
+    files = [("file", (str(number), b"")) for number in range(1001)]
+    assert "1000" in problem(strict.http.post("/v1/datasets", files=files), 413)
+
+
+def test_the_client_names_the_limit_of_an_upload_that_it_could_not_finish_sending(strict, tmp_path):
+    (tmp_path / "large.npz").write_bytes(bytes(100 << 20))
+    with pytest.raises(ServiceError, match="CERTMARK_MAX_UPLOAD_BYTES"):
+        strict.client.upload_dataset(tmp_path / "large.npz")
 
 
 def test_too_slow_a_body(strict):
@@ -69,6 +80,14 @@ def test_a_job_that_exhausts_memory_takes_nothing_else_down(strict, tiny, tmp_pa
     assert finished(strict, body)["status"] == "succeeded"
 
 
+def test_a_worker_that_stays_over_its_memory_limit_is_replaced(tiny, tmp_path):
+    with servers.serving(data=tmp_path, max_memory_bytes="1MB") as server:
+        worker = server.embedded_worker()
+        with pytest.raises(UploadRejectedError, match="CERTMARK_MAX_MEMORY_BYTES"):
+            server.client.upload_dataset(tiny / "data.npz")
+        servers.until(lambda: not worker.is_running())
+
+
 def test_a_full_disk_refuses_an_upload_and_keeps_none_of_it(tiny, tmp_path):
     """The server gets a file system of 8 MB, in a mount namespace of its own."""
     mount = f'mount -t tmpfs -o size=8m tmpfs "{tmp_path}" && exec "$@"'
@@ -87,6 +106,6 @@ def test_a_full_disk_refuses_an_upload_and_keeps_none_of_it(tiny, tmp_path):
         assert "disk is full" in problem(upload(server, "datasets", tiny / "data.npz"), 507)
 
         assert not [*server.client.models(), *server.client.datasets()]
-        assert not [path for path in (disk / "blobs").rglob("*") if path.is_file()]
+        assert not [path for path in (disk / "blobs").glob("*/uploads/**/*") if path.is_file()]
         (disk / "filler").unlink()
         assert finished(server, job_body(upload_tiny(server.client, tiny)))["certificate"]

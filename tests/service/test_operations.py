@@ -1,16 +1,27 @@
 """What an operator sees: logs, metrics, probes, and a clean stop."""
 
 import json
+import shutil
+import socket
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
+import pytest
 from prometheus_client.parser import text_string_to_metric_families
 from redis import Redis
 
-from certmark_store.settings import Settings
+from certmark import check_certificate
+from certmark_app.first_key import ensure_api_key
+from certmark_app.metrics import Metrics
+from certmark_core.schemas.errors import InputError, Problem
+from certmark_core.schemas.reading import ReadUpload
+from certmark_store import api_keys, jobs
+from certmark_store.broker import Broker
+from certmark_store.database import Database
+from certmark_store.settings import Settings, warn_of_unknown_settings
 from certmark_store.store import Store
 from certmark_store.tables import Job, Now, Shard
-from support import servers
+from support import manual, servers
 from support.requests import finished, job_body, problem, upload, upload_tiny
 
 PASSWORD = "password-of-the-database"
@@ -101,3 +112,94 @@ def test_sigterm_answers_waiting_requests_and_loses_no_job(tiny, tmp_path):
         assert session.get_one(Job, job).progress >= reached
         held = session.query(Shard).filter(Shard.answer.is_(None), Shard.leased_until > Now())
         assert held.count() == 0
+
+
+@pytest.mark.parametrize("command", [("serve", "--port", 0), ("worker",), ("keys", "list")])
+def test_a_database_that_is_away_at_the_start_is_named(command, tmp_path):
+    with servers.redis() as broker, socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        url = f"postgresql://certmark:{PASSWORD}@127.0.0.1:{closed.getsockname()[1]}/certmark"
+        done = servers.command(*command, data=tmp_path, database_url=url, broker_url=broker)
+    assert (done.returncode, done.stderr.count("\n")) == (2, 1)
+    assert "refused. Check CERTMARK_DATABASE_URL" in done.stderr
+    assert PASSWORD not in done.stderr
+
+
+def test_a_file_that_is_no_database_is_named(tmp_path):
+    (tmp_path / "certmark.db").write_text("something else" * 100)
+    with pytest.raises(InputError, match=r"not a database.*certmark\.db"):
+        Database(Settings(data=tmp_path)).migrate()
+
+
+@pytest.mark.parametrize(
+    ("user", "url"),
+    [
+        (Database, "postgresql://certmark:p@hidden@db.example/certmark"),
+        (Database, "postgresql://certmark:hidden/certmark"),
+        (Database, "host=db.example password=hidden"),
+        (Database, "mysql://certmark:hidden@db.example/certmark"),
+        (Broker, "redis://:hidden/1@redis.example"),
+        (Broker, "redis://:123#hidden@redis.example"),
+        (Broker, "redis://:hidden@redis.example/certmark"),
+        (Broker, "redis.example:6379"),
+    ],
+)
+def test_a_malformed_url_is_refused_and_not_repeated(user, url):
+    with pytest.raises(InputError, match="_URL is not of the form") as refusal:
+        user(Settings(database_url=url, broker_url=url))
+    assert "hidden" not in str(refusal.value)
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [
+        {"blob_url": "s3:/bucket"},
+        {"blob_url": "s3://"},
+        {"callback_hosts": "https://ci.example"},
+        {"callback_hosts": "*.example"},
+    ],
+)
+def test_a_setting_that_could_never_work_is_refused(setting):
+    with pytest.raises(ValueError, match=next(iter(setting))):
+        Settings(**setting)
+
+
+def test_a_misspelt_setting_is_named_with_the_right_one(monkeypatch, caplog):
+    for name in ("MAX_UPLOAD_BYTE", "MAX_JOB_SECONDS", "WATCH"):
+        monkeypatch.setenv(f"CERTMARK_{name}", "1")
+    warn_of_unknown_settings()
+    assert "_BYTE is no setting, and is ignored. Is it CERTMARK_MAX_UPLOAD_BYTES?" in caplog.text
+    assert "CERTMARK_MAX_JOB" not in caplog.text
+    assert "CERTMARK_WATCH" not in caplog.text
+
+
+def test_a_revoked_first_key_stays_revoked_and_the_log_says_so(tmp_path, caplog):
+    store = Store.open(Settings(data=tmp_path, api_key="leaked"))
+    store.database.migrate()
+    ensure_api_key(store)
+    assert not caplog.text
+    with store.database.write() as session:
+        api_keys.revoke(session, "leaked")
+    ensure_api_key(store)
+    assert "CERTMARK_API_KEY was revoked" in caplog.text
+
+
+def test_an_error_that_quotes_odd_bytes_leaves_the_metrics_readable(new_postgres_database):
+    url = new_postgres_database()
+    database = Database(Settings(database_url=url, broker_url=url))
+    database.migrate()
+    with database.write() as session:
+        job = jobs.enqueue(session, api_keys.ensure_project(session), ReadUpload())
+        jobs.fail(session, job, Problem(code="odd", detail="a\0b\udc80"))
+        samples = [sample for family in Metrics(session).collect() for sample in family.samples]
+    database.engine.dispose()
+    assert [sample.value for sample in samples if sample.labels == {"code": "odd"}] == [1]
+
+
+def test_the_manuals_requests(embedded, watermarked, tmp_path):
+    shutil.copy(watermarked / "robust.safetensors", tmp_path / "model.safetensors")
+    shutil.copy(watermarked / "triggers.npz", tmp_path)
+    (script,) = manual.blocks("service.md", "HTTP")
+    servers.shell(script, tmp_path, url=embedded.url, api_key=servers.API_KEY)
+    envelope, keys = (tmp_path / "certificate.json").read_bytes(), embedded.client.public_keys()
+    assert check_certificate(envelope, keys, tmp_path / "model.safetensors").model_checked

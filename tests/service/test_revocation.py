@@ -4,12 +4,14 @@ import base64
 import json
 
 import pytest
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from cryptography.hazmat.primitives.serialization import load_pem_private_key
 
 from certmark import CheckError, Requirement, check_certificate, check_claim
+from certmark_core.certificates.envelope import public_pem
 from certmark_core.certificates.revocations import sign_revocations
-from support import servers
-from support.requests import upload_tiny
+from support import manual, servers
+from support.requests import job_body, upload_tiny
 
 
 @pytest.fixture(scope="module")
@@ -108,3 +110,70 @@ def test_a_list_that_was_changed_or_is_no_list_is_refused(issuer, tiny):
     for wrong in (json.dumps(signed).encode(), envelope, b""):
         with pytest.raises(CheckError, match="list of revocations cannot be used"):
             check_certificate(envelope, issuer.client.public_keys(), revocations=wrong)
+
+
+def test_a_key_that_is_revoked_after_a_rotation_takes_certificates_on_its_labels(issuer, tiny):
+    client = issuer.client
+    other, old = certified(issuer, tiny)
+    model = other.settings["model"]
+    triggers = client.make_triggers(model=model, scheme="pattern").result.dataset
+    issuer.operate("signing-keys", "rotate")
+    job = client.certify_watermark(model=model, triggers=triggers, noise_std=0.05, samples=20)
+    _, unrelated = certified(issuer, tiny)
+    assert job.result.labels == "committed"
+
+    issuer.operate("signing-keys", "revoke", signer(old))
+    assert "committed its labels" in client.certificate(job.certificate).revoked.reason
+    with pytest.raises(CheckError, match="It was revoked"):
+        verdict(issuer, client.envelope(job.certificate))
+    assert verdict(issuer, unrelated) == "pass"
+
+
+def test_another_services_list_clears_nothing(issuer, tiny, tmp_path):
+    client, (job, envelope) = issuer.client, certified(issuer, tiny)
+    model = job.settings["model"]
+    triggers = client.make_triggers(model=model, scheme="pattern").result.dataset
+    test = client.verify_ownership(model=model, triggers=triggers)
+    evidence = client.download_output(test.id, "evidence.zip", tmp_path / "evidence.zip")
+    assert check_claim(evidence, client.public_keys(), revocations=client.revocations())
+
+    other = Ed25519PrivateKey.generate()
+    keys = client.public_keys() + public_pem(other.public_key()).encode()
+    for check, signed in ((check_certificate, envelope), (check_claim, evidence)):
+        with pytest.raises(CheckError, match="another service's"):
+            check(signed, keys, revocations=sign_revocations(other, 0, [], []))
+
+
+def test_a_job_cannot_cite_a_certificate_that_was_revoked_while_it_waited(issuer, tiny):
+    job, _ = certified(issuer, tiny)
+    ids = {field: job.settings[field] for field in ("model", "triggers")}
+    bodies = [{"kind": "verify_ownership"}, {"kind": "attack", "attack": "quantize"}]
+    bodies = [body | ids | {"certificate": job.certificate} for body in bodies]
+    # A worker that is killed holds no lock, and takes seconds to come back.
+    issuer.embedded_worker().kill()
+    waiting = [issuer.http.post("/v1/jobs", json=body).json()["id"] for body in bodies]
+    issuer.client.revoke(job.certificate, "a mistake")
+    assert [issuer.client.wait(each).error.code for each in waiting] == ["revoked"] * 2
+    assert issuer.http.post("/v1/jobs", json=bodies[0]).json()["code"] == "revoked"
+
+
+def test_a_job_that_cannot_be_signed_says_so_and_ends_later(issuer, tiny):
+    body, path = job_body(upload_tiny(issuer.client, tiny)), issuer.settings["data"]
+    good = (path := path / "signing-key.pem").read_bytes()
+    path.write_text("something else")
+    try:
+        job = issuer.http.post("/v1/jobs", json=body).json()["id"]
+        servers.until(lambda: "signing key" in (issuer.client.job(job).waiting or ""))
+    finally:
+        path.write_bytes(good)
+    assert issuer.client.wait(job).certificate
+
+
+def test_the_manuals_commands_for_keys(issuer, tiny, tmp_path):
+    (tmp_path / "certificate.json").write_bytes(certified(issuer, tiny)[1])
+    script = "".join(manual.blocks("keys.md"))
+    said = servers.shell(script, tmp_path, url=issuer.url, **issuer.settings)
+    assert "checked: not listed" in said
+    key = (tmp_path / "pipeline.key").read_text().strip()
+    answer = issuer.http.get("/v1/jobs", headers={"Authorization": f"Bearer {key}"})
+    assert "key is revoked" in answer.json()["detail"]

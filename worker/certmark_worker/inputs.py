@@ -19,7 +19,7 @@ from certmark_store import public_keys
 from certmark_store.blobs.files import StoredFile, prefix
 from certmark_store.jobs import rejection
 from certmark_store.queue import Claim
-from certmark_store.rows import find_certificate, find_upload
+from certmark_store.rows import find_upload, standing_certificate
 from certmark_store.store import Store
 from certmark_store.tables import Json, Upload
 from certmark_worker.readings import Readings
@@ -79,7 +79,7 @@ class StoredInputs:
 
     def certificate(self, field: str) -> Json:
         with self.store.database.read() as session:
-            row = find_certificate(session, self.claim.project, getattr(self.spec, field))
+            row = standing_certificate(session, self.claim.project, getattr(self.spec, field))
         return read_unverified(row.envelope).predicate
 
     def keep(self, path: Path) -> str:

@@ -6,9 +6,10 @@ import socket
 import tempfile
 
 from certmark_core.schemas.errors import InputError
+from certmark_store import mark, public_keys
 from certmark_store.broker import celery_app
 from certmark_store.logs import log_as_json
-from certmark_store.settings import Settings
+from certmark_store.settings import Settings, warn_of_unknown_settings
 from certmark_store.store import Store
 
 _PING_SECONDS = 3
@@ -23,6 +24,14 @@ def _require_cluster(settings: Settings) -> None:
         )
 
 
+def _require_store(settings: Settings) -> None:
+    store = Store.open(settings)
+    store.database.migrate()
+    with mark.starting(store), store.database.read() as session:
+        if any(key.is_own for key in public_keys.listed(session)):  # An API has started.
+            mark.require_mark(store)
+
+
 def answers_here(settings: Settings) -> bool:
     """Whether a worker on this host answers through the broker."""
     _require_cluster(settings)
@@ -35,7 +44,8 @@ def run_worker(settings: Settings) -> None:
     _require_cluster(settings)
     log_as_json(settings)
     os.environ.update(settings.worker_environment())
-    Store.open(settings).database.migrate()
+    warn_of_unknown_settings()
+    _require_store(settings)
 
     from certmark_worker.cluster import app
 

@@ -12,7 +12,7 @@ from sqlalchemy.exc import OperationalError
 from certmark_core.jobs.kinds import KINDS
 from certmark_core.jobs.protocol import SHARD_SECONDS, Finished, Round
 from certmark_core.schemas.errors import InputError, Problem
-from certmark_store import presence, queue
+from certmark_store import mark, presence, queue
 from certmark_store.blobs.backend import BlobsUnreachableError
 from certmark_store.errors import is_disk_full
 from certmark_store.logs import about
@@ -89,10 +89,11 @@ class Worker:
         finally:
             self._in_hand = None
             self._pulse.count_shard(claim.spec["kind"], claim.seconds)
+        self._watchdog.restart_if_swollen()
 
     def _attempt(self, claim: Claim) -> Problem | None:
         try:
-            with self._room.empty_folder() as folder:
+            with mark.doubting_damage(self._store), self._room.empty_folder() as folder:
                 self._call(claim, folder)
         except (LeaseLostError, OperationalError):
             raise
@@ -120,6 +121,7 @@ class Worker:
             )
             inputs.discard(step.discard)
         else:
+            mark.require_mark(self._store)
             ending = store_ending(inputs, step)
             queue.finish(self._database, claim, ending)
             self._pulse.count(presence.DRAWS, spec.kind, ending.result.get("samples") or 0)

@@ -38,11 +38,21 @@ class Watchdog:
         with suppress(OSError):  # If Linux must kill for memory, let it be this process.
             Path("/proc/self/oom_score_adj").write_text("1000")
 
+    def _is_swollen(self) -> bool:
+        memory = self._process.memory_info()
+        # Mapped files count as shared, and the system can take their pages back.
+        return bool(memory.rss - getattr(memory, "shared", 0) > self._most_bytes)
+
+    def restart_if_swollen(self) -> None:
+        """Call this between shards. What one job left behind would fail each one after it."""
+        if self._is_swollen():
+            log.warning("The worker is over its limit of memory, so it restarts.")
+            os._exit(1)
+
     def overrun(self, claim: Claim) -> Problem | None:
         """The limit that the job has passed, if any."""
-        memory, most_seconds = self._process.memory_info(), self._settings.max_job_seconds
-        # Mapped files count as shared, and the system can take their pages back.
-        if memory.rss - getattr(memory, "shared", 0) > self._most_bytes:
+        most_seconds = self._settings.max_job_seconds
+        if self._is_swollen():
             return Problem(
                 code="out_of_memory",
                 detail=f"The job needed more than a worker's limit of {self._most_bytes:,} bytes "

@@ -8,9 +8,11 @@ from urllib.parse import quote
 from fastapi import Query
 from fastapi.responses import StreamingResponse
 
-from certmark_store.blobs.files import Blobs, StoredFile
+from certmark_store.blobs.files import StoredFile
 from certmark_store.errors import NotFoundError
+from certmark_store.mark import doubting_damage
 from certmark_store.rows import ID_PATTERN
+from certmark_store.store import Store
 from certmark_store.tables import Json
 
 Cursor = Annotated[str | None, Query(pattern=ID_PATTERN, description="The last page's `next`.")]
@@ -24,17 +26,18 @@ class Download(StreamingResponse):
     media_type = "application/octet-stream"
 
 
-def download(blobs: Blobs, files: Sequence[Json], name: str | None) -> Download:
+def download(store: Store, files: Sequence[Json], name: str | None) -> Download:
     """The file called `name`, or the first one."""
     for file in map(StoredFile.model_validate, files):
         if name in (None, file.name):
-            chunks = blobs.read(file)
+            chunks = store.blobs.read(file)
             headers = {
                 "Content-Length": str(file.size),
                 "Content-Disposition": f"attachment; filename*=utf-8''{quote(file.name, safe='')}",
                 "X-Content-Type-Options": "nosniff",
             }
             # With the first chunk in hand, a missing or small damaged blob gets a clear answer.
-            return Download(chain([next(chunks)], chunks), headers=headers)
+            with doubting_damage(store):
+                return Download(chain([next(chunks)], chunks), headers=headers)
     names = ", ".join(repr(file["name"]) for file in files) or "none"
     raise NotFoundError("not_found", f"There is no file {name!r} here.", f"The files are: {names}.")

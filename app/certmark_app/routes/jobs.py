@@ -84,7 +84,7 @@ def cancel_job(id: str, caller: TheCaller, service: TheService) -> AnyJob:
 def download_output(id: str, name: str, project: OwnedProject, service: TheService) -> Download:
     with service.store.database.read() as session:
         outputs = rows.find_job(session, project, id).outputs
-    return download(service.store.blobs, outputs, name)
+    return download(service.store, outputs, name)
 
 
 @router.get("/callback-secret")

@@ -27,6 +27,9 @@ def download_revocations(service: TheService) -> Response:
     with service.store.database.write() as session:
         key = signing_key.current(service.store.settings, session)
         now = session.scalars(select(Now())).one()
-        keys = [row.id for row in public_keys.listed(session) if row.revoked_at]
-        signed = sign_revocations(key, now, keys, public_keys.revoked_jobs(session))
+        # In this order, a key that is revoked between the two queries hides no certificate.
+        jobs = public_keys.revoked_jobs(session)
+        own = [row for row in public_keys.listed(session) if row.is_own]
+        keys = [row.id for row in own if row.revoked_at]
+        signed = sign_revocations(key, now, keys, jobs, [row.id for row in own])
     return Response(signed, media_type="application/json", headers={"Cache-Control": "no-store"})

@@ -14,7 +14,7 @@ from certmark_core.schemas.base import Name, Schema
 from certmark_core.schemas.datasets import DatasetOptions
 from certmark_core.schemas.models import ModelOptions
 from certmark_core.schemas.views import DatasetView, ModelView, Page, UploadKind, UploadView
-from certmark_store import rows, uploads
+from certmark_store import mark, rows, uploads
 from certmark_store.api_keys import Caller
 from certmark_store.tables import Upload
 
@@ -52,6 +52,7 @@ def _add(
 ) -> Upload:
     chosen = options(**{name: getattr(form, name) for name in options.model_fields})
     streams = [(str(file.filename), file.file) for file in form.file]
+    mark.require_mark(service.store)
     upload = uploads.add(service.store, caller, kind, form.name, streams, chosen)
     service.has_new_work.set()
     return upload
@@ -113,7 +114,7 @@ def _collection(
         """The bytes as they were uploaded: the first file, or the one named."""
         with service.store.database.read() as session:
             files = rows.find_upload(session, project, kind, id).files
-        return download(service.store.blobs, files, file)
+        return download(service.store, files, file)
 
     @routes.delete("/{id}", name=f"delete_{kind}", status_code=204)
     def delete(id: str, project: OwnedProject, service: TheService, force: bool = False) -> None:

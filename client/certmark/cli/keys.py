@@ -35,7 +35,8 @@ def _transaction() -> Iterator[tuple["Settings", "Session"]]:
         raise InputError(
             "not_at_the_service",
             "This command changes the service's database directly, and ignores CERTMARK_URL.",
-            "Run it where the API runs, with the API's CERTMARK_ settings.",
+            "Run it where the API runs, with the API's CERTMARK_ settings. If the API has none, "
+            "unset CERTMARK_URL there.",
         )
     database = Database(settings)
     database.migrate()
@@ -67,12 +68,13 @@ def create_key(name: str, project: str, role: Role) -> None:
 
     name, project = (_NAME.validate_python(text.strip()) for text in (name, project))
     key = api_keys.new_key()
-    with _transaction() as (_, session):
+    with _transaction() as (settings, session):
         names = api_keys.project_names(session)
         project = next((n for n in names if n.casefold() == project.casefold()), project)
         row = api_keys.add(session, api_keys.ensure_project(session, project), name, role, key)
     where = f"{'the' if project in names else 'the new'} project {project!r}"
-    click.echo(f"Made {row.id}, with the role {role}, in {where}.", err=True)
+    service = "the cluster" if settings.is_cluster else f"the service in {settings.data}"
+    click.echo(f"Made {row.id}, with the role {role}, in {where} of {service}.", err=True)
     click.echo(key)
 
 
@@ -127,13 +129,13 @@ def rotate() -> None:
 @signing_keys.command("revoke")
 @click.argument("key")
 def revoke_signing_key(key: str) -> None:
-    """Take back a leaked key, and every certificate that it signed. This cannot be undone."""
+    """Take back a leaked key, and every certificate that rests on it. This cannot be undone."""
     from certmark_app import signing_key
     from certmark_store import public_keys
 
     with _transaction() as (settings, session):
         public_keys.revoke_key(session, key := key.strip().lower())
-    click.echo(f"Revoked {key}, and all that it signed.")
+    click.echo(f"Revoked {key}, all that it signed, and certificates on labels that it committed.")
     if signing_key.generated_id(settings) == key:
         click.get_current_context().invoke(rotate)
     else:

@@ -17,10 +17,11 @@ def serve(host: str, port: int, watch: tuple[Path, ...], poll_seconds: float) ->
     """Run the service: embedded, or the API of a cluster if its two URLs are set."""
     from certmark import serving
     from certmark_store.logs import log_as_json
-    from certmark_store.settings import Settings
+    from certmark_store.settings import Settings, warn_of_unknown_settings
 
     settings = Settings()
     log_as_json(settings)
+    warn_of_unknown_settings()
 
     def announce(url: str, key_file: Path | None) -> None:
         mode = "a cluster's API" if settings.is_cluster else f"embedded, in {settings.data}"

@@ -122,6 +122,12 @@ def check_claim(path: Path, keys: Sequence[Ed25519PublicKey]) -> tuple[Evidence,
         raise CheckError("The file is damaged, or is not an evidence.zip.") from error
 
 
+def envelope_in(path: Path) -> bytes:
+    """The signed test in a file that `check_claim` has accepted."""
+    with zipfile.ZipFile(path) as archive, archive.open(_ENVELOPE) as member:
+        return member.read(_MOST_ENVELOPE_BYTES)
+
+
 def _open(
     evidence: Evidence, archive: zipfile.ZipFile, scratch: Path, keys: Sequence[Ed25519PublicKey]
 ) -> Commitment:

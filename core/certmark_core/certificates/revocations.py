@@ -21,18 +21,25 @@ def _digest(job: str) -> str:
     return hashlib.sha256(job.encode()).hexdigest()
 
 
-class Revocations(Schema):
+class _Listed(Schema):
     format: Literal[1]
     issued_at: datetime
     keys: tuple[str, ...]
     jobs: tuple[str, ...]
+
+
+class Revocations(_Listed):
+    """`issuers` are the list's subjects: the keys of the service that it speaks for."""
+
+    issuers: tuple[str, ...]
 
     @classmethod
     def opened(cls, envelope: bytes, keys: Sequence[Ed25519PublicKey]) -> Self:
         try:
             statement = verify(envelope, keys)
             expect(statement.predicate_type == REVOCATIONS, "It is another kind of statement.")
-            revocations = parse(cls, statement.predicate)
+            issuers = [subject.digest["sha256"] for subject in statement.subject]
+            revocations = parse(cls, statement.predicate | {"issuers": issuers})
             verify(envelope, revocations.standing(keys))
         except CheckError as error:
             raise CheckError(
@@ -49,12 +56,25 @@ class Revocations(Schema):
         expect(signers(envelope).isdisjoint(self.keys), "The key that signed it was revoked.")
         job = verify(envelope, keys).predicate.get("job")
         expect(_digest(str(job)) not in self.jobs, "It was revoked by the service that issued it.")
+        try:
+            verify(envelope, [key for key in keys if key_id(key) in self.issuers])
+        except CheckError as error:
+            raise CheckError(
+                "The list of revocations is another service's, or is older than the key that "
+                "signed this. Fetch its own service's list, with `certmark revocations`."
+            ) from error
 
 
 def sign_revocations(
-    key: Ed25519PrivateKey, now: float, keys: Iterable[str], jobs: Iterable[str]
+    key: Ed25519PrivateKey,
+    now: float,
+    keys: Iterable[str],
+    jobs: Iterable[str],
+    issuers: Iterable[str] = (),
 ) -> bytes:
-    listed = Revocations(
+    """`issuers` are the ids of the service's other keys."""
+    ours = sorted({key_id(key.public_key()), *issuers})
+    listed = _Listed(
         format=1,
         issued_at=datetime.fromtimestamp(now, UTC),
         keys=tuple(sorted(keys)),
@@ -62,7 +82,7 @@ def sign_revocations(
     )
     statement = Statement(
         _type="https://in-toto.io/Statement/v1",
-        subject=(Artifact(name="signing key", digest={"sha256": key_id(key.public_key())}),),
+        subject=tuple(Artifact(name="signing key", digest={"sha256": each}) for each in ours),
         predicateType=REVOCATIONS,
         predicate=listed.model_dump(mode="json"),
     )

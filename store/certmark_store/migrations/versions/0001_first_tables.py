@@ -141,6 +141,7 @@ def upgrade() -> None:
         sa.Column("verdict", sa.Text(), nullable=True),
         sa.Column("envelope", sa.LargeBinary(), nullable=False),
         sa.Column("key_id", sa.Text(), nullable=False),
+        sa.Column("labels_key_id", sa.Text(), nullable=True),
         sa.Column("revoked", sa.Text(), nullable=True),
         sa.Column("revoked_at", sa.Double(), nullable=True),
         sa.Column("id", sa.Text(), nullable=False),
