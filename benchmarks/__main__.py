@@ -1,16 +1,27 @@
-"""Run the benchmarks one after another, on an idle machine, and print their figures as JSON."""
+"""Run benchmarks one after another on an idle machine, print their figures, and write them as JSON.
+
+With no arguments it fills the speed table. The other benchmarks run only when named.
+"""
 
 import argparse
 import json
-import subprocess
-import sys
+import platform
 import tempfile
-import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from dataclasses import asdict
 from functools import partial
+from pathlib import Path
+
+import torch
+from rich.console import Console
+from rich.table import Column, Table
 
 import certmark
-from benchmarks import bounds, reading, sampling, watermarking
+from benchmarks import bounds, draws, growth, jobs, reading, watermarking
+from benchmarks.figures import Figure
+from benchmarks.workloads import DEVICE
+from certmark_core.jobs.versions import versions
+from certmark_worker.devices import usable_devices
 
 
 def _served(measure: Callable[[certmark.Client], object]) -> object:
@@ -18,15 +29,20 @@ def _served(measure: Callable[[certmark.Client], object]) -> object:
         return measure(client)
 
 
-def _demo() -> object:
-    start = time.perf_counter()
-    subprocess.run([sys.executable, "-m", "certmark", "demo"], check=True, capture_output=True)
-    return {"seconds": time.perf_counter() - start}
+# Each gets an empty folder, and gives rows of the speed table.
+SPEED: dict[str, Callable[[Path], Iterable[Figure]]] = {
+    "verdict": jobs.verdict,
+    "draws": draws.measure,
+    "approximate": jobs.approximate,
+    "workers": jobs.workers,
+    "server": jobs.server,
+    "demo": jobs.demo,
+    "growth": growth.time,
+    "memory": growth.memory,
+}
 
-
+# Each gives anything that JSON can hold.
 BENCHMARKS: dict[str, Callable[[], object]] = {
-    "sampling": partial(_served, sampling.measure),
-    "demo": _demo,
     "reading": reading.measure,
     "bounds": bounds.measure,
     "auto": partial(_served, watermarking.auto_noise),
@@ -34,8 +50,53 @@ BENCHMARKS: dict[str, Callable[[], object]] = {
     "cifar10": partial(_served, watermarking.cifar10),
 }
 
-if __name__ == "__main__":
+
+def _machine() -> str:
+    if DEVICE.type == "cuda":
+        return torch.cuda.get_device_name()
+    name = torch.cpu.get_capabilities().get("cpu_name", platform.machine())
+    return f"{torch.get_num_threads()} cores of {name}"
+
+
+def _table(figures: Iterable[Figure]) -> Table:
+    table = Table("Figure", Column("Measured", justify="right"), "Target", "Met", title=_machine())
+    for figure in figures:
+        target = met = ""
+        if figure.at_least is not None:
+            target, met = (
+                f"≥ {figure.at_least:g}",
+                "yes" if figure.value >= figure.at_least else "NO",
+            )
+        if figure.at_most is not None:
+            target, met = f"≤ {figure.at_most:g}", "yes" if figure.value <= figure.at_most else "NO"
+        digits = 0 if figure.value >= 20 else 2
+        table.add_row(figure.name, f"{figure.value:,.{digits}f} {figure.unit}", target, met)
+    return table
+
+
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=BENCHMARKS, default=list(BENCHMARKS))
-    for name in parser.parse_args().only:
-        print(json.dumps({name: BENCHMARKS[name]()}, indent=2), flush=True)
+    parser.add_argument("--only", nargs="+", choices=[*SPEED, *BENCHMARKS], default=list(SPEED))
+    parser.add_argument("--out", type=Path, default=Path("build/benchmark.json"))
+    arguments = parser.parse_args()
+    arguments.out.parent.mkdir(parents=True, exist_ok=True)
+    usable_devices("auto")  # Turns TF32 off, for the baseline too.
+
+    figures: list[Figure] = []
+    found: dict[str, object] = {"machine": _machine(), "versions": versions()}
+    for name in arguments.only:
+        Console(stderr=True).print(f"Measuring {name}…")
+        if name in SPEED:
+            with tempfile.TemporaryDirectory() as folder:
+                figures += (rows := list(SPEED[name](Path(folder))))
+            found[name] = [asdict(row) for row in rows]
+        else:
+            found[name] = BENCHMARKS[name]()
+            print(json.dumps({name: found[name]}, indent=2), flush=True)
+        arguments.out.write_text(json.dumps(found, indent=2), encoding="utf-8")
+    if figures:
+        Console().print(_table(figures))
+
+
+if __name__ == "__main__":
+    main()

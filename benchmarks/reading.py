@@ -52,7 +52,7 @@ def _write(path: Path, count: int) -> None:
             archive.addfile(info, io.BytesIO(png))
 
 
-def _peak_bytes() -> int:
+def peak_bytes() -> int:
     # On Linux, ru_maxrss starts from the parent's size. VmHWM is this program's own.
     status = Path("/proc/self/status")
     if status.exists():
@@ -61,13 +61,13 @@ def _peak_bytes() -> int:
 
 
 def _read(path: Path) -> dict[str, float]:
-    baseline, start = _peak_bytes(), time.perf_counter()
+    baseline, start = peak_bytes(), time.perf_counter()
     dataset = read_dataset([NamedFile(path.name, path)], DatasetOptions())
     return {
         "images": len(dataset),
         "seconds": time.perf_counter() - start,
         "pixels_mb": dataset.x.nbytes / 1e6,
-        "memory_mb": (_peak_bytes() - baseline) / 1e6,
+        "memory_mb": (peak_bytes() - baseline) / 1e6,
     }
 
 

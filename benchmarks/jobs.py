@@ -1,0 +1,101 @@
+"""Whole jobs: a verdict, an estimate, what a warm server adds, two workers, and the demo."""
+
+import statistics
+import subprocess
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import psutil
+from tests.support import servers
+
+import certmark
+from benchmarks.figures import Figure, interleaved, ratio, seconds
+from benchmarks.watermarking import CNN, WATERMARKED
+from benchmarks.workloads import NOISES, workload
+
+ROBUST, TRIGGERS = WATERMARKED / "robust.safetensors", WATERMARKED / "triggers.npz"
+BASELINE_DRAWS = 10_000
+
+
+def _robust(client: certmark.Client) -> Callable[..., Any]:
+    """Submits a job on `robust` and waits for it. The server is warm by then."""
+    ids = {
+        "model": client.upload_model(ROBUST, CNN).id,
+        "triggers": client.upload_dataset(TRIGGERS).id,
+    }
+    job = partial(client.certify_watermark, **ids, noise_std=0.3)
+    job(samples=100)
+    return job
+
+
+def verdict(folder: Path) -> Iterator[Figure]:
+    """From the request to the signed certificate. The baseline draws Gaussian noise."""
+    work, drawn = workload("cnn", folder, TRIGGERS), {}
+    with certmark.embedded(folder / "server") as client:
+        job = _robust(client)
+
+        def passed(noise: str) -> None:
+            result = job(**NOISES[noise], require={"radius": 0.5, "accuracy": 0.9}).result
+            assert result.verdict == "pass"
+            drawn[noise] = result.samples
+
+        baseline = partial(work.baseline.count, work.noise("Gaussian"), BASELINE_DRAWS)
+        jobs = {noise: partial(passed, noise) for noise in ("Gaussian", "l2")}
+        runs = interleaved({"baseline": baseline, **jobs}, runs=3)
+    for noise in jobs:
+        yield ratio(f"Verdict, {noise}: speed", runs, "baseline", noise, at_least=15)
+    yield Figure("Verdict, l2: time", statistics.median(runs["l2"]), "s", runs={"draws": drawn})
+
+
+def approximate(folder: Path) -> Iterator[Figure]:
+    """On the real triggers, since only a trigger that hits costs `approximate` anything."""
+    work = workload("cnn", folder, TRIGGERS)
+    contenders = {"mollifier": work.job, "approximate": partial(work.job, method="approximate")}
+    interleaved(contenders, runs=1)
+    runs = interleaved(contenders, runs=7)
+    yield ratio("approximate: speed", runs, "mollifier", "approximate", at_least=10)
+
+
+def server(folder: Path) -> Iterator[Figure]:
+    work = workload("cnn", folder, TRIGGERS)
+    work.job(samples=100)
+    with certmark.embedded(folder / "server") as client:
+        baseline = partial(work.baseline.count, work.noise("l2"), 1000)
+        runs = interleaved({"baseline": baseline, "served": _robust(client), "rounds": work.job}, 5)
+    yield ratio("robust over HTTP: speed per draw", runs, "baseline", "served", at_least=1)
+    added = statistics.median(a - b for a, b in zip(runs["served"], runs["rounds"], strict=True))
+    yield Figure("A warm server adds", added, "s", at_most=1, runs=runs)
+
+
+def workers(folder: Path) -> Iterator[Figure]:
+    """Two clusters on Postgres and Redis, so that runs can take turns. A worker has one core."""
+    cores, jobs = psutil.Process().cpu_affinity(), {}
+    with ExitStack() as stack:
+        new_database = stack.enter_context(servers.postgres())
+        for name, count in (("one", 1), ("two", 2)):
+            settings = {
+                "data": folder / f"keys-{name}",
+                "blob_url": folder / f"blobs-{name}",
+                "database_url": new_database(),
+                "broker_url": stack.enter_context(servers.redis()),
+                "log_level": "warning",
+                "device": "cpu",
+            }
+            api = stack.enter_context(servers.serving(**settings))
+            for core in cores[:count]:
+                worker = stack.enter_context(servers.working(api, OMP_NUM_THREADS="1"))
+                psutil.Process(worker.pid).cpu_affinity([core])
+            jobs[name] = _robust(api.client)
+            jobs[name](samples=2000)
+        runs = interleaved({name: partial(job, samples=10_000) for name, job in jobs.items()}, 3)
+    yield ratio("Two one-core workers: speed over one", runs, "one", "two", at_least=1.8)
+
+
+def demo(folder: Path) -> Iterator[Figure]:
+    command = [sys.executable, "-m", "certmark", "demo"]
+    took = seconds(lambda: subprocess.run(command, check=True, capture_output=True))
+    yield Figure("certmark demo", took, "s", at_most=120)
