@@ -6,12 +6,14 @@ With no arguments it fills the speed table. The other benchmarks run only when n
 import argparse
 import json
 import platform
+import sys
 import tempfile
 from collections.abc import Callable, Iterable
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 
+import psutil
 import torch
 from rich.console import Console
 from rich.table import Column, Table
@@ -22,6 +24,8 @@ from benchmarks.figures import Figure
 from benchmarks.workloads import DEVICE
 from certmark_core.jobs.versions import versions
 from certmark_worker.devices import usable_devices
+
+_IDLE_PERCENT = 10
 
 
 def _served(measure: Callable[[certmark.Client], object]) -> object:
@@ -83,9 +87,15 @@ def main() -> None:
     usable_devices("auto")  # Turns TF32 off, for the baseline too.
 
     figures: list[Figure] = []
-    found: dict[str, object] = {"machine": _machine(), "versions": versions()}
+    loads: dict[str, float] = {}
+    found: dict[str, object] = {"machine": _machine(), "versions": versions(), "load before": loads}
     for name in arguments.only:
-        Console(stderr=True).print(f"Measuring {name}…")
+        # Another program on one core slows the baseline far more than the job, and flatters us.
+        loads[name] = load = psutil.cpu_percent(interval=1)
+        doubt = (
+            f" Do not trust it: the machine is {load:.0f}% busy." if load > _IDLE_PERCENT else ""
+        )
+        print(f"Measuring {name}.{doubt}", file=sys.stderr, flush=True)
         if name in SPEED:
             with tempfile.TemporaryDirectory() as folder:
                 figures += (rows := list(SPEED[name](Path(folder))))

@@ -16,7 +16,7 @@ from certmark_core.graph.survey import Survey
 WORK = {
     "mlp": (1000, 40, {"cpu": 4}),
     "cnn": (1000, 150, {"cpu": 2, "cuda": 20}),
-    "resnet20": (64, 8, {"cpu": 1.5, "cuda": 3}),
+    "resnet20": (100, 10, {"cpu": 1.5, "cuda": 3}),
 }
 TARGETED = ("Gaussian", "l2")
 _SIDE = 2048
@@ -53,7 +53,7 @@ def _model(name: str, folder: Path, rate: float) -> Iterator[Figure]:
                 "baseline": partial(baseline, theirs),
                 "job": partial(work.job, **fields, samples=ours),
             },
-            runs=5 if noise in TARGETED else 3,
+            runs=3,
         )
         each = {
             "baseline": [run / theirs for run in runs["baseline"]],

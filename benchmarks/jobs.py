@@ -90,8 +90,8 @@ def workers(folder: Path) -> Iterator[Figure]:
                 worker = stack.enter_context(servers.working(api, OMP_NUM_THREADS="1"))
                 psutil.Process(worker.pid).cpu_affinity([core])
             jobs[name] = _robust(api.client)
-            jobs[name](samples=2000)
-        runs = interleaved({name: partial(job, samples=10_000) for name, job in jobs.items()}, 3)
+            jobs[name](samples=1000)
+        runs = interleaved({name: partial(job, samples=5000) for name, job in jobs.items()}, 3)
     yield ratio("Two one-core workers: speed over one", runs, "one", "two", at_least=1.8)
 
 

@@ -36,6 +36,8 @@ def cifar_like(seed):
     """Large enough that 70 inputs take several batches, and every quicker kernel."""
     b = Builder(seed, (1, 32, 32))
     x = b.op("relu", b.batch_norm(b.conv(INPUT, 16, 3, padding=1)))
-    x = b.op("relu", b.op("add", x, b.batch_norm(b.conv(x, 16, 3, padding=1, groups=2))))
+    branch = b.op("relu", b.conv(x, 4, 1))
+    x = b.op("relu", b.op("add", x, b.batch_norm(b.conv(branch, 16, 3, padding=1, groups=2))))
+    x = b.op("add", x, b.tensor(16, 1, 1, scale=0.1))
     x = b.op("relu", b.conv(x, 8, 3, stride=2, dilation=2))
     return b.head(b.op("relu", b.linear(b.flat(x), 40)))

@@ -55,6 +55,26 @@ def onednn_convolution(
     return result
 
 
+def onednn_convolution_plus(
+    other: Tensor,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    *,
+    stride: Ints,
+    padding: Ints,
+    dilation: Ints,
+    groups: int,
+) -> Tensor:
+    """Adds the convolution to `other`, which it may overwrite."""
+    bias = None if bias is None else bias.contiguous()
+    window = padding, stride, dilation, groups
+    result: Tensor = torch.ops.mkldnn._convolution_pointwise_.binary(
+        channels_last(other), channels_last(x), weight, bias, *window, "add", None, None, [], None
+    )
+    return result
+
+
 def patches(x: Tensor, *, kernel: Ints, stride: Ints, padding: Ints, dilation: Ints) -> Tensor:
     """What a convolution sees at each place, as (N, H, W, channels·kernel)."""
     x = F.pad(x, (padding[1], padding[1], padding[0], padding[0]))
@@ -82,6 +102,7 @@ KERNELS: dict[str, Callable[..., Tensor]] = RULES | {
     "onednn_linear": onednn_linear,
     "onednn_weight": onednn_weight,
     "onednn_convolution": onednn_convolution,
+    "onednn_convolution_plus": onednn_convolution_plus,
     "patches": patches,
     "patch_convolution": patch_convolution,
     "norm_scale": norm_scale,

@@ -86,7 +86,7 @@ class Program:
         stages: list[list[Node]] = [[], [], [], []]
         for node in nodes:
             stages[2 * (node.name in moving) + (node.name in varying)].append(node)
-        stages[3] = list(rewriting.work_in_place(stages[3], survey))
+        stages[3] = rewriting.work_in_place(stages[3], survey)
 
         def stage(at: int) -> _Stage:
             later = {name for rest in stages[at + 1 :] for node in rest for name in node.inputs}

@@ -4,6 +4,7 @@ Every choice follows from shapes, never from a timing, so a replay makes the sam
 """
 
 import math
+from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 
@@ -15,15 +16,15 @@ _LEAST_FOR_ONEDNN = 1 << 20
 # A convolution that sees so few numbers at each place is quicker as one matrix product.
 _MOST_IN_PATCH = 16
 
-# These return new memory, never a view of an operand.
+# These return memory of their own, never a view of a value that something else may read.
 _ALLOCATING = {
     "linear",
     "convolution",
     "batch_norm",
     "add",
-    "add_",
     "onednn_linear",
     "onednn_convolution",
+    "relu",
     "patch_convolution",
 }
 
@@ -86,15 +87,43 @@ def _is_narrow(weight_shape: Sequence[int]) -> bool:
     return math.prod(weight_shape[1:]) <= _MOST_IN_PATCH
 
 
-def work_in_place(nodes: Sequence[Node], survey: Survey) -> Iterator[Node]:
-    """Overwrite an operand that one of these same nodes made, and that nothing else reads."""
-    uses, spare = use_counts(nodes), set[str | None]()
+def work_in_place(nodes: Sequence[Node], survey: Survey) -> list[Node]:
+    """Overwrite an operand that one of these same nodes made, once nothing else can read it."""
+    readers: dict[str | None, list[Node]] = defaultdict(list)
     for node in nodes:
+        for name in node.inputs:
+            readers[name].append(node)
+    done: list[Node] = []
+    made: dict[str | None, str] = {}
+
+    def is_spent(name: str | None, by: Node) -> bool:
+        *earlier, last = readers[name]
+        return (
+            made.get(name) in _ALLOCATING
+            and survey.shapes[name] == survey.shapes[by.name]
+            and last is by
+            # An earlier reader must not have handed on a view, and a convolution never does.
+            and all(each.op == "onednn_convolution" for each in earlier)
+        )
+
+    for node in nodes:
+        made[node.name] = node.op
         if node.op in ("relu", "add"):
-            for operands in (node.inputs, node.inputs[::-1]):
-                if operands[0] in spare and survey.shapes[operands[0]] == survey.shapes[node.name]:
-                    node = replace(node, op=f"{node.op}_", inputs=operands)
-                    break
-        if node.op in _ALLOCATING and uses[node.name] == 1:
-            spare.add(node.name)
-        yield node
+            spent = [name for name in node.inputs if is_spent(name, node)]
+            if len(spent) == 2 and (joined := _joined(done[-1], node)):
+                node, _ = joined, done.pop()
+            elif spent:
+                rest = [name for name in node.inputs if name != spent[0]]
+                node = replace(node, op=f"{node.op}_", inputs=(spent[0], *rest))
+        done.append(node)
+    return done
+
+
+def _joined(layer: Node, add: Node) -> Node | None:
+    """A convolution and the sum that comes straight after it, as one pass over memory."""
+    if layer.op != "onednn_convolution" or layer.name not in add.inputs:
+        return None
+    (other,) = set(add.inputs) - {layer.name}
+    if other in layer.inputs:
+        return None
+    return Node(add.name, "onednn_convolution_plus", (other, *layer.inputs), layer.attrs)

@@ -1,11 +1,14 @@
+import random
+
 import pytest
 import torch
 
-from certmark_core.graph import kernels
+from certmark_core.graph import kernels, rewriting
 from certmark_core.graph.graph import INPUT
 from certmark_core.graph.interpreter import logits
 from certmark_core.graph.program import Program
 from certmark_core.graph.survey import Survey
+from support.random_graphs import random_graph
 from support.small_networks import NETWORKS, Builder, examples
 from support.watermarks import cifar_like
 
@@ -17,6 +20,23 @@ def shared_values(seed):
     x = b.op("add", b.op("add", b.batch_norm(x), b.op("relu", x)), INPUT)
     narrow = b.conv(x, 1, 1)
     return b.head(b.op("add", b.op("add", narrow, x), b.op("add", x, x)))
+
+
+def tangled(seed):
+    """Nodes that read any earlier values, so that a wrong overwrite is seen by some later one."""
+    b, rng, values = Builder(seed, (2, 4, 4)), random.Random(seed), [INPUT]
+    steps = [
+        lambda x, _: b.conv(x, 2, 3, padding=1),
+        lambda x, y: b.op("add", b.conv(x, 2, 3, padding=1), y),
+        lambda x, y: b.op("add", x, y),
+        lambda x, _: b.op("relu", x),
+        lambda x, _: b.batch_norm(x),
+        lambda x, _: b.op("permute", x, dims=[0, 1, 3, 2]),
+    ]
+    for step in rng.choices(steps, k=12):
+        values.append(step(*rng.choices(values[-3:], k=2)))
+    unread = [name for name in values if all(name not in node.inputs for node in b.nodes)]
+    return b.head(b.op("cat", *unread, dim=1))
 
 
 def shifted(graph, names, seed):
@@ -32,8 +52,18 @@ def shifted(graph, names, seed):
 @pytest.mark.parametrize("chosen", [slice(None), slice(-2, None), slice(2, 3)])
 @pytest.mark.parametrize("network", [*NETWORKS.values(), cifar_like, shared_values])
 def test_a_program_gives_the_interpreters_logits_call_after_call(network, chosen, batch):
-    graph = network(0)
-    x, names = examples(graph, 70)[0], list(graph.weights)[chosen]
+    assert_matches(network(0), chosen, 70, batch)
+
+
+@pytest.mark.parametrize("network", [random_graph, tangled])
+def test_rewriting_keeps_the_logits_of_graphs_of_random_structure(network, monkeypatch):
+    monkeypatch.setattr(rewriting, "_LEAST_FOR_ONEDNN", 0)
+    for seed in range(100):
+        assert_matches(network(seed), slice(seed % 3, None), 5, batch=2 + seed % 4)
+
+
+def assert_matches(graph, chosen, inputs, batch):
+    x, names = examples(graph, inputs)[0], list(graph.weights)[chosen]
     program = Program(graph, Survey.of(graph, x), x, names, batch, {})
     for seed in (1, 2):
         tensors = shifted(graph, names, seed)
@@ -58,7 +88,7 @@ def test_the_large_network_reaches_every_quicker_kernel(monkeypatch):
     assert not unused
 
 
-@pytest.mark.parametrize("layer", ["w0", "w6", "w12", "w14"])
+@pytest.mark.parametrize("layer", ["w0", "w6", "w8", "w15", "w17"])
 def test_no_kernel_hides_a_nan(layer):
     graph = cifar_like(0)
     x, spoilt = examples(graph, 70)[0], graph.weights[layer].clone()

@@ -3,7 +3,7 @@ import re
 import numpy as np
 import pytest
 
-from certmark_core.jobs.certify_watermark import KIND
+from certmark_core.jobs.certify_watermark import KIND, sampling
 from support.local_jobs import LocalInputs, run_job
 from support.watermarks import spec
 
@@ -94,3 +94,12 @@ def test_auto_comes_near_the_best_noise_level(certify, model, best):
     result = certify(model).result
     assert result.median_radius >= 0.85 * best
     assert result.noise_std == float(f"{result.noise_std:.2g}")
+
+
+def test_a_seed_gives_the_same_noise_level_and_counts_whatever_the_shards(certify, monkeypatch):
+    results = []
+    for size in (11, 5000):
+        monkeypatch.setattr(sampling, "draws_per_shard", lambda *_, size=size: size)
+        results.append(certify("plain", seed=5, samples=100).result)
+    assert results[0] == results[1]
+    assert results[0].histogram[-1] < 100
