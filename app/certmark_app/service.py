@@ -3,16 +3,13 @@
 import threading
 import time
 from collections.abc import Sequence
-from typing import Annotated, Protocol
+from typing import Protocol
 
-from fastapi import Depends, Request
-from fastapi.security import HTTPBearer
 from sqlalchemy.orm import Session
 
 from certmark_app import signing_key
+from certmark_app.long_polls import LongPolls
 from certmark_app.problems import Refusal
-from certmark_app.roles import owners_only
-from certmark_app.waiting import Watcher
 from certmark_store import api_keys, mark, presence
 from certmark_store.api_keys import Caller
 from certmark_store.store import Store
@@ -36,7 +33,7 @@ class Service:
 
     def __init__(self, store: Store, workers: Workers, passing_key: str | None = None) -> None:
         self.store, self.workers = store, workers
-        self.watcher = Watcher(store.database)
+        self.long_polls = LongPolls(store.database)
         self.has_new_work = threading.Event()
         self._began = time.monotonic()
         with mark.starting(store), store.database.write() as session:
@@ -62,31 +59,3 @@ class Service:
         is_young = time.monotonic() < self._began + _WORKER_START_SECONDS
         is_starting = is_young and not self.store.settings.is_cluster
         return presence.live_devices(session) or ["cpu"] * is_starting
-
-
-async def _service(request: Request) -> Service:
-    service: Service = request.app.state.service
-    return service
-
-
-# The door has checked the key by now. This dependency puts it in the OpenAPI document.
-async def _caller(request: Request, _: Annotated[object, Depends(HTTPBearer())]) -> Caller:
-    caller: Caller = request.scope[CALLER]
-    return caller
-
-
-TheService = Annotated[Service, Depends(_service)]
-TheCaller = Annotated[Caller, Depends(_caller)]
-
-
-async def _project(caller: TheCaller) -> str:
-    return caller.project
-
-
-async def _owned_project(caller: TheCaller) -> str:
-    owners_only(caller, "use this route")
-    return caller.project
-
-
-Project = Annotated[str, Depends(_project)]
-OwnedProject = Annotated[str, Depends(_owned_project)]

@@ -50,7 +50,7 @@ def _server(service: "Service") -> "uvicorn.Server":
 
     class Server(uvicorn.Server):
         async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-            service.watcher.is_stopping = True  # Long polls answer now, and are not cut off.
+            service.long_polls.is_stopping = True  # Long polls answer now, and are not cut off.
             await super().shutdown(sockets)
 
     config = uvicorn.Config(

@@ -4,7 +4,7 @@ from fastapi import APIRouter, Response
 from sqlalchemy import select
 
 from certmark_app.routes.common import DEFAULT_LIMIT, Cursor, Limit, Sha256
-from certmark_app.service import OwnedProject, Project, TheService
+from certmark_app.routes.dependencies import OwnedProject, TheProject, TheService
 from certmark_app.views import certificate_view
 from certmark_core.schemas.spec import Verdict
 from certmark_core.schemas.views import CertificateView, Page, Revocation
@@ -16,7 +16,7 @@ router = APIRouter(prefix="/v1", tags=["certificates"])
 
 @router.get("/certificates")
 def list_certificates(
-    project: Project,
+    project: TheProject,
     service: TheService,
     verdict: Verdict | None = None,
     sha256: Sha256 = None,
@@ -34,14 +34,14 @@ def list_certificates(
 
 
 @router.get("/certificates/{id}")
-def get_certificate(id: str, project: Project, service: TheService) -> CertificateView:
+def get_certificate(id: str, project: TheProject, service: TheService) -> CertificateView:
     """The statement, decoded. A `fail` is signed too, so read its `verdict`."""
     with service.store.database.read() as session:
         return certificate_view(rows.find_certificate(session, project, id))
 
 
 @router.get("/certificates/{id}/envelope")
-def download_envelope(id: str, project: Project, service: TheService) -> Response:
+def download_envelope(id: str, project: TheProject, service: TheService) -> Response:
     """The signed bytes, for `certmark check` or cosign. A valid signature is not a pass."""
     with service.store.database.read() as session:
         signed = rows.find_certificate(session, project, id).envelope

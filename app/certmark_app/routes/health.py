@@ -7,7 +7,7 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from certmark_app import signing_key
 from certmark_app.metrics import Metrics
 from certmark_app.problems import Refusal
-from certmark_app.service import TheService
+from certmark_app.routes.dependencies import TheService
 from certmark_core.schemas.views import Readiness
 from certmark_store import mark, presence
 

@@ -5,10 +5,10 @@ from typing import Annotated, Any
 from fastapi import APIRouter, Body, Header, Query, Response
 
 from certmark_app import callbacks, roles
+from certmark_app.long_polls import Wait
 from certmark_app.routes.common import DEFAULT_LIMIT, Cursor, Download, Limit, download
-from certmark_app.service import OwnedProject, TheCaller, TheService
+from certmark_app.routes.dependencies import OwnedProject, TheCaller, TheService
 from certmark_app.views import Views, viewing
-from certmark_app.waiting import Wait
 from certmark_core.schemas.base import Name
 from certmark_core.schemas.jobs import AnyJobSpec
 from certmark_core.schemas.views import CallbackSecret, JobStatus, JobView, Page
@@ -66,7 +66,7 @@ async def get_job(id: str, caller: TheCaller, service: TheService, wait: Wait = 
         with viewing(service, caller) as views:
             return views.job(rows.find_job(views.session, caller.project, id))
 
-    return await service.watcher.settled(read, wait)
+    return await service.long_polls.settled(read, wait)
 
 
 @router.post("/jobs/{id}/cancel")

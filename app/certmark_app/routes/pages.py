@@ -9,7 +9,7 @@ from sqlalchemy.orm import Session
 
 from certmark_app.pages.rendering import CONSOLE, CONSOLE_POLICY, PAGE_POLICY
 from certmark_app.pages.report import MOST_ATTACKS, MOST_COMPARED, render_comparison, render_report
-from certmark_app.service import Project, TheCaller, TheService
+from certmark_app.routes.dependencies import TheCaller, TheProject, TheService
 from certmark_app.views import certificate_view
 from certmark_core.schemas.attack import AttackResult
 from certmark_core.schemas.statement import WATERMARK_CERTIFICATE
@@ -65,7 +65,7 @@ def get_report(id: str, caller: TheCaller, service: TheService) -> HTMLResponse:
 @router.get("/v1/certificates/{id}/comparison", response_class=HTMLResponse)
 def get_comparison(
     id: str,
-    project: Project,
+    project: TheProject,
     service: TheService,
     others: Annotated[tuple[str, ...], Query(alias="with", max_length=MOST_COMPARED - 1)] = (),
 ) -> HTMLResponse:

@@ -4,7 +4,7 @@ from fastapi import APIRouter, Response
 from sqlalchemy import select
 
 from certmark_app import signing_key
-from certmark_app.service import TheService
+from certmark_app.routes.dependencies import TheService
 from certmark_core.certificates.revocations import sign_revocations
 from certmark_core.schemas.views import SigningKeys, SigningKeyView
 from certmark_store import public_keys

@@ -6,10 +6,11 @@ from typing import Annotated, TypeVar
 from fastapi import APIRouter, File, Query, UploadFile
 from pydantic import Field, TypeAdapter, field_validator
 
+from certmark_app.long_polls import Wait
 from certmark_app.routes.common import DEFAULT_LIMIT, Cursor, Download, Limit, Sha256, download
-from certmark_app.service import OwnedProject, Service, TheCaller, TheService
+from certmark_app.routes.dependencies import OwnedProject, TheCaller, TheService
+from certmark_app.service import Service
 from certmark_app.views import Views, viewing
-from certmark_app.waiting import Wait
 from certmark_core.schemas.base import Name, Schema
 from certmark_core.schemas.datasets import DatasetOptions
 from certmark_core.schemas.models import ModelOptions
@@ -105,7 +106,7 @@ def _collection(
             with viewing(service, caller) as views:
                 return view(views, rows.find_upload(views.session, caller.project, kind, id))
 
-        return await service.watcher.settled(read, wait)
+        return await service.long_polls.settled(read, wait)
 
     @routes.get("/{id}/content", name=f"download_{kind}", response_class=Download)
     def content(

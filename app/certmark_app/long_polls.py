@@ -25,7 +25,7 @@ Wait = Annotated[
 ]
 
 
-class Watcher:
+class LongPolls:
     def __init__(self, database: Database) -> None:
         self.is_stopping = False
         self._database = database
