@@ -29,13 +29,13 @@ from certmark_core.schemas.statement import (
     UploadRecord,
 )
 from certmark_store import jobs, public_keys
+from certmark_store.blob_marker import doubting_damage
 from certmark_store.blobs.backend import BlobsUnreachableError
 from certmark_store.blobs.files import Blobs, StoredFile
 from certmark_store.database import allow_pauses
 from certmark_store.errors import is_disk_full
 from certmark_store.jobs import Ending
 from certmark_store.logs import about
-from certmark_store.mark import doubting_damage
 from certmark_store.rows import find_upload
 from certmark_store.tables import (
     Certificate,

@@ -10,7 +10,7 @@ from sqlalchemy.orm import Session
 from certmark_app import signing_key
 from certmark_app.long_polls import LongPolls
 from certmark_app.problems import Refusal
-from certmark_store import api_keys, mark, presence
+from certmark_store import api_keys, blob_marker, presence
 from certmark_store.api_keys import Caller
 from certmark_store.store import Store
 
@@ -36,9 +36,9 @@ class Service:
         self.long_polls = LongPolls(store.database)
         self.has_new_work = threading.Event()
         self._began = time.monotonic()
-        with mark.starting(store), store.database.write() as session:
+        with blob_marker.starting(store), store.database.write() as session:
             operator = Caller(api_keys.ensure_project(session), "owner", "command")
-            mark.set_mark(store, session)
+            blob_marker.set_mark(store, session)
             signing_key.current(store.settings, session)
         self._passing = {api_keys.key_hash(passing_key): operator} if passing_key else {}
 

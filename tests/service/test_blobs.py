@@ -10,7 +10,7 @@ import pytest
 from certmark import JobFailedError, ServiceError
 from certmark_core.schemas.errors import InputError
 from certmark_core.schemas.models import ModelOptions
-from certmark_store import api_keys, mark, sweep, uploads
+from certmark_store import api_keys, blob_marker, sweep, uploads
 from certmark_store.api_keys import Caller
 from certmark_store.blobs.files import DamagedBlobError, prefix
 from certmark_store.settings import Settings
@@ -88,9 +88,9 @@ def test_only_this_databases_old_orphans_are_collected(store):
 
 
 def start(store):
-    with mark.starting(store), store.database.write() as session:
+    with blob_marker.starting(store), store.database.write() as session:
         project = api_keys.ensure_project(session)
-        mark.set_mark(store, session)
+        blob_marker.set_mark(store, session)
     return project
 
 

@@ -6,7 +6,7 @@ import socket
 import tempfile
 
 from certmark_core.schemas.errors import InputError
-from certmark_store import mark, public_keys
+from certmark_store import blob_marker, public_keys
 from certmark_store.broker import celery_app
 from certmark_store.logs import log_as_json
 from certmark_store.settings import Settings, warn_of_unknown_settings
@@ -27,9 +27,9 @@ def _require_cluster(settings: Settings) -> None:
 def _require_store(settings: Settings) -> None:
     store = Store.open(settings)
     store.database.migrate()
-    with mark.starting(store), store.database.read() as session:
+    with blob_marker.starting(store), store.database.read() as session:
         if any(key.is_own for key in public_keys.listed(session)):  # An API has started.
-            mark.require_mark(store)
+            blob_marker.require_mark(store)
 
 
 def answers_here(settings: Settings) -> bool:

@@ -12,7 +12,7 @@ from sqlalchemy.exc import OperationalError
 from certmark_core.jobs.kinds import KINDS
 from certmark_core.jobs.protocol import SHARD_SECONDS, Finished, Round
 from certmark_core.schemas.errors import InputError, Problem
-from certmark_store import mark, presence, queue
+from certmark_store import blob_marker, presence, queue
 from certmark_store.blobs.backend import BlobsUnreachableError
 from certmark_store.errors import is_disk_full
 from certmark_store.logs import about
@@ -93,7 +93,7 @@ class Worker:
 
     def _attempt(self, claim: Claim) -> Problem | None:
         try:
-            with mark.doubting_damage(self._store), self._room.empty_folder() as folder:
+            with blob_marker.doubting_damage(self._store), self._room.empty_folder() as folder:
                 self._call(claim, folder)
         except (LeaseLostError, OperationalError):
             raise
@@ -121,7 +121,7 @@ class Worker:
             )
             inputs.discard(step.discard)
         else:
-            mark.require_mark(self._store)
+            blob_marker.require_mark(self._store)
             ending = store_ending(inputs, step)
             queue.finish(self._database, claim, ending)
             self._pulse.count(presence.DRAWS, spec.kind, ending.result.get("samples") or 0)

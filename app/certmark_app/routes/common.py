@@ -8,9 +8,9 @@ from urllib.parse import quote
 from fastapi import Query
 from fastapi.responses import StreamingResponse
 
+from certmark_store.blob_marker import doubting_damage
 from certmark_store.blobs.files import StoredFile
 from certmark_store.errors import NotFoundError
-from certmark_store.mark import doubting_damage
 from certmark_store.rows import ID_PATTERN
 from certmark_store.store import Store
 from certmark_store.tables import Json

@@ -9,7 +9,7 @@ from certmark_app.metrics import Metrics
 from certmark_app.problems import Refusal
 from certmark_app.routes.dependencies import TheService
 from certmark_core.schemas.views import Readiness
-from certmark_store import mark, presence
+from certmark_store import blob_marker, presence
 
 router = APIRouter(tags=["health"])
 
@@ -27,7 +27,7 @@ def readyz(service: TheService) -> Readiness:
         signing_key.require_usable(service.store.settings, session)
         workers = len(presence.live_devices(session))
     service.store.blobs.backend.probe()
-    mark.require_mark(service.store)
+    blob_marker.require_mark(service.store)
     if not service.workers.is_ready():
         detail = "The service cannot reach its workers. Check the broker, or the worker's log."
         raise Refusal(503, "unavailable", detail)

@@ -15,7 +15,7 @@ from certmark_core.schemas.base import Name, Schema
 from certmark_core.schemas.datasets import DatasetOptions
 from certmark_core.schemas.models import ModelOptions
 from certmark_core.schemas.views import DatasetView, ModelView, Page, UploadKind, UploadView
-from certmark_store import mark, rows, uploads
+from certmark_store import blob_marker, rows, uploads
 from certmark_store.api_keys import Caller
 from certmark_store.tables import Upload
 
@@ -53,7 +53,7 @@ def _add(
 ) -> Upload:
     chosen = options(**{name: getattr(form, name) for name in options.model_fields})
     streams = [(str(file.filename), file.file) for file in form.file]
-    mark.require_mark(service.store)
+    blob_marker.require_mark(service.store)
     upload = uploads.add(service.store, caller, kind, form.name, streams, chosen)
     service.has_new_work.set()
     return upload
