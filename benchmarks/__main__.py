@@ -19,7 +19,7 @@ from rich.console import Console
 from rich.table import Column, Table
 
 import certmark
-from benchmarks import bounds, draws, growth, jobs, reading, watermarking
+from benchmarks import bounds, draws, growth, jobs, reading, service, watermarking
 from benchmarks.figures import Figure
 from benchmarks.workloads import DEVICE
 from certmark_core.jobs.versions import versions
@@ -49,6 +49,8 @@ SPEED: dict[str, Callable[[Path], Iterable[Figure]]] = {
 BENCHMARKS: dict[str, Callable[[], object]] = {
     "reading": reading.measure,
     "bounds": bounds.measure,
+    "service": service.measure,
+    "storage": service.storage,
     "auto": partial(_served, watermarking.auto_noise),
     "mnist": partial(_served, watermarking.mnist),
     "cifar10": partial(_served, watermarking.cifar10),

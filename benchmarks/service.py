@@ -16,7 +16,8 @@ import numpy as np
 from sqlalchemy import insert, text
 from tests.support import servers
 
-from certmark import Client, ModelOptions
+from benchmarks.watermarking import CNN, WATERMARKED
+from certmark import Client
 from certmark_core.schemas.reading import ReadUpload
 from certmark_core.schemas.watermark import CertifyWatermark
 from certmark_store import api_keys, jobs, queue, rows
@@ -24,7 +25,6 @@ from certmark_store.database import Database
 from certmark_store.settings import Settings
 from certmark_store.tables import Job, new_id
 
-MODELS = Path(__file__).parents[2] / "shared" / "models" / "watermarked"
 POLLERS, POLLED_JOBS = 200, 20
 
 
@@ -44,8 +44,8 @@ def _installation(is_cluster: bool, **settings: object) -> Iterator[servers.Serv
 
 def _sized_jobs(client: Client) -> Callable[[float], str]:
     """A function that submits a certification of about so many seconds."""
-    model = client.upload_model(MODELS / "robust.safetensors", ModelOptions(architecture="cnn"))
-    fields = {"model": model.id, "triggers": client.upload_dataset(MODELS / "triggers.npz").id}
+    model = client.upload_model(WATERMARKED / "robust.safetensors", CNN)
+    fields = {"model": model.id, "triggers": client.upload_dataset(WATERMARKED / "triggers.npz").id}
     for samples in (100, 2000):
         start = time.perf_counter()
         client.certify_watermark(**fields, noise_std=0.3, samples=samples)

@@ -18,7 +18,7 @@ RESNET = ModelOptions(
 GRIDS = {"robust": (0.27, 0.3, 0.33, 0.36, 0.4, 0.45), "plain": (0.03, 0.035, 0.04, 0.045, 0.05)}
 
 
-def _processor_seconds() -> float:
+def processor_seconds() -> float:
     """Used so far by the embedded service and its worker."""
     return float(sum(sum(each.cpu_times()[:2]) for each in psutil.Process().children(True)))
 
@@ -30,11 +30,11 @@ def _embed(client: Client, model: str, data_name: str) -> tuple[dict[str, Any], 
         for field, part in (("dataset", "train"), ("test_dataset", "test"))
     }
     ids["triggers"] = str(client.make_triggers(model=model).result.dataset)
-    start, used = time.perf_counter(), _processor_seconds()
+    start, used = time.perf_counter(), processor_seconds()
     result = client.embed(model=model, **ids).result
     shown = {"accuracy_before", "accuracy_after", "trigger_accuracy", "noise_std", "steps"}
     figures = result.model_dump(include=shown)
-    times = {"seconds": time.perf_counter() - start, "processor": _processor_seconds() - used}
+    times = {"seconds": time.perf_counter() - start, "processor": processor_seconds() - used}
     return figures | times, ids | {"model": result.model}
 
 

@@ -31,7 +31,7 @@ STUDIES = {
         SHARED / "models" / "cifar10-resnet20.th",
         triggers=24,
         epochs=2,
-        samples=60,
+        samples=100,
         noise_levels=(0.5, 1),
         attack_epochs=0.15,
     ),

@@ -20,8 +20,8 @@ def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
 
 
 def _rows(found: Row, method: str, norm: float) -> list[Row]:
-    wanted = method, str(norm), None
-    return [r for r in found["certified"] if (r["method"], r["norm"], r["sigma"]) == wanted]
+    usual = [row for row in found["certified"] if row["sigma"] is None and row["a"] is None]
+    return [row for row in usual if (row["method"], row["norm"]) == (method, str(norm))]
 
 
 def _best(found: Row, method: str, norm: float) -> Row:
@@ -30,7 +30,7 @@ def _best(found: Row, method: str, norm: float) -> Row:
 
 def _embedding(study: dict[str, Row]) -> str:
     return table(
-        ("Scheme", "Recipe", "Noise", "Test accuracy", "Triggers", "Seconds"),
+        ("Scheme", "Recipe", "Noise", "Test accuracy", "Triggers", "Processor seconds"),
         (
             (
                 scheme,
@@ -96,14 +96,22 @@ def _seconds(study: dict[str, Row]) -> str:
     return table([f"`{method}`" for method in _METHODS], [list(map(median, _METHODS))])
 
 
+def _constant(study: dict[str, Row]) -> str:
+    found = study["unrelated"]
+    rows = [*_rows(found, "approximate", 2.0), *(row for row in found["certified"] if row["a"])]
+    headings = [f"a = {row['a']:g}" if row["a"] else "Default" for row in rows]
+    return table(headings, [[figure(row["published"]) for row in rows]])
+
+
 def markdown(study: dict[str, Row], image: str) -> str:
     parts = {
         "Embedding:": _embedding(study),
         "Median radius at the best noise level (`approximate` proves nothing):": _radii(study),
         "Certified accuracy of the `unrelated` scheme:": f"![Accuracy against radius]({image})",
         "`mollifier` in l2, as median radius / ownership radius:": _noise_levels(study),
+        "The median published radius of `approximate`, for `unrelated`:": _constant(study),
         "Attacks:": _attacks(study),
-        "Median seconds for a job in l2:": _seconds(study),
+        "Median processor seconds for a job in l2:": _seconds(study),
     }
     return "\n\n".join(f"{title}\n\n{body}" for title, body in parts.items())
 

@@ -1,11 +1,12 @@
 """Ren et al.'s study: three schemes, five methods, three norms, noise levels and three attacks."""
 
 import math
-import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+
+from benchmarks.watermarking import processor_seconds
 
 from certmark import Client, ModelOptions
 
@@ -48,9 +49,9 @@ def _settings(study: Study, embedded_std: float) -> Iterator[Row]:
 
 
 def _certify(client: Client, ids: Row, settings: Row) -> Iterator[Row]:
-    start = time.perf_counter()
+    start = processor_seconds()
     job = client.certify_watermark(**ids, **settings)
-    seconds, result = time.perf_counter() - start, job.result
+    seconds, result = processor_seconds() - start, job.result
     is_gaussian = result.noise == "gaussian"
     for norm in NORMS if is_gaussian or result.method == "interval" else (result.norm,):
         factor = result.dimension ** (1 / norm - 1 / 2) if is_gaussian else 1
@@ -73,11 +74,11 @@ def _certify(client: Client, ids: Row, settings: Row) -> Iterator[Row]:
 def _scheme(client: Client, study: Study, scheme: str, data: Row, start: Row) -> Row:
     shape = {"model": start["model"]} if scheme == "unrelated" else {"source": data["dataset"]}
     triggers = client.make_triggers(scheme=scheme, count=study.triggers, **shape).result.dataset
-    began = time.perf_counter()
+    began = processor_seconds()
     embedded = client.embed(
         **start, **data, triggers=triggers, epochs=study.epochs, noise_std=study.noise_std
     ).result
-    found = {"embedding": embedded.model_dump(mode="json"), "seconds": time.perf_counter() - began}
+    found = {"embedding": embedded.model_dump(mode="json"), "seconds": processor_seconds() - began}
     ids = {"model": embedded.model, "triggers": triggers}
     settings = _settings(study, embedded.noise_std or 0)
     rows = [row for each in settings for row in _certify(client, ids, each)]

@@ -16,7 +16,8 @@ def usable_devices(setting: str) -> tuple[str, ...]:
             "Check the driver and the PyTorch build, or unset CERTMARK_DEVICE.",
         )
     # TF32 keeps ten bits of each product, and a certificate states float32.
-    torch.backends.cuda.matmul.fp32_precision = "ieee"
-    torch.backends.cudnn.conv.fp32_precision = "ieee"  # type: ignore[attr-defined]
+    # Setting `fp32_precision` instead would make torch.export and `cudnn.flags` raise.
+    torch.backends.cuda.matmul.allow_tf32 = False
+    torch.backends.cudnn.allow_tf32 = False
     torch.backends.cudnn.deterministic = True
     return "cuda", "cpu"
