@@ -24,14 +24,14 @@ from certmark_core.smoothing.margins import margins
 from certmark_core.training.loop import Training
 from certmark_core.training.recipe import Recipe, Task
 from certmark_core.training.schedule import Schedule
-from certmark_core.watermark.removal import Compression, Distillation, pruned, quantized
-from certmark_core.watermark.removal_distance import (
+from certmark_core.watermark.removal.blind import Compression, Distillation, pruned, quantized
+from certmark_core.watermark.removal.certificate import (
     certified_ball,
-    movement,
     require_same_reading,
     require_same_triggers,
 )
-from certmark_core.watermark.removal_gradient import easiest_target, gradient_attack
+from certmark_core.watermark.removal.distance import movement
+from certmark_core.watermark.removal.gradient import easiest_target, gradient_attack
 from certmark_core.watermark.trial import make_trial
 
 _SPARSITIES = (0.1, 0.3, 0.5, 0.7, 0.9)

@@ -22,8 +22,8 @@ from certmark_core.statistics.ownership import two_digits
 from certmark_core.training.loop import Training
 from certmark_core.training.recipe import Batch, Task
 from certmark_core.training.schedule import Schedule
-from certmark_core.watermark import recipes_defaults as defaults
-from certmark_core.watermark.recipes import LEAST_NOISE_SHARE, NOISE_SHARE, Embedding
+from certmark_core.watermark.recipes import defaults
+from certmark_core.watermark.recipes.losses import LEAST_NOISE_SHARE, NOISE_SHARE, Embedding
 from certmark_core.watermark.trial import make_trial
 
 _HISTORY_POINTS = 10

@@ -18,8 +18,8 @@ from certmark_core.jobs.training_start import (
     starting_graph,
     trained_product,
 )
-from certmark_core.robustness import recipes_defaults as defaults
-from certmark_core.robustness.recipes_probe import Probe, probe_size
+from certmark_core.robustness.recipes import defaults
+from certmark_core.robustness.recipes.probe import Probe, probe_size
 from certmark_core.schemas.base import Notice
 from certmark_core.schemas.errors import InputError
 from certmark_core.schemas.train_robust import RobustPoint, TrainRobust, TrainRobustResult

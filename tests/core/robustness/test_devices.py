@@ -14,7 +14,7 @@ from certmark_core.bounds.linear.planes import METHODS
 from certmark_core.jobs import certify_inputs, train_robust
 from certmark_core.robustness.certify import Prover
 from certmark_core.robustness.falsify import falsify
-from certmark_core.robustness.recipes_defaults import choose_recipe, make_recipe
+from certmark_core.robustness.recipes.defaults import choose_recipe, make_recipe
 from certmark_core.schemas.inputs import CertifyInputs
 from certmark_core.schemas.train_robust import RobustRecipeName, TrainRobust
 from certmark_core.training.recipe import Batch, Task

@@ -19,7 +19,7 @@ from certmark_core.training.checkpoint import Checkpoint
 from certmark_core.training.loop import Training
 from certmark_core.training.recipe import Batch, Task
 from certmark_core.training.schedule import Schedule
-from certmark_core.watermark.recipes import NOISE_SHARE, Embedding, Interval, Noisy, Paced
+from certmark_core.watermark.recipes.losses import NOISE_SHARE, Embedding, Interval, Noisy, Paced
 
 SCHEDULE = Schedule(rows=21, steps=12, batch_size=5, learning_rate=0.05, seed=3)
 TRIGGERS = Batch(3 * torch.eye(4), torch.tensor([0, 1, 2, 0]))

@@ -17,7 +17,7 @@ from certmark_core.smoothing.counting import Trial
 from certmark_core.training.loop import Training
 from certmark_core.training.recipe import Batch
 from certmark_core.training.schedule import Schedule
-from certmark_core.watermark.removal_distance import length
+from certmark_core.watermark.removal.distance import length
 
 _MOMENTUM = 0.8
 _BATCH_SIZE = 128

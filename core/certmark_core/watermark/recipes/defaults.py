@@ -14,7 +14,14 @@ from certmark_core.smoothing.weights import Selection
 from certmark_core.statistics.noise import FAMILIES
 from certmark_core.statistics.ownership import two_digits
 from certmark_core.training.schedule import Schedule, steps_per_epoch
-from certmark_core.watermark.recipes import Adversarial, Interval, Noisy, Paced, TriggerLoss, plain
+from certmark_core.watermark.recipes.losses import (
+    Adversarial,
+    Interval,
+    Noisy,
+    Paced,
+    TriggerLoss,
+    plain,
+)
 
 _MOST_SHALLOW_LAYERS = 5
 _LAYERS = ("linear", "convolution", "matmul")

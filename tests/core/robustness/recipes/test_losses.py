@@ -8,7 +8,12 @@ import torch.nn.functional as F
 
 from certmark_core.bounds.linear.ball import Ball
 from certmark_core.graph.interpreter import logits
-from certmark_core.robustness.recipes import Adversarial, EnvelopeRegularised, Threat, WorstCase
+from certmark_core.robustness.recipes.losses import (
+    Adversarial,
+    EnvelopeRegularised,
+    Threat,
+    WorstCase,
+)
 from certmark_core.training.recipe import Batch, Task
 from support.small_networks import CLASSES, dense, examples, residual
 

@@ -5,8 +5,13 @@ from dataclasses import replace
 from certmark_core.bounds.linear.ball import Ball
 from certmark_core.bounds.linear.planes import METHODS
 from certmark_core.graph.graph import Graph
-from certmark_core.robustness.recipes import Adversarial, EnvelopeRegularised, Threat, WorstCase
-from certmark_core.robustness.recipes_limits import most_inputs, network_to_train
+from certmark_core.robustness.recipes.limits import most_inputs, network_to_train
+from certmark_core.robustness.recipes.losses import (
+    Adversarial,
+    EnvelopeRegularised,
+    Threat,
+    WorstCase,
+)
 from certmark_core.schemas.errors import InputError
 from certmark_core.schemas.train_robust import (
     RECIPES_OF_FIELD,

@@ -18,7 +18,7 @@ from certmark_core.data.layout import model_inputs
 from certmark_core.graph.graph import Graph
 from certmark_core.robustness.attacks import pgd
 from certmark_core.robustness.certify import Prover
-from certmark_core.robustness.recipes_defaults import make_recipe
+from certmark_core.robustness.recipes.defaults import make_recipe
 from certmark_core.schemas.train_robust import RobustRecipeUsed
 from certmark_core.smoothing.margins import margins
 from certmark_core.training.recipe import Batch, Task

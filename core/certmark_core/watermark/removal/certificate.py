@@ -1,28 +1,12 @@
-"""How far an attack moved a model, and whether a certificate covers that move."""
+"""The certificate that an attack cites: its ball, and whether it is about the same things."""
 
-import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import torch
-from torch import Tensor
-
-from certmark_core.graph.graph import Graph
 from certmark_core.schemas.attack import CertifiedBall
 from certmark_core.schemas.errors import InputError
 from certmark_core.schemas.files import NamedFile, file_sha256
 from certmark_core.schemas.models import ModelInfo, ModelOptions
-
-# More than the error of a float64 norm, so that rounding never puts a step inside.
-_ROUND_UP = 1 + 1e-11
-
-
-def length(vector: Tensor, norm: float) -> float:
-    """The norm of a float64 vector. Dividing by the largest element keeps high powers in range."""
-    largest = float(vector.abs().max())
-    if norm == math.inf or largest == 0:
-        return largest
-    return largest * float(torch.linalg.vector_norm(vector / largest, norm))
 
 
 def certified_ball(predicate: Mapping[str, Any], model_sha256: str) -> CertifiedBall:
@@ -69,32 +53,3 @@ def require_same_reading(
             f"The certificate is for this file, but read with another {', '.join(differing)}.",
             "Give the model's id, or the options in the certificate's `read_as`.",
         )
-
-
-def movement(
-    original: Graph, attacked: Graph, norm: float, ball: CertifiedBall | None
-) -> dict[str, Any]:
-    """The fields of an `AttackStep` that compare the two models."""
-    change = torch.cat(
-        [
-            (attacked.weights[name].double() - weight.double()).reshape(-1)
-            for name, weight in original.weights.items()
-        ]
-    )
-    before, after = original.tensors, attacked.tensors
-    changed = {name for name in before if not torch.equal(before[name], after[name])}
-    figures = {
-        "distance": length(change, norm),
-        "distance_l2": length(change, 2),
-        "distance_linf": length(change, math.inf),
-        "buffers_changed": not changed.isdisjoint(original.buffers),
-    }
-    if ball is None:
-        return figures | dict.fromkeys(("fixed_changed", "certified_radius", "inside_certificate"))
-    fixed_changed = not changed.issubset(ball.perturbed)
-    near = length(change, ball.norm) * _ROUND_UP < ball.radius
-    return figures | {
-        "fixed_changed": fixed_changed,
-        "certified_radius": ball.radius,
-        "inside_certificate": near and not fixed_changed,
-    }

@@ -1,0 +1,1 @@
+"""How `train_robust` trains."""

@@ -1,0 +1,1 @@
+"""How `embed` trains."""

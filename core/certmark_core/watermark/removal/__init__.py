@@ -1,0 +1,1 @@
+"""Attacks on a watermark, and how they compare with its certificate."""
