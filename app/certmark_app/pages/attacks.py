@@ -5,10 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from certmark_core.certificates.watermark import WatermarkCertificate
-from certmark_core.schemas.attack import AttackName, AttackResult, AttackStep
-
-# As in the attack job, so that rounding never puts a step inside.
-_ROUND_UP = 1 + 1e-11
+from certmark_core.schemas.attack import AttackName, AttackResult, AttackStep, is_within
 
 
 @dataclass(frozen=True)
@@ -24,7 +21,7 @@ class Trail:
     leaves_scope: bool
 
     def is_inside(self, radius: float) -> bool:
-        return not self.leaves_scope and self.steps[-1][0] * _ROUND_UP < radius
+        return not self.leaves_scope and is_within(self.steps[-1][0], radius)
 
 
 def trails(signed: WatermarkCertificate, attacks: Iterable[AttackResult]) -> list[Trail]:

@@ -32,6 +32,14 @@ def model_inputs(x: NDArray[Any], input_shape: tuple[int, ...]) -> torch.Tensor:
     return torch.from_numpy(values).reshape(len(x), *input_shape)
 
 
+def examples(
+    dataset: Dataset, rows: slice | NDArray[Any], input_shape: Shape, device: torch.device
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Some rows' `model_inputs` and labels, on `device`."""
+    x = model_inputs(dataset.x[rows], input_shape)
+    return x.to(device), torch.tensor(dataset.y[rows], device=device)
+
+
 def require_fit(dataset: Dataset, input_shape: tuple[int, ...], classes: int) -> tuple[Notice, ...]:
     """Refuse data whose shape or labels the model cannot take, and warn of doubtful fits."""
     _positions(dataset.x.shape[1:], tuple(input_shape))

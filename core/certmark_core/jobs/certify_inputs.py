@@ -15,7 +15,7 @@ from certmark_core.bounds.linear.ball import Ball, length
 from certmark_core.bounds.linear.network import Network, require_stored_constants
 from certmark_core.bounds.linear.planes import METHODS
 from certmark_core.certificates.inputs import draft_certificate
-from certmark_core.data.layout import model_inputs, require_fit
+from certmark_core.data.layout import examples, require_fit
 from certmark_core.graph.graph import Graph
 from certmark_core.jobs.protocol import (
     SHARD_SECONDS,
@@ -58,9 +58,8 @@ def _ball(spec: CertifyInputs, inputs: Inputs) -> Ball:
 
 
 def _rows(inputs: Inputs, start: int, stop: int) -> tuple[Tensor, Tensor]:
-    dataset = inputs.dataset("dataset")
-    x = model_inputs(dataset.x[start:stop], inputs.model("model").graph.input_shape)
-    return x.to(inputs.device), torch.tensor(dataset.y[start:stop], device=inputs.device)
+    shape = inputs.model("model").graph.input_shape
+    return examples(inputs.dataset("dataset"), slice(start, stop), shape, inputs.device)
 
 
 def _most_rows(graph: Graph) -> int:

@@ -19,7 +19,7 @@ from certmark_core.schemas.base import Notice
 from certmark_core.schemas.embed import Embed, EmbedPoint, EmbedResult, RecipeUsed
 from certmark_core.smoothing.margins import margins
 from certmark_core.statistics.ownership import two_digits
-from certmark_core.training.loop import Training
+from certmark_core.training.loop import USUAL_REMEDY, Training
 from certmark_core.training.recipe import Batch, Task
 from certmark_core.training.schedule import Schedule
 from certmark_core.watermark.recipes import defaults
@@ -64,7 +64,7 @@ def _plan(spec: Embed, graph: Graph, inputs: Inputs) -> _Plan:
     trial = make_trial(graph, inputs.dataset("triggers"), inputs.device)
     used = defaults.choose_recipe(spec, graph, len(trial.y))
     schedule = defaults.choose_schedule(spec, graph, used.recipe, len(data), inputs.seed)
-    remedy = "Lower `learning_rate`, and check that the data is scaled as the model expects."
+    remedy = USUAL_REMEDY
     if used.noise_std is not None:
         remedy += " If it happens again, lower `noise_std`."
     if used.recipe == "interval":

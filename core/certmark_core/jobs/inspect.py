@@ -6,14 +6,12 @@ from functools import partial
 from typing import get_args
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
-from torch import Tensor
 
 from certmark_core.bounds.intervals import require_interval_rules
 from certmark_core.bounds.linear import cost
 from certmark_core.bounds.linear.network import Network
-from certmark_core.data.layout import model_inputs, require_fit
+from certmark_core.data.layout import examples, require_fit
 from certmark_core.graph.graph import Graph
 from certmark_core.jobs.diagnosis import diagnose
 from certmark_core.jobs.pacing import units_per_shard
@@ -24,7 +22,7 @@ from certmark_core.schemas.errors import InputError
 from certmark_core.schemas.inputs import Bounds
 from certmark_core.schemas.inspection import Inspect, InspectionResult, Support
 from certmark_core.schemas.watermark import Method
-from certmark_core.smoothing.margins import margins
+from certmark_core.smoothing.margins import count_hits
 from certmark_core.smoothing.weights import Selection
 
 _BATCH = 16
@@ -37,16 +35,6 @@ def _rows(inputs: Inputs, most: int) -> NDArray[np.intp]:
     taken = min(count, most)
     edges = np.arange(taken + 1) * count // taken
     return np.random.default_rng(0).integers(edges[:-1], edges[1:], dtype=np.intp)
-
-
-def _examples(graph: Graph, inputs: Inputs, rows: NDArray[np.intp]) -> tuple[Tensor, Tensor]:
-    data = inputs.dataset("dataset")
-    x = model_inputs(data.x[rows], graph.input_shape)
-    return x.to(inputs.device), torch.tensor(data.y[rows], device=inputs.device)
-
-
-def _correct(graph: Graph, inputs: Inputs, rows: NDArray[np.intp]) -> int:
-    return int((margins(graph, *_examples(graph, inputs, rows)) > 0).sum())
 
 
 def _obstacle(check: Callable[[Graph], object], graph: Graph) -> str | None:
@@ -89,13 +77,15 @@ def advance(spec: Inspect, inputs: Inputs, finished: Finished | None) -> Round |
         done = finished.state["done"]
         correct = sum(part["correct"] for part in (finished.state, *finished.answers))
     if done < len(rows):
-        size = _BATCH * units_per_shard(lambda: _correct(graph, inputs, rows[:_BATCH]))
+        size = _BATCH * units_per_shard(
+            lambda: count_hits(graph, data, rows[:_BATCH], inputs.device)
+        )
         shards = split_range(done, len(rows), size)
         done = shards[-1]["stop"]
         return Round(shards, {"done": done, "correct": correct}, done / len(rows), "classifying")
 
     most = max(_BATCH, min(_SAMPLE_ROWS, _SAMPLE_VALUES // math.prod(graph.input_shape)))
-    sample = _examples(graph, inputs, _rows(inputs, most))
+    sample = examples(data, _rows(inputs, most), graph.input_shape, inputs.device)
     warnings += diagnose(graph, inputs.model_source("model")[1], *sample, correct / done)
     return Outcome(
         InspectionResult(
@@ -112,7 +102,8 @@ def advance(spec: Inspect, inputs: Inputs, finished: Finished | None) -> Round |
 
 def run(spec: Inspect, shard: Json, inputs: Inputs) -> Json:
     rows = _rows(inputs, spec.limit)[shard["start"] : shard["stop"]]
-    return {"correct": _correct(inputs.model("model").graph.to(inputs.device), inputs, rows)}
+    graph = inputs.model("model").graph.to(inputs.device)
+    return {"correct": count_hits(graph, inputs.dataset("dataset"), rows, inputs.device)}
 
 
 KIND = JobKind(Inspect, advance, run)

@@ -23,7 +23,7 @@ from certmark_core.robustness.recipes.probe import Probe, probe_size
 from certmark_core.schemas.base import Notice
 from certmark_core.schemas.errors import InputError
 from certmark_core.schemas.train_robust import RobustPoint, TrainRobust, TrainRobustResult
-from certmark_core.training.loop import Training
+from certmark_core.training.loop import USUAL_REMEDY, Training
 from certmark_core.training.recipe import Task
 from certmark_core.training.schedule import Schedule
 
@@ -95,7 +95,7 @@ def _plan(spec: TrainRobust, graph: Graph, inputs: Inputs) -> _Plan:
     schedule = defaults.choose_schedule(spec, len(data), inputs.seed)
     used = defaults.choose_recipe(spec, graph, min(len(data), schedule.batch_size))
     recipe = defaults.make_recipe(used, Task(graph, spec.freeze_buffers), ball)
-    remedy = "Lower `learning_rate`, and check that the data is scaled as the model expects."
+    remedy = USUAL_REMEDY
     if used.bounds is not None:
         remedy += " Bounds overflow in a deep network: lower `epsilon`, or use the recipe `at`."
     probe = Probe(test, probe_size(graph, used, len(test)), used, ball, inputs.device)

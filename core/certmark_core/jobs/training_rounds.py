@@ -10,10 +10,8 @@ from dataclasses import dataclass
 from typing import Protocol
 
 import numpy as np
-import torch
 
 from certmark_core.data.dataset import Dataset
-from certmark_core.data.layout import model_inputs
 from certmark_core.graph.graph import Graph
 from certmark_core.jobs.protocol import (
     SHARD_SECONDS,
@@ -23,7 +21,7 @@ from certmark_core.jobs.protocol import (
     Json,
     Round,
 )
-from certmark_core.smoothing.margins import margins
+from certmark_core.smoothing.margins import count_hits
 from certmark_core.training.checkpoint import Checkpoint
 
 MAX_TEST_ROWS = 10_000
@@ -122,14 +120,6 @@ def run_course(course: Course, shard: Json, inputs: Inputs) -> Json:
     count = min(len(course.test), MAX_TEST_ROWS)
     rows = np.arange(shard["start"], shard["stop"]) * len(course.test) // count
     return {"right": count_hits(graph, course.test, rows, inputs.device), "rows": len(rows)}
-
-
-def count_hits(
-    graph: Graph, dataset: Dataset, rows: Sequence[int] | np.ndarray, device: torch.device
-) -> int:
-    """How many of these rows get their label. `graph` is on `device`."""
-    x = model_inputs(dataset.x[rows], graph.input_shape).to(device)
-    return int((margins(graph, x, torch.from_numpy(dataset.y[rows]).to(device)) > 0).sum())
 
 
 def _checkpoint(course: Course, holder: Json, inputs: Inputs) -> Checkpoint:

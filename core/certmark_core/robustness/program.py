@@ -7,7 +7,6 @@ the width of the operand's interval), and a binary for whether each is active.
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from scipy import sparse
 from scipy.optimize import Bounds, LinearConstraint, OptimizeResult, milp
 from torch import Tensor
@@ -17,8 +16,7 @@ from certmark_core.bounds.linear.planes import margin_rows
 from certmark_core.bounds.linear.rows import Rows
 from certmark_core.bounds.linear.sweep import Sweep
 from certmark_core.graph.graph import INPUT, Node
-
-Floats = NDArray[np.float64]
+from certmark_core.statistics.confidence import Floats
 
 MAX_BINARIES = 5_000
 MAX_COEFFICIENTS = 20_000_000

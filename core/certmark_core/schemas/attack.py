@@ -104,6 +104,11 @@ class CertifiedBall(Schema):
     perturbed: tuple[str, ...]
 
 
+def is_within(distance: float, radius: float) -> bool:
+    """By more than the error of a float64 norm, so that rounding never puts a step inside."""
+    return distance * (1 + 1e-11) < radius
+
+
 class AttackStep(Schema):
     """The model at one point. One of the first four fields says which, according to the attack."""
 

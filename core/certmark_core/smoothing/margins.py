@@ -1,10 +1,14 @@
 """Whether a model gives an input the label that we expect, and by how much."""
 
 from collections.abc import Mapping
+from typing import Any
 
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
+from certmark_core.data.dataset import Dataset
+from certmark_core.data.layout import examples
 from certmark_core.graph.graph import Graph
 from certmark_core.graph.interpreter import logits
 
@@ -36,3 +40,8 @@ def margins(
     graph: Graph, x: Tensor, labels: Tensor, tensors: Mapping[str, Tensor] | None = None
 ) -> Tensor:
     return margin_of(scores(graph, x, tensors), labels)
+
+
+def count_hits(graph: Graph, dataset: Dataset, rows: NDArray[Any], device: torch.device) -> int:
+    """How many of these rows get their label. `graph` is on `device`."""
+    return int((margins(graph, *examples(dataset, rows, graph.input_shape, device)) > 0).sum())

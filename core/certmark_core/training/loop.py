@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.optim import SGD, Adam, AdamW, Optimizer
 
 from certmark_core.data.dataset import Dataset
-from certmark_core.data.layout import model_inputs
+from certmark_core.data.layout import examples
 from certmark_core.graph.graph import Graph
 from certmark_core.schemas.errors import InputError
 from certmark_core.training.checkpoint import Checkpoint
@@ -24,6 +24,8 @@ from certmark_core.training.recipe import Batch, Recipe, fastest_layout
 from certmark_core.training.schedule import Schedule
 
 MakeOptimizer = Callable[[list[Tensor]], Optimizer]
+
+USUAL_REMEDY = "Lower `learning_rate`, and check that the data is scaled as the model expects."
 
 _OPTIMIZERS: dict[str, MakeOptimizer] = {
     "adam": partial(Adam, fused=True),
@@ -48,7 +50,7 @@ class Training:
     trained: Sequence[str] | None = None
     clip: float = 2.0
     make_optimizer: MakeOptimizer | None = None
-    remedy: str = "Lower `learning_rate`, and check that the data is scaled as the model expects."
+    remedy: str = USUAL_REMEDY
     recipe_buffers: Mapping[str, Tensor] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
@@ -89,8 +91,8 @@ class Training:
         self, step: int, tensors: dict[str, Tensor], moving: list[Tensor], optimizer: Optimizer
     ) -> float:
         rows, device = self.schedule.rows_at(step), moving[0].device
-        x = model_inputs(self.dataset.x[rows], self.graph.input_shape).to(device)
-        batch = Batch(fastest_layout(x), torch.from_numpy(self.dataset.y[rows]).to(device))
+        x, y = examples(self.dataset, rows, self.graph.input_shape, device)
+        batch = Batch(fastest_layout(x), y)
         done, generator = step / self.schedule.steps, self.schedule.generator_at(step)
         loss = self.recipe.loss(batch, tensors, done, generator)
         if not loss.requires_grad:

@@ -11,6 +11,8 @@ from torch import Tensor
 from certmark_core.graph.graph import Graph
 from certmark_core.graph.interpreter import logits
 
+Tensors = Mapping[str, Tensor]
+
 # Chance is ln(classes), about 7 for a thousand classes. Nothing that is learning comes near this.
 _HOPELESS_LOSS = 1e4
 
@@ -27,7 +29,7 @@ class Recipe(Protocol):
     """A recipe holds its graph on the training's device, and keeps state only in `tensors`."""
 
     def loss(
-        self, batch: Batch, tensors: Mapping[str, Tensor], done: float, generator: torch.Generator
+        self, batch: Batch, tensors: Tensors, done: float, generator: torch.Generator
     ) -> Tensor:
         """One step's loss, differentiable in the weights among `tensors`.
 
@@ -44,11 +46,11 @@ class Task:
     graph: Graph
     freeze_buffers: bool = False
 
-    def logits(self, x: Tensor, tensors: Mapping[str, Tensor]) -> Tensor:
+    def logits(self, x: Tensor, tensors: Tensors) -> Tensor:
         return logits(self.graph, x, tensors, training=not self.freeze_buffers)
 
     def loss(
-        self, batch: Batch, tensors: Mapping[str, Tensor], done: float, generator: torch.Generator
+        self, batch: Batch, tensors: Tensors, done: float, generator: torch.Generator
     ) -> Tensor:
         return cross_entropy(self.logits(batch.x, tensors), batch.y)
 

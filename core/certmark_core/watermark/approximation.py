@@ -6,6 +6,7 @@ import torch
 from scipy.special import gammaln
 from torch import Tensor
 
+from certmark_core.bounds.linear.ball import dual_exponent
 from certmark_core.graph.interpreter import logits
 from certmark_core.smoothing.counting import Trial
 from certmark_core.smoothing.margins import margin_of, scores
@@ -47,7 +48,7 @@ def published_radii(trial: Trial, sigma: float, a: float) -> Floats:
 
 def first_order_radii(trial: Trial, norm: float) -> Floats:
     """For each trigger, the least margin / ‖∇_w margin‖ in the dual norm; 0 for a miss."""
-    dual = math.inf if norm == 1 else 1 / (1 - 1 / norm)
+    dual = dual_exponent(norm)
     found = scores(trial.graph, trial.x)
     hit = margin_of(found, trial.y) > 0
     radii = found.new_zeros(len(hit), dtype=torch.float64)

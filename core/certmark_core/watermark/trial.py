@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from certmark_core.data.dataset import Dataset
-from certmark_core.data.layout import model_inputs
+from certmark_core.data.layout import examples
 from certmark_core.graph.graph import Graph
 from certmark_core.schemas.commitment import Commitment
 from certmark_core.schemas.errors import InputError
@@ -32,8 +32,7 @@ def make_trial(
     return Trial(
         graph,
         Selection.of(graph, parameters),
-        model_inputs(triggers.x, graph.input_shape).to(device),
-        torch.tensor(triggers.y, device=device),
+        *examples(triggers, slice(None), graph.input_shape, device),
         None if control is None else Control(control, int(np.bincount(triggers.y).argmax())),
     )
 

@@ -5,7 +5,6 @@ pass in training mode, before its bounds, which keeps the running statistics cur
 """
 
 import math
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 import torch
@@ -20,10 +19,8 @@ from certmark_core.bounds.linear.planes import Planes, lowest, margin_planes, wo
 from certmark_core.graph.graph import Graph
 from certmark_core.robustness.attacks import pgd
 from certmark_core.robustness.envelope import signed_distance
-from certmark_core.training.recipe import Batch, Task
+from certmark_core.training.recipe import Batch, Task, Tensors
 from certmark_core.training.schedule import ramp
-
-Tensors = Mapping[str, Tensor]
 
 # PER divides by the radius, so the ramp starts above 0. Liu et al. start 16 times below theirs.
 _FIRST_SHARE = 1 / 16

@@ -14,7 +14,7 @@ from certmark_core.bounds.linear import cost
 from certmark_core.bounds.linear.ball import Ball
 from certmark_core.bounds.linear.network import Network
 from certmark_core.data.dataset import Dataset
-from certmark_core.data.layout import model_inputs
+from certmark_core.data.layout import examples
 from certmark_core.graph.graph import Graph
 from certmark_core.robustness.attacks import pgd
 from certmark_core.robustness.certify import Prover
@@ -44,8 +44,7 @@ class Probe:
     def measure(self, graph: Graph) -> dict[str, float | None]:
         """`graph` is on the device. The attacks start from the same points every time."""
         rows = np.arange(self.size) * len(self.data) // self.size
-        x = model_inputs(self.data.x[rows], graph.input_shape).to(self.device)
-        y = torch.from_numpy(self.data.y[rows]).to(self.device)
+        x, y = examples(self.data, rows, graph.input_shape, self.device)
         recipe = make_recipe(self.used, Task(graph, freeze_buffers=True), self.ball)
         generator = torch.Generator().manual_seed(0)
         # No batch is larger than the subsample, so every input is bounded.

@@ -4,7 +4,6 @@ Each step's loss is the task's on a batch, plus a weight times a loss on the tri
 pass through BatchNorm in evaluation mode, as they do when they are certified.
 """
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -20,10 +19,8 @@ from certmark_core.graph.interpreter import logits
 from certmark_core.smoothing import sampler
 from certmark_core.smoothing.weights import Selection
 from certmark_core.statistics.noise import Noise
-from certmark_core.training.recipe import Batch, Task, fastest_layout
+from certmark_core.training.recipe import Batch, Task, Tensors, fastest_layout
 from certmark_core.training.schedule import ramp
-
-Tensors = Mapping[str, Tensor]
 
 NOISE_SHARE, LEAST_NOISE_SHARE = "%noise_share", 0.001
 

@@ -1,6 +1,6 @@
 """Ways to remove a watermark without knowing its triggers."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -9,9 +9,7 @@ from torch import Tensor
 from certmark_core.graph.graph import Graph
 from certmark_core.graph.interpreter import logits
 from certmark_core.training.checkpoint import Checkpoint
-from certmark_core.training.recipe import Batch, Task, cross_entropy
-
-Tensors = Mapping[str, Tensor]
+from certmark_core.training.recipe import Batch, Task, Tensors, cross_entropy
 
 
 @dataclass(frozen=True)

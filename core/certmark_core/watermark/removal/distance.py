@@ -7,10 +7,7 @@ import torch
 from torch import Tensor
 
 from certmark_core.graph.graph import Graph
-from certmark_core.schemas.attack import CertifiedBall
-
-# More than the error of a float64 norm, so that rounding never puts a step inside.
-_ROUND_UP = 1 + 1e-11
+from certmark_core.schemas.attack import CertifiedBall, is_within
 
 
 def length(vector: Tensor, norm: float) -> float:
@@ -42,7 +39,7 @@ def movement(
     if ball is None:
         return figures | dict.fromkeys(("fixed_changed", "certified_radius", "inside_certificate"))
     fixed_changed = not changed.issubset(ball.perturbed)
-    near = length(change, ball.norm) * _ROUND_UP < ball.radius
+    near = is_within(length(change, ball.norm), ball.radius)
     return figures | {
         "fixed_changed": fixed_changed,
         "certified_radius": ball.radius,

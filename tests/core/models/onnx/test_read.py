@@ -9,6 +9,7 @@ from certmark_core.graph.interpreter import logits
 from certmark_core.models.onnx.read import read_onnx
 from certmark_core.schemas.errors import InputError
 from certmark_core.schemas.files import NamedFile
+from support.model_files import codes
 
 X = torch.rand(3, 4, generator=torch.Generator().manual_seed(0))
 PRODUCT = "y = MatMul(x, w)"
@@ -24,10 +25,6 @@ CNN = """
 CNN_TENSORS = {"w": (2, 1, 3, 3), "head": (3, 4)} | dict.fromkeys(
     ("scale", "shift", "mean", "variance"), (2,)
 )
-
-
-def codes(notices):
-    return {notice.code for notice in notices}
 
 
 @pytest.mark.parametrize(
