@@ -1,0 +1,33 @@
+"""The manual names only commands and flags that exist."""
+
+import re
+import shlex
+
+import click
+import pytest
+
+from certmark.cli.main import certmark
+from support import manual
+
+PAGES = ["../README.md", *sorted(page.name for page in manual.DOCS.glob("*.md"))]
+
+
+def typed_commands(page):
+    """The arguments of each `certmark` command, in the page's listings and in its sentences."""
+    listings = "".join(manual.blocks(page)).replace("\\\n", " ")
+    yield from re.findall(r"^certmark (.*)", listings, re.MULTILINE)
+    yield from re.findall(r"`certmark ([^`]+)`", (manual.DOCS / page).read_text())
+
+
+def unknown_words(line):
+    command, words = certmark, shlex.split(line, comments=True)
+    while isinstance(command, click.Group) and words and not words[0].startswith("-"):
+        if (command := command.commands.get(name := words.pop(0))) is None:
+            return [name]
+    known = {flag for each in command.params for flag in (*each.opts, *each.secondary_opts)}
+    return [word for word in words if word.startswith("--") and word not in {*known, "--help"}]
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_every_command_and_flag_exists(page):
+    assert {line: found for line in typed_commands(page) if (found := unknown_words(line))} == {}
