@@ -1,12 +1,14 @@
 """The service under load, through real servers on loopback."""
 
-import asyncio
+import multiprocessing
 import random
 import re
+import ssl
 import statistics
 import tempfile
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from unittest.mock import patch
@@ -25,7 +27,7 @@ from certmark_store.database import Database
 from certmark_store.settings import Settings
 from certmark_store.tables import Job, new_id
 
-POLLERS, POLLED_JOBS = 200, 20
+POLLERS, POLLED_JOBS, WAIT_SECONDS = 200, 20, 5
 
 
 @contextmanager
@@ -46,7 +48,7 @@ def _sized_jobs(client: Client) -> Callable[[float], str]:
     """A function that submits a certification of about so many seconds."""
     model = client.upload_model(WATERMARKED / "robust.safetensors", CNN)
     fields = {"model": model.id, "triggers": client.upload_dataset(WATERMARKED / "triggers.npz").id}
-    for samples in (100, 2000):
+    for samples in (100, 4000):
         start = time.perf_counter()
         client.certify_watermark(**fields, noise_std=0.3, samples=samples)
     rate = samples / (time.perf_counter() - start)
@@ -55,44 +57,36 @@ def _sized_jobs(client: Client) -> Callable[[float], str]:
     )
 
 
-async def _poll_all(server: servers.Server, unfinished: list[str]) -> int:
-    async def poll(number: int) -> int:
-        await asyncio.sleep(random.uniform(0, 1))
-        answers, job = 0, unfinished[number % len(unfinished)]
-        while True:
-            view = (await http.get(f"/v1/jobs/{job}?wait=5")).raise_for_status().json()
-            answers += 1
-            if view["finished_at"] is not None:
-                assert view["status"] == "succeeded"
-                return answers
+def _poll_all(url: str, headers: dict[str, str], unfinished: list[str]) -> int:
+    """Each client polls one job until it ends. Returns the number of answers."""
+    context = ssl.create_default_context()  # Slow to make, so they share one.
 
-    options = {"limits": httpx.Limits(max_connections=None), "timeout": 60}
-    async with httpx.AsyncClient(
-        base_url=server.url, headers=server.http.headers, **options
-    ) as http:
-        return sum(await asyncio.gather(*map(poll, range(POLLERS))))
+    def poll(number: int) -> int:
+        time.sleep(random.uniform(0, WAIT_SECONDS))
+        path = f"/v1/jobs/{unfinished[number % len(unfinished)]}?wait={WAIT_SECONDS}"
+        with httpx.Client(base_url=url, headers=headers, timeout=60, verify=context) as http:
+            answers = 1
+            while not (view := http.get(path).raise_for_status().json())["finished_at"]:
+                answers += 1
+        assert view["status"] == "succeeded"
+        return answers
+
+    with ThreadPoolExecutor(POLLERS) as clients:
+        return sum(clients.map(poll, range(POLLERS)))
 
 
 def _long_polls(server: servers.Server, submit: Callable[[float], str]) -> dict[str, float]:
-    """Any failed request raises."""
-    unfinished = [submit(1) for _ in range(POLLED_JOBS)]
-
-    async def both() -> tuple[int, list[float]]:
-        polling = asyncio.create_task(_poll_all(server, unfinished))
-        return await asyncio.gather(polling, asyncio.to_thread(time_statuses, polling.done))
-
-    def time_statuses(is_done: Callable[[], bool]) -> list[float]:
-        seconds = []
-        while not is_done():
+    """Any failed request raises. The pollers' own process keeps their work out of the timing."""
+    unfinished, seconds = [submit(1) for _ in range(POLLED_JOBS)], []
+    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as elsewhere:
+        polls = elsewhere.submit(_poll_all, server.url, dict(server.http.headers), unfinished)
+        while not polls.done():
             start = time.perf_counter()
             server.http.get(f"/v1/jobs/{random.choice(unfinished)}").raise_for_status()
             seconds.append(time.perf_counter() - start)
             time.sleep(0.02)
-        return seconds
-
-    polls, seconds = asyncio.run(both())
     median, p99 = 1000 * np.percentile(seconds, [50, 99])
-    return {"long polls": polls, "statuses": len(seconds), "median ms": median, "p99 ms": p99}
+    return {"polls": polls.result(), "statuses": len(seconds), "median ms": median, "p99 ms": p99}
 
 
 def _short_behind_long(client: Client, submit: Callable[[float], str]) -> dict[str, float]:

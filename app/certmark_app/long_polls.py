@@ -30,13 +30,15 @@ class LongPolls:
         self.is_stopping = False
         self._database = database
         self._waiters: Counter[str] = Counter()
+        self._turn = asyncio.Lock()
         self._tick: asyncio.Task[set[str]] | None = None
 
     async def settled(self, read: Callable[[], View], seconds: float) -> View:
         """What `read` returns once its status has settled, `seconds` are up or the API stops."""
         deadline = time.monotonic() + seconds
-        view = await run_in_threadpool(read)
-        if seconds == 0 or view.status not in UNSETTLED:
+        if seconds == 0:
+            return await run_in_threadpool(read)
+        if (view := await self._in_turn(read)).status not in UNSETTLED:
             return view
         self._waiters += Counter([view.id])
         try:
@@ -47,7 +49,12 @@ class LongPolls:
                     break
         finally:
             self._waiters -= Counter([view.id])
-        return await run_in_threadpool(read)
+        return await self._in_turn(read)
+
+    async def _in_turn(self, read: Callable[[], View]) -> View:
+        """Hundreds may wake at once, and no other request should queue behind them all."""
+        async with self._turn:
+            return await run_in_threadpool(read)
 
     async def _next_tick(self) -> set[str]:
         await asyncio.sleep(_TICK_SECONDS)

@@ -57,6 +57,8 @@ def _server(service: "Service") -> "uvicorn.Server":
         create_app(service),
         log_config=None,
         access_log=False,
+        # Longer than clients and proxies keep a connection, or a request could meet its closing.
+        timeout_keep_alive=75,
         timeout_graceful_shutdown=_STOP_SECONDS,
     )
     return Server(config)

@@ -28,8 +28,9 @@ from certmark_worker.workroom import Workroom
 
 log = logging.getLogger(__name__)
 
-# Within this time a job gets its next shard too, so its quick steps wait behind no long one.
-_TURN_SECONDS = SHARD_SECONDS / 2
+# A job keeps its worker while another shard like the last would fit in this time. So its quick
+# steps do not each wait behind a long job's shard.
+_TURN_SECONDS = 1.5 * SHARD_SECONDS
 _OUTAGE_SECONDS = 3
 
 
@@ -71,7 +72,7 @@ class Worker:
                 while claim := queue.claim(self._database, self._devices, self._lease, only=job):
                     job = claim.job
                     self._settle(claim)
-                    if time.monotonic() > end:
+                    if time.monotonic() + claim.seconds > end:
                         break
         except OperationalError as error:
             # The lease runs out, and the shard is done again.
