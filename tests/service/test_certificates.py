@@ -50,6 +50,8 @@ def test_the_command_passes_only_a_genuine_pass_for_this_model(embedded, signed,
     status, output = check("pass", tiny / "data.npz")
     assert status == 1
     assert "another model" in output
+    assert "another model" in check("pass", f"{tiny}/model.safetensors,{tiny}/data.npz")[1]
+    assert check("pass", tiny / "missing")[0] == 2
 
 
 def test_cosign_accepts_it_for_this_model_alone(signed, tiny):

@@ -10,6 +10,7 @@ from certmark import checking
 from certmark.cli import decisions
 from certmark.cli.claims import certificate_claim, ownership_claim
 from certmark.cli.output import say
+from certmark.cli.references import local_paths
 from certmark.gating.policy import Policy
 from certmark_core.certificates.envelope import CheckError
 from certmark_core.schemas.watermark import DEFAULT_SIGNIFICANCE
@@ -37,6 +38,13 @@ _VERDICTS = {
     "fail": "FAIL. A valid signature is not a pass: the requirement was not proved",
     None: "none. The job had no requirement, so this is not a pass of anything",
 }
+
+
+def _model_paths(_: object, __: object, texts: tuple[str, ...]) -> tuple[Path, ...]:
+    for text in texts:
+        if not local_paths(text):
+            raise click.BadParameter(f"{text!r} does not exist.")
+    return tuple(path for text in texts for path in local_paths(text))
 
 
 def _pem(files: tuple[Path, ...]) -> bytes:
@@ -93,9 +101,9 @@ def report_certificate(
 @_revocations
 @click.option(
     "--model",
-    type=click.Path(exists=True, path_type=Path),
     multiple=True,
-    help="The model's file, or its MLflow folder. May be repeated.",
+    callback=_model_paths,
+    help="The model's file, several joined by commas, or its MLflow folder. May be repeated.",
 )
 @click.option("--policy", type=_FILE, help="Also decide, as `gate` did, whether they meet this.")
 def check(

@@ -4,7 +4,6 @@ import math
 from typing import Annotated, Literal, Self
 
 from pydantic import (
-    BeforeValidator,
     Field,
     NonNegativeFloat,
     PositiveFloat,
@@ -14,9 +13,7 @@ from pydantic import (
 
 from certmark_core.schemas.base import Norm, Notice, Probability, Schema
 from certmark_core.schemas.inputs import OR_FRACTION
-from certmark_core.schemas.models import ModelOptions
 from certmark_core.schemas.training import MAX_BATCH_SIZE, SettingsUsed, TrainingSpec
-from certmark_core.schemas.typed_lists import split_range
 
 RobustRecipeName = Literal[
     "plain", "at", "kw", "ibp", "crown_ibp", "c-per", "i-per", "c-per+at", "i-per+at"
@@ -47,9 +44,6 @@ class TrainRobust(TrainingSpec):
     epsilon: Annotated[float, OR_FRACTION] = Field(
         0.1, ge=1e-12, le=1e6, description="The radius to train for, before normalisation."
     )
-    input_range: Annotated[
-        tuple[float, ...] | Literal["none"] | None, BeforeValidator(split_range)
-    ] = Field(None, description="Of a new model: `low,high` or `none`; `0,1` if left out.")
     ramp: float | None = Field(
         None, ge=0, le=1, description="The share of the steps over which the radius grows."
     )
@@ -82,16 +76,7 @@ class TrainRobust(TrainingSpec):
                 raise ValueError(
                     f"the recipe `{self.recipe}` takes no `{field}`; these do: {', '.join(recipes)}"
                 )
-        if self.model is not None and self.input_range is not None:
-            raise ValueError(
-                "`input_range` goes with `architecture`; a `model` keeps that of its upload"
-            )
         return self
-
-    @property
-    def new_model_options(self) -> ModelOptions:
-        options = super().new_model_options
-        return options.model_copy(update={"input_range": self.input_range or options.input_range})
 
 
 class RobustRecipeUsed(Schema):

@@ -7,7 +7,7 @@ from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt, model_v
 from certmark_core.schemas.base import Name, Schema, Seed
 from certmark_core.schemas.models import Activation, ModelOptions
 from certmark_core.schemas.spec import Id, JobSpec, Referent
-from certmark_core.schemas.typed_lists import split_numbers, split_shape
+from certmark_core.schemas.typed_lists import split_numbers, split_range, split_shape
 
 MAX_EPOCHS = 10_000
 MAX_BATCH_SIZE = 4_096
@@ -56,6 +56,10 @@ class TrainingSpec(TrainingSettings):
         None, min_length=1, max_length=10_000, description="A new model divides inputs by it."
     )
 
+    input_range: Annotated[
+        tuple[float, ...] | Literal["none"] | None, BeforeValidator(split_range)
+    ] = Field(None, description="Of a new model's inputs; `0,1` if left out.")
+
     @model_validator(mode="after")
     def _has_one_start(self) -> Self:
         if (self.model is None) == (self.architecture is None):
@@ -63,18 +67,18 @@ class TrainingSpec(TrainingSettings):
         if self.model is None and self.new_head:
             raise ValueError("`new_head` is for a `model`; an `architecture` is new throughout")
         if self.model is not None and (
-            self.activation or self.input_shape or self.mean or self.std
+            self.activation or self.input_shape or self.mean or self.std or self.input_range
         ):
             raise ValueError(
-                "`activation`, `input_shape`, `mean` and `std` go with `architecture`; "
-                "a `model` keeps those of its upload"
+                "`activation`, `input_shape`, `mean`, `std` and `input_range` go with "
+                "`architecture`; a `model` keeps those of its upload"
             )
         return self
 
     @property
     def new_model_options(self) -> ModelOptions:
-        fields = {"architecture", "activation", "input_shape", "mean", "std"}
-        return ModelOptions(**self.model_dump(include=fields))
+        fields = {"architecture", "activation", "input_shape", "mean", "std", "input_range"}
+        return ModelOptions(**self.model_dump(include=fields, exclude_none=True))
 
 
 class SettingsUsed(Schema):

@@ -63,6 +63,11 @@ def test_each_recipe_marks_the_model_and_buys_the_radius_that_it_trains_for(digi
     assert proved["interval"] > 0.9 * result.interval_radius > 2 * proved["plain"]
 
 
+def test_a_new_model_keeps_the_input_range_that_it_was_given(digits):
+    embed(digits, recipe="plain", epochs=0.1, input_range="none")
+    assert digits.model_source("model")[1].input_range == "none"
+
+
 def test_the_model_loads_into_pytorch_and_scores_as_reported(digits):
     result = embed(digits, recipe="noise", noise="mollifier", norm="inf", epochs=3)
     module = plain_network([1, 16, 32], [128, 100, 10], "relu")
