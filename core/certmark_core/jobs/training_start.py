@@ -12,7 +12,7 @@ from certmark_core.jobs.protocol import Inputs, Json, Product
 from certmark_core.models.fresh import fresh_model
 from certmark_core.models.head import with_new_head
 from certmark_core.models.read import read_model
-from certmark_core.models.write import write_model
+from certmark_core.models.write import OLD_WEIGHTS, write_model
 from certmark_core.schemas.base import Notice
 from certmark_core.schemas.errors import InputError
 from certmark_core.schemas.files import NamedFile
@@ -72,7 +72,8 @@ def fit_warnings(spec: JobSpec, graph: Graph, inputs: Inputs) -> list[Notice]:
         if referent == "dataset":
             found += _fit(spec, field, inputs.dataset(field), graph)
         elif referent == "model":
-            found += inputs.model(field).info.warnings
+            info = inputs.model(field).info
+            found += (*info.warnings, OLD_WEIGHTS) if info.format == "pt2" else info.warnings
     if {"dataset", "test_dataset"} <= references.keys():
         _require_same_numbering(inputs.dataset("dataset"), inputs.dataset("test_dataset"))
     return list(dict.fromkeys(found))

@@ -17,9 +17,19 @@ from certmark_core.models.upload import Upload, sort_files
 from certmark_core.models.weights.layers import BATCH_COUNTER, joined
 from certmark_core.models.weights.safetensors_file import save_safetensors
 from certmark_core.models.weights.state_dict import open_state_dict
+from certmark_core.schemas.base import Notice
 from certmark_core.schemas.errors import InputError
 from certmark_core.schemas.files import NamedFile
 from certmark_core.schemas.models import ModelOptions
+
+_OLD_PROGRAM_SUFFIX = ".old-weights.pt2"
+
+OLD_WEIGHTS = Notice(
+    code="old_weights",
+    message=f"The new weights are in the safetensors file only. The *{_OLD_PROGRAM_SUFFIX} beside "
+    "it gives certmark the graph, and holds the weights from before: never deploy it. Load the "
+    "safetensors into your module with `load_state_dict`, and export that.",
+)
 
 
 def write_model(
@@ -29,7 +39,8 @@ def write_model(
 
     `graph` is what `files` and `options` gave, trained and perhaps with a new last layer. ONNX
     stays ONNX. Anything else becomes safetensors for a strict `load_state_dict`, followed for a
-    `.pt2` by a copy of it, which holds the graph. The files are read back as a check.
+    `.pt2` by a copy of it, which holds the graph and is named for its old weights. The files are
+    read back as a check.
     """
     upload, graph = sort_files(files), graph.to("cpu")
     original = read_model(files, options)
@@ -40,7 +51,7 @@ def write_model(
         written = _write_onnx(upload, original, graph, folder)
     elif upload.format == "pt2":
         tensors = _with_ties(trained, tied_names(upload.main, graph))
-        program = NamedFile(upload.main.name, folder / "graph.pt2")
+        program = NamedFile(_stem(upload) + _OLD_PROGRAM_SUFFIX, folder / "graph.pt2")
         shutil.copyfile(upload.main.path, program.path)
         written = [_write_safetensors(upload, tensors, folder), program]
     else:
@@ -66,13 +77,13 @@ def _write_onnx(upload: Upload, original: Model, graph: Graph, folder: Path) -> 
     return write_onnx(upload.main, upload.others, graph, folder)
 
 
+def _stem(upload: Upload) -> str:
+    name = upload.main.name.replace(_OLD_PROGRAM_SUFFIX, ".pt2")
+    return PurePosixPath(name).stem[:200] or "model"
+
+
 def _write_safetensors(upload: Upload, tensors: Mapping[str, Tensor], folder: Path) -> NamedFile:
-    stem = PurePosixPath(upload.main.name).stem[:200] or "model"
-    name = f"{stem}.safetensors"
-    # The .pt2 beside it keeps its name, whatever that is.
-    if upload.format == "pt2" and name == upload.main.name:
-        name = f"{stem}.weights.safetensors"
-    file = NamedFile(name, folder / "weights.safetensors")
+    file = NamedFile(f"{_stem(upload)}.safetensors", folder / "weights.safetensors")
     save_safetensors(tensors, file.path)
     return file
 

@@ -94,7 +94,8 @@ def test_a_trained_pt2_can_be_trained_again(files):
     _, first = round_trip(files, [files.pt2(network(), (4,))])
     graph, second = round_trip(files, first)
 
-    assert [file.name for file in second] == ["model.safetensors", "model.pt2"]
+    for written in (first, second):
+        assert [file.name for file in written] == ["model.safetensors", "model.old-weights.pt2"]
     users = network()
     users.load_state_dict(load_file(second[0].path))
     assert_computes(graph, users)
