@@ -65,7 +65,8 @@ def _about_result(
             "model that sends every input to that class would do as well. This cannot pass. "
             "Give a `control` data set of ordinary inputs, or use triggers with mixed labels.",
         )
-    if figures.median_radius == 0:
+    # A pass needs no remedy, and early stopping often ends one before most triggers have a radius.
+    if figures.median_radius == 0 and figures.verdict != "pass":
         reason = f"With no noise the model gives {subject.trigger_accuracy:.0%} of the triggers "
         if subject.trigger_accuracy < 0.5:
             reason += "their label: it does not carry this watermark, or it is read wrongly."

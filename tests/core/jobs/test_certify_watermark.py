@@ -68,6 +68,17 @@ def test_an_unreachable_requirement_is_told_what_would_reach_it(certify):
     assert certify("robust", **fields | {"samples": int(samples) - 1}).result.verdict == "fail"
 
 
+def test_a_pass_of_ownership_is_not_told_to_use_less_noise(certify):
+    def outcome(radius):
+        # Enough triggers hit in every draw, but few hit in all of the draws.
+        return certify("robust", noise_std=0.6, samples=20, require={"ownership_radius": radius})
+
+    passed, failed = outcome(1e-4), outcome(10)
+    assert (passed.result.verdict, passed.result.median_radius) == ("pass", 0)
+    assert "little_certified" not in warned(passed)
+    assert "little_certified" in warned(failed)
+
+
 def test_chosen_parameters_set_the_dimension_and_the_rest_are_named_as_fixed(certify):
     outcome = certify("robust", noise_std=0.3, samples=20, parameters=["fc2.*", "conv1.bias"])
     assert outcome.result.dimension == 1000 + 10 + 16
