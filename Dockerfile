@@ -11,10 +11,10 @@ ENTRYPOINT ["certmark"]
 CMD ["serve", "--host", "0.0.0.0"]
 
 FROM base AS cuda
-RUN --mount=type=bind,target=/source pip install /source
+RUN --mount=type=bind,target=/source pip install "/source[mlflow]"
 USER 10001
 
 FROM base AS cpu
 RUN pip install --index-url https://download.pytorch.org/whl/cpu "torch==2.14.*" "torchvision==0.29.*"
-RUN --mount=type=bind,target=/source pip install /source
+RUN --mount=type=bind,target=/source pip install "/source[mlflow]"
 USER 10001
