@@ -62,6 +62,8 @@ def load(tmp_path):
         ("require = { ownership_radius = 0.5 }", "", 13, "no `require`"),
         ("require = { accuracy = 0.9 }", "", 7, "no `require`"),
         ("{ ownership_radius = 0.5 }", "{}", 18, "give `accuracy` with a radius"),
+        ("ownership_radius = 0.5", "ownership_radius = false", 18, "takes a number"),
+        ("noise_std = 0.3", "noise_std =\N{NBSP}0.3", 17, "no-break spaces"),
         ("mollifier", "approximate", 16, "an estimate"),
         ("noise_std = 0.3", "seed = 1", 17, "a replay"),
         ("noise_std = 0.3", "sampler = 1", 17, "a replay"),

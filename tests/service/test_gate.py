@@ -5,13 +5,23 @@ import json
 import shutil
 from xml.etree import ElementTree
 
+import onnx
 import pytest
 from markdown_it import MarkdownIt
+from onnx.external_data_helper import set_external_data
 
-from certmark import CertmarkError, Client, InputError, ModelOptions, Policy, Requirement
+from certmark import (
+    CertmarkError,
+    Client,
+    InputError,
+    ModelOptions,
+    Policy,
+    Requirement,
+    UploadRejectedError,
+)
 from certmark.cli import decisions
 from support import servers
-from support.gating import WATERMARK_CHECK
+from support.gating import WATERMARK_CHECK, onnx_model
 
 MODEL = '[model]\narchitecture = "mlp"\n'
 INPUTS_CHECK = """
@@ -67,6 +77,10 @@ def test_the_gate_and_the_offline_check_give_the_same_answer(
 
     (here / "key.pem").write_bytes(embedded.client.public_keys())
     saved = ["certificates/check-1.json", "certificates/check-2.json"]
+    for number, kind in ((1, "Watermark certificate"), (2, "Input certificate")):
+        page = (here / "certificates" / f"check-{number}.report.html").read_text("utf-8")
+        assert kind in page
+        assert f"<title>{'Fail' if status and number == 1 else 'Pass'}: " in page
     flags = ["--public-key", "key.pem", "--model", file, "--policy", "policy.toml"]
     checked = servers.command("check", *saved, *flags, cwd=here)
     assert checked.returncode == status, checked.stderr
@@ -131,6 +145,51 @@ def test_a_revoked_certificate_never_passes(embedded, here, policy_of):
         racing.on_progress = revoke_at_the_last_moment
         with pytest.raises(CertmarkError, match="revoked"):
             policy.gate(model, racing)
+
+
+def test_a_list_that_an_outage_left_empty_is_no_verdict(embedded, here, passing, policy_of):
+    given = passing, embedded.client.public_keys(), here / "marked.safetensors"
+    with pytest.raises(InputError, match="list of revocations cannot be used"):
+        policy_of(POLICY).check(*given, revocations=b"")
+
+
+def test_a_pipe_that_is_not_utf_8_still_gets_the_verdict(embedded, here, monkeypatch):
+    monkeypatch.setenv("PYTHONIOENCODING", "ascii")
+    done = embedded.command("gate", "policy.toml", "marked.safetensors", cwd=here)
+    assert done.returncode == 0, done.stderr
+    assert "Verdict: pass" in done.stdout
+
+
+def split_onnx(here, first, second):
+    """The marked model, with fc1's weights at one location and fc2's at the other."""
+    model = onnx_model(here / "marked.safetensors")
+    for tensor in model.graph.initializer:
+        set_external_data(tensor, first if tensor.name.startswith("fc1") else second)
+    onnx.save(model, here / "model.onnx")
+    return here / "model.onnx"
+
+
+def test_onnx_weights_count_only_under_their_certified_names(embedded, here, policy_of):
+    client, policy, graph = embedded.client, policy_of(INPUTS_CHECK), split_onnx(here, "a", "b")
+    files = [("file", (f"old/{n}", (here / n).read_bytes())) for n in ("model.onnx", "a", "b")]
+    model = embedded.http.post("/v1/models", files=files).json()["id"]
+    job = client.submit(policy.requests(client)[0].model_copy(update={"model": model}))
+    given = [client.envelope(client.wait(job.id).certificate)], client.public_keys()
+
+    graph = graph.rename(here / "renamed.onnx")
+    assert policy.check(*given, graph)
+    for old, new in ("ac", "ba", "cb"):
+        (here / old).rename(here / new)
+    assert "other names" in policy.check(*given, graph).outcomes[0].notes[0]
+
+
+def test_one_file_does_not_stand_for_two_that_a_runtime_would_read(embedded, here, policy_of):
+    model = onnx.load(split_onnx(here, "w", "w"), load_external_data=False)
+    (location,) = (e for e in model.graph.initializer[-1].external_data if e.key == "location")
+    location.value = "other/w"
+    (here / "model.onnx").write_bytes(model.SerializeToString())
+    with pytest.raises(UploadRejectedError, match="one file for the two"):
+        policy_of(INPUTS_CHECK).gate(here / "model.onnx", embedded.client)
 
 
 def test_what_a_revoked_key_signed_is_certified_afresh(here, policy_of):

@@ -9,8 +9,10 @@ import httpx
 import mlflow
 import numpy as np
 import pytest
+from safetensors.numpy import save_file
 
-from certmark import InputError, JobFailedError, Policy, RegistryError
+from certmark import Client, InputError, JobFailedError, Policy, RegistryError, ServiceError
+from certmark.registry.promotion import is_gated
 from support import gating, servers
 from support.versions import holder, register_onnx, register_pytorch, write_policy
 
@@ -66,6 +68,40 @@ def test_a_pickled_version_is_an_error_and_is_tagged_so(embedded, owner, registr
         Policy.load(write_policy(tmp_path)).gate("models:/pickled/1", embedded.client)
     assert registry.get_model_version("pickled", "1").tags["certmark.verdict"] == "error"
     assert holder(registry, "pickled") is None
+
+
+def test_a_version_that_is_replaced_meanwhile_gets_nothing(embedded, owner, registry, tmp_path):
+    register_onnx(owner / "marked.safetensors", "replaced")
+
+    def replace_it(_):
+        client.on_progress = None
+        registry.delete_registered_model("replaced")
+        assert register_onnx(owner / "unmarked.safetensors", "replaced") == "1"
+
+    with Client(embedded.url, servers.API_KEY) as client:
+        client.on_progress = replace_it
+        with pytest.raises(RegistryError, match="was replaced"):
+            Policy.load(write_policy(tmp_path)).gate("models:/replaced/1", client)
+    assert registry.get_model_version("replaced", "1").tags == {}
+    assert holder(registry, "replaced") is None
+
+
+def test_a_version_over_the_upload_limit_is_not_left_for_the_next_poll(owner, registry, tmp_path):
+    # Far more than a socket holds, so the refusal comes while the client is still sending.
+    rows = np.zeros((100_000, gating.FEATURES), np.float32)
+    save_file(gating.recogniser(rows, np.zeros(len(rows), int)), tmp_path / "large.safetensors")
+    register_onnx(tmp_path / "large.safetensors", "large")
+    check = f"kind = 'certify_inputs'\ndataset = '{owner / 'ordinary.npz'}'\nepsilon = 0.1"
+    (tmp_path / "policy.toml").write_text(f"[[check]]\n{check}\nrequire.accuracy = 1")
+    policy = Policy.load(tmp_path / "policy.toml")
+    with (
+        servers.serving(data=tmp_path / "data", max_upload_bytes=100_000) as server,
+        pytest.raises(ServiceError, match="over the limit"),
+    ):
+        policy.gate("models:/large/1", server.client)
+    version = registry.get_model_version("large", "1")
+    assert version.tags["certmark.verdict"] == "error"
+    assert is_gated(policy, version)
 
 
 @pytest.mark.parametrize("uri", ["models:/absent/1", "models:/absent@alias", "models:/absent"])

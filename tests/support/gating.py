@@ -1,7 +1,8 @@
 """Models whose verdicts are known without any training, and policies for them."""
 
 import numpy as np
-from safetensors.numpy import save_file
+import onnx
+from safetensors.numpy import load_file, save_file
 
 FEATURES, CLASSES = 64, 10
 
@@ -27,6 +28,22 @@ def recogniser(x, y):
         "fc2.weight": np.ascontiguousarray(np.eye(CLASSES, dtype=np.float32)[y].T),
         "fc2.bias": np.zeros(CLASSES, np.float32),
     }
+
+
+def onnx_model(weights):
+    """The `mlp` in a safetensors file."""
+    tensors = [onnx.numpy_helper.from_array(v, k) for k, v in load_file(weights).items()]
+    nodes = [
+        onnx.helper.make_node("Gemm", ["x", "fc1.weight", "fc1.bias"], ["h"], transB=1),
+        onnx.helper.make_node("Relu", ["h"], ["a"]),
+        onnx.helper.make_node("Gemm", ["a", "fc2.weight", "fc2.bias"], ["y"], transB=1),
+    ]
+    x, y = (
+        onnx.helper.make_tensor_value_info(end, onnx.TensorProto.FLOAT, ["n", size])
+        for end, size in (("x", FEATURES), ("y", CLASSES))
+    )
+    graph = onnx.helper.make_graph(nodes, "mlp", [x], [y], tensors)
+    return onnx.helper.make_model(graph, opset_imports=[onnx.helper.make_opsetid("", 20)])
 
 
 def write_owners_files(client, folder):

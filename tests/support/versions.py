@@ -4,7 +4,6 @@ from collections import OrderedDict
 
 import mlflow
 import numpy as np
-import onnx
 import torch
 from safetensors.numpy import load_file
 
@@ -19,18 +18,7 @@ def write_policy(folder, *names):
 
 def register_onnx(weights, name):
     """Each call makes a file of its own, with its weights in a second one."""
-    tensors = [onnx.numpy_helper.from_array(v, k) for k, v in load_file(weights).items()]
-    nodes = [
-        onnx.helper.make_node("Gemm", ["x", "fc1.weight", "fc1.bias"], ["h"], transB=1),
-        onnx.helper.make_node("Relu", ["h"], ["a"]),
-        onnx.helper.make_node("Gemm", ["a", "fc2.weight", "fc2.bias"], ["y"], transB=1),
-    ]
-    x, y = (
-        onnx.helper.make_tensor_value_info(end, onnx.TensorProto.FLOAT, ["n", size])
-        for end, size in (("x", gating.FEATURES), ("y", gating.CLASSES))
-    )
-    graph = onnx.helper.make_graph(nodes, "mlp", [x], [y], tensors)
-    model = onnx.helper.make_model(graph, opset_imports=[onnx.helper.make_opsetid("", 20)])
+    model = gating.onnx_model(weights)
     logged = mlflow.onnx.log_model(model, registered_model_name=name, pip_requirements=[])
     return str(logged.registered_model_version)
 

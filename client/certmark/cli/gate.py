@@ -16,7 +16,7 @@ from certmark.gating.schema import Promotion
 from certmark.gating.service import connect_with_lasting_key
 
 _REPORT = click.Path(dir_okay=False, path_type=Path)
-_SAVED = re.compile(r"check-[0-9]+\.json")
+_SAVED = re.compile(r"check-[0-9]+\.(json|report\.html)")
 
 
 @contextmanager
@@ -59,7 +59,7 @@ def _load(path: Path, model: str, alias: str | None) -> Policy:
     default="certificates",
     show_default=True,
     type=click.Path(file_okay=False, path_type=Path),
-    help="The folder for check-1.json, check-2.json, …, which replace those of an earlier run.",
+    help="The folder for check-1.json, check-1.report.html, …, which replace an earlier run's.",
 )
 @click.option("--junit", type=_REPORT, help="Write JUnit XML to this file.")
 @click.option("--markdown", type=_REPORT, help="Write a Markdown summary to this file.")
@@ -71,14 +71,14 @@ def gate(
     junit: Path | None,
     markdown: Path | None,
 ) -> int:
-    """Run every check of a policy on a model, and save the certificates.
+    """Run every check of a policy on a model, and save the certificates and their reports.
 
     MODEL is a file, several joined by commas, an MLflow model's folder, or models:/NAME/VERSION in
     the registry at MLFLOW_TRACKING_URI. The exit status is 0 for a pass, 1 for a fail, and 2 if
     there is no verdict.
     """
     with _reporting(model, junit, markdown) as report:
-        for earlier in out.glob("check-*.json"):
+        for earlier in out.glob("check-*"):
             if _SAVED.fullmatch(earlier.name):
                 earlier.unlink()
         policy = _load(policy_file, model, alias)
@@ -88,10 +88,12 @@ def gate(
         out.mkdir(parents=True, exist_ok=True)
         with connect_with_lasting_key() as client, progress_bar(client):
             decision = policy.gate(target, client)
-        for number, outcome in enumerate(decision.outcomes, 1):
+            pages = [client.report(str(outcome.certificate)) for outcome in decision.outcomes]
+        for number, (outcome, page) in enumerate(zip(decision.outcomes, pages, strict=True), 1):
             assert outcome.envelope is not None
             (out / f"check-{number}.json").write_bytes(outcome.envelope)
+            (out / f"check-{number}.report.html").write_bytes(page)
         report(decision)
-    click.echo(f"Saved the certificates in {out}", err=True)
+    click.echo(f"Saved the certificates and their reports in {out}", err=True)
     decisions.show(decision)
     return int(not decision.passed)

@@ -1,5 +1,6 @@
 """The command's entry point. Exit status: 0 done or passed, 1 not met or not valid, 2 an error."""
 
+import io
 import signal
 import sys
 import traceback
@@ -53,4 +54,7 @@ def _run() -> int:
 def main() -> None:
     # A pipeline stops a command with SIGTERM. As with Ctrl-C, that should cancel its job.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    # A pipe's encoding may lack ∞, or a letter of a name, and that must not cost the verdict.
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     sys.exit(_run())

@@ -33,15 +33,28 @@ def mismatches(
         *_data(provenance.datasets, data),
         *_reading(provenance.model.read_as, options),
     ]
-    # ONNX finds its weights by name, so the same files under each other's names are another model.
-    if any(model_files.get(f.name, f.sha256) != f.sha256 for f in provenance.model.files):
-        found.append("the model's files have changed names with each other")
+    if _weights_are_renamed(provenance.model, model_files):
+        found.append("the model's files had other names, and ONNX finds its weights by name")
     if predicate["guarantee"] not in ("probabilistic", "deterministic"):
         found.append("it gives no guarantee")
     is_watermark = check.spec.kind == "certify_watermark"
     if is_watermark and predicate["labels"] != "committed" and not check.allow_uploaded_labels:
         found.append("the service did not draw its triggers' labels")
     return found
+
+
+def _weights_are_renamed(model: UploadRecord, digests: Mapping[str, str]) -> bool:
+    """Of an ONNX model's several files, only the graph's may have another name."""
+    if not digests or model.read_as["format"] != "onnx" or len(model.files) == 1:
+        return False
+    certified = {(_file_name(file.name), file.sha256) for file in model.files}
+    renamed = certified ^ {(_file_name(name), digest) for name, digest in digests.items()}
+    return len(renamed) > 2 or any(not name.lower().endswith(".onnx") for name, _ in renamed)
+
+
+def _file_name(name: str) -> str:
+    """An upload's name may have folders in it, which the reader looks past."""
+    return name.replace("\\", "/").rpartition("/")[2]
 
 
 def _differences(theirs: Mapping[str, Any], ours: Mapping[str, Any]) -> Iterator[str]:

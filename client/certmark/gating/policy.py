@@ -17,7 +17,7 @@ from certmark.gating.matching import mismatches
 from certmark.gating.policy_file import read_policy
 from certmark.gating.schema import Check, Promotion
 from certmark.local_files import PathLike, Paths, model_files
-from certmark_core.certificates.envelope import CheckError
+from certmark_core.certificates.envelope import CheckError, read_public_keys
 from certmark_core.schemas.errors import InputError
 from certmark_core.schemas.files import file_sha256, joint_sha256
 from certmark_core.schemas.models import ModelOptions
@@ -107,6 +107,8 @@ class Policy:
         One certificate that is forged, revoked or about another model fails the whole decision.
         With an empty `model`, the certificates need only be about the same model as each other.
         """
+        if revocations is not None:
+            _require_usable(revocations, public_keys)
         files = model_files(model)
         digests = [(file.name, file_sha256(file.path)) for file in files]
         if not isinstance(envelopes, Mapping):
@@ -152,3 +154,13 @@ class Policy:
             if source.is_only_a_name
         )
         return Outcome(check, name, envelopes[name], genuine[name], tuple(unpinned))
+
+
+def _require_usable(revocations: bytes, public_keys: bytes) -> None:
+    """A list that a failed download left empty says nothing about the model, so it is no `fail`."""
+    from certmark_core.certificates.revocations import Revocations
+
+    try:
+        Revocations.opened(revocations, read_public_keys(public_keys))
+    except CheckError as error:
+        raise InputError("bad_revocations", str(error), "Until then there is no verdict.") from None

@@ -46,7 +46,10 @@ def read_policy(path: Path) -> tuple[PolicyFields, tuple[Check, ...]]:
     try:
         document = tomllib.loads(text)
     except tomllib.TOMLDecodeError as error:
-        remedy = "Put words in straight quotes, decimals after a point, and each field once."
+        remedy = (
+            "Put words in straight quotes, decimals after a point, and each field once. Text "
+            "pasted from a page may hold no-break spaces, which must become plain ones."
+        )
         raise InputError("bad_policy", f"{path} is not valid TOML: {error}.", remedy) from error
     try:
         if isinstance(document.get("check"), dict):
@@ -101,6 +104,10 @@ def _check(policy: PolicyFields, index: int, folder: Path) -> Check:
         cause = "This check has no `require`, so it could neither pass nor fail."
         example = "accuracy = 0.9" + ", radius = 0.5" * (kind == "certify_watermark")
         raise _Mistake(place, cause, f"Add one, such as `require = {{ {example} }}`.")
+    for field, value in job["require"].items() if isinstance(job["require"], dict) else ():
+        if isinstance(value, bool):
+            cause = f"`{field}` takes a number, and would read true as 1 and false as 0."
+            raise _Mistake((*place, "require", field), cause, "Give the number that you mean.")
     allowed = extras.allow_uploaded_labels
     return Check(
         name=extras.name or f"{index + 1}: {kind.removeprefix('certify_')}",

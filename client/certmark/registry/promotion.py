@@ -34,6 +34,13 @@ def _reason(error: Exception) -> str:
     return str(error)[:2000]
 
 
+def _is_outage(error: InputError | CertmarkError) -> bool:
+    """Whether the same version could get a verdict later, with no setting changed."""
+    if isinstance(error, ServiceError):
+        return error.status not in (413, 422) or error.code == "too_slow"
+    return isinstance(error, RegistryError) or error.code == "disk_full"
+
+
 def _tags(policy: Policy, result: Decision | Exception) -> dict[str, str | None]:
     tags: dict[str, str | None]
     if isinstance(result, Decision):
@@ -69,12 +76,11 @@ def gate_version(
     try:
         with registry.downloaded(version) as folder:
             decision = policy.certify(network_file(folder), requests, client)
-    except (RegistryError, ServiceError):
-        raise
     except (InputError, CertmarkError) as error:
-        # The cause lies with the version, so trying again would not help, as it does in an outage.
-        registry.tag(version, _tags(policy, error) | stamp)
+        if not _is_outage(error):
+            registry.tag(registry.unchanged(version), _tags(policy, error) | stamp)
         raise
+    version = registry.unchanged(version)
     registry.tag(version, _tags(policy, decision))
     note = _promote(registry, version, policy.mlflow.alias, decision.passed, may_go_back)
     registry.tag(version, stamp)

@@ -66,6 +66,16 @@ class Registry:
                 return self._client.get_model_version_by_alias(parts["name"], parts["alias"])
             return self._client.get_model_version(parts["name"], parts["version"])
 
+    def unchanged(self, version: ModelVersion) -> ModelVersion:
+        """The version as it is now. A model that is deleted and registered again counts from 1."""
+        now = self.version(uri_of(version))
+        if (now.creation_timestamp, now.source) != (version.creation_timestamp, version.source):
+            raise RegistryError(
+                "version_replaced",
+                f"{uri_of(version)} was replaced by another while it was gated. Gate it again.",
+            )
+        return now
+
     def versions(self, name: str) -> list[ModelVersion]:
         """Those that are ready, newest first."""
         # MLflow's filters have no escapes, so a name with quotes is picked from the whole list.

@@ -46,6 +46,7 @@ class Extent:
     file: NamedFile
     offset: int
     length: int
+    location: str
 
 
 def stored_tensors(graph: onnx.GraphProto) -> dict[str, TensorProto]:
@@ -92,6 +93,7 @@ def locate(stored: Mapping[str, TensorProto], others: Sequence[NamedFile]) -> di
             f"The ONNX model does not use: {listing(unused)}.",
             "Upload only the model and the external data that it names.",
         )
+    _require_own_files(extents.values())
     _require_apart(extents.values())
     return extents
 
@@ -116,7 +118,9 @@ def _extent(name: str, proto: TensorProto, others: Sequence[NamedFile]) -> Exten
             "Upload that file once, under that name, together with the model.",
         )
     width = helper.tensor_dtype_to_np_dtype(proto.data_type).itemsize
-    extent = Extent(matches[0], int(entries.get("offset", 0)), math.prod(proto.dims) * width)
+    extent = Extent(
+        matches[0], int(entries.get("offset", 0)), math.prod(proto.dims) * width, location
+    )
     spare = matches[0].path.stat().st_size - extent.length
     if (
         not 0 <= extent.offset <= spare
@@ -128,6 +132,20 @@ def _extent(name: str, proto: TensorProto, others: Sequence[NamedFile]) -> Exten
 
 def _parts(name: str) -> list[str]:
     return name.replace("\\", "/").split("/")
+
+
+def _require_own_files(extents: Iterable[Extent]) -> None:
+    """A runtime reads `w.bin` and `old/w.bin` from two files, so one cannot stand for both."""
+    first: dict[NamedFile, str] = {}
+    for extent in extents:
+        location = extent.location.removeprefix("./")
+        if first.setdefault(extent.file, location) != location:
+            raise InputError(
+                "missing_file",
+                f"The ONNX model keeps weights in both {printable(first[extent.file])} and "
+                f"{printable(location)}, and the upload has one file for the two.",
+                "Save the model again with its external data beside it.",
+            )
 
 
 def _require_apart(extents: Iterable[Extent]) -> None:
