@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from certmark_core.graph.refusals import UnsupportedVariantError
-from certmark_core.graph.shaping import axis, pad, reshape, squeeze, transpose, unsqueeze
+from certmark_core.graph.shaping import axis, narrow, pad, reshape, squeeze, transpose, unsqueeze
 from certmark_core.graph.trace import Operand, Trace, Value
 from certmark_core.schemas.errors import InputError
 
@@ -64,8 +64,19 @@ def convolution(
         raise UnsupportedVariantError("an input that is not (batch, channels, ...)")
     if min(attrs["groups"], *attrs["stride"], *attrs["dilation"]) < 1:
         raise ValueError("strides, dilations and groups must be positive")
-    if any(before != after for before, after in widths):
+    stride, gaps = attrs["stride"], attrs["dilation"]
+    spans = [(size - 1) * gap + 1 for size, gap in zip(weight.shape[2:], gaps, strict=True)]
+    # With channels last, oneDNN can crash on a window that sees only padding, and can give wrong
+    # values for a strided last axis with room for one window. Neither is left for it to meet.
+    only_padding = any(
+        before >= span or (before > 0 and gap > size)
+        for (before, _), size, span, gap in zip(widths, x.shape[2:], spans, gaps, strict=True)
+    )
+    one_window = stride[-1] > 1 and 0 <= x.shape[-1] + sum(widths[-1]) - spans[-1] < stride[-1]
+    if only_padding or one_window or any(before != after for before, after in widths):
         x, widths = pad(trace, x, widths), [(0, 0)] * len(widths)
+    if one_window:
+        x, attrs["stride"] = narrow(trace, x, -1, 0, spans[-1]), [*stride[:-1], 1]
     padding = [before for before, _ in widths]
     return trace.add("convolution", x, weight, bias, padding=padding, **attrs)
 

@@ -1,13 +1,17 @@
+import copy
+import math
 import random
 
 import pytest
 import torch
+from torch import nn
 
 from certmark_core.graph import kernels, rewriting
 from certmark_core.graph.graph import INPUT
 from certmark_core.graph.interpreter import logits
 from certmark_core.graph.program import Program
 from certmark_core.graph.survey import Survey
+from certmark_core.models.aten.capture import capture
 from support.random_graphs import random_graph
 from support.small_networks import NETWORKS, Builder, examples
 from support.watermarks import cifar_like
@@ -39,6 +43,19 @@ def tangled(seed):
     return b.head(b.op("cat", *unread, dim=1))
 
 
+def thin(seed):
+    """Axes of length one leave a tensor's layout in doubt, and groups take other kernels."""
+    rng = random.Random(seed)
+    b, x = Builder(seed, tuple(rng.choices([1, 1, 2, 4], k=3))), INPUT
+    for _ in range(3):
+        x = b.op("permute", x, dims=[0, *rng.sample([1, 2, 3], 3)])
+        channels, kernel = rng.choice([1, 2, 16]), rng.choice([1, 3])
+        groups = rng.choice([1, math.gcd(channels, b.shape(x)[0])])
+        window = kernel, [rng.choice([1, 1 + (size > 2)]) for size in b.shape(x)[1:]], kernel // 2
+        x = b.op("add", b.conv(x, channels, *window), b.conv(x, channels, *window, groups=groups))
+    return b.head(x)
+
+
 def shifted(graph, names, seed):
     generator = torch.Generator().manual_seed(seed)
     return {
@@ -55,11 +72,36 @@ def test_a_program_gives_the_interpreters_logits_call_after_call(network, chosen
     assert_matches(network(0), chosen, 70, batch)
 
 
-@pytest.mark.parametrize("network", [random_graph, tangled])
+@pytest.mark.parametrize("network", [random_graph, tangled, thin])
 def test_rewriting_keeps_the_logits_of_graphs_of_random_structure(network, monkeypatch):
     monkeypatch.setattr(rewriting, "_LEAST_FOR_ONEDNN", 0)
     for seed in range(100):
         assert_matches(network(seed), slice(seed % 3, None), 5, batch=2 + seed % 4)
+
+
+@pytest.mark.parametrize(
+    ("shape", "window"),
+    [
+        ((1, 40, 3), {"kernel_size": 3, "stride": (1, 2), "padding": (1, 0)}),
+        ((1, 5, 5), {"kernel_size": (1, 4), "stride": (1, 2)}),
+        ((1, 16, 2), {"kernel_size": (7, 3), "stride": (1, 2), "padding": (0, 1)}),
+        ((14, 9, 1), {"kernel_size": (2, 1), "stride": (1, 2), "padding": 1, "dilation": 2}),
+        ((3, 5, 1), {"kernel_size": (3, 2), "stride": (1, 2), "padding": 3, "dilation": (1, 2)}),
+    ],
+)
+def test_windows_that_onednn_gets_wrong_give_what_float64_does(shape, window, monkeypatch):
+    monkeypatch.setattr(rewriting, "_LEAST_FOR_ONEDNN", 0)
+    monkeypatch.setattr(rewriting, "_MOST_IN_PATCH", 0)
+    torch.manual_seed(0)
+    module = nn.Sequential(nn.Conv2d(shape[0], 16, **window), nn.Flatten())
+    graph, x = capture(module, shape), torch.randn(5, *shape)
+    wanted = copy.deepcopy(module).double()(x.double()).float()
+    weight = graph.weights["0.weight"]
+    last = {"0.weight": torch.empty_like(weight, memory_format=torch.channels_last).copy_(weight)}
+    torch.testing.assert_close(logits(graph, x, last), wanted)
+    for batch in (2, 5):
+        found = Program(graph, Survey.of(graph, x), x, last, batch, {})(last)
+        torch.testing.assert_close(found, wanted)
 
 
 def assert_matches(graph, chosen, inputs, batch):
