@@ -3,6 +3,8 @@
 
 FROM python:3.11-slim-bookworm AS base
 ENV PIP_NO_CACHE_DIR=1 PYTHONUNBUFFERED=1 CERTMARK_DATA=/data
+# Numba cannot start without a writable cache, and the home folder may be read-only.
+ENV NUMBA_CACHE_DIR=/tmp/numba
 RUN useradd --create-home --uid 10001 certmark \
     && install -d -o certmark -m 700 /data /blobs
 WORKDIR /home/certmark
