@@ -17,6 +17,7 @@ from certmark_core.bounds.linear.planes import METHODS
 from certmark_core.certificates.inputs import draft_certificate
 from certmark_core.data.layout import examples, require_fit
 from certmark_core.graph.graph import Graph
+from certmark_core.graph.halving import Halving
 from certmark_core.jobs.protocol import (
     SHARD_SECONDS,
     SHARDS_PER_ROUND,
@@ -186,18 +187,18 @@ def _bound(spec: CertifyInputs, shard: Json, inputs: Inputs) -> Json:
     if spec.attack != "none" and len(left):
         generator = torch.Generator().manual_seed((inputs.seed + shard["start"]) % 2**63)
         restarts, steps = spec.restarts * (spec.attack == "pgd"), spec.attack_steps
-        attempts = [
-            falsify(
+        attempts = Halving(cost.batch_size(network)).map(
+            len(left),
+            lambda part: falsify(
                 graph,
-                x[part],
-                labels[part],
+                x[left[part]],
+                labels[left[part]],
                 ball,
                 restarts=restarts,
                 steps=steps,
                 generator=generator,
-            )
-            for part in left.split(cost.batch_size(network))
-        ]
+            ),
+        )
         found, points = (torch.cat(each) for each in zip(*attempts, strict=True))
         lost = left[found]
         for row in lost.tolist():

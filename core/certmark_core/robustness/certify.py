@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Self
 
 import torch
@@ -11,6 +12,7 @@ from certmark_core.bounds.linear.ball import Ball
 from certmark_core.bounds.linear.cost import batch_size
 from certmark_core.bounds.linear.network import Network
 from certmark_core.bounds.linear.planes import margin_planes
+from certmark_core.graph.halving import Halving
 from certmark_core.robustness.envelope import envelope
 from certmark_core.robustness.tuning import is_tunable, tuned_planes
 
@@ -51,6 +53,10 @@ class Prover:
         """The last method to try, where it applies."""
         return [_TUNED] if self.tune_steps and is_tunable(self.network) else []
 
+    @cached_property
+    def _batches(self) -> Halving:
+        return Halving(batch_size(self.network))
+
     @torch.no_grad()
     def _attempt(
         self, proofs: Proofs, bounds: str, chosen: Tensor, epsilon: Tensor
@@ -60,23 +66,24 @@ class Prover:
         Returns whether each held, and the distance to its nearest plane, cut to the whole ball's
         radius. Past `epsilon` that distance is only a guess.
         """
-        results = []
-        size = batch_size(self.network)
-        for part, tried in zip(chosen.split(size), epsilon.split(size), strict=True):
+
+        def bound(rows: slice) -> tuple[Tensor, Tensor, Tensor]:
+            part, tried = chosen[rows], epsilon[rows]
             x, whole = self.x[part], self.ball.of(part)
-            ball = replace(self.ball, epsilon=tried)
-            setting = self.network, x, self.labels[part], ball
+            setting = self.network, x, self.labels[part], replace(self.ball, epsilon=tried)
             if bounds == _TUNED:
                 planes = tuned_planes(*setting, self.tune_steps, self.rounding)
             else:
                 planes = margin_planes(*setting, bounds, self.rounding)
             nearest, clear = envelope(planes, whole)
-            proofs.radius[part] = proofs.radius[part].maximum(nearest.minimum(tried))
-            proofs.certified[part] |= clear & (tried >= whole.radii(x))
-            proofs.calls[part] += 1
-            results.append((clear | (nearest > tried), nearest))
-        held, distances = zip(*results, strict=True)
-        return torch.cat(held), torch.cat(distances)
+            return nearest, clear, clear & (tried >= whole.radii(x))
+
+        parts = self._batches.map(len(chosen), bound)
+        nearest, clear, certified = map(torch.cat, zip(*parts, strict=True))
+        proofs.radius[chosen] = proofs.radius[chosen].maximum(nearest.minimum(epsilon))
+        proofs.certified[chosen] |= certified
+        proofs.calls[chosen] += 1
+        return clear | (nearest > epsilon), nearest
 
     def at_epsilon(self, methods: Sequence[str]) -> Proofs:
         """The largest envelope of any method. An input leaves the sequence once it is certified."""

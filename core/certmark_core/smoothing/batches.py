@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from certmark_core.graph.graph import Graph
+from certmark_core.graph.halving import Halving
 from certmark_core.graph.interpreter import logits
 from certmark_core.graph.survey import Survey
 from certmark_core.smoothing import sampler
@@ -74,21 +75,20 @@ class Batches:
         self._clean, self._generator = selection.flatten(), torch.Generator(x.device)
         # Grouped kernels copy their weights and their inputs into another order.
         values = len(self._clean) + min(len(x), batch_size(x)) * Survey.of(graph, x).peak
-        self.count = max(1, min(_MOST_DRAWS, free // 2 // (3 * 4 * values)))
+        self._halving = Halving(max(1, min(_MOST_DRAWS, free // 2 // (3 * 4 * values))))
+
+    @property
+    def count(self) -> int:
+        return self._halving.size
 
     def map(
         self, draws: Draws, also: Callable[[int, dict[str, Tensor]], T] | None
     ) -> list[tuple[Floats, T | None]]:
         """For each draw in order, the triggers' margins and `also(index, noisy weights)`."""
-        results: list[tuple[Floats, T | None]] = []
-        while waiting := draws.indices[len(results) :][: self.count]:
-            try:
-                results += self._batch(draws, waiting, also)
-            except torch.OutOfMemoryError:
-                if len(waiting) == 1:
-                    raise
-                self.count = len(waiting) // 2
-        return results
+        parts = self._halving.map(
+            len(draws.indices), lambda part: self._batch(draws, draws.indices[part], also)
+        )
+        return [row for part in parts for row in part]
 
     def noisy(self, draws: Draws, indices: range) -> Tensor:
         """The weights, as (draws, d). The sum is taken in float64 and rounded once."""

@@ -6,6 +6,7 @@ import torch
 from certmark_core.bounds.linear.ball import Ball
 from certmark_core.bounds.linear.network import Network
 from certmark_core.bounds.linear.planes import METHODS
+from certmark_core.robustness import certify
 from certmark_core.robustness.attacks import lost_margin, pgd
 from certmark_core.robustness.certify import Prover
 from certmark_core.robustness.falsify import refutes
@@ -58,3 +59,24 @@ def test_search_certifies_at_epsilon_what_a_single_try_does():
     once, searched = prover(2, 0.2).at_epsilon(["fastlin"]), prover(2, 0.2).search(["fastlin"], 8)
     assert 0 < once.certified.sum() < len(X)
     assert searched.certified.tolist() == once.certified.tolist()
+
+
+def test_the_batch_halves_when_memory_runs_out_and_every_proof_is_kept(monkeypatch):
+    epsilon, methods = torch.linspace(0.02, 0.4, len(X)).double(), ["ibp", "crown"]
+    wanted, room, refused = prover(2, epsilon).search(methods, 4), 12, []
+    margin_planes = certify.margin_planes
+
+    def short_of_memory(network, x, *rest):
+        if len(x) > room:
+            refused.append(len(x))
+            raise torch.OutOfMemoryError
+        return margin_planes(network, x, *rest)
+
+    monkeypatch.setattr(certify, "margin_planes", short_of_memory)
+    found = prover(2, epsilon).search(methods, 4)
+    assert refused == [40, 20]
+    torch.testing.assert_close(vars(found), vars(wanted))
+    assert 0 < found.certified.sum() < len(X)
+    room = 0
+    with pytest.raises(torch.OutOfMemoryError):
+        prover(2, epsilon).at_epsilon(methods)
