@@ -1,4 +1,4 @@
-"""The manual names only commands and flags that exist."""
+"""The manual names only commands, flags, pages and headings that exist."""
 
 import re
 import shlex
@@ -31,3 +31,21 @@ def unknown_words(line):
 @pytest.mark.parametrize("page", PAGES)
 def test_every_command_and_flag_exists(page):
     assert {line: found for line in typed_commands(page) if (found := unknown_words(line))} == {}
+
+
+def anchors(path):
+    headings = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE)
+    return {re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def leads_somewhere(source, link):
+    name, _, anchor = link.partition("#")
+    target = source.parent / name if name else source
+    return target.exists() and (not anchor or anchor in anchors(target))
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_every_link_leads_somewhere(page):
+    source = manual.DOCS / page
+    links = re.findall(r"\]\((?!https?:)([^)]+)\)", source.read_text())
+    assert [link for link in links if not leads_somewhere(source, link)] == []

@@ -25,7 +25,7 @@ def wide(side):
         ({"recipe": "ibp", "envelope_weight": 1}, "these do: c-per, i-per"),
         ({"recipe": "i-per", "bounds": "crown"}, "takes no `bounds`"),
         ({"recipe": "plain", "ramp": 0}, "takes no `ramp`"),
-        ({"input_range": "none"}, "goes with `architecture`"),
+        ({"input_range": "none"}, "go with `architecture`"),
         ({"epsilon": 0}, "epsilon"),
     ],
 )
