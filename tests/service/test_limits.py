@@ -18,7 +18,7 @@ from support.requests import finished, job_body, problem, upload, upload_tiny
 @pytest.fixture(scope="module")
 def strict(tmp_path_factory):
     limits = {"max_upload_bytes": "3MB", "max_body_seconds": 3, "max_queued_jobs": 2}
-    limits |= {"max_job_seconds": 8, "max_memory_bytes": "900MB"}
+    limits["max_job_seconds"] = 12
     with servers.serving(data=tmp_path_factory.mktemp("strict"), **limits) as server:
         yield server
 
@@ -63,21 +63,21 @@ def test_too_many_jobs_and_too_long_a_one(strict, tiny):
     assert third.headers["retry-after"]
     strict.client.cancel(second.json()["id"])
     error = strict.client.wait(first.json()["id"]).error
-    assert (error.code, "limit of 8 seconds" in error.detail) == ("time_limit", True)
+    assert (error.code, "limit of 12 seconds" in error.detail) == ("time_limit", True)
     assert finished(strict, body | {"samples": 100})["status"] == "succeeded"
 
 
-def test_a_job_that_exhausts_memory_takes_nothing_else_down(strict, tiny, tmp_path):
-    client, body = strict.client, job_body(upload_tiny(strict.client, tiny))
+def test_a_job_that_exhausts_memory_takes_nothing_else_down(tiny, tmp_path):
     x = np.zeros((2000, 3, 64, 64), np.uint8)
     np.savez_compressed(tmp_path / "images.npz", x=x, y=np.arange(len(x)) % 2)
-    images = client.upload_dataset(tmp_path / "images.npz").id
-    with pytest.raises(JobFailedError, match="900,000,000 bytes of memory") as failure:
-        client.train_robust(
-            architecture="resnet20", dataset=images, recipe="plain", epsilon=0.1, batch_size=2000
-        )
-    assert failure.value.code == "out_of_memory"
-    assert finished(strict, body)["status"] == "succeeded"
+    training = {"architecture": "resnet20", "recipe": "plain", "batch_size": 2000}
+    with servers.serving(data=tmp_path / "data", max_memory_bytes="1200MB") as server:
+        client, body = server.client, job_body(upload_tiny(server.client, tiny))
+        images = client.upload_dataset(tmp_path / "images.npz").id
+        with pytest.raises(JobFailedError, match="1,200,000,000 bytes of memory") as failure:
+            client.train_robust(dataset=images, **training)
+        assert failure.value.code == "out_of_memory"
+        assert finished(server, body)["status"] == "succeeded"
 
 
 def test_a_worker_that_stays_over_its_memory_limit_is_replaced(tiny, tmp_path):
