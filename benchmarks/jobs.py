@@ -91,7 +91,7 @@ def workers(folder: Path) -> Iterator[Figure]:
                 psutil.Process(worker.pid).cpu_affinity([core])
             jobs[name] = _robust(api.client)
             jobs[name](samples=1000)
-        runs = interleaved({name: partial(job, samples=5000) for name, job in jobs.items()}, 3)
+        runs = interleaved({name: partial(job, samples=20_000) for name, job in jobs.items()}, 3)
     yield ratio("Two one-core workers: speed over one", runs, "one", "two", at_least=1.8)
 
 
