@@ -16,6 +16,7 @@ def save_graph(graph: Graph, folder: Path) -> None:
         "nodes": [asdict(node) for node in graph.nodes],
         "input_shape": graph.input_shape,
         "classes": graph.classes,
+        "head": graph.head,
         **{group: list(getattr(graph, group)) for group in _GROUPS},
     }
     (folder / "graph.json").write_text(json.dumps(layout), encoding="utf-8")
@@ -30,5 +31,6 @@ def load_graph(folder: Path) -> Graph:
         nodes=tuple(Node(**node | {"inputs": tuple(node["inputs"])}) for node in layout["nodes"]),
         input_shape=tuple(layout["input_shape"]),
         classes=layout["classes"],
+        head=layout.get("head", "none"),
         **{group: {name: tensors[name] for name in layout[group]} for group in _GROUPS},
     )

@@ -3,13 +3,16 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import torch
 from torch import Tensor
 
 # Names that we make up start with "%", so that none can clash with a name from a user's file.
 INPUT = "%input"
+
+# What the file applies to the logits. A graph leaves it out.
+Head = Literal["none", "softmax", "log_softmax", "sigmoid"]
 
 
 @dataclass(frozen=True)
@@ -37,6 +40,7 @@ class Graph:
     weights: Mapping[str, Tensor]
     buffers: Mapping[str, Tensor] = field(default_factory=dict)
     constants: Mapping[str, Tensor] = field(default_factory=dict)
+    head: Head = "none"
 
     @property
     def tensors(self) -> dict[str, Tensor]:

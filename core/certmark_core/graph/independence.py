@@ -23,8 +23,13 @@ class _Place:
     run: int
 
 
-def single_example(trace: Trace, output: Value) -> tuple[Trace, Value]:
-    """The same model for a batch of one, or a refusal if examples could affect each other."""
+def single_example(
+    trace: Trace, output: Value, *, batch_first: bool = False
+) -> tuple[Trace, Value]:
+    """The same model for a batch of one, or a refusal if examples could affect each other.
+
+    With `batch_first`, the output must hold one example's scores after another's.
+    """
     if trace.batch == 1:
         return trace, output
     single = Trace((1, *trace.input.shape[1:]), batch=1)
@@ -54,6 +59,14 @@ def single_example(trace: Trace, output: Value) -> tuple[Trace, Value]:
                     "slice", twins[fixed.name], dim=dim, start=0, end=end, step=1
                 )
         twins[node.name] = single.add(node.op, *operands, **attrs)
+    last = places[output.name]
+    each = last.run * math.prod(output.shape[output.ndim + last.axis + 1 :])
+    if batch_first and each * trace.batch != math.prod(output.shape):
+        raise InputError(
+            "not_a_classifier",
+            "The model's output does not have the batch as its first axis.",
+            "Export a model whose output has one row of scores for each input.",
+        )
     return single, single.value(twins[output.name])
 
 

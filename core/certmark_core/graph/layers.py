@@ -16,9 +16,7 @@ Widths = Sequence[tuple[int, int]]
 
 def binary(trace: Trace, op: str, left: Operand | float, right: Operand | float) -> Operand:
     """An elementwise operator on two operands. A bias added to a `linear` joins it."""
-    first, second = (
-        torch.tensor(each) if isinstance(each, int | float) else each for each in (left, right)
-    )
+    first, second = _as_operand(left, right), _as_operand(right, left)
     for product, bias in ((first, second), (second, first)) if op == "add" else ():
         node = trace.producer(product, "linear")
         row = (1,) * (min(bias.ndim, product.ndim) - 1) + tuple(product.shape[-1:])
@@ -26,6 +24,16 @@ def binary(trace: Trace, op: str, left: Operand | float, right: Operand | float)
             x, weight = (trace.values[str(name)] for name in node.inputs[:2])
             return trace.add("linear", x, weight, reshape(trace, bias, row[-1:]))
     return trace.add(op, first, second)
+
+
+def _as_operand(given: Operand | float, beside: Operand | float) -> Operand:
+    """A plain number takes the type of the constant beside it, which may be float64."""
+    if not isinstance(given, int | float):
+        return given
+    if isinstance(beside, torch.Tensor):
+        dtype = torch.result_type(beside, given)
+        return torch.tensor(given, dtype=dtype if dtype.is_floating_point else None)
+    return torch.tensor(given)
 
 
 def scaled(trace: Trace, x: Operand, factor: float) -> Operand:

@@ -1,19 +1,20 @@
 """What every file that holds its own graph needs: its input settled, and its ends trimmed."""
 
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import torch
 
 from certmark_core.graph.finish import finish, varying
-from certmark_core.graph.graph import Graph
+from certmark_core.graph.graph import Graph, Head
 from certmark_core.graph.independence import single_example
+from certmark_core.graph.open_batch import Translate, require_any_batch_alike
 from certmark_core.graph.refusals import listing
-from certmark_core.graph.trace import Operand, Trace, Value
+from certmark_core.graph.trace import Trace, Value
 from certmark_core.schemas.base import Notice
 from certmark_core.schemas.errors import InputError
 from certmark_core.schemas.models import ModelInfo
-
-Translate = Callable[[Trace], Operand]
 
 EVALUATION_MODE = Notice(
     code="evaluation_mode",
@@ -26,6 +27,13 @@ PRECISION = Notice(
     "certificate is about that model.",
 )
 
+_HEADS: dict[str, Head] = {
+    "softmax": "softmax",
+    "log_softmax": "log_softmax",
+    "log": "log_softmax",
+    "sigmoid": "sigmoid",
+}
+
 
 @dataclass(frozen=True)
 class Reading:
@@ -34,6 +42,7 @@ class Reading:
     graph: Graph
     repairs: tuple[Notice, ...]
     repeated: dict[str, int]
+    fixes_input_shape: bool
 
     def describe(
         self, format: str, repairs: Sequence[Notice], warnings: Sequence[Notice]
@@ -50,6 +59,7 @@ class Reading:
             buffers={name: tuple(tensor.shape) for name, tensor in graph.buffers.items()},
             repairs=tuple({notice.code: notice for notice in (*repairs, *self.repairs)}.values()),
             warnings=tuple(warnings),
+            fixes_input_shape=self.fixes_input_shape,
         )
 
 
@@ -60,9 +70,10 @@ def read_graph(
     batch, *sizes = declared
     shape = _settled(sizes, input_shape)
     trace = Trace((batch or 1, *shape), batch or 1)
-    trace, output = single_example(trace, varying(translate(trace)))
+    steps = trace.steps
+    trace, output = single_example(trace, varying(translate(trace)), batch_first=True)
     if batch is None:
-        _require_independence(translate, shape)
+        require_any_batch_alike(translate, trace, output)
     if not trace.weights:
         raise InputError(
             "no_weights", "The model has no weights.", "Export it with its parameters included."
@@ -77,11 +88,21 @@ def read_graph(
             " Every input now uses the first copy."
         )
         repairs.append(Notice(code="repeated_weights", message=message))
-    output, removed = _logits(trace, output)
-    if removed:
-        message = f"The final {removed} was removed, so that the output is logits."
-        repairs.append(Notice(code=f"{removed.removeprefix('log_')}_removed", message=message))
-    return Reading(finish(trace, output), tuple(repairs), trace.repeated)
+    if any(map(_needs_float64, (n for step in steps for n in (*step.fixed, *step.results)))):
+        message = "Constants in float64 were worked out in float64."
+        repairs.append(Notice(code="doubles_folded", message=message))
+    output, head = _logits(trace, output)
+    if head != "none":
+        message = f"The final {head} was removed, so that the output is logits."
+        repairs.append(Notice(code=f"{head.removeprefix('log_')}_removed", message=message))
+    graph = replace(finish(trace, output), head=head)
+    return Reading(graph, tuple(repairs), trace.repeated, None not in sizes)
+
+
+def _needs_float64(number: object) -> bool:
+    if not isinstance(number, torch.Tensor) or number.dtype != torch.float64:
+        return False
+    return bool((number.float() != number).any())
 
 
 def _settled(sizes: Sequence[int | None], given: tuple[int, ...] | None) -> tuple[int, ...]:
@@ -111,22 +132,11 @@ def _settled(sizes: Sequence[int | None], given: tuple[int, ...] | None) -> tupl
     return given
 
 
-def _require_independence(translate: Translate, shape: tuple[int, ...]) -> None:
-    """An open batch is read at size one. Refuse a file that would mix a larger one."""
-    pair = Trace((2, *shape), batch=2)
-    try:
-        output = varying(translate(pair))
-    except InputError:
-        # Many files call their batch open yet run at size one alone, where nothing can mix.
-        return
-    single_example(pair, output)
-
-
-def _logits(trace: Trace, output: Value) -> tuple[Value, str | None]:
+def _logits(trace: Trace, output: Value) -> tuple[Value, Head]:
     """The value before a final softmax or sigmoid, and which operator that was."""
     classes = math.prod(output.shape)
     if classes != max(output.shape, default=1):
-        return output, None
+        return output, "none"
     last = output
     # With one axis longer than one, neither a reshape nor a permutation reorders the classes.
     while classes == max(last.shape, default=1) and (
@@ -134,16 +144,15 @@ def _logits(trace: Trace, output: Value) -> tuple[Value, str | None]:
     ):
         last = trace.values[str(moved.inputs[0])]
     node = trace.nodes.get(last.name)
+    head = _HEADS.get(node.op) if node else None
     if node and node.op == "log":
         node = trace.producer(trace.values[str(node.inputs[0])], "softmax")
-    if node is None or node.op not in ("softmax", "log_softmax", "sigmoid"):
-        return output, None
-    if classes != max(last.shape, default=1):
-        return output, None
+    if node is None or head is None or classes != max(last.shape, default=1):
+        return output, "none"
     if node.op != "sigmoid" and last.shape[node.attrs["dim"]] == 1:
         raise InputError(
             "not_a_classifier",
             f"The final {node.op} is not over the classes, so every output is the same.",
             "Export the model without it, or with it over the class axis.",
         )
-    return trace.values[str(node.inputs[0])], node.op
+    return trace.values[str(node.inputs[0])], head

@@ -8,6 +8,9 @@ import torch
 from certmark_core.graph.refusals import UnsupportedVariantError
 from certmark_core.graph.trace import Operand, Trace
 
+# Exporters write an end at least this large for "to the end".
+_OPEN_END = 2**31 - 1
+
 
 def axis(dim: int, rank: int) -> int:
     if not -rank <= dim < rank:
@@ -52,6 +55,8 @@ def narrow(
     """`x[start:end:step]` along `dim`, by Python's rules."""
     dim = axis(dim, x.ndim)
     kept = range(x.shape[dim])[start:end:step]
+    if start or step != 1 or (end is not None and end < _OPEN_END):
+        trace.steps[-1].lengths.append(x.shape[dim])
     if kept == range(x.shape[dim]):
         return x
     if step < 0:

@@ -6,13 +6,14 @@ Shapes come from running each rule on meta tensors, so nothing large is ever all
 import json
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from certmark_core.graph import refusals
+from certmark_core.graph.axes import mixed_axes
 from certmark_core.graph.graph import INPUT, Node
 from certmark_core.graph.refusals import UnsupportedVariantError, printable, require_within
 from certmark_core.graph.values import RULES
@@ -36,6 +37,24 @@ class Value:
 Operand = Value | Tensor
 
 
+@dataclass
+class Step:
+    """One operator of the file, as far as the size of its batch could matter to it.
+
+    `fixed` holds the constants that it computes with, and `lengths` the sizes of the axes that it
+    acts across. Neither may change with the batch's size.
+    """
+
+    subject: str
+    fixed: list[Any] = field(default_factory=list)
+    lengths: list[int] = field(default_factory=list)
+    results: list[Any] = field(default_factory=list)
+
+    def record(self, operands: Sequence[Any], results: Sequence[Any]) -> None:
+        self.fixed = [operand for operand in operands if not isinstance(operand, Value)]
+        self.results = list(results)
+
+
 class Trace:
     """Collects nodes. `shape` is the whole input's, for `batch` examples along axis 0."""
 
@@ -49,6 +68,7 @@ class Trace:
         self.constants: dict[str, Tensor] = {}
         # Weights that the file holds once for each example of its batch, and along which axis.
         self.repeated: dict[str, int] = {}
+        self.steps = [Step("The model")]
         self._folded = 0
         self._shapes: dict[str, tuple[int, ...]] = {}
         self.input = self._declare(INPUT, shape, varies=True)
@@ -64,10 +84,18 @@ class Trace:
             return tensor
         return self._declare(name, tensor.shape, varies=False)
 
+    def begin(self, subject: str) -> Step:
+        """Start on the file's next operator."""
+        self.steps.append(Step(subject))
+        return self.steps[-1]
+
     def add(self, op: str, *operands: Operand | None, **attrs: Any) -> Operand:
         """The operator's result: computed now if all operands are constants, or else a node."""
         attrs = json.loads(json.dumps(attrs, allow_nan=False))
         shape = self._shape(op, operands, attrs)
+        if op not in ("reshape", "permute") and (first := operands[0]) is not None:
+            across = mixed_axes(Node("", op, (), attrs), 0, first.ndim)
+            self.steps[-1].lengths += [first.shape[axis] for axis in sorted(across)]
         if not any(isinstance(operand, Value) for operand in operands):
             self.reserve(shape)
             shapes = [tuple(each.shape) for each in operands if each is not None]

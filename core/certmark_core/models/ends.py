@@ -1,16 +1,15 @@
-"""The two ends of a graph: normalisation in front, and at least two classes behind."""
+"""What the options put in front of a graph: normalisation, and the range of its inputs."""
 
 import math
 
 import torch
+from torch import Tensor
 
-from certmark_core.graph.edit import append, prepend
+from certmark_core.graph.edit import prepend
 from certmark_core.graph.graph import INPUT, Graph, Node
 from certmark_core.models.messages import shape_text
 from certmark_core.schemas.errors import InputError
 from certmark_core.schemas.models import ModelOptions
-
-TWO_CLASSES = "%two_classes"
 
 
 def with_normalisation(graph: Graph, options: ModelOptions) -> Graph:
@@ -33,6 +32,13 @@ def with_normalisation(graph: Graph, options: ModelOptions) -> Graph:
         front.append(Node(result, op, (source, constant)))
         source = result
     return prepend(graph, front, constants) if front else graph
+
+
+def normalised(graph: Graph, x: Tensor) -> Tensor:
+    """Raw inputs as the model's own file takes them."""
+    mean, std = (graph.constants.get(f"%input.{field}") for field in ("mean", "std"))
+    x = x if mean is None else x - mean.to(x)
+    return x if std is None else x / std.to(x)
 
 
 def _spread(field: str, count: int, input_shape: tuple[int, ...]) -> list[int]:
@@ -58,14 +64,6 @@ def _spread(field: str, count: int, input_shape: tuple[int, ...]) -> list[int]:
         )
     shape[fitting[0]] = count
     return shape
-
-
-def with_two_classes(graph: Graph) -> Graph:
-    """A single logit z becomes (0, z), whose softmax is (1 − sigmoid z, sigmoid z)."""
-    if graph.classes != 1:
-        return graph
-    pad = Node(TWO_CLASSES, "pad", (INPUT,), {"pad": [1, 0], "value": 0.0})
-    return append(graph, [pad], {}, classes=2)
 
 
 def check_input_range(input_shape: tuple[int, ...], options: ModelOptions) -> None:

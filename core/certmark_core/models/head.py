@@ -11,7 +11,7 @@ from certmark_core.graph.interpreter import logits
 from certmark_core.graph.refusals import MAX_STORED_ELEMENTS, require_within
 from certmark_core.graph.values import ELEMENTWISE
 from certmark_core.models.architectures.seeding import seeded
-from certmark_core.models.ends import TWO_CLASSES
+from certmark_core.models.single_output import TWO_CLASSES
 from certmark_core.models.weights.limits import MAX_CLASSES
 from certmark_core.schemas.errors import InputError
 

@@ -22,6 +22,11 @@ class Schema(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
 
+def is_unset(value: object) -> bool:
+    """For `exclude_if`. A field that is left out when unset keeps earlier readers working."""
+    return value in (None, ())
+
+
 class Notice(Schema):
     """A warning or a repair: `code` is for programs and `message` for people."""
 

@@ -4,10 +4,11 @@ from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt
 
-from certmark_core.schemas.base import Name, Notice, Schema
+from certmark_core.schemas.base import Name, Notice, Schema, is_unset
 from certmark_core.schemas.typed_lists import split_numbers, split_range, split_shape
 
 Activation = Literal["relu", "sigmoid", "tanh"]
+Output = Literal["logit", "probability"]
 
 
 def _lower_case(value: object) -> object:
@@ -42,6 +43,11 @@ class ModelOptions(Schema):
         None,
         description="Which weights to read from a file that holds several: `state_dict_ema`.",
     )
+    output: Annotated[Output | None, BeforeValidator(_lower_case)] = Field(
+        None,
+        exclude_if=is_unset,
+        description="What a single output is, where the graph does not tell: cut at 0, or at ½.",
+    )
 
 
 class ModelInfo(Schema):
@@ -49,6 +55,7 @@ class ModelInfo(Schema):
 
     `tied` takes each further name of a shared tensor to the one under which it is held.
     `assumptions` holds what the files could not tell and the options did not say.
+    `fixes_input_shape` is true if the file takes no other shape.
     """
 
     format: str
@@ -63,3 +70,4 @@ class ModelInfo(Schema):
     repairs: tuple[Notice, ...] = ()
     warnings: tuple[Notice, ...] = ()
     assumptions: tuple[Notice, ...] = ()
+    fixes_input_shape: bool = False

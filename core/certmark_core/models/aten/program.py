@@ -1,9 +1,10 @@
 """Run through a list of ATen calls, lowering each into a trace."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from certmark_core.graph import size_arithmetic
 from certmark_core.graph.refusals import UnsupportedVariantError, refusing, unsupported_operators
 from certmark_core.graph.trace import Operand, Trace, Value
 from certmark_core.models.aten import arithmetic, constants, layers, shapes
@@ -11,6 +12,10 @@ from certmark_core.models.aten.table import Lowering
 
 LOWERINGS: dict[str, Lowering] = arithmetic.TABLE | constants.TABLE | layers.TABLE | shapes.TABLE
 LOWERINGS |= shapes.VIEWS
+
+# The arguments in which an open batch's size may end up, and the operators that it may pass.
+_SHAPES = ("size", "sizes", "shape", "repeats")
+_ON_SIZES = {"operator.mul": size_arithmetic.product, "operator.floordiv": size_arithmetic.quotient}
 
 
 @dataclass(frozen=True)
@@ -89,8 +94,11 @@ class _Scope:
             "x" if name in ("self", "input") else name: argument
             for name, argument in call.arguments.items()
         }
-        result = LOWERINGS[pure](trace, **{k: self.resolve(v) for k, v in arguments.items()})
+        step, given = trace.begin(call.target), {k: self.resolve(v) for k, v in arguments.items()}
+        result = LOWERINGS[pure](trace, **given)
         results = result if isinstance(result, list) else [result]
+        operands = list(_flat([given[name] for name in sorted(given) if name not in _SHAPES]))
+        step.record(_ON_SIZES[pure](operands, result) if pure in _ON_SIZES else operands, results)
         sharing: set[str] = set()
         if pure != call.target and self._is_counter(arguments["x"].name):
             self.stale |= self.sharing[arguments["x"].name]
@@ -122,6 +130,11 @@ class _Scope:
         self.values[name] = result
         sharing.intersection_update({name})
         return sharing
+
+
+def _flat(arguments: list[Any]) -> Iterator[Any]:
+    for argument in arguments:
+        yield from _flat(argument) if isinstance(argument, list) else [argument]
 
 
 def _is_real(operand: Operand) -> bool:

@@ -11,7 +11,7 @@ from certmark_core.graph.refusals import listing, refusing
 from certmark_core.graph.trace import Operand, Trace
 from certmark_core.models.model import Model
 from certmark_core.models.onnx.parse import parse_model
-from certmark_core.models.onnx.roles import assign_roles, role_warnings
+from certmark_core.models.onnx.roles import Role, assign_roles, role_warnings
 from certmark_core.models.onnx.tensors import REALS, load, locate, stored_tensors, type_name
 from certmark_core.models.onnx.translate import Scope, needed_nodes, opset_of
 from certmark_core.schemas.errors import InputError
@@ -47,7 +47,11 @@ def read_proto(
                 tensors[name] = load(proto, extents.get(name))
     input_size = math.prod(size or 1 for size in input_shape or declared[1:])
     roles = assign_roles(model.graph, nodes, tensors, source.name, input_size)
-    types = {source.type.tensor_type.elem_type, *(stored[name].data_type for name in tensors)}
+    # A float64 constant is folded as such, and changes nothing.
+    folded = {name for name in tensors if roles[name] in (Role.SCALAR, Role.SETTING)}
+    types = {source.type.tensor_type.elem_type}
+    types |= {stored[name].data_type for name in folded} - {TensorProto.DOUBLE}
+    types |= {stored[name].data_type for name in tensors.keys() - folded}
     repairs = [PRECISION] if types & REALS != {TensorProto.FLOAT} else []
 
     def translate(trace: Trace) -> Operand:

@@ -22,7 +22,8 @@ from certmark_core.graph.refusals import (
 from certmark_core.schemas.errors import InputError
 from certmark_core.schemas.files import NamedFile
 
-REALS = {TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.BFLOAT16, TensorProto.DOUBLE}
+HALVES = {TensorProto.FLOAT16, TensorProto.BFLOAT16}
+REALS = {TensorProto.FLOAT, TensorProto.DOUBLE, *HALVES}
 WHOLES: dict[int, torch.dtype] = {
     TensorProto.BOOL: torch.bool,
     TensorProto.UINT8: torch.uint8,
@@ -156,7 +157,7 @@ def _require_apart(extents: Iterable[Extent]) -> None:
 
 
 def load(proto: TensorProto, extent: Extent | None = None) -> Tensor:
-    """The tensor's numbers, as float32 if they are real."""
+    """The tensor's numbers, with half precision widened to float32."""
     if proto.data_type not in REALS and proto.data_type not in WHOLES:
         raise UnsupportedVariantError(f"the type {type_name(proto.data_type)}")
     if extent is not None:
@@ -168,10 +169,7 @@ def load(proto: TensorProto, extent: Extent | None = None) -> Tensor:
         raise UnsupportedVariantError("external data in an attribute")
     else:
         array = numpy_helper.to_array(proto)
-    with np.errstate(all="ignore"):
-        return torch.from_numpy(
-            array.astype(np.float32 if proto.data_type in REALS else array.dtype)
-        )
+    return torch.from_numpy(array.astype(np.float32 if proto.data_type in HALVES else array.dtype))
 
 
 def type_name(data_type: int) -> str:

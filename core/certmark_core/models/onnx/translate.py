@@ -1,5 +1,6 @@
 """Run through an ONNX graph's nodes, translating each into a trace."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -7,6 +8,7 @@ import onnx
 from onnx import helper
 from torch import Tensor
 
+from certmark_core.graph import size_arithmetic
 from certmark_core.graph.refusals import (
     MAX_NODES,
     UnsupportedVariantError,
@@ -34,6 +36,19 @@ TRANSLATIONS: dict[str, Translation] = {
 OPSETS = range(9, 30)
 _STANDARD = ("", "ai.onnx")
 
+# Where an open batch's size may end up: the position of each operator's shape.
+_SHAPE_AT = {"Reshape": 1, "Expand": 1, "Tile": 1, "ConstantOfShape": 0}
+_MOVES = "Shape Identity Gather Slice Split Squeeze Unsqueeze Reshape Expand Abs"
+_ON_SIZES: dict[str, size_arithmetic.Rule] = {
+    **dict.fromkeys(_MOVES.split(), size_arithmetic.moved),
+    **dict.fromkeys(("Cast", "CastLike", "Floor", "Ceil"), size_arithmetic.converted),
+    "Concat": size_arithmetic.joined,
+    "Where": size_arithmetic.chosen,
+    "Mul": size_arithmetic.product,
+    "Div": size_arithmetic.quotient,
+    "Equal": size_arithmetic.compared,
+}
+
 
 def opset_of(model: onnx.ModelProto) -> int:
     versions = {entry.version for entry in model.opset_import if entry.domain in _STANDARD}
@@ -49,6 +64,7 @@ def opset_of(model: onnx.ModelProto) -> int:
 def needed_nodes(model: onnx.ModelProto) -> list[onnx.NodeProto]:
     """The nodes that the outputs depend on, but for Constants. Refuses unknown operators."""
     require_within(len(model.graph.node), MAX_NODES, "operators")
+    _require_single_names(model.graph)
     needed, nodes = {output.name for output in model.graph.output}, []
     for node in reversed(model.graph.node):
         if needed.intersection(node.output):
@@ -60,6 +76,16 @@ def needed_nodes(model: onnx.ModelProto) -> list[onnx.NodeProto]:
     if missing := {_operator(node) for node in nodes} - known:
         raise unsupported_operators(missing)
     return [node for node in reversed(nodes) if node.op_type != "Constant"]
+
+
+def _require_single_names(graph: onnx.GraphProto) -> None:
+    """Where a name has two meanings, a runtime may take the one that we do not."""
+    if graph.sparse_initializer:
+        raise unsupported_operators(["sparse initializers"])
+    given = {each.name for each in (*graph.input, *graph.initializer)}
+    made = Counter(name for node in graph.node for name in node.output if name)
+    if doubled := [name for name, count in made.items() if count + (name in given) > 1]:
+        raise ValueError(f"{doubled[0]} is defined twice")
 
 
 def _operator(node: onnx.NodeProto) -> str:
@@ -101,12 +127,22 @@ class Scope:
                 inputs = [self.get(name) if name else None for name in node.input]
                 attrs = {each.name: _attribute(each) for each in node.attribute}
                 context = Context(self.trace, opset, len(node.output), self.repairs)
+                step = self.trace.begin(node.op_type)
                 result = TRANSLATIONS[node.op_type](context, *inputs, **attrs)
                 results = result if isinstance(result, list) else [result]
+                step.record(_computed_with(node.op_type, inputs, results[0]), results)
                 for name, operand in zip(node.output, results, strict=False):
                     if name:
                         self.define(name, operand)
                 self._left_out |= dict.fromkeys(node.output[len(results) :], node.op_type)
+
+
+def _computed_with(op_type: str, inputs: Sequence[Any], result: Operand) -> Sequence[Any]:
+    """The operands that may not hold an open batch's size."""
+    operands = [each for at, each in enumerate(inputs) if at != _SHAPE_AT.get(op_type)]
+    if isinstance(result, Tensor) and op_type in _ON_SIZES:
+        return _ON_SIZES[op_type](operands, result)
+    return operands
 
 
 def _attribute(attribute: onnx.AttributeProto) -> Any:

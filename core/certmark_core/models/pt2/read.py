@@ -122,6 +122,6 @@ def _stored_inputs(
             elif kind == "buffer" and content["persistent"]:
                 seen[id(tensor)] = trace.buffer(name, tensor)
             else:
-                seen[id(tensor)] = tensor.float() if tensor.is_floating_point() else tensor
+                seen[id(tensor)] = tensor
         inputs[content["arg"]["name"]] = seen[id(tensor)]
     return inputs

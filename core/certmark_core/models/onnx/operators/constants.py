@@ -11,14 +11,14 @@ from torch import Tensor
 from certmark_core.graph.reading import PRECISION
 from certmark_core.graph.refusals import UnsupportedVariantError
 from certmark_core.graph.trace import Operand, Value
-from certmark_core.models.onnx.operators.table import Context, Table, is_whole, known, wholes
-from certmark_core.models.onnx.tensors import WHOLES, load, type_name
+from certmark_core.models.onnx.operators.table import Context, Table, known, wholes
+from certmark_core.models.onnx.tensors import HALVES, WHOLES, load, type_name
 
 TABLE = Table()
 
 _FLOATS: dict[int, torch.dtype] = {
     TensorProto.FLOAT: torch.float32,
-    TensorProto.DOUBLE: torch.float32,
+    TensorProto.DOUBLE: torch.float64,
     TensorProto.FLOAT16: torch.float16,
 }
 
@@ -52,6 +52,8 @@ def _mod(c: Context, left: Operand, right: Operand, fmod: int = 0) -> Tensor:
 
 @TABLE.translates("ConstantOfShape")
 def _filled(c: Context, shape: Operand, value: TensorProto | None = None) -> Tensor:
+    if value is not None and value.data_type in HALVES:
+        c.repairs.append(PRECISION)
     fill = torch.zeros(()) if value is None else load(value).reshape(())
     c.trace.reserve(wholes(shape))
     return fill.expand(wholes(shape))
@@ -74,14 +76,21 @@ def _cast(c: Context, x: Operand, to: int, saturate: int = 1, round_mode: str = 
             c.repairs.append(PRECISION)
         return x
     c.trace.reserve(x.shape)
-    return x.to(_FLOATS[to]).float() if to in _FLOATS else x.to(WHOLES[to])
+    if to in HALVES:
+        c.repairs.append(PRECISION)
+        return x.to(_FLOATS[to]).float()
+    if to in _FLOATS:
+        return x.to(_FLOATS[to])
+    whole = x.to(WHOLES[to])
+    # ONNX leaves this undefined, and runtimes differ.
+    if x.is_floating_point() and to != TensorProto.BOOL and (whole != x.trunc()).any():
+        raise UnsupportedVariantError(f"a number that {type_name(to)} cannot hold")
+    return whole
 
 
 @TABLE.translates("CastLike")
 def _cast_like(
     c: Context, x: Operand, like: Operand, saturate: int = 1, round_mode: str = "up"
 ) -> Operand:
-    if not is_whole(like):
-        return _cast(c, x, TensorProto.FLOAT)
-    dtype = known(like, "a type").dtype
-    return _cast(c, x, next(code for code, each in WHOLES.items() if each == dtype))
+    dtype = torch.float32 if isinstance(like, Value) else like.dtype
+    return _cast(c, x, next(code for code, each in (_FLOATS | WHOLES).items() if each == dtype))

@@ -57,7 +57,11 @@ def _window(
         return _Window(kernel_shape, strides, dilations, widths)
     widths = []
     for size, k, stride, d in zip(x.shape[2:], kernel_shape, strides, dilations, strict=True):
-        total = max((-(-size // stride) - 1) * stride + (k - 1) * d + 1 - size, 0)
+        total = (-(-size // stride) - 1) * stride + (k - 1) * d + 1 - size
+        # Where windows do not cover the input, ONNX Runtime may skip its first elements.
+        if total < (-1 if auto_pad == "SAME_UPPER" else -2):
+            raise UnsupportedVariantError(f"{auto_pad} and a stride well above the kernel's size")
+        total = max(total, 0)
         before = {"SAME_UPPER": total // 2, "SAME_LOWER": total - total // 2}[auto_pad]
         widths.append((before, total - before))
     return _Window(kernel_shape, strides, dilations, widths)

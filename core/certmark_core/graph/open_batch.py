@@ -1,0 +1,142 @@
+"""Prove that a file with an open batch computes the same for one input at every batch size.
+
+The file is translated at several sizes, and its steps are compared. Every number that is known
+while translating must be either fixed or a whole multiple of the batch's size, and such a multiple
+may end up in a shape and nowhere else. No allowed step turns a multiple into a fixed number, so
+what holds at two sizes holds at all of them.
+"""
+
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from certmark_core.graph.axes import mixed_axes
+from certmark_core.graph.finish import varying
+from certmark_core.graph.independence import single_example
+from certmark_core.graph.refusals import MAX_BATCH, printable
+from certmark_core.graph.trace import Operand, Step, Trace, Value
+from certmark_core.schemas.errors import InputError
+
+Translate = Callable[[Trace], Operand]
+
+# The whole numbers that each type holds exactly.
+_EXACT = {torch.int64: 2**62, torch.float64: 2**53, torch.int32: 2**31, torch.float32: 2**24}
+_MOST_OTHER_SIZES = 64
+
+
+def require_any_batch_alike(translate: Translate, one: Trace, output: Value) -> None:
+    """`one` is the file at a batch of one, which is how it is read."""
+    (two, of_two), (three, of_three) = (_probe(translate, one, size) for size in (2, 3))
+    if of_two is not None:
+        single, result = single_example(two, of_two, batch_first=True)
+    for first, second in zip(two.steps, three.steps, strict=False):
+        if first.lengths != second.lengths or not _alike(first, second, (2, 3)):
+            raise _dependent(f"{printable(first.subject)} computes with the batch's size")
+    if of_two is None or of_three is None:
+        # Many files call their batch open, yet run at size one alone, where nothing can mix.
+        others = (_probe(translate, one, size)[1] for size in _other_sizes(one))
+        if of_two or of_three or any(others):
+            raise _dependent("it runs at some batch sizes and not at others")
+        return
+    pairs = list(zip(one.steps, two.steps, strict=True))
+    for first, second in pairs:
+        if not _alike(first, second, (1, 2), any_rank=True):
+            raise _dependent(f"{printable(first.subject)} treats a batch of one differently")
+    # A squeeze of every axis of one takes the batch's axis too, and renumbers the others.
+    loses_axis = any(_ranks(first) != _ranks(second) for first, second in pairs)
+    if math.prod(output.shape) != math.prod(result.shape) or (
+        loses_axis and [*_outline(one, output)] != [*_outline(single, result)]
+    ):
+        raise _dependent("it treats a batch of one differently")
+
+
+def _probe(translate: Translate, one: Trace, size: int) -> tuple[Trace, Value | None]:
+    """The output is None if the file's shapes do not fit together at this size."""
+    trace = Trace((size, *one.input.shape[1:]), size)
+    try:
+        return trace, varying(translate(trace))
+    except InputError as error:
+        if error.code != "damaged_model":
+            raise
+        return trace, None
+
+
+def _other_sizes(one: Trace) -> list[int]:
+    """A batch of one can be broadcast to one other size, at which the file may run too."""
+    results = (result for step in one.steps for result in step.results)
+    shapes = (getattr(result, "shape", ()) for result in results)
+    sizes = sorted({size for shape in shapes for size in shape if 3 < size <= MAX_BATCH})
+    if len(sizes) > _MOST_OTHER_SIZES:
+        raise _dependent("its batch is called open, but it does not run at size two")
+    return sizes
+
+
+def _ranks(step: Step) -> list[int]:
+    return [getattr(result, "ndim", 0) for result in step.results]
+
+
+def _alike(first: Step, second: Step, sizes: tuple[int, int], *, any_rank: bool = False) -> bool:
+    if len(first.fixed) != len(second.fixed):
+        return False
+    fixed = zip(first.fixed, second.fixed, strict=True)
+    if not all(_matches(*pair, sizes, may_scale=False) for pair in fixed):
+        return False
+    return all(
+        (any_rank and isinstance(a, Value) and a.ndim != b.ndim)
+        or _matches(a, b, sizes, may_scale=True)
+        for a, b in zip(first.results, second.results, strict=False)
+    )
+
+
+def _matches(a: Any, b: Any, sizes: tuple[int, int], *, may_scale: bool) -> bool:
+    """Whether two constants are equal, or with `may_scale` the same multiple of their `sizes`."""
+    if a is b:
+        return True
+    if type(a) is int and type(b) is int:
+        return a == b or (may_scale and a % sizes[0] == 0 and a * sizes[1] == b * sizes[0])
+    if not (isinstance(a, Value | Tensor) and isinstance(b, Value | Tensor)):
+        return bool(a == b)
+    if a.ndim != b.ndim:
+        return False
+    if not all(_matches(*pair, sizes, may_scale=True) for pair in zip(a.shape, b.shape)):  # noqa: B905
+        return False
+    if isinstance(a, Value) or isinstance(b, Value):
+        return True
+    for dim in [dim for dim in range(a.ndim) if a.shape[dim] != b.shape[dim]]:
+        # A constant with a slice for each example must have the same one for all.
+        if any((each != each.narrow(dim, 0, 1)).any() for each in (a, b)):
+            return False
+        a, b = a.narrow(dim, 0, 1), b.narrow(dim, 0, 1)
+    if not (differs := a != b).any():
+        return True
+    multiple = a[differs].double() / sizes[0]
+    is_exact = (multiple == multiple.round()) & (
+        multiple.abs() * MAX_BATCH <= _EXACT.get(a.dtype, 0)
+    )
+    return may_scale and bool((is_exact & (multiple * sizes[1] == b[differs])).all())
+
+
+def _outline(trace: Trace, output: Value) -> Iterator[tuple[object, ...]]:
+    """What each node does to one example, in terms that a leading axis of one does not change."""
+    for node in trace.needed_for(output):
+        value = trace.values[node.name]
+        if not value.varies or node.op in ("reshape", "expand"):
+            continue
+        if node.op == "permute":
+            moves = enumerate(node.attrs["dims"])
+            axes: set[Any] = {(to - value.ndim, at - value.ndim) for to, at in moves if to != at}
+        else:
+            axes = mixed_axes(node, 0, value.ndim)
+        start = next((at for at, size in enumerate(value.shape) if size > 1), value.ndim)
+        yield node.op, axes, value.shape[start:]
+
+
+def _dependent(how: str) -> InputError:
+    return InputError(
+        "batch_dependent",
+        f"One input's logits may depend on the size of its batch: {how}.",
+        "Export the model with a fixed batch of one, or without this use of the batch's size.",
+    )

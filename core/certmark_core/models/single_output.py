@@ -1,0 +1,102 @@
+"""A model with one output has two classes, cut at 0 for a logit and at ½ for a probability."""
+
+import torch
+
+from certmark_core.graph.edit import append
+from certmark_core.graph.graph import INPUT, Graph, Node
+from certmark_core.graph.interpreter import logits
+from certmark_core.graph.survey import downstream
+from certmark_core.schemas.base import Notice
+from certmark_core.schemas.errors import InputError
+from certmark_core.schemas.models import Output
+
+TWO_CLASSES = "%two_classes"
+
+_CUTS = {"logit": 0.0, "probability": 0.5}
+_READINGS = {
+    "logit": "Read the single logit z as the two classes (0, z).",
+    "probability": "Read the single output as the probability of class 1, which wins above ½.",
+}
+_MOVES = ("reshape", "permute", "slice", "index_select", "expand")
+_LAYERS = ("linear", "convolution", "matmul", "batch_norm")
+_SQUASHING = ("sigmoid", "softmax", "log_softmax", "clamp", "log", "exp")
+_NEVER_NEGATIVE = ("sigmoid", "softmax", "relu", "exp", "abs", "softplus", "sqrt")
+_PROBE_SCALES = (0.1, 1.0, 10.0, 1e3, 1e5)
+_PROBES = 4
+
+
+def with_two_classes(
+    graph: Graph, stated: Output | None, *, is_built: bool
+) -> tuple[Graph, tuple[Notice, ...]]:
+    """The output y becomes (cut, y). `is_built` if the network is ours, and so ends in a layer."""
+    is_stripped = graph.head == "sigmoid"
+    shown = "probability" if is_stripped else "logit" if is_built else _told_by(graph)
+    if stated == "logit" and (is_stripped or _is_never_negative(graph)):
+        raise InputError(
+            "wrong_output",
+            "`output` is logit, but this output is never negative, so class 1 would always win.",
+            "Leave `output` out, or set it to probability.",
+        )
+    if (kind := stated or shown) is None:
+        raise InputError(
+            "output_needed",
+            "The model has a single output, and its graph does not tell whether that is a logit "
+            "or a probability.",
+            "Set `output` to logit if class 1 wins above 0, or to probability if it wins above ½.",
+        )
+    read_as = "logit" if is_stripped else kind
+    notices = [Notice(code=f"single_{read_as}", message=_READINGS[read_as])]
+    if kind != shown:
+        message = f"The single output is taken to be a {kind} on the word of the `output` option."
+        notices.append(Notice(code="output_stated", message=message))
+    pad = Node(TWO_CLASSES, "pad", (INPUT,), {"pad": [1, 0], "value": _CUTS[read_as]})
+    return append(graph, [pad], {}, classes=2), tuple(notices)
+
+
+def cut_of(graph: Graph) -> float | None:
+    """What the file's own output must exceed for class 1, if it is a single one."""
+    if graph.nodes[-1].name != TWO_CLASSES:
+        return None
+    return _CUTS["probability"] if graph.head == "sigmoid" else graph.nodes[-1].attrs["value"]
+
+
+def _source(graph: Graph, name: str | None) -> Node | None:
+    """The node that computes a value, past those that only move its elements."""
+    by_name: dict[str | None, Node] = {node.name: node for node in graph.nodes}
+    while name in by_name and by_name[name].op in _MOVES:
+        name = by_name[name].inputs[0]
+    return by_name.get(name)
+
+
+def _is_never_negative(graph: Graph) -> bool:
+    last = _source(graph, graph.nodes[-1].name)
+    if last is not None and last.op == "clamp":
+        return last.attrs["min"] is not None and last.attrs["min"] >= 0
+    return last is not None and last.op in _NEVER_NEGATIVE
+
+
+def _told_by(graph: Graph) -> Output | None:
+    last = _source(graph, graph.nodes[-1].name)
+    if last is None or last.op == "tanh":
+        return "logit" if last else None
+    if last.op == "clamp" and None not in (ends := (last.attrs["min"], last.attrs["max"])):
+        if 0 <= ends[0] < 0.5 < ends[1] <= 1:
+            return "probability"
+        return "logit" if ends[0] == -ends[1] else None
+    low, high = _seen_range(graph)
+    varying = downstream(graph.nodes, [INPUT])
+    sources = [_source(graph, name) for name in last.inputs if name in varying]
+    is_open = last.op in _LAYERS and not any(each and each.op in _SQUASHING for each in sources)
+    # A probability may be stretched a little past its ends, but not this far.
+    takes_both_signs = low < -0.25 and high > 0
+    return "logit" if takes_both_signs or (is_open and (low < 0 or high > 1)) else None
+
+
+@torch.no_grad()
+def _seen_range(graph: Graph) -> tuple[float, float]:
+    """The least and the most that the output is on random inputs, small and huge."""
+    generator = torch.Generator().manual_seed(0)
+    x = torch.randn(_PROBES, *graph.input_shape, generator=generator)
+    seen = torch.cat([logits(graph, x * sign * s) for s in _PROBE_SCALES for sign in (1, -1)])
+    seen = seen[seen.isfinite()]
+    return (float(seen.min()), float(seen.max())) if len(seen) else (0.0, 0.0)
