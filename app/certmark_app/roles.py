@@ -52,9 +52,9 @@ def require_submittable(session: Session, caller: Caller, spec: JobSpec) -> None
         might_be_triggers = upload.seal is not None or upload.status == "pending"
         if field != "triggers" and might_be_triggers and _is_private(caller, upload):
             owners_only(caller, f"give a trigger set, or data that is still unread, as `{field}`")
-        is_cut = getattr(spec, "limit", None) is not None
+        is_cut = any(getattr(spec, cut, None) is not None for cut in ("limit", "sample"))
         if is_cut and _is_private(caller, upload) and _served_as_triggers(session, upload):
-            owners_only(caller, "set a `limit` on data that some job has used as `triggers`")
+            owners_only(caller, "set a `limit` or `sample` on data that has served as `triggers`")
 
 
 def _served_as_triggers(session: Session, upload: Upload) -> bool:
@@ -82,6 +82,8 @@ def job_as_seen(caller: Caller, fields: Json) -> Json:
         result = result | {name: sorted(result[name], key=_by_figures)}
         if "control" in result:
             result["control"] = None
+        if "coverage" in result:
+            result["coverage"] = result["coverage"] | {"labels_taken": None}
     if error is not None and error["code"] in _QUOTING:
         error = error | {"detail": f"{_QUOTING[error['code']]} {_WITHHELD}"}
     return fields | {"result": result, "error": error, "outputs": ()}

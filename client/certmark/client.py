@@ -22,6 +22,7 @@ from certmark_core.schemas.inputs import CertifyInputs, InputsResult
 from certmark_core.schemas.inspection import Inspect, InspectionResult
 from certmark_core.schemas.models import ModelOptions
 from certmark_core.schemas.ownership import OwnershipResult, VerifyOwnership
+from certmark_core.schemas.recheck import Recheck, RecheckResult
 from certmark_core.schemas.spec import JobSpec, Verdict
 from certmark_core.schemas.train_robust import TrainRobust, TrainRobustResult
 from certmark_core.schemas.triggers import MakeTriggers, TriggersResult
@@ -226,6 +227,7 @@ class Client:
     certify_inputs = _job_method(CertifyInputs, InputsResult)
     train_robust = _job_method(TrainRobust, TrainRobustResult)
     inspect = _job_method(Inspect, InspectionResult)
+    recheck = _job_method(Recheck, RecheckResult)
 
     def download_output(self, job_id: str, name: str, target: PathLike) -> Path:
         return self._transport.save(route("jobs", job_id, "outputs", name), Path(target))

@@ -54,9 +54,14 @@ def add(
 
 
 def record_cache(store: Store, upload: Upload) -> None:
-    """An earlier cache is left for the sweep, since another worker may be reading it."""
+    """Store a new reading, with its `info`, so that statements name the reading that they used.
+
+    An earlier cache is left for the sweep, since another worker may be reading it.
+    """
     with store.database.write() as session:
         change = update(Upload).filter_by(id=upload.id).values(cache=upload.cache)
+        if upload.status == "ready":
+            change = change.values(info=upload.info)
         is_deleted = session.scalar(change.returning(Upload.id)) is None
     if is_deleted:
         _remove_blobs(store, prefix(upload.project_id, "uploads", upload.id))

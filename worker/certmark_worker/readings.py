@@ -21,8 +21,9 @@ from certmark_worker.workroom import Workroom
 
 Read = TypeVar("Read", Model, Dataset)
 
-# Raise this when a cache's layout changes. Uploads are then read again from their own files.
-CACHE_VERSION = 1
+# Raise one when that cache's layout or its reader changes. Uploads are then read again from their
+# own files.
+CACHE_VERSIONS: dict[type, int] = {Model: 2, Dataset: 1}
 
 # Counted for each model beside its tensors, so that tiny ones cannot pile up without end.
 _OVERHEAD_BYTES = 1 << 20
@@ -71,16 +72,17 @@ class Readings:
             read.save(folder)
             files = [NamedFile(path.name, path) for path in folder.iterdir()]
             stored = [self._store.blobs.put_file(under, file).model_dump() for file in files]
-        return {"version": CACHE_VERSION, "files": stored}
+        return {"version": CACHE_VERSIONS[type(read)], "files": stored}
 
     def _load(
         self, upload: Upload, kind: type[Read], options: ModelOptions | DatasetOptions
     ) -> Read:
-        if upload.cache is not None and upload.cache["version"] == CACHE_VERSION:
+        if upload.cache is not None and upload.cache["version"] == CACHE_VERSIONS[kind]:
             with suppress(DamagedBlobError):
                 return self._open(upload.cache, kind)
         under = prefix(upload.project_id, "uploads", upload.id)
-        upload.cache = self.store_cache(under, read_files(self.files(upload), options))
+        read = read_files(self.files(upload), options)
+        upload.cache, upload.info = self.store_cache(under, read), read.info.model_dump(mode="json")
         uploads.record_cache(self._store, upload)
         return self._open(upload.cache, kind)
 

@@ -5,8 +5,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from certmark_core.certificates.departures import basis_of
 from certmark_core.certificates.inputs import InputsCertificate
 from certmark_core.certificates.watermark import WatermarkCertificate
+from certmark_core.schemas.basis import Basis
 from certmark_core.schemas.statement import INPUTS_CERTIFICATE
 from certmark_core.schemas.views import CertificateView
 from certmark_core.statistics import figures, input_figures
@@ -43,6 +45,10 @@ class Proof:
     @property
     def is_watermark(self) -> bool:
         return isinstance(self.signed, WatermarkCertificate)
+
+    @property
+    def basis(self) -> Basis:
+        return basis_of(self.signed.model.read_as if self.signed.model else {})
 
     @property
     def is_smoothed(self) -> bool:

@@ -1,7 +1,6 @@
 """The offline commands."""
 
 from pathlib import Path
-from textwrap import shorten
 from typing import Any
 
 import click
@@ -12,7 +11,9 @@ from certmark.cli.claims import certificate_claim, ownership_claim
 from certmark.cli.output import say
 from certmark.cli.references import local_paths
 from certmark.gating.policy import Policy
+from certmark_core.certificates.departures import basis_of
 from certmark_core.certificates.envelope import CheckError
+from certmark_core.schemas.models import ModelOptions
 from certmark_core.schemas.watermark import DEFAULT_SIGNIFICANCE
 
 _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
@@ -38,6 +39,7 @@ _VERDICTS = {
     "fail": "FAIL. A valid signature is not a pass: the requirement was not proved",
     None: "none. The job had no requirement, so this is not a pass of anything",
 }
+_NOT_COMPARED = "with NOTHING: ask its issuer to run `certmark recheck`"
 
 
 def _model_paths(_: object, __: object, texts: tuple[str, ...]) -> tuple[Path, ...]:
@@ -51,9 +53,17 @@ def _pem(files: tuple[Path, ...]) -> bytes:
     return b"\n".join(file.read_bytes() for file in files)
 
 
-def _read_with(read_as: dict[str, Any]) -> str:
-    shown = {k: v for k, v in read_as.items() if v and k not in ("repairs", "assumptions")}
-    return ", ".join(f"{name} {shorten(str(value), 60)}" for name, value in shown.items())
+def _say_reading(read_as: dict[str, Any]) -> None:
+    """Every option in full, since any one of them can change the model's answers."""
+    options = (
+        f"{k} {read_as[k]}" for k in ("format", *ModelOptions.model_fields) if read_as.get(k)
+    )
+    say(f"  read with    {', '.join(options)}")
+    for label, field in (("assumed", "assumptions"), ("repaired", "repairs")):
+        for notice in read_as.get(field, ()):
+            say(f"  {label:<12} {notice['message']}")
+    compared = " and ".join(basis_of(read_as).compared_with)
+    say(f"  compared     {f'with {compared}' if compared else _NOT_COMPARED}")
 
 
 def _revocation_line(revocations: bytes | None) -> str:
@@ -83,7 +93,7 @@ def report_certificate(
         "checked: its SHA-256 matches" if checked.model_checked else "NOT checked: give --model"
     )
     say(f"  model        {matched}")
-    say(f"  read with    {_read_with(predicate['model']['read_as'])}")
+    _say_reading(predicate["model"]["read_as"])
     for field, data in predicate["datasets"].items():
         say(f"  {field:<12} {data['name'] or data['id']}, SHA-256 {data['sha256']}")
     say(f"  figures      checked: {checked.figures}")
@@ -91,6 +101,8 @@ def report_certificate(
     say(f"  requirement  {', '.join(f'{k} {v:g}' for k, v in require.items()) or 'none'}")
     for warning in predicate["warnings"]:
         say(f"  warning      {warning['message']}")
+    for limit in predicate["limits"]:
+        say(f"  limit        {limit}", "dim")
     say(f"  verdict      {_VERDICTS[checked.verdict]}")
     return checked.verdict != "fail"
 
@@ -144,6 +156,12 @@ def report_claim(
     except CheckError as error:
         say(f"{path.name}: REFUSED. {error}", "bold red")
         return False
+    if evidence.model is None:
+        say(
+            "THE ANSWERS ARE ONLY THE CLAIMANT'S WORD. The service never saw the suspect, and "
+            "whoever knows the labels can type them in. Put the triggers to the suspect yourself.",
+            "bold yellow",
+        )
     say(f"{path.name}: genuine", "bold")
     say(_revocation_line(revocations))
     say(f"  commitment   opens; labels drawn at {commitment.issued_at:%Y-%m-%d %H:%M:%S} UTC")
@@ -153,8 +171,15 @@ def report_claim(
     else:
         for file in evidence.model.files:
             say(f"  suspect      {file.name}, SHA-256 {file.sha256}")
-        say(f"  read with    {_read_with(evidence.model.read_as)}")
+        _say_reading(evidence.model.read_as)
     say("  p-value      follows from the answers and the signed counts")
+    options = f"options by a factor of 10^{evidence.log10_reading_price:.1f}"
+    say(
+        f"  pays for     {evidence.noise_settings:,} noise settings, and for "
+        f"{options if evidence.log10_reading_price else 'no option, since none was left to choose'}"
+    )
+    if evidence.format == 1 and evidence.log10_reading_price:
+        say("  corrected    its signed p-value did not pay for those options; the one below does")
     say(ownership_claim(evidence))
     for limit in evidence.limits:
         say(limit, "dim")

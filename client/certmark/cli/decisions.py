@@ -67,7 +67,7 @@ def _details(outcome: Outcome) -> list[str]:
         lines += [f"Warning: {each['message']}" for each in statement.predicate["warnings"]]
         draws = statement.predicate.get("samples")
         lines.append(f"Certificate: {outcome.certificate}" + f", from {draws} draws" * bool(draws))
-    return [_plain(line) for line in (*lines, *outcome.notes)]
+    return [_plain(line) for line in (*outcome.objections, *lines, *outcome.notes)]
 
 
 def _ending(decision: Decision) -> list[str]:

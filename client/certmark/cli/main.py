@@ -11,6 +11,7 @@ from pydantic import ValidationError
 from certmark.cli import checks, jobs, keys, operating, signed, stored
 from certmark.cli.demo import demo
 from certmark.cli.gate import gate
+from certmark.cli.recheck import recheck
 from certmark.errors import CertmarkError
 from certmark_core.schemas.errors import InputError, invalid_fields
 
@@ -29,6 +30,7 @@ def certmark() -> None:
 
 certmark.add_command(demo)
 certmark.add_command(gate)
+certmark.add_command(recheck)
 for module in (operating, keys, jobs, checks, stored, signed):
     for command in module.COMMANDS:
         certmark.add_command(command)

@@ -12,7 +12,8 @@ class Outcome:
     """One check. With no certificate that counts for it, `statement` is None and it fails.
 
     `certificate` is the id, or offline the name under which the envelope was given. `notes` say
-    why others did not count, or what could not be checked.
+    why others did not count, or what could not be checked. With any `objections` to how the model
+    was read, it fails whatever its certificate's verdict.
     """
 
     check: Check
@@ -20,10 +21,13 @@ class Outcome:
     envelope: bytes | None = field(default=None, repr=False)
     statement: Statement | None = field(default=None, repr=False)
     notes: tuple[str, ...] = ()
+    objections: tuple[str, ...] = ()
 
     @property
     def passed(self) -> bool:
-        return self.statement is not None and self.statement.predicate["verdict"] == "pass"
+        if self.statement is None or self.objections:
+            return False
+        return bool(self.statement.predicate["verdict"] == "pass")
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,8 @@ from typing import Any
 
 from certmark.gating.data import Wanted
 from certmark.gating.schema import Check, Spec
+from certmark_core.certificates.departures import basis_of
+from certmark_core.schemas.basis import ARCHITECTURE
 from certmark_core.schemas.models import ModelOptions
 from certmark_core.schemas.statement import Provenance, Statement, UploadRecord
 
@@ -43,6 +45,16 @@ def mismatches(
     return found
 
 
+def unallowed_repairs(statement: Statement, check: Check) -> list[str]:
+    """Bare weights need no allowance, since the policy's own `architecture` must match theirs."""
+    return [
+        f"It cannot pass, since {each.message}. Export the model again, or to accept that, put "
+        f'`allow_repairs = ["{each.code}"]` at the top of the policy.'
+        for each in basis_of(statement.predicate["model"]["read_as"]).departures
+        if each.code not in (ARCHITECTURE, *check.allow_repairs)
+    ]
+
+
 def _weights_are_renamed(model: UploadRecord, digests: Mapping[str, str]) -> bool:
     """Of an ONNX model's several files, only the graph's may have another name."""
     if not digests or model.read_as["format"] != "onnx" or len(model.files) == 1:
@@ -64,13 +76,15 @@ def _differences(theirs: Mapping[str, Any], ours: Mapping[str, Any]) -> Iterator
         return "left out" if value is None else value
 
     for field, value in ours.items():
-        if theirs[field] != value:
-            yield f"its `{field}` is {shown(theirs[field])}, and the policy's is {shown(value)}"
+        if (given := theirs.get(field)) != value:
+            yield f"its `{field}` is {shown(given)}, and the policy's is {shown(value)}"
 
 
 def _settings(theirs: Spec, ours: Spec) -> Iterator[str]:
     def plain(spec: Spec) -> dict[str, Any]:
-        fields = spec.model_dump(mode="json", exclude=set(spec.refers))
+        # Some fields are left out when they are unset, and must be compared all the same.
+        fields = dict.fromkeys(type(spec).model_fields)
+        fields |= spec.model_dump(mode="json", exclude=set(spec.refers))
         return fields | ({"noise_std": None} if fields.get("noise_std") == "auto" else {})
 
     return _differences(plain(theirs), plain(ours))
@@ -86,7 +100,7 @@ def _data(records: Mapping[str, UploadRecord], data: Mapping[str, Wanted]) -> It
 
 def _reading(read_as: Mapping[str, Any], options: ModelOptions) -> Iterator[str]:
     """`read_as` holds what was found, so an option that is left out stands for its default."""
-    asked = options.model_dump(mode="json")
+    asked = dict.fromkeys(ModelOptions.model_fields) | options.model_dump(mode="json")
     holds_graph = read_as["format"] in _HOLD_THEIR_GRAPH
     if holds_graph:
         del asked["architecture"], asked["activation"], asked["checkpoint_key"]

@@ -13,7 +13,7 @@ from certmark.errors import CertmarkError
 from certmark.gating import data, service
 from certmark.gating.data import Wanted
 from certmark.gating.decision import Decision, Outcome
-from certmark.gating.matching import mismatches
+from certmark.gating.matching import mismatches, unallowed_repairs
 from certmark.gating.policy_file import read_policy
 from certmark.gating.schema import Check, Promotion
 from certmark.local_files import PathLike, Paths, model_files
@@ -153,7 +153,8 @@ class Policy:
             for field, source in wanted.items()
             if source.is_only_a_name
         )
-        return Outcome(check, name, envelopes[name], genuine[name], tuple(unpinned))
+        objections = tuple(unallowed_repairs(genuine[name], check))
+        return Outcome(check, name, envelopes[name], genuine[name], tuple(unpinned), objections)
 
 
 def _require_usable(revocations: bytes, public_keys: bytes) -> None:

@@ -29,6 +29,7 @@ _REFUSED_FIELDS = {
     "sampler": ("A `sampler` belongs to a replay, which proves nothing.", "Remove the line."),
 }
 _HOMES: dict[str, Iterable[str]] = {
+    "at the top, above any [heading]": ("allow_repairs",),
     "under [model]": ModelOptions.model_fields,
     "under [mlflow]": Promotion.model_fields,
     "in a check's `require = { … }`": ("accuracy", "radius", "relative_radius", "ownership_radius"),
@@ -114,6 +115,7 @@ def _check(policy: PolicyFields, index: int, folder: Path) -> Check:
         spec=_validated(schema, job | dict.fromkeys(("model", *data), "-"), place),
         data=data,
         allow_uploaded_labels=policy.allow_uploaded_labels if allowed is None else allowed,
+        allow_repairs=tuple(sorted(set(policy.allow_repairs))),
     )
 
 

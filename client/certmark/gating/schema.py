@@ -6,6 +6,7 @@ from typing import Annotated, Any, Self
 from pydantic import BeforeValidator, Field, StrictBool, field_validator, model_validator
 
 from certmark_core.schemas.base import Name, Schema
+from certmark_core.schemas.basis import Repair
 from certmark_core.schemas.datasets import DatasetOptions
 from certmark_core.schemas.inputs import CertifyInputs
 from certmark_core.schemas.models import ModelOptions
@@ -85,6 +86,7 @@ class CheckExtras(Schema):
 
 class PolicyFields(Schema):
     allow_uploaded_labels: StrictBool = False
+    allow_repairs: Annotated[tuple[Repair, ...], BeforeValidator(_listed)] = ()
     model: ModelOptions = ModelOptions()
     mlflow: Promotion = Promotion()
     check: tuple[dict[str, Any], ...] = Field((), max_length=MAX_CHECKS)
@@ -97,3 +99,4 @@ class Check(Schema):
     spec: Spec
     data: dict[str, DataSource]
     allow_uploaded_labels: bool
+    allow_repairs: tuple[Repair, ...] = ()

@@ -10,6 +10,7 @@ from torch import Tensor
 from certmark_core.bounds.box import Box
 from certmark_core.bounds.intervals import least_margin, margin_bounds, require_interval_rules
 from certmark_core.graph.graph import Graph
+from certmark_core.graph.heads import for_rounded_bounds
 from certmark_core.graph.interpreter import interpret
 from certmark_core.graph.values import RULES
 from certmark_core.smoothing.weights import Selection
@@ -30,6 +31,7 @@ def interval_radii(graph: Graph, selection: Selection, x: Tensor, y: Tensor) -> 
     most e and every other tensor stays. No radius exceeds LARGEST_RADIUS.
     """
     require_interval_rules(graph)
+    graph, lead = for_rounded_bounds(graph)
     size = _batch_size(graph.to(x.device), x[:1].float())
     exact, y = graph.to(x.device, torch.float64), y.to(x.device)
     centres = {name: each.to(x.device, torch.float64) for name, each in selection.tensors.items()}
@@ -37,7 +39,7 @@ def interval_radii(graph: Graph, selection: Selection, x: Tensor, y: Tensor) -> 
     def proved(rows: Tensor, radius: float) -> Tensor:
         boxes = {name: Box.around(centre, radius) for name, centre in centres.items()}
         bounds = margin_bounds(exact, x[rows].double(), y[rows], boxes, rounding=True)
-        return least_margin(bounds, y[rows]) > 0
+        return least_margin(bounds, y[rows]) > lead
 
     radii = torch.zeros(len(x), dtype=torch.float64, device=x.device)
     for batch in torch.arange(len(x), device=x.device).split(size):

@@ -6,6 +6,8 @@ from typing import Any, TypeVar
 from pydantic import BaseModel, ValidationError
 
 from certmark_core.certificates.envelope import CheckError
+from certmark_core.schemas.basis import Basis
+from certmark_core.schemas.statement import Draft
 
 P = TypeVar("P", bound=BaseModel)
 
@@ -16,6 +18,19 @@ SIGNATURE_LIMIT = "The signature and its time are the word of whoever runs the s
 ARITHMETIC_LIMIT = (
     "The proof assumes real arithmetic, and does not carry over to fp16, int8 or another runtime."
 )
+FLOAT32_LIMIT = (
+    "The proof covers the rounding of ordinary float32, and does not carry over to fp16, TF32, "
+    "int8 or kernels that rearrange a layer's arithmetic."
+)
+
+
+def draft(kind: str, claims: BaseModel, basis: Basis | None, format: int) -> Draft:
+    """`format` is the earliest that has all the claims' fields, so older checkers read the most."""
+    return Draft(
+        type=kind,
+        claims=claims.model_dump(mode="json") | {"format": format},
+        read_as={} if basis is None else basis.model_dump(mode="json"),
+    )
 
 
 def parse(schema: type[P], predicate: Mapping[str, Any]) -> P:

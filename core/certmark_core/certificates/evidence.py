@@ -13,7 +13,7 @@ import numpy as np
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
 from pydantic import Field
 
-from certmark_core.certificates.claims import SIGNATURE_LIMIT, expect, parse
+from certmark_core.certificates.claims import SIGNATURE_LIMIT, draft, expect, parse
 from certmark_core.certificates.commitment import open_seal, read_seal
 from certmark_core.certificates.envelope import CheckError, verify
 from certmark_core.schemas.commitment import Commitment
@@ -23,13 +23,14 @@ from certmark_core.schemas.statement import OWNERSHIP_EVIDENCE, Draft, Provenanc
 from certmark_core.schemas.triggers import TRIGGERS_FILE
 from certmark_core.statistics import ownership
 from certmark_core.statistics.noise import FAMILIES
+from certmark_core.statistics.reading_price import log10_price
 
 _ENVELOPE = "evidence.json"
 _MOST_ENVELOPE_BYTES = 1 << 24
 
 _LIMITS = (
     "The p-value is for one test. It assumes a service that the claimant does not control, and a "
-    "suspect, with its preprocessing, that the claimant did not alter.",
+    "suspect whose files, and their names, the claimant neither altered nor chose among many.",
     "A detected watermark proves no legal title.",
     SIGNATURE_LIMIT,
 )
@@ -57,20 +58,23 @@ def draft_evidence(
     versions: dict[str, str],
     path: Path,
     triggers: Path,
+    read_as: Mapping[str, Any],
 ) -> Draft:
-    """Also writes, at `path`, the zip that the signed envelope will join."""
+    """Also writes, at `path`, the zip that the signed envelope will join.
+
+    `read_as` is the suspect's reading, as it was priced.
+    """
     with zipfile.ZipFile(path, "w") as archive:
         archive.write(triggers, TRIGGERS_FILE)
     claims = EvidenceClaims(
-        **dict(result),
+        **dict(result) | {"basis": None},
         digest=commitment.digest,
         answers=tuple(answers),
         limits=_LIMITS,
         versions=versions,
     )
-    return Draft(
-        type=OWNERSHIP_EVIDENCE, claims=claims.model_dump(mode="json"), enclose_in=path.name
-    )
+    made = draft(OWNERSHIP_EVIDENCE, claims, result.basis, format=2)
+    return made.model_copy(update={"enclose_in": path.name, "read_as": {**read_as, **made.read_as}})
 
 
 def enclose(archive: zipfile.ZipFile, envelope: bytes) -> None:
@@ -80,12 +84,22 @@ def enclose(archive: zipfile.ZipFile, envelope: bytes) -> None:
 def recheck(predicate: Mapping[str, Any]) -> str:
     """All that can be checked without the labels."""
     claimed = parse(Evidence, predicate)
-    matches = claimed.plain_matches
+    matches, reading = claimed.plain_matches, claimed.log10_reading_price or 0.0
+    settings = claimed.noise_settings or ownership.FORMAT_1_SETTINGS
+    expect(
+        claimed.format == 1 or None not in (claimed.noise_settings, claimed.log10_reading_price),
+        "It does not say what its p-value pays for.",
+    )
+    expect(
+        settings in ownership.PAID_LAWS,
+        "It pays for noise settings that are not known here; if a newer certmark issued it, "
+        "upgrade this one.",
+    )
     if (test := claimed.smoothed) is not None:
         noise = FAMILIES[test.noise].with_std(test.noise_std, test.norm, test.dimension)
         expect(
             claimed.answers_from == "model"
-            and ownership.is_standard(noise)
+            and ownership.is_standard(noise, settings)
             and sum(test.histogram) == ownership.SMOOTHED_DRAWS
             and len(test.histogram) == claimed.count + 1
             and test.matches == ownership.smoothed_matches(test.histogram),
@@ -93,14 +107,14 @@ def recheck(predicate: Mapping[str, Any]) -> str:
         )
         matches = max(matches, test.matches)
     expect(claimed.matches == matches <= claimed.count, "Its matches do not follow from its tests.")
-    p = float(ownership.p_value(matches, claimed.count, claimed.classes))
+    p = float(ownership.p_value(matches, claimed.count, claimed.classes, reading, settings))
     expect(
         math.isclose(claimed.p_value or 0, p, rel_tol=1e-9),
         f"Its p-value does not follow from its matches, which give {p:.3g}.",
     )
+    test_of = claimed.count, claimed.classes, claimed.significance
     expect(
-        claimed.threshold
-        == ownership.threshold(claimed.count, claimed.classes, claimed.significance)
+        claimed.threshold == ownership.threshold(*test_of, reading, settings)
         and claimed.decision == ownership.decision(p, claimed.significance),
         "Its threshold or decision does not follow from its matches.",
     )
@@ -108,7 +122,11 @@ def recheck(predicate: Mapping[str, Any]) -> str:
 
 
 def check_claim(path: Path, keys: Sequence[Ed25519PublicKey]) -> tuple[Evidence, Commitment]:
-    """Check an evidence file from end to end, or raise CheckError."""
+    """Check an evidence file from end to end, or raise CheckError.
+
+    Evidence of format 1 did not pay for its suspect's options. It comes back with the p-value,
+    threshold and decision that it has once they are paid for.
+    """
     try:
         with zipfile.ZipFile(path) as archive, tempfile.TemporaryDirectory() as folder:
             with archive.open(_ENVELOPE) as member:
@@ -116,10 +134,34 @@ def check_claim(path: Path, keys: Sequence[Ed25519PublicKey]) -> tuple[Evidence,
             expect(statement.predicate_type == OWNERSHIP_EVIDENCE, "It is not ownership evidence.")
             recheck(statement.predicate)
             evidence = parse(Evidence, statement.predicate)
-            return evidence, _open(evidence, archive, Path(folder, TRIGGERS_FILE), keys)
+            commitment, shape = _open(evidence, archive, Path(folder, TRIGGERS_FILE), keys)
+            return _with_reading_paid(evidence, commitment, shape), commitment
     # zipfile raises RuntimeError for a password or an unknown compression.
     except (zipfile.BadZipFile, zlib.error, KeyError, EOFError, RuntimeError) as error:
         raise CheckError("The file is damaged, or is not an evidence.zip.") from error
+
+
+def _with_reading_paid(
+    evidence: Evidence, commitment: Commitment, trigger_shape: Sequence[int]
+) -> Evidence:
+    committed = commitment.model.read_as if commitment.model else None
+    price = log10_price(evidence.model.read_as, committed, trigger_shape) if evidence.model else 0
+    if evidence.log10_reading_price is not None:
+        expect(
+            evidence.log10_reading_price >= price - 1e-9,
+            "Its p-value does not pay for the options that its suspect was read with.",
+        )
+        return evidence
+    size, prices = (evidence.count, evidence.classes), (price, ownership.FORMAT_1_SETTINGS)
+    p = float(ownership.p_value(evidence.matches, *size, *prices))
+    paid = {
+        "p_value": p,
+        "threshold": ownership.threshold(*size, evidence.significance, *prices),
+        "decision": ownership.decision(p, evidence.significance),
+        "log10_reading_price": price,
+        "noise_settings": ownership.FORMAT_1_SETTINGS,
+    }
+    return evidence.model_copy(update=paid)
 
 
 def envelope_in(path: Path) -> bytes:
@@ -130,7 +172,8 @@ def envelope_in(path: Path) -> bytes:
 
 def _open(
     evidence: Evidence, archive: zipfile.ZipFile, scratch: Path, keys: Sequence[Ed25519PublicKey]
-) -> Commitment:
+) -> tuple[Commitment, tuple[int, ...]]:
+    """The commitment, and the shape of one trigger."""
     # The trigger file is parsed only once it is known to be the one that the service read.
     signed = evidence.datasets["triggers"].files[0]
     changed = "Its trigger set is not the one that was tested."
@@ -155,4 +198,4 @@ def _open(
         evidence.plain_matches == ownership.count_matches(evidence.answers, y.tolist()),
         "Its matches do not follow from the answers and the labels.",
     )
-    return commitment
+    return commitment, x.shape[1:]

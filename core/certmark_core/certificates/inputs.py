@@ -1,21 +1,22 @@
 """The input certificate: what it states, and how its figures are rechecked."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
-from certmark_core.certificates.claims import ARITHMETIC_LIMIT, SIGNATURE_LIMIT, expect, parse
+from certmark_core.certificates.claims import (
+    ARITHMETIC_LIMIT,
+    FLOAT32_LIMIT,
+    SIGNATURE_LIMIT,
+    draft,
+    expect,
+    parse,
+)
 from certmark_core.certificates.envelope import CheckError
 from certmark_core.schemas.inputs import MAX_INPUTS, CertifyInputs, InputsResult
 from certmark_core.schemas.models import ModelOptions
 from certmark_core.schemas.statement import INPUTS_CERTIFICATE, Draft, Provenance
 from certmark_core.statistics.input_figures import input_figures
 
-_LIMITS = (
-    "It covers only the inputs of the named data set, up to `limit`, and only points within the "
-    "stated input range.",
-    SIGNATURE_LIMIT,
-    ARITHMETIC_LIMIT,
-)
 _SOLVER_LIMIT = (
     "The proofs counted in `certified_by_solver` rest on a floating-point solver's verdict, with "
     "a margin of ten times its tolerance."
@@ -33,17 +34,36 @@ class InputsCertificate(InputsClaims, Provenance):
     """The predicate of a signed input certificate."""
 
 
+def _limits(spec: CertifyInputs, result: InputsResult) -> Iterator[str]:
+    rows = "the inputs of the named data set"
+    if whole := result.coverage:
+        rows = (
+            f"{'a random' if spec.sample else 'the first'} {len(result.inputs):,} of the named "
+            f"data set's {whole.rows:,} inputs, which hold {whole.classes_taken:,} of its "
+            f"{whole.classes:,} classes"
+        )
+    yield f"It covers only {rows}, and only points within the stated input range."
+    yield SIGNATURE_LIMIT
+    yield FLOAT32_LIMIT if spec.arithmetic == "float32" else ARITHMETIC_LIMIT
+    if result.certified_by_solver:
+        yield _SOLVER_LIMIT
+
+
 def draft_certificate(spec: CertifyInputs, result: InputsResult, versions: dict[str, str]) -> Draft:
     # In the data set's order, the statuses would tell which labels the model's answers match.
     findings = sorted(result.inputs, key=lambda each: (each.radius, each.status))
+    # The limits state the coverage. It is a field too only where format 1 cannot do without it.
+    coverage = result.coverage and result.coverage.model_copy(update={"labels_taken": None})
+    is_format_2 = bool(spec.sample or (coverage and coverage.is_easy))
+    signed = {"inputs": tuple(findings), "coverage": coverage if is_format_2 else None}
     claims = InputsClaims(
-        **dict(result) | {"inputs": tuple(findings)},
+        **dict(result) | signed | {"basis": None},
         settings=spec,
         units="the norm of the change to one input, before normalisation; pixels run from 0 to 1",
-        limits=(*_LIMITS, _SOLVER_LIMIT) if result.certified_by_solver else _LIMITS,
+        limits=tuple(_limits(spec, result)),
         versions=versions,
     )
-    return Draft(type=INPUTS_CERTIFICATE, claims=claims.model_dump(mode="json"))
+    return draft(INPUTS_CERTIFICATE, claims, result.basis, 2 if is_format_2 else 1)
 
 
 def recheck(predicate: Mapping[str, Any]) -> str:
@@ -56,7 +76,7 @@ def recheck(predicate: Mapping[str, Any]) -> str:
         "Its norm, epsilon, arithmetic or guarantee differs from its own settings.",
     )
     expect(
-        len(claimed.inputs) <= (spec.limit or MAX_INPUTS),
+        len(claimed.inputs) <= (spec.limit or spec.sample or MAX_INPUTS),
         "It lists more inputs than its own settings take.",
     )
     read_as = claimed.model.read_as if claimed.model else {}
@@ -66,7 +86,7 @@ def recheck(predicate: Mapping[str, Any]) -> str:
         "Its input range is not the one that its model was read with.",
     )
     try:
-        ours = input_figures(spec, claimed.inputs)
+        ours = input_figures(spec, claimed.inputs, claimed.coverage)
     except ValueError as error:
         raise CheckError("Its radii do not fit their statuses and its epsilon.") from error
     for name, value in ours:

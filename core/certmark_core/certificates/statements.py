@@ -49,6 +49,12 @@ def _model_files(provenance: Provenance) -> tuple[Artifact, ...]:
 def complete(draft: Draft, provenance: Provenance) -> Statement:
     """The statement to sign. Raises CheckError unless its figures hold up."""
     predicate = provenance.model_dump(mode="json") | draft.claims
+    if provenance.model is not None and draft.type != TRIGGER_COMMITMENT:
+        expect(
+            bool(draft.read_as.get("compared_with")),
+            "Its model was compared with nothing, so a worker is older than the API.",
+        )
+        predicate["model"]["read_as"] |= draft.read_as
     _RECHECKS[draft.type](predicate)
     if draft.type in CERTIFICATES:
         subject = _model_files(provenance)

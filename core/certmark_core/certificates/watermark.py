@@ -8,7 +8,9 @@ import numpy as np
 
 from certmark_core.certificates.claims import (
     ARITHMETIC_LIMIT,
+    FLOAT32_LIMIT,
     SIGNATURE_LIMIT,
+    draft,
     expect,
     expect_at_most,
     parse,
@@ -31,7 +33,6 @@ _LIMITS = (
     "permuted or rescaled neurons, folded BatchNorm, or changes to the fixed tensors.",
     "It proves no legal title.",
     SIGNATURE_LIMIT,
-    ARITHMETIC_LIMIT,
 )
 
 
@@ -53,13 +54,17 @@ def draft_certificate(
     triggers = sorted(result.triggers, key=lambda each: (each.hits or 0, each.radius or 0))
     # The control's counts depend on the commonest label, and would name it. `collapsed` stays.
     claims = WatermarkClaims(
-        **dict(result) | {"triggers": tuple(triggers), "control": None},
+        **dict(result) | {"triggers": tuple(triggers), "control": None, "basis": None},
         settings=spec,
         units="the norm of the change to all perturbed weights, taken as one vector",
-        limits=_LIMITS if result.guarantee == "deterministic" else (_SMOOTHING_LIMIT, *_LIMITS),
+        limits=(*_LIMITS, FLOAT32_LIMIT)
+        if result.guarantee == "deterministic"
+        else (_SMOOTHING_LIMIT, *_LIMITS, ARITHMETIC_LIMIT),
         versions=versions,
     )
-    return Draft(type=WATERMARK_CERTIFICATE, claims=claims.model_dump(mode="json"))
+    return draft(
+        WATERMARK_CERTIFICATE, claims, result.basis, 2 if result.log10_reading_price else 1
+    )
 
 
 def recheck(predicate: Mapping[str, Any]) -> str:

@@ -2,22 +2,25 @@
 
 A round's state holds the `radii` and `statuses` so far, the kept `files` of counterexamples, the
 bound `calls`, how many inputs the solver has `solved`, and the row that it is to look at `next`.
+Rows count among those that the job takes, and only counterexamples give the data set's own.
 """
 
 import time
-from collections.abc import Iterator, Sequence
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from certmark_core.bounds.linear import cost
 from certmark_core.bounds.linear.ball import Ball, length
 from certmark_core.bounds.linear.network import Network, require_stored_constants
-from certmark_core.bounds.linear.planes import METHODS
 from certmark_core.certificates.inputs import draft_certificate
 from certmark_core.data.layout import examples, require_fit
+from certmark_core.data.subsets import coverage, taken_rows
 from certmark_core.graph.graph import Graph
 from certmark_core.graph.halving import Halving
+from certmark_core.graph.heads import for_rounded_bounds
 from certmark_core.jobs.protocol import (
     SHARD_SECONDS,
     SHARDS_PER_ROUND,
@@ -29,8 +32,11 @@ from certmark_core.jobs.protocol import (
     Round,
     split_range,
 )
+from certmark_core.jobs.second_opinion import SecondOpinion
 from certmark_core.jobs.versions import versions
 from certmark_core.robustness import counterexamples
+from certmark_core.robustness.advice import warnings
+from certmark_core.robustness.attacks import confined
 from certmark_core.robustness.certify import ROUNDING, Prover
 from certmark_core.robustness.exact import require_relu, settle
 from certmark_core.robustness.falsify import falsify
@@ -41,26 +47,36 @@ from certmark_core.schemas.files import NamedFile
 from certmark_core.schemas.inputs import (
     MAX_INPUTS,
     CertifyInputs,
-    InputFigures,
     InputFinding,
     InputsResult,
 )
-from certmark_core.smoothing.margins import margins
+from certmark_core.smoothing.cross_check import spread
+from certmark_core.smoothing.margins import margin_of, scores
 from certmark_core.statistics.input_figures import input_figures
 
 # The first shards are sized by this guess, and later ones by how long those took.
 _WORK_PER_SECOND = 2e9
 _FIRST_SHARDS = 4
 _SHARD_ELEMENTS = 1 << 22
+_CORNERS = 16
 
 
 def _ball(spec: CertifyInputs, inputs: Inputs) -> Ball:
     return Ball.within(inputs.model_source("model")[1].input_range, spec.norm, spec.epsilon)
 
 
-def _rows(inputs: Inputs, start: int, stop: int) -> tuple[Tensor, Tensor]:
-    shape = inputs.model("model").graph.input_shape
-    return examples(inputs.dataset("dataset"), slice(start, stop), shape, inputs.device)
+def _taken(spec: CertifyInputs, inputs: Inputs) -> NDArray[np.int64]:
+    return taken_rows(spec, len(inputs.dataset("dataset")), inputs.seed)
+
+
+def _rows(spec: CertifyInputs, inputs: Inputs, start: int, stop: int) -> tuple[Tensor, Tensor]:
+    shape, rows = inputs.model("model").graph.input_shape, _taken(spec, inputs)[start:stop]
+    return examples(inputs.dataset("dataset"), rows, shape, inputs.device)
+
+
+def _bounded(spec: CertifyInputs, graph: Graph) -> tuple[Graph, float]:
+    """What to bound, and the lead to clear. In real arithmetic no softmax or sigmoid ties."""
+    return for_rounded_bounds(graph) if spec.arithmetic == "float32" else (graph, 0.0)
 
 
 def _most_rows(graph: Graph) -> int:
@@ -70,15 +86,16 @@ def _most_rows(graph: Graph) -> int:
 def _require_in_range(spec: CertifyInputs, inputs: Inputs, count: int) -> None:
     ball, size = _ball(spec, inputs), _most_rows(inputs.model("model").graph)
     for start in range(0, count, size):
-        x = _rows(inputs, start, min(start + size, count))[0].flatten(1)
+        x = _rows(spec, inputs, start, start + size)[0].flatten(1)
         down, up = ball.room(x.double())
         if len(outside := (~((down >= 0) & (up >= 0))).nonzero()):
             row, feature = outside[0].tolist()
             low, high = (end[feature % len(end)] for end in (ball.low, ball.high))
             raise InputError(
                 "outside_input_range",
-                f"Row {start + row} of the data (counting from 0) holds {x[row, feature]:.9g} at "
-                f"feature {feature}, outside the model's input range, {low:g} to {high:g}.",
+                f"Row {_taken(spec, inputs)[start + row]} of the data (counting from 0) holds "
+                f"{x[row, feature]:.9g} at feature {feature}, outside the model's input range, "
+                f"{low:g} to {high:g}.",
                 "Upload the data before normalisation, or upload the model with an `input_range` "
                 "that holds it, or `none`.",
             )
@@ -93,7 +110,7 @@ def _require_crown(network: Network, field: str) -> None:
 def _begin(spec: CertifyInputs, inputs: Inputs) -> tuple[Json, int]:
     """Refuse what cannot be certified. Returns the first state, and the first shards' size."""
     graph, dataset = inputs.model("model").graph, inputs.dataset("dataset")
-    network = Network(graph)
+    network = Network(_bounded(spec, graph)[0])
     methods = cost.affordable(network, spec.bounds)
     if spec.exact:
         require_relu(network)
@@ -106,15 +123,17 @@ def _begin(spec: CertifyInputs, inputs: Inputs) -> tuple[Json, int]:
         *inputs.model("model").info.warnings,
         *require_fit(dataset, graph.input_shape, graph.classes),
     ]
-    count = min(len(dataset), spec.limit or len(dataset))
+    count = len(_taken(spec, inputs))
     if count > MAX_INPUTS:
         cause = f"The data set has {count:,} inputs, and one job takes {MAX_INPUTS:,}."
-        raise InputError("too_large", cause, "Set `limit`, or split the data set.")
+        raise InputError("too_large", cause, "Set `sample` or `limit`, or split the data set.")
     _require_in_range(spec, inputs, count)
     tries = (spec.search_steps if spec.search else 1) * (1 + tune_steps)
     work = tries * sum(cost.work(network, name) for name in methods)
     state = {"count": count, "methods": methods, "notices": [n.model_dump() for n in notices]}
     state |= {"radii": [], "statuses": [], "files": [], "calls": 0, "solved": 0, "next": 0}
+    x = _rows(spec, inputs, 0, 2)[0]
+    state |= {"basis": SecondOpinion.of(inputs, x).basis.model_dump(mode="json"), "ties": 0}
     return state, int(SHARD_SECONDS * _WORK_PER_SECOND / work)
 
 
@@ -125,8 +144,8 @@ def _absorbed(finished: Finished) -> Json:
         rows = slice(answer["start"], answer["start"] + len(answer["statuses"]))
         radii[rows], statuses[rows] = answer["radii"], answer["statuses"]
         files += answer["files"]
-        state["calls"] += answer.get("calls", 0)
-        state["solved"] += answer.get("solved", 0)
+        for tally in ("calls", "solved", "ties"):
+            state[tally] += answer.get(tally, 0)
     return state | {"radii": radii, "statuses": statuses, "files": files}
 
 
@@ -142,7 +161,7 @@ def advance(spec: CertifyInputs, inputs: Inputs, finished: Finished | None) -> R
     if done < count:
         size = max(1, min(size, _most_rows(inputs.model("model").graph)))
         shards = split_range(done, count if done else min(count, _FIRST_SHARDS * size), size)
-        planned = [shard | {"methods": state["methods"]} for shard in shards]
+        planned = [shard | {key: state[key] for key in ("methods", "basis")} for shard in shards]
         return Round(planned, state, share * shards[-1]["stop"] / count, "bounding")
     waiting = [row for row in range(state["next"], count) if state["statuses"][row] == "unknown"]
     if spec.exact and waiting:
@@ -166,14 +185,34 @@ def _kept(
     return [inputs.keep(path)]
 
 
+def _right(opinion: SecondOpinion, shard: Json, x: Tensor, labels: Tensor) -> Tensor:
+    """The rows that get their label both here and in the model's own runtime."""
+    if opinion.basis.compared_with != tuple(shard["basis"]["compared_with"]):
+        raise InputError(
+            "runtime_changed",
+            "The workers of this job do not all run the model in the same runtime.",
+            "Give every worker the same version of certmark's packages, and submit it again.",
+        )
+    return (opinion.answers(x) == labels).nonzero()[:, 0]
+
+
+def _compare_corners(opinion: SecondOpinion, x: Tensor, ball: Ball, seed: int) -> None:
+    """A proof covers the whole ball, so our reading must hold away from the data too."""
+    x = x[spread(len(x), _CORNERS)]
+    signs = torch.randn(x.shape, generator=torch.Generator().manual_seed(seed)).sign().to(x)
+    opinion.answers(confined(x + signs * ball.radii(x).view(-1, *[1] * (x.ndim - 1)), x, ball))
+
+
 def _bound(spec: CertifyInputs, shard: Json, inputs: Inputs) -> Json:
     graph, ball = inputs.model("model").graph.to(inputs.device), _ball(spec, inputs)
-    x, labels = _rows(inputs, shard["start"], shard["stop"])
-    hits = (margins(graph, x, labels) > 0).nonzero()[:, 0]
-    network = Network(graph.to(inputs.device, torch.float64))
-    prover = Prover(
-        network, x[hits].double(), labels[hits], ball, ROUNDING[spec.arithmetic], spec.tune_steps
-    )
+    x, labels = _rows(spec, inputs, shard["start"], shard["stop"])
+    opinion, seed = SecondOpinion.of(inputs, x), (inputs.seed + shard["start"]) % 2**63
+    hits = _right(opinion, shard, x, labels)
+    ties = int((margin_of(scores(graph, x), labels) > 0).sum()) - len(hits)
+    bounded, lead = _bounded(spec, graph)
+    network = Network(bounded.to(inputs.device, torch.float64))
+    rounding = ROUNDING[spec.arithmetic]
+    prover = Prover(network, x[hits].double(), labels[hits], ball, rounding, spec.tune_steps, lead)
     methods = shard["methods"]
     proofs = (
         prover.search(methods, spec.search_steps) if spec.search else prover.at_epsilon(methods)
@@ -182,10 +221,12 @@ def _bound(spec: CertifyInputs, shard: Json, inputs: Inputs) -> Json:
     statuses = ["misclassified"] * len(x)
     for row, certified in zip(hits.tolist(), proofs.certified.tolist(), strict=True):
         statuses[row] = "certified" if certified else "unknown"
+    if proofs.certified.any():
+        _compare_corners(opinion, x[hits[proofs.certified]], ball, seed)
     files = []
     left = hits[~proofs.certified]
     if spec.attack != "none" and len(left):
-        generator = torch.Generator().manual_seed((inputs.seed + shard["start"]) % 2**63)
+        generator = torch.Generator().manual_seed(seed)
         restarts, steps = spec.restarts * (spec.attack == "pgd"), spec.attack_steps
         attempts = Halving(cost.batch_size(network)).map(
             len(left),
@@ -203,21 +244,22 @@ def _bound(spec: CertifyInputs, shard: Json, inputs: Inputs) -> Json:
         lost = left[found]
         for row in lost.tolist():
             statuses[row] = "falsified"
-        index = lost + shard["start"]
+        index = torch.from_numpy(_taken(spec, inputs))[lost.cpu() + shard["start"]]
         files = _kept(inputs, ball, index, x[lost], points[found], labels[lost], radii[lost])
     answer = {"start": shard["start"], "radii": radii.tolist(), "statuses": statuses}
-    return answer | {"files": files, "calls": int(proofs.calls.sum())}
+    return answer | {"files": files, "calls": int(proofs.calls.sum()), "ties": ties}
 
 
 def _solve(spec: CertifyInputs, shard: Json, inputs: Inputs) -> Json:
     row, ball = shard["row"], _ball(spec, inputs)
-    x, label = (each.cpu() for each in _rows(inputs, row, row + 1))
+    x, label = (each.cpu() for each in _rows(spec, inputs, row, row + 1))
     status, point = settle(inputs.model("model").graph, x, label, ball, spec.exact or 0)
     radius = spec.epsilon if status == "certified" else shard["radius"]
     files = []
     if point is not None:
         proved = torch.tensor([radius], dtype=torch.float64)
-        files = _kept(inputs, ball, torch.tensor([row]), x, point, label, proved)
+        index = torch.from_numpy(_taken(spec, inputs)[row : row + 1])
+        files = _kept(inputs, ball, index, x, point, label, proved)
     answer = {"start": row, "radii": [radius], "statuses": [status]}
     return answer | {"files": files, "solved": int(status == "certified")}
 
@@ -228,35 +270,21 @@ def run(spec: CertifyInputs, shard: Json, inputs: Inputs) -> Json:
     return answer | {"seconds": time.monotonic() - began}
 
 
-def _warnings(spec: CertifyInputs, figures: InputFigures, used: Sequence[str]) -> Iterator[Notice]:
-    if spec.bounds == "best" and (skipped := [name for name in METHODS if name not in used]):
-        message = (
-            f"The model is too large for these bounds, so they were left out: {', '.join(skipped)}."
-        )
-        yield Notice(code="bounds_skipped", message=message)
-    if figures.clean_accuracy == 0:
-        message = "No input is classified correctly. Check the labels, `mean` and `std`."
-        yield Notice(code="nothing_certified", message=message)
-    elif figures.certified_accuracy == 0 and not (spec.search and figures.mean_radius):
-        message = (
-            "No input is certified at `epsilon`. Unless a model was trained for it, that is usual "
-            "at all but small radii: `search` finds the radius that each input does have."
-        )
-        yield Notice(code="nothing_certified", message=message)
-    if spec.exact and figures.counts["unknown"]:
-        message = (
-            f"The solver left {figures.counts['unknown']:,} of the inputs open: time ran out, "
-            "the program was too large, or the margin lies within its tolerance of 0."
-        )
-        yield Notice(code="exact_unfinished", message=message)
-
-
 def _outcome(spec: CertifyInputs, inputs: Inputs, state: Json) -> Outcome:
     findings = tuple(
         InputFinding(radius=radius, status=status)
         for radius, status in zip(state["radii"], state["statuses"], strict=True)
     )
-    figures = input_figures(spec, findings)
+    labels, rows = inputs.dataset("dataset").y, _taken(spec, inputs)
+    covered = coverage(spec, labels, rows) if len(rows) < len(labels) else None
+    figures = input_figures(spec, findings, covered)
+    if state["ties"] and not figures.clean_accuracy:
+        raise InputError(
+            "saturated_outputs",
+            "For every input whose logits favour its label, the model's own outputs tie or come "
+            "within rounding of a tie, because its final sigmoid or softmax saturates.",
+            "Export the model without that last operator, and deploy that.",
+        )
     notices = [Notice(**notice) for notice in state["notices"]]
     result = InputsResult(
         **dict(figures),
@@ -271,7 +299,10 @@ def _outcome(spec: CertifyInputs, inputs: Inputs, state: Json) -> Outcome:
         arithmetic=spec.arithmetic,
         device=inputs.device.type,
         precision="float64",
-        warnings=(*notices, *_warnings(spec, figures, state["methods"])),
+        coverage=covered,
+        seed=inputs.seed if spec.sample else None,
+        basis=state["basis"],
+        warnings=(*notices, *warnings(spec, figures, state["methods"], covered, state["ties"])),
     )
     draft = draft_certificate(spec, result, versions())
     if not state["files"]:

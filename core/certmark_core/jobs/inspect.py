@@ -16,6 +16,7 @@ from certmark_core.graph.graph import Graph
 from certmark_core.jobs.diagnosis import diagnose
 from certmark_core.jobs.pacing import units_per_shard
 from certmark_core.jobs.protocol import Finished, Inputs, JobKind, Json, Outcome, Round, split_range
+from certmark_core.models.counted import require_counted
 from certmark_core.robustness.exact import require_relu
 from certmark_core.schemas.base import Notice
 from certmark_core.schemas.errors import InputError
@@ -55,9 +56,11 @@ def _require_exact(graph: Graph) -> None:
 
 
 def _methods(graph: Graph) -> Iterator[Support]:
+    uncounted = _obstacle(require_counted, graph)
     for method in get_args(Method):
         check = require_interval_rules if method == "interval" else Selection.of
-        yield Support(kind="certify_watermark", method=method, obstacle=_obstacle(check, graph))
+        obstacle = _obstacle(check, graph) or uncounted
+        yield Support(kind="certify_watermark", method=method, obstacle=obstacle)
     for bounds in get_args(Bounds):
         obstacle = _obstacle(partial(_require_bounds, bounds), graph)
         yield Support(kind="certify_inputs", method=bounds, obstacle=obstacle)

@@ -10,6 +10,7 @@ from certmark_core.jobs import (
     inspect,
     make_triggers,
     read_upload,
+    recheck,
     train_robust,
     verify_ownership,
 )
@@ -25,6 +26,7 @@ KINDS: dict[str, JobKind[Any]] = {
         inspect,
         make_triggers,
         read_upload,
+        recheck,
         train_robust,
         verify_ownership,
     )

@@ -5,8 +5,11 @@ import numpy as np
 from certmark_core.certificates.evidence import draft_evidence
 from certmark_core.jobs.pacing import draws_per_shard
 from certmark_core.jobs.protocol import Finished, Inputs, JobKind, Json, Outcome, Round, split_range
+from certmark_core.jobs.reading_options import option_prices, read_as
+from certmark_core.jobs.second_opinion import SecondOpinion
 from certmark_core.jobs.versions import versions
 from certmark_core.schemas.base import Notice
+from certmark_core.schemas.basis import Basis
 from certmark_core.schemas.errors import InputError
 from certmark_core.schemas.files import NamedFile
 from certmark_core.schemas.ownership import (
@@ -22,7 +25,7 @@ from certmark_core.smoothing.sampler import Draws
 from certmark_core.statistics import ownership
 from certmark_core.statistics.noise import FAMILIES, Noise
 from certmark_core.watermark import answers
-from certmark_core.watermark.advice import UPLOADED_LABELS, required_threshold
+from certmark_core.watermark.advice import UPLOADED_LABELS, reading_notice, required_threshold
 from certmark_core.watermark.trial import make_trial
 
 _ANY_CLASS = 10**9
@@ -68,15 +71,16 @@ def _noise(spec: VerifyOwnership, inputs: Inputs) -> Noise | None:
     return noise if on_all_weights and ownership.is_standard(noise) else None
 
 
-def _answers(spec: VerifyOwnership, inputs: Inputs) -> list[int | None]:
+def _answers(spec: VerifyOwnership, inputs: Inputs) -> tuple[list[int | None], Basis | None]:
     if spec.predictions is None:
-        trial = _trial(inputs)
-        return answers.from_model(trial.graph, trial.x)
+        x = _trial(inputs).x
+        opinion = SecondOpinion.of(inputs, x)
+        return answers.from_model(opinion.answers(x)), opinion.basis
     triggers, commitment = inputs.dataset("triggers"), inputs.commitment("triggers")
     # Uploaded labels do not say how many classes there are.
     classes = _ANY_CLASS if commitment is None else commitment.classes
     names = (commitment or triggers.info).class_names
-    return answers.from_predictions(spec.predictions, len(triggers), classes, names)
+    return answers.from_predictions(spec.predictions, len(triggers), classes, names), None
 
 
 def _answerable(trial: Trial) -> Trial:
@@ -123,18 +127,22 @@ def run(spec: VerifyOwnership, shard: Json, inputs: Inputs) -> Json:
 
 def _conclude(spec: VerifyOwnership, inputs: Inputs, test: SmoothedTest | None) -> Outcome:
     labels, commitment = inputs.dataset("triggers").y.tolist(), inputs.commitment("triggers")
-    given = _answers(spec, inputs)
+    given, basis = _answers(spec, inputs)
+    prices = option_prices(inputs) if spec.model else {}
+    price = float(sum(prices.values()))
     plain = ownership.count_matches(given, labels)
     matches = max(plain, test.matches if test else 0)
     classes = threshold = p = None
     if commitment is not None:
         classes = commitment.classes
-        threshold = ownership.threshold(len(labels), classes, spec.significance)
-        p = float(ownership.p_value(matches, len(labels), classes))
+        threshold = ownership.threshold(len(labels), classes, spec.significance, price)
+        p = float(ownership.p_value(matches, len(labels), classes, price))
 
     warnings = [UPLOADED_LABELS if commitment is None else _SPENDS_TRIGGERS]
     if spec.model is None:
         warnings.append(_CLAIMANTS_WORD)
+    if prices:
+        warnings.append(reading_notice(prices, threshold))
     if spec.certificate is not None and test is None:
         warnings.append(_PLAIN_ONLY)
     result = OwnershipResult(
@@ -149,13 +157,17 @@ def _conclude(spec: VerifyOwnership, inputs: Inputs, test: SmoothedTest | None) 
         threshold=threshold,
         p_value=p,
         decision=None if p is None else ownership.decision(p, spec.significance),
+        noise_settings=None if p is None else ownership.NOISE_SETTINGS,
+        log10_reading_price=None if p is None else price,
+        basis=basis,
         warnings=tuple(warnings),
     )
     if commitment is None:
         return Outcome(result)
     file = NamedFile(EVIDENCE_FILE, inputs.folder / EVIDENCE_FILE)
     triggers = inputs.dataset_files("triggers")[0].path
-    draft = draft_evidence(result, given, commitment, versions(), file.path, triggers)
+    reading = read_as(inputs) if spec.model else {}
+    draft = draft_evidence(result, given, commitment, versions(), file.path, triggers, reading)
     return Outcome(result, draft, outputs=[file])
 
 

@@ -39,7 +39,10 @@ class Proofs:
 
 @dataclass(frozen=True)
 class Prover:
-    """Inputs in the network's type, their labels, and the ball to certify."""
+    """Inputs in the network's type, their labels, and the ball to certify.
+
+    The label's logit must be ahead of every other by more than `lead`.
+    """
 
     network: Network
     x: Tensor
@@ -47,6 +50,7 @@ class Prover:
     ball: Ball
     rounding: float = ROUNDING["real"]
     tune_steps: int = 0
+    lead: float = 0.0
 
     @property
     def _tuning(self) -> list[str]:
@@ -75,7 +79,7 @@ class Prover:
                 planes = tuned_planes(*setting, self.tune_steps, self.rounding)
             else:
                 planes = margin_planes(*setting, bounds, self.rounding)
-            nearest, clear = envelope(planes, whole)
+            nearest, clear = envelope(replace(planes, value=planes.value - self.lead), whole)
             return nearest, clear, clear & (tried >= whole.radii(x))
 
         parts = self._batches.map(len(chosen), bound)

@@ -3,6 +3,8 @@
 Stable neurons are substituted away. The variables are, in order: each input feature, from −1 to
 1 across its interval; and for the unstable neurons their results, their operands (both divided by
 the width of the operand's interval), and a binary for whether each is active.
+
+Each row is widened by the sweep's allowance for rounding, since its numbers were found in float64.
 """
 
 import numpy as np
@@ -11,10 +13,11 @@ from scipy import sparse
 from scipy.optimize import Bounds, LinearConstraint, OptimizeResult, milp
 from torch import Tensor
 
+from certmark_core.bounds.box import magnitude
 from certmark_core.bounds.linear.backward import batches, unit_rows, walk
-from certmark_core.bounds.linear.planes import margin_rows
+from certmark_core.bounds.linear.planes import margin_drift, margin_rows
 from certmark_core.bounds.linear.rows import Rows
-from certmark_core.bounds.linear.sweep import Sweep
+from certmark_core.bounds.linear.sweep import FLOAT64_SLACK, Sweep
 from certmark_core.graph.graph import INPUT, Node
 from certmark_core.statistics.confidence import Floats
 
@@ -37,12 +40,16 @@ class Program:
         self.sweep, network = sweep, sweep.network
         self.unstable: dict[str, Tensor] = {}
         self.slopes: dict[str, Tensor] = {}
+        self.errors: dict[str, Tensor] = {}
         for name, relaxation in sweep.relaxations.items():
             assert relaxation.below is not None
             assert relaxation.above is not None
             stable = relaxation.below.slope == relaxation.above.slope
             self.unstable[name] = (~stable).flatten().nonzero()[:, 0]
             self.slopes[name] = relaxation.below.slope * stable
+            # A stable neuron's noise is all rounding. An unstable one's operand has its own row.
+            assert relaxation.noise is not None
+            self.errors[name] = relaxation.noise * stable + sweep.errors.get(name, 0)
         self.features = network.size(INPUT)
         self.binaries = sum(len(neurons) for neurons in self.unstable.values())
         if self.binaries > MAX_BINARIES:
@@ -59,20 +66,31 @@ class Program:
         parts = [values[name].flatten()[neurons] for name, neurons in self.unstable.items()]
         return torch.cat([self.sweep.centres[INPUT].new_zeros(0), *parts])
 
-    def _expressed(self, start: str, rows: Rows, centre: Tensor) -> tuple[Tensor, Tensor]:
-        """Rows whose value at the centres is `centre`, as coefficients and a constant."""
-        count = len(rows.weights)
+    def _expressed(self, start: str, rows: Rows, centre: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Rows whose value at the centres is `centre`, as coefficients and a constant.
+
+        The third is how far rounding before the last activation may have moved each.
+        """
+        count, errors = len(rows.weights), [torch.zeros_like(centre)]
         parts = {name: centre.new_zeros(count, len(each)) for name, each in self.unstable.items()}
 
         def cross(node: Node, rows: Rows) -> Rows:
             parts[node.name] = rows.dense().weights.reshape(count, -1)[:, self.unstable[node.name]]
+            errors.append(rows.holding(rows.weights.abs()).dot(self.errors[node.name]))
             return rows.holding(rows.weights * rows.take(self.slopes[node.name]))
 
         reached = walk(self.sweep.network, start, rows, cross)
         half = self.sweep.boxes[INPUT].half_width.flatten()
         direct = reached.dense().weights.flatten(1) if reached else half.new_zeros(count, 1)
         hidden = torch.cat([half.new_zeros(count, 0), *parts.values()], 1)
-        return torch.cat([direct * half, hidden * self.width], 1), centre - hidden @ self.results
+        errors.append(FLOAT64_SLACK * (centre.abs() + hidden.abs() @ self.results.abs()))
+        weights = torch.cat([direct * half, hidden * self.width], 1)
+        return weights, centre - hidden @ self.results, torch.stack(errors).sum(0)
+
+    def _drift(self, name: str) -> Tensor:
+        """How far rounding since the last activation may have moved each element of a value."""
+        own = FLOAT64_SLACK * magnitude(self.sweep.boxes[name])
+        return (own + self.sweep.drift.get(name, 0)).flatten()
 
     def _encode(
         self, lower: Tensor, centres: Tensor, sources: dict[str, str]
@@ -84,11 +102,13 @@ class Program:
                 chosen = neurons[part]
                 start, rows = unit_rows(network, sources[name], torch.zeros_like(chosen), chosen)
                 here, done = slice(done, done + len(chosen)), done + len(chosen)
-                weights, constant = self._expressed(start, rows, centres[here])
+                weights, constant, error = self._expressed(start, rows, centres[here])
                 block, dropped = _pruned(weights / self.width[here, None])
                 blocks.append(block)
                 middle = _floats(-constant / self.width[here])
-                ends.append(np.stack([middle - dropped, middle + dropped]))
+                error += self._drift(sources[name])[chosen]
+                slack = dropped + _floats(error / self.width[here])
+                ends.append(np.stack([middle - slack, middle + slack]))
                 if sum(each.nnz for each in blocks) > MAX_COEFFICIENTS:
                     raise TooLargeError
         # Widening an interval is sound, and keeps its ends from being negligible themselves.
@@ -112,11 +132,13 @@ class Program:
         network = self.sweep.network
         rows = margin_rows(network, torch.zeros_like(label), label, rival)
         centre = rows.dot(self.sweep.centres[network.output])
-        weights, constant = self._expressed(network.output, rows, centre)
+        weights, constant, error = self._expressed(network.output, rows, centre)
+        sizes = magnitude(self.sweep.boxes[network.output])[0, torch.cat([label, rival])]
+        error += margin_drift(self.sweep, rows) + FLOAT64_SLACK * sizes.sum()
         scale = float(weights.abs().sum() + constant.abs()) or 1.0
         row, dropped = _pruned(weights / scale)
         margin = np.r_[row.toarray()[0], np.zeros(2 * self.binaries)]
-        ceiling = level - float(constant) / scale + dropped[0]
+        ceiling = level - float(constant - error) / scale + dropped[0]
         # The solver's tolerances are absolute, so a larger row is held more exactly.
         gain = float(len(margin)) ** 0.5
         return milp(

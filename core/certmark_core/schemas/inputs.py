@@ -3,9 +3,17 @@
 import math
 from typing import Annotated, ClassVar, Literal, Self
 
-from pydantic import BeforeValidator, Field, NonNegativeFloat, NonNegativeInt, model_validator
+from pydantic import (
+    BeforeValidator,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveInt,
+    model_validator,
+)
 
-from certmark_core.schemas.base import Norm, Notice, Probability, Schema
+from certmark_core.schemas.base import Norm, Notice, Probability, Schema, Seed, is_unset
+from certmark_core.schemas.basis import OptionalBasis
 from certmark_core.schemas.spec import Guarantee, Id, JobSpec, Referent, Verdict
 
 MAX_INPUTS = 100_000
@@ -57,6 +65,13 @@ class CertifyInputs(JobSpec):
     limit: int | None = Field(
         None, ge=1, le=MAX_INPUTS, description="Take only this many inputs, from the first."
     )
+    sample: int | None = Field(
+        None,
+        ge=1,
+        le=MAX_INPUTS,
+        exclude_if=is_unset,
+        description="Take only this many inputs, which the service draws at random.",
+    )
     norm: Norm = Field(math.inf, description="The norm in which inputs move: 1 or more, or `inf`.")
     epsilon: Annotated[float, OR_FRACTION] = Field(
         ge=1e-12, le=1e12, description="The radius to certify, before normalisation: 0.1 or 8/255."
@@ -84,6 +99,8 @@ class CertifyInputs(JobSpec):
 
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:
+        if self.limit and self.sample:
+            raise ValueError("give `limit` or `sample`, not both")
         if self.require and (self.require.radius or 0) > self.epsilon:
             raise ValueError("no radius exceeds `epsilon`, so raise it to the required `radius`")
         if self.exact and self.norm != math.inf:
@@ -101,6 +118,18 @@ class InputFinding(Schema):
 
     radius: NonNegativeFloat
     status: Status
+
+
+class Coverage(Schema):
+    """How the rows that `limit` or `sample` took stand to the whole data set."""
+
+    rows: PositiveInt = Field(description="In the whole set.")
+    classes: PositiveInt = Field(description="In the whole set.")
+    classes_taken: PositiveInt
+    labels_taken: tuple[int, ...] | None = Field(description="Shown to an owner's key only.")
+    is_easy: bool = Field(
+        description="One constant answer would meet the requirement on these rows, and not on all."
+    )
 
 
 class InputCurvePoint(Schema):
@@ -134,4 +163,7 @@ class InputsResult(InputFigures):
     arithmetic: Arithmetic
     device: str
     precision: str
+    coverage: Coverage | None = Field(None, exclude_if=is_unset, description="If rows were left.")
+    seed: Seed | None = Field(None, exclude_if=is_unset, description="What drew the `sample`.")
+    basis: OptionalBasis = None
     warnings: tuple[Notice, ...]

@@ -10,6 +10,7 @@ from certmark_core.schemas.embed import Embed
 from certmark_core.schemas.inputs import CertifyInputs
 from certmark_core.schemas.inspection import Inspect
 from certmark_core.schemas.ownership import VerifyOwnership
+from certmark_core.schemas.recheck import Recheck
 from certmark_core.schemas.train_robust import TrainRobust
 from certmark_core.schemas.triggers import MakeTriggers
 from certmark_core.schemas.watermark import CertifyWatermark
@@ -23,6 +24,7 @@ AnyJobSpec = (
     | CertifyInputs
     | TrainRobust
     | Inspect
+    | Recheck
 )
 
 _ADAPTER: TypeAdapter[AnyJobSpec] = TypeAdapter(Annotated[AnyJobSpec, Field(discriminator="kind")])

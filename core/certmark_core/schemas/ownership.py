@@ -2,9 +2,17 @@
 
 from typing import ClassVar, Literal, Self
 
-from pydantic import Field, NonNegativeInt, PositiveInt, StrictInt, model_validator
+from pydantic import (
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveInt,
+    StrictInt,
+    model_validator,
+)
 
 from certmark_core.schemas.base import Name, Norm, Notice, Schema, Seed
+from certmark_core.schemas.basis import OptionalBasis
 from certmark_core.schemas.spec import Id, JobSpec, Referent
 from certmark_core.schemas.watermark import (
     DEFAULT_SIGNIFICANCE,
@@ -74,6 +82,11 @@ class OwnershipResult(Schema):
     threshold: PositiveInt | None
     p_value: float | None
     decision: Literal["detected", "not_detected"] | None
+    noise_settings: PositiveInt | None = Field(None, description="How many `p_value` pays for.")
+    log10_reading_price: NonNegativeFloat | None = Field(
+        None, description="What `p_value` pays for the options that the suspect was read with."
+    )
+    basis: OptionalBasis = None
     trigger_sets: int | None = None
     tests: int | None = None
     warnings: tuple[Notice, ...]

@@ -19,11 +19,13 @@ class Draft(Schema):
     """A worker's unsigned statement. `claims` become the predicate, with `Provenance` added.
 
     `enclose_in` names a zip among the job's new files that is to carry the signed envelope.
+    `read_as` joins the model's record, with what the worker found in this very job.
     """
 
     type: str
     claims: dict[str, Any]
     enclose_in: str | None = None
+    read_as: dict[str, Any] = Field(default_factory=dict)
 
 
 class UploadRecord(Schema):
@@ -39,7 +41,7 @@ class UploadRecord(Schema):
 class Provenance(Schema):
     """What only the service's database knows."""
 
-    format: Literal[1]
+    format: Literal[1, 2]
     job: str
     issued_at: datetime
     model: UploadRecord | None

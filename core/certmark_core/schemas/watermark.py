@@ -4,7 +4,8 @@ from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt, model_validator
 
-from certmark_core.schemas.base import Name, Norm, Notice, Probability, Schema, Seed
+from certmark_core.schemas.base import Name, Norm, Notice, Probability, Schema, Seed, is_unset
+from certmark_core.schemas.basis import OptionalBasis
 from certmark_core.schemas.spec import Guarantee, Id, JobSpec, Referent, Verdict
 
 DEFAULT_SAMPLES = 1_000
@@ -122,13 +123,22 @@ class Subject(Schema):
     """The facts about a model and its triggers that the figures depend on."""
 
     dimension: PositiveInt
-    weight_rms: NonNegativeFloat = Field(description="Root mean square of the perturbed weights.")
+    weight_rms: NonNegativeFloat = Field(
+        description="Root mean square of the perturbed weights, which padding cannot lower far."
+    )
     classes: int = Field(ge=2)
     labels: Labels
     commonest_label_share: Probability
     trigger_accuracy: Probability = Field(description="Of the model as it is, with no noise.")
     perturbed: tuple[str, ...]
     fixed: tuple[str, ...]
+    log10_reading_price: float | None = Field(
+        None,
+        gt=0,
+        exclude_if=is_unset,
+        description="What an ownership test pays for a copy that is read with these options.",
+    )
+    basis: OptionalBasis = None
 
 
 class Figures(Schema):

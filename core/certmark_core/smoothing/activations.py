@@ -60,6 +60,16 @@ RULES: dict[str, Callable[..., Tensor]] = {
 }
 
 
+def noting(roots: dict[int, Tensor]) -> dict[str, Callable[..., Tensor]]:
+    """RULES, which note in `roots` the latest root that each tensor of normals met, by its id."""
+
+    def with_noise(clean: Tensor, root: Tensor, normals: Tensor, bias: Tensor | None) -> Tensor:
+        roots[id(normals)] = root
+        return RULES["with_noise"](clean, root, normals, bias)
+
+    return RULES | {"with_noise": with_noise}
+
+
 def _saving(rows: int, features: int, outputs: int, *, fixed_input: bool) -> float:
     """Nanoseconds for each draw, by constants, so that every machine chooses alike."""
     saved = 2 * (features - rows) * outputs - rows * rows * outputs / 25

@@ -17,6 +17,7 @@ from certmark_core.graph.halving import Halving
 from certmark_core.graph.interpreter import logits
 from certmark_core.graph.survey import Survey
 from certmark_core.smoothing import sampler
+from certmark_core.smoothing.cross_check import require_plain_agrees
 from certmark_core.smoothing.margins import batch_size, margin_of, margins
 from certmark_core.smoothing.sampler import Draws
 from certmark_core.smoothing.weights import Selection
@@ -82,11 +83,14 @@ class Batches:
         return self._halving.size
 
     def map(
-        self, draws: Draws, also: Callable[[int, dict[str, Tensor]], T] | None
+        self,
+        draws: Draws,
+        also: Callable[[int, dict[str, Tensor]], T] | None,
+        checked: bool = False,
     ) -> list[tuple[Floats, T | None]]:
         """For each draw in order, the triggers' margins and `also(index, noisy weights)`."""
         parts = self._halving.map(
-            len(draws.indices), lambda part: self._batch(draws, draws.indices[part], also)
+            len(draws.indices), lambda part: self._batch(draws, draws.indices[part], also, checked)
         )
         return [row for part in parts for row in part]
 
@@ -101,12 +105,21 @@ class Batches:
 
     @torch.no_grad()
     def _batch(
-        self, draws: Draws, indices: range, also: Callable[[int, dict[str, Tensor]], T] | None
+        self,
+        draws: Draws,
+        indices: range,
+        also: Callable[[int, dict[str, Tensor]], T] | None,
+        checked: bool,
     ) -> list[tuple[Floats, T | None]]:
         noisy, unflatten = self.noisy(draws, indices), self._selection.unflatten
         together = torch.vmap(lambda row, x: logits(self._graph, x, unflatten(row)), (0, None))
         scores = torch.cat([together(noisy, x) for x in self._x.split(batch_size(self._x))], 1)
-        found = margin_of(scores.flatten(0, 1), self._y.repeat(len(noisy))).view(len(noisy), -1)
+        if checked and indices[0] == draws.indices[0]:
+            # The last of a batch, since a wrong stride between draws would spare the first.
+            last = unflatten(noisy[-1])
+            require_plain_agrees(self._graph, self._x, last, scores[-1], len(draws.indices))
+        labels = self._y.repeat(len(noisy))
+        found = margin_of(scores.flatten(0, 1), labels, self._graph.head).view(len(noisy), -1)
         # A logit that is not finite fails this comparison too.
         clear = (found.abs() > _NEAR_TIE * scores.abs().amax(2)).all(1)
         # A copy, since kernels also round by where in memory their operands start.

@@ -16,6 +16,7 @@ from certmark_core.graph.survey import Survey
 from certmark_core.schemas.errors import InputError
 from certmark_core.smoothing import activations
 from certmark_core.smoothing.batches import Batches, free_bytes
+from certmark_core.smoothing.cross_check import require_plain_agrees
 from certmark_core.smoothing.lanes import Lanes, one_thread
 from certmark_core.smoothing.margins import margin_of, margins
 from certmark_core.smoothing.sampler import Draws
@@ -81,8 +82,8 @@ class Trial:
         return self.control.landings(self.graph, turn, tensors, self.x.device)
 
     def count(self, draws: Draws) -> Counts:
-        """Every trigger sees the same draws, and no draw is skipped."""
-        rows = self.runner(draws.noise).run(draws)
+        """Every trigger sees the same draws, and no draw is skipped. One is cross-checked."""
+        rows = self.runner(draws.noise, checked=True).run(draws)
         hit = np.stack([found > 0 for found, _ in rows])
         landed, tried = np.sum([landings or (0, 0) for _, landings in rows], axis=0).tolist()
         return Counts(
@@ -92,10 +93,11 @@ class Trial:
             control_tried=tried,
         )
 
-    def runner(self, noise: Noise) -> "Runner":
+    def runner(self, noise: Noise, checked: bool = False) -> "Runner":
+        """If `checked`, one draw of each run is held against the plain interpreter."""
         if self.x.is_cuda:
-            return in_batches(self, free_bytes(self.x.device))
-        return in_lanes(self, noise)
+            return in_batches(self, free_bytes(self.x.device), checked)
+        return in_lanes(self, noise, checked)
 
 
 @dataclass(frozen=True)
@@ -106,14 +108,15 @@ class Runner:
     width: int
 
 
-def in_batches(trial: Trial, free: int) -> Runner:
+def in_batches(trial: Trial, free: int, checked: bool = False) -> Runner:
     batches = Batches(trial.graph, trial.selection, trial.x, trial.y, free)
     also = None if trial.control is None else trial.landings_at
-    return Runner(lambda draws: batches.map(draws, also), batches.count)
+    return Runner(lambda draws: batches.map(draws, also, checked), batches.count)
 
 
-def in_lanes(trial: Trial, noise: Noise) -> Runner:
+def in_lanes(trial: Trial, noise: Noise, checked: bool = False) -> Runner:
     count, moved = len(trial.x), activations.Moved(trial.graph, trial.selection, {})
+    roots: dict[int, Tensor] = {}
     with one_thread():
         survey = Survey.of(trial.graph, trial.x)
         # A control's inputs need noisy weights.
@@ -121,12 +124,20 @@ def in_lanes(trial: Trial, noise: Noise) -> Runner:
             moved = activations.move_noise(trial.graph, survey, trial.selection, count, noise)
         batch = count if moved.normals else batch_size(trial.graph, survey, count)
         changing = [*moved.selection.tensors, *moved.normals]
-        program = Program(moved.graph, survey, trial.x, changing, batch, activations.RULES)
+        program = Program(moved.graph, survey, trial.x, changing, batch, activations.noting(roots))
     control_rows = 0 if trial.control is None else _CONTROL_ROWS_PER_DRAW
     working_bytes = program.working_bytes + 4 * control_rows * survey.peak
     lanes = Lanes(moved.selection, moved.normals, working_bytes)
 
-    def evaluate(index: int, noisy: dict[str, Tensor]) -> tuple[Floats, tuple[int, int]]:
-        return margin_of(program(noisy), trial.y).numpy(), trial.landings_at(index, noisy)
+    def run(draws: Draws) -> Rows:
+        def evaluate(index: int, noisy: dict[str, Tensor]) -> tuple[Floats, tuple[int, int] | None]:
+            found = program(noisy)
+            if checked and index == draws.indices[0]:
+                used = {id(noisy[name]): roots[id(noisy[name])] for name in moved.normals}
+                require_plain_agrees(moved.graph, trial.x, noisy, found, len(draws.indices), used)
+            margin = margin_of(found, trial.y, trial.graph.head)
+            return margin.numpy(), trial.landings_at(index, noisy)
 
-    return Runner(lambda draws: lanes.map(draws, evaluate), lanes.count)
+        return lanes.map(draws, evaluate)
+
+    return Runner(run, lanes.count)

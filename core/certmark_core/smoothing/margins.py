@@ -9,7 +9,8 @@ from torch import Tensor
 
 from certmark_core.data.dataset import Dataset
 from certmark_core.data.layout import examples
-from certmark_core.graph.graph import Graph
+from certmark_core.graph.graph import Graph, Head
+from certmark_core.graph.heads import to_beat
 from certmark_core.graph.interpreter import logits
 
 _BATCH_VALUES = 1 << 20
@@ -20,13 +21,15 @@ def batch_size(x: Tensor) -> int:
     return max(1, min(256, _BATCH_VALUES // x[0].numel()))
 
 
-def margin_of(scores: Tensor, labels: Tensor) -> Tensor:
+def margin_of(scores: Tensor, labels: Tensor, head: Head = "none") -> Tensor:
     """Each label's logit less the best other one, as (N,). Positive exactly for a hit.
 
+    A `head` takes off the lead without which the file's own outputs could tie.
     A row with a NaN or an infinity gets −∞. In float64 the difference cannot overflow.
     """
     scores, index = scores.double(), labels[:, None]
-    margin = scores.gather(1, index)[:, 0] - scores.scatter(1, index, -torch.inf).amax(1)
+    rival = scores.scatter(1, index, -torch.inf).amax(1)
+    margin = scores.gather(1, index)[:, 0] - to_beat(head, rival)
     return torch.where(scores.isfinite().all(1), margin, -torch.inf)
 
 
@@ -39,7 +42,7 @@ def scores(graph: Graph, x: Tensor, tensors: Mapping[str, Tensor] | None = None)
 def margins(
     graph: Graph, x: Tensor, labels: Tensor, tensors: Mapping[str, Tensor] | None = None
 ) -> Tensor:
-    return margin_of(scores(graph, x, tensors), labels)
+    return margin_of(scores(graph, x, tensors), labels, graph.head)
 
 
 def count_hits(graph: Graph, dataset: Dataset, rows: NDArray[Any], device: torch.device) -> int:

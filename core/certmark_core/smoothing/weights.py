@@ -1,7 +1,7 @@
 """The weights that a certificate covers, as one vector."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import Self
@@ -11,6 +11,9 @@ from torch import Tensor
 
 from certmark_core.graph.graph import Graph
 from certmark_core.schemas.errors import InputError
+
+# The bulk, (Σ|w|)² / Σw², is 0.64 of the number of normally distributed weights.
+_MOST_TIMES_THE_BULK = 8
 
 
 @dataclass(frozen=True)
@@ -46,6 +49,20 @@ class Selection:
     def rms(self) -> float:
         squares = (float(tensor.double().square().sum()) for tensor in self.tensors.values())
         return math.sqrt(sum(squares) / self.dimension)
+
+    def unpadded_rms(self, read: Mapping[str, Tensor], norm: float) -> float:
+        """`rms`, the unit of relative radii, such that idle weights cannot make those look larger.
+
+        `read` marks the elements that count, in tensors of which the model reads only some. Above
+        l2, weights that are nearly all zero count as no more than a few times their bulk.
+        """
+        parts = [t[read[name]] if name in read else t for name, t in self.tensors.items()]
+        squares = sum(float(part.double().square().sum()) for part in parts)
+        count: float = sum(part.numel() for part in parts)
+        if squares and norm > 2:
+            bulk = sum(float(part.double().abs().sum()) for part in parts) ** 2 / squares
+            count = min(count, _MOST_TIMES_THE_BULK * bulk)
+        return math.sqrt(squares / count) if squares else 0.0
 
     def flatten(self) -> Tensor:
         return torch.cat([tensor.reshape(-1) for tensor in self.tensors.values()])

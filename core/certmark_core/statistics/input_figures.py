@@ -10,6 +10,7 @@ from typing import get_args
 
 from certmark_core.schemas.inputs import (
     CertifyInputs,
+    Coverage,
     InputCurvePoint,
     InputFigures,
     InputFinding,
@@ -32,7 +33,9 @@ def accuracy_at(findings: Sequence[InputFinding], radius: float) -> float:
     return proved / len(findings)
 
 
-def input_figures(spec: CertifyInputs, findings: Sequence[InputFinding]) -> InputFigures:
+def input_figures(
+    spec: CertifyInputs, findings: Sequence[InputFinding], coverage: Coverage | None = None
+) -> InputFigures:
     """Raises ValueError if there are no findings, or a radius contradicts its status."""
     if not findings or not all(_is_possible(each, spec.epsilon) for each in findings):
         raise ValueError("the radii do not fit their statuses and epsilon")
@@ -42,7 +45,8 @@ def input_figures(spec: CertifyInputs, findings: Sequence[InputFinding]) -> Inpu
     if spec.require is not None:
         required = spec.epsilon if spec.require.radius is None else spec.require.radius
         radii.add(required)
-        verdict = "pass" if accuracy_at(findings, required) >= spec.require.accuracy else "fail"
+        is_met = accuracy_at(findings, required) >= spec.require.accuracy
+        verdict = "pass" if is_met and not (coverage and coverage.is_easy) else "fail"
     attacked = spec.attack != "none" or bool(spec.exact)
     return InputFigures(
         clean_accuracy=(total - counts["misclassified"]) / total,

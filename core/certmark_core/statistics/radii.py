@@ -26,6 +26,12 @@ def _falling(radii: Floats) -> Floats:
     return np.sort(radii)[::-1]
 
 
+def _threshold(spec: CertifyWatermark, subject: Subject, triggers: int) -> int | None:
+    """Certificates sign no number of noise settings, so theirs is always that of format 1."""
+    prices = subject.log10_reading_price or 0.0, ownership.FORMAT_1_SETTINGS
+    return ownership.threshold(triggers, subject.classes, spec.significance, *prices)
+
+
 def event_alpha(spec: CertifyWatermark, triggers: int, samples: int) -> float:
     """The alpha of each single bound, for a job that may take up to `samples` draws."""
     look_count = len(confidence.looks(samples, stop_early=spec.stops_early))
@@ -41,7 +47,7 @@ def smoothed(spec: CertifyWatermark, subject: Subject, noise: Noise, counts: Cou
     alpha = event_alpha(spec, m, spec.most_samples)
     at_least = np.cumsum(counts.histogram[::-1])[::-1][1:]
     p_at_least = confidence.lower_bound(at_least, counts.draws, alpha)
-    t = ownership.threshold(m, subject.classes, spec.significance)
+    t = _threshold(spec, subject, m)
     owned = None if t is None else float(noise.radius(p_at_least[t - 1]))
 
     if spec.method == "certified_watermarks":
@@ -59,7 +65,7 @@ def smoothed(spec: CertifyWatermark, subject: Subject, noise: Noise, counts: Cou
 
 def deterministic(spec: CertifyWatermark, subject: Subject, radius: Floats) -> Radii:
     """Radii proved for the deployed model. They hold at once, so the t-th largest keeps t."""
-    t = ownership.threshold(len(radius), subject.classes, spec.significance)
+    t = _threshold(spec, subject, len(radius))
     levels = _falling(radius)
     triggers = tuple(TriggerFigures(radius=each) for each in radius)
     return Radii(triggers, levels, None, t, None if t is None else float(levels[t - 1]))

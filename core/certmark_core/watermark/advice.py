@@ -2,7 +2,7 @@
 
 import math
 from bisect import bisect_left
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from certmark_core.schemas.base import Notice, norm_name
 from certmark_core.schemas.errors import InputError
@@ -18,6 +18,18 @@ UPLOADED_LABELS = Notice(
     "with a model in view can frame any model, so they give no p-value. Use `make_triggers` for "
     "triggers that can prove ownership.",
 )
+
+
+def reading_notice(prices: Mapping[str, float], threshold: int | None) -> Notice:
+    """`prices` are those of `reading_price`, and `threshold` the matches needed with them."""
+    needed = f"{threshold:,} matches are needed" if threshold else "no number of matches is enough"
+    return Notice(
+        code="reading_paid",
+        message=f"The commitment did not fix this model's {', '.join(prices)}, so an ownership "
+        f"test multiplies p by 10^{sum(prices.values()):.1f}, and {needed}. Options cost nothing "
+        "if they are those of the `model` given to `make_triggers`. A `mean` or `std` costs less "
+        "with fewer digits: two or three are enough for a real copy.",
+    )
 
 
 def warnings(
@@ -118,7 +130,7 @@ def _about_scope(spec: CertifyWatermark, subject: Subject, figures: Figures) -> 
             code="estimate",
             message="These radii are estimates, so there is no verdict and no certificate.",
         )
-    elif figures.threshold is None:
+    elif figures.threshold is None and not subject.log10_reading_price:
         reason = _too_few_triggers(len(figures.triggers), subject.classes, spec.significance)
         yield Notice(
             code="too_few_triggers", message=" ".join(("There is no ownership radius.", *reason))

@@ -5,25 +5,19 @@ import unicodedata
 from collections import Counter
 from collections.abc import Sequence
 
-import torch
 from torch import Tensor
 
 from certmark_core.data.numbers import readings
-from certmark_core.graph.graph import Graph
 from certmark_core.schemas.errors import InputError
 from certmark_core.schemas.ownership import Prediction
-from certmark_core.smoothing.margins import margin_of, scores
 
 _AROUND_THE_ROW = re.compile(r"^.*[/\\]|\.png$", re.IGNORECASE)
 # What spreadsheets and data frames write for an empty cell, unless it is a class's name.
 _NO_ANSWER = ("null", "none", "na", "n/a", "#n/a", "nan", "-")
 
 
-def from_model(graph: Graph, x: Tensor) -> list[int | None]:
-    """A tie or a non-finite logit is no answer."""
-    logits = scores(graph, x)
-    best = logits.argmax(1)
-    answers = torch.where(margin_of(logits, best) > 0, best, -1)
+def from_model(answers: Tensor) -> list[int | None]:
+    """−1, for a tie or a logit that is not finite, is no answer."""
     return [None if answer < 0 else answer for answer in answers.tolist()]
 
 

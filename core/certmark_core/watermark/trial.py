@@ -8,6 +8,7 @@ import torch
 from certmark_core.data.dataset import Dataset
 from certmark_core.data.layout import examples
 from certmark_core.graph.graph import Graph
+from certmark_core.models.counted import read_elements
 from certmark_core.schemas.commitment import Commitment
 from certmark_core.schemas.errors import InputError
 from certmark_core.schemas.watermark import MAX_TRIGGERS, Subject
@@ -37,11 +38,11 @@ def make_trial(
     )
 
 
-def describe(trial: Trial, commitment: Commitment | None) -> Subject:
+def describe(trial: Trial, commitment: Commitment | None, norm: float) -> Subject:
     graph, chosen = trial.graph, trial.selection.tensors
     return Subject(
         dimension=trial.selection.dimension,
-        weight_rms=trial.selection.rms,
+        weight_rms=trial.selection.unpadded_rms(read_elements(graph), norm),
         classes=graph.classes if commitment is None else commitment.classes,
         labels="uploaded" if commitment is None else "committed",
         commonest_label_share=int(trial.y.bincount().max()) / len(trial.y),

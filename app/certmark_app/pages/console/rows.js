@@ -6,6 +6,7 @@ import { element, prose } from "./dom.js";
 const KINDS = {
   certify_watermark: "Certify a watermark",
   certify_inputs: "Certify inputs",
+  recheck: "Recheck a certificate",
   make_triggers: "Make triggers",
   embed: "Embed a watermark",
   attack: "Attack",

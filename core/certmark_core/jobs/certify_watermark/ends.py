@@ -5,7 +5,10 @@ from typing import Any
 from certmark_core.certificates.watermark import draft_certificate
 from certmark_core.data.layout import require_fit
 from certmark_core.jobs.protocol import Inputs, Outcome
+from certmark_core.jobs.reading_options import option_prices
+from certmark_core.jobs.second_opinion import SecondOpinion
 from certmark_core.jobs.versions import versions
+from certmark_core.models.counted import require_counted
 from certmark_core.schemas.base import Notice
 from certmark_core.schemas.spec import Guarantee
 from certmark_core.schemas.watermark import (
@@ -29,9 +32,11 @@ def open_trial(spec: CertifyWatermark, inputs: Inputs) -> Trial:
 
 
 def _input_warnings(spec: CertifyWatermark, inputs: Inputs) -> list[Notice]:
-    """Refuses data that does not fit the model."""
+    """Refuses data that does not fit the model, and a model whose weights are not all counted."""
     info = inputs.model("model").info
     found = list(info.warnings)
+    if spec.parameters is None:
+        found += require_counted(inputs.model("model").graph)
     for field in ("triggers", "control") if spec.control else ("triggers",):
         found += require_fit(inputs.dataset(field), info.input_shape, info.classes)
     return found
@@ -40,7 +45,13 @@ def _input_warnings(spec: CertifyWatermark, inputs: Inputs) -> list[Notice]:
 def begin(spec: CertifyWatermark, inputs: Inputs) -> tuple[Trial, Subject]:
     _input_warnings(spec, inputs)
     trial = open_trial(spec, inputs)
-    return trial, describe(trial, inputs.commitment("triggers"))
+    opinion = SecondOpinion.of(inputs, trial.x)
+    found = {
+        "trigger_accuracy": float((opinion.answers(trial.x) == trial.y).double().mean()),
+        "log10_reading_price": sum(option_prices(inputs).values()) or None,
+        "basis": opinion.basis,
+    }
+    return trial, describe(trial, inputs.commitment("triggers"), spec.norm).model_copy(update=found)
 
 
 def conclude(
@@ -61,6 +72,9 @@ def conclude(
         # Rounding undoes the last-digit error of going from noise_std to σ and back.
         std = float(f"{noise.std:.15g}")
         details |= {"noise": noise.family, "sigma": noise.sigma, "noise_std": std}
+    warnings = [*advice.warnings(spec, subject, noise, found), *_input_warnings(spec, inputs)]
+    if subject.log10_reading_price and spec.method != "approximate":
+        warnings.append(advice.reading_notice(option_prices(inputs), found.threshold))
     result = WatermarkResult(
         **dict(subject),
         **dict(found),
@@ -70,7 +84,7 @@ def conclude(
         norm=spec.norm,
         significance=spec.significance,
         device=inputs.device.type,
-        warnings=(*advice.warnings(spec, subject, noise, found), *_input_warnings(spec, inputs)),
+        warnings=tuple(warnings),
     )
     draft = None if guarantee == "none" else draft_certificate(spec, result, versions())
     return Outcome(result, draft)

@@ -1,0 +1,97 @@
+"""The `recheck` job: whether a certificate's model is still read as it was. No proof is redone."""
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+
+from certmark_core.certificates.departures import basis_of
+from certmark_core.certificates.inputs import InputsCertificate
+from certmark_core.certificates.watermark import WatermarkCertificate
+from certmark_core.data.layout import examples
+from certmark_core.data.subsets import coverage, taken_rows
+from certmark_core.jobs.certify_watermark.ends import begin
+from certmark_core.jobs.protocol import Inputs, Outcome, one_step_kind
+from certmark_core.jobs.second_opinion import SecondOpinion
+from certmark_core.models.single_output import cut_of
+from certmark_core.schemas.base import Notice
+from certmark_core.schemas.basis import ARCHITECTURE, Basis
+from certmark_core.schemas.errors import InputError
+from certmark_core.schemas.recheck import Recheck, RecheckResult
+
+_BATCH_VALUES = 1 << 22
+
+# A code, and a sentence.
+Doubts = Iterator[tuple[str, str]]
+
+
+def recheck(spec: Recheck, inputs: Inputs) -> Outcome:
+    predicate = inputs.certificate("certificate")
+    settings = predicate["settings"]
+    if any(settings.get(f) != getattr(spec, f) for f in ("model", "dataset", "triggers")):
+        raise InputError(
+            "wrong_certificate",
+            "The model or the data is not the certificate's own.",
+            "Give the ids in its `settings`, as `certmark recheck` does.",
+        )
+    try:
+        if spec.triggers is None:
+            found = list(_of_inputs(InputsCertificate(**predicate), inputs))
+        else:
+            found = list(_of_watermark(WatermarkCertificate(**predicate), inputs))
+    except InputError as error:
+        found = [("refused", f"Its job would now be refused. {error}")]
+    return Outcome(RecheckResult(doubts=tuple(Notice(code=c, message=m) for c, m in found)))
+
+
+def _of_reading(
+    signed: InputsCertificate | WatermarkCertificate, inputs: Inputs, basis: Basis | None
+) -> Doubts:
+    assert signed.model is not None
+    read_as, model = signed.model.read_as, inputs.model("model")
+    before = {repair["code"] for repair in read_as["repairs"]}
+    for repair in model.info.repairs:
+        if repair.code not in before:
+            yield "read_differently", f"Its model is now read differently. {repair.message}"
+    stated = {each["code"] for each in read_as.get("departures", ())} | {ARCHITECTURE}
+    for departure in basis.departures if basis else ():
+        if departure.code not in stated:
+            yield "not_as_deployed", f"It does not say that {departure.message}."
+    is_rounded = not isinstance(signed, InputsCertificate) or signed.arithmetic == "float32"
+    may_tie = model.graph.head == "sigmoid" and cut_of(model.graph) is None
+    if is_rounded and may_tie and not basis_of(read_as).compared_with:
+        yield "may_tie", "Its proof did not allow for the model's final sigmoids, which can tie."
+
+
+def _of_watermark(signed: WatermarkCertificate, inputs: Inputs) -> Doubts:
+    _, now = begin(signed.settings.model_copy(update={"control": None}), inputs)
+    yield from _of_reading(signed, inputs, now.basis)
+    if now.dimension != signed.dimension or now.weight_rms > signed.weight_rms * (1 + 1e-6):
+        yield "idle_weights", "Its relative radii count weights that do little or nothing."
+    if now.trigger_accuracy < signed.trigger_accuracy:
+        shares = f"{now.trigger_accuracy:.1%}, and not {signed.trigger_accuracy:.1%},"
+        yield "less_accurate", f"The model gives {shares} of the triggers their label."
+    price = now.log10_reading_price or 0
+    if signed.ownership_radius and price > (signed.log10_reading_price or 0) + 1e-9:
+        yield "unpaid_options", "Its ownership radius does not pay for the model's options."
+
+
+def _of_inputs(signed: InputsCertificate, inputs: Inputs) -> Doubts:
+    data, shape = inputs.dataset("dataset"), inputs.model("model").graph.input_shape
+    rows = taken_rows(signed.settings, len(data), signed.seed or 0)
+    opinion = SecondOpinion.of(inputs, examples(data, rows[:2], shape, inputs.device)[0])
+    yield from _of_reading(signed, inputs, opinion.basis)
+    right, parts = 0, math.ceil(len(rows) * math.prod(shape) / _BATCH_VALUES)
+    for part in np.array_split(rows, min(parts, len(rows))):
+        x, labels = examples(data, part, shape, inputs.device)
+        right += int((opinion.answers(x) == labels).sum())
+    if right < (stated := len(rows) - signed.counts["misclassified"]):
+        yield "less_accurate", f"The model gets {right:,} of its inputs right, and not {stated:,}."
+    if signed.verdict == "pass" and coverage(signed.settings, data.y, rows).is_easy:
+        yield "easy_subset", "One constant answer would pass on its rows, and not on all the data."
+    assert signed.model is not None
+    if signed.certified_by_solver and not basis_of(signed.model.read_as).compared_with:
+        yield "solver_rounding", "The solver's proofs in it did not allow for rounding."
+
+
+KIND = one_step_kind(Recheck, recheck)

@@ -1,0 +1,126 @@
+"""Before anything is signed, hold our outputs on the job's own inputs against other evaluations."""
+
+from collections.abc import Sequence
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from certmark_core.certificates.departures import departures_of
+from certmark_core.graph import agreement
+from certmark_core.graph.heads import with_head
+from certmark_core.graph.interpreter import Rules, interpret
+from certmark_core.jobs.protocol import Inputs
+from certmark_core.models.model import Model
+from certmark_core.models.runtime import CannotRunError, Runtime, open_runtime
+from certmark_core.schemas.base import Notice
+from certmark_core.schemas.basis import Basis
+from certmark_core.schemas.errors import InputError
+from certmark_core.schemas.files import NamedFile
+from certmark_core.smoothing.cross_check import kernel_error, spread
+from certmark_core.smoothing.margins import batch_size, margin_of, scores
+
+PLAIN = "certmark's plain interpreter in float64"
+
+_PLAIN_ROWS = 4
+# However a network magnifies rounding, no larger share of its scores is put down to that.
+_MOST_ROUNDING, _MOST_HALF_ROUNDING = 0.01, 0.25
+# Below these, a probability has lost its digits.
+_LEAST_PROBABILITY, _LEAST_HALF_PROBABILITY = 1e-30, 1e-4
+
+
+class SecondOpinion:
+    """`basis` says what the model is compared with. `x` are a few inputs to try the runtime on."""
+
+    def __init__(self, model: Model, files: Sequence[NamedFile], x: Tensor) -> None:
+        self._graph = model.graph.to(x.device)
+        departures = departures_of(model.info.model_dump())
+        codes = {departure.code for departure in departures}
+        self._is_coarse = "precision_changed" in codes
+        self._runtime: Runtime | None = None
+        try:
+            # In training mode the runtime computes something else, as the claim says.
+            runtime = None if "evaluation_mode" in codes else open_runtime(files, model.graph)
+            if runtime is not None:
+                runtime.outputs(x[:2])
+            self._runtime = runtime
+        except CannotRunError as error:
+            message = f"its own runtime could not run the file, to confirm our reading ({error})"
+            departures += (Notice(code="no_runtime", message=message),)
+        names = (self._runtime.name, PLAIN) if self._runtime else (PLAIN,)
+        self.basis = Basis(compared_with=names, departures=departures)
+
+    @classmethod
+    def of(cls, inputs: Inputs, x: Tensor) -> Self:
+        return cls(inputs.model("model"), inputs.model_source("model")[0], x)
+
+    def answers(self, x: Tensor) -> Tensor:
+        """The class that wins for each input both here and in the runtime, or else −1.
+
+        Raises InputError if the evaluations differ by more than rounding explains.
+        """
+        ours = scores(self._graph, x)
+        few = spread(len(x), _PLAIN_ROWS)
+        gap = agreement.unexplained_gap([ours[few].double()], lambda r: [self._exact(x[few], r)])
+        if gap is not None:
+            raise kernel_error(gap)
+        best = ours.argmax(1)
+        wins = margin_of(ours, best, self._graph.head) > 0
+        if self._runtime is not None:
+            theirs = self._outputs(self._runtime, x)
+            self._require_agreement(self._runtime.name, x, ours.double(), theirs)
+            # A class that has no chance at all has the logarithm −∞.
+            wins &= margin_of(theirs.clamp(min=torch.finfo().min), best) > 0
+        return torch.where(wins, best, -1)
+
+    def _outputs(self, runtime: Runtime, x: Tensor) -> Tensor:
+        try:
+            theirs = runtime.outputs(x)
+        except CannotRunError as error:
+            raise _disagreement(runtime.name, f"it fails on some of them ({error})") from error
+        if theirs.shape[1] != self._graph.classes:
+            raise _disagreement(runtime.name, "it gives another number of outputs")
+        return theirs
+
+    def _exact(self, x: Tensor, rules: Rules) -> Tensor:
+        with torch.inference_mode():
+            wide = self._graph.to(x.device, torch.float64)
+            result: Tensor = interpret(wide, rules, x.double(), {})
+            return result
+
+    def _comparable(self, outputs: Tensor) -> Tensor:
+        """A softmax hides a wrong logit once it saturates, and its logarithm does not."""
+        head = self._graph.head
+        if head in ("none", "sigmoid"):
+            # Runtimes compute a sigmoid to a fixed number of decimal places.
+            return outputs + (head == "sigmoid")
+        least = _LEAST_HALF_PROBABILITY if self._is_coarse else _LEAST_PROBABILITY
+        return (outputs if head == "softmax" else outputs.exp()).clamp(min=least).log() - 1
+
+    def _require_agreement(self, name: str, x: Tensor, ours: Tensor, theirs: Tensor) -> None:
+        head, theirs = self._graph.head, self._comparable(theirs)
+        is_close = agreement.plainly_close(theirs, self._comparable(with_head(head, ours)))
+        if is_close.all():
+            return
+        limits = (
+            (agreement.HALF_JITTER, _MOST_HALF_ROUNDING)
+            if self._is_coarse
+            else (agreement.FLOAT32_JITTER, _MOST_ROUNDING)
+        )
+        for rows in (~is_close).nonzero()[:, 0].split(batch_size(x)):
+
+            def reference(rules: Rules, part: Tensor = x[rows]) -> list[Tensor]:
+                return [self._comparable(with_head(head, self._exact(part, rules)))]
+
+            if (gap := agreement.unexplained_gap([theirs[rows]], reference, *limits)) is not None:
+                raise _disagreement(name, f"its scores differ from ours by up to {gap:.2g}")
+
+
+def _disagreement(runtime: str, how: str) -> InputError:
+    return InputError(
+        "runtime_disagrees",
+        f"On this job's inputs, the file does not run in {runtime} as certmark reads it: {how}. "
+        "Nothing is certified.",
+        "Export the model again in float32, with a fixed batch of one. If that changes nothing, "
+        "the model's outputs hang on rounding, or certmark misreads it: please report the file.",
+    )

@@ -1,0 +1,79 @@
+"""A model's file as its own runtime runs it, which owes nothing to our reading of its operators."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from certmark_core.graph.graph import Graph
+from certmark_core.graph.refusals import printable
+from certmark_core.models.ends import normalised
+from certmark_core.models.single_output import cut_of
+from certmark_core.models.upload import sort_files
+from certmark_core.schemas.files import NamedFile
+
+_BATCH_VALUES, _MOST_ROWS = 1 << 20, 256
+
+
+class CannotRunError(Exception):
+    """The runtime does not take the file. The text is its reason."""
+
+
+@dataclass
+class Runtime:
+    """`graph` is our reading of the same file, for the normalisation and a single output's cut."""
+
+    name: str
+    graph: Graph
+    run: Callable[[Tensor], Tensor]
+    batch: int | None
+
+    def outputs(self, x: Tensor) -> Tensor:
+        """Float64 rows for raw inputs, after any softmax or sigmoid. A single one gains its cut."""
+        taken = normalised(self.graph, x.cpu())
+        size = self.batch or max(1, min(_MOST_ROWS, _BATCH_VALUES // x[0].numel()))
+        try:
+            rows = torch.cat([self._batch(part) for part in taken.split(size)])
+        except CannotRunError:
+            if self.batch is not None:
+                raise
+            # The reader accepts a file that calls its batch open, yet runs at size one alone.
+            self.batch = 1
+            return self.outputs(x)
+        if (cut := cut_of(self.graph)) is not None:
+            rows = torch.nn.functional.pad(rows, (1, 0), value=cut)
+        return rows.to(x.device)
+
+    def _batch(self, part: Tensor) -> Tensor:
+        filled = part[torch.arange(self.batch or len(part)) % len(part)]
+        try:
+            return self.run(filled).double().reshape(len(filled), -1)[: len(part)]
+        except MemoryError:
+            raise
+        except Exception as error:
+            raise _cannot_run(error) from error
+
+
+def open_runtime(files: Sequence[NamedFile], graph: Graph) -> Runtime | None:
+    """None for weights that have no runtime of their own, since their network is ours."""
+    upload = sort_files(files)
+    try:
+        if upload.format == "onnx":
+            from certmark_core.models.onnx.runtime import NAME, open_session
+
+            return Runtime(NAME, graph, *open_session(upload.main, upload.others))
+        if upload.format == "pt2" and not upload.others:
+            from certmark_core.models.pt2.replay import open_program
+
+            name = f"the operators of PyTorch {torch.__version__}"
+            return Runtime(name, graph, *open_program(upload.main))
+    except (MemoryError, OSError, ImportError):
+        raise
+    except Exception as error:  # Each runtime has error types of its own.
+        raise _cannot_run(error) from error
+    return None
+
+
+def _cannot_run(error: Exception) -> CannotRunError:
+    return CannotRunError(printable(str(error).strip().partition("\n")[0], 300))

@@ -1,0 +1,156 @@
+"""What the ownership test pays for the options with which a suspect was read.
+
+A claimant who knows the labels can search through options for more matches. So each option has
+one free value, which was fixed before the labels were drawn, and any other value multiplies p.
+Over all other values of one option, the reciprocals of these prices sum to at most 1/32.
+docs/mathematics.md shows why the p-value has room for that.
+
+Signed evidence is rechecked against these prices, so changing one needs a new statement format.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+from decimal import Decimal
+from typing import Any
+
+from certmark_core.schemas.models import ModelOptions
+
+Shape = tuple[int, ...]
+Normalisation = tuple[tuple[float, ...], tuple[float, ...]]
+
+# Half of an option's 1/32 goes to its second value, and half to all the others.
+SHARE = 64
+MOST_ARCHITECTURES = 10_000
+# Of at most 100 dictionaries in a checkpoint, each has under two prefixes for each of its tensors.
+_MOST_KEYS = 100 * 2 * 20_000
+_MOST_AXES = 5
+
+WELL_KNOWN: tuple[Normalisation, ...] = (
+    ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225)),  # ImageNet
+    ((0.4914, 0.4822, 0.4465), (0.247, 0.2435, 0.2616)),  # CIFAR-10, in its four usual versions
+    ((0.4914, 0.4822, 0.4465), (0.2471, 0.2435, 0.2616)),
+    ((0.4914, 0.4822, 0.4465), (0.247, 0.243, 0.261)),
+    ((0.4914, 0.4822, 0.4465), (0.2023, 0.1994, 0.201)),
+    ((0.5071, 0.4867, 0.4408), (0.2675, 0.2565, 0.2761)),  # CIFAR-100
+    ((0.5071, 0.4865, 0.4409), (0.2673, 0.2564, 0.2762)),
+    ((0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711)),  # CLIP
+    ((0.1307,), (0.3081,)),  # MNIST
+    ((0.286,), (0.353,)),  # Fashion-MNIST
+    ((0.5,), (0.5,)),
+    ((0.0,), (0.00392157,)),  # Pixels from 0 to 255.
+    ((0.0,), (255.0,)),
+)
+_UNCHANGED: Normalisation = ((0.0,), (1.0,))
+
+
+def log10_price(
+    read_as: Mapping[str, Any], committed: Mapping[str, Any] | None, trigger_shape: Sequence[int]
+) -> float:
+    """Of reading a suspect as `read_as`. `committed` is how the commitment's model was read."""
+    return sum(prices(read_as, committed, trigger_shape).values())
+
+
+def prices(
+    read_as: Mapping[str, Any], committed: Mapping[str, Any] | None, trigger_shape: Sequence[int]
+) -> dict[str, float]:
+    """The log₁₀ of each price that is not 1, by the option's name."""
+    ours, before = _options(read_as), _options(committed or {})
+    found = {
+        "mean and std": _price(
+            (chosen := _normalisation(ours)),
+            (_normalisation(before), _UNCHANGED),
+            _normalisation_count(chosen),
+        )
+    }
+    # An option that only repeats what the graph tells changes nothing.
+    if any(repair["code"] == "output_stated" for repair in read_as.get("repairs", ())):
+        found["output"] = _price(ours.output, (before.output,), math.log10(2))
+    if not read_as.get("fixes_input_shape") and ours.input_shape is not None:
+        found["input_shape"] = _shape_price(ours, before, tuple(trigger_shape))
+    if ours.architecture is not None:
+        names = _library_name(ours), (_library_name(before), None)
+        found["architecture"] = _price(*names, math.log10(MOST_ARCHITECTURES))
+        activations = ours.activation or "relu", (before.activation or "relu", "relu")
+        found["activation"] = _price(*activations, math.log10(2)) if ours.activation else 0
+        keys = ours.checkpoint_key, (None, before.checkpoint_key)
+        found["checkpoint_key"] = _price(*keys, math.log10(_MOST_KEYS))
+    return {option: price for option, price in found.items() if price}
+
+
+def _options(read_as: Mapping[str, Any]) -> ModelOptions:
+    """Unchecked, since a found `input_shape` may have more axes than the option takes."""
+    fields: dict[str, Any] = {field: read_as.get(field) for field in ModelOptions.model_fields}
+    return ModelOptions.model_construct(**fields)
+
+
+def _price(value: object, favoured: Sequence[object], log10_count: float) -> float:
+    """The first of `favoured` is free and the second cheap. The rest pay for how many they are."""
+    if value == favoured[0]:
+        return 0.0
+    return math.log10(SHARE) + (0 if value in favoured else log10_count)
+
+
+def _library_name(options: ModelOptions) -> str | None:
+    """None for our own architectures, of which at most one fits any weights."""
+    return options.architecture if ":" in (options.architecture or "") else None
+
+
+def _shape_price(ours: ModelOptions, before: ModelOptions, stored: Shape) -> float:
+    shape, size = tuple(ours.input_shape or ()), math.prod(stored)
+    natural = (1, *stored) if len(stored) == 2 else stored
+    if len(stored) == 3 and stored[2] in (1, 3) and stored[0] not in (1, 3):
+        natural = (stored[2], *stored[:2])
+    # An `mlp` flattens its input, so to it these two are the same.
+    if ours.architecture == "mlp":
+        favoured: tuple[Shape, ...] = (natural,)
+        shape = natural if shape == (size,) else shape
+    else:
+        favoured = (tuple(before.input_shape or natural), natural)
+    # Data fits a shape of its own size, or of three times that if grey is repeated.
+    return _price(shape, favoured, math.log10(shape_count(size) + shape_count(3 * size)))
+
+
+def shape_count(size: int) -> int:
+    """How many values of `input_shape` hold `size` numbers."""
+    powers, prime = [], 2
+    while prime * prime <= size:
+        powers.append(0)
+        while size % prime == 0:
+            size, powers[-1] = size // prime, powers[-1] + 1
+        prime += 1
+    powers += [1] * (size > 1)
+    return sum(
+        math.prod(math.comb(power + axes - 1, power) for power in powers)
+        for axes in range(1, _MOST_AXES + 1)
+    )
+
+
+def _normalisation(options: ModelOptions) -> Normalisation:
+    mean, std = (
+        tuple(values[:1] if len(set(values)) == 1 else values)
+        for values in (options.mean or _UNCHANGED[0], options.std or _UNCHANGED[1])
+    )
+    return mean, std
+
+
+def _normalisation_count(chosen: Normalisation) -> float:
+    """Half the share is for the well-known values, and half for typed digits."""
+    if chosen in WELL_KNOWN:
+        return math.log10(2 * len(WELL_KNOWN))
+    return math.log10(2) + sum(map(log10_list_count, chosen))
+
+
+def log10_list_count(values: Sequence[float]) -> float:
+    """Over all lists of numbers, the reciprocals of these counts sum to at most 1."""
+    length = {1: 2, 3: 4}.get(len(values), 4 * len(values) * (len(values) + 1))
+    return math.log10(length) + sum(map(_log10_number_count, values))
+
+
+def _log10_number_count(value: float) -> float:
+    """For the sign, the number of digits, the digits, and the place of the first one."""
+    if value == 0:
+        return math.log10(4)
+    typed = Decimal(repr(float(value))).normalize()
+    digits, place = len(typed.as_tuple().digits), typed.adjusted()
+    doublings = (1 if value > 0 else 2) + digits + abs(place + 1)
+    return doublings * math.log10(2) + math.log10(9 * 3) + digits - 1
