@@ -13,14 +13,17 @@ from sqlalchemy import select
 from sqlalchemy.exc import OperationalError
 from sqlalchemy.orm import Session
 
-from certmark_app import signing_key
 from certmark_app.service import Service
+from certmark_app.views import commitment_of
 from certmark_core.certificates import envelope, statements
 from certmark_core.certificates.claims import expect
 from certmark_core.certificates.commitment import trusted_commitment
 from certmark_core.schemas.commitment import Seal
 from certmark_core.schemas.errors import Problem
+from certmark_core.schemas.inputs import CertifyInputs
 from certmark_core.schemas.jobs import parse_spec
+from certmark_core.schemas.ownership import VerifyOwnership
+from certmark_core.schemas.spec import JobSpec
 from certmark_core.schemas.statement import (
     OWNERSHIP_EVIDENCE,
     TRIGGER_COMMITMENT,
@@ -28,6 +31,8 @@ from certmark_core.schemas.statement import (
     Provenance,
     UploadRecord,
 )
+from certmark_core.schemas.triggers import MakeTriggers
+from certmark_core.schemas.watermark import CertifyWatermark
 from certmark_store import jobs, public_keys
 from certmark_store.blob_marker import doubting_damage
 from certmark_store.blobs.backend import BlobsUnreachableError
@@ -54,16 +59,25 @@ _COPY_SECONDS = 300
 _READ_AS = ("format", "architecture", "activation", "input_shape", "repairs", "assumptions")
 
 
+def needs_signature(session: Session, project: str, spec: JobSpec) -> bool:
+    """Whether such a job ends in a statement. Triggers that are still unread may be committed."""
+    if isinstance(spec, CertifyWatermark):
+        return spec.seed is None and spec.method != "approximate"
+    if isinstance(spec, VerifyOwnership):
+        triggers = find_upload(session, project, "dataset", spec.triggers)
+        return triggers.status == "pending" or commitment_of(session, triggers) is not None
+    return isinstance(spec, CertifyInputs | MakeTriggers)
+
+
 def sign_next(service: Service) -> bool:
-    """Finish one job that waits for its signature. False if there is none."""
-    waiting = select(Job).where(Job.status == "signing").order_by(Job.id).limit(1)
+    """Finish one job that waits for this process's signature. False if there is none."""
     with service.store.database.read() as session:
-        if session.scalar(waiting) is None:
+        if not service.signer.has_work(session):
             return False
     with service.store.database.write() as session:
-        if (job := session.scalar(waiting.with_for_update(skip_locked=True))) is None:
+        if (job := service.signer.lock_next(session)) is None:
             return False
-        key, replaced = signing_key.current(service.store.settings, session), set()
+        key, replaced = service.signer.key(session), set()
         with about(job=job.id):
             try:
                 with doubting_damage(service.store), session.begin_nested():

@@ -7,9 +7,9 @@ from typing import Protocol
 
 from sqlalchemy.orm import Session
 
-from certmark_app import signing_key
 from certmark_app.long_polls import LongPolls
 from certmark_app.problems import Refusal
+from certmark_app.signers import COMMAND, CommandSigner, ServerSigner, Signer
 from certmark_store import api_keys, blob_marker, presence
 from certmark_store.api_keys import Caller
 from certmark_store.store import Store
@@ -29,17 +29,29 @@ class Workers(Protocol):
 
 
 class Service:
-    """`passing_key` is an owner's key that is never stored, for a command's private server."""
+    """`certmark serve`, or with `is_private` the server that a command runs for itself.
 
-    def __init__(self, store: Store, workers: Workers, passing_key: str | None = None) -> None:
+    `passing_key` is an owner's key that is never stored, for that command or the registry watcher.
+    """
+
+    def __init__(
+        self,
+        store: Store,
+        workers: Workers,
+        passing_key: str | None = None,
+        *,
+        is_private: bool = False,
+    ) -> None:
         self.store, self.workers = store, workers
+        self.signer: Signer = (CommandSigner if is_private else ServerSigner)(store.settings)
         self.long_polls = LongPolls(store.database)
         self.has_new_work = threading.Event()
         self._began = time.monotonic()
         with blob_marker.starting(store), store.database.write() as session:
-            operator = Caller(api_keys.ensure_project(session), "owner", "command")
+            project = api_keys.ensure_project(session)
             blob_marker.set_mark(store, session)
-            signing_key.current(store.settings, session)
+            self.signer.start(session)
+        operator = Caller(project, "owner", COMMAND if is_private else "watcher")
         self._passing = {api_keys.key_hash(passing_key): operator} if passing_key else {}
 
     def caller(self, key: str) -> Caller:

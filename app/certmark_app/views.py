@@ -9,7 +9,7 @@ from typing import Any
 from sqlalchemy import select
 from sqlalchemy.orm import Session
 
-from certmark_app import roles, signing_key
+from certmark_app import roles
 from certmark_app.service import Service
 from certmark_core.certificates.commitment import trusted_commitment
 from certmark_core.certificates.envelope import read_pems, read_unverified
@@ -52,14 +52,6 @@ class Views:
             return "This job began on a GPU, and no worker with one is alive."
         return None
 
-    @cached_property
-    def _unsigned(self) -> str | None:
-        try:
-            signing_key.require_usable(self.service.store.settings, self.session)
-        except signing_key.SigningKeyError:
-            return "The service cannot use its signing key. The job ends once that is put right."
-        return None
-
     def _upload_fields(self, upload: Upload) -> Json:
         fields = (upload.info or {}) | {name: getattr(upload, name) for name in _UPLOAD_COLUMNS}
         fields["waiting"] = self._waiting() if upload.status == "pending" else None
@@ -89,7 +81,7 @@ class Views:
             "finished_at": job.finished_at,
         }
         if job.status == "signing":
-            fields["waiting"] = self._unsigned
+            fields["waiting"] = self.service.signer.why_unsigned(self.session, job)
         if self._is_revoked(job):
             fields["result"] = (job.result or {}) | {"verdict": None}
         seen = roles.job_as_seen(self.caller, fields)

@@ -24,7 +24,9 @@ _STOP_SECONDS = 20
 
 
 @contextmanager
-def _service(settings: Settings, passing_key: str | None = None) -> Iterator["Service"]:
+def _service(
+    settings: Settings, passing_key: str | None, *, is_private: bool
+) -> Iterator["Service"]:
     with ExitStack() as stack:
         workers: Workers
         if settings.is_cluster:
@@ -34,13 +36,17 @@ def _service(settings: Settings, passing_key: str | None = None) -> Iterator["Se
         else:
             # Started first, so that it imports torch while this process imports the API.
             workers = stack.enter_context(closing(Supervisor(settings)))
+        from certmark_app import live_servers
         from certmark_app.service import Service
         from certmark_store.store import Store
 
         store = Store.open(settings)
         stack.callback(store.database.engine.dispose)
         store.database.migrate()
-        yield Service(store, workers, passing_key)
+        service = Service(store, workers, passing_key, is_private=is_private)
+        if not (is_private or settings.is_cluster):
+            stack.enter_context(live_servers.running(settings))
+        yield service
 
 
 def _server(service: "Service") -> "uvicorn.Server":
@@ -90,7 +96,8 @@ def serve(
 ) -> None:
     """Serve until a signal comes. `announce` gets the URL, and the API key's file if it has one."""
     listener, url = _listen(host, port)
-    with listener, _service(settings, watcher.passing_key if watcher else None) as service:
+    passing_key = watcher.passing_key if watcher else None
+    with listener, _service(settings, passing_key, is_private=False) as service:
         from certmark_app.first_key import ensure_api_key
 
         server = _server(service)
@@ -101,9 +108,12 @@ def serve(
 
 @contextmanager
 def private_server(settings: Settings, api_key: str) -> Iterator[str]:
-    """The URL of a server on a free loopback port, which takes `api_key` while it lasts."""
+    """The URL of a server on a free loopback port, which takes `api_key` while it lasts.
+
+    It makes a signing key only for a service that has never had one.
+    """
     listener, url = _listen(LOOPBACK, 0)
-    with listener, _service(settings, api_key) as service:
+    with listener, _service(settings, api_key, is_private=True) as service:
         server = _server(service)
         thread = threading.Thread(target=server.run, args=[[listener]], daemon=True)
         thread.start()

@@ -33,6 +33,11 @@ def listed(session: Session) -> Sequence[PublicKey]:
     return session.scalars(select(PublicKey).order_by(PublicKey.created_at, PublicKey.id)).all()
 
 
+def own(session: Session) -> list[PublicKey]:
+    """The service's own keys, revoked ones included, oldest first."""
+    return [key for key in listed(session) if key.is_own]
+
+
 def trusted(session: Session) -> list[str]:
     """Every key whose commitments count here, in PEM form."""
     return [key.pem for key in listed(session) if key.revoked_at is None]

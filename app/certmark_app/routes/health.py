@@ -4,7 +4,6 @@ from fastapi import APIRouter
 from fastapi.responses import PlainTextResponse
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
-from certmark_app import signing_key
 from certmark_app.metrics import Metrics
 from certmark_app.problems import Refusal
 from certmark_app.routes.dependencies import TheService
@@ -24,7 +23,7 @@ async def healthz() -> dict[str, str]:
 def readyz(service: TheService) -> Readiness:
     """The database, the blobs, the signing key and the broker or embedded worker can be used."""
     with service.store.database.read() as session:
-        signing_key.require_usable(service.store.settings, session)
+        service.signer.require_usable(session)
         workers = len(presence.live_devices(session))
     service.store.blobs.backend.probe()
     blob_marker.require_mark(service.store)

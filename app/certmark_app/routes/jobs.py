@@ -6,6 +6,7 @@ from fastapi import APIRouter, Body, Header, Query, Response
 
 from certmark_app import callbacks, roles
 from certmark_app.long_polls import Wait
+from certmark_app.notary import needs_signature
 from certmark_app.routes.common import DEFAULT_LIMIT, Cursor, Download, Limit, download
 from certmark_app.routes.dependencies import OwnedProject, TheCaller, TheService
 from certmark_app.views import Views, viewing
@@ -35,6 +36,9 @@ def submit_job(
     with service.store.database.write() as session:
         roles.require_submittable(session, caller, spec)
         job = jobs.submit(session, caller, spec, idempotency_key, settings.max_queued_jobs)
+        service.signer.follow(job)
+        if job.status in jobs.LIVE and needs_signature(session, caller.project, spec):
+            service.signer.require_signer(session, job)
         view = Views(service, caller, session).job(job)
     service.has_new_work.set()
     response.headers["Location"] = f"{router.prefix}/jobs/{view.id}"
@@ -64,7 +68,9 @@ def list_jobs(
 async def get_job(id: str, caller: TheCaller, service: TheService, wait: Wait = 0) -> AnyJob:
     def read() -> AnyJob:
         with viewing(service, caller) as views:
-            return views.job(rows.find_job(views.session, caller.project, id))
+            job = rows.find_job(views.session, caller.project, id)
+            service.signer.follow(job)
+            return views.job(job)
 
     return await service.long_polls.settled(read, wait)
 

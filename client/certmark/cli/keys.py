@@ -102,7 +102,7 @@ def revoke_key(key: str) -> None:
 
 @click.group("signing-keys")
 def signing_keys() -> None:
-    """Rotate and revoke the keys that sign certificates."""
+    """Add, rotate and revoke the keys that sign certificates."""
 
 
 @signing_keys.command("list")
@@ -111,9 +111,22 @@ def list_signing_keys() -> None:
     from certmark_store import public_keys
 
     with _transaction() as (_, session):
-        for key in public_keys.listed(session):
-            if key.is_own:
-                say(f"{key.id}  {_day(key.created_at)}  {'revoked' if key.revoked_at else 'valid'}")
+        for key in public_keys.own(session):
+            say(f"{key.id}  {_day(key.created_at)}  {'revoked' if key.revoked_at else 'valid'}")
+
+
+@signing_keys.command("add")
+def add_signing_key() -> None:
+    """Let commands sign with the key at CERTMARK_SIGNING_KEY. Earlier keys stay valid.
+
+    Without that variable it adds the data folder's key, which is generated if there is none.
+    """
+    from certmark_app import signing_key
+
+    with _transaction() as (settings, session):
+        added = key_id(signing_key.register(settings, session).public_key())
+    click.echo(f"{added}, in {signing_key.path_of(settings)}, is a signing key of this service.")
+    click.echo("Give verifiers the output of `certmark public-key` again.")
 
 
 @signing_keys.command()

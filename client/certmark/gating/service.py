@@ -3,8 +3,8 @@
 import hashlib
 import itertools
 import os
-from collections.abc import Iterable
-from contextlib import AbstractContextManager
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from importlib.metadata import version
 
 from certmark.client import Client, Job, Upload
@@ -16,9 +16,11 @@ from certmark_core.schemas.spec import JobSpec
 from certmark_core.schemas.views import UNSETTLED
 
 
-def connect_with_lasting_key() -> AbstractContextManager[Client]:
+@contextmanager
+def connect_with_lasting_key() -> Iterator[Client]:
     """As `connect`, but refuses to sign with a key that nobody could check against later."""
-    if not (os.environ.get("CERTMARK_URL") or _embedded_key_lasts()):
+    is_embedded = not os.environ.get("CERTMARK_URL")
+    if is_embedded and not _embedded_key_lasts():
         raise InputError(
             "temporary_signing_key",
             "The gate would sign with a key that nobody has chosen to keep, so its certificates "
@@ -26,7 +28,11 @@ def connect_with_lasting_key() -> AbstractContextManager[Client]:
             "Set CERTMARK_URL to a running service, CERTMARK_SIGNING_KEY to a key that you keep, "
             "or CERTMARK_DATA to a folder that you keep.",
         )
-    return connect()
+    with connect() as client:
+        if is_embedded:
+            # A verdict needs this signed list, so find out before any job whether it can be had.
+            client.revocations()
+        yield client
 
 
 def _embedded_key_lasts() -> bool:
@@ -65,7 +71,8 @@ def _stands(client: Client, certificate: str | None) -> bool:
 def _submit_once(client: Client, spec: JobSpec) -> Job:
     """The job for this request: the earlier one, unless that left no certificate that stands.
 
-    So running a gate again cannot draw new noise until it passes, which would multiply alpha.
+    A job that takes its place gets the same seed from the service, so running a gate again cannot
+    draw new noise until it passes, which would multiply alpha.
     """
     request = f"{version('certmark')} {spec.model_dump_json()}"
     digest = hashlib.sha256(request.encode()).hexdigest()

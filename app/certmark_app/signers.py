@@ -1,0 +1,161 @@
+"""Which jobs a process may sign, and with which key.
+
+`certmark serve` signs for the whole service. A command's private server shares the database but may
+have other settings, so it adds no key to a service that has one, and leaves others' jobs alone.
+"""
+
+from typing import Protocol
+
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
+from sqlalchemy import select
+from sqlalchemy.orm import Session
+
+from certmark_app import live_servers, signing_key
+from certmark_app.signing_key import SigningKeyError
+from certmark_core.certificates.envelope import key_id
+from certmark_store import public_keys
+from certmark_store.errors import ConflictError
+from certmark_store.jobs import LIVE
+from certmark_store.settings import Settings
+from certmark_store.tables import Job
+
+# The `submitted_by` of whatever comes through a command's private server.
+COMMAND = "command"
+
+_UNSIGNED = select(Job.id).where(Job.status == "signing").order_by(Job.id)
+
+
+class Signer(Protocol):
+    def start(self, session: Session) -> None:
+        """Set the key up, as the process starts."""
+
+    def require_usable(self, session: Session) -> None:
+        """Raise SigningKeyError if this process cannot sign."""
+
+    def key(self, session: Session) -> Ed25519PrivateKey:
+        """The key for this write transaction. It cannot be revoked until the transaction ends."""
+
+    def follow(self, job: Job) -> None:
+        """Note that a client of this process has submitted the job, or is polling it."""
+
+    def lock_next(self, session: Session) -> Job | None:
+        """The oldest job that waits for a signature which this process may give."""
+
+    def has_work(self, session: Session) -> bool:
+        """Whether there is such a job. It takes no lock."""
+
+    def require_signer(self, session: Session, job: Job) -> None:
+        """Refuse a job that no live process would sign."""
+
+    def why_unsigned(self, session: Session, job: Job) -> str | None:
+        """What holds up the job's signature, if anything does."""
+
+
+class ServerSigner:
+    """Signs every job, with whichever key its settings name at that moment."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+
+    def start(self, session: Session) -> None:
+        self.key(session)
+
+    def require_usable(self, session: Session) -> None:
+        signing_key.require_usable(self._settings, session)
+
+    def key(self, session: Session) -> Ed25519PrivateKey:
+        return signing_key.register(self._settings, session)
+
+    def follow(self, job: Job) -> None:
+        """Every job is this signer's already."""
+
+    def lock_next(self, session: Session) -> Job | None:
+        first = session.scalar(_UNSIGNED.limit(1).with_for_update(skip_locked=True))
+        return None if first is None else session.get_one(Job, first)
+
+    def has_work(self, session: Session) -> bool:
+        return session.scalar(_UNSIGNED.limit(1)) is not None
+
+    def require_signer(self, session: Session, job: Job) -> None:
+        """A server outlasts a fault in its key, so its jobs may wait."""
+
+    def why_unsigned(self, session: Session, job: Job) -> str | None:
+        try:
+            self.require_usable(session)
+        except SigningKeyError:
+            return "The service cannot use its signing key. The job ends once that is put right."
+        return None
+
+
+class CommandSigner:
+    """Signs only with a key that the service already has, and has not revoked.
+
+    If that is the service's only such key, it signs every job, as any server would have to use the
+    same key. Otherwise it signs only the commands' jobs that it submitted or is polling.
+    """
+
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._followed: set[str] = set()
+
+    def start(self, session: Session) -> None:
+        if not public_keys.own(session):
+            signing_key.register(self._settings, session)
+
+    def require_usable(self, session: Session) -> None:
+        signing_key.registered(self._settings, session)
+
+    def key(self, session: Session) -> Ed25519PrivateKey:
+        try:
+            return signing_key.registered(self._settings, session, lock=True)
+        except SigningKeyError as error:
+            # Unlike a server's outage, this is not worth waiting for.
+            cause = "This needs the service's signature, which this command cannot give."
+            raise ConflictError(error.code, cause, str(error)) from error
+
+    def follow(self, job: Job) -> None:
+        if job.submitted_by == COMMAND and job.status in LIVE:
+            self._followed.add(job.id)
+
+    def _among_mine(self, session: Session, job_ids: list[str]) -> list[str]:
+        """Those that this process may sign. Raises SigningKeyError if it has no usable key."""
+        mine = key_id(signing_key.registered(self._settings, session).public_key())
+        standing = [key.id for key in public_keys.own(session) if key.revoked_at is None]
+        return [job_id for job_id in job_ids if standing == [mine] or job_id in self._followed]
+
+    def _waiting(self, session: Session) -> list[str]:
+        unsigned = list(session.scalars(_UNSIGNED))
+        try:
+            return unsigned and self._among_mine(session, unsigned)
+        except SigningKeyError:
+            return []
+
+    def lock_next(self, session: Session) -> Job | None:
+        for job_id in self._waiting(session):
+            unsigned = select(Job).filter_by(id=job_id, status="signing")
+            if job := session.scalar(unsigned.with_for_update(skip_locked=True)):
+                return job
+        return None
+
+    def has_work(self, session: Session) -> bool:
+        return bool(self._waiting(session))
+
+    def require_signer(self, session: Session, job: Job) -> None:
+        # A cluster's API runs on other machines, where no lock file can tell of it.
+        if self._settings.is_cluster or live_servers.key_sources(self._settings.data):
+            return
+        cause = "The job needs a signature, and no `certmark serve` is running to give it."
+        try:
+            is_mine = self._among_mine(session, [job.id])
+        except SigningKeyError as error:
+            raise ConflictError(error.code, cause, str(error)) from error
+        if not is_mine:
+            remedy = "No command submitted it, so start `certmark serve` on this data folder."
+            raise ConflictError("no_signer", cause, remedy)
+
+    def why_unsigned(self, session: Session, job: Job) -> str | None:
+        try:
+            self.require_signer(session, job)
+        except ConflictError as error:
+            return str(error)
+        return None
