@@ -137,7 +137,9 @@ def _sign(blobs: Blobs, session: Session, job: Job, key: Ed25519PrivateKey) -> s
 
 
 def _cross_check(job: Job, claims: Json) -> None:
-    expect(claims.get("settings", job.spec) == job.spec, "Its settings are not the job's.")
+    # A job from before an upgrade lacks the newer settings, which its worker gave their defaults.
+    settings = parse_spec(job.spec).model_dump(mode="json")
+    expect(claims.get("settings", settings) == settings, "Its settings are not the job's.")
     seed = (claims.get("smoothed") or claims).get("seed")
     expect(seed in (None, job.seed), "Its seed is not the one that the service drew.")
 

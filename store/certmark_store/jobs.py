@@ -1,6 +1,5 @@
 """A job's start and its end. Every change to a job is made with its row locked."""
 
-import secrets
 from collections.abc import Mapping, Sequence
 
 from sqlalchemy import delete, func, select
@@ -13,6 +12,7 @@ from certmark_core.schemas.files import joint_sha256
 from certmark_core.schemas.spec import JobSpec
 from certmark_core.schemas.statement import Draft
 from certmark_core.schemas.views import UploadKind
+from certmark_store import seeds
 from certmark_store.api_keys import Caller
 from certmark_store.blobs.files import StoredFile
 from certmark_store.errors import ConflictError, QueueFullError
@@ -56,13 +56,12 @@ def rejection(upload: Upload, field: str) -> InputError:
 
 
 def enqueue(session: Session, project: str, spec: JobSpec, **columns: str | None) -> Job:
-    # The seed is drawn here, after the files that the job names were fixed.
     job = Job(
         id=new_id("job"),
         project_id=project,
         kind=spec.kind,
         spec=spec.model_dump(mode="json"),
-        seed=str(secrets.randbits(128)),
+        seed=seeds.for_job(session, project, spec),
         status="queued",
         **columns,
     )

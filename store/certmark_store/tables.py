@@ -191,6 +191,16 @@ class JobInput(Base):
     )
 
 
+class QuestionSeed(Base):
+    """The seed of every job that asks one question. It outlasts the uploads and the jobs."""
+
+    __tablename__ = "seeds"
+
+    project_id: Mapped[str] = mapped_column(ForeignKey("projects.id"), primary_key=True)
+    question: Mapped[str] = mapped_column(primary_key=True)
+    seed: Mapped[str]
+
+
 class Shard(Base):
     """One call of `advance` or `run`. Only a live job's current round is kept.
 

@@ -8,22 +8,9 @@ from alembic.migration import MigrationContext
 
 from certmark_core.schemas.reading import ReadUpload
 from certmark_store import api_keys, jobs, queue
-from certmark_store.database import Database
-from certmark_store.settings import Settings
 from certmark_store.tables import Base, Job
 
 EXPIRED = -1
-
-
-@pytest.fixture(params=["sqlite", "postgres"])
-def database(request, tmp_path):
-    url = (
-        request.getfixturevalue("new_postgres_database")() if request.param == "postgres" else None
-    )
-    database = Database(Settings(data=tmp_path, database_url=url, broker_url=url))
-    database.migrate()
-    yield database
-    database.engine.dispose()
 
 
 def new_job(database, project=None):

@@ -1,0 +1,93 @@
+"""A job's seed. A question that ends in a verdict keeps the first seed that it was given.
+
+With a new seed for each try, a caller could watch a job, cancel it and ask again until the noise
+was kind, and the chance of a false pass would be α times the number of tries.
+
+A certificate publishes its seed, and a model can be fitted to known draws. So a question holds all
+that its asker can choose about the answer, and its seed is drawn after all of that is fixed.
+"""
+
+import hashlib
+import json
+import secrets
+
+from sqlalchemy import select
+from sqlalchemy.orm import Session
+
+from certmark_core.schemas.inputs import CertifyInputs
+from certmark_core.schemas.ownership import VerifyOwnership
+from certmark_core.schemas.spec import JobSpec
+from certmark_core.schemas.watermark import CertifyWatermark
+from certmark_store.database import insert
+from certmark_store.rows import find_certificate, find_upload
+from certmark_store.tables import Job, Json, QuestionSeed, Upload
+
+
+def for_job(session: Session, project: str, spec: JobSpec) -> str:
+    """128 random bits in decimal: new ones, or those of the project's first identical question."""
+    fresh = str(secrets.randbits(128))
+    if not _gives_verdict(spec):
+        return fresh
+    asked = {"project_id": project, "question": _question(session, project, spec)}
+    # Of transactions that race, one inserts. The others wait for it, and then read its seed.
+    new = insert(session, QuestionSeed).values(seed=fresh, **asked)
+    session.execute(new.on_conflict_do_nothing())
+    return session.scalars(select(QuestionSeed.seed).filter_by(**asked)).one()
+
+
+def _gives_verdict(spec: JobSpec) -> bool:
+    if isinstance(spec, CertifyWatermark) and spec.seed is not None:
+        return False  # A replay brings its own seed, and proves nothing.
+    return isinstance(spec, VerifyOwnership) or getattr(spec, "require", None) is not None
+
+
+def _question(session: Session, project: str, spec: JobSpec) -> str:
+    """A digest of the request, with what each id stands for in the place of that id.
+
+    The digests are stored, so any change to their form gives old questions a second seed.
+    """
+    asked = _settings(spec)
+    for field, (referent, row_id) in spec.references().items():
+        if referent == "certificate":
+            asked[field] = _cited_noise(session, project, row_id)
+        else:
+            asked[field] = _contents(find_upload(session, project, referent, row_id))
+    return hashlib.sha256(json.dumps(_canonical(asked), sort_keys=True).encode()).hexdigest()
+
+
+def _settings(spec: JobSpec) -> Json:
+    """The kind and the settings, with one spelling for each that has several."""
+    settings = spec.model_dump(mode="json")
+    if isinstance(spec, CertifyWatermark):
+        settings |= {"samples": spec.most_samples, "stop_early": spec.stops_early}
+        if spec.noise_std == "auto":
+            settings["noise_std"] = None
+    if isinstance(spec, CertifyInputs) and spec.require and spec.require.radius is None:
+        settings["require"]["radius"] = spec.epsilon
+    return settings
+
+
+def _contents(upload: Upload) -> Json:
+    """An upload's bytes, and how they are read. Among several files, names say which is which."""
+    options = dict(upload.options)
+    if options.get("activation") == "relu":  # As when it is left out.
+        del options["activation"]
+    named = sorted([file["name"], file["sha256"]] for file in upload.files)
+    return {"sha256": upload.sha256, "options": options, "files": named if len(named) > 1 else None}
+
+
+def _cited_noise(session: Session, project: str, certificate_id: str) -> Json:
+    """All that an ownership test takes from a certificate, so that a twin buys no new draws."""
+    job = session.get_one(Job, find_certificate(session, project, certificate_id).job_id)
+    noise = {name: (job.result or {}).get(name) for name in ("noise", "norm", "noise_std")}
+    return noise | {"parameters": job.spec.get("parameters")}
+
+
+def _canonical(value: object) -> object:
+    """Without fields that are None, so that a new optional field leaves old digests as they are."""
+    if isinstance(value, dict):
+        return {name: _canonical(each) for name, each in value.items() if each is not None}
+    if isinstance(value, list):
+        return [_canonical(each) for each in value]
+    # 2.0 is 2, and -0.0 is 0.
+    return int(value) if isinstance(value, float) and value.is_integer() else value

@@ -1,0 +1,63 @@
+"""What a migration does to rows that an earlier revision made, on SQLite and on Postgres."""
+
+import itertools
+
+import pytest
+from sqlalchemy import select
+
+from certmark_store import api_keys, queue
+from certmark_store.jobs import LIVE
+from certmark_store.tables import Job, Shard
+
+RESTARTED = ("certify_watermark", "certify_inputs", "verify_ownership")
+KINDS = (*RESTARTED, "make_triggers", "embed", "read_upload")
+STATUSES = (*LIVE, "succeeded", "failed", "cancelled")
+MIDWAY = {
+    "state": {"counts": 3},
+    "ending": {"result": {}},
+    "stage": "drawing noise",
+    "progress": 0.5,
+    "step": 0.1,
+    "seconds": 9.0,
+}
+AT_THE_START = dict.fromkeys(MIDWAY) | {"status": "queued", "progress": 0, "step": 0, "seconds": 0}
+
+
+def rows(database, table):
+    with database.read() as session:
+        return {row["id"]: dict(row) for row in session.execute(select(table.__table__)).mappings()}
+
+
+def test_0002_restarts_the_live_jobs_that_sign_for_a_model_and_no_others(empty_database):
+    database = empty_database
+    database.migrate("0001")
+    with database.write() as session:
+        usual = MIDWAY | {"project_id": api_keys.ensure_project(session), "device": "cpu"}
+        for seed, (kind, status) in enumerate(itertools.product(KINDS, STATUSES)):
+            job = f"{kind} {status}"
+            session.add(Job(id=job, kind=kind, status=status, seed=str(seed), spec={}, **usual))
+            session.flush()
+            if status == "queued":
+                session.add(Shard(job_id=job, is_advance=True))
+            if status == "running":
+                session.add(Shard(job_id=job, is_advance=False, payload={}, answer={"hits": 1}))
+                session.add(Shard(job_id=job, is_advance=False, payload={}, strikes=2))
+    held = queue.claim(database, ["cpu"], 600, only="certify_watermark running")
+    old_jobs, old_shards = rows(database, Job), rows(database, Shard)
+
+    database.migrate("0002")
+
+    restarted = {f"{kind} {status}" for kind in RESTARTED for status in LIVE}
+    assert rows(database, Job) == {
+        job: row | AT_THE_START if job in restarted else row for job, row in old_jobs.items()
+    }
+    shards = rows(database, Shard)
+    kept = {n: row for n, row in old_shards.items() if row["job_id"] not in restarted}
+    assert {n: row for n, row in shards.items() if n in old_shards} == kept
+    assert len(shards) == len(kept) + len(restarted)
+    with pytest.raises(queue.LeaseLostError):
+        queue.answer(database, held, {"hits": 1})
+    for job in restarted:
+        first = queue.claim(database, ["cpu"], 600, only=job)
+        assert (first.is_advance, first.payload, first.attempt) == (True, None, 1)
+        assert first.seed == int(old_jobs[job]["seed"])

@@ -1,0 +1,159 @@
+"""A question keeps its first seed, and no other question gets it. On SQLite and on Postgres."""
+
+import hashlib
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from sqlalchemy import select
+
+from certmark_core.schemas.datasets import DatasetOptions
+from certmark_core.schemas.jobs import parse_spec
+from certmark_core.schemas.models import ModelOptions
+from certmark_store import api_keys, jobs, public_keys
+from certmark_store.blobs.files import StoredFile
+from certmark_store.tables import Certificate, QuestionSeed, new_id
+
+WATERMARK = {"kind": "certify_watermark", "require": {"ownership_radius": 0.1}}
+INPUTS = {"kind": "certify_inputs", "epsilon": 0.1, "require": {"accuracy": 0.5}}
+OWNERSHIP = {"kind": "verify_ownership"}
+
+
+class Project:
+    """Each question is asked about new uploads, so no two requests share an id."""
+
+    def __init__(self, database, name="default"):
+        self.database = database
+        with database.write() as session:
+            self.id = api_keys.ensure_project(session, name)
+
+    def upload(self, kind, files, options):
+        stored = [
+            StoredFile(name=name, sha256=hashlib.sha256(content).hexdigest(), size=1, key=name)
+            for name, content in files.items()
+        ]
+        new = jobs.NewUpload(id=new_id(kind), kind=kind, name=None, files=stored, options=options)
+        with self.database.write() as session:
+            return jobs.insert_upload(session, self.id, new).id
+
+    def spec(self, fields, model=None, data=None, options=None, data_options=None, added=None):
+        options = ModelOptions(**options or {}).model_dump(mode="json") | (added or {})
+        data_options = DatasetOptions(**data_options or {}).model_dump(mode="json")
+        data_field = "dataset" if fields["kind"] == "certify_inputs" else "triggers"
+        ids = {
+            "model": self.upload("model", model or {"model.pt": b"weights"}, options),
+            data_field: self.upload("dataset", data or {"data.npz": b"rows"}, data_options),
+        }
+        return parse_spec(fields | ids)
+
+    def enqueue(self, spec):
+        with self.database.write() as session:
+            return jobs.enqueue(session, self.id, spec)
+
+    def seed(self, fields, **uploads):
+        return self.enqueue(self.spec(fields, **uploads)).seed
+
+    def certificate(self, noise_std, **fields):
+        spec = self.spec(WATERMARK | fields)
+        with self.database.write() as session:
+            job = jobs.enqueue(session, self.id, spec)
+            job.result = {"noise": "gaussian", "norm": 2.0, "noise_std": noise_std}
+            key = public_keys.remember(session, "key", "pem", own=True)
+            row = {"project_id": self.id, "job_id": job.id, "envelope": b"", "key_id": key.id}
+            session.add(made := Certificate(id=new_id("certificate"), **row))
+        return made.id
+
+
+@pytest.fixture
+def project(database):
+    return Project(database)
+
+
+def questions(database):
+    with database.read() as session:
+        return session.scalars(select(QuestionSeed.question)).all()
+
+
+@pytest.mark.parametrize("fields", [WATERMARK, INPUTS, OWNERSHIP], ids=lambda each: each["kind"])
+def test_the_same_bytes_under_other_ids_and_names_keep_their_seed(project, fields):
+    renamed = {"model": {"other.pt": b"weights"}, "data": {"other.npz": b"rows"}}
+    assert project.seed(fields) == project.seed(fields) == project.seed(fields, **renamed)
+
+
+def test_another_spelling_is_the_same_question(project):
+    first = project.seed(WATERMARK)
+    for spelling in (
+        {"noise_std": "auto"},
+        {"norm": "l2"},
+        {"samples": 1000, "stop_early": True},
+        {"callback_url": "https://example.org/done"},
+    ):
+        assert project.seed(WATERMARK | spelling) == first, spelling
+    assert project.seed(WATERMARK, options={"activation": "relu"}) == first
+    assert project.seed(WATERMARK, options={"input_range": (-0.0, 1)}) == first
+    assert project.seed(WATERMARK, added={"a_newer_option": None}) == first
+    spelled_out = {"require": {"accuracy": 0.5, "radius": 0.1}}
+    assert project.seed(INPUTS | spelled_out) == project.seed(INPUTS)
+
+
+def test_a_seed_is_never_given_to_another_question(project, database):
+    control = project.upload("dataset", {"control.npz": b"ordinary"}, {})
+    seeds = [
+        project.seed(WATERMARK),
+        project.seed(INPUTS),
+        project.seed(OWNERSHIP),
+        Project(database, "other").seed(WATERMARK),
+        project.seed(WATERMARK, model={"model.pt": b"fitted to the draws"}),
+        project.seed(WATERMARK, data={"data.npz": b"other rows"}),
+        project.seed(WATERMARK, model={"model.pt": b"rows"}, data={"data.npz": b"weights"}),
+        project.seed(WATERMARK, options={"mean": (0.5,)}),
+        project.seed(WATERMARK, options={"mean": (0.5000001,)}),
+        project.seed(WATERMARK, options={"activation": "tanh"}),
+        project.seed(WATERMARK, data_options={"header": False}),
+        project.seed(WATERMARK | {"control": control}),
+        project.seed(WATERMARK | {"noise_std": 0.1}),
+        project.seed(WATERMARK | {"samples": 1000}),  # It does not stop early.
+        project.seed(WATERMARK | {"parameters": ["fc1.*"]}),
+        project.seed(WATERMARK | {"require": {"ownership_radius": 0.2}}),
+    ]
+    assert len(set(seeds)) == len(seeds)
+
+
+def test_among_several_files_the_names_count_and_their_order_does_not(project):
+    first = project.seed(INPUTS, data={"train.csv": b"1", "test.csv": b"2"})
+    assert project.seed(INPUTS, data={"test.csv": b"2", "train.csv": b"1"}) == first
+    assert project.seed(INPUTS, data={"train.csv": b"2", "test.csv": b"1"}) != first
+
+
+def test_a_cited_certificate_counts_for_its_noise_alone(project):
+    def seed(*noise, **fields):
+        return project.seed(OWNERSHIP | {"certificate": project.certificate(*noise, **fields)})
+
+    assert seed(0.1) == seed(0.1, samples=50)
+    assert len({seed(0.1), seed(0.2), seed(0.1, parameters=["a"]), project.seed(OWNERSHIP)}) == 4
+
+
+def test_a_job_with_no_verdict_draws_afresh_and_leaves_no_entry(project, database):
+    for fields in ({"kind": "certify_watermark"}, WATERMARK | {"seed": 1}):
+        assert project.seed(fields) != project.seed(fields)
+    assert questions(database) == []
+
+
+def test_racing_submissions_get_one_seed(project, database):
+    specs, ready = [project.spec(WATERMARK) for _ in range(4)], threading.Barrier(4)
+
+    def ask(spec):
+        ready.wait()
+        return project.enqueue(spec).seed
+
+    with ThreadPoolExecutor(4) as pool:
+        assert len(set(pool.map(ask, specs))) == 1
+    assert len(questions(database)) == 1
+
+
+def test_stored_questions_keep_their_digests(project, database):
+    """If this fails, an upgrade gives every old question a second seed. Default to None instead."""
+    for fields in (WATERMARK, INPUTS, OWNERSHIP):
+        project.seed(fields)
+    stored = " ".join(sorted(digest[:16] for digest in questions(database)))
+    assert stored == "2e91d0bb8b0618e2 5279307cb6554f61 e28bbbcb2a2db46f"
