@@ -1,16 +1,21 @@
 """The zip archive of a `.pt2` file: its JSON documents and raw tensors."""
 
+import io
 import json
 import math
 import operator
+import re
 import zipfile
-from typing import Any
+from collections.abc import Iterator
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from certmark_core.graph import refusals
-from certmark_core.graph.refusals import printable, require_within
+from certmark_core.graph.refusals import listing, printable, require_within
+from certmark_core.models.pt2.zip_directory import disagreement, record_name
 from certmark_core.schemas.errors import InputError
 
 MAX_JSON_BYTES = 64 * 2**20
@@ -30,7 +35,17 @@ DTYPES = {
     12: torch.bool,
     13: torch.bfloat16,
 }
-_STRIDED = 7
+STRIDED = 7
+
+_TENSORS = re.compile(r"data/(weights/weight|constants/tensor)_[0-9]+")
+_MEMBERS = re.compile(
+    r"archive_format|archive_version|byteorder|\.data/(version|serialization_id)|extra/.*"
+    r"|models/model\.json|data/sample_inputs/model\.pt"
+    r"|data/weights/model_weights_config\.json|data/constants/model_constants_config\.json"
+    rf"|{_TENSORS.pattern}"
+    # Entries for folders, but not `models/`, which PyTorch takes for a second program.
+    r"|(\.data/|data/(weights/|constants/|sample_inputs/)?)?"
+)
 
 EXPORT_AGAIN = (
     "With PyTorch 2.9 or later, run `program = torch.export.export(model.eval(), (example,))` "
@@ -42,76 +57,132 @@ def unsupported(cause: str) -> InputError:
     return InputError("unsupported_pt2", cause, EXPORT_AGAIN)
 
 
+def require_real_device(device: Any) -> None:
+    """Any device that computes will do. A tensor on `meta` has a shape and no values."""
+    if device["type"].startswith("meta"):
+        raise unsupported("The program uses the meta device, which holds no values.")
+
+
+class Entry(NamedTuple):
+    """A stored tensor: the member that holds its bytes, and how it views them."""
+
+    member: str
+    dtype: torch.dtype
+    sizes: tuple[int, ...]
+    strides: tuple[int, ...]
+    offset: int
+
+
 class Archive:
-    """Members are looked up by name and read into memory; none is ever extracted."""
+    """Members are looked up by name and read into memory; none is ever extracted.
+
+    An archive with any member beyond those of an ordinary export is refused, since PyTorch gives
+    meaning to others: it prefers pickled weights, and loads further programs and compiled code.
+    """
 
     def __init__(self, file: zipfile.ZipFile) -> None:
         self._file = file
-        names = file.namelist()
-        if len(set(names)) != len(names):
-            raise ValueError("two members have one name")
-        programs = [name for name in names if name.split("/")[1:] == ["models", "model.json"]]
-        if len(programs) != 1:
+        self._members = {record_name(member): member for member in file.infolist()}
+        if "models/model.json" not in self._members:
             raise unsupported("The archive does not hold exactly one program in today's layout.")
-        self._root = programs[0].partition("/")[0]
-        if self._read("byteorder", 16) != b"little":
+        if fault := disagreement(file):
+            raise unsupported(f"The archive {fault}.")
+        _refuse_members([name for name in self._members if not _MEMBERS.fullmatch(name)])
+        if self.read("byteorder", 16) != b"little":
             raise unsupported("The archive was written on a big-endian machine.")
+        if (self.read("archive_format", 16), self.read("archive_version", 16)) != (b"pt2", b"0"):
+            raise unsupported("The archive is not of version 0 of the pt2 format.")
+
+    def read(self, name: str, limit: int) -> bytes:
+        require_within(self._member(name).file_size, limit, f"bytes in {name}")
+        content = io.BytesIO()
+        content.writelines(self._blocks(name))
+        return content.getvalue()
 
     def document(self, name: str) -> Any:
-        text = self._read(name, MAX_JSON_BYTES)
+        """Parsed as PyTorch parses it: as UTF-8, and with the last of two equal keys."""
+        text = self.read(name, MAX_JSON_BYTES)
         # Parsed, each value takes far more memory than its text.
         values = sum(text.count(mark) for mark in (b",", b"[", b"{"))
         require_within(values, MAX_JSON_VALUES, "values in its JSON")
-        return json.loads(text)
+        return json.loads(text.decode())
 
-    def tensors(self) -> dict[str, Tensor]:
-        """Every stored tensor by name. Names for one shared tensor give the same object."""
-        entries = {
-            name: (f"data/{kind}/{entry['path_name']}", _layout(name, entry))
-            for kind in ("weights", "constants")
-            for name, entry in self.document(f"data/{kind}/model_{kind}_config.json")[
-                "config"
-            ].items()
-        }
+    @cached_property
+    def entries(self) -> dict[str, Entry]:
+        """Where each stored tensor lies, by name."""
+        entries: dict[str, Entry] = {}
+        for kind in ("weights", "constants"):
+            config = self.document(f"data/{kind}/model_{kind}_config.json")["config"]
+            for name, entry in config.items():
+                if name in entries:
+                    raise unsupported(f"{printable(name)} is both a weight and a constant.")
+                entries[name] = _entry(name, f"data/{kind}/", entry)
         require_within(len(entries), refusals.MAX_TENSORS, "tensors")
-        views = set(entries.values())
-        elements = sum(math.prod(sizes) for _, (_, sizes, _, _) in views)
+        dtypes: dict[str, torch.dtype] = {}
+        for name, (member, dtype, *_) in entries.items():
+            # PyTorch reads a member once, in the type of the first tensor that names it.
+            if dtypes.setdefault(member, dtype) != dtype and self._member(member).file_size:
+                raise unsupported(f"{printable(name)} shares its data with another type of tensor.")
+        _refuse_members([n for n in self._members if _TENSORS.fullmatch(n) and n not in dtypes])
+        return entries
+
+    def views(self) -> dict[str, Tensor]:
+        """Every stored tensor by name, with the strides and shared memory that PyTorch gives it."""
+        distinct = set(self.entries.values())
+        elements = sum(math.prod(entry.sizes) for entry in distinct)
         require_within(elements, refusals.MAX_STORED_ELEMENTS, "stored elements")
-        members = {member for member, _ in views}
+        members = {entry.member for entry in distinct}
         unpacked = sum(self._member(member).file_size for member in members)
         require_within(unpacked, MAX_UNPACKED_BYTES, "bytes unpacked")
         storage = {member: self._storage(member) for member in members}
-        found = {view: _view(storage[view[0]], *view[1]) for view in views}
-        return {name: found[view] for name, view in entries.items()}
+        found = {entry: _view(storage[entry.member], entry) for entry in distinct}
+        return {name: found[entry] for name, entry in self.entries.items()}
+
+    def tensors(self) -> dict[str, Tensor]:
+        """Every stored tensor by name, contiguous. Names for one tensor give the same object."""
+        views = {self.entries[name]: view for name, view in self.views().items()}
+        copies = {e: view.clone(memory_format=torch.contiguous_format) for e, view in views.items()}
+        return {name: copies[entry] for name, entry in self.entries.items()}
 
     def _member(self, name: str) -> zipfile.ZipInfo:
-        member = self._file.getinfo(f"{self._root}/{name}")
-        # zipfile bounds what one step of decompression may yield only for deflate.
-        if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
-            raise unsupported("The archive is compressed in a way that PyTorch does not read.")
-        return member
+        if name not in self._members:
+            raise unsupported(f"The archive lacks {printable(name)}.")
+        return self._members[name]
 
-    def _read(self, name: str, limit: int) -> bytes:
-        member = self._member(name)
-        require_within(member.file_size, limit, f"bytes in {name}")
-        with self._file.open(member) as stream:
-            return stream.read(member.file_size + 1)
-
-    def _storage(self, name: str) -> Tensor:
-        member = self._member(name)
-        content = bytearray()
+    def _blocks(self, name: str) -> Iterator[bytes]:
+        member, length = self._member(name), 0
         with self._file.open(member) as stream:
             while block := stream.read(2**20):
-                content += block
+                length += len(block)
+                yield block
+        if length != member.file_size:
+            raise ValueError(f"{name} is shorter than the archive says")
+
+    def _storage(self, name: str) -> Tensor:
+        content = bytearray()
+        for block in self._blocks(name):
+            content += block
         if not content:
             return torch.empty(0, dtype=torch.uint8)
         return torch.frombuffer(content, dtype=torch.uint8)
 
 
-def _layout(name: str, entry: Any) -> tuple[torch.dtype, tuple[int, ...], tuple[int, ...], int]:
-    meta = entry["tensor_meta"]
-    if entry["use_pickle"] or meta["dtype"] not in DTYPES or meta["layout"] != _STRIDED:
+def _refuse_members(names: list[str]) -> None:
+    if names:
+        raise unsupported(
+            f"The archive holds {listing(names, 5)}, which is no part of an ordinary export. "
+            "PyTorch might load another model from it, or none."
+        )
+
+
+def _entry(name: str, folder: str, entry: Any) -> Entry:
+    meta, member = entry["tensor_meta"], folder + entry["path_name"]
+    if entry["use_pickle"] or meta["dtype"] not in DTYPES or meta["layout"] != STRIDED:
         raise unsupported(f"{printable(name)} is pickled, sparse, quantised or complex.")
+    # PyTorch tells from a member's name whether to unpickle it.
+    if not _TENSORS.fullmatch(member):
+        raise unsupported(f"{printable(name)} is in {printable(member)}, not in a tensor's member.")
+    require_real_device(meta["device"])
     sizes, strides, (offset,) = (
         tuple(operator.index(each["as_int"]) for each in numbers)
         for numbers in (meta["sizes"], meta["strides"], [meta["storage_offset"]])
@@ -119,20 +190,14 @@ def _layout(name: str, entry: Any) -> tuple[torch.dtype, tuple[int, ...], tuple[
     require_within(len(sizes), refusals.MAX_RANK, f"axes in {printable(name)}")
     if min((*sizes, *strides, offset)) < 0:
         raise ValueError(f"{name} has a negative size")
-    return DTYPES[meta["dtype"]], sizes, strides, offset
+    return Entry(member, DTYPES[meta["dtype"]], sizes, strides, offset)
 
 
-def _view(
-    storage: Tensor,
-    dtype: torch.dtype,
-    sizes: tuple[int, ...],
-    strides: tuple[int, ...],
-    offset: int,
-) -> Tensor:
+def _view(storage: Tensor, entry: Entry) -> Tensor:
+    _, dtype, sizes, strides, offset = entry
     last = offset + sum((size - 1) * stride for size, stride in zip(sizes, strides, strict=True))
     if not math.prod(sizes):
         return torch.empty(sizes, dtype=dtype)
     if (last + 1) * dtype.itemsize > len(storage):
         raise ValueError("a tensor reaches past the end of its data")
-    view = storage.view(dtype).as_strided(sizes, strides, offset)
-    return view.clone(memory_format=torch.contiguous_format)
+    return storage.view(dtype).as_strided(sizes, strides, offset)

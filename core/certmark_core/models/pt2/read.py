@@ -16,6 +16,9 @@ from certmark_core.models.aten.program import in_training_mode, lower, require_l
 from certmark_core.models.model import Model
 from certmark_core.models.pt2.archive import DTYPES, Archive, unsupported
 from certmark_core.models.pt2.calls import decode, decode_call, target
+from certmark_core.models.pt2.generated_code import require_distinct_attributes, require_plain_code
+from certmark_core.models.pt2.sample_inputs import require_plain_samples
+from certmark_core.models.pt2.signature import require_matching_signature, require_matching_tensors
 from certmark_core.schemas.errors import InputError
 from certmark_core.schemas.files import NamedFile
 
@@ -38,6 +41,11 @@ def read_pt2(file: NamedFile, input_shape: tuple[int, ...] | None) -> Model:
         output_name = _only(signature["output_specs"], "user_output")
         if len(signature["output_specs"]) > 1:
             raise unsupported("The program changes its buffers or inputs when it runs.")
+        require_plain_code(program)
+        require_plain_samples(archive)
+        require_distinct_attributes(archive.entries)
+        require_matching_signature(program["graph_module"], calls)
+        require_matching_tensors(signature, calls, archive.entries)
         meta = graph["tensor_values"][input_name]
         declared = _declared_shape(meta, program["range_constraints"], input_shape)
         tensors = archive.tensors()
@@ -67,7 +75,10 @@ def _only(specs: list[Any], kind: str) -> str:
 
 
 def _declared_shape(meta: Any, ranges: Any, given: tuple[int, ...] | None) -> list[int | None]:
-    """A size is open where it is a plain symbol. A formula is held at the exported size."""
+    """A size is open where it is a plain symbol. A formula is held at the exported size.
+
+    The batch cannot be held so: the file would be deployed at sizes that we had not read it at.
+    """
     dtype = DTYPES.get(meta["dtype"])
     if dtype is None or not dtype.is_floating_point:
         raise InputError(
@@ -80,6 +91,11 @@ def _declared_shape(meta: Any, ranges: Any, given: tuple[int, ...] | None) -> li
     for axis, size in enumerate(meta["sizes"]):
         symbol = _SYMBOL.fullmatch(size["as_expr"]["expr_str"]) if "as_expr" in size else None
         if symbol is None:
+            if axis == 0 and "as_expr" in size:
+                raise unsupported(
+                    "The batch size is a formula, such as twice a `Dim`. It must be fixed, or a "
+                    "`Dim` of its own."
+                )
             fixed = size["as_expr"]["hint"] if "as_expr" in size else size
             declared.append(operator.index(fixed["as_int"]))
             continue

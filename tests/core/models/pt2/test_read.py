@@ -1,70 +1,12 @@
-import io
-import json
 import random
-import zipfile
 
 import pytest
 import torch
 from torch import nn
 
 from certmark_core.graph.interpreter import logits
-from certmark_core.models.pt2.read import read_pt2
 from certmark_core.schemas.errors import InputError
-from certmark_core.schemas.files import NamedFile
-
-PROGRAM, WEIGHTS = "models/model.json", "data/weights/model_weights_config.json"
-X = torch.rand(3, 3, 8, 8, generator=torch.Generator().manual_seed(0))
-
-
-class Net(nn.Module):
-    def __init__(self, end=lambda x: x):
-        super().__init__()
-        torch.manual_seed(0)
-        self.conv, self.norm, self.drop = nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4), nn.Dropout()
-        self.first, self.second, self.end = nn.Linear(4, 4), nn.Linear(4, 4), end
-        self.second.weight = self.first.weight
-        self.norm.running_var += torch.rand(4)
-        self.scale = torch.rand(4)
-
-    def forward(self, x):
-        x = self.drop(self.norm(self.conv(x)).relu().mean((2, 3)))
-        return self.end(self.second(self.first(x.view(x.shape[0], -1))) * self.scale)
-
-
-def exported(module, example=X[:2], decompose=False, **options):
-    program = torch.export.export(module, (example.clone(),), **options)
-    content = io.BytesIO()
-    torch.export.save(program.run_decompositions() if decompose else program, content)
-    return content.getvalue()
-
-
-@pytest.fixture(scope="module")
-def sound():
-    return exported(Net().eval())
-
-
-@pytest.fixture
-def read(tmp_path):
-    def read_bytes(content, input_shape=None):
-        (tmp_path / "upload").write_bytes(content)
-        return read_pt2(NamedFile("model.pt2", tmp_path / "upload"), input_shape)
-
-    return read_bytes
-
-
-def edited(content, member, edit):
-    """The archive with one member changed: a JSON one in place, any other by its bytes."""
-    result = io.BytesIO()
-    with zipfile.ZipFile(io.BytesIO(content)) as old, zipfile.ZipFile(result, "w", 8) as new:
-        for name in old.namelist():
-            data = old.read(name)
-            if name.endswith(member) and isinstance(edit, bytes):
-                data = edit
-            elif name.endswith(member):
-                edit(document := json.loads(data))
-                data = json.dumps(document)
-            new.writestr(name, data)
-    return result.getvalue()
+from support.pt2_files import PROGRAM, WEIGHTS, Net, X, edited, exported, in_pytorch
 
 
 def codes(model):
@@ -127,6 +69,15 @@ def test_open_sizes_need_an_input_shape_within_their_range(read):
             read(content, shape)
 
 
+def test_a_batch_size_that_is_a_formula_is_refused(read):
+    even = ({0: 2 * torch.export.Dim("half", min=1, max=64)},)
+    content = exported(Net().eval(), X.repeat(2, 1, 1, 1), dynamic_shapes=even)
+
+    assert in_pytorch(content, X.repeat(4, 1, 1, 1)).shape == (12, 4)
+    with pytest.raises(InputError, match="batch size is a formula"):
+        read(content)
+
+
 class Remembering(Net):
     def forward(self, x):
         y = super().forward(x)
@@ -159,9 +110,10 @@ def test_nothing_in_the_file_is_run(read, sound, tmp_path):
         sizes = program["graph_module"]["graph"]["tensor_values"]["x"]["sizes"]
         sizes[0] = {"as_expr": {"expr_str": source, "hint": {"as_int": 2}}}
 
-    model = read(edited(edited(sound, "model.pt", pickled), PROGRAM, plant))
+    for content in (edited(sound, "model.pt", pickled), edited(sound, PROGRAM, plant)):
+        with pytest.raises(InputError, match=r"could run code|not plain arithmetic"):
+            read(content)
 
-    assert model.graph.classes == 4
     assert not marker.exists()
 
 
@@ -174,6 +126,10 @@ def bias(**changes):
     return edit
 
 
+def rename_bias(document):
+    document["config"]["other"] = document["config"].pop("conv.bias")
+
+
 def sizes(*numbers):
     return [{"as_int": number} for number in numbers]
 
@@ -184,8 +140,8 @@ def sizes(*numbers):
         (WEIGHTS, bias(use_pickle=True), r"conv\.bias is pickled"),
         (WEIGHTS, bias(sizes=sizes(10**5, 10**5), strides=sizes(0, 0)), "stored elements"),
         (WEIGHTS, bias(storage_offset={"as_int": 1}), "past the end"),
-        (WEIGHTS, bias(path_name="../../../outside"), "no item named"),
-        (WEIGHTS, lambda d: d["config"].pop("conv.bias"), r"conv\.bias is missing"),
+        (WEIGHTS, bias(path_name="../../../outside"), "not in a tensor's member"),
+        (WEIGHTS, rename_bias, r"conv\.bias is missing"),
         ("weight_1", b"\xff" * 16, r"conv\.bias holds NaN"),
         (PROGRAM, lambda d: d["schema_version"].update(major=9), "schema 9"),
         (PROGRAM, lambda d: d["graph_module"]["graph"].update(nodes=[0] * 20_001), "operators"),

@@ -1,0 +1,93 @@
+"""Programs whose graph and signature disagree, or whose names are not distinct."""
+
+import io
+import json
+
+import pytest
+import torch
+
+from support.pt2_files import (
+    CONSTANTS,
+    PROGRAM,
+    Net,
+    X,
+    edited,
+    exported,
+    in_pytorch,
+    member,
+)
+
+
+def graph(program):
+    return program["graph_module"]["graph"]
+
+
+def test_inputs_in_another_order_are_refused(refusal, sound):
+    def swap(program):
+        inputs = graph(program)["inputs"]
+        inputs[2], inputs[3] = inputs[3], inputs[2]
+
+    doctored = edited(sound, PROGRAM, swap)
+
+    with pytest.raises(Exception, match="does not match node name"):
+        in_pytorch(doctored)
+    assert "inputs are not those" in refusal(doctored)
+
+
+def test_another_output_is_refused(refusal, sound):
+    def earlier(program):
+        graph(program)["outputs"] = [{"as_tensor": {"name": "linear"}}]
+
+    doctored = edited(sound, PROGRAM, earlier)
+
+    with pytest.raises(Exception, match="User output linear"):
+        in_pytorch(doctored)
+    assert "output is not that" in refusal(doctored)
+
+
+@pytest.mark.parametrize(
+    ("name", "cause"),
+    [("p_conv_bias", "two values"), ("a b", "cannot use"), ("torch", "cannot use")],
+)
+def test_a_doubled_or_unusable_name_is_refused(refusal, sound, name, cause):
+    text = member(sound, PROGRAM).replace(b'"p_norm_bias"', json.dumps(name).encode())
+
+    assert cause in refusal(edited(sound, PROGRAM, text))
+
+
+def test_a_buffer_that_is_not_where_pytorch_looks_is_refused(refusal, sound):
+    def unlist(program):
+        specs = program["graph_module"]["signature"]["input_specs"]
+        next(spec["buffer"] for spec in specs if "buffer" in spec)["persistent"] = False
+
+    assert "missing from data/constants/" in refusal(edited(sound, PROGRAM, unlist))
+
+
+class Counting(Net):
+    """Its output depends on how often it has been called."""
+
+    def __init__(self, twin):
+        super().__init__()
+        self.register_buffer("calls", torch.ones(4, dtype=torch.int64), persistent=False)
+        self.twin = torch.ones(4, dtype=torch.int64) if twin else None
+
+    def forward(self, x):
+        y = super().forward(x) * (self.calls if self.twin is None else self.twin)
+        self.calls.add_(1)
+        return y
+
+
+@pytest.mark.parametrize("twin", [False, True])
+def test_a_count_that_is_both_read_and_changed_is_refused(refusal, twin):
+    content = exported(Counting(twin).eval())
+    if twin:
+        content = edited(content, CONSTANTS, share_data)
+    module = torch.export.load(io.BytesIO(content)).module()
+
+    assert not torch.allclose(module(X[:2]), module(X[:2]))
+    assert "b_calls, which it changes in place" in refusal(content)
+
+
+def share_data(document):
+    config = document["config"]
+    config["spare"], config["twin"] = config["twin"], config["calls"]
