@@ -32,7 +32,7 @@ from certmark_core.jobs.protocol import (
     Round,
     split_range,
 )
-from certmark_core.jobs.second_opinion import SecondOpinion
+from certmark_core.jobs.second_opinion import SecondOpinion, saturation_error
 from certmark_core.jobs.versions import versions
 from certmark_core.robustness import counterexamples
 from certmark_core.robustness.advice import warnings
@@ -278,13 +278,8 @@ def _outcome(spec: CertifyInputs, inputs: Inputs, state: Json) -> Outcome:
     labels, rows = inputs.dataset("dataset").y, _taken(spec, inputs)
     covered = coverage(spec, labels, rows) if len(rows) < len(labels) else None
     figures = input_figures(spec, findings, covered)
-    if state["ties"] and not figures.clean_accuracy:
-        raise InputError(
-            "saturated_outputs",
-            "For every input whose logits favour its label, the model's own outputs tie or come "
-            "within rounding of a tie, because its final sigmoid or softmax saturates.",
-            "Export the model without that last operator, and deploy that.",
-        )
+    if state["ties"] and not figures.clean_accuracy and inputs.model("model").graph.head != "none":
+        raise saturation_error()
     notices = [Notice(**notice) for notice in state["notices"]]
     result = InputsResult(
         **dict(figures),

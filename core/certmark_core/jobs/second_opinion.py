@@ -116,6 +116,15 @@ class SecondOpinion:
                 raise _disagreement(name, f"its scores differ from ours by up to {gap:.2g}")
 
 
+def saturation_error() -> InputError:
+    return InputError(
+        "saturated_outputs",
+        "For every input whose logits favour its label, the model's own outputs tie or come "
+        "within rounding of a tie, because its final sigmoid or softmax saturates.",
+        "Export the model without that last operator, and deploy that.",
+    )
+
+
 def _disagreement(runtime: str, how: str) -> InputError:
     return InputError(
         "runtime_disagrees",

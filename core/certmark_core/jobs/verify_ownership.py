@@ -75,7 +75,7 @@ def _answers(spec: VerifyOwnership, inputs: Inputs) -> tuple[list[int | None], B
     if spec.predictions is None:
         x = _trial(inputs).x
         opinion = SecondOpinion.of(inputs, x)
-        return answers.from_model(opinion.answers(x)), opinion.basis
+        return [None if each < 0 else each for each in opinion.answers(x).tolist()], opinion.basis
     triggers, commitment = inputs.dataset("triggers"), inputs.commitment("triggers")
     # Uploaded labels do not say how many classes there are.
     classes = _ANY_CLASS if commitment is None else commitment.classes

@@ -1,11 +1,9 @@
-"""A suspect's answer to each trigger: a class, or None."""
+"""A claimant's list of what a suspect said, as an answer to each trigger: a class, or None."""
 
 import re
 import unicodedata
 from collections import Counter
 from collections.abc import Sequence
-
-from torch import Tensor
 
 from certmark_core.data.numbers import readings
 from certmark_core.schemas.errors import InputError
@@ -14,11 +12,6 @@ from certmark_core.schemas.ownership import Prediction
 _AROUND_THE_ROW = re.compile(r"^.*[/\\]|\.png$", re.IGNORECASE)
 # What spreadsheets and data frames write for an empty cell, unless it is a class's name.
 _NO_ANSWER = ("null", "none", "na", "n/a", "#n/a", "nan", "-")
-
-
-def from_model(answers: Tensor) -> list[int | None]:
-    """−1, for a tie or a logit that is not finite, is no answer."""
-    return [None if answer < 0 else answer for answer in answers.tolist()]
 
 
 def from_predictions(

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from certmark_core.data.dataset import Dataset
 from certmark_core.data.layout import examples
@@ -38,7 +39,8 @@ def make_trial(
     )
 
 
-def describe(trial: Trial, commitment: Commitment | None, norm: float) -> Subject:
+def describe(trial: Trial, hits: Tensor, commitment: Commitment | None, norm: float) -> Subject:
+    """`hits` marks the triggers that the model, as it is, gives their label."""
     graph, chosen = trial.graph, trial.selection.tensors
     return Subject(
         dimension=trial.selection.dimension,
@@ -46,7 +48,7 @@ def describe(trial: Trial, commitment: Commitment | None, norm: float) -> Subjec
         classes=graph.classes if commitment is None else commitment.classes,
         labels="uploaded" if commitment is None else "committed",
         commonest_label_share=int(trial.y.bincount().max()) / len(trial.y),
-        trigger_accuracy=float((trial.margins_at({}) > 0).mean()),
+        trigger_accuracy=float(hits.double().mean()),
         perturbed=tuple(chosen),
         fixed=tuple(name for name in (*graph.weights, *graph.buffers) if name not in chosen),
     )

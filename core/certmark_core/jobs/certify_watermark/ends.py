@@ -6,7 +6,7 @@ from certmark_core.certificates.watermark import draft_certificate
 from certmark_core.data.layout import require_fit
 from certmark_core.jobs.protocol import Inputs, Outcome
 from certmark_core.jobs.reading_options import option_prices
-from certmark_core.jobs.second_opinion import SecondOpinion
+from certmark_core.jobs.second_opinion import SecondOpinion, saturation_error
 from certmark_core.jobs.versions import versions
 from certmark_core.models.counted import require_counted
 from certmark_core.schemas.base import Notice
@@ -18,6 +18,7 @@ from certmark_core.schemas.watermark import (
     WatermarkResult,
 )
 from certmark_core.smoothing.counting import Trial
+from certmark_core.smoothing.margins import margin_of, scores
 from certmark_core.statistics.figures import figures
 from certmark_core.statistics.noise import Noise
 from certmark_core.statistics.radii import Radii
@@ -46,12 +47,16 @@ def begin(spec: CertifyWatermark, inputs: Inputs) -> tuple[Trial, Subject]:
     _input_warnings(spec, inputs)
     trial = open_trial(spec, inputs)
     opinion = SecondOpinion.of(inputs, trial.x)
+    hits = opinion.answers(trial.x) == trial.y
+    may_tie = trial.graph.head != "none" and not hits.any()
+    if may_tie and (margin_of(scores(trial.graph, trial.x), trial.y) > 0).any():
+        raise saturation_error()
     found = {
-        "trigger_accuracy": float((opinion.answers(trial.x) == trial.y).double().mean()),
         "log10_reading_price": sum(option_prices(inputs).values()) or None,
         "basis": opinion.basis,
     }
-    return trial, describe(trial, inputs.commitment("triggers"), spec.norm).model_copy(update=found)
+    subject = describe(trial, hits, inputs.commitment("triggers"), spec.norm)
+    return trial, subject.model_copy(update=found)
 
 
 def conclude(
