@@ -141,16 +141,28 @@ def _normalisation_count(chosen: Normalisation) -> float:
 
 
 def log10_list_count(values: Sequence[float]) -> float:
-    """Over all lists of numbers, the reciprocals of these counts sum to at most 1."""
+    """Over all lists of numbers, the reciprocals of these counts sum to at most 1.
+
+    Half is for fractions with a common number of decimals, and half for numbers of any size.
+    """
     length = {1: 2, 3: 4}.get(len(values), 4 * len(values) * (len(values) + 1))
-    return math.log10(length) + sum(map(_log10_number_count, values))
+    counts = [sum(map(_log10_number_count, values))]
+    if all(0 <= value < 1 for value in values):
+        decimals = max(1, *(-int(_typed(value).as_tuple().exponent) for value in values))
+        counts.append(math.log10(decimals * (decimals + 1)) + decimals * len(values))
+    return math.log10(2 * length) + min(counts)
+
+
+def _typed(value: float) -> Decimal:
+    """The fewest digits that give this float."""
+    return Decimal(repr(float(value))).normalize()
 
 
 def _log10_number_count(value: float) -> float:
     """For the sign, the number of digits, the digits, and the place of the first one."""
     if value == 0:
         return math.log10(4)
-    typed = Decimal(repr(float(value))).normalize()
+    typed = _typed(value)
     digits, place = len(typed.as_tuple().digits), typed.adjusted()
     doublings = (1 if value > 0 else 2) + digits + abs(place + 1)
     return doublings * math.log10(2) + math.log10(9 * 3) + digits - 1

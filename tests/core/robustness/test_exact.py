@@ -100,3 +100,21 @@ def test_a_neuron_with_no_axis_of_its_own_is_encoded():
 
     assert is_open(*problem, 0.3)
     assert settle(*problem, ball(0.3), 60) == ("certified", None)
+
+
+@pytest.mark.parametrize("offset", [2.0**60, 2.0**52])
+def test_a_sum_that_float64_loses_is_not_certified(offset):
+    # The margin is ½ − (relu(x + offset) − offset), and so −0.4 at x = 0.9 in real arithmetic.
+    b = Builder(0, (1,))
+    b.weights |= {
+        "one": torch.ones(1, 1),
+        "up": torch.tensor([offset]),
+        "last": -torch.eye(4)[:, :1],
+    }
+    b.weights |= {"down": -b.weights["up"], "bias": torch.eye(4)[0] / 2}
+    lost = b.op("linear", b.op("relu", b.op("linear", INPUT, "one", "up")), "one", "down")
+    b.op("linear", lost, "last", "bias")
+
+    status, _ = settle(b.graph(), torch.tensor([[0.9]]), torch.tensor([0]), ball(0.05), 60)
+
+    assert status == "unknown"

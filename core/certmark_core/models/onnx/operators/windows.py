@@ -101,6 +101,9 @@ def _max_pool(
     c: Context, x: Operand, ceil_mode: int = 0, storage_order: int = 0, **attrs: Any
 ) -> Operand:
     window = _window(x, **attrs)
+    # ONNX Runtime works out that padding as if there were no dilation.
+    if max(window.dilation) > 1 and attrs.get("auto_pad", "").startswith("SAME"):
+        raise UnsupportedVariantError(f"dilation and {attrs['auto_pad']}")
     if padded := _padded_first(window, ceil_mode, attrs.get("auto_pad")):
         # A window that reaches into the padding also holds the edge, so its copies change nothing.
         x = shaping.pad(c.trace, x, window.widths, "replicate")

@@ -1,0 +1,254 @@
+"""Nothing is drafted unless the runtime, the fast path and the plain interpreter agree."""
+
+import numpy as np
+import onnxruntime
+import pytest
+import torch
+from safetensors.torch import save_file
+from torch import nn
+
+from certmark_core.graph import kernels, values
+from certmark_core.jobs.kinds import KINDS
+from certmark_core.models.aten.program import LOWERINGS
+from certmark_core.models.onnx.translate import TRANSLATIONS
+from certmark_core.schemas.errors import InputError
+from certmark_core.schemas.jobs import parse_spec
+from certmark_core.smoothing import activations, batches, counting
+from certmark_core.smoothing.sampler import Draws
+from certmark_core.statistics.noise import Gaussian
+from certmark_core.watermark.trial import make_trial
+from support.local_jobs import LocalInputs, run_job
+from support.model_files import Files, codes
+from support.onnx_text import save_onnx
+
+JOBS = {
+    "inputs": {"kind": "certify_inputs", "dataset": "d", "epsilon": 1e-3},
+    "float32": {"kind": "certify_inputs", "dataset": "d", "epsilon": 1e-3, "arithmetic": "float32"},
+    "smoothing": {"kind": "certify_watermark", "triggers": "t", "noise_std": 0.01, "samples": 60},
+    "interval": {"kind": "certify_watermark", "triggers": "t", "method": "interval", "norm": "inf"},
+    "ownership": {"kind": "verify_ownership", "triggers": "t"},
+}
+X, Y = np.eye(3, dtype="f") * 0.8 + 0.1, np.arange(3)
+
+
+def inputs_of(path, x=X, y=Y, **options):
+    np.savez(data := path.parent / "data.npz", x=x, y=y)
+    inputs = LocalInputs(path.parent).add_model(path, **options)
+    return inputs.add_dataset("dataset", data).add_dataset("triggers", data)
+
+
+def outcome(job, inputs, **settings):
+    fields = JOBS[job] | settings
+    return run_job(KINDS[fields["kind"]], parse_spec({"model": "m", **fields}), inputs)
+
+
+def refusal(job, inputs, **settings):
+    with pytest.raises(InputError) as caught:
+        outcome(job, inputs, **settings)
+    return caught.value.code
+
+
+def onnx_file(folder, ending="y = Relu(z)", scale=1, shift=0, **tensors):
+    tensors |= {"w": scale * np.eye(3), "b": np.full(3, shift)}
+    return save_onnx(folder / "m.onnx", f"z = Gemm(x, w, b) {ending}", 3, 3, **tensors)
+
+
+@pytest.mark.parametrize("job", JOBS)
+def test_a_misread_onnx_operator_fails_every_kind_of_job(tmp_path, monkeypatch, job):
+    file = onnx_file(tmp_path, "r = Relu(z) y = Softmax(r)", scale=40)
+    basis = outcome(job, inputs_of(file)).result.basis
+    assert basis.compared_with[0] == f"ONNX Runtime {onnxruntime.__version__}"
+    assert basis.departures == ()
+
+    # The softmax gives the same winner, with a probability of 1 either way.
+    monkeypatch.setitem(TRANSLATIONS, "Relu", lambda c, x: c.trace.add("clamp", x, min=5, max=None))
+
+    assert refusal(job, inputs_of(file)) == "runtime_disagrees"
+
+
+def test_a_misreading_that_shows_only_away_from_the_data_is_found(tmp_path, monkeypatch):
+    monkeypatch.setitem(TRANSLATIONS, "Relu", TRANSLATIONS["Identity"])
+    inputs = inputs_of(onnx_file(tmp_path, shift=-0.09))
+
+    assert outcome("inputs", inputs, epsilon=1e-9).result.counts["certified"] == 3
+    assert refusal("inputs", inputs, epsilon=0.05) == "runtime_disagrees"
+
+
+def test_a_misread_pt2_operator_fails_too(tmp_path, monkeypatch):
+    torch.manual_seed(0)
+    file = Files(tmp_path).pt2(nn.Sequential(nn.Linear(3, 3), nn.Tanh()), (3,)).path
+    assert "PyTorch" in outcome("inputs", inputs_of(file)).result.basis.compared_with[0]
+
+    monkeypatch.setitem(LOWERINGS, "tanh.default", LOWERINGS["sigmoid.default"])
+
+    assert refusal("inputs", inputs_of(file)) == "runtime_disagrees"
+
+
+def test_normalisation_and_magnified_rounding_are_no_disagreement(tmp_path):
+    rng = np.random.default_rng(0)
+    half = rng.normal(size=(500, 3))
+    tensors = {"w": np.tile(rng.normal(size=(3, 500)), 2), "v": np.r_[half + 1e-2, -half]}
+    file = save_onnx(tmp_path / "m.onnx", "h = MatMul(x, w) y = MatMul(h, v)", 3, 3, **tensors)
+    x = rng.random((200, 3), "f")
+
+    result = outcome("inputs", inputs_of(file, x, np.zeros(200, int), mean="0.3", std="0.2")).result
+
+    assert len(result.inputs) == 200
+
+
+def test_a_file_that_its_runtime_cannot_run_is_not_called_deployed(tmp_path):
+    # ONNX Runtime checks the types of operands, and we have no use for that.
+    file = onnx_file(tmp_path, "k = Constant <value_int = 2> () y = Mul(z, k)")
+    with pytest.raises(Exception, match="Type Error"):
+        onnxruntime.InferenceSession(file)
+
+    draft = outcome("inputs", inputs_of(file)).draft
+
+    assert [each["code"] for each in draft.read_as["departures"]] == ["no_runtime"]
+
+
+@pytest.fixture
+def large(tmp_path):
+    """A `cnn` that is large enough for every quicker kernel, and for noise on a layer's outputs."""
+    torch.manual_seed(0)
+    layers = [nn.Conv2d(1, 16, 4, 2, 1), nn.Conv2d(16, 32, 4, 2, 1)]
+    layers += [nn.Linear(32 * 49, 200), nn.Linear(200, 128), nn.Linear(128, 10)]
+    save_file(nn.Sequential(*layers).state_dict(), tmp_path / "m.safetensors")
+    x = np.random.default_rng(0).random((50, 1, 28, 28), "f")
+    return inputs_of(tmp_path / "m.safetensors", x, np.arange(50) % 10, architecture="cnn")
+
+
+FAULTS = {
+    "a little too large": lambda right: right * 1.02,
+    "zeros": torch.zeros_like,
+    "rows out of order": lambda right: right.roll(1, 0),
+}
+
+
+def break_kernel(monkeypatch, table, name, fault):
+    right = table[name]
+    monkeypatch.setitem(table, name, lambda *a, **attrs: FAULTS[fault](right(*a, **attrs)))
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+@pytest.mark.parametrize(
+    ("table", "name"),
+    [
+        *((kernels.KERNELS, n) for n in ("onednn_convolution", "onednn_linear", "relu_")),
+        *((kernels.KERNELS, n) for n in ("patches", "patch_convolution", "linear")),
+        *((activations.RULES, n) for n in ("root", "with_noise", "double_linear")),
+    ],
+    ids=lambda each: each if isinstance(each, str) else "",
+)
+def test_a_wrong_kernel_in_the_fast_path_drafts_nothing(large, monkeypatch, table, name, fault):
+    if table is activations.RULES:  # Noise moves to a layer's outputs only for few triggers.
+        few = large.dataset("triggers")
+        large = inputs_of(
+            large.sources["model"][0][0].path, few.x[:9], few.y[:9], architecture="cnn"
+        )
+    assert outcome("smoothing", large).draft is not None
+
+    break_kernel(monkeypatch, table, name, fault)
+
+    assert refusal("smoothing", large) == "kernel_disagrees"
+
+
+def test_wrong_batched_kernels_are_found_too(large, monkeypatch):
+    trial = make_trial(large.model("model").graph, large.dataset("triggers"), large.device)
+    draws = Draws(Gaussian(0.01, 2, trial.selection.dimension), 0, "certify", range(4))
+    assert len(counting.in_batches(trial, 1 << 30, checked=True).run(draws)) == 4
+
+    right = batches.logits
+    monkeypatch.setattr(batches, "logits", lambda *arguments: right(*arguments) * 1.02)
+
+    with pytest.raises(InputError, match="fast kernels"):
+        counting.in_batches(trial, 1 << 30, checked=True).run(draws)
+
+
+@pytest.mark.parametrize("job", ["inputs", "interval"])
+def test_a_wrong_float32_convolution_fails_jobs_that_draw_no_noise(large, monkeypatch, job):
+    right = values.RULES["convolution"]
+
+    def wrong(x, *rest, **attrs):
+        return right(x, *rest, **attrs) * (1.1 if x.dtype == torch.float32 else 1)
+
+    monkeypatch.setitem(values.RULES, "convolution", wrong)
+
+    assert refusal(job, large) == "kernel_disagrees"
+
+
+@pytest.mark.parametrize("job", ["inputs", "smoothing", "interval"])
+def test_sigmoids_that_all_saturate_are_refused(tmp_path, job):
+    file = onnx_file(tmp_path, "y = Sigmoid(z)", shift=30)
+
+    assert (onnxruntime.InferenceSession(file).run(None, {"x": X})[0] == 1).all()
+    assert refusal(job, inputs_of(file)) == "saturated_outputs"
+
+
+def test_an_input_whose_outputs_tie_is_not_certified(tmp_path):
+    file = onnx_file(tmp_path, "y = Sigmoid(z)", scale=30)
+    x = np.float32([[0.1, 0, 0], [0.8, 0.9, 0]])
+    outputs = onnxruntime.InferenceSession(file).run(None, {"x": x})[0]
+    assert outputs[1, 0] == outputs[1, 1]
+
+    result = outcome("inputs", inputs_of(file, x, Y[:2])).result
+
+    assert [each.status for each in result.inputs] == ["certified", "misclassified"]
+    assert "tied_outputs" in codes(result.warnings)
+
+
+def test_float32_and_intervals_stop_before_the_outputs_can_tie(tmp_path):
+    # The label's logit is 100·x₀ + 5, and the other's 100·x₀, so only saturation can tie them.
+    tensors = {"w": [[100, 100]], "b": [5, 0]}
+    file = save_onnx(tmp_path / "m.onnx", "z = Gemm(x, w, b) y = Sigmoid(z)", 1, 2, **tensors)
+    inputs, session = inputs_of(file, np.float32([[0]]), [0]), onnxruntime.InferenceSession(file)
+    first, second = session.run(None, {"x": np.float32([[0.2]])})[0][0]
+    assert first == second
+
+    real, rounded = (
+        outcome(job, inputs, epsilon=0.2, search=True, attack="none").result.inputs[0]
+        for job in ("inputs", "float32")
+    )
+
+    assert real.status == "certified"
+    assert 0 < rounded.radius < 0.2
+    first, second = session.run(None, {"x": np.float32([[rounded.radius]])})[0][0]
+    assert first > second
+
+    # These biases may each move by 3 before they cross, but their sigmoids come too close first.
+    file = save_onnx(file, "z = Gemm(x, w, b) y = Sigmoid(z)", 1, 2, w=[[0, 0]], b=[16, 10])
+    result = outcome("interval", inputs_of(file, np.float32([[0]]), [0])).result
+    assert 0 < result.median_radius < 2
+
+
+def test_only_a_proof_in_real_arithmetic_says_that_it_assumes_it(tmp_path):
+    inputs = inputs_of(onnx_file(tmp_path))
+
+    limits = {job: outcome(job, inputs).draft.claims["limits"] for job in [*JOBS][:4]}
+
+    assuming = {job for job in limits if "real arithmetic" in " ".join(limits[job])}
+    assert assuming == {"inputs", "smoothing"}
+
+
+@pytest.mark.parametrize(
+    ("name", "data", "expected"),
+    [
+        ("honest.onnx", "data", 30),
+        ("clamped-probability.onnx", "all-positive", 10),
+        ("folded-doubles.onnx", "data", 0),
+        ("saturated-sigmoids.onnx", "data", "saturated_outputs"),
+        ("batch-size.onnx", "data", "batch_dependent"),
+        ("same-upper.onnx", "data", "unsupported_operator"),
+        ("second-weights.pt2", "data", "unsupported_pt2"),
+    ],
+)
+def test_files_that_are_easy_to_misread(shared, tmp_path, name, data, expected):
+    folder = shared / "cases/misread"
+    try:
+        inputs = LocalInputs(tmp_path).add_model(folder / name)
+        result = outcome("inputs", inputs.add_dataset("dataset", folder / f"{data}.npz")).result
+        found = len(result.inputs) - result.counts["misclassified"]
+    except InputError as error:
+        found = error.code
+
+    assert found == expected

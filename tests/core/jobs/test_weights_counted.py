@@ -1,0 +1,117 @@
+""" "Any change to the weights" covers every number that a layer holds, and no idle one."""
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+from certmark_core.jobs import inspect
+from certmark_core.jobs.certify_watermark import KIND
+from certmark_core.schemas.errors import InputError
+from certmark_core.schemas.inspection import Inspect
+from support.local_jobs import LocalInputs, run_job
+from support.model_files import Files, codes
+from support.watermarks import spec
+
+W, BIAS = 3 * torch.eye(6)[:3] + 0.25, torch.full((3,), 0.5)
+INTERVAL = {"method": "interval", "norm": "inf"}
+
+
+def module(forward, parameters=(), buffers=(), attributes=()):
+    made = type("Net", (nn.Module,), {"forward": forward})()
+    for name, tensor in {"bias": BIAS, **dict(parameters)}.items():
+        made.register_parameter(name, nn.Parameter(tensor.clone()))
+    for name, tensor in dict(buffers).items():
+        made.register_buffer(name, tensor)
+    vars(made).update(attributes)
+    return made
+
+
+def layer(self, x):
+    return x @ self.w.T + self.bias
+
+
+@pytest.fixture
+def inputs_of(tmp_path):
+    np.savez(tmp_path / "t.npz", x=np.eye(6, dtype="f")[:3], y=np.arange(3))
+    files = Files(tmp_path)
+
+    def inputs_of(network):
+        inputs = LocalInputs(tmp_path).add_model(files.pt2(network, (6,)).path)
+        return inputs.add_dataset("triggers", tmp_path / "t.npz")
+
+    return inputs_of
+
+
+UNCOUNTED = {
+    "attribute": module(layer, attributes={"w": W}),
+    "buffer": module(layer, buffers={"w": W}),
+    "int8 with a trained scale": module(
+        lambda self, x: x @ (self.w.float() * self.scale).T + self.bias,
+        {"scale": torch.tensor(0.25)},
+        {"w": (4 * W).to(torch.int8)},
+    ),
+    "codebook": module(
+        lambda self, x: x @ self.book[self.codes].T + self.bias,
+        {"book": torch.tensor([0.25, 3.25])},
+        {"codes": (W > 1).long()},
+    ),
+    "bias": module(
+        lambda self, x: nn.functional.linear(x, self.w, self.b), {"w": W}, {"b": W[:, 0]}
+    ),
+    "spelt as a sum of products": module(
+        lambda self, x: (x[:, None] * self.w).sum(2).view(-1, 3, 4).sum(2) + self.bias,
+        buffers={"w": W.repeat_interleave(4, 0)},
+    ),
+}
+
+
+@pytest.mark.parametrize("name", UNCOUNTED)
+def test_uncounted_weights_are_refused_unless_the_claim_names_its_tensors(inputs_of, name):
+    inputs = inputs_of(UNCOUNTED[name])
+
+    for settings in (INTERVAL, {"noise_std": 0.1}):
+        with pytest.raises(InputError) as refusal:
+            run_job(KIND, spec(**settings), inputs)
+        assert refusal.value.code == "uncounted_weights"
+    methods = run_job(inspect.KIND, Inspect(model="m"), inputs).result.methods
+    assert {m.obstacle for m in methods if m.kind == "certify_watermark"} == {str(refusal.value)}
+    chosen = run_job(KIND, spec(**INTERVAL, parameters=["*"]), inputs).result
+    assert "chosen_parameters" in codes(chosen.warnings)
+
+
+def test_a_few_fixed_numbers_are_named_in_a_warning(inputs_of):
+    network = module(lambda self, x: layer(self, x * self.gain), {"w": W}, {"gain": 1 + W[0]})
+
+    warnings = run_job(KIND, spec(**INTERVAL), inputs_of(network)).result.warnings
+
+    assert "gain" in next(each.message for each in warnings if each.code == "fixed_numbers")
+
+
+PADDED = torch.cat([W, torch.zeros(1000, 6)])
+RMS = float(torch.cat([W.flatten(), BIAS]).square().mean().sqrt())
+
+
+@pytest.mark.parametrize(
+    ("network", "dimension"),
+    [
+        (module(layer, {"w": W, "idle": torch.zeros(5000)}), 21),
+        (module(lambda self, x: x @ self.w[:3].T + self.bias, {"w": PADDED}), 6021),
+    ],
+)
+def test_weights_that_nothing_reads_leave_the_relative_radius_alone(inputs_of, network, dimension):
+    honest = run_job(KIND, spec(**INTERVAL), inputs_of(module(layer, {"w": W}))).result
+
+    padded = run_job(KIND, spec(**INTERVAL), inputs_of(network)).result
+
+    assert (padded.dimension, padded.weight_rms) == (dimension, pytest.approx(RMS))
+    assert padded.median_relative_radius == pytest.approx(honest.median_relative_radius, rel=1e-3)
+
+
+def test_zeros_that_are_read_and_then_dropped_gain_little(inputs_of):
+    network = module(lambda self, x: (x @ self.w.T)[:, :3] + self.bias, {"w": PADDED})
+
+    result = run_job(KIND, spec(**INTERVAL), inputs_of(network)).result
+
+    # Over all 6,021 weights it would be a seventeenth.
+    assert result.weight_rms > RMS / 8**0.5

@@ -1,0 +1,91 @@
+"""An open batch's size may make shapes, and nothing else."""
+
+import numpy as np
+import pytest
+import torch
+
+from certmark_core.graph.interpreter import logits
+from support.model_files import read, refusal
+
+X = torch.rand(7, 4, generator=torch.Generator().manual_seed(0))
+START = "n = Shape <end = 1> (x) z = MatMul(x, w) "
+SCALED = " f = Cast <to = 1> (k) y = Mul(z, f)"
+NUMBERS = {"zero": [0], "one": [1], "five": [5], "rest": [-1], "end": [2**63 - 1], "w": (4, 4)}
+NUMBERS |= {"half": np.float32([0.5]), "table": (5, 4), "cube": [-1, 2, 2], "rows": [-1, 4]}
+
+DEPENDENT = {
+    "the size itself": "k = Identity(n)" + SCALED,
+    "a threshold": "k = Less(n, five)" + SCALED,
+    "one size": "e = Equal(n, five) k = Not(e)" + SCALED,
+    "a quotient": "q = Div(n, five) k = Sub(one, q)" + SCALED,
+    "a narrow type": "b = Cast <to = 3> (n) c = Cast <to = 7> (b) k = Div(c, n)" + SCALED,
+    "a sum of ones": "o = Expand(half, n) k = ReduceSum(o)" + SCALED,
+    "a sum of repeated weights": "s = Concat <axis = 0> (n, one, one) e = Expand(w, s) "
+    "t = ReduceSum <keepdims = 0> (e, zero) y = MatMul(x, t)",
+    "the first few rows": "y = Slice(z, zero, five, zero)",
+    "a count of axes": "q = Squeeze(z) s = Shape(q) k = Shape(s)" + SCALED,
+    "axes that a squeeze renumbers": "c = Reshape(z, cube) q = Squeeze(c) "
+    "p = Softmax <axis = 1> (q) y = Reshape(p, rows)",
+    "one other size": "a = Add(z, table) y = ReduceSum(a, zero)",
+}
+INDEPENDENT = {
+    "a shape": "s = Concat <axis = 0> (n, rest) y = Reshape(z, s)",
+    "a multiple": "m = Mul(n, five) d = Div(m, five) c = Cast <to = 6> (d) b = Cast <to = 7> (c) "
+    "s = Concat <axis = 0> (b, rest) y = Reshape(z, s)",
+    "an exporter's expand": "s = Concat <axis = 0> (n, rest) e = Equal(s, rest) "
+    "t = Where(e, one, s) o = Expand(half, t) y = Concat <axis = 1> (z, o)",
+    "every row": "y = Slice(z, zero, end, zero)",
+    "a squeeze of every axis": "q = Squeeze(z) y = MatMul(q, w)",
+}
+
+
+@pytest.mark.parametrize("name", DEPENDENT)
+def test_a_file_that_computes_with_its_batchs_size_is_refused(upload, runtime, name):
+    main, _ = upload(START + DEPENDENT[name], **NUMBERS)
+    size = 5 if name in ("one size", "one other size") else 300
+    x = X[torch.arange(size) % 7]
+    alone = np.concatenate([runtime(main.path, row[None]).reshape(1, -1) for row in x])
+    together = runtime(main.path, x)
+
+    assert together.size != alone.size or not np.allclose(together.reshape(alone.shape), alone)
+    refusal(main, "batch_dependent")
+
+
+@pytest.mark.parametrize("name", INDEPENDENT)
+def test_a_size_that_only_makes_shapes_is_read(upload, runtime, name):
+    main, _ = upload(START + INDEPENDENT[name], **NUMBERS)
+
+    np.testing.assert_allclose(logits(read(main).graph, X), runtime(main.path, X), rtol=1e-5)
+
+
+def test_an_output_with_its_batch_last_is_refused(upload):
+    main, _ = upload("z = MatMul(x, w) y = Transpose(z)", w=(4, 3))
+
+    assert "first axis" in refusal(main, "not_a_classifier")
+
+
+class Sized(torch.nn.Linear):
+    def forward(self, x):
+        return self.then(super().forward(x), x.shape[0])
+
+
+@pytest.mark.parametrize(
+    ("then", "is_read"),
+    [
+        (lambda z, n: z * (3 - 2 * n), False),
+        (lambda z, n: z / n, False),
+        (lambda z, n: z * torch.ones(n).sum(), False),
+        (lambda z, n: z.view(2 * n, 2).tanh().view(n, -1) + torch.ones(n, 1), True),
+    ],
+)
+def test_a_pt2_keeps_the_same_rule(files, then, is_read):
+    module, file = Sized(4, 4), files.new("model.pt2")
+    module.then = then
+    program = torch.export.export(module, (X,), dynamic_shapes=[{0: torch.export.Dim("n")}])
+    with file.path.open("wb") as stream:
+        torch.export.save(program, stream)
+
+    if is_read:
+        torch.testing.assert_close(logits(read(file).graph, X), module(X))
+    else:
+        refusal(file, "batch_dependent")

@@ -1,0 +1,58 @@
+import numpy as np
+import pytest
+import torch
+
+from certmark_core.graph.interpreter import logits
+from support.model_files import codes, read, refusal
+
+X = torch.randn(50, 4, generator=torch.Generator().manual_seed(0))
+TENSORS = {"w": np.float32([[1], [-1], [2], [-2]]), "low": np.float32(0.01), "one": np.float32(1)}
+TENSORS |= {"last": [1], "zero": np.float32([[0]]), "pair": np.float32([[0, 1]])}
+
+
+def file_of(upload, ending):
+    return upload(f"z = MatMul(x, w) {ending}", **TENSORS)[0]
+
+
+@pytest.mark.parametrize(
+    ("ending", "cut", "stated"),
+    [
+        ("y = Identity(z)", 0, None),
+        ("y = Tanh(z)", 0, None),
+        ("y = Sigmoid(z)", 0.5, None),
+        ("y = Sigmoid(z)", 0.5, "probability"),
+        ("p = Sigmoid(z) y = Clip(p, low, one)", 0.5, None),
+        ("y = HardSigmoid(z)", 0.5, None),
+        ("p = Sigmoid(z) y = Sub(one, p)", 0.5, "Probability"),
+        ("b = MatMul(z, pair) p = Softmax(b) y = Gather <axis = 1> (p, last)", 0.5, "probability"),
+    ],
+)
+def test_a_single_output_is_cut_where_its_maker_means(upload, runtime, ending, cut, stated):
+    file = file_of(upload, ending)
+
+    model = read(file, output=stated)
+
+    expected = runtime(file.path, X)[:, 0] > cut
+    assert 10 < expected.sum() < 40
+    assert logits(model.graph, X).argmax(1).tolist() == expected.tolist()
+    is_told = "Sub" not in ending and "Gather" not in ending
+    assert ("output_stated" not in codes(model.info.repairs)) == is_told
+
+
+@pytest.mark.parametrize(
+    "ending",
+    [
+        "p = Sigmoid(z) y = Sub(one, p)",
+        "p = Sigmoid(z) y = Log(p)",
+        "y = Exp(z)",
+        "y = Relu(z)",
+        "b = MatMul(z, pair) p = Softmax(b) y = Gather <axis = 1> (p, last)",
+    ],
+)
+def test_an_output_that_the_graph_does_not_explain_is_asked_about(upload, ending):
+    assert "`output`" in refusal(file_of(upload, ending), "output_needed")
+
+
+@pytest.mark.parametrize("ending", ["y = Sigmoid(z)", "y = HardSigmoid(z)", "y = Softplus(z)"])
+def test_an_output_that_is_never_negative_is_no_logit(upload, ending):
+    refusal(file_of(upload, ending), "wrong_output", output="logit")
