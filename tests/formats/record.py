@@ -35,8 +35,13 @@ def fill(client, scratch, target):
         client.certify_watermark(**marked, method=method, noise_std=0.2, samples=300)
     client.certify_watermark(**marked, method="interval", norm="inf")
     client.certify_inputs(model=model, dataset=data, epsilon=0.1)
+    client.certify_inputs(model=model, dataset=data, epsilon=0.1, sample=5)
+    client.certify_inputs(model=model, dataset=data, epsilon=0.1, limit=1, require={"accuracy": 1})
+    options = certmark.ModelOptions(architecture="mlp", mean=(0.25,))
+    shifted = client.upload_model(scratch / "model.safetensors", options).id
+    client.certify_watermark(model=shifted, triggers=triggers, method="interval")
     failed = client.certify_watermark(**marked | {"triggers": triggers}, noise_std=0.2, samples=300)
-    test = client.verify_ownership(model=model, triggers=triggers, certificate=failed.certificate)
+    test = client.verify_ownership(model=shifted, triggers=triggers, certificate=failed.certificate)
     client.revoke(failed.certificate, "a mistake")
 
     client.download_output(test.id, "evidence.zip", target / "evidence.zip")

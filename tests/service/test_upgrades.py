@@ -75,6 +75,26 @@ def test_each_released_format_opens_whole(record, settings, tmp_path):
             replay = client.certify_watermark(**stated["settings"] | again)
             assert list(replay.result.histogram) == stated["histogram"]
 
+            ids = [row["id"] for row in rows["certificates"]]
+            done = servers.command("recheck", *ids, url=server.url, api_key="key-of-the-record")
+            assert (done.returncode, done.stdout.count(": stands")) == (0, len(ids) - 1)
+
+
+def test_recheck_finds_what_was_never_compared_and_cannot_be_read_again(tmp_path):
+    rows = load(FORMATS[0], {"data": tmp_path})
+    with (
+        servers.serving(data=tmp_path) as server,
+        Client(server.url, "key-of-the-record") as client,
+    ):
+        model, data = next(client.models()), next(client.datasets(name="data"))
+        new = client.certify_inputs(model=model.id, dataset=data.id, epsilon=0.1).certificate
+        client.delete(data, force=True)
+
+        done = servers.command("recheck", url=server.url, api_key="key-of-the-record")
+
+    assert (done.returncode, done.stdout.count("IN DOUBT")) == (1, len(rows["certificates"]) - 1)
+    assert new not in done.stdout
+
 
 def test_processes_that_start_together_migrate_once(settings):
     code = (

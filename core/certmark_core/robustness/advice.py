@@ -15,25 +15,6 @@ def warnings(
     ties: int,
 ) -> Iterator[Notice]:
     """`used` are the methods of bounding. `ties` inputs have logits that alone would be right."""
-    if coverage is not None and coverage.is_easy:
-        message = (
-            "A model that gives one answer to everything would meet the requirement on the inputs "
-            "taken, and not on the whole data set, so this cannot pass. Take a larger `sample`, "
-            "or shuffle the data."
-        )
-        yield Notice(code="easy_subset", message=message)
-    if coverage is not None and coverage.classes_taken < coverage.classes:
-        message = (
-            f"The inputs taken hold only {coverage.classes_taken:,} of the data set's "
-            f"{coverage.classes:,} classes. `limit` takes the first rows, and `sample` random ones."
-        )
-        yield Notice(code="missing_classes", message=message)
-    if ties:
-        message = (
-            f"For {ties:,} of the inputs the logits favour the label, but the model's own outputs "
-            "tie or come within rounding of a tie, so they count as misclassified."
-        )
-        yield Notice(code="tied_outputs", message=message)
     if spec.bounds == "best" and (skipped := [name for name in METHODS if name not in used]):
         message = (
             f"The model is too large for these bounds, so they were left out: {', '.join(skipped)}."
@@ -54,3 +35,22 @@ def warnings(
             "the program was too large, or the margin lies within its tolerance of 0."
         )
         yield Notice(code="exact_unfinished", message=message)
+    if coverage is not None and coverage.is_easy:
+        message = (
+            "A model that gives one answer to everything would meet the requirement on the inputs "
+            "taken, and not on the whole data set, so this cannot pass. Take a larger `sample`, "
+            "or shuffle the data."
+        )
+        yield Notice(code="easy_subset", message=message)
+    if coverage is not None and coverage.classes_taken < coverage.classes:
+        message = (
+            f"The inputs taken hold only {coverage.classes_taken:,} of the data set's "
+            f"{coverage.classes:,} classes. `limit` takes the first rows, and `sample` random ones."
+        )
+        yield Notice(code="missing_classes", message=message)
+    if ties:
+        message = (
+            f"For {ties:,} of the inputs the logits favour the label, but the model's own outputs "
+            "tie or come within rounding of a tie, so they count as misclassified."
+        )
+        yield Notice(code="tied_outputs", message=message)

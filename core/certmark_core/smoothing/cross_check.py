@@ -49,10 +49,13 @@ def require_plain_agrees(
     wanted = min(max(draws * len(x) // _EVALUATIONS_PER_ROW, _LEAST_ROWS), _MOST_ROWS)
     rows, wide = spread(len(x), wanted).to(x.device), graph.to(x.device, torch.float64)
     tensors = {name: tensor.double() for name, tensor in noisy.items()}
-    factors = {
-        key: root.view(len(x), -1, len(root))[rows].flatten(0, 1)
-        for key, root in (roots or {}).items()
-    }
+    by_input = {key: root.view(len(x), -1, len(root)) for key, root in (roots or {}).items()}
+    # An input that is not finite spoils the factors of later ones, which then only miss.
+    for root in by_input.values():
+        rows = rows[root[rows].isfinite().flatten(1).all(1)]
+    if not len(rows):
+        return
+    factors = {key: root[rows].flatten(0, 1) for key, root in by_input.items()}
     keys = [id(noisy[str(node.inputs[2])]) for node in graph.nodes if node.op == "with_noise"]
 
     def reference(rules: Rules) -> list[Tensor]:

@@ -122,7 +122,7 @@ def test_a_model_that_certifies_nothing_succeeds_with_a_warning(uploads):
     inputs = uploads(MLP, mean=(-50.0,))
     result = run_job(KIND, spec(limit=1, search=True, exact=1), inputs).result
     assert [(each.radius, each.status) for each in result.inputs] == [(0, "misclassified")]
-    assert [warning.code for warning in result.warnings] == ["nothing_certified"]
+    assert [warning.code for warning in result.warnings] == ["nothing_certified", "missing_classes"]
 
 
 def test_data_outside_the_range_is_refused_before_any_shard(uploads):

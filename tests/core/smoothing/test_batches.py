@@ -74,10 +74,10 @@ def test_the_batch_halves_when_memory_runs_out_and_no_draw_is_lost(monkeypatch):
     draws = Draws(Gaussian(0.3, 2, trial.selection.dimension), 1, "test", range(40))
     wanted, room, margin_of = margins(batches_of(trial).map(draws, None)), 7, batches.margin_of
 
-    def short_of_memory(scores, labels):
+    def short_of_memory(scores, labels, head):
         if len(scores) > room * len(trial.y):
             raise torch.OutOfMemoryError
-        return margin_of(scores, labels)
+        return margin_of(scores, labels, head)
 
     monkeypatch.setattr(batches, "margin_of", short_of_memory)
     runner = batches_of(trial)

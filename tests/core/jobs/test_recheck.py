@@ -1,0 +1,71 @@
+"""A certificate that was right for one reading, held against another reading of its file."""
+
+import numpy as np
+import pytest
+
+from certmark_core.jobs.kinds import KINDS
+from certmark_core.schemas.errors import InputError
+from certmark_core.schemas.jobs import parse_spec
+from support.local_jobs import LocalInputs, run_job
+from support.model_files import codes
+from support.onnx_text import save_onnx
+
+INPUTS = {"kind": "certify_inputs", "dataset": "d", "epsilon": 0.01}
+MARK = {"kind": "certify_watermark", "triggers": "t", "method": "interval"}
+HONEST = "y = MatMul(x, w)"
+Y = np.array([0, 0, 1, 1])
+
+
+@pytest.fixture
+def doubts(tmp_path):
+    np.savez(data := tmp_path / "data.npz", x=np.eye(2, dtype="f")[Y], y=Y)
+
+    def inputs_of(body):
+        file = save_onnx(tmp_path / "m.onnx", body, 2, 2, w=np.eye(2), half=0.5)
+        inputs = LocalInputs(tmp_path).add_model(file)
+        return inputs.add_dataset("dataset", data).add_dataset("triggers", data)
+
+    def doubts(settings, body, model="m", **changes):
+        """Of an honest file's certificate, once that file turns out to hold `body`."""
+        spec = parse_spec({"model": "m", **settings})
+        claims = run_job(KINDS[spec.kind], spec, inputs_of(HONEST)).draft.claims
+        record = {"id": "m", "name": None, "sha256": "", "files": [], "read_as": {"repairs": []}}
+        known = {"job": "j", "issued_at": 0, "model": record, "datasets": {}}
+        inputs = inputs_of(body)
+        inputs.certificates["certificate"] = claims | known | changes
+        ids = {field: settings.get(field) for field in ("dataset", "triggers")}
+        again = parse_spec({"kind": "recheck", "certificate": "c", "model": model, **ids})
+        return codes(run_job(KINDS["recheck"], again, inputs).result.doubts)
+
+    return doubts
+
+
+@pytest.mark.parametrize("settings", [INPUTS, MARK])
+@pytest.mark.parametrize(
+    ("body", "found"),
+    [
+        (HONEST, set()),
+        ("z = MatMul(x, w) y = Neg(z)", {"less_accurate"}),
+        (
+            "on = Constant <value = bool {1}> () d = Dropout(x, half, on) y = MatMul(d, w)",
+            {"read_differently", "not_as_deployed"},
+        ),
+    ],
+)
+def test_another_reading_puts_a_certificate_in_doubt(doubts, settings, body, found):
+    assert doubts(settings, body) == found
+
+
+def test_so_do_the_rules_that_an_earlier_job_did_not_keep(doubts):
+    easy = INPUTS | {"limit": 2, "require": {"accuracy": 1}}
+    whole = "k = Constant <value = int64[2,2] {1,0,0,1}> () v = Cast <to = 1> (k) "
+
+    assert doubts(easy, HONEST, verdict="pass", coverage=None) == {"easy_subset"}
+    assert doubts(INPUTS, HONEST, certified_by_solver=1) == {"solver_rounding"}
+    assert doubts(MARK, HONEST, dimension=5004) == {"idle_weights"}
+    assert doubts(MARK, whole + "h = MatMul(x, v) y = MatMul(h, w)") == {"refused"}
+
+
+def test_it_takes_only_the_certificates_own_model(doubts):
+    with pytest.raises(InputError, match="not the certificate's own"):
+        doubts(INPUTS, HONEST, model="another")
