@@ -1,6 +1,7 @@
 # Save as .github/workflows/gate.yml, in a repository that holds policy.toml and certmark.pem
 # (from `certmark public-key`). It needs the secret CERTMARK_API_KEY, a pipeline's key, and the
-# variables CERTMARK_URL, MLFLOW_TRACKING_URI and CERTMARK_SOURCE: your wheel's or clone's URL.
+# variables CERTMARK_URL, MLFLOW_TRACKING_URI and CERTMARK_SOURCE: the URL of the client's wheel,
+# or of your clone as git+https://…#subdirectory=client.
 name: Gate a model
 
 on:
@@ -27,7 +28,7 @@ jobs:
       - uses: actions/setup-python@v6
         with:
           python-version: "3.12"
-      - run: pip install "certmark[mlflow] @ $CERTMARK_SOURCE"
+      - run: pip install "certmark-client[mlflow] @ $CERTMARK_SOURCE"
       - run: certmark gate policy.toml "$MODEL" --markdown "$GITHUB_STEP_SUMMARY"
         env:
           CERTMARK_API_KEY: ${{ secrets.CERTMARK_API_KEY }}
@@ -49,7 +50,7 @@ jobs:
         with:
           name: certificates
           path: certificates/
-      - run: pip install "certmark[mlflow] @ $CERTMARK_SOURCE"
+      - run: pip install "certmark-client[mlflow] @ $CERTMARK_SOURCE"
       - run: mlflow artifacts download --artifact-uri "$MODEL" --dst-path model
       - run: certmark revocations > revoked.json
       - run: >-

@@ -1,6 +1,7 @@
 # Save as .gitlab-ci.yml, in a repository that holds policy.toml and certmark.pem (from
 # `certmark public-key`). It needs the masked variable CERTMARK_API_KEY, a pipeline's key, and the
-# variables CERTMARK_URL, MLFLOW_TRACKING_URI and CERTMARK_SOURCE: your wheel's or clone's URL.
+# variables CERTMARK_URL, MLFLOW_TRACKING_URI and CERTMARK_SOURCE: the URL of the client's wheel,
+# or of your clone as git+https://…#subdirectory=client.
 variables:
   MODEL:
     description: The version to gate, as models:/NAME/VERSION
@@ -12,7 +13,7 @@ workflow:
 default:
   image: python:3.12
   before_script:
-    - pip install "certmark[mlflow] @ $CERTMARK_SOURCE"
+    - pip install "certmark-client[mlflow] @ $CERTMARK_SOURCE"
 
 gate:
   stage: test

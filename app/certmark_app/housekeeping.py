@@ -8,8 +8,8 @@ from contextlib import contextmanager
 from sqlalchemy import select
 
 from certmark_app.callbacks import deliver_due
-from certmark_app.notary import sign_next
 from certmark_app.service import Service
+from certmark_app.signing import sign_next
 from certmark_store import queue
 from certmark_store.jobs import LIVE
 from certmark_store.sweep import collect_orphans, sweep_scratch

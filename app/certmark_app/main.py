@@ -2,17 +2,16 @@
 
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from importlib.metadata import version
 
 from fastapi import FastAPI
 from fastapi_offline import FastAPIOffline
 
-from certmark_app.door import Door
 from certmark_app.housekeeping import housekeeping
+from certmark_app.middleware import Admission, RequestLog
 from certmark_app.problems import MEDIA_TYPE, ProblemDocument, answer_with_problems
-from certmark_app.request_log import RequestLog
-from certmark_app.routes import certificates, health, jobs, pages, signing, uploads
+from certmark_app.routes import certificates, jobs, pages, public, uploads
 from certmark_app.service import Service
+from certmark_core import __version__
 
 
 def create_app(service: Service) -> FastAPI:
@@ -25,15 +24,15 @@ def create_app(service: Service) -> FastAPI:
     app: FastAPI = FastAPIOffline(
         title="certmark",
         summary="Signed certificates for neural networks.",
-        version=version("certmark"),
+        version=__version__,
         lifespan=lifespan,
         redoc_url=None,
         responses={"4XX": problem, "5XX": problem},
     )
     app.state.service = service
-    app.add_middleware(Door, service=service)
+    app.add_middleware(Admission, service=service)
     app.add_middleware(RequestLog)
     answer_with_problems(app)
-    for routes in (uploads, jobs, certificates, pages, signing, health):
+    for routes in (uploads, jobs, certificates, pages, public):
         app.include_router(routes.router)
     return app

@@ -11,6 +11,7 @@ from sqlalchemy.exc import TimeoutError as PoolTimeoutError
 from starlette.exceptions import HTTPException
 
 from certmark_app.signing_key import SigningKeyError
+from certmark_core.certificates.envelope import CheckError
 from certmark_core.schemas.errors import InputError, Problem, invalid_fields
 from certmark_store.blobs.backend import BlobsUnreachableError
 from certmark_store.blobs.files import DamagedBlobError
@@ -79,6 +80,9 @@ def _as_refusal(error: Exception) -> Refusal:
         if isinstance(error, kind):
             log.warning("The service cannot %s: %s", task, getattr(error, "orig", error))
             return Refusal(503, "unavailable", f"The service cannot {task}. Try again shortly.")
+    if isinstance(error, CheckError):
+        detail = f"This version cannot read the certificate. {error}"
+        return Refusal(422, "unreadable_certificate", detail)
     if isinstance(error, InputError):
         return Refusal(_STATUSES.get(type(error), 422), error.code, str(error))
     log.error("The request raised an error.", exc_info=error)

@@ -9,10 +9,10 @@ from typing import Any
 from sqlalchemy import select
 from sqlalchemy.orm import Session
 
-from certmark_app import roles
+from certmark_app import permissions
 from certmark_app.service import Service
-from certmark_core.certificates.commitment import trusted_commitment
 from certmark_core.certificates.envelope import read_pems, read_unverified
+from certmark_core.claims.ownership.commitment import trusted_commitment
 from certmark_core.schemas.commitment import Commitment, Seal
 from certmark_core.schemas.views import CertificateView, DatasetView, JobView, ModelView
 from certmark_store import public_keys
@@ -55,7 +55,7 @@ class Views:
     def _upload_fields(self, upload: Upload) -> Json:
         fields = (upload.info or {}) | {name: getattr(upload, name) for name in _UPLOAD_COLUMNS}
         fields["waiting"] = self._waiting() if upload.status == "pending" else None
-        return roles.upload_as_seen(self.caller, upload, fields)
+        return permissions.upload_as_seen(self.caller, upload, fields)
 
     def model(self, upload: Upload) -> ModelView:
         return ModelView.model_validate(self._upload_fields(upload), extra="ignore")
@@ -71,7 +71,6 @@ class Views:
         return DatasetView.model_validate(fields, extra="ignore")
 
     def job(self, job: Job) -> JobView[dict[str, Any]]:
-        roles.require_kind(self.caller, job.kind)
         fields = {name: getattr(job, name) for name in _JOB_COLUMNS} | {
             "settings": job.spec,
             "status": "running" if job.status == "signing" else job.status,
@@ -84,7 +83,7 @@ class Views:
             fields["waiting"] = self.service.signer.why_unsigned(self.session, job)
         if self._is_revoked(job):
             fields["result"] = (job.result or {}) | {"verdict": None}
-        seen = roles.job_as_seen(self.caller, fields)
+        seen = permissions.job_as_seen(self.caller, fields)
         return JobView[dict[str, Any]].model_validate(seen, extra="ignore")
 
     def _is_revoked(self, job: Job) -> bool:

@@ -11,7 +11,7 @@ from certmark.errors import (
     UploadRejectedError,
 )
 from certmark.gating.decision import Decision
-from certmark.gating.policy import Policy
+from certmark.policy import Policy
 from certmark_core.certificates.envelope import CheckError
 from certmark_core.schemas.datasets import DatasetOptions
 from certmark_core.schemas.errors import InputError

@@ -1,55 +1,46 @@
 """Offline checks. They need the service's public key, and nothing else of it."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from certmark.local_files import PathLike, Paths, model_files
 from certmark_core.certificates.envelope import CheckError, read_public_keys
+from certmark_core.certificates.revocations import Revocations
+from certmark_core.claims import registry
+from certmark_core.claims.ownership.evidence import Evidence, check_evidence, envelope_in
+from certmark_core.schemas.commitment import Commitment
 from certmark_core.schemas.files import file_sha256
-
-# These bring in SciPy, which a client that only submits jobs should not wait for.
-if TYPE_CHECKING:
-    from certmark_core.certificates.evidence import Evidence
-    from certmark_core.certificates.statements import CheckedCertificate
-    from certmark_core.schemas.commitment import Commitment
 
 
 def check_certificate(
     envelope: bytes, public_keys: bytes, model: Paths = (), *, revocations: bytes | None = None
-) -> "CheckedCertificate":
+) -> registry.CheckedCertificate:
     """Raise CheckError unless the certificate is genuine, and about `model` if that is given.
 
     `revocations` is the service's signed list, which must name neither the certificate nor its key.
     A `fail` is signed too, so returning is not a pass: read the answer's `verdict`.
     """
-    from certmark_core.certificates import statements
-    from certmark_core.certificates.revocations import Revocations
-
     keys = read_public_keys(public_keys)
     if revocations is not None:
         Revocations.opened(revocations, keys).require_standing(envelope, keys)
     digests = [file_sha256(file.path) for file in model_files(model)]
-    return statements.check_certificate(envelope, keys, digests)
+    return registry.check_certificate(envelope, keys, digests)
 
 
 def check_claim(
     evidence: PathLike, public_keys: bytes, *, revocations: bytes | None = None
-) -> tuple["Evidence", "Commitment"]:
+) -> tuple[Evidence, Commitment]:
     """Raise CheckError unless an evidence.zip holds up.
 
     Then hold the evidence's `p_value` to a significance of your own: its `decision` answers the
     one that the claimant chose.
     """
-    from certmark_core.certificates.evidence import check_claim, envelope_in
-    from certmark_core.certificates.revocations import Revocations
-
     keys = read_public_keys(public_keys)
-    checked = check_claim(Path(evidence), keys)
+    checked = check_evidence(Path(evidence), keys)
     if revocations is None:
         return checked
     listed = Revocations.opened(revocations, keys)
     listed.require_standing(envelope_in(Path(evidence)), keys)
     try:
-        return check_claim(Path(evidence), listed.standing(keys))
+        return check_evidence(Path(evidence), listed.standing(keys))
     except CheckError as error:
         raise CheckError("The key that signed its commitment was revoked.") from error

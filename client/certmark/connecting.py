@@ -7,6 +7,7 @@ from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 
 from certmark.client import Client
+from certmark.errors import full_package_needed
 from certmark.local_files import PathLike
 
 
@@ -17,8 +18,9 @@ def embedded(data: PathLike | None = None) -> Iterator[Client]:
     By default it uses the settings and the lasting data folder of `certmark serve`. With `data`,
     it keeps everything in that folder, whatever the environment says.
     """
-    from certmark.serving import private_server
-    from certmark_store.settings import Settings
+    with full_package_needed():
+        from certmark.serving import private_server
+        from certmark_store.settings import Settings
 
     alone = dict.fromkeys(("database_url", "broker_url", "blob_url", "signing_key"))
     settings = Settings() if data is None else Settings(data=Path(data), **alone)

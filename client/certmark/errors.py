@@ -1,5 +1,9 @@
 """What the client raises."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib.util import find_spec
+
 
 class CertmarkError(Exception):
     """`code` is for programs. The message names the cause and the remedy."""
@@ -27,3 +31,18 @@ class JobFailedError(CertmarkError):
 
 class RegistryError(CertmarkError):
     """MLflow refused a request, or could not be reached."""
+
+
+@contextmanager
+def full_package_needed() -> Iterator[None]:
+    """Explain a failed import in the block, if only `certmark-client` is installed."""
+    try:
+        yield
+    except ModuleNotFoundError as missing:
+        if find_spec("certmark_store") is not None:
+            raise
+        raise CertmarkError(
+            "needs_full_package",
+            "This needs the full package `certmark`, and only `certmark-client` is installed. "
+            "Install `certmark` in its place. To use a running service, set CERTMARK_URL.",
+        ) from missing

@@ -8,6 +8,10 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
+from google.protobuf.empty_pb2 import Empty
+from google.protobuf.message import DecodeError
+from google.protobuf.unknown_fields import UnknownFieldSet
+
 from certmark.mlflow_folder import MANIFEST, network_file
 from certmark_core.schemas.errors import InputError
 from certmark_core.schemas.files import NamedFile
@@ -40,23 +44,23 @@ def model_files(paths: Paths) -> list[NamedFile]:
     return files
 
 
-def _external_weights(path: Path) -> list[NamedFile]:
-    import onnx
-    from google.protobuf.message import DecodeError
+def _fields(message: bytes, *numbers: int) -> list[bytes]:
+    """What a protobuf message holds at a path of field numbers. It needs no schema."""
+    fields = UnknownFieldSet(Empty.FromString(message))
+    found = [f.data for f in fields if f.field_number == numbers[0] and isinstance(f.data, bytes)]
+    return [end for each in found for end in _fields(each, *numbers[1:])] if numbers[1:] else found
 
+
+def _external_weights(path: Path) -> list[NamedFile]:
     try:
-        graph = onnx.load(path, format="protobuf", load_external_data=False).graph
+        # In onnx.proto: a model's graph, its initializers, and their external_data entries.
+        entries = [(_fields(e, 1), _fields(e, 2)) for e in _fields(path.read_bytes(), 7, 5, 13)]
     except DecodeError:
         return []  # The service says what is wrong with it.
-    locations = {
-        entry.value
-        for tensor in graph.initializer
-        for entry in tensor.external_data
-        if entry.key == "location"
-    }
+    locations = {os.fsdecode(v) for key, values in entries if key == [b"location"] for v in values}
     # A file must not be able to make us upload anything from outside its own folder.
     beside = {file.name: file for file in path.parent.iterdir() if file.is_file()}
-    names = {str(location).removeprefix("./") for location in locations}
+    names = {location.removeprefix("./") for location in locations}
     return [NamedFile(name, beside[name]) for name in sorted(names & beside.keys() - {path.name})]
 
 

@@ -98,7 +98,7 @@ def serve(
     listener, url = _listen(host, port)
     passing_key = watcher.passing_key if watcher else None
     with listener, _service(settings, passing_key, is_private=False) as service:
-        from certmark_app.first_key import ensure_api_key
+        from certmark_app.secret_files import ensure_api_key
 
         server = _server(service)
         announce(url, ensure_api_key(service.store))

@@ -11,7 +11,7 @@ from pathlib import Path
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 from markupsafe import Markup
 
-from certmark_core.certificates.wording import figure, percent, visible
+from certmark_core.certificates.formatting import figure, percent, visible
 from certmark_core.schemas.base import norm_name
 from certmark_core.schemas.statement import UploadRecord
 

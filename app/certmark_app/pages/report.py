@@ -2,13 +2,10 @@
 
 from collections.abc import Sequence
 
-from certmark_app.pages.attacks import trails
 from certmark_app.pages.chart import axis_for
-from certmark_app.pages.proofs import read_proof
 from certmark_app.pages.rendering import render
-from certmark_core.certificates.watermark import WatermarkCertificate
+from certmark_core.claims.registry import certificate_kind
 from certmark_core.schemas.attack import AttackResult
-from certmark_core.schemas.base import norm_name
 from certmark_core.schemas.errors import InputError
 from certmark_core.schemas.views import CertificateView
 
@@ -17,43 +14,43 @@ MOST_COMPARED = 6
 
 
 def render_report(certificate: CertificateView, attacks: Sequence[AttackResult] | None) -> str:
-    """`attacks` are those on the certificate's model and triggers, newest first, or None if the
-    reader may not see them.
-    """
-    proof = read_proof(certificate)
+    """`attacks` are those on what was certified, newest first, or None if they are hidden."""
+    kind = certificate_kind(certificate)
+    signed = kind.read(certificate.predicate)
     if certificate.revoked is not None:
-        return render("revoked.html", id=proof.id, c=proof.signed, revoked=certificate.revoked)
-    signed, marks = proof.signed, [proof.target.radius] if proof.target else []
-    values: dict[str, object] = {"proof": proof, "c": signed}
-    if not isinstance(signed, WatermarkCertificate):
-        axis = axis_for([proof.levels], [*marks, signed.epsilon])
-        return render("inputs.html", axis=axis, **values)
-    shown = trails(signed, attacks or ())[:MOST_ATTACKS]
-    marks += [signed.ownership_radius or 0, *(trail.steps[-1][0] for trail in shown)]
-    axis = axis_for([proof.levels], marks)
-    values |= {
-        "hides_attacks": attacks is None,
-        "has_more_attacks": len(attacks or ()) > len(shown),
-    }
-    return render("watermark.html", axis=axis, trails=shown, **values)
+        return render("revoked.html", id=certificate.id, c=signed, revoked=certificate.revoked)
+    axis, trails = None, kind.trails(signed, attacks or ())[:MOST_ATTACKS]
+    if curve := kind.curve(signed):
+        marks = [*curve.marks, *(trail.steps[-1][0] for trail in trails)]
+        axis = axis_for([curve.levels], [*marks, curve.target.radius if curve.target else 0])
+    return render(
+        f"{kind.name}/report.html",
+        id=certificate.id,
+        c=signed,
+        sentence=kind.sentence(signed),
+        curve=curve,
+        axis=axis,
+        trails=trails,
+        hides_attacks=attacks is None,
+        has_more_attacks=len(attacks or ()) > len(trails),
+    )
 
 
 def render_comparison(certificates: Sequence[CertificateView]) -> str:
     """Refuses curves that no longer count, or whose radii do not measure the same thing."""
-    if revoked := [each.id for each in certificates if each.revoked is not None]:
-        cause = f"{revoked[0]} was revoked, so its curve proves nothing."
-        raise InputError("not_comparable", cause, "Leave it out.")
-    proofs = [read_proof(certificate) for certificate in certificates]
-    measures = {
-        f"{'weights' if proof.is_watermark else 'inputs'} in {norm_name(proof.signed.norm)}"
-        for proof in proofs
-    }
-    if len(measures) > 1:
-        listed = " and to ".join(sorted(measures))
+    rows = []
+    for each in certificates:
+        kind = certificate_kind(each)
+        curve = kind.curve(signed := kind.read(each.predicate))
+        if each.revoked is not None or curve is None:
+            why = "was revoked, so its curve proves nothing" if each.revoked else "has no curve"
+            raise InputError("not_comparable", f"{each.id} {why}.", "Leave it out.")
+        rows.append((each.id, signed, curve))
+    if len(measures := {curve.measure for *_, curve in rows}) > 1:
         raise InputError(
             "not_comparable",
-            f"These radii measure different things: changes to {listed}.",
+            f"These radii measure different things: changes to {' and to '.join(sorted(measures))}.",
             "Choose certificates of one kind and one norm.",
         )
-    axis = axis_for([proof.levels for proof in proofs])
-    return render("comparison.html", proofs=proofs, axis=axis)
+    axis = axis_for([curve.levels for *_, curve in rows])
+    return render("comparison.html", rows=rows, axis=axis, kind=kind.name)

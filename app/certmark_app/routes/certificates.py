@@ -3,8 +3,15 @@
 from fastapi import APIRouter, Response
 from sqlalchemy import select
 
-from certmark_app.routes.common import DEFAULT_LIMIT, Cursor, Limit, Sha256
-from certmark_app.routes.dependencies import OwnedProject, TheProject, TheService
+from certmark_app.routes.dependencies import (
+    DEFAULT_LIMIT,
+    Cursor,
+    Limit,
+    OwnedProject,
+    Sha256,
+    TheProject,
+    TheService,
+)
 from certmark_app.views import certificate_view
 from certmark_core.schemas.spec import Verdict
 from certmark_core.schemas.views import CertificateView, Page, Revocation

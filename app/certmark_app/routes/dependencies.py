@@ -1,13 +1,23 @@
-"""What a route can ask for: the service, its caller, and the caller's project."""
+"""What several routes share: the service, the caller, paging parameters and downloads."""
 
+from collections.abc import Sequence
+from itertools import chain
 from typing import Annotated
+from urllib.parse import quote
 
-from fastapi import Depends, Request
+from fastapi import Depends, Query, Request
+from fastapi.responses import StreamingResponse
 from fastapi.security import HTTPBearer
 
-from certmark_app.roles import owners_only
+from certmark_app.permissions import owners_only
 from certmark_app.service import CALLER, Service
 from certmark_store.api_keys import Caller
+from certmark_store.blob_marker import doubting_damage
+from certmark_store.blobs.files import StoredFile
+from certmark_store.errors import NotFoundError
+from certmark_store.rows import ID_PATTERN
+from certmark_store.store import Store
+from certmark_store.tables import Json
 
 
 async def _service(request: Request) -> Service:
@@ -15,7 +25,7 @@ async def _service(request: Request) -> Service:
     return service
 
 
-# The door has checked the key by now. This dependency puts it in the OpenAPI document.
+# The middleware has checked the key by now. This dependency puts it in the OpenAPI document.
 async def _caller(request: Request, _: Annotated[object, Depends(HTTPBearer())]) -> Caller:
     caller: Caller = request.scope[CALLER]
     return caller
@@ -36,3 +46,31 @@ async def _owned_project(caller: TheCaller) -> str:
 
 TheProject = Annotated[str, Depends(_project)]
 OwnedProject = Annotated[str, Depends(_owned_project)]
+
+
+Cursor = Annotated[str | None, Query(pattern=ID_PATTERN, description="The last page's `next`.")]
+Limit = Annotated[int, Query(ge=1, le=200)]
+Sha256 = Annotated[str | None, Query(pattern="^[0-9a-fA-F]{64}$")]
+
+DEFAULT_LIMIT = 50
+
+
+class Download(StreamingResponse):
+    media_type = "application/octet-stream"
+
+
+def download(store: Store, files: Sequence[Json], name: str | None) -> Download:
+    """The file called `name`, or the first one."""
+    for file in map(StoredFile.model_validate, files):
+        if name in (None, file.name):
+            chunks = store.blobs.read(file)
+            headers = {
+                "Content-Length": str(file.size),
+                "Content-Disposition": f"attachment; filename*=utf-8''{quote(file.name, safe='')}",
+                "X-Content-Type-Options": "nosniff",
+            }
+            # With the first chunk in hand, a missing or small damaged blob gets a clear answer.
+            with doubting_damage(store):
+                return Download(chain([next(chunks)], chunks), headers=headers)
+    names = ", ".join(repr(file["name"]) for file in files) or "none"
+    raise NotFoundError("not_found", f"There is no file {name!r} here.", f"The files are: {names}.")

@@ -4,11 +4,19 @@ from typing import Annotated, Any
 
 from fastapi import APIRouter, Body, Header, Query, Response
 
-from certmark_app import callbacks, roles
+from certmark_app import callbacks, permissions
 from certmark_app.long_polls import Wait
-from certmark_app.notary import needs_signature
-from certmark_app.routes.common import DEFAULT_LIMIT, Cursor, Download, Limit, download
-from certmark_app.routes.dependencies import OwnedProject, TheCaller, TheService
+from certmark_app.routes.dependencies import (
+    DEFAULT_LIMIT,
+    Cursor,
+    Download,
+    Limit,
+    OwnedProject,
+    TheCaller,
+    TheService,
+    download,
+)
+from certmark_app.signing import needs_signature
 from certmark_app.views import Views, viewing
 from certmark_core.schemas.base import Name
 from certmark_core.schemas.jobs import AnyJobSpec
@@ -34,7 +42,7 @@ def submit_job(
     if spec.callback_url is not None:
         callbacks.allowed_url(spec.callback_url, settings)
     with service.store.database.write() as session:
-        roles.require_submittable(session, caller, spec)
+        permissions.require_submittable(session, caller, spec)
         job = jobs.submit(session, caller, spec, idempotency_key, settings.max_queued_jobs)
         service.signer.follow(job)
         if job.status in jobs.LIVE and needs_signature(session, caller.project, spec):
@@ -58,7 +66,7 @@ def list_jobs(
     if status is not None:
         where.append(Job.status.in_((status, "signing") if status == "running" else (status,)))
     if not caller.is_owner:
-        where.append(Job.kind.in_(roles.PIPELINE_KINDS))
+        where.append(Job.kind.in_(permissions.PIPELINE_KINDS))
     with viewing(service, caller) as views:
         found, following = rows.page(views.session, Job, caller.project, cursor, limit, *where)
         return Page(items=tuple(map(views.job, found)), next=following)
@@ -81,7 +89,7 @@ def cancel_job(id: str, caller: TheCaller, service: TheService) -> AnyJob:
     with service.store.database.write() as session:
         job = rows.find_job(session, caller.project, id, lock=True)
         if job.submitted_by != caller.key:
-            roles.owners_only(caller, "cancel a job that another key submitted")
+            permissions.owners_only(caller, "cancel a job that another key submitted")
         jobs.cancel(session, job)
         return Views(service, caller, session).job(job)
 

@@ -11,8 +11,8 @@ from certmark_app.pages.rendering import CONSOLE, CONSOLE_POLICY, PAGE_POLICY
 from certmark_app.pages.report import MOST_ATTACKS, MOST_COMPARED, render_comparison, render_report
 from certmark_app.routes.dependencies import TheCaller, TheProject, TheService
 from certmark_app.views import certificate_view
+from certmark_core.claims.registry import certificate_kind
 from certmark_core.schemas.attack import AttackResult
-from certmark_core.schemas.statement import WATERMARK_CERTIFICATE
 from certmark_core.schemas.views import CertificateView
 from certmark_store import rows
 from certmark_store.tables import Job
@@ -37,13 +37,13 @@ _CONSOLE_HEADERS = _headers(CONSOLE_POLICY, "no-cache")
 
 
 def _attacks(session: Session, project: str, certificate: CertificateView) -> list[AttackResult]:
-    if certificate.predicate_type != WATERMARK_CERTIFICATE:
+    if not (fields := certificate_kind(certificate).attacked_by):
         return []
     settings = certificate.predicate["settings"]
     results = session.scalars(
         select(Job.result)
         .filter_by(project_id=project, kind="attack", status="succeeded")
-        .where(*(Job.spec[field].as_string() == settings[field] for field in ("model", "triggers")))
+        .where(*(Job.spec[field].as_string() == settings[field] for field in fields))
         .order_by(Job.id.desc())
         .limit(MOST_ATTACKS + 1)
     )

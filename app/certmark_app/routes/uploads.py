@@ -7,8 +7,17 @@ from fastapi import APIRouter, File, Query, UploadFile
 from pydantic import Field, TypeAdapter, field_validator
 
 from certmark_app.long_polls import Wait
-from certmark_app.routes.common import DEFAULT_LIMIT, Cursor, Download, Limit, Sha256, download
-from certmark_app.routes.dependencies import OwnedProject, TheCaller, TheService
+from certmark_app.routes.dependencies import (
+    DEFAULT_LIMIT,
+    Cursor,
+    Download,
+    Limit,
+    OwnedProject,
+    Sha256,
+    TheCaller,
+    TheService,
+    download,
+)
 from certmark_app.service import Service
 from certmark_app.views import Views, viewing
 from certmark_core.schemas.base import Name, Schema

@@ -7,12 +7,13 @@ import click
 
 from certmark import checking
 from certmark.cli import decisions
-from certmark.cli.claims import certificate_claim, ownership_claim
 from certmark.cli.output import say
 from certmark.cli.references import local_paths
-from certmark.gating.policy import Policy
-from certmark_core.certificates.departures import basis_of
+from certmark.policy import Policy
 from certmark_core.certificates.envelope import CheckError
+from certmark_core.claims.departures import basis_of
+from certmark_core.claims.ownership.evidence import sentence as ownership_sentence
+from certmark_core.claims.registry import sentence_of
 from certmark_core.schemas.models import ModelOptions
 from certmark_core.schemas.watermark import DEFAULT_SIGNIFICANCE
 
@@ -97,7 +98,7 @@ def report_certificate(
     for field, data in predicate["datasets"].items():
         say(f"  {field:<12} {data['name'] or data['id']}, SHA-256 {data['sha256']}")
     say(f"  figures      checked: {checked.figures}")
-    say(f"  claim        {certificate_claim(checked.statement)}")
+    say(f"  claim        {sentence_of(checked.statement)}")
     say(f"  requirement  {', '.join(f'{k} {v:g}' for k, v in require.items()) or 'none'}")
     for warning in predicate["warnings"]:
         say(f"  warning      {warning['message']}")
@@ -180,7 +181,7 @@ def report_claim(
     )
     if evidence.format == 1 and evidence.log10_reading_price:
         say("  corrected    its signed p-value did not pay for those options; the one below does")
-    say(ownership_claim(evidence))
+    say(ownership_sentence(evidence))
     for limit in evidence.limits:
         say(limit, "dim")
     if evidence.decision == "detected" and (evidence.p_value or 1) > significance:

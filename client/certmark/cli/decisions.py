@@ -1,15 +1,11 @@
 """A policy's decision for people and for pipelines: a table, Markdown and JUnit XML."""
 
-import math
 import re
 from xml.etree import ElementTree
 
-from certmark.cli.claims import certificate_claim
 from certmark.cli.output import say, table
 from certmark.gating.decision import Decision, Outcome
-from certmark_core.certificates.wording import figure, percent
-from certmark_core.schemas.base import norm_name
-from certmark_core.schemas.inputs import CertifyInputs
+from certmark_core.claims.registry import CERTIFICATES, certificate_kind, sentence_of
 
 _HEADINGS = ("check", "required", "proved", "verdict")
 _MARKUP = re.compile(r"[\\`*_\[\]<>|&~#!$@:]|(?<=www)\.")
@@ -20,39 +16,15 @@ def _plain(text: str) -> str:
     return "".join(letter if letter.isprintable() else "?" for letter in text)
 
 
-def _asked(outcome: Outcome) -> dict[str, float]:
-    spec = outcome.check.spec
-    asked = {} if spec.require is None else spec.require.model_dump(exclude_none=True)
-    return {"radius": spec.epsilon} | asked if isinstance(spec, CertifyInputs) else asked
-
-
 def _required(outcome: Outcome) -> str:
-    asked, parts = _asked(outcome), []
-    for field in ("radius", "relative_radius"):
-        if field in asked:
-            share = f"{asked['accuracy'] * 100:g}%"
-            parts.append(f"{share} at {field.replace('_', ' ')} {asked[field]:g}")
-    if "ownership_radius" in asked:
-        parts.append(f"ownership past {asked['ownership_radius']:g}")
-    return f"{' and '.join(parts)} in {norm_name(outcome.check.spec.norm)}"
+    return CERTIFICATES[outcome.check.spec.kind].required(outcome.check.spec)
 
 
 def _proved(outcome: Outcome) -> str:
     if outcome.statement is None:
         return "no certificate counts"
-    asked, found = _asked(outcome), outcome.statement.predicate
-    # The curve has a point at the required radius, unless the check chose its own points.
-    parts = [
-        percent(point["accuracy"])
-        for field in ("radius", "relative_radius")
-        for point in found["curve"]
-        if field in asked and math.isclose(point[field] or 0, asked[field], rel_tol=1e-13)
-    ][-1:]
-    if "accuracy" in asked and not parts:
-        parts.append(f"50% to {figure(found['median_radius'])}")
-    if "ownership_radius" in asked:
-        parts.append(f"ownership to {figure(found['ownership_radius'] or 0)}")
-    return " and ".join(parts)
+    kind = certificate_kind(outcome.statement)
+    return kind.proved(kind.read(outcome.statement.predicate))
 
 
 def _row(outcome: Outcome) -> tuple[str, ...]:
@@ -63,7 +35,7 @@ def _row(outcome: Outcome) -> tuple[str, ...]:
 def _details(outcome: Outcome) -> list[str]:
     lines = []
     if (statement := outcome.statement) is not None:
-        lines.append(certificate_claim(statement))
+        lines.append(sentence_of(statement))
         lines += [f"Warning: {each['message']}" for each in statement.predicate["warnings"]]
         draws = statement.predicate.get("samples")
         lines.append(f"Certificate: {outcome.certificate}" + f", from {draws} draws" * bool(draws))

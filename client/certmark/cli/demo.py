@@ -7,11 +7,11 @@ from pathlib import Path
 import click
 
 from certmark.cli import checks, saving, summaries
-from certmark.cli.claims import watermark_claim
 from certmark.cli.output import console, progress_bar, say, table
 from certmark.client import Client, Done
 from certmark.connecting import embedded
-from certmark_core.certificates.wording import figure
+from certmark_core.certificates.formatting import figure
+from certmark_core.claims.watermark.wording import sentence
 from certmark_core.schemas.models import ModelOptions
 from certmark_core.schemas.watermark import Method, Requirement, WatermarkResult
 
@@ -79,7 +79,7 @@ def _certify_four_ways(client: Client, model: str, triggers: str) -> Done[Waterm
             for r in (job.result for job in jobs)
         ),
     )
-    say(watermark_claim(jobs[0].result), "bold")
+    say(sentence(jobs[0].result), "bold")
     return jobs[0]
 
 
@@ -123,7 +123,7 @@ def _story(client: Client, folder: Path, out: str | None) -> bool:
         noise_std=certified.result.noise_std,
         require=_REQUIREMENT,
     ).result
-    say(f"{watermark_claim(failed)} Verdict: {failed.verdict}.")
+    say(f"{sentence(failed)} Verdict: {failed.verdict}.")
 
     _step("5. A thief fine-tunes a copy")
     with progress_bar(client):

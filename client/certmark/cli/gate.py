@@ -11,9 +11,8 @@ import click
 from certmark.cli import decisions, references
 from certmark.cli.output import progress_bar
 from certmark.gating.decision import Decision
-from certmark.gating.policy import REGISTRY_SCHEME, Policy
 from certmark.gating.schema import Promotion
-from certmark.gating.service import connect_with_lasting_key
+from certmark.policy import REGISTRY_SCHEME, Policy, connect_with_lasting_key
 
 _REPORT = click.Path(dir_okay=False, path_type=Path)
 _SAVED = re.compile(r"check-[0-9]+\.(json|report\.html)")

@@ -1,6 +1,7 @@
 """One command for each job kind, made from the job's schema."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,18 +12,17 @@ from certmark.cli.flags import flag_name, flags, given
 from certmark.cli.output import notices, progress_bar, say
 from certmark.client import Client, Done
 from certmark.connecting import connect
+from certmark_core.claims.registry import CERTIFICATES, AnyCertificate
 from certmark_core.schemas.attack import Attack, AttackResult
 from certmark_core.schemas.base import Schema
 from certmark_core.schemas.datasets import DatasetOptions
 from certmark_core.schemas.embed import Embed, EmbedResult
-from certmark_core.schemas.inputs import CertifyInputs, InputsResult
 from certmark_core.schemas.inspection import Inspect, InspectionResult
 from certmark_core.schemas.models import ModelOptions
 from certmark_core.schemas.ownership import OwnershipResult, VerifyOwnership
 from certmark_core.schemas.spec import JobSpec
 from certmark_core.schemas.train_robust import TrainRobust, TrainRobustResult
 from certmark_core.schemas.triggers import MakeTriggers, TriggersResult
-from certmark_core.schemas.watermark import CertifyWatermark, WatermarkResult
 
 _PREDICTIONS = click.Option(
     ["--predictions"],
@@ -133,15 +133,18 @@ def _command(
     return click.Command(name, callback=run, params=_parameters(spec, arguments), help=text)
 
 
+def _certifying(kind: AnyCertificate) -> click.Command:
+    needed = [field for field in kind.spec.refers if kind.spec.model_fields[field].is_required()]
+    summary = partial(summaries.certified, kind)
+    return _command(kind.command, needed, kind.spec, kind.result, summary)
+
+
 COMMANDS = (
     _command("inspect", ("model", "dataset"), Inspect, InspectionResult, summaries.inspection),
-    _command(
-        "certify", ("model", "triggers"), CertifyWatermark, WatermarkResult, summaries.watermark
-    ),
+    *map(_certifying, CERTIFICATES.values()),
     _command("make-triggers", (), MakeTriggers, TriggersResult, summaries.triggers),
     _command("embed", ("model",), Embed, EmbedResult, summaries.embedding),
     _command("attack", ("model", "triggers"), Attack, AttackResult, summaries.attack),
     _command("verify-ownership", ("model",), VerifyOwnership, OwnershipResult, summaries.ownership),
-    _command("certify-inputs", ("model", "dataset"), CertifyInputs, InputsResult, summaries.inputs),
     _command("train-robust", ("model",), TrainRobust, TrainRobustResult, summaries.robust_training),
 )

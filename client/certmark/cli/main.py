@@ -11,15 +11,16 @@ from pydantic import ValidationError
 from certmark.cli import checks, jobs, keys, operating, signed, stored
 from certmark.cli.demo import demo
 from certmark.cli.gate import gate
-from certmark.cli.recheck import recheck
-from certmark.errors import CertmarkError
+from certmark.errors import CertmarkError, full_package_needed
+from certmark_core import __version__
+from certmark_core.certificates.envelope import CheckError
 from certmark_core.schemas.errors import InputError, invalid_fields
 
 _ERROR, _INTERRUPTED = 2, 130
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
-@click.version_option(package_name="certmark")
+@click.version_option(__version__)
 def certmark() -> None:
     """Certify neural networks.
 
@@ -30,7 +31,6 @@ def certmark() -> None:
 
 certmark.add_command(demo)
 certmark.add_command(gate)
-certmark.add_command(recheck)
 for module in (operating, keys, jobs, checks, stored, signed):
     for command in module.COMMANDS:
         certmark.add_command(command)
@@ -38,14 +38,15 @@ for module in (operating, keys, jobs, checks, stored, signed):
 
 def _run() -> int:
     try:
-        return int(certmark.main(prog_name="certmark", standalone_mode=False) or 0)
+        with full_package_needed():
+            return int(certmark.main(prog_name="certmark", standalone_mode=False) or 0)
     except click.ClickException as error:
         error.show()
     except (click.Abort, KeyboardInterrupt):
         return _INTERRUPTED
     except ValidationError as error:
         click.echo(f"Error: {invalid_fields(error.errors())}", err=True)
-    except (CertmarkError, InputError, OSError, UnicodeDecodeError) as error:
+    except (CertmarkError, CheckError, InputError, OSError, UnicodeDecodeError) as error:
         click.echo(f"Error: {error}", err=True)
     except Exception:
         # Python would exit with 1, which a pipeline reads as a verdict.

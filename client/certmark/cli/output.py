@@ -10,7 +10,7 @@ from rich.table import Table
 from rich.text import Text
 
 from certmark.client import Client, Job
-from certmark_core.certificates.wording import visible
+from certmark_core.certificates.formatting import visible
 from certmark_core.schemas.base import Notice
 
 # With markup off, a name such as "[red]" stays text.

@@ -1,11 +1,18 @@
 """Commands for what the service has signed, and what it signs with."""
 
+from collections.abc import Iterator
+
 import click
 
 from certmark.cli import references
+from certmark.cli.output import say
+from certmark.client import Client
 from certmark.connecting import connect
+from certmark.errors import ServiceError
+from certmark_core.claims.departures import basis_of
 from certmark_core.schemas.datasets import DatasetOptions
 from certmark_core.schemas.models import ModelOptions
+from certmark_core.schemas.views import CertificateView
 
 
 @click.command()
@@ -40,4 +47,45 @@ def callback_secret() -> None:
         click.echo(client.callback_secret())
 
 
-COMMANDS = (revoke, revocations, public_key, callback_secret)
+def _doubts(client: Client, certificate: CertificateView) -> Iterator[str]:
+    settings = certificate.predicate["settings"]
+    ids = {field: settings.get(field) for field in ("model", "dataset", "triggers")}
+    try:
+        job = client.recheck(certificate=certificate.id, **ids)
+    except ServiceError as error:
+        if error.code != "not_found":
+            raise
+        yield "Its model or its data was deleted, so it cannot be rechecked."
+    else:
+        yield from (doubt.message for doubt in job.result.doubts)
+
+
+@click.command()
+@click.argument("certificates", nargs=-1)
+def recheck(certificates: tuple[str, ...]) -> int:
+    """Read certificates' models again, and list those that would now be read differently.
+
+    With no ids, it takes each of the project's certificates whose model was never compared with
+    a second evaluation. Nothing is revoked. The exit status is 1 if any is in doubt.
+    """
+    with connect() as client:
+        chosen = [client.certificate(each) for each in certificates] or [
+            each
+            for each in client.certificates()
+            if not basis_of(each.predicate["model"]["read_as"]).compared_with
+        ]
+        standing, doubted = [each for each in chosen if each.revoked is None], 0
+        for certificate in standing:
+            doubts = list(_doubts(client, certificate))
+            doubted += bool(doubts)
+            about = f"{certificate.subject[0].name}, verdict {certificate.verdict or 'none'}"
+            say(f"{certificate.id} ({about}): {'IN DOUBT' if doubts else 'stands'}", "bold")
+            for doubt in doubts:
+                say(f"  {doubt}")
+    say(f"Rechecked {len(standing):,} unrevoked certificate(s), and {doubted:,} are in doubt.")
+    if doubted:
+        say("Take one back with: certmark revoke CERTIFICATE --reason TEXT")
+    return int(bool(doubted))
+
+
+COMMANDS = (revoke, revocations, public_key, callback_secret, recheck)

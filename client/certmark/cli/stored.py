@@ -11,7 +11,7 @@ from certmark.cli.flags import flags, given
 from certmark.cli.output import say
 from certmark.client import Client
 from certmark.connecting import connect
-from certmark_core.certificates.wording import visible
+from certmark_core.certificates.formatting import visible
 from certmark_core.schemas.datasets import DatasetOptions
 from certmark_core.schemas.models import ModelOptions
 from certmark_core.schemas.views import DatasetView, ModelView

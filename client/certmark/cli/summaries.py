@@ -1,45 +1,23 @@
 """Each kind of result, for a person to read."""
 
-from certmark.cli.claims import inputs_claim, ownership_claim, watermark_claim
 from certmark.cli.output import notices, say, table
-from certmark_core.certificates.wording import figure, percent
+from certmark_core.certificates.formatting import figure, percent
+from certmark_core.claims.ownership import evidence
+from certmark_core.claims.registry import AnyCertificate
 from certmark_core.schemas.attack import AttackResult
-from certmark_core.schemas.base import norm_name
+from certmark_core.schemas.base import Schema, norm_name
 from certmark_core.schemas.embed import EmbedResult
-from certmark_core.schemas.inputs import InputsResult
 from certmark_core.schemas.inspection import InspectionResult
 from certmark_core.schemas.ownership import OwnershipResult
 from certmark_core.schemas.train_robust import TrainRobustResult
 from certmark_core.schemas.triggers import TriggersResult
-from certmark_core.schemas.watermark import WatermarkResult
 
 
-def watermark(result: WatermarkResult) -> None:
-    accuracy = "estimated accuracy" if result.guarantee == "none" else "certified accuracy"
-    table(
-        (f"{norm_name(result.norm)} radius", "relative radius", accuracy, "by the published bound"),
-        (
-            (
-                figure(p.radius),
-                figure(p.relative_radius),
-                *map(percent, (p.accuracy, p.published_accuracy)),
-            )
-            for p in result.curve
-        ),
-    )
-    draws = f", {result.samples:,} draws" if result.samples else ""
-    say(f"Method {result.method}, {result.dimension:,} weights{draws}.")
-    say(watermark_claim(result), "bold")
-
-
-def inputs(result: InputsResult) -> None:
-    table(
-        (f"{norm_name(result.norm)} radius", "certified accuracy"),
-        ((figure(point.radius), percent(point.accuracy)) for point in result.curve),
-    )
-    counts = ", ".join(f"{count:,} {status}" for status, count in result.counts.items())
-    say(f"{counts}. The mean radius is {figure(result.mean_radius)}.")
-    say(inputs_claim(result), "bold")
+def certified(kind: AnyCertificate, result: Schema) -> None:
+    summary = kind.summary(result)
+    table(summary.headings, summary.rows)
+    say(summary.line)
+    say(kind.sentence(result), "bold")
 
 
 def triggers(result: TriggersResult) -> None:
@@ -98,7 +76,7 @@ def attack(result: AttackResult) -> None:
 
 
 def ownership(result: OwnershipResult) -> None:
-    say(ownership_claim(result), "bold")
+    say(evidence.sentence(result), "bold")
 
 
 def _shape(sizes: tuple[int, ...]) -> str:

@@ -7,7 +7,7 @@ from pathlib import Path
 from certmark.client import Client
 from certmark.errors import UploadRejectedError
 from certmark.gating.schema import DataSource
-from certmark.gating.service import first_copy
+from certmark.gating.submitting import first_copy
 from certmark.local_files import dataset_files
 from certmark_core.schemas.datasets import DatasetOptions
 from certmark_core.schemas.errors import InputError

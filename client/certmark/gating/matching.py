@@ -8,10 +8,12 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from certmark.gating.data import Wanted
-from certmark.gating.schema import Check, Spec
-from certmark_core.certificates.departures import basis_of
+from certmark.gating.schema import Check
+from certmark_core.claims.departures import basis_of
+from certmark_core.claims.registry import certificate_kind
 from certmark_core.schemas.basis import ARCHITECTURE
 from certmark_core.schemas.models import ModelOptions
+from certmark_core.schemas.spec import JobSpec
 from certmark_core.schemas.statement import Provenance, Statement, UploadRecord
 
 _HOLD_THEIR_GRAPH = ("onnx", "pt2")
@@ -26,8 +28,8 @@ def mismatches(
 ) -> list[str]:
     """Each way in which the certificate differs from the check. `model_files` holds digests."""
     predicate = statement.predicate
-    if predicate["settings"]["kind"] != check.spec.kind:
-        return [f"it is from {predicate['settings']['kind']}"]
+    if (job := certificate_kind(statement).job) != check.spec.kind:
+        return [f"it is from {job}"]
     provenance = Provenance.model_validate(predicate, extra="ignore")
     assert provenance.model is not None  # Its files are the statement's subjects.
     found = [
@@ -39,8 +41,8 @@ def mismatches(
         found.append("the model's files had other names, and ONNX finds its weights by name")
     if predicate["guarantee"] not in ("probabilistic", "deterministic"):
         found.append("it gives no guarantee")
-    is_watermark = check.spec.kind == "certify_watermark"
-    if is_watermark and predicate["labels"] != "committed" and not check.allow_uploaded_labels:
+    needs_drawn_labels = "triggers" in check.spec.refers and not check.allow_uploaded_labels
+    if needs_drawn_labels and predicate["labels"] != "committed":
         found.append("the service did not draw its triggers' labels")
     return found
 
@@ -80,8 +82,8 @@ def _differences(theirs: Mapping[str, Any], ours: Mapping[str, Any]) -> Iterator
             yield f"its `{field}` is {shown(given)}, and the policy's is {shown(value)}"
 
 
-def _settings(theirs: Spec, ours: Spec) -> Iterator[str]:
-    def plain(spec: Spec) -> dict[str, Any]:
+def _settings(theirs: JobSpec, ours: JobSpec) -> Iterator[str]:
+    def plain(spec: JobSpec) -> dict[str, Any]:
         # Some fields are left out when they are unset, and must be compared all the same.
         fields = dict.fromkeys(type(spec).model_fields)
         fields |= spec.model_dump(mode="json", exclude=set(spec.refers))

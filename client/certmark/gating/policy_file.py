@@ -3,7 +3,7 @@
 import re
 import tomllib
 from bisect import bisect_left
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from contextlib import suppress
 from difflib import get_close_matches
 from pathlib import Path
@@ -11,7 +11,8 @@ from typing import Any, TypeVar, get_args
 
 from pydantic import BaseModel, ValidationError
 
-from certmark.gating.schema import KINDS, Check, CheckExtras, DataSource, PolicyFields, Promotion
+from certmark.gating.schema import Check, CheckExtras, DataSource, PolicyFields, Promotion
+from certmark_core.claims.registry import CERTIFICATES
 from certmark_core.schemas.errors import InputError, invalid_fields
 from certmark_core.schemas.models import ModelOptions
 
@@ -27,13 +28,6 @@ _REFUSED_FIELDS = {
     "callback_url": ("The gate waits for its jobs, so it takes no callback.", "Remove the line."),
     "seed": ("A `seed` makes the job a replay, which proves nothing.", "Remove the line."),
     "sampler": ("A `sampler` belongs to a replay, which proves nothing.", "Remove the line."),
-}
-_HOMES: dict[str, Iterable[str]] = {
-    "at the top, above any [heading]": ("allow_repairs",),
-    "under [model]": ModelOptions.model_fields,
-    "under [mlflow]": Promotion.model_fields,
-    "in a check's `require = { … }`": ("accuracy", "radius", "relative_radius", "ownership_radius"),
-    "in a [[check]]": ("kind", "triggers", "dataset", "require"),
 }
 
 
@@ -80,13 +74,14 @@ def _text(path: Path) -> str:
 def _check(policy: PolicyFields, index: int, folder: Path) -> Check:
     place, given = ("check", index), policy.check[index]
     kind = given.get("kind")
-    if not isinstance(kind, str) or kind not in KINDS:
+    if not isinstance(kind, str) or kind not in CERTIFICATES:
         if kind is None and (meant := _nearest("kind", given, cutoff=0.7)):
             raise _unknown_field((*place, meant), ["kind"])
-        hint = _suggestion(kind, KINDS) if kind else ""
-        cause = f"A check's `kind` is {' or '.join(KINDS)}."
+        hint = _suggestion(kind, CERTIFICATES) if kind else ""
+        cause = f"A check's `kind` is {' or '.join(CERTIFICATES)}."
         raise _Mistake((*place, "kind"), cause, hint or "Give one of them.")
-    schema = KINDS[kind]
+    claim = CERTIFICATES[kind]
+    schema = claim.spec
     known = {*schema.model_fields, *CheckExtras.model_fields}
     for field in given:
         if field not in known:
@@ -98,12 +93,12 @@ def _check(policy: PolicyFields, index: int, folder: Path) -> Check:
     extras = _validated(CheckExtras, own, place)
     data = {f: _source(given[f], (*place, f), folder) for f in schema.refers if f in given}
     job = {field: value for field, value in given.items() if field not in own}
-    if job.get("method") == "approximate":
-        cause = "`approximate` is an estimate, which proves nothing."
-        raise _Mistake((*place, "method"), cause, "Use a method that proves, such as `mollifier`.")
+    for (field, value), why in claim.unprovable.items():
+        if job.get(field) == value:
+            raise _Mistake((*place, field), *why)
     if "require" not in job:
         cause = "This check has no `require`, so it could neither pass nor fail."
-        example = "accuracy = 0.9" + ", radius = 0.5" * (kind == "certify_watermark")
+        example = claim.example_requirement
         raise _Mistake(place, cause, f"Add one, such as `require = {{ {example} }}`.")
     for field, value in job["require"].items() if isinstance(job["require"], dict) else ():
         if isinstance(value, bool):
@@ -111,7 +106,7 @@ def _check(policy: PolicyFields, index: int, folder: Path) -> Check:
             raise _Mistake((*place, "require", field), cause, "Give the number that you mean.")
     allowed = extras.allow_uploaded_labels
     return Check(
-        name=extras.name or f"{index + 1}: {kind.removeprefix('certify_')}",
+        name=extras.name or f"{index + 1}: {claim.name}",
         spec=_validated(schema, job | dict.fromkeys(("model", *data), "-"), place),
         data=data,
         allow_uploaded_labels=policy.allow_uploaded_labels if allowed is None else allowed,
@@ -169,7 +164,17 @@ def _suggestion(word: object, choices: Iterable[str]) -> str:
 
 def _unknown_field(place: Place, valid: Iterable[str]) -> _Mistake:
     field = str(place[-1])
-    homes = [f" `{field}` goes {home}." for home, fields in _HOMES.items() if field in fields]
+    specs = [claim.spec for claim in CERTIFICATES.values()]
+    required = [name for spec in specs for name in _schema_at(spec, ("require",)).model_fields]
+    data = [name for spec in specs for name, kind in spec.refers.items() if kind == "dataset"]
+    fields_of: dict[str, Container[str]] = {
+        "at the top, above any [heading]": ("allow_repairs",),
+        "under [model]": ModelOptions.model_fields,
+        "under [mlflow]": Promotion.model_fields,
+        "in a check's `require = { … }`": required,
+        "in a [[check]]": ("kind", "require", *data),
+    }
+    homes = [f" `{field}` goes {home}." for home, fields in fields_of.items() if field in fields]
     remedy = f"The nearest valid field is `{_nearest(field, valid)}`.{''.join(homes)}"
     return _Mistake(place, f"There is no field {field[:80]!r} here.", remedy)
 

@@ -3,23 +3,22 @@
 import re
 from typing import Annotated, Any, Self
 
-from pydantic import BeforeValidator, Field, StrictBool, field_validator, model_validator
+from pydantic import (
+    BeforeValidator,
+    Field,
+    SerializeAsAny,
+    StrictBool,
+    field_validator,
+    model_validator,
+)
 
 from certmark_core.schemas.base import Name, Schema
 from certmark_core.schemas.basis import Repair
 from certmark_core.schemas.datasets import DatasetOptions
-from certmark_core.schemas.inputs import CertifyInputs
 from certmark_core.schemas.models import ModelOptions
-from certmark_core.schemas.watermark import CertifyWatermark
+from certmark_core.schemas.spec import JobSpec
 
 MAX_CHECKS = 100
-
-Spec = CertifyWatermark | CertifyInputs
-
-KINDS: dict[str, type[Spec]] = {
-    "certify_watermark": CertifyWatermark,
-    "certify_inputs": CertifyInputs,
-}
 
 
 def _listed(value: object) -> object:
@@ -96,7 +95,7 @@ class Check(Schema):
     """One job of a policy. The ids in `spec` are placeholders: `data` says what is meant."""
 
     name: str
-    spec: Spec
+    spec: SerializeAsAny[JobSpec]
     data: dict[str, DataSource]
     allow_uploaded_labels: bool
     allow_repairs: tuple[Repair, ...] = ()

@@ -8,22 +8,22 @@ from dataclasses import replace
 from certmark.client import Client
 from certmark.errors import CertmarkError, JobFailedError, RegistryError, ServiceError
 from certmark.gating.decision import Decision
-from certmark.gating.policy import Policy
+from certmark.gating.rules import Rules
 from certmark.mlflow_folder import network_file
-from certmark.registry.versions import ModelVersion, Registry, uri_of
+from certmark.registry.model_versions import ModelVersion, Registry, uri_of
 from certmark_core.schemas.errors import InputError
 from certmark_core.schemas.spec import JobSpec
 
 _GATED = "certmark.gated"
 
 
-def _stamp(policy: Policy, version: ModelVersion) -> str:
+def _stamp(policy: Rules, version: ModelVersion) -> str:
     """MLflow copies tags along with a version, so the stamp says which version it was put on."""
     facts = [policy.digest, policy.mlflow.alias, uri_of(version), version.creation_timestamp]
     return hashlib.sha256(json.dumps(facts).encode()).hexdigest()
 
 
-def is_gated(policy: Policy, version: ModelVersion) -> bool:
+def is_gated(policy: Rules, version: ModelVersion) -> bool:
     return bool(version.tags.get(_GATED) == _stamp(policy, version))
 
 
@@ -41,7 +41,7 @@ def _is_outage(error: InputError | CertmarkError) -> bool:
     return isinstance(error, RegistryError) or error.code == "disk_full"
 
 
-def _tags(policy: Policy, result: Decision | Exception) -> dict[str, str | None]:
+def _tags(policy: Rules, result: Decision | Exception) -> dict[str, str | None]:
     tags: dict[str, str | None]
     if isinstance(result, Decision):
         certificates = " ".join(str(outcome.certificate) for outcome in result.outcomes)
@@ -54,7 +54,7 @@ def _tags(policy: Policy, result: Decision | Exception) -> dict[str, str | None]
     return {f"certmark.{key}": value for key, value in tags.items()}
 
 
-def gate_uri(policy: Policy, uri: str, client: Client) -> Decision:
+def gate_uri(policy: Rules, uri: str, client: Client) -> Decision:
     registry = Registry()
     version = registry.version(uri)
     return gate_version(
@@ -63,7 +63,7 @@ def gate_uri(policy: Policy, uri: str, client: Client) -> Decision:
 
 
 def gate_version(
-    policy: Policy,
+    policy: Rules,
     requests: Sequence[JobSpec],
     registry: Registry,
     version: ModelVersion,

@@ -4,16 +4,18 @@ import logging
 import secrets
 import threading
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+from fastapi import APIRouter, HTTPException, Request, Response
+from standardwebhooks.webhooks import Webhook, WebhookVerificationError
+
 from certmark.client import Client
 from certmark.errors import CertmarkError
-from certmark.gating.policy import Policy
+from certmark.gating.rules import Rules
+from certmark.registry.model_versions import Registry, uri_of
 from certmark.registry.promotion import gate_version, is_gated
-from certmark.registry.versions import Registry, uri_of
-from certmark.registry.webhook import webhook_routes
 from certmark_core.schemas.errors import InputError
 
 log = logging.getLogger(__name__)
@@ -28,7 +30,7 @@ class RegistryWatcher:
     """
 
     def __init__(
-        self, policies: Sequence[Policy], poll_seconds: float, *, secret: str, api_key: str
+        self, policies: Sequence[Rules], poll_seconds: float, *, secret: str, api_key: str
     ) -> None:
         if not all(policy.mlflow.models for policy in policies):
             cause = "A watched policy must say which registered models it is for."
@@ -48,7 +50,7 @@ class RegistryWatcher:
     def watching(self, app: Any, url: str) -> Iterator[None]:
         """A job in hand at the end is left running, and is found again after the next start."""
         if self._secret:
-            app.include_router(webhook_routes(self._secret, self._wake.set))
+            app.include_router(_webhook_routes(self._secret, self._wake.set))
         url = url.replace("//0.0.0.0:", "//127.0.0.1:").replace("//[::]:", "//[::1]:")
         client = Client(url, self._key, use_proxies=False)
         threading.Thread(target=self._run, args=[client], daemon=True).start()
@@ -102,3 +104,32 @@ def _logged(subject: str) -> Iterator[None]:
         log.warning("%r was not gated. %s", subject, error)
     except Exception:
         log.exception("%r was not gated.", subject)
+
+
+# MLflow signs as Standard Webhooks do, under names of its own.
+_HEADERS = {
+    "webhook-id": "x-mlflow-delivery-id",
+    "webhook-timestamp": "x-mlflow-timestamp",
+    "webhook-signature": "x-mlflow-signature",
+}
+
+
+def _webhook_routes(secret: str, wake: Callable[[], None]) -> APIRouter:
+    router, verifier = APIRouter(tags=["registry"]), Webhook(secret.encode())
+
+    @router.post("/hooks/mlflow", status_code=204)
+    async def mlflow_webhook(request: Request) -> Response:
+        """Look at the watched registry now. It takes MLflow's signature in place of an API key."""
+        headers = {ours: request.headers.get(theirs, "") for ours, theirs in _HEADERS.items()}
+        try:
+            verifier.verify(await request.body(), headers, json_parse=False)
+        except WebhookVerificationError as error:
+            detail = (
+                "The signature is missing, wrong or over five minutes old. Give MLflow's webhook "
+                "the secret in CERTMARK_MLFLOW_WEBHOOK_SECRET, and check both clocks."
+            )
+            raise HTTPException(401, detail) from error
+        wake()
+        return Response(status_code=204)
+
+    return router

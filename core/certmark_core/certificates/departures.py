@@ -1,31 +1,3 @@
-"""Where what was certified may not be what the model's file computes in its own runtime."""
+"""SHIM"""
 
-from collections.abc import Mapping
-from typing import Any
-
-from certmark_core.schemas.base import Notice
-from certmark_core.schemas.basis import ARCHITECTURE, Basis
-
-_OF_REPAIRS = {
-    "evaluation_mode": "the file is in training mode, and was run in evaluation mode",
-    "precision_changed": "the file holds half- or double-precision numbers, and was run in float32",
-    "weights_replaced": "its weights come from a second file, and are not those in its .pt2",
-    "output_stated": "only the `output` option says whether its output is a logit or a probability",
-}
-
-
-def departures_of(read_as: Mapping[str, Any]) -> tuple[Notice, ...]:
-    """Those that follow from how a model was read. Each message is a clause."""
-    found = []
-    if name := read_as.get("architecture"):
-        activation = f" with {read_as['activation']}" if read_as.get("activation") else ""
-        message = f"the file holds only weights, which were put in certmark's `{name}`{activation}"
-        found.append(Notice(code=ARCHITECTURE, message=message))
-    repaired = {repair["code"] for repair in read_as.get("repairs", ())}
-    return (*found, *(Notice(code=c, message=m) for c, m in _OF_REPAIRS.items() if c in repaired))
-
-
-def basis_of(read_as: Mapping[str, Any]) -> Basis:
-    """Of a signed statement. One that does not say what it was compared with had no comparison."""
-    departures = read_as.get("departures", departures_of(read_as))
-    return Basis(compared_with=read_as.get("compared_with", ()), departures=departures)
+from certmark_core.claims.departures import departures_of, basis_of

@@ -3,9 +3,9 @@
 import base64
 import hashlib
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from typing import Literal
+from typing import Any, Literal, TypeVar
 
 from cryptography.exceptions import InvalidSignature, UnsupportedAlgorithm
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
@@ -14,11 +14,13 @@ from cryptography.hazmat.primitives.serialization import (
     PublicFormat,
     load_pem_public_key,
 )
-from pydantic import Field, ValidationError
+from pydantic import BaseModel, Field, ValidationError
 
 from certmark_core.schemas.base import Schema
 from certmark_core.schemas.errors import InputError
 from certmark_core.schemas.statement import Statement
+
+P = TypeVar("P", bound=BaseModel)
 
 _PAYLOAD_TYPE: Literal["application/vnd.in-toto+json"] = "application/vnd.in-toto+json"
 _PEM_BLOCK = re.compile(rb"-----BEGIN PUBLIC KEY-----.*?-----END PUBLIC KEY-----", re.DOTALL)
@@ -133,3 +135,20 @@ def verify(envelope: bytes, keys: Iterable[Ed25519PublicKey]) -> Statement:
 def read_unverified(envelope: bytes) -> Statement:
     """The statement of an envelope from the service's own database."""
     return _statement(_parse(envelope)[0])
+
+
+def parse(schema: type[P], predicate: Mapping[str, Any]) -> P:
+    try:
+        return schema.model_validate(predicate)
+    except ValidationError as error:
+        first = error.errors()[0]
+        where = ".".join(map(str, first["loc"]))
+        raise CheckError(
+            f"Its field {where!r} is not valid ({first['msg']}); if a newer certmark issued it, "
+            "upgrade this one."
+        ) from error
+
+
+def expect(holds: bool, otherwise: str) -> None:
+    if not holds:
+        raise CheckError(otherwise)

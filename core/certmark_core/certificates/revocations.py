@@ -11,8 +11,15 @@ from typing import Literal, Self
 
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
 
-from certmark_core.certificates.claims import expect, parse
-from certmark_core.certificates.envelope import CheckError, key_id, sign, signers, verify
+from certmark_core.certificates.envelope import (
+    CheckError,
+    expect,
+    key_id,
+    parse,
+    sign,
+    signers,
+    verify,
+)
 from certmark_core.schemas.base import Schema
 from certmark_core.schemas.statement import REVOCATIONS, Artifact, Statement
 

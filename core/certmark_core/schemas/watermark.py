@@ -172,6 +172,11 @@ class WatermarkResult(Subject, Figures):
     significance: Significance
     seed: Seed | None = None
     sampler: PositiveInt | None = None
+    proves_ownership: bool | None = Field(
+        None,
+        exclude_if=is_unset,
+        description="Whether the ownership test detects every copy inside `ownership_radius`.",
+    )
     log10_gradient_factor: float | None = Field(None, description="For `approximate` only.")
     device: str
     precision: str

@@ -11,8 +11,8 @@ from collections.abc import Sequence
 from typing import Literal
 
 import numpy as np
+import scipy
 from numpy.typing import ArrayLike
-from scipy.special import bdtrc
 
 from certmark_core.statistics.confidence import Floats
 from certmark_core.statistics.noise import Noise
@@ -44,7 +44,7 @@ def p_value(
     settings: int = NOISE_SETTINGS,
 ) -> Floats:
     """A bound on the chance that an innocent model reaches `matches` in any allowed test."""
-    tail = bdtrc(np.asarray(matches) - 1, triggers, 1 / classes)
+    tail = scipy.special.bdtrc(np.asarray(matches) - 1, triggers, 1 / classes)
     # A tail that underflows is not zero.
     p = np.clip(_noise_price(settings) * tail, 1e-300, 1.0)
     return np.asarray(np.minimum(p * 10 ** min(reading, 301), 1.0))

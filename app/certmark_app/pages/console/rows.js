@@ -93,13 +93,13 @@ export function jobRow(job, model, { cancel, openReport }) {
 export function certificateRow(certificate, { openReport }) {
   const { id, predicate: signed, revoked } = certificate;
   const title = nameOf(signed.model);
-  const isWatermark = signed.settings.kind === "certify_watermark";
+  const about = [signed.settings.kind.replace(/^certify_/, ""), signed.method?.replace("_", " ")];
   return row(certificate, {
     lead: element("input", { type: "checkbox", value: id, disabled: Boolean(revoked), ariaLabel: `Compare ${title}` }),
     title,
     facts: [
       tailOf(id),
-      isWatermark ? `watermark, ${signed.method.replace("_", " ")}` : "inputs",
+      about.filter(Boolean).join(", "),
       signed.norm === "inf" ? "ℓ∞" : `ℓ${signed.norm}`,
       signed.labels === "uploaded" && "uploaded labels",
     ],

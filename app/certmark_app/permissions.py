@@ -3,6 +3,7 @@
 from sqlalchemy import select
 from sqlalchemy.orm import Session
 
+from certmark_core.claims.registry import CERTIFICATES
 from certmark_core.schemas.errors import InputError
 from certmark_core.schemas.spec import JobSpec
 from certmark_store.api_keys import Caller
@@ -10,11 +11,11 @@ from certmark_store.errors import ForbiddenError
 from certmark_store.rows import find_upload
 from certmark_store.tables import Job, JobInput, Json, Upload
 
-PIPELINE_KINDS = ("certify_watermark", "certify_inputs")
+PIPELINE_KINDS = tuple(CERTIFICATES)
 
 _WITHHELD = "The details may quote the data, so only an owner's key can read them."
 
-# The errors of the two kinds that quote a value, a label or another error.
+# The errors that quote a value, a label or another error.
 _QUOTING = {
     "outside_input_range": "The data lies outside the model's `input_range`.",
     "label_out_of_range": "The data has a label that is not among the model's classes.",
@@ -74,21 +75,12 @@ def upload_as_seen(caller: Caller, upload: Upload, fields: Json) -> Json:
 
 def job_as_seen(caller: Caller, fields: Json) -> Json:
     """A pipeline learns from a job no more than from its certificate."""
+    require_kind(caller, fields["kind"])
     if caller.is_owner:
         return fields
     result, error = fields["result"], fields["error"]
     if result is not None:
-        name = "triggers" if "triggers" in result else "inputs"
-        result = result | {name: sorted(result[name], key=_by_figures)}
-        if "control" in result:
-            result["control"] = None
-        if "coverage" in result:
-            result["coverage"] = result["coverage"] | {"labels_taken": None}
+        result = CERTIFICATES[fields["kind"]].for_pipeline(result)
     if error is not None and error["code"] in _QUOTING:
         error = error | {"detail": f"{_QUOTING[error['code']]} {_WITHHELD}"}
     return fields | {"result": result, "error": error, "outputs": ()}
-
-
-def _by_figures(figures: Json) -> tuple[float, float, str]:
-    """Ties are broken by all the rest, so nothing is left of the data set's order."""
-    return figures.get("hits") or 0, figures["radius"] or 0, repr(sorted(figures.items()))

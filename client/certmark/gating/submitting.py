@@ -2,49 +2,14 @@
 
 import hashlib
 import itertools
-import os
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
-from importlib.metadata import version
+from collections.abc import Iterable
 
 from certmark.client import Client, Job, Upload
-from certmark.connecting import connect
 from certmark.errors import JobFailedError
+from certmark_core import __version__
 from certmark_core.certificates.envelope import CheckError, read_public_keys, verify
-from certmark_core.schemas.errors import InputError
 from certmark_core.schemas.spec import JobSpec
 from certmark_core.schemas.views import UNSETTLED
-
-
-@contextmanager
-def connect_with_lasting_key() -> Iterator[Client]:
-    """As `connect`, but refuses to sign with a key that nobody could check against later."""
-    is_embedded = not os.environ.get("CERTMARK_URL")
-    if is_embedded and not _embedded_key_lasts():
-        raise InputError(
-            "temporary_signing_key",
-            "The gate would sign with a key that nobody has chosen to keep, so its certificates "
-            "might never be checked.",
-            "Set CERTMARK_URL to a running service, CERTMARK_SIGNING_KEY to a key that you keep, "
-            "or CERTMARK_DATA to a folder that you keep.",
-        )
-    with connect() as client:
-        if is_embedded:
-            # A verdict needs this signed list, so find out before any job whether it can be had.
-            client.revocations()
-        yield client
-
-
-def _embedded_key_lasts() -> bool:
-    from certmark_app.signing_key import SIGNING_KEY_FILE
-    from certmark_store.settings import Settings
-
-    settings = Settings()
-    if settings.signing_key or "data" in settings.model_fields_set:
-        return True
-    # A CI runner's home folder goes when its job ends, even if an earlier step made the key.
-    is_on_runner = os.environ.get("CI", "").lower() not in ("", "0", "false")
-    return not is_on_runner and (settings.data / SIGNING_KEY_FILE).exists()
 
 
 def first_copy(upload: Upload, same_digest: Iterable[Upload]) -> Upload:
@@ -74,7 +39,7 @@ def _submit_once(client: Client, spec: JobSpec) -> Job:
     A job that takes its place gets the same seed from the service, so running a gate again cannot
     draw new noise until it passes, which would multiply alpha.
     """
-    request = f"{version('certmark')} {spec.model_dump_json()}"
+    request = f"{__version__} {spec.model_dump_json()}"
     digest = hashlib.sha256(request.encode()).hexdigest()
     jobs = (client.submit(spec, idempotency_key=f"gate-{digest}-{n}") for n in itertools.count())
     return next(job for job in jobs if job.status in UNSETTLED or _stands(client, job.certificate))

@@ -7,6 +7,7 @@ import logging
 import tempfile
 import zipfile
 from collections.abc import Sequence
+from typing import Any
 
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from sqlalchemy import select
@@ -15,24 +16,20 @@ from sqlalchemy.orm import Session
 
 from certmark_app.service import Service
 from certmark_app.views import commitment_of
-from certmark_core.certificates import envelope, statements
-from certmark_core.certificates.claims import expect
-from certmark_core.certificates.commitment import trusted_commitment
+from certmark_core.certificates import envelope
+from certmark_core.certificates.envelope import expect
+from certmark_core.claims import registry
+from certmark_core.claims.kinds import Claim
+from certmark_core.claims.ownership.commitment import trusted_commitment
 from certmark_core.schemas.commitment import Seal
 from certmark_core.schemas.errors import Problem
-from certmark_core.schemas.inputs import CertifyInputs
 from certmark_core.schemas.jobs import parse_spec
-from certmark_core.schemas.ownership import VerifyOwnership
 from certmark_core.schemas.spec import JobSpec
 from certmark_core.schemas.statement import (
-    OWNERSHIP_EVIDENCE,
-    TRIGGER_COMMITMENT,
     Draft,
     Provenance,
     UploadRecord,
 )
-from certmark_core.schemas.triggers import MakeTriggers
-from certmark_core.schemas.watermark import CertifyWatermark
 from certmark_store import jobs, public_keys
 from certmark_store.blob_marker import doubting_damage
 from certmark_store.blobs.backend import BlobsUnreachableError
@@ -61,12 +58,13 @@ _READ_AS = ("format", "architecture", "activation", "input_shape", "repairs", "a
 
 def needs_signature(session: Session, project: str, spec: JobSpec) -> bool:
     """Whether such a job ends in a statement. Triggers that are still unread may be committed."""
-    if isinstance(spec, CertifyWatermark):
-        return spec.seed is None and spec.method != "approximate"
-    if isinstance(spec, VerifyOwnership):
-        triggers = find_upload(session, project, "dataset", spec.triggers)
-        return triggers.status == "pending" or commitment_of(session, triggers) is not None
-    return isinstance(spec, CertifyInputs | MakeTriggers)
+    claim = registry.BY_JOB.get(spec.kind)
+    if claim is None or not claim.is_signed(spec):
+        return False
+    if not claim.needs_commitment:
+        return True
+    triggers = find_upload(session, project, "dataset", dict(spec)["triggers"])
+    return triggers.status == "pending" or commitment_of(session, triggers) is not None
 
 
 def sign_next(service: Service) -> bool:
@@ -103,19 +101,23 @@ def _sign(blobs: Blobs, session: Session, job: Job, key: Ed25519PrivateKey) -> s
         for field, (referent, row_id) in parse_spec(job.spec).references().items()
         if referent != "certificate"
     }
-    _cross_check(job, ending.draft.claims)
+    claim = registry.claim_of(job.kind, ending.draft)
+    _cross_check(job, claim, ending.draft.claims)
     labels_key_id = _committer(session, ending.draft.claims, uploads)
 
-    counts = _project_counts(session, job) if ending.draft.type == OWNERSHIP_EVIDENCE else {}
+    counts = {
+        field: jobs.count_succeeded(session, job.project_id, kind) + (kind == job.kind)
+        for field, kind in claim.job_counts.items()
+    }
     draft = ending.draft.model_copy(update={"claims": ending.draft.claims | counts})
-    statement = statements.complete(draft, _provenance(session, job, uploads))
+    statement = registry.complete(claim, draft, _provenance(session, job, uploads))
     signed = envelope.sign(statement, key)
 
     ending = ending.model_copy(update={"result": ending.result | counts})
     if draft.enclose_in is not None:
         allow_pauses(session, _COPY_SECONDS)
-    delivered = _with_envelope(blobs, ending, draft, signed)
-    if jobs.succeed(session, job, delivered) and draft.type in statements.CERTIFICATES:
+    delivered = _with_envelope(blobs, claim, ending, draft, signed)
+    if jobs.succeed(session, job, delivered) and job.kind in registry.CERTIFICATES:
         job.certificate_id = new_id("certificate")
         session.add(
             Certificate(
@@ -136,12 +138,12 @@ def _sign(blobs: Blobs, session: Session, job: Job, key: Ed25519PrivateKey) -> s
     return ending.blob_keys() - delivered.blob_keys()
 
 
-def _cross_check(job: Job, claims: Json) -> None:
+def _cross_check(job: Job, claim: Claim[Any], claims: Json) -> None:
+    """Hold what the worker says of its settings and its seed against the database."""
     # A job from before an upgrade lacks the newer settings, which its worker gave their defaults.
     settings = parse_spec(job.spec).model_dump(mode="json")
     expect(claims.get("settings", settings) == settings, "Its settings are not the job's.")
-    seed = (claims.get("smoothed") or claims).get("seed")
-    expect(seed in (None, job.seed), "Its seed is not the one that the service drew.")
+    expect(claim.seed(claims) in (None, job.seed), "Its seed is not the one that the service drew.")
 
 
 def _committer(session: Session, claims: Json, uploads: dict[str, Upload]) -> str | None:
@@ -154,13 +156,6 @@ def _committer(session: Session, claims: Json, uploads: dict[str, Upload]) -> st
             if commitment is not None and commitment.classes == claims["classes"]:
                 return key.id
     raise envelope.CheckError("Its labels are not covered by a trusted commitment.")
-
-
-def _project_counts(session: Session, job: Job) -> Json:
-    return {
-        "trigger_sets": jobs.count_succeeded(session, job.project_id, "make_triggers"),
-        "tests": jobs.count_succeeded(session, job.project_id, job.kind) + 1,
-    }
 
 
 def _provenance(session: Session, job: Job, uploads: dict[str, Upload]) -> Provenance:
@@ -181,7 +176,9 @@ def _provenance(session: Session, job: Job, uploads: dict[str, Upload]) -> Prove
     )
 
 
-def _with_envelope(blobs: Blobs, ending: Ending, draft: Draft, signed: bytes) -> Ending:
+def _with_envelope(
+    blobs: Blobs, claim: Claim[Any], ending: Ending, draft: Draft, signed: bytes
+) -> Ending:
     """The ending in which the zip that `draft` names is a copy that also holds the envelope."""
 
     def enclosed(files: Sequence[StoredFile]) -> tuple[StoredFile, ...]:
@@ -191,19 +188,13 @@ def _with_envelope(blobs: Blobs, ending: Ending, draft: Draft, signed: bytes) ->
         with tempfile.TemporaryFile() as copy:
             copy.writelines(blobs.read(file))
             with zipfile.ZipFile(copy, "a") as archive:
-                statements.ENCLOSERS[draft.type](archive, signed)
+                claim.enclose(archive, signed)
             copy.seek(0)
             return blobs.put(file.key.rpartition("/")[0], file.name, copy)
 
     products = {}
     for field, product in ending.products.items():
-        reading = product.reading or {}
-        if draft.type == TRIGGER_COMMITMENT:
-            expect(
-                reading["seal"]["digest"] == draft.claims["digest"],
-                "Its trigger set does not open its commitment.",
-            )
-            reading = reading | {"seal": reading["seal"] | {"envelope": signed.decode()}}
+        reading = claim.sealed(product.reading or {}, draft.claims, signed)
         update = {"files": enclosed(product.files), "reading": reading}
         products[field] = product.model_copy(update=update)
     return ending.model_copy(update={"products": products, "outputs": enclosed(ending.outputs)})

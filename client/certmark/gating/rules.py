@@ -1,8 +1,7 @@
-"""A policy, and its two ways to a decision. The gate ends in the offline check."""
+"""What a policy asks, and its two ways to a decision. Certifying ends in the offline check."""
 
 import hashlib
 from collections.abc import Mapping, Sequence
-from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self
@@ -10,7 +9,7 @@ from typing import Self
 from certmark import checking
 from certmark.client import Client
 from certmark.errors import CertmarkError
-from certmark.gating import data, service
+from certmark.gating import data, submitting
 from certmark.gating.data import Wanted
 from certmark.gating.decision import Decision, Outcome
 from certmark.gating.matching import mismatches, unallowed_repairs
@@ -18,17 +17,16 @@ from certmark.gating.policy_file import read_policy
 from certmark.gating.schema import Check, Promotion
 from certmark.local_files import PathLike, Paths, model_files
 from certmark_core.certificates.envelope import CheckError, read_public_keys
+from certmark_core.certificates.revocations import Revocations
 from certmark_core.schemas.errors import InputError
 from certmark_core.schemas.files import file_sha256, joint_sha256
 from certmark_core.schemas.models import ModelOptions
 from certmark_core.schemas.spec import JobSpec
 from certmark_core.schemas.statement import Statement
 
-REGISTRY_SCHEME = "models:/"
-
 
 @dataclass(frozen=True)
-class Policy:
+class Rules:
     """It passes a model when every check passes. Paths in it start at `folder`."""
 
     model: ModelOptions
@@ -48,18 +46,6 @@ class Policy:
         asked = (self.model, *self.checks)
         parts = (part.model_dump_json(exclude_defaults=True, exclude={"name"}) for part in asked)
         return hashlib.sha256("\n".join(parts).encode()).hexdigest()
-
-    def gate(self, model: Paths, client: Client | None = None) -> Decision:
-        """Certify a model's files, or `models:/NAME/VERSION`, which is then tagged and promoted.
-
-        Whatever keeps it from a verdict is raised. With no `client`, it connects as commands do.
-        """
-        with nullcontext(client) if client else service.connect_with_lasting_key() as connected:
-            if isinstance(model, str) and model.startswith(REGISTRY_SCHEME):
-                from certmark.registry.promotion import gate_uri
-
-                return gate_uri(self, model, connected)
-            return self.certify(model, self.requests(connected), connected)
 
     def requests(self, client: Client) -> list[JobSpec]:
         """Each check's job, with the ids of its data sets and no model yet."""
@@ -81,8 +67,8 @@ class Policy:
     def certify(self, model: Paths, requests: Sequence[JobSpec], client: Client) -> Decision:
         """Run the `requests` on the model's files, and judge the certificates as `check` does."""
         upload = client.upload_model(model, self.model)
-        uploaded = {"model": service.first_copy(upload, client.models(sha256=upload.sha256)).id}
-        ids = service.certify(client, [spec.model_copy(update=uploaded) for spec in requests])
+        uploaded = {"model": submitting.first_copy(upload, client.models(sha256=upload.sha256)).id}
+        ids = submitting.certify(client, [spec.model_copy(update=uploaded) for spec in requests])
         envelopes = {id: client.envelope(id) for id in ids}
         # The list comes first, so that the key that signed it is among those that follow.
         revocations = client.revocations()
@@ -159,8 +145,6 @@ class Policy:
 
 def _require_usable(revocations: bytes, public_keys: bytes) -> None:
     """A list that a failed download left empty says nothing about the model, so it is no `fail`."""
-    from certmark_core.certificates.revocations import Revocations
-
     try:
         Revocations.opened(revocations, read_public_keys(public_keys))
     except CheckError as error:

@@ -1,0 +1,153 @@
+"""What a kind of signed statement tells the signer, permissions, reports, gate and commands."""
+
+import zipfile
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, Generic, TypeVar
+
+from pydantic import BaseModel
+
+from certmark_core.certificates.envelope import parse
+from certmark_core.claims.curves import Curve, Trail
+from certmark_core.claims.departures import basis_of
+from certmark_core.schemas.attack import AttackResult
+from certmark_core.schemas.base import Schema
+from certmark_core.schemas.basis import Basis
+from certmark_core.schemas.spec import JobSpec
+from certmark_core.schemas.statement import Artifact, Draft
+
+Json = Mapping[str, Any]
+Spec = TypeVar("Spec", bound=JobSpec)
+Result = TypeVar("Result", bound=Schema)
+Signed = TypeVar("Signed", bound=Schema)
+
+SIGNATURE_LIMIT = "The signature and its time are the word of whoever runs the service."
+ARITHMETIC_LIMIT = (
+    "The proof assumes real arithmetic, and does not carry over to fp16, int8 or another runtime."
+)
+FLOAT32_LIMIT = (
+    "The proof covers the rounding of ordinary float32, and does not carry over to fp16, TF32, "
+    "int8 or kernels that rearrange a layer's arithmetic."
+)
+
+
+def draft(kind: str, claims: BaseModel, basis: Basis | None, format: int) -> Draft:
+    """`format` is the earliest that has all the claims' fields, so older checkers read the most."""
+    return Draft(
+        type=kind,
+        claims=claims.model_dump(mode="json") | {"format": format},
+        read_as={} if basis is None else basis.model_dump(mode="json"),
+    )
+
+
+class Claim(ABC, Generic[Spec]):
+    """A kind of statement. `uri` is its `predicateType`, and `spec` the job that drafts it."""
+
+    uri: ClassVar[str]
+    spec: type[Spec]
+    # Whether it says how its model answers, which needs a second opinion on the model's reading.
+    runs_model: ClassVar[bool] = True
+    # Whether it is signed only when the service drew the labels of the job's `triggers`.
+    needs_commitment: ClassVar[bool] = False
+    # Fields in which the signer gives the project's number of successful jobs of some kind.
+    job_counts: ClassVar[Mapping[str, str]] = {}
+
+    @property
+    def job(self) -> str:
+        return str(self.spec.model_fields["kind"].default)
+
+    @abstractmethod
+    def recheck(self, predicate: Json) -> str:
+        """Work the figures out again. Returns what that covered, or raises CheckError."""
+
+    @abstractmethod
+    def subject(self, predicate: Json) -> tuple[Artifact, ...]:
+        """What the statement is about, by digest."""
+
+    def is_signed(self, spec: Spec) -> bool:
+        """Whether a job with these settings ends in a statement."""
+        return True
+
+    def seed(self, predicate: Json) -> object:
+        """The seed behind its figures, or None. The signer accepts only the one that it drew."""
+        return predicate.get("seed")
+
+    def enclose(self, archive: zipfile.ZipFile, envelope: bytes) -> None:
+        """Add the signed envelope to the zip that the draft names, if the statement has one."""
+        raise NotImplementedError(f"{self.uri} does not travel in a zip")
+
+    def sealed(self, reading: Json, predicate: Json, envelope: bytes) -> Json:
+        """The record of an upload that the job made, once the statement is signed."""
+        return reading
+
+
+@dataclass(frozen=True)
+class Summary:
+    """A result in a terminal: a table, and a line under it."""
+
+    headings: Sequence[str]
+    rows: Sequence[Sequence[str]]
+    line: str
+
+
+class Certificate(Claim[Spec], Generic[Spec, Result, Signed]):
+    """A claim about a model's files, with a verdict. A policy can ask for it, and it has a report.
+
+    Its job has a `model` and a `require`. Its predicate, `signed`, has the fields of `Provenance`,
+    and `settings`, `verdict`, `guarantee`, `warnings`, `limits`, `versions`, `device`, `precision`
+    and `basis`. Its pages are the templates in the folder called `name`.
+    """
+
+    name: ClassVar[str]
+    command: ClassVar[str]
+    result: type[Result]
+    signed: type[Signed]
+    # The inside of a policy's `require = { … }`, for error messages.
+    example_requirement: ClassVar[str]
+    # Settings of the job that no policy may have: (field, value) to the cause and the remedy.
+    unprovable: ClassVar[Mapping[tuple[str, str], tuple[str, str]]] = {}
+    # The report shows the `attack` jobs that share these settings with the certificate.
+    attacked_by: ClassVar[tuple[str, ...]] = ()
+
+    def subject(self, predicate: Json) -> tuple[Artifact, ...]:
+        files = predicate["model"]["files"] if predicate["model"] else ()
+        return tuple(Artifact(name=f["name"], digest={"sha256": f["sha256"]}) for f in files)
+
+    def read(self, predicate: Json) -> Signed:
+        """The predicate, with the fields of a result that follow from it and are not signed."""
+        return parse(self.signed, {**predicate, "basis": basis_of(predicate["model"]["read_as"])})
+
+    @abstractmethod
+    def sentence(self, result: Result) -> str:
+        """What was proved, for terminal and report alike. A `read` predicate is a result too."""
+
+    @abstractmethod
+    def summary(self, result: Result) -> Summary: ...
+
+    @abstractmethod
+    def required(self, spec: Spec) -> str:
+        """The job's requirement in a few words, for the gate's table."""
+
+    @abstractmethod
+    def proved(self, signed: Signed) -> str:
+        """What was reached of that requirement, in a few words."""
+
+    @abstractmethod
+    def for_pipeline(self, result: Json) -> Json:
+        """The job's result for a pipeline's key, which may learn no more than is signed."""
+
+    def curve(self, signed: Signed) -> Curve | None:
+        """What the report draws, if anything. Only certificates with a curve can be compared."""
+        return None
+
+    def trails(self, signed: Signed, attacks: Iterable[AttackResult]) -> list[Trail]:
+        """The attacks that can be drawn beside the curve."""
+        return []
+
+
+def without_order(rows: Iterable[Json]) -> list[Json]:
+    """Sorted by their figures. Ties are broken by all the rest, so no trace of the order stays."""
+    return sorted(
+        rows, key=lambda row: (row.get("hits") or 0, row["radius"] or 0, repr(sorted(row.items())))
+    )

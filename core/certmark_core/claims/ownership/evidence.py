@@ -1,0 +1,228 @@
+"""Evidence of ownership: a zip of the signed test and the trigger set that it opens."""
+
+import math
+import shutil
+import tempfile
+import zipfile
+import zlib
+from collections.abc import Sequence
+from decimal import ROUND_CEILING
+from pathlib import Path
+from typing import ClassVar, Literal
+
+import numpy as np
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
+from pydantic import Field
+
+from certmark_core.certificates.envelope import CheckError, expect, parse, verify
+from certmark_core.certificates.formatting import figure
+from certmark_core.claims.kinds import SIGNATURE_LIMIT, Claim, Json, draft
+from certmark_core.claims.ownership.commitment import about_triggers, open_seal, read_seal
+from certmark_core.schemas.commitment import Commitment
+from certmark_core.schemas.files import file_sha256
+from certmark_core.schemas.ownership import OwnershipResult, VerifyOwnership
+from certmark_core.schemas.statement import OWNERSHIP_EVIDENCE, Draft, Provenance
+from certmark_core.schemas.triggers import TRIGGERS_FILE
+from certmark_core.statistics import ownership
+from certmark_core.statistics.noise import FAMILIES
+from certmark_core.statistics.reading_price import log10_price
+
+_ENVELOPE = "evidence.json"
+_MOST_ENVELOPE_BYTES = 1 << 24
+
+_LIMITS = (
+    "The p-value is for one test. It assumes a service that the claimant does not control, and a "
+    "suspect whose files, and their names, the claimant neither altered nor chose among many.",
+    "A detected watermark proves no legal title.",
+    SIGNATURE_LIMIT,
+)
+
+
+class _Drafted(OwnershipResult):
+    """`answers` are the suspect's, in the triggers' order; `digest` is the commitment's."""
+
+    labels: Literal["committed"]
+    classes: int = Field(ge=2)
+    digest: str
+    answers: tuple[int | None, ...]
+    limits: tuple[str, ...]
+    versions: dict[str, str]
+
+
+class Evidence(_Drafted, Provenance):
+    """The predicate of signed evidence."""
+
+
+def draft_evidence(
+    result: OwnershipResult,
+    answers: Sequence[int | None],
+    commitment: Commitment,
+    versions: dict[str, str],
+    path: Path,
+    triggers: Path,
+    read_as: Json,
+) -> Draft:
+    """Also writes, at `path`, the zip that the signed envelope will join.
+
+    `read_as` is the suspect's reading, as it was priced.
+    """
+    with zipfile.ZipFile(path, "w") as archive:
+        archive.write(triggers, TRIGGERS_FILE)
+    claims = _Drafted(
+        **dict(result) | {"basis": None},
+        digest=commitment.digest,
+        answers=tuple(answers),
+        limits=_LIMITS,
+        versions=versions,
+    )
+    made = draft(OWNERSHIP_EVIDENCE, claims, result.basis, format=2)
+    return made.model_copy(update={"enclose_in": path.name, "read_as": {**read_as, **made.read_as}})
+
+
+def recheck(predicate: Json) -> str:
+    """All that can be checked without the labels."""
+    claimed = parse(Evidence, predicate)
+    matches, reading = claimed.plain_matches, claimed.log10_reading_price or 0.0
+    settings = claimed.noise_settings or ownership.FORMAT_1_SETTINGS
+    expect(
+        claimed.format == 1 or None not in (claimed.noise_settings, claimed.log10_reading_price),
+        "It does not say what its p-value pays for.",
+    )
+    expect(
+        settings in ownership.PAID_LAWS,
+        "It pays for noise settings that are not known here; if a newer certmark issued it, "
+        "upgrade this one.",
+    )
+    if (test := claimed.smoothed) is not None:
+        noise = FAMILIES[test.noise].with_std(test.noise_std, test.norm, test.dimension)
+        expect(
+            claimed.answers_from == "model"
+            and ownership.is_standard(noise, settings)
+            and sum(test.histogram) == ownership.SMOOTHED_DRAWS
+            and len(test.histogram) == claimed.count + 1
+            and test.matches == ownership.smoothed_matches(test.histogram),
+            "Its smoothed test is not one that the p-value pays for.",
+        )
+        matches = max(matches, test.matches)
+    expect(claimed.matches == matches <= claimed.count, "Its matches do not follow from its tests.")
+    p = float(ownership.p_value(matches, claimed.count, claimed.classes, reading, settings))
+    expect(
+        math.isclose(claimed.p_value or 0, p, rel_tol=1e-9),
+        f"Its p-value does not follow from its matches, which give {p:.3g}.",
+    )
+    test_of = claimed.count, claimed.classes, claimed.significance
+    expect(
+        claimed.threshold == ownership.threshold(*test_of, reading, settings)
+        and claimed.decision == ownership.decision(p, claimed.significance),
+        "Its threshold or decision does not follow from its matches.",
+    )
+    return "the p-value and the decision follow from the matches"
+
+
+def check_evidence(path: Path, keys: Sequence[Ed25519PublicKey]) -> tuple[Evidence, Commitment]:
+    """Check an evidence file from end to end, or raise CheckError.
+
+    Evidence of format 1 did not pay for its suspect's options. It comes back with the p-value,
+    threshold and decision that it has once they are paid for.
+    """
+    try:
+        with zipfile.ZipFile(path) as archive, tempfile.TemporaryDirectory() as folder:
+            with archive.open(_ENVELOPE) as member:
+                statement = verify(member.read(_MOST_ENVELOPE_BYTES), keys)
+            expect(statement.predicate_type == OWNERSHIP_EVIDENCE, "It is not ownership evidence.")
+            recheck(statement.predicate)
+            evidence = parse(Evidence, statement.predicate)
+            commitment, shape = _open(evidence, archive, Path(folder, TRIGGERS_FILE), keys)
+            return _with_reading_paid(evidence, commitment, shape), commitment
+    # zipfile raises RuntimeError for a password or an unknown compression.
+    except (zipfile.BadZipFile, zlib.error, KeyError, EOFError, RuntimeError) as error:
+        raise CheckError("The file is damaged, or is not an evidence.zip.") from error
+
+
+def _with_reading_paid(
+    evidence: Evidence, commitment: Commitment, trigger_shape: Sequence[int]
+) -> Evidence:
+    committed = commitment.model.read_as if commitment.model else None
+    price = log10_price(evidence.model.read_as, committed, trigger_shape) if evidence.model else 0
+    if evidence.log10_reading_price is not None:
+        expect(
+            evidence.log10_reading_price >= price - 1e-9,
+            "Its p-value does not pay for the options that its suspect was read with.",
+        )
+        return evidence
+    size, prices = (evidence.count, evidence.classes), (price, ownership.FORMAT_1_SETTINGS)
+    p = float(ownership.p_value(evidence.matches, *size, *prices))
+    paid = {
+        "p_value": p,
+        "threshold": ownership.threshold(*size, evidence.significance, *prices),
+        "decision": ownership.decision(p, evidence.significance),
+        "log10_reading_price": price,
+        "noise_settings": ownership.FORMAT_1_SETTINGS,
+    }
+    return evidence.model_copy(update=paid)
+
+
+def envelope_in(path: Path) -> bytes:
+    """The signed test in a file that `check_evidence` has accepted."""
+    with zipfile.ZipFile(path) as archive, archive.open(_ENVELOPE) as member:
+        return member.read(_MOST_ENVELOPE_BYTES)
+
+
+def _open(
+    evidence: Evidence, archive: zipfile.ZipFile, scratch: Path, keys: Sequence[Ed25519PublicKey]
+) -> tuple[Commitment, tuple[int, ...]]:
+    """The commitment, and the shape of one trigger."""
+    # The trigger file is parsed only once it is known to be the one that the service read.
+    signed = evidence.datasets["triggers"].files[0]
+    changed = "Its trigger set is not the one that was tested."
+    expect(archive.getinfo(TRIGGERS_FILE).file_size == signed.size, changed)
+    with archive.open(TRIGGERS_FILE) as member, scratch.open("wb") as copy:
+        shutil.copyfileobj(member, copy)
+    expect(file_sha256(scratch) == signed.sha256, changed)
+
+    with np.load(scratch) as arrays:
+        x, y = arrays["x"], arrays["y"]
+    try:
+        commitment = open_seal(read_seal(scratch, x, y), keys)
+    except CheckError as error:
+        raise CheckError(f"Its trigger set does not open a commitment. {error}") from error
+    expect(
+        (commitment.digest, commitment.count, commitment.classes)
+        == (evidence.digest, evidence.count, evidence.classes)
+        and len(evidence.answers) == len(y),
+        "The test did not use every committed trigger and the committed classes.",
+    )
+    expect(
+        evidence.plain_matches == ownership.count_matches(evidence.answers, y.tolist()),
+        "Its matches do not follow from the answers and the labels.",
+    )
+    return commitment, x.shape[1:]
+
+
+def sentence(result: OwnershipResult) -> str:
+    found = f"The suspect matches {result.plain_matches} of {result.count} labels"
+    if result.smoothed is not None:
+        found += f", and {result.smoothed.matches} under noise"
+    if result.p_value is None:
+        return f"{found}. The service did not draw these labels, so there is no p-value."
+    needed = f"{result.threshold} are needed" if result.threshold else "no number would be enough"
+    word = "On the claimant's word alone: " * (result.answers_from == "claimant")
+    return (
+        f"{word}Watermark {'detected' if result.decision == 'detected' else 'not detected'}. "
+        f"{found}; {needed} at significance {result.significance:g}. An innocent "
+        f"model does as well with probability at most {figure(result.p_value, ROUND_CEILING)}. "
+        "That is for one test, and this project has made "
+        f"{result.trigger_sets} trigger set(s) and {result.tests} test(s)."
+    )
+
+
+class EvidenceClaim(Claim[VerifyOwnership]):
+    uri, spec, needs_commitment = OWNERSHIP_EVIDENCE, VerifyOwnership, True
+    job_counts: ClassVar = {"trigger_sets": "make_triggers", "tests": "verify_ownership"}
+    recheck, subject = staticmethod(recheck), staticmethod(about_triggers)
+
+    def seed(self, predicate: Json) -> object:
+        return predicate["smoothed"] and predicate["smoothed"]["seed"]
+
+    def enclose(self, archive: zipfile.ZipFile, envelope: bytes) -> None:
+        archive.writestr(_ENVELOPE, envelope)

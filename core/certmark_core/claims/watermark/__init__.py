@@ -1,0 +1,1 @@
+"""The claim that a watermark survives every small change to the weights."""

@@ -1,0 +1,148 @@
+"""The watermark certificate: what it states, and how its figures are rechecked."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from certmark_core.certificates.envelope import CheckError, expect, parse
+from certmark_core.claims.kinds import Json, draft
+from certmark_core.claims.watermark import wording
+from certmark_core.claims.watermark.figures import (
+    Radii,
+    control_counts,
+    deterministic,
+    figures,
+    smoothed,
+)
+from certmark_core.schemas.statement import WATERMARK_CERTIFICATE, Draft, Provenance
+from certmark_core.schemas.watermark import CertifyWatermark, Figures, WatermarkResult
+from certmark_core.statistics import confidence
+from certmark_core.statistics.confidence import Counts
+from certmark_core.statistics.noise import family_of
+
+# Libraries differ in their last digits. Radii are rounded down by more than this.
+_SLACK = 5e-10
+
+
+class _Drafted(WatermarkResult):
+    settings: CertifyWatermark
+    units: str
+    limits: tuple[str, ...]
+    versions: dict[str, str]
+
+
+class WatermarkCertificate(_Drafted, Provenance):
+    """The predicate of a signed watermark certificate."""
+
+
+def draft_certificate(
+    spec: CertifyWatermark, result: WatermarkResult, versions: dict[str, str]
+) -> Draft:
+    # In the data set's order, the figures could reveal which triggers share a label.
+    triggers = sorted(result.triggers, key=lambda each: (each.hits or 0, each.radius or 0))
+    # The control's counts depend on the commonest label, and would name it. `collapsed` stays.
+    unsigned = dict.fromkeys(("control", "basis", "proves_ownership"))
+    claims = _Drafted(
+        **dict(result) | {"triggers": tuple(triggers)} | unsigned,
+        settings=spec,
+        units="the norm of the change to all perturbed weights, taken as one vector",
+        limits=wording.limits(result),
+        versions=versions,
+    )
+    return draft(
+        WATERMARK_CERTIFICATE, claims, result.basis, 2 if result.log10_reading_price else 1
+    )
+
+
+def is_proof(spec: CertifyWatermark) -> bool:
+    return spec.seed is None and spec.method != "approximate"
+
+
+def recheck(predicate: Json) -> str:
+    claimed = parse(WatermarkCertificate, predicate)
+    spec = claimed.settings
+    expect(is_proof(spec), "It comes from a replay or an estimate, which proves nothing.")
+    expect(
+        (claimed.method, claimed.norm, claimed.significance)
+        == (spec.method, spec.norm, spec.significance),
+        "Its method, norm or significance differs from its own settings.",
+    )
+    sampled = spec.method != "interval"
+    expect(
+        claimed.guarantee == ("probabilistic" if sampled else "deterministic"),
+        "Its method cannot give the guarantee that it states.",
+    )
+    if sampled:
+        radii = radii_from_counts(claimed)
+    else:
+        proved = np.array([trigger.radius or 0.0 for trigger in claimed.triggers])
+        radii = deterministic(spec, claimed, proved)
+
+    # Where a control decided about collapse, that is the service's word.
+    control = None if spec.control is None else control_counts(int(claimed.collapsed), 1)
+    points = spec.model_copy(update={"radii": tuple(point.radius for point in claimed.curve)})
+    _compare(claimed, figures(points, claimed, radii, control, is_proof=True))
+    if sampled:
+        return f"radii, curve and verdict recomputed from the counts of {claimed.samples:,} draws"
+    return "curve and verdict follow from the radii; interval radii cannot be recomputed offline"
+
+
+def radii_from_counts(claimed: WatermarkCertificate) -> Radii:
+    spec = claimed.settings
+    hits = tuple(trigger.hits for trigger in claimed.triggers if trigger.hits is not None)
+    if claimed.sigma is None or claimed.histogram is None or len(hits) != len(claimed.triggers):
+        raise CheckError("It lacks the counts or the noise behind its radii.")
+    counts = Counts(hits=hits, histogram=claimed.histogram)
+    expect(
+        len(counts.histogram) == len(hits) + 1
+        and max(hits) <= counts.draws == claimed.samples
+        and sum(hits) == sum(j * draws for j, draws in enumerate(counts.histogram)),
+        "Its hits, histogram and number of draws do not agree.",
+    )
+    expect(
+        claimed.alpha == spec.alpha
+        and counts.draws in confidence.looks(spec.most_samples, stop_early=spec.stops_early),
+        "Its alpha or its number of draws is not one that its settings fixed in advance.",
+    )
+    noise = family_of(spec.method)(claimed.sigma, spec.norm, claimed.dimension)
+    asked = spec.noise_std if isinstance(spec.noise_std, float) else noise.std
+    expect(
+        claimed.noise == noise.family
+        and spec.sigma in (None, noise.sigma)
+        and all(
+            math.isclose(noise.std, std, rel_tol=1e-10) for std in (asked, claimed.noise_std or 0)
+        ),
+        "Its sigma, its noise per weight and its settings do not agree.",
+    )
+    return smoothed(spec, claimed, noise, counts)
+
+
+def _compare(claimed: Figures, ours: Figures) -> None:
+    rows: list[tuple[Any, Any, tuple[str, ...]]] = [
+        (theirs, mine, ("radius", "published_radius", "p_lower"))
+        for theirs, mine in zip(claimed.triggers, ours.triggers, strict=True)
+    ]
+    rows += [
+        (theirs, mine, ("accuracy", "published_accuracy", "relative_radius"))
+        for theirs, mine in zip(claimed.curve, ours.curve, strict=True)
+    ]
+    rows.append((claimed, ours, tuple(name for name in Figures.model_fields if "radius" in name)))
+    for theirs, mine, names in rows:
+        for name in names:
+            _expect_at_most(name, getattr(theirs, name), getattr(mine, name))
+    expect(claimed.threshold == ours.threshold, "Its ownership threshold is wrong.")
+    expect(claimed.collapsed or not ours.collapsed, "It hides a collapse that its figures show.")
+    expect(
+        claimed.verdict in (ours.verdict, "fail"),
+        "Its verdict does not follow from its figures and its requirement.",
+    )
+
+
+def _expect_at_most(name: str, claimed: float | None, supported: float | None) -> None:
+    """A statement may claim less than its evidence supports, and never more."""
+    if claimed is not None and (supported is None or claimed > supported * (1 + _SLACK)):
+        raise CheckError(
+            f"It claims {name} {claimed:.9g}, but its own figures support "
+            f"{'none' if supported is None else format(supported, '.9g')}."
+        )
