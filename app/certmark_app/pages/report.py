@@ -47,9 +47,10 @@ def render_comparison(certificates: Sequence[CertificateView]) -> str:
             raise InputError("not_comparable", f"{each.id} {why}.", "Leave it out.")
         rows.append((each.id, signed, curve))
     if len(measures := {curve.measure for *_, curve in rows}) > 1:
+        listed = " and to ".join(sorted(measures))
         raise InputError(
             "not_comparable",
-            f"These radii measure different things: changes to {' and to '.join(sorted(measures))}.",
+            f"These radii measure different things: changes to {listed}.",
             "Choose certificates of one kind and one norm.",
         )
     axis = axis_for([curve.levels for *_, curve in rows])

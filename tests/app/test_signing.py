@@ -1,0 +1,72 @@
+"""The signer signs a worker's draft only if it holds up, and knows what kind it is."""
+
+import pytest
+
+from certmark_app.signing import needs_signature
+from certmark_core.schemas.jobs import parse_spec
+from certmark_core.schemas.statement import INPUTS_CERTIFICATE
+
+
+def claiming(**changes):
+    return lambda draft: draft | {"claims": draft["claims"] | changes}
+
+
+def with_other_settings(draft):
+    return claiming(settings=draft["claims"]["settings"] | {"alpha": 0.5})(draft)
+
+
+def test_an_honest_draft_is_signed(installation):
+    job = installation.certify()
+    assert (job.status, job.certificate_id[:12]) == ("succeeded", "certificate_")
+    assert job.result["proves_ownership"] is False  # Its labels were uploaded.
+
+
+@pytest.mark.parametrize(
+    ("forge", "said"),
+    [
+        (claiming(median_radius=9.0), "It claims median_radius 9,"),
+        (claiming(verdict="pass"), "Its verdict does not follow"),
+        (claiming(seed="7"), "not the one that the service drew"),
+        (claiming(labels="committed"), "not covered by a trusted commitment"),
+        (with_other_settings, "Its settings are not the job's"),
+        (lambda draft: draft | {"read_as": {}}, "compared with nothing"),
+        (lambda draft: draft | {"type": "urn:other"}, "no statement of the type 'urn:other'"),
+        (lambda draft: draft | {"type": INPUTS_CERTIFICATE}, "no statement of the type"),
+    ],
+)
+def test_a_forged_draft_fails_its_job(installation, forge, said):
+    job = installation.certify(forge=forge)
+    assert (job.status, job.error["code"], job.certificate_id) == ("failed", "not_signed", None)
+    assert said in job.error["detail"]
+
+
+def test_a_commitment_must_be_to_the_set_that_was_made(installation):
+    job = installation.run(
+        claiming(digest="0" * 64), kind="make_triggers", model=installation.model
+    )
+    assert "does not open its commitment" in job.error["detail"]
+
+
+def test_evidence_counts_the_projects_tests_and_is_no_certificate(installation, triggers):
+    test = {"kind": "verify_ownership", "model": installation.model, "triggers": triggers}
+    first, second = (installation.run(**test) for _ in range(2))
+    assert (second.result["tests"] - first.result["tests"], second.result["trigger_sets"]) == (1, 1)
+    assert second.certificate_id is None
+
+
+@pytest.mark.parametrize(
+    ("kind", "fields", "is_committed", "is_signed"),
+    [
+        ("certify_watermark", {}, False, True),
+        ("certify_watermark", {"seed": 1}, True, False),
+        ("certify_watermark", {"method": "approximate"}, True, False),
+        ("verify_ownership", {}, True, True),
+        ("verify_ownership", {}, False, False),
+        ("attack", {"attack": "prune"}, True, False),
+    ],
+)
+def test_which_jobs_need_a_signature(installation, triggers, kind, fields, is_committed, is_signed):
+    ids = {"model": installation.model, "triggers": triggers if is_committed else installation.data}
+    with installation.store.database.read() as session:
+        spec = parse_spec({"kind": kind, **ids, **fields})
+        assert needs_signature(session, installation.owner.project, spec) is is_signed

@@ -1,0 +1,102 @@
+"""A certificate counts for a check only if it answers that very question.
+
+The certificates are those that the first release signed.
+"""
+
+import base64
+import json
+from pathlib import Path
+
+import pytest
+
+from certmark import CheckError, ModelOptions, check_certificate
+from certmark.gating.data import Wanted
+from certmark.gating.matching import mismatches, unallowed_repairs
+from certmark.gating.schema import Check, DataSource
+from certmark_core.claims.registry import CERTIFICATES, certificate_kind
+
+RECORD = Path(__file__).parents[1] / "formats" / "1"
+
+
+@pytest.fixture(scope="module")
+def signed():
+    """One statement of each kind, by its job's name."""
+    keys, rows = (RECORD / "public-keys.pem").read_bytes(), (RECORD / "rows.json").read_text()
+    envelopes = (base64.b64decode(row["envelope"]) for row in json.loads(rows)["certificates"])
+    statements = [check_certificate(envelope, keys).statement for envelope in envelopes]
+    return {certificate_kind(each).job: each for each in statements}
+
+
+def own_check(statement, **extras):
+    settings = statement.predicate["settings"]
+    spec = CERTIFICATES[settings["kind"]].spec(**settings)
+    data = {f: DataSource(id=record["id"]) for f, record in statement.predicate["datasets"].items()}
+    return Check(name="", spec=spec, data=data, **{"allow_uploaded_labels": False} | extras)
+
+
+def differences(statement, check, **options):
+    read_as = statement.predicate["model"]["read_as"]
+    wanted = {field: Wanted.of(source, RECORD) for field, source in check.data.items()}
+    reading = ModelOptions.model_validate(read_as | options, extra="ignore")
+    return "; ".join(mismatches(statement, check, wanted, reading, {}))
+
+
+def changed(statement, **fields):
+    return statement.model_copy(update={"predicate": statement.predicate | fields})
+
+
+def test_each_certificate_answers_its_own_question_and_no_other_kinds(signed):
+    watermark, inputs = signed["certify_watermark"], signed["certify_inputs"]
+    assert [differences(each, own_check(each)) for each in (watermark, inputs)] == ["", ""]
+    assert differences(inputs, own_check(watermark)) == "it is from certify_inputs"
+    with pytest.raises(CheckError, match="urn:other"):
+        differences(
+            watermark.model_copy(update={"predicate_type": "urn:other"}), own_check(watermark)
+        )
+
+
+@pytest.mark.parametrize(
+    ("kind", "field", "value"),
+    [
+        ("certify_watermark", "alpha", 1e-9),
+        ("certify_watermark", "norm", 3.0),
+        ("certify_watermark", "parameters", ("fc1.*",)),
+        ("certify_watermark", "require", None),
+        ("certify_inputs", "epsilon", 0.77),
+        ("certify_inputs", "arithmetic", "float32"),
+        ("certify_inputs", "sample", 3),
+    ],
+)
+def test_every_setting_is_compared(signed, kind, field, value):
+    check = own_check(signed[kind])
+    other = check.model_copy(update={"spec": check.spec.model_copy(update={field: value})})
+    assert differences(signed[kind], other).startswith(f"its `{field}` is")
+
+
+@pytest.mark.parametrize(
+    "option", [{"architecture": "cnn"}, {"activation": "tanh"}, {"mean": [0.5]}, {"std": [2]}]
+)
+def test_the_same_weights_read_another_way_do_not_count(signed, option):
+    statement = signed["certify_inputs"]
+    assert f"its `{next(iter(option))}`" in differences(statement, own_check(statement), **option)
+
+
+def test_other_data_does_not_count(signed):
+    check = own_check(statement := signed["certify_inputs"])
+    other = check.model_copy(update={"data": {"dataset": DataSource(name="harder")}})
+    assert differences(statement, other).endswith("not 'harder'")
+
+
+def test_uploaded_labels_count_only_where_they_are_allowed(signed):
+    statement = changed(signed["certify_watermark"], labels="uploaded")
+    assert "did not draw" in differences(statement, own_check(statement))
+    assert differences(statement, own_check(statement, allow_uploaded_labels=True)) == ""
+
+
+def test_a_repair_must_be_allowed_by_name(signed):
+    model = signed["certify_inputs"].predicate["model"]
+    read_as = model["read_as"] | {"repairs": [{"code": "evaluation_mode", "message": ""}]}
+    statement = changed(signed["certify_inputs"], model=model | {"read_as": read_as})
+    (objection,) = unallowed_repairs(statement, own_check(statement, allow_repairs=["no_runtime"]))
+    assert 'allow_repairs = ["evaluation_mode"]' in objection
+    assert not unallowed_repairs(statement, own_check(statement, allow_repairs=["evaluation_mode"]))
