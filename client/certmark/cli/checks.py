@@ -40,7 +40,6 @@ _VERDICTS = {
     "fail": "FAIL. A valid signature is not a pass: the requirement was not proved",
     None: "none. The job had no requirement, so this is not a pass of anything",
 }
-_NOT_COMPARED = "with NOTHING: ask its issuer to run `certmark recheck`"
 
 
 def _model_paths(_: object, __: object, texts: tuple[str, ...]) -> tuple[Path, ...]:
@@ -54,7 +53,7 @@ def _pem(files: tuple[Path, ...]) -> bytes:
     return b"\n".join(file.read_bytes() for file in files)
 
 
-def _say_reading(read_as: dict[str, Any]) -> None:
+def _say_reading(read_as: dict[str, Any], remedy: str) -> None:
     """Every option in full, since any one of them can change the model's answers."""
     options = (
         f"{k} {read_as[k]}" for k in ("format", *ModelOptions.model_fields) if read_as.get(k)
@@ -64,7 +63,7 @@ def _say_reading(read_as: dict[str, Any]) -> None:
         for notice in read_as.get(field, ()):
             say(f"  {label:<12} {notice['message']}")
     compared = " and ".join(basis_of(read_as).compared_with)
-    say(f"  compared     {f'with {compared}' if compared else _NOT_COMPARED}")
+    say(f"  compared     {f'with {compared}' if compared else f'with NOTHING: {remedy}'}")
 
 
 def _revocation_line(revocations: bytes | None) -> str:
@@ -94,7 +93,7 @@ def report_certificate(
         "checked: its SHA-256 matches" if checked.model_checked else "NOT checked: give --model"
     )
     say(f"  model        {matched}")
-    _say_reading(predicate["model"]["read_as"])
+    _say_reading(predicate["model"]["read_as"], "ask its issuer to run `certmark recheck`")
     for field, data in predicate["datasets"].items():
         say(f"  {field:<12} {data['name'] or data['id']}, SHA-256 {data['sha256']}")
     say(f"  figures      checked: {checked.figures}")
@@ -172,7 +171,9 @@ def report_claim(
     else:
         for file in evidence.model.files:
             say(f"  suspect      {file.name}, SHA-256 {file.sha256}")
-        _say_reading(evidence.model.read_as)
+        _say_reading(evidence.model.read_as, "ask its issuer to test the suspect again")
+        for departure in basis_of(evidence.model.read_as).departures:
+            say(f"  may differ   {departure.message}")
     say("  p-value      follows from the answers and the signed counts")
     options = f"options by a factor of 10^{evidence.log10_reading_price:.1f}"
     say(
@@ -180,7 +181,10 @@ def report_claim(
         f"{options if evidence.log10_reading_price else 'no option, since none was left to choose'}"
     )
     if evidence.format == 1 and evidence.log10_reading_price:
-        say("  corrected    its signed p-value did not pay for those options; the one below does")
+        say(
+            "  corrected    its signed p-value did not pay for those options; the one below does. "
+            "A new test pays less if the suspect's file fixes its input shape"
+        )
     say(ownership_sentence(evidence))
     for limit in evidence.limits:
         say(limit, "dim")

@@ -143,16 +143,22 @@ def rotate() -> None:
 @click.argument("key")
 def revoke_signing_key(key: str) -> None:
     """Take back a leaked key, and every certificate that rests on it. This cannot be undone."""
-    from certmark_app import signing_key
+    from certmark_app import live_servers, signing_key
     from certmark_store import public_keys
 
     with _transaction() as (settings, session):
         public_keys.revoke_key(session, key := key.strip().lower())
+        has_another = any(not each.revoked_at for each in public_keys.own(session))
     click.echo(f"Revoked {key}, all that it signed, and certificates on labels that it committed.")
-    if signing_key.generated_id(settings) == key:
+    # A server that is stopped may sign with a given key, and then wants no new one beside it.
+    is_served = settings.is_cluster or live_servers.key_sources(settings.data)
+    if signing_key.generated_id(settings) == key and (is_served or not has_another):
         click.get_current_context().invoke(rotate)
     else:
-        click.echo("An API that still holds this key signs nothing until it has a new one.")
+        click.echo(
+            "An API that still holds this key signs nothing until it has a new one: from "
+            "`certmark signing-keys rotate`, or at CERTMARK_SIGNING_KEY."
+        )
 
 
 @click.group()

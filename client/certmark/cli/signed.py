@@ -15,15 +15,17 @@ from certmark_core.schemas.models import ModelOptions
 from certmark_core.schemas.views import CertificateView
 
 
+def _id_of(client: Client, text: str) -> str:
+    return references.resolve(client, "certificate", text, ModelOptions(), DatasetOptions())
+
+
 @click.command()
 @click.argument("certificate")
 @click.option("--reason", required=True, help="Shown to the project in place of the verdict.")
 def revoke(certificate: str, reason: str) -> None:
     """Take a certificate back, for good. Give its id, or its envelope file."""
     with connect() as client:
-        options = ModelOptions(), DatasetOptions()
-        found = references.resolve(client, "certificate", certificate, *options)
-        click.echo(f"Revoked {client.revoke(found, reason).id}")
+        click.echo(f"Revoked {client.revoke(_id_of(client, certificate), reason).id}")
 
 
 @click.command()
@@ -65,11 +67,12 @@ def _doubts(client: Client, certificate: CertificateView) -> Iterator[str]:
 def recheck(certificates: tuple[str, ...]) -> int:
     """Read certificates' models again, and list those that would now be read differently.
 
-    With no ids, it takes each of the project's certificates whose model was never compared with
-    a second evaluation. Nothing is revoked. The exit status is 1 if any is in doubt.
+    Give ids or envelope files. With none, it takes each of the project's certificates whose model
+    was never compared with a second evaluation. Nothing is revoked. The exit status is 1 if any is
+    in doubt.
     """
     with connect() as client:
-        chosen = [client.certificate(each) for each in certificates] or [
+        chosen = [client.certificate(_id_of(client, each)) for each in certificates] or [
             each
             for each in client.certificates()
             if not basis_of(each.predicate["model"]["read_as"]).compared_with

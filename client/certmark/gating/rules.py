@@ -18,11 +18,17 @@ from certmark.gating.schema import Check, Promotion
 from certmark.local_files import PathLike, Paths, model_files
 from certmark_core.certificates.envelope import CheckError, read_public_keys
 from certmark_core.certificates.revocations import Revocations
+from certmark_core.claims.departures import basis_of
 from certmark_core.schemas.errors import InputError
 from certmark_core.schemas.files import file_sha256, joint_sha256
 from certmark_core.schemas.models import ModelOptions
 from certmark_core.schemas.spec import JobSpec
 from certmark_core.schemas.statement import Statement
+
+_NOT_COMPARED = (
+    "WARNING: its model was compared with NOTHING, and may have been misread. Run the gate again, "
+    "or ask its issuer to run `certmark recheck`."
+)
 
 
 @dataclass(frozen=True)
@@ -133,14 +139,16 @@ class Rules:
         # Of several tries a fail decides, since keeping the best would multiply alpha.
         name = min(counting, key=lambda each: genuine[each].predicate["verdict"] == "pass")
         records = genuine[name].predicate["datasets"]
-        unpinned = (
+        doubts = tuple(
             f"`{field}` was matched by name alone, and another project or a later upload can have "
             f"that name. To be exact, name it in the policy by its id, here {records[field]['id']}."
             for field, source in wanted.items()
             if source.is_only_a_name
         )
+        if not basis_of(genuine[name].predicate["model"]["read_as"]).compared_with:
+            doubts = (*doubts, _NOT_COMPARED)
         objections = tuple(unallowed_repairs(genuine[name], check))
-        return Outcome(check, name, envelopes[name], genuine[name], tuple(unpinned), objections)
+        return Outcome(check, name, envelopes[name], genuine[name], doubts, objections)
 
 
 def _require_usable(revocations: bytes, public_keys: bytes) -> None:

@@ -13,7 +13,7 @@ from certmark_core.claims.curves import Curve, Trail
 from certmark_core.claims.departures import basis_of
 from certmark_core.schemas.attack import AttackResult
 from certmark_core.schemas.base import Schema
-from certmark_core.schemas.basis import Basis
+from certmark_core.schemas.basis import ARCHITECTURE, Basis
 from certmark_core.schemas.spec import JobSpec
 from certmark_core.schemas.statement import Artifact, Draft
 
@@ -33,7 +33,12 @@ FLOAT32_LIMIT = (
 
 
 def draft(kind: str, claims: BaseModel, basis: Basis | None, format: int) -> Draft:
-    """`format` is the earliest that has all the claims' fields, so older checkers read the most."""
+    """`format` is the earliest that has all the claims' fields, so older checkers read the most.
+
+    A checker of format 1 calls every model "as deployed", so it must not read one with a repair.
+    """
+    if basis is not None and any(each.code != ARCHITECTURE for each in basis.departures):
+        format = max(format, 2)
     return Draft(
         type=kind,
         claims=claims.model_dump(mode="json") | {"format": format},

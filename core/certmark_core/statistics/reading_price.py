@@ -9,11 +9,12 @@ Signed evidence is rechecked against these prices, so changing one needs a new s
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from decimal import Decimal
 from typing import Any
 
 from certmark_core.schemas.models import ModelOptions
+from certmark_core.schemas.statement import UploadRecord
 
 Shape = tuple[int, ...]
 Normalisation = tuple[tuple[float, ...], tuple[float, ...]]
@@ -21,6 +22,8 @@ Normalisation = tuple[tuple[float, ...], tuple[float, ...]]
 # Half of an option's 1/32 goes to its second value, and half to all the others.
 SHARE = 64
 MOST_ARCHITECTURES = 10_000
+# As a log₁₀. No p-value is below 1e-300.
+UNPAYABLE = 301.0
 # Of at most 100 dictionaries in a checkpoint, each has under two prefixes for each of its tensors.
 _MOST_KEYS = 100 * 2 * 20_000
 _MOST_AXES = 5
@@ -75,6 +78,20 @@ def prices(
         keys = ours.checkpoint_key, (None, before.checkpoint_key)
         found["checkpoint_key"] = _price(*keys, math.log10(_MOST_KEYS))
     return {option: price for option, price in found.items() if price}
+
+
+def network_price(
+    read_as: Mapping[str, Any], digests: Collection[str], committed: UploadRecord | None
+) -> float:
+    """The log₁₀ price of reading a suspect's weights through a `.pt2` that came beside them.
+
+    That file can hold any network and any constants, so no p-value is small enough to pay for it,
+    unless it is the commitment's own model. `digests` are those of the suspect's files.
+    """
+    if not any(repair["code"] == "weights_replaced" for repair in read_as.get("repairs", ())):
+        return 0.0
+    is_fixed = committed and committed.read_as["format"] == "pt2" and committed.sha256 in digests
+    return 0.0 if is_fixed else UNPAYABLE
 
 
 def _options(read_as: Mapping[str, Any]) -> ModelOptions:

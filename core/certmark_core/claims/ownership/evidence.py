@@ -25,7 +25,7 @@ from certmark_core.schemas.statement import OWNERSHIP_EVIDENCE, Draft, Provenanc
 from certmark_core.schemas.triggers import TRIGGERS_FILE
 from certmark_core.statistics import ownership
 from certmark_core.statistics.noise import FAMILIES
-from certmark_core.statistics.reading_price import log10_price
+from certmark_core.statistics.reading_price import log10_price, network_price
 
 _ENVELOPE = "evidence.json"
 _MOST_ENVELOPE_BYTES = 1 << 24
@@ -142,8 +142,12 @@ def check_evidence(path: Path, keys: Sequence[Ed25519PublicKey]) -> tuple[Eviden
 def _with_reading_paid(
     evidence: Evidence, commitment: Commitment, trigger_shape: Sequence[int]
 ) -> Evidence:
-    committed = commitment.model.read_as if commitment.model else None
-    price = log10_price(evidence.model.read_as, committed, trigger_shape) if evidence.model else 0
+    price, committed = 0.0, commitment.model
+    if (suspect := evidence.model) is not None:
+        price = log10_price(
+            suspect.read_as, committed.read_as if committed else None, trigger_shape
+        )
+        price += network_price(suspect.read_as, [file.sha256 for file in suspect.files], committed)
     if evidence.log10_reading_price is not None:
         expect(
             evidence.log10_reading_price >= price - 1e-9,
