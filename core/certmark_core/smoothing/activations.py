@@ -19,9 +19,8 @@ from torch import Tensor
 
 from certmark_core.graph.graph import Graph, Node
 from certmark_core.graph.survey import Survey, downstream, sole_weights
-from certmark_core.smoothing.sampler import power_of
+from certmark_core.noise.law import Noise
 from certmark_core.smoothing.weights import Selection
-from certmark_core.statistics.noise import Noise
 
 # Noisy weights are rounded to float32, which this path skips. So it is taken only where that
 # rounding is under 2⁻¹² of the noise.
@@ -82,7 +81,7 @@ def move_noise(
     graph: Graph, survey: Survey, selection: Selection, inputs: int, noise: Noise
 ) -> Moved:
     """Move the noise of every layer for which that is exact and quicker, and extend `survey`."""
-    if power_of(noise) != 2:
+    if noise.power != 2 or noise.is_normalised:
         return Moved(graph, selection, {})
     sole, changing = sole_weights(graph), downstream(graph.nodes, selection.tensors)
     left, normals, nodes = dict(selection.tensors), {}, []

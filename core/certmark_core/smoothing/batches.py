@@ -45,9 +45,9 @@ def _gamma(shape: float, like: Tensor, generator: torch.Generator) -> Tensor:
 
 def fill(draws: Draws, index: int, out: Tensor, generator: torch.Generator) -> None:
     """Overwrite the float64 vector `out` with one draw. CUDA's generator takes all 64 key bits."""
-    rng, q = sampler.generator(draws.seed, draws.purpose, index), sampler.power_of(draws.noise)
+    rng, q = sampler.generator(draws.seed, draws.purpose, index), draws.noise.power
     generator.manual_seed(int(rng.bit_generator.random_raw()))
-    scale = sampler.draw_scale(draws.noise, rng)
+    scale = draws.noise.draw_scale(rng)
     if q == 2:
         out.normal_(std=scale, generator=generator)
     elif q == 1:
@@ -59,6 +59,9 @@ def fill(draws: Draws, index: int, out: Tensor, generator: torch.Generator) -> N
     else:
         # Uniform · Gamma(1 + 1/q)^(1/q) has density ∝ exp(−|g|^q), and does not underflow.
         out.uniform_(-1, 1, generator=generator).mul_(_gamma(1 + 1 / q, out, generator) ** (1 / q))
+        if not draws.noise.is_normalised:
+            out.mul_(scale * q ** (1 / q))
+    if draws.noise.is_normalised:
         out.div_(out.abs().max())
         out.mul_(scale / torch.linalg.vector_norm(out, q))
 

@@ -13,6 +13,7 @@ from certmark_core.data.layout import model_inputs
 from certmark_core.graph.graph import Graph
 from certmark_core.graph.program import Program, batch_size, fits_one_batch
 from certmark_core.graph.survey import Survey
+from certmark_core.noise.law import Noise
 from certmark_core.schemas.errors import InputError
 from certmark_core.smoothing import activations
 from certmark_core.smoothing.batches import Batches, free_bytes
@@ -23,7 +24,6 @@ from certmark_core.smoothing.sampler import Draws
 from certmark_core.smoothing.weights import Selection
 from certmark_core.statistics.confidence import Floats
 from certmark_core.statistics.counts import Counts
-from certmark_core.statistics.noise import Noise
 
 _CONTROL_ROWS_PER_DRAW = 32
 

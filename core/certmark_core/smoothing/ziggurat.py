@@ -10,10 +10,12 @@ instructions. That settles all but one value in 200, and the last generator fini
 
 import math
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar, cast
 
 import numpy as np
 from numba import njit
+from numba.core.caching import FunctionCache
+from numba.core.runtime import rtsys
 from numpy.typing import NDArray
 from scipy.special import gammaincc
 
@@ -22,6 +24,7 @@ from certmark_core.statistics.confidence import Floats
 Word = np.uint64
 Words = NDArray[Word]
 State = tuple[Word, Word, Word, Word]
+Compiled = TypeVar("Compiled")
 
 STREAMS = 128
 
@@ -169,7 +172,28 @@ def _fill_block(words: Words, table: Layers, raw: Words, out: Floats) -> None:
     words[0, -1], words[1, -1], words[2, -1], words[3, -1] = state
 
 
-@njit(nogil=True, cache=True)
+class _QuickCache(FunctionCache):  # type: ignore[misc]
+    """Numba's cache, without first readying the whole compiler, which takes 0.4 s.
+
+    Compiled code needs only Numba's allocator. After a miss, the compiler readies itself.
+    """
+
+    def load_overload(self, sig: Any, target_context: Any) -> Any:
+        try:
+            rtsys.initialize(target_context)
+            return self._load_overload(sig, target_context)
+        except Exception:  # These are Numba's internals, which another version may change.
+            return super().load_overload(sig, target_context)
+
+
+def _entry_point(function: Compiled) -> Compiled:
+    """`njit(nogil=True, cache=True)`, for the functions that Python calls."""
+    compiled = njit(nogil=True, cache=True)(function)
+    compiled._cache = _QuickCache(function)
+    return cast(Compiled, compiled)
+
+
+@_entry_point
 def fill(words: Words, table: Layers, scale: float, out: Floats) -> None:
     """`scale·values`."""
     raw = np.empty(_BLOCK, Word)
@@ -180,7 +204,7 @@ def fill(words: Words, table: Layers, scale: float, out: Floats) -> None:
             target[at] *= scale
 
 
-@njit(nogil=True, cache=True)
+@_entry_point
 def add(
     words: Words, table: Layers, scale: float, clean: NDArray[np.float32], out: NDArray[np.float32]
 ) -> None:
@@ -193,7 +217,7 @@ def add(
             target[at] = source[at] + scale * block[at]
 
 
-@njit(nogil=True, cache=True)
+@_entry_point
 def length(words: Words, table: Layers, count: int) -> float:
     """The q-norm of the next `count` values."""
     raw, block = np.empty(_BLOCK, Word), np.empty(_BLOCK)

@@ -4,12 +4,13 @@ import math
 from bisect import bisect_left
 from collections.abc import Iterator, Mapping
 
+from certmark_core.noise.families import FAMILIES
+from certmark_core.noise.law import Noise
 from certmark_core.schemas.base import Notice, norm_name
 from certmark_core.schemas.errors import InputError
 from certmark_core.schemas.watermark import MAX_SAMPLES, CertifyWatermark, Figures, Subject
 from certmark_core.statistics import confidence, ownership
 from certmark_core.statistics.figures import required_radius, weight_scale
-from certmark_core.statistics.noise import Gaussian, Mollifier, Noise
 from certmark_core.statistics.radii import event_alpha
 
 UPLOADED_LABELS = Notice(
@@ -186,14 +187,10 @@ def _remedies(spec: CertifyWatermark, noise: Noise, triggers: int, needed: float
 
 
 def _better_method(noise: Noise) -> str | None:
-    """Advice, when the other family proves plainly more from the same noise level and hits."""
-    other, method = (
-        (Mollifier, "mollifier")
-        if isinstance(noise, Gaussian)
-        else (Gaussian, "randomized_smoothing")
-    )
-    rival = other.with_std(noise.std, noise.norm, noise.dimension)
-    gain = float(rival.radius(0.99) / noise.radius(0.99))
+    """Advice, when another family proves plainly more from the same noise level and hits."""
+    rivals = (each.with_std(noise.std, noise.norm, noise.dimension) for each in FAMILIES.values())
+    best = max(rivals, key=lambda rival: float(rival.radius(0.99)))
+    method, gain = best.methods[0][0], float(best.radius(0.99) / noise.radius(0.99))
     advice = []
     if gain >= 1.15:
         advice.append(

@@ -7,11 +7,11 @@ counted, and the choice costs no confidence. Every level sees the same pilot dra
 import numpy as np
 from scipy.special import ndtr
 
+from certmark_core.noise.families import family_of, proof_of
 from certmark_core.schemas.watermark import CertifyWatermark, Subject
 from certmark_core.statistics import confidence, ownership
 from certmark_core.statistics.confidence import Floats
 from certmark_core.statistics.figures import required_radius, weight_scale
-from certmark_core.statistics.noise import family_of
 from certmark_core.statistics.radii import event_alpha
 
 # Each stage is (draws, powers of two by which to scale the best level so far). The first starts
@@ -55,7 +55,7 @@ def promise(
         return -np.sort(-noise.radius(confidence.lower_bound(hits, n, alpha)))
 
     at_least = radii(ranked)
-    each = at_least if spec.method == "certified_watermarks" else radii(margins)
+    each = at_least if proof_of(spec.method) == "median_draw" else radii(margins)
     shares = []
     if spec.require is not None:
         radius = required_radius(spec.require, weight_scale(subject, spec.norm))

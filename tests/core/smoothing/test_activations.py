@@ -7,12 +7,13 @@ from scipy import stats
 
 from certmark_core.graph.graph import INPUT
 from certmark_core.graph.survey import Survey
+from certmark_core.noise.gaussian import Gaussian
+from certmark_core.noise.mollifier import Mollifier
 from certmark_core.smoothing import activations
 from certmark_core.smoothing.counting import Trial
 from certmark_core.smoothing.lanes import Lanes
 from certmark_core.smoothing.sampler import Draws
 from certmark_core.smoothing.weights import Selection
-from certmark_core.statistics.noise import Gaussian, Mollifier
 from support.small_networks import Builder, dense, examples
 
 # The draws are seeded. A right sampler would fail one of these tests about once in two hundred.

@@ -7,12 +7,13 @@ import pytest
 import torch
 from scipy import stats
 
+from certmark_core.noise.gaussian import Gaussian
+from certmark_core.noise.mollifier import Mollifier
 from certmark_core.smoothing import batches
 from certmark_core.smoothing.batches import Batches
 from certmark_core.smoothing.counting import Trial, in_batches
 from certmark_core.smoothing.sampler import Draws
 from certmark_core.smoothing.weights import Selection
-from certmark_core.statistics.noise import Gaussian, Mollifier
 from support.small_networks import NETWORKS, dense, examples
 
 CUDA = pytest.param(

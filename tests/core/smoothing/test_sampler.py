@@ -5,8 +5,9 @@ import pytest
 import torch
 from scipy import stats
 
+from certmark_core.noise.gaussian import Gaussian
+from certmark_core.noise.mollifier import Mollifier
 from certmark_core.smoothing import batches, sampler
-from certmark_core.statistics.noise import Gaussian, Mollifier
 
 # The draws are seeded. A right sampler would fail one of these tests about once in a hundred.
 LEVEL = 1e-4

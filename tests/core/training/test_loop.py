@@ -10,11 +10,12 @@ from torch import nn
 
 from certmark_core.data.dataset import Dataset
 from certmark_core.models.aten.capture import capture
+from certmark_core.noise.gaussian import Gaussian
+from certmark_core.noise.mollifier import Mollifier
 from certmark_core.schemas.datasets import DatasetInfo
 from certmark_core.schemas.errors import InputError
 from certmark_core.smoothing.margins import margins
 from certmark_core.smoothing.weights import Selection
-from certmark_core.statistics.noise import Gaussian, Mollifier
 from certmark_core.training.checkpoint import Checkpoint
 from certmark_core.training.loop import Training
 from certmark_core.training.recipe import Batch, Task

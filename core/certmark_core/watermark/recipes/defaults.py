@@ -9,9 +9,9 @@ import math
 
 from certmark_core.bounds.intervals import INTERVAL_RULES
 from certmark_core.graph.graph import Graph
+from certmark_core.noise.families import FAMILIES
 from certmark_core.schemas.embed import Embed, RecipeName, RecipeUsed
 from certmark_core.smoothing.weights import Selection
-from certmark_core.statistics.noise import FAMILIES
 from certmark_core.statistics.ownership import two_digits
 from certmark_core.training.schedule import Schedule, steps_per_epoch
 from certmark_core.watermark.recipes.losses import (

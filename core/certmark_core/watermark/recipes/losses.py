@@ -16,9 +16,9 @@ from certmark_core.bounds.box import Box
 from certmark_core.bounds.intervals import margin_bounds
 from certmark_core.graph.graph import Graph
 from certmark_core.graph.interpreter import logits
+from certmark_core.noise.law import Noise
 from certmark_core.smoothing import sampler
 from certmark_core.smoothing.weights import Selection
-from certmark_core.statistics.noise import Noise
 from certmark_core.training.recipe import Batch, Task, Tensors, fastest_layout
 from certmark_core.training.schedule import ramp
 

@@ -7,8 +7,9 @@ import pytest
 from scipy import stats
 from scipy.integrate import quad
 
+from certmark_core.noise.gaussian import Gaussian
+from certmark_core.noise.mollifier import Mollifier
 from certmark_core.smoothing import sampler
-from certmark_core.statistics.noise import Gaussian, Mollifier
 
 NORMS = [1, 1.5, 2, 3, 8, math.inf]
 
