@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from certmark_core.graph.interpreter import Rules
-from certmark_core.graph.values import RULES
+from certmark_core.graph.operators import OPERATORS, RULES
 
 # From rules to float64 results. The first axis of each runs over cases.
 Reference = Callable[[Rules], Sequence[Tensor]]
@@ -21,9 +21,6 @@ HALF_JITTER = 2.0**-9
 
 _PLAINLY_CLOSE = 2e-5
 _RUNS, _TIMES_THE_JITTER = 4, 8
-# Libraries compute these to a fixed number of decimal places, however small the result.
-_ABSOLUTE = ("sigmoid", "tanh", "erf", "gelu", "silu", "elu", "softplus", "hardswish")
-_MOVES = ("reshape", "permute", "slice", "index_select", "pad", "cat", "expand", "expand_batch")
 # The square of a larger value overflows float32.
 _HUGE = 1e18
 
@@ -77,7 +74,7 @@ class _Shaken:
     def __init__(self, jitter: float) -> None:
         self._jitter, self._generator = jitter, torch.Generator().manual_seed(0)
         self.overflows = False
-        self.rules = {op: rule if op in _MOVES else self._rule(op) for op, rule in RULES.items()}
+        self.rules = {op: RULES[op] if OPERATORS[op].moves else self._rule(op) for op in RULES}
 
     def _noise(self, like: Tensor) -> Tensor:
         return self._jitter * torch.randn(like.shape, generator=self._generator).to(like)
@@ -86,6 +83,6 @@ class _Shaken:
         def apply(first: Tensor, *rest: Tensor | None, **attrs: object) -> Tensor:
             result = RULES[op](first * (1 + self._noise(first)), *rest, **attrs)
             self.overflows |= bool((result.abs() > _HUGE).any())
-            return result + self._noise(result) * (result.abs() + (op in _ABSOLUTE))
+            return result + self._noise(result) * (result.abs() + OPERATORS[op].absolute_error)
 
         return apply

@@ -1,11 +1,14 @@
 """A classifier as data: operators in order, and the tensors that they name."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
+from pathlib import Path
 from typing import Any, Literal, Self
 
 import torch
+from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 # Names that we make up start with "%", so that none can clash with a name from a user's file.
@@ -13,6 +16,8 @@ INPUT = "%input"
 
 # What the file applies to the logits. A graph leaves it out.
 Head = Literal["none", "softmax", "log_softmax", "sigmoid"]
+
+_GROUPS = ("weights", "buffers", "constants")
 
 
 @dataclass(frozen=True)
@@ -58,15 +63,67 @@ class Graph:
     def to(self, device: torch.device | str, dtype: torch.dtype = torch.float32) -> Self:
         """The same model on `device`, with its floating-point tensors as `dtype`."""
 
-        def moved(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        def moved(tensors: Mapping[str, Tensor]) -> Any:
             return {
                 name: tensor.to(device, dtype if tensor.is_floating_point() else tensor.dtype)
                 for name, tensor in tensors.items()
             }
 
-        return replace(
-            self,
-            weights=moved(self.weights),
-            buffers=moved(self.buffers),
-            constants=moved(self.constants),
-        )
+        return replace(self, **{group: moved(getattr(self, group)) for group in _GROUPS})
+
+
+def prepend(graph: Graph, nodes: Sequence[Node], constants: Mapping[str, Tensor]) -> Graph:
+    """`nodes` read INPUT, and the graph reads the last of them in its place.
+
+    Here and in `append`, new names must start with "%", and new nodes must keep the batch on
+    axis 0 and not act across it.
+    """
+    _require_new_names(graph, nodes, constants)
+    rest = [_with_input(node, nodes[-1].name) for node in graph.nodes]
+    return replace(graph, nodes=(*nodes, *rest), constants={**graph.constants, **constants})
+
+
+def append(
+    graph: Graph, nodes: Sequence[Node], constants: Mapping[str, Tensor], *, classes: int
+) -> Graph:
+    """`nodes` read the graph's logits under the name INPUT, and the last yields the new ones."""
+    _require_new_names(graph, nodes, constants)
+    added = [_with_input(node, graph.nodes[-1].name) for node in nodes]
+    constants = {**graph.constants, **constants}
+    return replace(graph, nodes=(*graph.nodes, *added), classes=classes, constants=constants)
+
+
+def _with_input(node: Node, source: str) -> Node:
+    return replace(node, inputs=tuple(source if name == INPUT else name for name in node.inputs))
+
+
+def _require_new_names(graph: Graph, nodes: Sequence[Node], tensors: Mapping[str, Tensor]) -> None:
+    taken = {INPUT, *graph.tensors, *(node.name for node in graph.nodes)}
+    if clashes := taken & {*tensors, *(node.name for node in nodes)}:
+        raise ValueError(f"the graph already has {sorted(clashes)}")
+
+
+def save_graph(graph: Graph, folder: Path) -> None:
+    """Keep a graph on disk, as JSON and safetensors."""
+    layout = {
+        "nodes": [asdict(node) for node in graph.nodes],
+        "input_shape": graph.input_shape,
+        "classes": graph.classes,
+        "head": graph.head,
+        **{group: list(getattr(graph, group)) for group in _GROUPS},
+    }
+    (folder / "graph.json").write_text(json.dumps(layout), encoding="utf-8")
+    tensors = {name: tensor.contiguous() for name, tensor in graph.tensors.items()}
+    save_file(tensors, folder / "tensors.safetensors")
+
+
+def load_graph(folder: Path) -> Graph:
+    layout = json.loads((folder / "graph.json").read_bytes())
+    tensors = load_file(folder / "tensors.safetensors")
+    return Graph(
+        nodes=tuple(Node(**node | {"inputs": tuple(node["inputs"])}) for node in layout["nodes"]),
+        input_shape=tuple(layout["input_shape"]),
+        classes=layout["classes"],
+        head=layout.get("head", "none"),
+        **{group: {name: tensors[name] for name in layout[group]} for group in _GROUPS},
+    )

@@ -8,10 +8,9 @@ import math
 from collections import Counter
 from dataclasses import dataclass
 
-from certmark_core.graph.axes import ALIGNED, mixed_axes
 from certmark_core.graph.graph import INPUT, Node
+from certmark_core.graph.operators import ELEMENTWISE, OPERATORS, mixed_axes
 from certmark_core.graph.trace import Operand, Trace, Value
-from certmark_core.graph.values import ELEMENTWISE
 from certmark_core.schemas.errors import InputError
 
 
@@ -85,22 +84,22 @@ def _place_after(trace: Trace, node: Node, places: dict[str, _Place]) -> _Place:
                 return _Place(axis - after.ndim, run // stride)
         raise _mixing(node, "splits the batch over several axes")
     for at, name in varying:
-        mixed = mixed_axes(node, at, trace.values[name].ndim)
-        if places[name] != place or place.axis in mixed or (at and node.op not in ALIGNED):
+        mixed = mixed_axes(node.op, node.attrs, at, trace.values[name].ndim)
+        if places[name] != place or place.axis in mixed or (at and not OPERATORS[node.op].aligned):
             raise _mixing(node, "acts across the batch")
     return place
 
 
 def _spanning_operands(trace: Trace, node: Node, place: _Place) -> list[tuple[int, Value]]:
     """The fixed operands that have a slice for each example, rather than one for all."""
-    operands = [trace.values[name] for name in node.inputs if name and node.op in ALIGNED]
+    operands = [trace.values[name] for name in node.inputs if name and OPERATORS[node.op].aligned]
     return [
         (at, operand)
         for at, operand in enumerate(operands)
         if not operand.varies
         and operand.ndim >= -place.axis
         and operand.shape[place.axis] > 1
-        and place.axis not in mixed_axes(node, at, operand.ndim)
+        and place.axis not in mixed_axes(node.op, node.attrs, at, operand.ndim)
     ]
 
 
@@ -132,8 +131,8 @@ def _uneven_axes(trace: Trace, nodes: list[Node]) -> dict[str, set[int]]:
         elif node.op == "reshape":
             if first.shape[:1] == result.shape[:1] and -first.ndim not in uneven[first.name]:
                 uneven[node.name].discard(-result.ndim)
-        elif node.op not in ALIGNED:
-            uneven[node.name] &= uneven[first.name] | mixed_axes(node, 0, first.ndim)
+        elif not OPERATORS[node.op].aligned:
+            uneven[node.name] &= uneven[first.name] | mixed_axes(node.op, node.attrs, 0, first.ndim)
     return uneven
 
 

@@ -1,14 +1,17 @@
 """Evaluate a graph with one table of rules."""
 
 from collections.abc import Callable, Mapping
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, TypeVar
 
+import torch
 from torch import Tensor
 
 from certmark_core.graph.graph import INPUT, Graph
-from certmark_core.graph.values import RULES, TRAINING_RULES
+from certmark_core.graph.operators import RULES, TRAINING_RULES
 from certmark_core.schemas.errors import InputError
 
+T = TypeVar("T")
 Rules = Mapping[str, Callable[..., Any]]
 
 
@@ -41,3 +44,23 @@ def logits(
     """
     result: Tensor = interpret(graph, TRAINING_RULES if training else RULES, x, tensors or {})
     return result
+
+
+@dataclass
+class ShrinkingBatches:
+    """Batches of at most `size`, which halves for good whenever a GPU runs out of memory."""
+
+    size: int
+
+    def map(self, count: int, work: Callable[[slice], T]) -> list[T]:
+        """`work` on consecutive slices of range(count). A failed call must be safe to repeat."""
+        results, start = [], 0
+        while length := min(self.size, count - start):
+            try:
+                results.append(work(slice(start, start + length)))
+                start += length
+            except torch.OutOfMemoryError:
+                if length == 1:
+                    raise
+                self.size = length // 2
+        return results

@@ -4,12 +4,13 @@ oneDNN's fused ReLU is left alone, because it turns NaN into 0 and could make a 
 """
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from certmark_core.graph.values import RULES
+from certmark_core.graph.operators import RULES
 
 HAS_ONEDNN: bool = torch.backends.mkldnn.is_available()
 
@@ -28,47 +29,30 @@ def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return result
 
 
-def onednn_weight(
-    weight: Tensor, *, stride: Ints, padding: Ints, dilation: Ints, groups: int, shape: Ints
-) -> Tensor:
+def _window(*, stride: Ints, padding: Ints, dilation: Ints, groups: int) -> tuple[Any, ...]:
+    """A convolution's attributes in oneDNN's order."""
+    return padding, stride, dilation, groups
+
+
+def onednn_weight(weight: Tensor, *, shape: Ints, **attrs: Any) -> Tensor:
     """A convolution's weight in the order that oneDNN wants for inputs of `shape`."""
-    result: Tensor = torch.ops.mkldnn._reorder_convolution_weight(
-        weight, padding, stride, dilation, groups, shape
-    )
+    result: Tensor = torch.ops.mkldnn._reorder_convolution_weight(weight, *_window(**attrs), shape)
     return result
 
 
-def onednn_convolution(
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    *,
-    stride: Ints,
-    padding: Ints,
-    dilation: Ints,
-    groups: int,
-) -> Tensor:
+def onednn_convolution(x: Tensor, weight: Tensor, bias: Tensor | None, **attrs: Any) -> Tensor:
     bias = None if bias is None else bias.contiguous()
     result: Tensor = torch.ops.mkldnn._convolution_pointwise(
-        channels_last(x), weight, bias, padding, stride, dilation, groups, "none", [], ""
+        channels_last(x), weight, bias, *_window(**attrs), "none", [], ""
     )
     return result
 
 
 def onednn_convolution_plus(
-    other: Tensor,
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    *,
-    stride: Ints,
-    padding: Ints,
-    dilation: Ints,
-    groups: int,
+    other: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, **attrs: Any
 ) -> Tensor:
     """Adds the convolution to `other`, which it may overwrite."""
-    bias = None if bias is None else bias.contiguous()
-    window = padding, stride, dilation, groups
+    bias, window = None if bias is None else bias.contiguous(), _window(**attrs)
     result: Tensor = torch.ops.mkldnn._convolution_pointwise_.binary(
         channels_last(other), channels_last(x), weight, bias, *window, "add", None, None, [], None
     )

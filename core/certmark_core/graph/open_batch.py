@@ -13,11 +13,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from certmark_core.graph.axes import mixed_axes
-from certmark_core.graph.finish import varying
 from certmark_core.graph.independence import single_example
+from certmark_core.graph.operators import mixed_axes
 from certmark_core.graph.refusals import MAX_BATCH, printable
-from certmark_core.graph.trace import Operand, Step, Trace, Value
+from certmark_core.graph.trace import Operand, Step, Trace, Value, varying
 from certmark_core.schemas.errors import InputError
 
 Translate = Callable[[Trace], Operand]
@@ -129,7 +128,7 @@ def _outline(trace: Trace, output: Value) -> Iterator[tuple[object, ...]]:
             moves = enumerate(node.attrs["dims"])
             axes: set[Any] = {(to - value.ndim, at - value.ndim) for to, at in moves if to != at}
         else:
-            axes = mixed_axes(node, 0, value.ndim)
+            axes = mixed_axes(node.op, node.attrs, 0, value.ndim)
         start = next((at for at, size in enumerate(value.shape) if size > 1), value.ndim)
         yield node.op, axes, value.shape[start:]
 

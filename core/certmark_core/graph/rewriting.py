@@ -9,6 +9,7 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 
 from certmark_core.graph.graph import Node
+from certmark_core.graph.operators import OPERATORS
 from certmark_core.graph.survey import Survey, use_counts
 
 # Below this many multiplications, oneDNN's longer call outweighs its quicker arithmetic.
@@ -17,16 +18,8 @@ _LEAST_FOR_ONEDNN = 1 << 20
 _MOST_IN_PATCH = 16
 
 # These return memory of their own, never a view of a value that something else may read.
-_ALLOCATING = {
-    "linear",
-    "convolution",
-    "batch_norm",
-    "add",
-    "onednn_linear",
-    "onednn_convolution",
-    "relu",
-    "patch_convolution",
-}
+_ALLOCATING = {op for op, each in OPERATORS.items() if each.allocates}
+_ALLOCATING |= {"onednn_linear", "onednn_convolution", "patch_convolution"}
 
 
 def fold_batch_norms(nodes: Sequence[Node], survey: Survey, inputs: int) -> list[Node]:
@@ -62,18 +55,19 @@ def use_onednn(
             continue
         (x, weight, bias), helper = node.inputs, f"{node.name}.prepared"
         shape = survey.shapes[weight]
-        if batch * survey.size(node.name) * math.prod(shape[1:]) < _LEAST_FOR_ONEDNN:
+        patch = math.prod(shape[1:])
+        if batch * survey.size(node.name) * patch < _LEAST_FOR_ONEDNN:
             yield node
         elif node.op == "linear":
             yield Node(helper, "contiguous", (weight,))
             yield Node(node.name, "onednn_linear", (x, helper, bias))
         elif len(shape) != 4:
             yield node
-        elif x not in changing and node.attrs["groups"] == 1 and _is_narrow(shape):
+        elif x not in changing and node.attrs["groups"] == 1 and patch <= _MOST_IN_PATCH:
             window = {key: node.attrs[key] for key in ("stride", "padding", "dilation")}
             yield Node(helper, "patches", (x,), window | {"kernel": shape[2:]})
             yield Node(node.name, "patch_convolution", (helper, weight, bias))
-            survey.shapes[helper] = (1, *survey.shapes[node.name][2:], math.prod(shape[1:]))
+            survey.shapes[helper] = (1, *survey.shapes[node.name][2:], patch)
         elif batches == 1:
             yield replace(node, op="onednn_convolution")
         else:
@@ -81,10 +75,6 @@ def use_onednn(
             attrs = {**node.attrs, "shape": [batch, *survey.shapes[x][1:]]}
             yield Node(helper, "onednn_weight", (weight,), attrs)
             yield replace(node, op="onednn_convolution", inputs=(x, helper, bias))
-
-
-def _is_narrow(weight_shape: Sequence[int]) -> bool:
-    return math.prod(weight_shape[1:]) <= _MOST_IN_PATCH
 
 
 def work_in_place(nodes: Sequence[Node], survey: Survey) -> list[Node]:

@@ -1,4 +1,4 @@
-"""Operators that move elements, in their canonical forms, for any file format to use."""
+"""Add reshapes, slices and padding to a trace, in the one form that every format is brought to."""
 
 import math
 from collections.abc import Sequence

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from certmark_core.graph.graph import INPUT, Graph, Node
-from certmark_core.graph.values import RULES
+from certmark_core.graph.operators import RULES
 
 
 def downstream(nodes: Sequence[Node], sources: Iterable[str]) -> set[str]:

@@ -1,6 +1,6 @@
 """A model under translation: our operators, at the fixed batch size of its file.
 
-Shapes come from running each rule on meta tensors, so nothing large is ever allocated.
+Shapes come from each operator's record or from meta tensors, so nothing large is ever allocated.
 """
 
 import json
@@ -13,10 +13,9 @@ import torch
 from torch import Tensor
 
 from certmark_core.graph import refusals
-from certmark_core.graph.axes import mixed_axes
 from certmark_core.graph.graph import INPUT, Node
+from certmark_core.graph.operators import OPERATORS, RULES, Operator, Shape, mixed_axes, operations
 from certmark_core.graph.refusals import UnsupportedVariantError, printable, require_within
-from certmark_core.graph.values import RULES
 from certmark_core.schemas.errors import InputError
 
 
@@ -93,8 +92,8 @@ class Trace:
         """The operator's result: computed now if all operands are constants, or else a node."""
         attrs = json.loads(json.dumps(attrs, allow_nan=False))
         shape = self._shape(op, operands, attrs)
-        if op not in ("reshape", "permute") and (first := operands[0]) is not None:
-            across = mixed_axes(Node("", op, (), attrs), 0, first.ndim)
+        if OPERATORS[op].across and (first := operands[0]) is not None:
+            across = mixed_axes(op, attrs, 0, first.ndim)
             self.steps[-1].lengths += [first.shape[axis] for axis in sorted(across)]
         if not any(isinstance(operand, Value) for operand in operands):
             self.reserve(shape)
@@ -103,8 +102,8 @@ class Trace:
             return RULES[op](*operands, **attrs)
         require_within(len(self.nodes) + 1, refusals.MAX_NODES, "or more operators")
         inputs = [
-            None if operand is None else self.value(operand, index=op == "index_select" and at == 1)
-            for at, operand in enumerate(operands)
+            None if each is None else self.value(each, index=OPERATORS[op].role(at) == "index")
+            for at, each in enumerate(operands)
         ]
         name = f"%{len(self.nodes)}"
         self.nodes[name] = Node(
@@ -155,31 +154,41 @@ class Trace:
         self.values[name] = Value(name, tuple(shape), varies)
         return self.values[name]
 
-    def _shape(
-        self, op: str, operands: Sequence[Operand | None], attrs: dict[str, Any]
-    ) -> tuple[int, ...]:
+    def _shape(self, op: str, operands: Sequence[Operand | None], attrs: dict[str, Any]) -> Shape:
         shapes = [None if operand is None else tuple(operand.shape) for operand in operands]
+        if (plain := _plain_shape(OPERATORS[op], shapes, attrs)) is not None:
+            return plain
         key = repr((op, shapes, attrs))
         if key not in self._shapes:
             blanks = [None if each is None else torch.empty(each, device="meta") for each in shapes]
-            if op == "index_select" and blanks[1] is not None:
-                blanks[1] = blanks[1].long()
+            for at, blank in enumerate(blanks):
+                if blank is not None and OPERATORS[op].role(at) == "index":
+                    blanks[at] = blank.long()
             self._shapes[key] = tuple(RULES[op](*blanks, **attrs).shape)
         return self._shapes[key]
 
 
-def operations(
-    op: str, attrs: Any, operands: Sequence[tuple[int, ...]], result: tuple[int, ...]
-) -> int:
-    """Roughly how many multiplications or comparisons one node takes."""
-    each = 1
-    if op in ("linear", "matmul"):
-        each = operands[0][-1]
-    elif op == "convolution":
-        each = math.prod(operands[1][1:])
-    elif op in ("max_pool2d", "avg_pool2d"):
-        each = math.prod(attrs["kernel_size"])
-    return max(math.prod(result) * each, math.prod(operands[0]))
+def varying(output: Operand) -> Value:
+    if not (isinstance(output, Value) and output.varies):
+        raise InputError(
+            "not_a_classifier",
+            "The model's output does not depend on its input.",
+            "Export a model that maps inputs to one score for each class.",
+        )
+    return output
+
+
+def _plain_shape(
+    operator: Operator, shapes: Sequence[Shape | None], attrs: dict[str, Any]
+) -> Shape | None:
+    """The record's own answer, unless anything about the operands or the result is unusual."""
+    try:
+        shape = operator.shape(attrs, *shapes)
+    except (ArithmeticError, LookupError, TypeError, ValueError):
+        return None
+    sizes = [size for each in (shape, *shapes) for size in each or ()]
+    is_usual = all(type(size) is int and size > 0 for size in sizes)
+    return shape if is_usual and math.prod(shape or ()) < 2**40 else None
 
 
 def _stored(name: str, tensor: Tensor) -> Tensor:

@@ -20,7 +20,7 @@ from torch import Tensor
 from certmark_core.graph.graph import Graph, Node
 from certmark_core.graph.survey import Survey, downstream, sole_weights
 from certmark_core.noise.law import Noise
-from certmark_core.smoothing.weights import Selection
+from certmark_core.smoothing.selection import Selection
 
 # Noisy weights are rounded to float32, which this path skips. So it is taken only where that
 # rounding is under 2⁻¹² of the noise.
@@ -29,7 +29,7 @@ _LEAST_SAVING_NANOSECONDS = 50_000
 
 
 @dataclass(frozen=True)
-class Moved:
+class MovedNoise:
     """A graph that reads noise c·Z of the shapes `normals`, and the weights left to perturb."""
 
     graph: Graph
@@ -79,10 +79,10 @@ def _saving(rows: int, features: int, outputs: int, *, fixed_input: bool) -> flo
 
 def move_noise(
     graph: Graph, survey: Survey, selection: Selection, inputs: int, noise: Noise
-) -> Moved:
+) -> MovedNoise:
     """Move the noise of every layer for which that is exact and quicker, and extend `survey`."""
     if noise.power != 2 or noise.is_normalised:
-        return Moved(graph, selection, {})
+        return MovedNoise(graph, selection, {})
     sole, changing = sole_weights(graph), downstream(graph.nodes, selection.tensors)
     left, normals, nodes = dict(selection.tensors), {}, []
     for node in graph.nodes:
@@ -108,4 +108,4 @@ def move_noise(
         survey.shapes.update({clean: survey.shapes[node.name], root: (rows * rows // inputs,)})
         normals[z] = rows, outputs
         del left[stored]
-    return Moved(replace(graph, nodes=tuple(nodes)), Selection(left), normals)
+    return MovedNoise(replace(graph, nodes=tuple(nodes)), Selection(left), normals)

@@ -13,14 +13,13 @@ import torch
 from torch import Tensor
 
 from certmark_core.graph.graph import Graph
-from certmark_core.graph.halving import Halving
-from certmark_core.graph.interpreter import logits
+from certmark_core.graph.hits import batch_size, margin_of, margins
+from certmark_core.graph.interpreter import ShrinkingBatches, logits
 from certmark_core.graph.survey import Survey
 from certmark_core.smoothing import sampler
 from certmark_core.smoothing.cross_check import require_plain_agrees
-from certmark_core.smoothing.margins import batch_size, margin_of, margins
 from certmark_core.smoothing.sampler import Draws
-from certmark_core.smoothing.weights import Selection
+from certmark_core.smoothing.selection import Selection
 from certmark_core.statistics.confidence import Floats
 
 T = TypeVar("T")
@@ -79,11 +78,11 @@ class Batches:
         self._clean, self._generator = selection.flatten(), torch.Generator(x.device)
         # Grouped kernels copy their weights and their inputs into another order.
         values = len(self._clean) + min(len(x), batch_size(x)) * Survey.of(graph, x).peak
-        self._halving = Halving(max(1, min(_MOST_DRAWS, free // 2 // (3 * 4 * values))))
+        self._sizes = ShrinkingBatches(max(1, min(_MOST_DRAWS, free // 2 // (3 * 4 * values))))
 
     @property
     def count(self) -> int:
-        return self._halving.size
+        return self._sizes.size
 
     def map(
         self,
@@ -92,7 +91,7 @@ class Batches:
         checked: bool = False,
     ) -> list[tuple[Floats, T | None]]:
         """For each draw in order, the triggers' margins and `also(index, noisy weights)`."""
-        parts = self._halving.map(
+        parts = self._sizes.map(
             len(draws.indices), lambda part: self._batch(draws, draws.indices[part], also, checked)
         )
         return [row for part in parts for row in part]

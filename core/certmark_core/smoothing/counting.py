@@ -11,7 +11,8 @@ from torch import Tensor
 from certmark_core.data.dataset import Dataset
 from certmark_core.data.layout import model_inputs
 from certmark_core.graph.graph import Graph
-from certmark_core.graph.program import Program, batch_size, fits_one_batch
+from certmark_core.graph.hits import margin_of, margins
+from certmark_core.graph.prepared import PreparedGraph, cached_batch_size, fits_one_batch
 from certmark_core.graph.survey import Survey
 from certmark_core.noise.law import Noise
 from certmark_core.schemas.errors import InputError
@@ -19,9 +20,8 @@ from certmark_core.smoothing import activations
 from certmark_core.smoothing.batches import Batches, free_bytes
 from certmark_core.smoothing.cross_check import require_plain_agrees
 from certmark_core.smoothing.lanes import Lanes, one_thread
-from certmark_core.smoothing.margins import margin_of, margins
 from certmark_core.smoothing.sampler import Draws
-from certmark_core.smoothing.weights import Selection
+from certmark_core.smoothing.selection import Selection
 from certmark_core.statistics.confidence import Floats
 from certmark_core.statistics.counts import Counts
 
@@ -115,23 +115,25 @@ def in_batches(trial: Trial, free: int, checked: bool = False) -> Runner:
 
 
 def in_lanes(trial: Trial, noise: Noise, checked: bool = False) -> Runner:
-    count, moved = len(trial.x), activations.Moved(trial.graph, trial.selection, {})
+    count, moved = len(trial.x), activations.MovedNoise(trial.graph, trial.selection, {})
     roots: dict[int, Tensor] = {}
     with one_thread():
         survey = Survey.of(trial.graph, trial.x)
         # A control's inputs need noisy weights.
         if trial.control is None and fits_one_batch(survey, count):
             moved = activations.move_noise(trial.graph, survey, trial.selection, count, noise)
-        batch = count if moved.normals else batch_size(trial.graph, survey, count)
+        batch = count if moved.normals else cached_batch_size(trial.graph, survey, count)
         changing = [*moved.selection.tensors, *moved.normals]
-        program = Program(moved.graph, survey, trial.x, changing, batch, activations.noting(roots))
+        prepared = PreparedGraph(
+            moved.graph, survey, trial.x, changing, batch, activations.noting(roots)
+        )
     control_rows = 0 if trial.control is None else _CONTROL_ROWS_PER_DRAW
-    working_bytes = program.working_bytes + 4 * control_rows * survey.peak
+    working_bytes = prepared.working_bytes + 4 * control_rows * survey.peak
     lanes = Lanes(moved.selection, moved.normals, working_bytes)
 
     def run(draws: Draws) -> Rows:
         def evaluate(index: int, noisy: dict[str, Tensor]) -> tuple[Floats, tuple[int, int] | None]:
-            found = program(noisy)
+            found = prepared(noisy)
             if checked and index == draws.indices[0]:
                 used = {id(noisy[name]): roots[id(noisy[name])] for name in moved.normals}
                 require_plain_agrees(moved.graph, trial.x, noisy, found, len(draws.indices), used)

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from certmark_core.smoothing import sampler
 from certmark_core.smoothing.sampler import Draws
-from certmark_core.smoothing.weights import Selection
+from certmark_core.smoothing.selection import Selection
 
 T = TypeVar("T")
 

@@ -8,10 +8,13 @@ import math
 import time
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
+from pathlib import Path
+from typing import Self
 
 import torch
+from safetensors.torch import load_file, save_file
 from torch import Tensor
 from torch.optim import SGD, Adam, AdamW, Optimizer
 
@@ -19,7 +22,6 @@ from certmark_core.data.dataset import Dataset
 from certmark_core.data.layout import examples
 from certmark_core.graph.graph import Graph
 from certmark_core.schemas.errors import InputError
-from certmark_core.training.checkpoint import Checkpoint
 from certmark_core.training.recipe import Batch, Recipe, fastest_layout
 from certmark_core.training.schedule import Schedule
 
@@ -32,6 +34,57 @@ _OPTIMIZERS: dict[str, MakeOptimizer] = {
     "adamw": partial(AdamW, fused=True),
     "sgd": partial(SGD, momentum=0.9),
 }
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """All that a training needs to go on after `step` steps, whose losses add up to `loss_sum`.
+
+    `optimizer` is keyed `PLACE/KEY`, where PLACE counts the weights that are being trained.
+    `buffers` also holds the recipe's own, from the first step on.
+    """
+
+    weights: dict[str, Tensor]
+    buffers: dict[str, Tensor]
+    optimizer: dict[str, Tensor] = field(default_factory=dict)
+    step: int = 0
+    loss_sum: float = 0.0
+
+    @classmethod
+    def start(cls, graph: Graph) -> Self:
+        return cls(dict(graph.weights), dict(graph.buffers))
+
+    def applied_to(self, graph: Graph) -> Graph:
+        """`graph` with these tensors, in its own order."""
+        return replace(
+            graph,
+            weights={name: self.weights[name] for name in graph.weights},
+            buffers={name: self.buffers[name] for name in graph.buffers},
+        )
+
+    def save(self, path: Path) -> None:
+        groups = {"weights": self.weights, "buffers": self.buffers, "optimizer": self.optimizer}
+        tensors = {
+            f"{group}/{name}": tensor.detach().to("cpu", copy=True).contiguous()
+            for group, members in groups.items()
+            for name, tensor in members.items()
+        }
+        tensors["step"] = torch.tensor(self.step)
+        tensors["loss_sum"] = torch.tensor(self.loss_sum, dtype=torch.float64)
+        save_file(tensors, path)
+
+    @classmethod
+    def load(cls, path: Path) -> Self:
+        tensors = load_file(path)
+        weights, buffers, optimizer = (
+            {
+                name.removeprefix(prefix): tensor
+                for name, tensor in tensors.items()
+                if name.startswith(prefix)
+            }
+            for prefix in ("weights/", "buffers/", "optimizer/")
+        )
+        return cls(weights, buffers, optimizer, int(tensors["step"]), float(tensors["loss_sum"]))
 
 
 @dataclass(frozen=True)

@@ -1,18 +1,49 @@
-"""The inputs of a trigger set, as arrays (n, height, width, channels) from 0 to 1.
+"""A trigger set's secret labels, and its inputs as (n, height, width, channels) from 0 to 1.
 
 Labels are drawn at random, so a scheme must make triggers that a model can tell apart from each
-other and from its ordinary data.
+other and from its ordinary data. Each secret follows from the job's seed, so none is redrawn.
 """
 
+import hmac
+import itertools
+import zipfile
+from pathlib import Path
+from typing import Any
+
 import numpy as np
+from numpy.typing import NDArray
 from PIL import Image, ImageDraw, ImageFont
 
+from certmark_core.statistics import ownership
 from certmark_core.statistics.confidence import Floats
+from certmark_core.watermark.canvas import Canvas
 
 Size = tuple[int, int, int]
 
 _BLOCKS_ACROSS = 7
 _NOISE_STD = 0.35
+_COUNT_STEP = 32
+
+
+def secret(seed: int, purpose: str) -> bytes:
+    """32 bytes that say nothing about the seed or about any other purpose's bytes."""
+    return hmac.digest(seed.to_bytes(16), purpose.encode(), "sha256")
+
+
+def draw_labels(seed: int, count: int, classes: int) -> NDArray[np.int64]:
+    """Uniform and independent: taking 256 bits modulo `classes` leaves a bias below 2⁻²⁰⁰."""
+    labels = [int.from_bytes(secret(seed, f"label/{row}")) % classes for row in range(count)]
+    return np.array(labels, dtype=np.int64)
+
+
+def default_count(classes: int, significance: float) -> int:
+    """Enough triggers that the threshold is at most half way from chance to all of them."""
+    return next(
+        count
+        for count in itertools.count(2 * _COUNT_STEP, _COUNT_STEP)
+        if (ownership.threshold(count, classes, significance) or count)
+        <= count * (1 + 1 / classes) / 2
+    )
 
 
 def pattern(count: int, size: Size, rng: np.random.Generator) -> Floats:
@@ -70,3 +101,15 @@ def photographs(count: int, size: Size, rng: np.random.Generator) -> Floats:
 def to_image(picture: Floats) -> Image.Image:
     pixels = (picture.clip(0, 1) * 255).round().astype(np.uint8)
     return Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels)
+
+
+def write_inputs(path: Path, canvas: Canvas, x: NDArray[Any]) -> None:
+    """For querying a suspect: a zip of `inputs.npy`, any PNGs, and `answers.csv` to fill in."""
+    with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED) as archive:
+        with archive.open("inputs.npy", "w", force_zip64=True) as member:
+            np.save(member, x)
+        archive.writestr("answers.csv", "id,label\n" + "".join(f"{i},\n" for i in range(len(x))))
+        if canvas.as_pixels and canvas.picture:
+            for row, picture in enumerate(canvas.unit(x)):
+                with archive.open(f"images/{row}.png", "w") as member:
+                    to_image(picture).save(member, "PNG")

@@ -14,7 +14,7 @@ from certmark_core.schemas.commitment import Commitment
 from certmark_core.schemas.errors import InputError
 from certmark_core.schemas.watermark import MAX_TRIGGERS, Subject
 from certmark_core.smoothing.counting import Control, Trial
-from certmark_core.smoothing.weights import Selection
+from certmark_core.smoothing.selection import Selection
 
 
 def make_trial(

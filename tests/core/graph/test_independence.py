@@ -6,9 +6,8 @@ import random
 import pytest
 import torch
 
-from certmark_core.graph import layers, shaping
-from certmark_core.graph.batching import batched_nodes
-from certmark_core.graph.finish import finish
+from certmark_core.graph import canonical, shaping
+from certmark_core.graph.batching import batched_graph, batched_nodes
 from certmark_core.graph.graph import Graph
 from certmark_core.graph.independence import single_example
 from certmark_core.graph.interpreter import logits
@@ -18,20 +17,20 @@ from certmark_core.schemas.errors import InputError
 
 def faint_mean(t, x):
     # Far too faint for any numerical check to see.
-    return t.add("add", x, layers.scaled(t, layers.reduce(t, "mean", x, [0], True), 1e-30))
+    return t.add("add", x, canonical.scaled(t, canonical.reduce(t, "mean", x, [0], True), 1e-30))
 
 
 CHEATS = {
     "faint mean": faint_mean,
     "softmax": lambda t, x: t.add("softmax", x, dim=0),
     "reversal": lambda t, x: shaping.narrow(t, x, 0, None, None, -1),
-    "gram matrix": lambda t, x: layers.matmul(t, x, shaping.transpose(t, x)),
+    "gram matrix": lambda t, x: canonical.matmul(t, x, shaping.transpose(t, x)),
     "square transpose": lambda t, x: t.add("add", x, shaping.transpose(t, x)),
     "interleaving": lambda t, x: t.add(
         "add", x, shaping.reshape(t, shaping.transpose(t, x), x.shape)
     ),
     "split batch": lambda t, x: shaping.reshape(t, x, (2, 8)),
-    "left product": lambda t, x: layers.matmul(t, t.weight("w", torch.eye(4)), x),
+    "left product": lambda t, x: canonical.matmul(t, t.weight("w", torch.eye(4)), x),
     "bias by position": lambda t, x: t.add("add", x, torch.arange(4.0)[:, None]),
     "weight by position": lambda t, x: t.add("add", x, t.weight("w", torch.eye(4))),
     "token turned across": lambda t, x: t.add(
@@ -49,17 +48,17 @@ def test_a_graph_that_acts_across_its_batch_is_refused(name):
     output = CHEATS[name](trace, trace.input)
 
     with pytest.raises(InputError) as refusal:
-        finish(trace, output)
+        batched_graph(trace, output)
 
     assert refusal.value.code == "batch_dependent"
 
 
 def test_a_mean_over_a_batch_of_one_never_sees_the_other_inputs():
     trace = Trace((1, 4), batch=1)
-    output = trace.add("add", trace.input, layers.reduce(trace, "mean", trace.input, [0], True))
+    output = trace.add("add", trace.input, canonical.reduce(trace, "mean", trace.input, [0], True))
     x = torch.arange(12.0).reshape(3, 4)
 
-    assert torch.equal(logits(finish(trace, output), x), 2 * x)
+    assert torch.equal(logits(batched_graph(trace, output), x), 2 * x)
 
 
 def random_step(trace, x, rng):
@@ -76,11 +75,11 @@ def random_step(trace, x, rng):
         case 4:
             return trace.add("softmax", x, dim=dim)
         case 5:
-            return trace.add("mul", x, layers.reduce(trace, "sum", x, [dim], True))
+            return trace.add("mul", x, canonical.reduce(trace, "sum", x, [dim], True))
         case 6:
             return shaping.cat(trace, [torch.ones(x.shape), x], dim)
         case 7:
-            return layers.matmul(trace, x, torch.randn(x.shape[-1], 2))
+            return canonical.matmul(trace, x, torch.randn(x.shape[-1], 2))
     return trace.add("add", x, torch.randn(x.shape[dim], *[1] * (x.ndim - dim - 1)))
 
 

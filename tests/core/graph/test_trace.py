@@ -1,11 +1,9 @@
 import pytest
 import torch
 
-from certmark_core.graph import layers, shaping
-from certmark_core.graph.cache import load_graph, save_graph
-from certmark_core.graph.edit import append, prepend
-from certmark_core.graph.finish import finish
-from certmark_core.graph.graph import INPUT, Node
+from certmark_core.graph import canonical, shaping
+from certmark_core.graph.batching import batched_graph
+from certmark_core.graph.graph import INPUT, Node, append, load_graph, prepend, save_graph
 from certmark_core.graph.interpreter import logits
 from certmark_core.graph.trace import Trace
 from certmark_core.schemas.errors import InputError
@@ -16,8 +14,10 @@ X = torch.tensor([[1.0, 10.0], [2.0, 0.0]])
 
 def affine():
     trace = Trace((2, 2), batch=2)
-    product = layers.matmul(trace, trace.input, trace.weight("w", WEIGHT))
-    return finish(trace, layers.binary(trace, "add", trace.weight("b", torch.ones(3)), product))
+    product = canonical.matmul(trace, trace.input, trace.weight("w", WEIGHT))
+    return batched_graph(
+        trace, canonical.binary(trace, "add", trace.weight("b", torch.ones(3)), product)
+    )
 
 
 def test_a_product_and_its_bias_become_one_linear_with_the_weight_as_stored():
@@ -32,7 +32,7 @@ def test_constants_are_folded_but_weights_are_not():
     trace = Trace((1, 2), batch=1)
     two = trace.add("sqrt", torch.tensor(4.0))
     scale = trace.add("mul", trace.weight("w", torch.ones(2)), two)
-    graph = finish(trace, trace.add("mul", trace.input, scale))
+    graph = batched_graph(trace, trace.add("mul", trace.input, scale))
 
     assert [node.op for node in graph.nodes] == ["mul", "mul"]
     assert torch.equal(logits(graph, X, {"w": torch.full((2,), 3.0)}), 6 * X)
@@ -70,7 +70,7 @@ def test_a_weight_that_is_not_finite_in_float32_is_named(bad):
 
 def many_live_values(trace):
     wide = shaping.expand(trace, trace.input, (1, 2**26))
-    parts = [layers.scaled(trace, wide, 2 + each) for each in range(8)]
+    parts = [canonical.scaled(trace, wide, 2 + each) for each in range(8)]
     for part in parts:
         wide = trace.add("add", wide, part)
     return wide
@@ -79,8 +79,8 @@ def many_live_values(trace):
 def heavy_products(trace):
     x = shaping.expand(trace, trace.input, (4096, 4096))
     for _ in range(20):
-        x = layers.matmul(trace, x, x)
-    return layers.reduce(trace, "sum", x, None, False)
+        x = canonical.matmul(trace, x, x)
+    return canonical.reduce(trace, "sum", x, None, False)
 
 
 @pytest.mark.parametrize(
@@ -99,6 +99,6 @@ def test_a_graph_past_a_limit_is_refused_before_anything_is_allocated(build, wha
     trace = Trace((1, 1), batch=1)
 
     with pytest.raises(InputError, match=what) as refusal:
-        finish(trace, build(trace))
+        batched_graph(trace, build(trace))
 
     assert refusal.value.code == "too_large"

@@ -13,7 +13,7 @@ from certmark_core.smoothing import activations
 from certmark_core.smoothing.counting import Trial
 from certmark_core.smoothing.lanes import Lanes
 from certmark_core.smoothing.sampler import Draws
-from certmark_core.smoothing.weights import Selection
+from certmark_core.smoothing.selection import Selection
 from support.small_networks import Builder, dense, examples
 
 # The draws are seeded. A right sampler would fail one of these tests about once in two hundred.

@@ -13,7 +13,7 @@ from certmark_core.smoothing import batches
 from certmark_core.smoothing.batches import Batches
 from certmark_core.smoothing.counting import Trial, in_batches
 from certmark_core.smoothing.sampler import Draws
-from certmark_core.smoothing.weights import Selection
+from certmark_core.smoothing.selection import Selection
 from support.small_networks import NETWORKS, dense, examples
 
 CUDA = pytest.param(

@@ -8,15 +8,15 @@ import torch
 from scipy import stats
 
 from certmark_core.graph.graph import INPUT, Graph, Node
+from certmark_core.graph.hits import margin_of
 from certmark_core.noise.gaussian import Gaussian
 from certmark_core.noise.mollifier import Mollifier
 from certmark_core.schemas.errors import InputError
 from certmark_core.smoothing import sampler
 from certmark_core.smoothing.counting import Trial
 from certmark_core.smoothing.lanes import Lanes
-from certmark_core.smoothing.margins import margin_of
 from certmark_core.smoothing.sampler import Draws
-from certmark_core.smoothing.weights import Selection
+from certmark_core.smoothing.selection import Selection
 from support.small_networks import dense, examples
 from support.watermarks import cifar_like
 

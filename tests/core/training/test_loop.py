@@ -9,18 +9,23 @@ import torch.nn.functional as F
 from torch import nn
 
 from certmark_core.data.dataset import Dataset
+from certmark_core.graph.hits import margins
 from certmark_core.models.aten.capture import capture
 from certmark_core.noise.gaussian import Gaussian
 from certmark_core.noise.mollifier import Mollifier
 from certmark_core.schemas.datasets import DatasetInfo
 from certmark_core.schemas.errors import InputError
-from certmark_core.smoothing.margins import margins
-from certmark_core.smoothing.weights import Selection
-from certmark_core.training.checkpoint import Checkpoint
-from certmark_core.training.loop import Training
+from certmark_core.smoothing.selection import Selection
+from certmark_core.training.loop import Checkpoint, Training
 from certmark_core.training.recipe import Batch, Task
 from certmark_core.training.schedule import Schedule
-from certmark_core.watermark.recipes.losses import NOISE_SHARE, Embedding, Interval, Noisy, Paced
+from certmark_core.watermark.trigger_losses import (
+    NOISE_SHARE,
+    Embedding,
+    Noisy,
+    Paced,
+    WithIntervals,
+)
 
 SCHEDULE = Schedule(rows=21, steps=12, batch_size=5, learning_rate=0.05, seed=3)
 TRIGGERS = Batch(3 * torch.eye(4), torch.tensor([0, 1, 2, 0]))
@@ -61,7 +66,7 @@ def test_it_trains_batch_norm_as_a_plain_pytorch_loop_does(parts):
 def test_the_result_does_not_depend_on_where_it_was_stopped(parts, optimizer, tmp_path):
     _, graph, data = parts
     paced = Paced(Mollifier.with_std(0.1, 3, Selection.of(graph).dimension), steps=200)
-    recipe = Embedding(Task(graph), TRIGGERS, Interval(paced, 0.01), 0.5, 3)
+    recipe = Embedding(Task(graph), TRIGGERS, WithIntervals(paced, 0.01), 0.5, 3)
     schedule, kept = replace(SCHEDULE, optimizer=optimizer), {NOISE_SHARE: torch.tensor(0.7)}
     training = Training(graph, data, recipe, schedule, recipe_buffers=kept)
     whole = training.run(Checkpoint.start(graph), 12)

@@ -6,7 +6,7 @@ import torch
 
 from certmark_core.graph.graph import INPUT, Graph, Node
 from certmark_core.smoothing.counting import Trial
-from certmark_core.smoothing.weights import Selection
+from certmark_core.smoothing.selection import Selection
 from certmark_core.watermark import approximation
 
 

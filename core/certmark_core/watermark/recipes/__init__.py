@@ -1,1 +1,2 @@
-"""How `embed` trains."""
+"""SHIM"""
+

@@ -1,1 +1,2 @@
-"""Attacks on a watermark, and how they compare with its certificate."""
+"""SHIM"""
+

@@ -24,7 +24,7 @@ _MOST_BATCH_VALUES = 1 << 23
 _MOST_KEPT_VALUES = 1 << 24
 
 
-def batch_size(graph: Graph, survey: Survey, inputs: int) -> int:
+def cached_batch_size(graph: Graph, survey: Survey, inputs: int) -> int:
     """Every batch reads all the weights, so a large model gets larger batches."""
     weights = sum(tensor.numel() for tensor in graph.weights.values())
     most = max(1, min(max(_CACHED_VALUES, weights // 2), _MOST_BATCH_VALUES) // survey.peak)
@@ -56,7 +56,7 @@ class _Stage:
         return values
 
 
-class Program:
+class PreparedGraph:
     """The logits of `x` as a function of the tensors named `changing`. Threads may share it.
 
     `rules` are for any operators of the caller's own. `working_bytes` is about what a call holds.

@@ -9,7 +9,7 @@ from torch import nn
 from certmark_core.graph import kernels, rewriting
 from certmark_core.graph.graph import INPUT
 from certmark_core.graph.interpreter import logits
-from certmark_core.graph.program import Program
+from certmark_core.graph.prepared import PreparedGraph
 from certmark_core.graph.survey import Survey
 from certmark_core.models.aten.capture import capture
 from support.random_graphs import random_graph
@@ -68,7 +68,7 @@ def shifted(graph, names, seed):
 @pytest.mark.parametrize("batch", [70, 24])
 @pytest.mark.parametrize("chosen", [slice(None), slice(-2, None), slice(2, 3)])
 @pytest.mark.parametrize("network", [*NETWORKS.values(), cifar_like, shared_values])
-def test_a_program_gives_the_interpreters_logits_call_after_call(network, chosen, batch):
+def test_a_prepared_graph_gives_the_interpreters_logits_call_after_call(network, chosen, batch):
     assert_matches(network(0), chosen, 70, batch)
 
 
@@ -100,16 +100,16 @@ def test_windows_that_onednn_gets_wrong_give_what_float64_does(shape, window, mo
     last = {"0.weight": torch.empty_like(weight, memory_format=torch.channels_last).copy_(weight)}
     torch.testing.assert_close(logits(graph, x, last), wanted)
     for batch in (2, 5):
-        found = Program(graph, Survey.of(graph, x), x, last, batch, {})(last)
+        found = PreparedGraph(graph, Survey.of(graph, x), x, last, batch, {})(last)
         torch.testing.assert_close(found, wanted)
 
 
 def assert_matches(graph, chosen, inputs, batch):
     x, names = examples(graph, inputs)[0], list(graph.weights)[chosen]
-    program = Program(graph, Survey.of(graph, x), x, names, batch, {})
+    prepared = PreparedGraph(graph, Survey.of(graph, x), x, names, batch, {})
     for seed in (1, 2):
         tensors = shifted(graph, names, seed)
-        found, wanted = program(tensors), logits(graph, x, tensors)
+        found, wanted = prepared(tensors), logits(graph, x, tensors)
         # Float32 sums in another order.
         torch.testing.assert_close(found, wanted, rtol=0, atol=2e-5 * float(wanted.abs().max()))
 
@@ -126,7 +126,7 @@ def test_the_large_network_reaches_every_quicker_kernel(monkeypatch):
         monkeypatch.setitem(kernels.KERNELS, op, noted)
     graph = cifar_like(0)
     x = examples(graph, 70)[0]
-    Program(graph, Survey.of(graph, x), x, graph.weights, 24, {})(graph.weights)
+    PreparedGraph(graph, Survey.of(graph, x), x, graph.weights, 24, {})(graph.weights)
     assert not unused
 
 
@@ -135,4 +135,6 @@ def test_no_kernel_hides_a_nan(layer):
     graph = cifar_like(0)
     x, spoilt = examples(graph, 70)[0], graph.weights[layer].clone()
     spoilt.view(-1)[0] = torch.nan
-    assert Program(graph, Survey.of(graph, x), x, [layer], 24, {})({layer: spoilt}).isnan().all()
+    assert (
+        PreparedGraph(graph, Survey.of(graph, x), x, [layer], 24, {})({layer: spoilt}).isnan().all()
+    )

@@ -4,14 +4,14 @@ import torch
 from scipy import stats
 
 from certmark_core.graph.graph import INPUT, Graph, Node
+from certmark_core.graph.hits import scores
 from certmark_core.noise.gaussian import Gaussian
 from certmark_core.noise.mollifier import Mollifier
 from certmark_core.smoothing.lanes import Lanes
-from certmark_core.smoothing.margins import scores
 from certmark_core.smoothing.sampler import Draws
-from certmark_core.smoothing.weights import Selection
+from certmark_core.smoothing.selection import Selection
 from certmark_core.statistics import ownership
-from certmark_core.watermark.labels import default_count, draw_labels
+from certmark_core.watermark.schemes import default_count, draw_labels
 
 TRIGGERS, CLASSES, LABEL_DRAWS = 64, 10, 4000
 

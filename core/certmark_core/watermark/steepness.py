@@ -13,12 +13,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from certmark_core.bounds.linear.ball import length
 from certmark_core.graph.graph import Graph, Node
 from certmark_core.graph.interpreter import interpret
 from certmark_core.graph.kernels import patches
+from certmark_core.graph.operators import OPERATORS, RULES
 from certmark_core.graph.survey import Survey, sole_weights, use_counts
-from certmark_core.graph.values import RULES
-from certmark_core.smoothing.weights import Selection
+from certmark_core.smoothing.selection import Selection
 
 _BATCH_VALUES = 1 << 23
 
@@ -30,43 +31,50 @@ def _lengths(rows: Tensor, norm: float) -> Tensor:
     """Of each row, in float64. A row that is not finite gets infinity."""
     rows = rows.flatten(1)
     if norm in (1, 2):
+        # One pass is quicker, and right unless a power left the range of float32.
         lengths: Tensor = torch.linalg.vector_norm(rows, norm, 1).double()
         if 1e-15 < lengths.min() <= lengths.max() < math.inf:
             return lengths
-    # Divide by the largest entry first, or its powers underflow.
-    largest = rows.abs().amax(1).clamp(min=torch.finfo(rows.dtype).tiny)
-    shares: Tensor = torch.linalg.vector_norm(rows / largest[:, None], norm, 1)
-    return (largest.double() * shares).nan_to_num(math.inf, math.inf)
+    return length(rows, norm).double().nan_to_num(math.inf, math.inf)
+
+
+def _linear_part(node: Node, norm: float, x: Tensor, *_: Tensor) -> Part:
+    of_input = _lengths(x, norm)
+    return lambda g: _lengths(g, norm) * of_input
+
+
+def _batch_norm_part(node: Node, norm: float, x: Tensor, *parameters: Tensor) -> Part:
+    standard = RULES[node.op](x, None, None, *parameters[2:], **node.attrs)
+    return lambda g: _lengths(_by_channel(g * standard).sum(2), norm)
+
+
+def _convolution_part(node: Node, norm: float, x: Tensor, weight: Tensor, *_: Tensor) -> Part:
+    window = dict(node.attrs)
+    groups = window.pop("groups")
+    seen = patches(x, kernel=weight.shape[2:], **window).flatten(1, 2)
+    seen = seen.unflatten(2, (groups, -1)).transpose(1, 2)
+    return lambda g: _lengths(_by_channel(g).unflatten(1, (groups, -1)) @ seen, norm)
+
+
+# The quick way to a weight's part, and the rank of output that it needs, if any. Other operators'
+# weights go through autograd, one input at a time.
+_WEIGHT_PARTS: dict[str, tuple[Callable[..., Part], int | None]] = {
+    "linear": (_linear_part, 2),
+    "batch_norm": (_batch_norm_part, None),
+    "convolution": (_convolution_part, 4),
+}
 
 
 def _layers(graph: Graph, survey: Survey, selection: Selection) -> dict[str, list[str | None]]:
-    """For each layer that `_weight_part` knows, its selected, unshared weight and bias."""
+    """For each layer that has a quick way, its selected, unshared weight and bias."""
     uses, sole, found = use_counts(graph.nodes), sole_weights(graph), {}
     unshared = {name for name in selection.tensors if uses[name] == 1}
     for node in graph.nodes:
-        if node.name in survey.varying and (
-            (node.op == "linear" and len(survey.shapes[node.name]) == 2)
-            or (node.op == "convolution" and len(survey.shapes[node.name]) == 4)
-            or node.op == "batch_norm"
-        ):
+        part, rank = _WEIGHT_PARTS.get(node.op, (None, None))
+        if part and node.name in survey.varying and rank in (None, len(survey.shapes[node.name])):
             names = sole.get(node.name, node.inputs[1]), node.inputs[2]
             found[node.name] = [name if name in unshared else None for name in names]
     return {name: tensors for name, tensors in found.items() if any(tensors)}
-
-
-def _weight_part(node: Node, operands: list[Tensor], norm: float) -> Part:
-    x = operands[0].detach()
-    if node.op == "linear":
-        length = _lengths(x, norm)
-        return lambda g: _lengths(g, norm) * length
-    if node.op == "batch_norm":
-        standard = RULES[node.op](x, None, None, *operands[3:], **node.attrs)
-        return lambda g: _lengths(_by_channel(g * standard).sum(2), norm)
-    window = {key: node.attrs[key] for key in ("stride", "padding", "dilation")}
-    groups = node.attrs["groups"]
-    seen = patches(x, kernel=operands[1].shape[2:], **window).flatten(1, 2)
-    seen = seen.unflatten(2, (groups, -1)).transpose(1, 2)
-    return lambda g: _lengths(_by_channel(g).unflatten(1, (groups, -1)) @ seen, norm)
 
 
 def _by_channel(values: Tensor) -> Tensor:
@@ -94,10 +102,10 @@ def _held(graph: Graph, survey: Survey) -> int:
     """About how many numbers a backward pass holds for each input."""
     held = sum(map(survey.size, survey.varying))
     for node in graph.nodes:
-        if node.op == "convolution":
-            outputs, *patch = survey.shapes[node.inputs[1]]
-            places = survey.size(node.name) // outputs
-            held += math.prod(patch) * (places * node.attrs["groups"] + outputs)
+        operands = [survey.shapes[name] for name in node.inputs if name]
+        # Where a kernel unfolds its input, each group's patches and a weight's gradient are held.
+        if unfolded := OPERATORS[node.op].scratch(*operands, result=survey.shapes[node.name]):
+            held += unfolded * node.attrs.get("groups", 1) + math.prod(operands[1])
     return held
 
 
@@ -115,11 +123,11 @@ def _batch(
         (leaf, lambda g: _lengths(g.reshape(1, -1), norm)) for leaf in leaves.values()
     ]
 
-    def watched(*operands: Any, node: Node) -> Tensor:
-        out = RULES[node.op](*operands, **node.attrs).requires_grad_()
+    def watched(seen: Tensor, *parameters: Any, node: Node) -> Tensor:
+        out = RULES[node.op](seen, *parameters, **node.attrs).requires_grad_()
         weight, bias = layers[node.name]
         if weight:
-            parts.append((out, _weight_part(node, list(operands), norm)))
+            parts.append((out, _WEIGHT_PARTS[node.op][0](node, norm, seen.detach(), *parameters)))
         if bias:
             parts.append((out, lambda g: _lengths(_by_channel(g).sum(2), norm)))
         return out
