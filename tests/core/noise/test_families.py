@@ -1,5 +1,6 @@
 import json
 import math
+from typing import get_args
 
 import mpmath
 import numpy as np
@@ -7,11 +8,23 @@ import pytest
 from scipy import stats
 from scipy.integrate import quad
 
+from certmark_core.noise.families import FAMILIES, SAMPLING_METHODS, proof_of
 from certmark_core.noise.gaussian import Gaussian
 from certmark_core.noise.mollifier import Mollifier
+from certmark_core.schemas.watermark import Method
 from certmark_core.smoothing import sampler
 
 NORMS = [1, 1.5, 2, 3, 8, math.inf]
+
+
+def test_each_method_of_the_schema_has_its_family_and_proof():
+    assert {
+        "mollifier": (Mollifier, "per_trigger"),
+        "randomized_smoothing": (Gaussian, "per_trigger"),
+        "certified_watermarks": (Gaussian, "median_draw"),
+    } == SAMPLING_METHODS
+    assert {name for name in get_args(Method) if not proof_of(name)} == {"approximate", "interval"}
+    assert all(family.family == name for name, family in FAMILIES.items())
 
 
 def test_formulas_match_the_reference(shared):

@@ -65,6 +65,18 @@ def test_gaussian_draws_are_normal(draws):
     assert stats.kstest(draws(Gaussian(0.3, 2, 50), 2000).ravel(), "norm", (0, 0.3)).pvalue > LEVEL
 
 
+@pytest.mark.parametrize("q", [1, 2, 3, math.inf])
+@pytest.mark.parametrize("normalised", [False, True])
+def test_any_power_is_drawn_as_a_family_states_it(draws, q, normalised):
+    family = type("Stated", (Gaussian,), {"power": q, "is_normalised": normalised})
+    rows = draws(family(0.3, 2, 50), 200)
+    if normalised:
+        np.testing.assert_allclose(lengths(rows, q), 0.3)
+    else:
+        law = stats.uniform(-1, 2) if q == math.inf else stats.gennorm(q, scale=q ** (1 / q))
+        assert stats.kstest(rows.ravel() / 0.3, law.cdf).pvalue > LEVEL
+
+
 def test_every_part_of_the_key_changes_the_stream():
     keys = [(1, "a", 0), (1 + 2**32, "a", 0), (1 + 2**100, "a", 0), (1, "b", 0), (1, "a", 2**32)]
     assert len({sampler.generator(*key).random() for key in keys}) == len(keys)
