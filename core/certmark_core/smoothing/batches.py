@@ -13,14 +13,13 @@ import torch
 from torch import Tensor
 
 from certmark_core.graph.graph import Graph
-from certmark_core.graph.halving import Halving
-from certmark_core.graph.interpreter import logits
+from certmark_core.graph.hits import batch_size, margin_of, margins
+from certmark_core.graph.interpreter import ShrinkingBatches, logits
 from certmark_core.graph.survey import Survey
 from certmark_core.smoothing import sampler
 from certmark_core.smoothing.cross_check import require_plain_agrees
-from certmark_core.smoothing.margins import batch_size, margin_of, margins
 from certmark_core.smoothing.sampler import Draws
-from certmark_core.smoothing.weights import Selection
+from certmark_core.smoothing.selection import Selection
 from certmark_core.statistics.confidence import Floats
 
 T = TypeVar("T")
@@ -45,9 +44,9 @@ def _gamma(shape: float, like: Tensor, generator: torch.Generator) -> Tensor:
 
 def fill(draws: Draws, index: int, out: Tensor, generator: torch.Generator) -> None:
     """Overwrite the float64 vector `out` with one draw. CUDA's generator takes all 64 key bits."""
-    rng, q = sampler.generator(draws.seed, draws.purpose, index), sampler.power_of(draws.noise)
+    rng, q = sampler.generator(draws.seed, draws.purpose, index), draws.noise.power
     generator.manual_seed(int(rng.bit_generator.random_raw()))
-    scale = sampler.draw_scale(draws.noise, rng)
+    scale = draws.noise.draw_scale(rng)
     if q == 2:
         out.normal_(std=scale, generator=generator)
     elif q == 1:
@@ -59,6 +58,9 @@ def fill(draws: Draws, index: int, out: Tensor, generator: torch.Generator) -> N
     else:
         # Uniform · Gamma(1 + 1/q)^(1/q) has density ∝ exp(−|g|^q), and does not underflow.
         out.uniform_(-1, 1, generator=generator).mul_(_gamma(1 + 1 / q, out, generator) ** (1 / q))
+        if not draws.noise.is_normalised:
+            out.mul_(scale * q ** (1 / q))
+    if draws.noise.is_normalised:
         out.div_(out.abs().max())
         out.mul_(scale / torch.linalg.vector_norm(out, q))
 
@@ -76,11 +78,11 @@ class Batches:
         self._clean, self._generator = selection.flatten(), torch.Generator(x.device)
         # Grouped kernels copy their weights and their inputs into another order.
         values = len(self._clean) + min(len(x), batch_size(x)) * Survey.of(graph, x).peak
-        self._halving = Halving(max(1, min(_MOST_DRAWS, free // 2 // (3 * 4 * values))))
+        self._sizes = ShrinkingBatches(max(1, min(_MOST_DRAWS, free // 2 // (3 * 4 * values))))
 
     @property
     def count(self) -> int:
-        return self._halving.size
+        return self._sizes.size
 
     def map(
         self,
@@ -89,7 +91,7 @@ class Batches:
         checked: bool = False,
     ) -> list[tuple[Floats, T | None]]:
         """For each draw in order, the triggers' margins and `also(index, noisy weights)`."""
-        parts = self._halving.map(
+        parts = self._sizes.map(
             len(draws.indices), lambda part: self._batch(draws, draws.indices[part], also, checked)
         )
         return [row for part in parts for row in part]
