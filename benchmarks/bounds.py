@@ -22,14 +22,14 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from certmark_core.bounds.linear.ball import Ball
+from certmark_core.bounds.linear.forward import ROUNDING
 from certmark_core.bounds.linear.network import Network
-from certmark_core.bounds.linear.planes import margin_planes, rivals_of
+from certmark_core.bounds.linear.planes import margin_columns, margin_planes
+from certmark_core.bounds.regions import Ball, Region
 from certmark_core.data.layout import model_inputs
 from certmark_core.graph.graph import Graph
 from certmark_core.models.read import read_model
-from certmark_core.robustness.certify import ROUNDING
-from certmark_core.robustness.envelope import envelope
+from certmark_core.robustness.plane_distance import envelope_radius
 from certmark_core.schemas.files import NamedFile
 from certmark_core.schemas.models import ModelOptions
 
@@ -48,8 +48,8 @@ def _ours(graph: Graph, bounds: str, *, signed: bool) -> Certifier:
     network, ball = Network(graph.to("cpu", dtype)), Ball(math.inf, EPSILON)
 
     def certify(x: Tensor, labels: Tensor) -> Tensor:
-        planes = margin_planes(network, x.to(dtype), labels, ball, bounds, rounding)
-        return envelope(planes, ball)[1]
+        planes = margin_planes(network, Region(x.to(dtype), ball), labels, bounds, rounding)
+        return envelope_radius(planes)[1]
 
     return certify
 
@@ -82,7 +82,7 @@ def _theirs(graph: Graph) -> Certifier:
     def certify(x: Tensor, labels: Tensor) -> Tensor:
         low, high = (x - EPSILON).clamp(0, 1), (x + EPSILON).clamp(0, 1)
         box = lirpa.BoundedTensor(x, lirpa.PerturbationLpNorm(norm=math.inf, x_L=low, x_U=high))
-        margins = units[labels][:, None] - units[rivals_of(labels, graph.classes)]
+        margins = units[labels][:, None] - units[margin_columns(labels, graph.classes)[..., 1]]
         lower, _ = bounded.compute_bounds((box,), C=margins, method="CROWN", bound_upper=False)
         certified: Tensor = (lower > 0).all(1)
         return certified

@@ -137,3 +137,10 @@ def examples(graph, count, seed=0):
     generator = torch.Generator().manual_seed(seed)
     x = (torch.rand(count, *graph.input_shape, generator=generator) * 1.4 - 0.2).clamp(0, 1)
     return x, logits(graph.to("cpu"), x).argmax(1)
+
+
+def margins_at(graph, points, labels):
+    """The label's logit less each other one in rising order, as (N, classes − 1)."""
+    scores = logits(graph, points)
+    others = torch.arange(graph.classes) != labels[:, None]
+    return (scores.gather(1, labels[:, None]) - scores)[others].view(len(points), -1)

@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from certmark_core.bounds.box import Box, Enclosure, as_box, centre_of, magnitude
+from certmark_core.bounds.regions import Box, Enclosure, as_box, centre_of, magnitude
 from certmark_core.graph.values import RULES
 
 Rule = Callable[..., Enclosure]
@@ -53,16 +53,13 @@ def _div(left: Enclosure, right: Enclosure) -> Enclosure:
     return mul(left, inverse)
 
 
-def _one_row_if_alike(weight: Tensor) -> Tensor:
-    """A radius shared by all weights gives every output channel the same width: find it once."""
-    return weight[:1] if weight.ndim > 1 and weight.stride(0) == 0 else weight
-
-
 def _layer(
     multiply: Callable[[Tensor, Tensor], Tensor], x: Enclosure, weight: Enclosure, *, whole: bool
 ) -> Enclosure:
-    if whole and isinstance(weight, Box):
-        weight = Box(weight.centre, _one_row_if_alike(weight.half_width))
+    """If each output channel reads the `whole` input, one radius gives them all one width."""
+    if whole and isinstance(weight, Box) and weight.centre.ndim > 1:
+        width = weight.half_width
+        weight = Box(weight.centre, width[:1] if width.stride(0) == 0 else width)
     return product(multiply, x, weight)
 
 

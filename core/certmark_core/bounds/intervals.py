@@ -11,19 +11,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from certmark_core.bounds.box import Box, Enclosure, as_box, centre_of
 from certmark_core.bounds.interval_rules import INTERVAL_RULES, MOVING_OPERATORS, Rule, add, product
+from certmark_core.bounds.regions import Box, Enclosure, as_box, centre_of
 from certmark_core.bounds.rounding import ERRORS
 from certmark_core.graph.graph import Graph, Node
 from certmark_core.graph.interpreter import interpret, require_rules
-
-__all__ = [
-    "FLOAT32_RULES",
-    "INTERVAL_RULES",
-    "least_margin",
-    "margin_bounds",
-    "require_interval_rules",
-]
 
 
 def _with_rounding(op: str) -> Rule:
@@ -68,13 +60,15 @@ def margin_bounds(
     rules = FLOAT32_RULES if rounding else INTERVAL_RULES
     at = _last_linear(graph)
     if at is None:
-        scores = as_box(interpret(graph, rules, x, tensors or {}))
-        bounds = scores.lower.gather(1, labels[:, None]) - scores.upper
+        bounds = _unfolded(interpret(graph, rules, x, tensors or {}), labels)
     else:
         handover = Node(graph.nodes[at].name, "operands", graph.nodes[at].inputs)
         body = replace(graph, nodes=(*graph.nodes[:at], handover))
         operands = interpret(body, rules | {"operands": lambda *each: each}, x, tensors or {})
-        bounds = _folded(*operands, labels=labels, rounding=rounding)
+        if centre_of(operands[1]).shape[:-1] == (graph.classes,):
+            bounds = _folded(*operands, labels=labels, rounding=rounding)
+        else:
+            bounds = _unfolded(rules["linear"](*operands), labels)
     return bounds.scatter(1, labels[:, None], 0.0)
 
 
@@ -85,22 +79,17 @@ def least_margin(bounds: Tensor, labels: Tensor) -> Tensor:
 
 
 def _last_linear(graph: Graph) -> int | None:
-    """The place of the linear layer whose rows give the logits, one each, if there is one."""
+    """The place of the linear layer that gives the logits, reshaped at most, if there is one."""
     places = {node.name: at for at, node in enumerate(graph.nodes)}
     node = graph.nodes[-1]
     while node.op == "reshape" and node.inputs[0] in places:
         node = graph.nodes[places[str(node.inputs[0])]]
-    if node.op != "linear":
-        return None
-    weight = node.inputs[1]
-    if weight in graph.tensors:
-        rows = graph.tensors[str(weight)].shape[:-1]
-        return places[node.name] if rows == (graph.classes,) else None
-    # The weight is computed, as when it is stored transposed: find its shape without arithmetic.
-    shapes = replace(graph, nodes=graph.nodes[: places[str(weight)] + 1]).to("meta")
-    x = torch.empty(1, *graph.input_shape, device="meta")
-    rows = interpret(shapes, INTERVAL_RULES, x, {}).shape[:-1]
-    return places[node.name] if rows == (graph.classes,) else None
+    return places[node.name] if node.op == "linear" else None
+
+
+def _unfolded(scores: Enclosure, labels: Tensor) -> Tensor:
+    box = as_box(INTERVAL_RULES["reshape"](scores, shape=(len(labels), -1)))
+    return box.lower.gather(1, labels[:, None]) - box.upper
 
 
 def _folded(
@@ -129,3 +118,4 @@ def _differences(rows: Enclosure, labels: Tensor) -> Enclosure:
     if not isinstance(rows, Box):
         return centre
     return Box(centre, rows.half_width[labels][:, None] + rows.half_width)
+from certmark_core.bounds.interval_rules import INTERVAL_RULES  # SHIM

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from certmark_core.bounds.box import Enclosure, centre_of, magnitude
+from certmark_core.bounds.regions import Enclosure, centre_of, magnitude
 from certmark_core.graph.values import RULES
 
 _UNIT = 2.0**-24

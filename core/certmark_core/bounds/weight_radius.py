@@ -1,22 +1,17 @@
 """How far the weights can move, in l∞, before intervals no longer prove a trigger."""
 
 import math
-from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from certmark_core.bounds.box import Box
 from certmark_core.bounds.intervals import least_margin, margin_bounds, require_interval_rules
-from certmark_core.graph.graph import Graph
+from certmark_core.bounds.regions import Box
+from certmark_core.graph.graph import INPUT, Graph
 from certmark_core.graph.heads import for_rounded_bounds
-from certmark_core.graph.interpreter import interpret
-from certmark_core.graph.values import RULES
+from certmark_core.graph.survey import Survey
 from certmark_core.smoothing.weights import Selection
 from certmark_core.statistics.confidence import Floats
-
-__all__ = ["LARGEST_RADIUS", "SMALLEST_RADIUS", "interval_radii", "require_interval_rules"]
 
 SMALLEST_RADIUS, LARGEST_RADIUS = 1e-15, 1e6
 _RELATIVE_TOLERANCE = 1e-4
@@ -58,18 +53,10 @@ def interval_radii(graph: Graph, selection: Selection, x: Tensor, y: Tensor) -> 
 
 def _batch_size(graph: Graph, example: Tensor) -> int:
     """As many triggers as keep the largest value within _BATCH_VALUES, and at least one."""
-    sizes = [example.numel()]
-
-    def measured(op: str) -> Callable[..., Tensor]:
-        def apply(*operands: Any, **attrs: Any) -> Tensor:
-            value = RULES[op](*operands, **attrs)
-            sizes.append(value.numel())
-            # Folding the margins copies the last layer for each trigger.
-            if op == "linear" and len(operands[1]) == graph.classes:
-                sizes.append(operands[1].numel())
-            return value
-
-        return apply
-
-    interpret(graph, {op: measured(op) for op in RULES}, example, {})
-    return max(1, _BATCH_VALUES // max(sizes))
+    survey = Survey.of(graph, example)
+    # Folding the margins copies the last layer's weight for each trigger.
+    weights = [node.inputs[1] for node in graph.nodes if node.op == "linear"]
+    folded = [name for name in weights if survey.shapes[name][0] == graph.classes]
+    values = [INPUT, *(node.name for node in graph.nodes), *folded]
+    return max(1, _BATCH_VALUES // max(map(survey.size, values)))
+from certmark_core.bounds.intervals import require_interval_rules  # SHIM

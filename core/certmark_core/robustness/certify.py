@@ -8,17 +8,14 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from certmark_core.bounds.linear.ball import Ball
 from certmark_core.bounds.linear.cost import batch_size
+from certmark_core.bounds.linear.forward import ROUNDING
 from certmark_core.bounds.linear.network import Network
-from certmark_core.bounds.linear.planes import margin_planes
+from certmark_core.bounds.linear.planes import Planes, margin_planes
+from certmark_core.bounds.regions import Ball, Region
 from certmark_core.graph.halving import Halving
-from certmark_core.robustness.envelope import envelope
+from certmark_core.robustness.plane_distance import envelope_radius
 from certmark_core.robustness.tuning import is_tunable, tuned_planes
-
-# The share of float32's worst-case error that each operator is allowed. The smaller one is still
-# 2¹⁹ times float64's worst case, so it covers the arithmetic of the bound itself.
-ROUNDING = {"real": 2.0**-10, "float32": 1.0}
 
 _TUNED = "tuned"
 
@@ -73,14 +70,14 @@ class Prover:
 
         def bound(rows: slice) -> tuple[Tensor, Tensor, Tensor]:
             part, tried = chosen[rows], epsilon[rows]
-            x, whole = self.x[part], self.ball.of(part)
-            setting = self.network, x, self.labels[part], replace(self.ball, epsilon=tried)
+            whole = Region(self.x, self.ball).of(part)
+            setting = self.network, Region(whole.x, replace(whole.ball, epsilon=tried))
             if bounds == _TUNED:
-                planes = tuned_planes(*setting, self.tune_steps, self.rounding)
+                planes = tuned_planes(*setting, self.labels[part], self.tune_steps, self.rounding)
             else:
-                planes = margin_planes(*setting, bounds, self.rounding)
-            nearest, clear = envelope(replace(planes, value=planes.value - self.lead), whole)
-            return nearest, clear, clear & (tried >= whole.radii(x))
+                planes = margin_planes(*setting, self.labels[part], bounds, self.rounding)
+            nearest, clear = envelope_radius(Planes(whole, planes.slope, planes.value - self.lead))
+            return nearest, clear, clear & (tried >= whole.ball.radii(whole.x))
 
         parts = self._batches.map(len(chosen), bound)
         nearest, clear, certified = map(torch.cat, zip(*parts, strict=True))
@@ -130,3 +127,4 @@ class Prover:
             to_the_end = failed_at[chosen].isinf() & (narrow | (nearest >= high))
             tried[chosen] = high.where(to_the_end, guess.where(guessed[chosen], middle))
             chosen = chosen[~proofs.certified[chosen] & (to_the_end | ~narrow)]
+from certmark_core.bounds.linear.forward import ROUNDING  # SHIM

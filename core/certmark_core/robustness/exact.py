@@ -7,15 +7,13 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from certmark_core.bounds.linear.ball import Ball
+from certmark_core.bounds.linear.forward import ROUNDING, ForwardPass
 from certmark_core.bounds.linear.network import Network
-from certmark_core.bounds.linear.planes import METHODS, lowest, planes_of
-from certmark_core.bounds.linear.sweep import Sweep
+from certmark_core.bounds.linear.planes import MARGIN, margin_columns, planes_of
+from certmark_core.bounds.regions import Ball, Region
 from certmark_core.graph.graph import Graph
-from certmark_core.robustness.attacks import confined, lost_margin, pgd
-from certmark_core.robustness.certify import ROUNDING
-from certmark_core.robustness.falsify import refutes
-from certmark_core.robustness.program import TOLERANCE, Program, TooLargeError
+from certmark_core.robustness.counterexamples import refutes
+from certmark_core.robustness.input_attacks import confined, lost_margin, pgd
 from certmark_core.schemas.errors import InputError
 from certmark_core.schemas.inputs import Status
 
@@ -40,20 +38,24 @@ def settle(
     It is certified only if the solver proves, for every class that CROWN leaves open, that the
     margin cannot come within a tolerance of 0. A time-out or any other doubt is `unknown`.
     """
+    # SciPy's solver is slow to import, and most jobs never get here.
+    from certmark_core.robustness import mixed_integer
+
     if ball.norm != math.inf:
         raise ValueError("the program describes an l∞ ball")
     deadline = time.monotonic() + seconds
     network = Network(graph.to(x.device, torch.float64))
     require_relu(network)
-    sweep = Sweep(network, x.double(), ball, METHODS["crown"], ROUNDING["real"])
-    planes = planes_of(sweep, x.double(), label)
-    floor = lowest(planes, ball)[0]
+    forward = ForwardPass(network, Region(x.double(), ball), "crown", ROUNDING["real"])
+    columns = margin_columns(label, graph.classes)
+    planes = planes_of(forward, MARGIN, 0.0, columns)
+    floor = planes.lowest()[0]
     if not (floor.isfinite().all() and ball.in_range(x).all()):
         return "unknown", None
     opened = floor.argsort()[: int((floor <= 0).sum())]
     if not len(opened):
         return "certified", None
-    rivals = planes.rivals[0, opened].split(1)
+    rivals = columns[0, opened, 1].split(1)
 
     def polished(start: Tensor, rival: Tensor) -> Tensor | None:
         loss, start = partial(lost_margin, targets=rival), confined(start, x, ball)
@@ -67,25 +69,21 @@ def settle(
         if (point := polished(x - ball.radii(x) * slope.sign().view(x.shape), rival)) is not None:
             return "falsified", point
     try:
-        program = Program(sweep)
-    except TooLargeError:
+        program = mixed_integer.MixedIntegerProgram(forward)
+    except mixed_integer.TooLargeError:
         return "unknown", None
     status: Status = "certified"
     for rival in rivals:
         # If the margin comes near 0 at a point that does not replay, ask for a clearer one.
-        for level in (TOLERANCE, -TOLERANCE):
+        for level in (mixed_integer.TOLERANCE, -mixed_integer.TOLERANCE):
             if (left := deadline - time.monotonic()) <= 0:
                 return "unknown", None
             answer = program.reach(label, rival, level, left)
-            if not _proves_infeasible(answer.status, answer.message):
+            # SciPy gives status 2 to a model that the solver rejects, too.
+            if answer.status != 2 or "infeasible" not in answer.message.lower():
                 status = "unknown"
             if answer.x is None:
                 break
             if (point := polished(program.point(answer.x), rival)) is not None:
                 return "falsified", point
     return status, None
-
-
-def _proves_infeasible(status: int, message: str) -> bool:
-    # SciPy gives status 2 to a model that the solver rejects, too.
-    return status == 2 and "infeasible" in message.lower()

@@ -1,23 +1,19 @@
 """CROWN with the slopes of its sigmoid and tanh lines tuned to push each plane away.
 
 A line's offset is the extreme gap over the neuron's whole interval, so every slope is sound. The
-search only chooses slopes, and the planes then come from an ordinary sweep.
+search only chooses slopes, and the planes then come from an ordinary forward pass.
 """
-
-from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from certmark_core.bounds.box import Box
-from certmark_core.bounds.linear.ball import Ball
+from certmark_core.bounds.linear.forward import ForwardPass
 from certmark_core.bounds.linear.network import Network
-from certmark_core.bounds.linear.planes import METHODS, Planes, lowest, planes_of
-from certmark_core.bounds.linear.sweep import Sweep
-from certmark_core.robustness.envelope import signed_distance
+from certmark_core.bounds.linear.planes import MARGIN, Planes, margin_columns, planes_of
+from certmark_core.bounds.regions import Box, Region
+from certmark_core.robustness.plane_distance import signed_distance
 
 _CURVED = ("sigmoid", "tanh")
-_CROWN = METHODS["crown"]
 _LEARNING_RATE = 0.03
 
 
@@ -25,13 +21,11 @@ def is_tunable(network: Network) -> bool:
     return any(node.op in _CURVED for node in network.activations)
 
 
-def _tuned_plane(
-    first: Sweep, row: Tensor, x: Tensor, labels: Tensor, rivals: Tensor, steps: int
-) -> Planes:
-    """For the inputs `row` of the `first` sweep, each against one rival, after `steps` of Adam."""
-    network, ball = first.network, first.ball.of(row)
+def _tuned_plane(first: ForwardPass, row: Tensor, columns: Tensor, steps: int) -> Planes:
+    """For the inputs `row` of the `first` pass, each against one rival, after `steps` of Adam."""
+    network, region = first.network, first.region.of(row)
     turns = {
-        node.name: x.new_zeros(2, len(x), *network.shapes[node.name], requires_grad=True)
+        node.name: region.x.new_zeros(2, len(row), *network.shapes[node.name], requires_grad=True)
         for node in network.activations
         if node.op in _CURVED
     }
@@ -40,34 +34,32 @@ def _tuned_plane(
     known = {name: Box(box.centre[row], box.half_width[row]) for name, box in boxes.items()}
 
     def planes(rounding: float) -> Planes:
-        sweep = Sweep(network, x, ball, _CROWN, rounding, turns, known)
-        return planes_of(sweep, x, labels, rivals)
+        forward = ForwardPass(network, region, "crown", rounding, turns, known)
+        return planes_of(forward, MARGIN, 0.0, columns)
 
     optimizer = torch.optim.Adam(turns.values(), _LEARNING_RATE, maximize=True)
     for step in range(steps):
         optimizer.param_groups[0]["lr"] = _LEARNING_RATE * (1 - step / steps)
         optimizer.zero_grad()
         with torch.enable_grad():
-            signed_distance(planes(0), ball).sum().backward(inputs=list(turns.values()))
+            signed_distance(planes(0)).sum().backward(inputs=list(turns.values()))
         optimizer.step()
     return planes(first.rounding)
 
 
 @torch.no_grad()
 def tuned_planes(
-    network: Network, x: Tensor, labels: Tensor, ball: Ball, steps: int, rounding: float
+    network: Network, region: Region, labels: Tensor, steps: int, rounding: float
 ) -> Planes:
     """CROWN's planes. Each that dips to 0 in the ball gives way to a farther, tuned one."""
-    first = Sweep(network, x, ball, _CROWN, rounding)
-    planes = planes_of(first, x, labels)
-    slope, value = planes.slope.clone(), planes.value.clone()
-    dipping = (lowest(planes, ball) <= 0).nonzero()
-    for start in range(0, len(dipping), len(x)):
-        row, column = dipping[start : start + len(x)].T
-        rivals = planes.rivals[row, column, None]
-        tuned = _tuned_plane(first, row, x[row], labels[row], rivals, steps)
-        plain = replace(tuned, slope=slope[row, column, None], value=value[row, column, None])
-        farther = (signed_distance(tuned, ball) > signed_distance(plain, ball))[:, 0]
-        place = row[farther], column[farther]
-        slope[place], value[place] = tuned.slope[farther, 0], tuned.value[farther, 0]
-    return replace(planes, slope=slope, value=value)
+    first = ForwardPass(network, region, "crown", rounding)
+    columns = margin_columns(labels, network.classes)
+    planes = planes_of(first, MARGIN, 0.0, columns)
+    dipping = (planes.lowest() <= 0).nonzero()
+    for start in range(0, len(dipping), len(labels)):
+        row, plane = dipping[start : start + len(labels)].T
+        tuned = _tuned_plane(first, row, columns[row, plane, None], steps)
+        farther = (signed_distance(tuned) > signed_distance(planes.picked(row, plane)))[:, 0]
+        place = row[farther], plane[farther]
+        planes.slope[place], planes.value[place] = tuned.slope[farther, 0], tuned.value[farther, 0]
+    return planes

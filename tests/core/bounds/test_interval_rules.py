@@ -1,8 +1,9 @@
 import pytest
 import torch
 
-from certmark_core.bounds.box import Box
-from certmark_core.bounds.intervals import FLOAT32_RULES, INTERVAL_RULES
+from certmark_core.bounds.interval_rules import INTERVAL_RULES
+from certmark_core.bounds.intervals import FLOAT32_RULES
+from certmark_core.bounds.regions import Box
 from certmark_core.graph.values import RULES
 
 CURVES = [

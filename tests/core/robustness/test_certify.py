@@ -3,13 +3,13 @@ import math
 import pytest
 import torch
 
-from certmark_core.bounds.linear.ball import Ball
+from certmark_core.bounds.linear.forward import METHODS
 from certmark_core.bounds.linear.network import Network
-from certmark_core.bounds.linear.planes import METHODS
+from certmark_core.bounds.regions import Ball
 from certmark_core.robustness import certify
-from certmark_core.robustness.attacks import lost_margin, pgd
 from certmark_core.robustness.certify import Prover
-from certmark_core.robustness.falsify import refutes
+from certmark_core.robustness.counterexamples import refutes
+from certmark_core.robustness.input_attacks import lost_margin, pgd
 from support.small_networks import dense, examples
 
 GRAPH = dense(3)
@@ -66,11 +66,11 @@ def test_the_batch_halves_when_memory_runs_out_and_every_proof_is_kept(monkeypat
     wanted, room, refused = prover(2, epsilon).search(methods, 4), 12, []
     margin_planes = certify.margin_planes
 
-    def short_of_memory(network, x, *rest):
-        if len(x) > room:
-            refused.append(len(x))
+    def short_of_memory(network, region, *rest):
+        if len(region.x) > room:
+            refused.append(len(region.x))
             raise torch.OutOfMemoryError
-        return margin_planes(network, x, *rest)
+        return margin_planes(network, region, *rest)
 
     monkeypatch.setattr(certify, "margin_planes", short_of_memory)
     found = prover(2, epsilon).search(methods, 4)

@@ -8,13 +8,13 @@ import pytest
 import torch
 from torch.overrides import TorchFunctionMode
 
-from certmark_core.bounds.linear.ball import Ball
+from certmark_core.bounds.linear.forward import METHODS
 from certmark_core.bounds.linear.network import Network
-from certmark_core.bounds.linear.planes import METHODS
+from certmark_core.bounds.regions import Ball
 from certmark_core.jobs import certify_inputs, train_robust
 from certmark_core.robustness.certify import Prover
-from certmark_core.robustness.falsify import falsify
-from certmark_core.robustness.recipes.defaults import choose_recipe, make_recipe
+from certmark_core.robustness.counterexamples import falsify
+from certmark_core.robustness.robust_recipes import choose_recipe, make_recipe
 from certmark_core.schemas.inputs import CertifyInputs
 from certmark_core.schemas.train_robust import RobustRecipeName, TrainRobust
 from certmark_core.training.recipe import Batch, Task

@@ -1,18 +1,20 @@
 import math
+import subprocess
+import sys
 
 import pytest
 import torch
 
-from certmark_core.bounds.linear.ball import Ball
+from certmark_core.bounds.linear.forward import ForwardPass
 from certmark_core.bounds.linear.network import Network
-from certmark_core.bounds.linear.planes import METHODS, rivals_of
-from certmark_core.bounds.linear.sweep import Sweep
+from certmark_core.bounds.linear.planes import margin_columns
+from certmark_core.bounds.regions import Ball, Region
 from certmark_core.graph.graph import INPUT
 from certmark_core.graph.interpreter import logits
-from certmark_core.robustness import program
-from certmark_core.robustness.attacks import lost_margin
+from certmark_core.robustness import mixed_integer
 from certmark_core.robustness.certify import Prover
 from certmark_core.robustness.exact import settle
+from certmark_core.robustness.input_attacks import lost_margin
 from support.small_networks import Builder, dense, examples
 
 
@@ -62,10 +64,10 @@ def test_the_solver_agrees_with_a_grid_on_both_sides_of_the_boundary(cases):
 def test_the_program_alone_reaches_a_lost_point(cases):
     for graph, x, label, distance in cases:
         network = Network(graph.to("cpu", torch.float64))
-        encoded = program.Program(
-            Sweep(network, x.double(), ball(distance + 0.005), METHODS["crown"])
+        encoded = mixed_integer.MixedIntegerProgram(
+            ForwardPass(network, Region(x.double(), ball(distance + 0.005)), "crown")
         )
-        rivals = rivals_of(label, graph.classes)[0].split(1)
+        rivals = margin_columns(label, graph.classes)[0, :, 1].split(1)
         solutions = [encoded.reach(label, rival, 0, 60).x for rival in rivals]
         points = [encoded.point(each).float() for each in solutions if each is not None]
         assert points
@@ -75,7 +77,7 @@ def test_the_program_alone_reaches_a_lost_point(cases):
 def test_no_time_or_too_large_a_program_leaves_an_input_unknown(cases, monkeypatch):
     graph, x, label, distance = next(case for case in cases if is_open(*case[:3], case[3] - 0.03))
     assert settle(graph, x, label, ball(distance - 0.03), 0) == ("unknown", None)
-    monkeypatch.setattr(program, "MAX_BINARIES", 0)
+    monkeypatch.setattr(mixed_integer, "MAX_BINARIES", 0)
     assert settle(graph, x, label, ball(distance - 0.03), 60) == ("unknown", None)
 
 
@@ -87,6 +89,15 @@ def test_a_margin_within_the_tolerance_is_not_certified(floor, status):
     b.weights["down"][0], b.weights["bias"][0] = torch.tensor([1.0, -1.0]), floor
     b.op("linear", b.op("relu", b.op("linear", INPUT, "up", None)), "down", "bias")
     assert settle(b.graph(), torch.zeros(1, 1), torch.tensor([0]), ball(1), 60) == (status, None)
+
+
+@pytest.mark.slow
+def test_the_solver_is_not_imported_until_it_runs():
+    code = (
+        "import sys, certmark_core.robustness.exact, certmark_core.robustness.probe;"
+        "sys.exit('scipy.optimize' in sys.modules or 'scipy.sparse' in sys.modules)"
+    )
+    subprocess.run([sys.executable, "-c", code], check=True)
 
 
 def test_a_neuron_with_no_axis_of_its_own_is_encoded():

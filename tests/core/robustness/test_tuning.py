@@ -3,14 +3,14 @@ import math
 import pytest
 import torch
 
-from certmark_core.bounds.linear.ball import Ball
 from certmark_core.bounds.linear.network import Network
 from certmark_core.bounds.linear.planes import margin_planes
+from certmark_core.bounds.regions import Ball, Region
 from certmark_core.graph.graph import INPUT, Graph, Node
 from certmark_core.graph.interpreter import logits
-from certmark_core.robustness.envelope import signed_distance
+from certmark_core.robustness.plane_distance import signed_distance
 from certmark_core.robustness.tuning import tuned_planes
-from support.small_networks import dense, examples
+from support.small_networks import dense, examples, margins_at
 
 
 @pytest.mark.parametrize("activation", ["sigmoid", "tanh"])
@@ -31,18 +31,16 @@ def test_tuned_planes_are_farther_than_crowns_and_under_the_margin_on_a_grid(act
     graph, x = Graph(nodes, (2,), 3, weights), 0.3 + 0.4 * torch.rand(20, 2, generator=rng).double()
     network, ball, labels = Network(graph), Ball(norm, 0.3), logits(graph, x).argmax(1)
     with torch.no_grad():
-        tuned = tuned_planes(network, x, labels, ball, 40, 2.0**-10)
-        plain = margin_planes(network, x, labels, ball, "crown", 2.0**-10)
-    far, near = (signed_distance(each, ball) for each in (tuned, plain))
+        tuned = tuned_planes(network, Region(x, ball), labels, 40, 2.0**-10)
+        plain = margin_planes(network, Region(x, ball), labels, "crown", 2.0**-10)
+    far, near = (signed_distance(each) for each in (tuned, plain))
     assert (far >= near).all()
     assert (far > near + 1e-3).any()
 
     steps = torch.linspace(-0.3, 0.3, 25).double()
     for move in torch.cartesian_prod(steps, steps):
         if move.norm(norm) <= 0.3:
-            scores = logits(graph, x + move)
-            margins = scores.gather(1, labels[:, None]) - scores.gather(1, tuned.rivals)
-            assert (tuned.at(x + move) <= margins).all()
+            assert (tuned.at(x + move) <= margins_at(graph, x + move, labels)).all()
 
 
 def test_what_the_gradient_keeps_grows_with_the_width_and_not_with_its_square():
@@ -56,7 +54,7 @@ def test_what_the_gradient_keeps_grows_with_the_width_and_not_with_its_square():
             return tensor
 
         with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
-            tuned_planes(Network(graph), x.double(), labels, Ball(math.inf, 1), 1, 2.0**-10)
+            tuned_planes(Network(graph), Region(x.double(), Ball(math.inf, 1)), labels, 1, 2.0**-10)
         # The magnitudes of each weight matrix are kept too, once for the whole batch.
         return sum(size for size in sizes if size != width**2)
 

@@ -1,1 +1,1 @@
-"""Planes that bound a classifier's margins while its input moves."""
+"""Planes that bound linear functions of a network's outputs while its input moves."""

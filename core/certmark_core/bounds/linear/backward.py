@@ -10,7 +10,7 @@ from torch import Tensor
 from certmark_core.bounds.linear import lines, transposes
 from certmark_core.bounds.linear.lines import Line
 from certmark_core.bounds.linear.network import Network
-from certmark_core.bounds.linear.rows import Origin, Rows, Window
+from certmark_core.bounds.linear.windowed_rows import Origin, Rows, Window
 from certmark_core.graph.graph import INPUT, Node
 
 # From rows over an activation's result to rows over its operand, or None if nothing is left.

@@ -1,14 +1,15 @@
-"""What bounding one input costs, known before any work starts."""
+"""What bounding one input's margins costs, to certify or to train, known before any work."""
 
 from certmark_core.bounds.linear.backward import row_cost
+from certmark_core.bounds.linear.forward import METHODS
 from certmark_core.bounds.linear.network import Network
-from certmark_core.bounds.linear.planes import METHODS
 from certmark_core.graph.graph import INPUT
 from certmark_core.schemas.errors import InputError
 
-# Both are for one input: about two minutes of one core at worst, and about 2 GB.
+# For one input in float64, about two minutes of one core. For a step of training, about one.
 MAX_WORK = 3 * 10**11
-MAX_ELEMENTS = 2**25
+# About 2 GB for one input, and about 4 GB of float32 for a step of training.
+MAX_ELEMENTS, MAX_HELD = 2**25, 2**30
 
 # A value is held as a box, a centre, a drift and lines, where a plane is held about once.
 _COPIES = 4
@@ -60,3 +61,21 @@ def affordable(network: Network, bounds: str) -> list[str]:
         if fitting
         else "Use a smaller model.",
     )
+
+
+def _held(network: Network, bounds: str) -> int:
+    """Roughly how many numbers one input keeps for the backward pass, if no neuron is stable."""
+    method = METHODS[bounds]
+    values = sum(network.size(name) for name in network.shapes)
+    total = values * (4 if method.style == "flat" else 4 + network.classes)
+    if method.refines:
+        sides = 2 if method.style == "adaptive" else 1
+        for depth, node in enumerate(network.activations):
+            if (source := str(node.inputs[0])) not in network.exact:
+                total += sides * (depth + 1) * network.size(source) * row_cost(network, source)[0]
+    return _COPIES * total
+
+
+def most_inputs(network: Network, bounds: str) -> int:
+    """How many inputs one step of training can bound. It may be 0."""
+    return min(MAX_HELD // _held(network, bounds), MAX_WORK // max(1, work(network, bounds)))

@@ -1,19 +1,20 @@
 """A graph, sorted into what is fixed, what is affine, and what needs relaxing."""
 
-from collections.abc import Mapping
+import math
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
 from certmark_core.bounds.linear import lines, transposes
-from certmark_core.bounds.linear.maxima import as_pooling
-from certmark_core.bounds.linear.rows import Shape
 from certmark_core.bounds.linear.transposes import Edge
+from certmark_core.bounds.linear.windowed_rows import Shape
 from certmark_core.graph import values
 from certmark_core.graph.graph import INPUT, Graph, Node
 from certmark_core.graph.interpreter import require_rules
+from certmark_core.graph.survey import downstream
 from certmark_core.schemas.errors import InputError
 
 _REMEDY = (
@@ -26,17 +27,8 @@ _SCALINGS = ("add", "sub", "mul", "div", "batch_norm")
 Value = TypeVar("Value")
 
 
-def _varying(graph: Graph) -> set[str]:
-    names = {INPUT}
-    for node in graph.nodes:
-        if names.intersection(node.inputs):
-            names.add(node.name)
-    return names
-
-
-def require_linear_rules(graph: Graph) -> None:
+def _require_linear_rules(graph: Graph, varying: set[str]) -> None:
     """Refuse a graph in which the input passes through anything that has no rule."""
-    varying = _varying(graph)
     # Any operator may compute a fixed value, such as a transposed or standardised weight.
     unruled = {node.op for node in graph.nodes if node.name in varying} - _SUPPORTED
     rules = {op: rule for op, rule in values.RULES.items() if op not in unruled}
@@ -55,7 +47,7 @@ def require_linear_rules(graph: Graph) -> None:
 
 def require_stored_constants(graph: Graph) -> None:
     """Refuse fixed values that the model computes, since their rounding is not bounded."""
-    varying = _varying(graph)
+    varying = downstream(graph.nodes, [INPUT])
     computed = {node.op for node in graph.nodes if node.name not in varying}
     if computed := computed - {*transposes.MOVES, "cat"}:
         raise InputError(
@@ -73,6 +65,27 @@ def _as_stored(node: Node) -> Node:
     return replace(node, attrs={**node.attrs, "value": value})
 
 
+def _as_pooling(node: Node, shape: Shape) -> Iterator[Node]:
+    """An `amax` of an operand (N, *shape) as a `max_pool2d`. The last node takes its name."""
+    gone = sorted(node.attrs["dim"])
+    if len(shape) == 3 and gone == [2, 3]:
+        yield Node(node.name, "max_pool2d", node.inputs, {"kernel_size": list(shape[1:])})
+        return
+    kept = [axis for axis in range(len(shape) + 1) if axis not in gone]
+    result = [1 if axis in gone else size for axis, size in enumerate(shape, start=1)]
+    width = math.prod(shape) // math.prod(result)
+    steps: Mapping[str, dict[str, Any]] = {
+        "permute": {"dims": kept + gone},
+        "reshape": {"shape": [-1, math.prod(result), 1, width]},
+        "max_pool2d": {"kernel_size": [1, width]},
+    }
+    inputs = node.inputs
+    for op, attrs in steps.items():
+        yield Node(f"{node.name}.{op}", op, inputs, attrs)
+        inputs = (f"{node.name}.{op}",)
+    yield Node(node.name, "reshape", inputs, {"shape": [-1, *result]})
+
+
 class Network:
     """A graph with `tensors` in place of its own. Whatever follows is differentiable in them.
 
@@ -81,8 +94,8 @@ class Network:
     """
 
     def __init__(self, graph: Graph, tensors: Mapping[str, Tensor] | None = None) -> None:
-        require_linear_rules(graph)
-        varying = _varying(graph)
+        varying = downstream(graph.nodes, [INPUT])
+        _require_linear_rules(graph, varying)
         self.classes = graph.classes
         self.fixed: dict[str, Tensor] = {**graph.tensors, **(tensors or {})}
         self.nodes: dict[str, Node] = {}
@@ -122,6 +135,7 @@ class Network:
 
     @torch.no_grad()
     def _blanks(self) -> dict[str, Tensor]:
+        """Zeros shaped like each value for one input. They take no memory."""
         blanks = {INPUT: self.blank}
         for name, node in self.nodes.items():
             result = values.RULES[node.op](*self.operands(node, blanks), **node.attrs)
@@ -132,7 +146,7 @@ class Network:
         nodes: list[Node] = []
         for node in self.nodes.values():
             if node.op == "amax":
-                nodes += as_pooling(node, blanks[str(node.inputs[0])].shape[1:])
+                nodes += _as_pooling(node, blanks[str(node.inputs[0])].shape[1:])
             else:
                 nodes.append(node)
         return {node.name: node for node in nodes}

@@ -1,123 +1,158 @@
-"""For each class but the label, a plane that lies under its margin throughout a ball."""
+"""Lower bounds on C·f(x) + d over a region of inputs, as planes. Margins are one such question."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Self
 
 import torch
 from torch import Tensor
 
-from certmark_core.bounds.box import magnitude
 from certmark_core.bounds.linear.backward import batches, substitute
-from certmark_core.bounds.linear.ball import Ball, dual_exponent, length
+from certmark_core.bounds.linear.forward import FLOAT64_SLACK, ForwardPass
 from certmark_core.bounds.linear.network import Network
-from certmark_core.bounds.linear.rows import Origin, Rows
-from certmark_core.bounds.linear.sweep import FLOAT64_SLACK, Method, Sweep
+from certmark_core.bounds.linear.windowed_rows import Origin, Rows
+from certmark_core.bounds.regions import Region, dual_exponent, length, magnitude
 from certmark_core.graph.graph import INPUT
 
-METHODS = {
-    "ibp": Method("flat", refines=False),
-    "crown_ibp": Method("adaptive", refines=False),
-    "fastlin": Method("parallel", refines=True),
-    "crown": Method("adaptive", refines=True),
-    # One slope matrix and an interval of offsets. Its rows are found backwards, which gives the
-    # same matrix and needs only the rows of unstable neurons.
-    "ibp_linear": Method("parallel", refines=True, offsets="forward"),
-}
+Coefficients = Tensor | Sequence[float]
+
+# The C of a margin, over the columns (label, rival).
+MARGIN = (1.0, -1.0)
+# More than float64 loses if a tiny C makes a coefficient underflow, since no value passes 2⁸⁰.
+_UNDERFLOW = 2.0**-900
 
 
 @dataclass(frozen=True)
 class Planes:
-    """Throughout the ball around x[i], the label's logit less that of class rivals[i, j] is at
-    least value[i, j] + slope[i, j] · (x′ − x[i]).
+    """R planes for each of N inputs. Plane j of input i is value[i, j] + slope[i, j] · (x′ − x[i]).
 
-    `rivals` and `value` are (N, K − 1), and `slope` is (N, K − 1, features).
+    x is the region's, `value` is (N, R), and `slope` is (N, R, features).
     """
 
-    x: Tensor
-    rivals: Tensor
+    region: Region
     slope: Tensor
     value: Tensor
 
     def at(self, points: Tensor) -> Tensor:
-        """The planes' heights at one point for each input, as (N, K − 1)."""
-        move = (points - self.x).reshape(len(points), -1, 1)
+        """The planes' heights at one point for each input, as (N, R)."""
+        move = (points - self.region.x).reshape(len(points), -1, 1)
         return self.value + (self.slope @ move)[..., 0]
 
+    def lowest(self) -> Tensor:
+        """A lower bound (N, R) on each plane in the region. It is exact for a box and in l∞."""
+        x, ball = self.region.x, self.region.ball
+        down, up = (side[:, :, None] for side in ball.reach(x))
+        fall = (self.slope.abs() @ (down + up) + self.slope @ (down - up))[..., 0] / 2
+        if ball.norm != math.inf:
+            steepest = length(self.slope, dual_exponent(ball.norm))
+            fall = fall.minimum(ball.radii(x)[:, None] * steepest)
+        return self.value - fall
 
-def rivals_of(labels: Tensor, classes: int) -> Tensor:
-    others = torch.arange(classes - 1, device=labels.device)
-    return others + (others >= labels[:, None])
+    def seen_from(self, points: Tensor) -> Self:
+        """The same planes with their balls moved to `points`, where they may bound nothing."""
+        return replace(self, region=replace(self.region, x=points), value=self.at(points))
+
+    def picked(self, owner: Tensor, plane: Tensor) -> Self:
+        """A batch whose input k is input owner[k], with only its plane number plane[k]."""
+        slope, value = self.slope[owner, plane, None], self.value[owner, plane, None]
+        return replace(self, region=self.region.of(owner), slope=slope, value=value)
 
 
-def margin_rows(network: Network, owner: Tensor, label: Tensor, rival: Tensor) -> Rows:
-    """Rows over the logits, each of them one label less one rival."""
-    weights = network.blank.new_zeros(len(owner), network.classes)
-    weights.scatter_(1, label[:, None], 1).scatter_(1, rival[:, None], -1)
-    return Rows(weights, (network.classes,), Origin(owner))
+def bound(
+    network: Network,
+    region: Region,
+    C: Coefficients,
+    d: Tensor | float,
+    method: str,
+    rounding: float = 0.0,
+    columns: Tensor | None = None,
+) -> Planes:
+    """Planes that lie under each row of C·f(x′) + d, for every x′ of the region.
+
+    Their `lowest()` are the lower bounds, where NaN proves nothing. For N inputs and K outputs, C
+    is (N, R, K), or (R, K) if all inputs share it, and d broadcasts to (N, R). Sparse rows name
+    their T outputs in `columns` (N, R, T), and C then broadcasts to that shape.
+
+    `method` is one of METHODS, and the region has the network's type. With `rounding` 0 the planes
+    hold up to the rounding of that type. Otherwise it must be float64, and they hold even if every
+    operator errs by that share of float32's worst case. They are differentiable in the network's
+    tensors, C and d.
+    """
+    return planes_of(ForwardPass(network, region, method, rounding), C, d, columns)
 
 
-def margin_drift(sweep: Sweep, rows: Rows) -> Tensor | float:
-    """The logits' drift, with the margin folded into the last layer if that is linear."""
-    network, last = sweep.network, sweep.network.output
-    if last not in sweep.drift:
+def planes_of(
+    forward: ForwardPass, C: Coefficients, d: Tensor | float, columns: Tensor | None = None
+) -> Planes:
+    """`bound`, from a forward pass that any number of questions can share."""
+    network, x, last = forward.network, forward.region.x, forward.network.output
+    C, d = (torch.as_tensor(each, dtype=x.dtype, device=x.device) for each in (C, d))
+    if columns is None and (C.ndim < 2 or C.shape[-1] != network.classes):
+        raise ValueError(f"C needs rows of {network.classes} outputs, and is {tuple(C.shape)}")
+    spread = C.expand(len(x), *(C.shape[-2:] if columns is None else columns.shape[1:]))
+    count, per_input, width = spread.shape
+    owner = torch.arange(count, device=x.device).repeat_interleave(per_input)
+    row = torch.arange(per_input, device=x.device).repeat(count)
+    slopes, slacks = [], []
+    for part in batches(network, last, len(owner), network.classes):
+        place = owner[part], row[part]
+        named = None if columns is None else columns[place]
+        rows = output_rows(network, owner[part], spread[place], named)
+        reached, slack = substitute(network, forward.relaxations, last, rows)
+        flat = x.new_zeros(len(slack), network.size(INPUT))
+        slopes.append(flat if reached is None else reached.weights.reshape_as(flat))
+        slacks.append(slack + output_drift(forward, rows))
+    value = _terms(C, columns, forward.centres[last]).sum(2) + d.expand(count, per_input)
+    value = value - torch.cat(slacks).view_as(value)
+    if forward.rounding:
+        # These last sums were rounded too, the more often the wider a row is.
+        share = FLOAT64_SLACK * max(1, width / 16)
+        for size in (*_terms(C.abs(), columns, magnitude(forward.boxes[last])).unbind(2), d.abs()):
+            value = value - (share * size + _UNDERFLOW)
+    centred = replace(forward.region, x=forward.centres[INPUT])
+    return Planes(centred, torch.cat(slopes).view(count, per_input, -1), value).seen_from(x)
+
+
+def _terms(C: Tensor, columns: Tensor | None, outputs: Tensor) -> Tensor:
+    """Parts (N, R, any) that add up to C·outputs."""
+    if columns is None:
+        return C @ outputs[:, :, None]
+    return C * outputs.gather(1, columns.flatten(1)).view_as(columns)
+
+
+def output_rows(network: Network, owner: Tensor, C: Tensor, columns: Tensor | None) -> Rows:
+    """One row over the outputs for each `owner`. Sparse rows become dense only here, in batches."""
+    if columns is not None:
+        C = C.new_zeros(len(owner), network.classes).scatter_add_(1, columns, C)
+    return Rows(C, (network.classes,), Origin(owner))
+
+
+def output_drift(forward: ForwardPass, rows: Rows) -> Tensor | float:
+    """The most that the outputs' drift moves each row. It partly cancels in a linear last layer."""
+    network, last = forward.network, forward.network.output
+    if last not in forward.drift:
         return 0.0
     both = rows.holding(rows.weights.abs())
     source, edge = network.edges[last][0]
-    if network.nodes[last].op != "linear" or source not in sweep.drift:
-        return both.dot(sweep.drift[last])
+    if network.nodes[last].op != "linear" or source not in forward.drift:
+        return both.dot(forward.drift[last])
     folded = Rows((rows.weights @ edge.fixed(1)).abs(), edge.shape, rows.origin)
-    return folded.dot(sweep.drift[source]) + (both.dot(sweep.errors[last]) if sweep.rounding else 0)
+    return folded.dot(forward.drift[source]) + (
+        both.dot(forward.errors[last]) if forward.rounding else 0
+    )
+
+
+def margin_columns(labels: Tensor, classes: int) -> Tensor:
+    """The pairs (label, rival) for every other class in rising order, as (N, classes − 1, 2)."""
+    others = torch.arange(classes - 1, device=labels.device)
+    rivals = others + (others >= labels[:, None])
+    return torch.stack([labels[:, None].expand_as(rivals), rivals], 2)
 
 
 def margin_planes(
-    network: Network, x: Tensor, labels: Tensor, ball: Ball, bounds: str, rounding: float = 0.0
+    network: Network, region: Region, labels: Tensor, method: str, rounding: float = 0.0
 ) -> Planes:
-    """Planes by the method named `bounds`, differentiable in the network's tensors.
-
-    `x` must lie in the range and have the network's type. With `rounding` 0 the planes hold up to
-    the rounding of that type. Otherwise it must be float64, and they hold even if every operator
-    errs by that share of float32's worst case.
-    """
-    if rounding and x.dtype != torch.float64:
-        raise ValueError("planes that clear rounding must be computed in float64")
-    return planes_of(Sweep(network, x, ball, METHODS[bounds], rounding), x, labels)
-
-
-def planes_of(sweep: Sweep, x: Tensor, labels: Tensor, rivals: Tensor | None = None) -> Planes:
-    """Against every other class, unless `rivals` (N, R) names some."""
-    network, last = sweep.network, sweep.network.output
-    if rivals is None:
-        rivals = rivals_of(labels, network.classes)
-    owner = torch.arange(len(x), device=x.device).repeat_interleave(rivals.shape[1])
-    slopes, slacks = [], []
-    for part in batches(network, last, len(owner)):
-        rows = margin_rows(network, owner[part], labels[owner[part]], rivals.flatten()[part])
-        reached, slack = substitute(network, sweep.relaxations, last, rows)
-        flat = x.new_zeros(len(slack), network.size(INPUT))
-        slopes.append(flat if reached is None else reached.weights.reshape_as(flat))
-        slacks.append(slack + margin_drift(sweep, rows))
-    scores = sweep.centres[last]
-    value = scores.gather(1, labels[:, None]) - scores.gather(1, rivals)
-    value = value - torch.cat(slacks).view_as(value)
-    if sweep.rounding:
-        # These last sums were rounded too.
-        size = FLOAT64_SLACK * magnitude(sweep.boxes[last])
-        value = value - size.gather(1, labels[:, None]) - size.gather(1, rivals)
-    centred = Planes(sweep.centres[INPUT], rivals, torch.cat(slopes).view(*rivals.shape, -1), value)
-    return Planes(x, rivals, centred.slope, centred.at(x))
-
-
-def lowest(planes: Planes, ball: Ball) -> Tensor:
-    """A lower bound (N, K − 1) on each plane in the ball, and so on its margin. Exact in l∞."""
-    down, up = (side[:, :, None] for side in ball.reach(planes.x))
-    fall = (planes.slope.abs() @ (down + up) + planes.slope @ (down - up))[..., 0] / 2
-    if ball.norm != math.inf:
-        steepest = length(planes.slope, dual_exponent(ball.norm))
-        fall = fall.minimum(ball.radii(planes.x)[:, None] * steepest)
-    return planes.value - fall
-
-
-def worst_logits(planes: Planes, ball: Ball) -> Tensor:
-    """Logits (N, K) whose cross-entropy is at least that of any point in the ball."""
-    floor = lowest(planes, ball)
-    return floor.new_zeros(len(floor), floor.shape[1] + 1).scatter(1, planes.rivals, -floor)
+    """`bound` for the label's logit less each other one, in the order of `margin_columns`."""
+    columns = margin_columns(labels, network.classes)
+    return bound(network, region, MARGIN, 0.0, method, rounding, columns)

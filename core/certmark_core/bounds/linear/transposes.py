@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from certmark_core.bounds.linear.rows import Rows, Shape, Window
+from certmark_core.bounds.linear.windowed_rows import Rows, Shape, Window
 from certmark_core.graph import values
 from certmark_core.graph.graph import Node
 

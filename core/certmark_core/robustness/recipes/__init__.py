@@ -1,1 +1,3 @@
-"""How `train_robust` trains."""
+"""SHIM"""
+
+from certmark_core.robustness import robust_recipes as defaults

@@ -4,18 +4,19 @@ from functools import partial
 
 import pytest
 import torch
+import torch.nn.functional as F
 
-from certmark_core.bounds.box import Box
 from certmark_core.bounds.intervals import margin_bounds
-from certmark_core.bounds.linear import backward, lines, sweep, transposes
-from certmark_core.bounds.linear.ball import Ball
+from certmark_core.bounds.linear import backward, forward, lines, transposes
+from certmark_core.bounds.linear.forward import METHODS
 from certmark_core.bounds.linear.network import Network
-from certmark_core.bounds.linear.planes import METHODS, lowest, margin_planes
+from certmark_core.bounds.linear.planes import Planes, margin_planes
+from certmark_core.bounds.regions import Ball, Box, Region
 from certmark_core.graph.graph import INPUT
 from certmark_core.graph.interpreter import logits
-from certmark_core.robustness.attacks import confined, lost_margin, pgd
+from certmark_core.robustness.input_attacks import confined, lost_margin, pgd
 from certmark_core.schemas.errors import InputError
-from support.small_networks import CLASSES, NETWORKS, Builder, dense, examples
+from support.small_networks import CLASSES, NETWORKS, Builder, dense, examples, margins_at
 
 NORMS = [1, 1.5, 2, 3, math.inf]
 
@@ -24,11 +25,6 @@ def setting(name, seed, count=3):
     graph = NETWORKS[name](seed).to("cpu", torch.float64)
     x, labels = examples(graph, count, seed)
     return graph, x.double(), labels
-
-
-def margins_at(graph, points, labels, rivals):
-    scores = logits(graph, points)
-    return scores.gather(1, labels[:, None]) - scores.gather(1, rivals)
 
 
 def test_the_random_networks_use_every_rule():
@@ -55,11 +51,11 @@ def test_no_sampled_or_attacked_point_lies_under_a_plane(name, norm):
     ]
 
     for bounds in METHODS:
-        planes = margin_planes(Network(graph), x, labels, ball, bounds, rounding=2.0**-10)
-        spread = type(planes)(*(part[copies] for part in vars(planes).values()))
+        planes = margin_planes(Network(graph), Region(x, ball), labels, bounds, rounding=2.0**-10)
+        spread = Planes(planes.region.of(copies), planes.slope[copies], planes.value[copies])
         for point in points:
-            assert (spread.at(point) <= margins_at(graph, point, their, spread.rivals)).all()
-            assert (lowest(planes, ball)[copies] <= spread.at(point) + 1e-12).all()
+            assert (spread.at(point) <= margins_at(graph, point, their)).all()
+            assert (planes.lowest()[copies] <= spread.at(point) + 1e-12).all()
 
 
 @pytest.mark.parametrize("name", NETWORKS)
@@ -68,7 +64,7 @@ def test_no_point_leaves_the_bounds_of_a_hidden_value(name, norm):
     graph, x, _ = setting(name, seed=7, count=1)
     ball, network = Ball(norm, 0.03), Network(graph)
     many = x.expand(24, *x.shape[1:])
-    sweeps = [sweep.Sweep(network, x, ball, method) for method in METHODS.values()]
+    passes = [forward.ForwardPass(network, Region(x, ball), method) for method in METHODS]
     for node in network.activations:
         source = node.inputs[0]
         head = replace(graph, nodes=graph.nodes[: [n.name for n in graph.nodes].index(source) + 1])
@@ -79,7 +75,7 @@ def test_no_point_leaves_the_bounds_of_a_hidden_value(name, norm):
             return signs * value.flatten(1).gather(1, chosen[:, None])[:, 0]
 
         reached = logits(head, pgd(head, many, neurons, ball, steps=4, loss=pushed))
-        for each in sweeps:
+        for each in passes:
             box = each.boxes[source]
             assert ((reached - box.centre).abs() <= box.half_width + 1e-12).all()
 
@@ -88,10 +84,10 @@ def test_no_point_leaves_the_bounds_of_a_hidden_value(name, norm):
 @pytest.mark.parametrize("name", [name for name in NETWORKS if name != "pooled"])
 def test_planes_of_a_tiny_ball_are_the_tangent_planes(name, bounds):
     graph, x, labels = setting(name, seed=1, count=2)
-    planes = margin_planes(Network(graph), x, labels, Ball(math.inf, 1e-8), bounds)
+    planes = margin_planes(Network(graph), Region(x, Ball(math.inf, 1e-8)), labels, bounds)
 
     point = x.clone().requires_grad_()
-    true = margins_at(graph, point, labels, planes.rivals)
+    true = margins_at(graph, point, labels)
     torch.testing.assert_close(planes.value, true, atol=1e-6, rtol=0)
     for j in range(CLASSES - 1):
         gradient = torch.autograd.grad(true[:, j].sum(), point, retain_graph=True)[0]
@@ -106,14 +102,14 @@ def test_windows_in_small_batches_equal_dense_rows(name, bounds, norm, monkeypat
     ball = Ball(norm, 0.02)
     with monkeypatch.context() as patch:
         patch.setattr(backward, "_CPU_ELEMENTS", 20_000)
-        windowed = margin_planes(Network(graph), x, labels, ball, bounds)
+        windowed = margin_planes(Network(graph), Region(x, ball), labels, bounds)
 
     def dense_rows(*arguments):
         start, rows = backward.unit_rows(*arguments)
         return start, rows.dense()
 
-    monkeypatch.setattr(sweep, "unit_rows", dense_rows)
-    whole = margin_planes(Network(graph), x, labels, ball, bounds)
+    monkeypatch.setattr(forward, "unit_rows", dense_rows)
+    whole = margin_planes(Network(graph), Region(x, ball), labels, bounds)
     torch.testing.assert_close(windowed.value, whole.value, atol=1e-10, rtol=0)
     torch.testing.assert_close(windowed.slope, whole.slope, atol=1e-10, rtol=0)
 
@@ -121,10 +117,10 @@ def test_windows_in_small_batches_equal_dense_rows(name, bounds, norm, monkeypat
 def test_ibp_equals_intervals_with_the_margin_folded():
     graph, x, labels = setting("convolutional", seed=3)
     ball = Ball(math.inf, 0.01)
-    planes = margin_planes(Network(graph), x, labels, ball, "ibp")
+    planes = margin_planes(Network(graph), Region(x, ball), labels, "ibp")
     box = Box.between((x - 0.01).clamp(0, 1), (x + 0.01).clamp(0, 1))
-    expected = margin_bounds(graph, box, labels).gather(1, planes.rivals)
-    torch.testing.assert_close(lowest(planes, ball), expected)
+    expected = margin_bounds(graph, box, labels)[~F.one_hot(labels, CLASSES).bool()].view(3, -1)
+    torch.testing.assert_close(planes.lowest(), expected)
 
 
 def test_ibp_linear_equals_a_forward_pass_of_slopes_and_offsets():
@@ -139,9 +135,9 @@ def test_ibp_linear_equals_a_forward_pass_of_slopes_and_offsets():
         d = above / (above + below)
         slope, low, high = d[:, None] * slope, d * (middle - half), d * (middle + half + below)
 
-    planes = margin_planes(Network(graph), x, labels, ball, "ibp_linear")
+    planes = margin_planes(Network(graph), Region(x, ball), labels, "ibp_linear")
 
-    rows, shift = (each[labels] - each[planes.rivals[0]] for each in (weight, bias))
+    rows, shift = (each[labels] - each[torch.arange(CLASSES) != labels] for each in (weight, bias))
     torch.testing.assert_close(planes.slope[0], rows @ slope)
     torch.testing.assert_close(planes.value[0], rows.relu() @ low - (-rows).relu() @ high + shift)
 
@@ -159,7 +155,9 @@ def test_gradients_in_the_weights_equal_finite_differences(name, norm, bounds):
 
     def bound(step):
         tensors = {key: real[key] + step * ways[key] for key in real.keys() - fixed}
-        return lowest(margin_planes(Network(graph, tensors), x, labels, ball, bounds), ball).sum()
+        return (
+            margin_planes(Network(graph, tensors), Region(x, ball), labels, bounds).lowest().sum()
+        )
 
     step = torch.zeros((), dtype=torch.float64, requires_grad=True)
     gradient = torch.autograd.grad(bound(step), step)[0]
@@ -177,9 +175,10 @@ def test_the_full_allowance_covers_a_margin_that_float32_loses(bounds):
 
     network = Network(b.graph().to("cpu", torch.float64))
     real, rounded = (
-        margin_planes(network, x.double(), labels, ball, bounds, share) for share in (2.0**-10, 1)
+        margin_planes(network, Region(x.double(), ball), labels, bounds, share)
+        for share in (2.0**-10, 1)
     )
-    assert (lowest(real, ball) > 0.7).all()
+    assert (real.lowest() > 0.7).all()
     assert (rounded.value < 0).all()
 
 

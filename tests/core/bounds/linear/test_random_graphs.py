@@ -4,16 +4,23 @@ from dataclasses import replace
 import pytest
 import torch
 
-from certmark_core.bounds.linear import backward, lines, sweep
-from certmark_core.bounds.linear.ball import Ball, dual_exponent
+from certmark_core.bounds.linear import backward, forward, lines
+from certmark_core.bounds.linear.forward import METHODS
 from certmark_core.bounds.linear.network import Network
-from certmark_core.bounds.linear.planes import METHODS, margin_planes, planes_of
+from certmark_core.bounds.linear.planes import (
+    MARGIN,
+    Planes,
+    margin_columns,
+    margin_planes,
+    planes_of,
+)
+from certmark_core.bounds.regions import Ball, Region, dual_exponent
 from certmark_core.graph.graph import INPUT, Node
 from certmark_core.graph.interpreter import logits
-from certmark_core.robustness.attacks import confined
+from certmark_core.robustness.input_attacks import confined
 from certmark_core.robustness.tuning import is_tunable, tuned_planes
 from support.random_graphs import random_graph
-from support.small_networks import Builder, examples
+from support.small_networks import Builder, examples, margins_at
 
 SEEDS = range(32)
 NORMS = [math.inf, 2, 1, 3]
@@ -43,10 +50,12 @@ def test_the_graphs_hold_what_they_are_for():
 def test_no_point_lies_under_a_plane_or_outside_a_box(seed):
     graph, x, labels, ball = setting(seed)
     network, generator = Network(graph), torch.Generator().manual_seed(seed)
-    sweeps = [sweep.Sweep(network, x, ball, method, 2.0**-10) for method in METHODS.values()]
-    planes = [planes_of(each, x, labels) for each in sweeps]
+    passes = [forward.ForwardPass(network, Region(x, ball), method, 2.0**-10) for method in METHODS]
+    planes = [
+        planes_of(each, MARGIN, 0.0, margin_columns(labels, graph.classes)) for each in passes
+    ]
     if is_tunable(network):
-        planes.append(tuned_planes(network, x, labels, ball, 3, 2.0**-10))
+        planes.append(tuned_planes(network, Region(x, ball), labels, 3, 2.0**-10))
 
     noise = torch.randn(40, *x.shape, generator=generator).double()
     slopes = planes[-1].slope.transpose(0, 1).reshape(-1, *x.shape)
@@ -54,14 +63,13 @@ def test_no_point_lies_under_a_plane_or_outside_a_box(seed):
     copies = torch.arange(len(x)).repeat(len(moves))
     points = confined((x + moves).flatten(0, 1), x[copies], ball.of(copies))
 
-    scores = logits(graph, points)
+    margins = margins_at(graph, points, labels[copies])
     for each in planes:
-        spread = type(each)(*(part[copies] for part in vars(each).values()))
-        margins = scores.gather(1, labels[copies, None]) - scores.gather(1, spread.rivals)
+        spread = Planes(each.region.of(copies), each.slope[copies], each.value[copies])
         assert (spread.at(points) <= margins).all()
     for node in graph.nodes:
         reached = logits(up_to(graph, node.name), points)
-        for box in (each.boxes[node.name] for each in sweeps):
+        for box in (each.boxes[node.name] for each in passes):
             assert ((reached - box.centre[copies]).abs() <= box.half_width[copies] + 1e-12).all()
 
 
@@ -69,14 +77,14 @@ def test_no_point_lies_under_a_plane_or_outside_a_box(seed):
 @torch.no_grad()
 def test_windows_equal_dense_rows(seed, monkeypatch):
     graph, x, labels, ball = setting(seed)
-    windowed = margin_planes(Network(graph), x, labels, ball, "fastlin")
+    windowed = margin_planes(Network(graph), Region(x, ball), labels, "fastlin")
 
     def dense_rows(*arguments):
         start, rows = backward.unit_rows(*arguments)
         return start, rows.dense()
 
-    monkeypatch.setattr(sweep, "unit_rows", dense_rows)
-    whole = margin_planes(Network(graph), x, labels, ball, "fastlin")
+    monkeypatch.setattr(forward, "unit_rows", dense_rows)
+    whole = margin_planes(Network(graph), Region(x, ball), labels, "fastlin")
     torch.testing.assert_close(windowed.value, whole.value, atol=1e-8, rtol=1e-8)
 
 
@@ -92,7 +100,7 @@ def test_a_first_layer_moves_by_the_dual_norm_of_its_jacobian(seed):
     units = torch.eye(x[0].numel()).double().view(-1, *x.shape[1:])
     jacobian = logits(head, x[:1] + units) - logits(head, x[:1])
 
-    box = sweep.Sweep(network, x[:1], ball, METHODS["crown"]).boxes["%same"]
+    box = forward.ForwardPass(network, Region(x[:1], ball), "crown").boxes["%same"]
 
     expected = 0.25 * torch.linalg.vector_norm(jacobian, dual_exponent(ball.norm), dim=0)
     torch.testing.assert_close(box.half_width[0], expected, atol=1e-10, rtol=1e-10)
@@ -106,10 +114,11 @@ def test_a_maximum_in_a_tiny_ball_has_its_tangent_planes(dim, bounds):
     x, labels = examples(graph, 2)
     graph, point = graph.to("cpu", torch.float64), x.double().requires_grad_()
 
-    planes = margin_planes(Network(graph), point.detach(), labels, Ball(math.inf, 1e-9), bounds)
+    planes = margin_planes(
+        Network(graph), Region(point.detach(), Ball(math.inf, 1e-9)), labels, bounds
+    )
 
-    scores = logits(graph, point)
-    margins = scores.gather(1, labels[:, None]) - scores.gather(1, planes.rivals)
+    margins = margins_at(graph, point, labels)
     torch.testing.assert_close(planes.value, margins, atol=1e-7, rtol=0)
     gradient = torch.autograd.grad(margins.sum(), point)[0]
     torch.testing.assert_close(planes.slope.sum(1), gradient.flatten(1))

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from certmark_core.bounds.linear.backward import rows_budget
-from certmark_core.bounds.linear.ball import Ball, dual_exponent, length
-from certmark_core.bounds.linear.planes import Planes, lowest
+from certmark_core.bounds.linear.planes import Planes
+from certmark_core.bounds.regions import dual_exponent, length
 
 # Stopping early under-estimates a distance. Only norms just above 1 need more than a dozen steps.
 _MOST_STEPS = 500
@@ -16,7 +16,10 @@ _SHRINK = 1 - 2.0**-30
 
 
 def _greedy_fill(gain: Tensor, room: Tensor, need: Tensor) -> tuple[Tensor, Tensor]:
-    """In l1, use up the most effective features first."""
+    """The shortest move in l1 that gains `need`, and how fast its length grows with `need`.
+
+    Feature k gives gain[k] per unit, for up to room[k] units. The most effective are used first.
+    """
     ranked, order = gain.sort(dim=1, descending=True)
     capacity = ranked * room.gather(1, order)
     before = torch.cat([torch.zeros_like(need[:, None]), capacity.cumsum(1)[:, :-1]], 1)
@@ -29,7 +32,7 @@ def _greedy_fill(gain: Tensor, room: Tensor, need: Tensor) -> tuple[Tensor, Tens
 def _freeze_and_repeat(
     gain: Tensor, room: Tensor, need: Tensor, norm: float
 ) -> tuple[Tensor, Tensor]:
-    """Solve without the range, freeze the features that left it, and solve for the rest.
+    """`_greedy_fill` for other norms: ignore the room, freeze what overran it, and solve again.
 
     Each step solves a problem with fewer constraints than the true one, so it is never longer.
     """
@@ -62,8 +65,17 @@ def _freeze_and_repeat(
     return move, (stride / length(move, norm)) ** (norm - 1) / top
 
 
-def _distance(slope: Tensor, value: Tensor, down: Tensor, up: Tensor, norm: float) -> Tensor:
-    """`signed_distance` for planes (R, features) and (R,), each with the room of its own point."""
+def signed_distance(planes: Planes) -> Tensor:
+    """The distance inside the range from each input to where each plane is 0, as (N, R).
+
+    It is negative where the plane is, is not cut to epsilon, and is differentiable in the planes.
+    A plane that is positive on the whole range is at +∞. One that is negative on all of it is at a
+    finite distance, so that training can mend it: the way to its best corner, and from there on as
+    if there were no range.
+    """
+    x, ball, norm = planes.region.x, planes.region.ball, planes.region.ball.norm
+    slope, value = planes.slope.flatten(0, 1), planes.value.flatten()
+    down, up = (room[:, None].expand_as(planes.slope).flatten(0, 1) for room in ball.room(x))
     side = torch.where(value < 0, -1, 1)
     gain, need = slope.abs(), value * side
     with torch.no_grad():
@@ -81,42 +93,24 @@ def _distance(slope: Tensor, value: Tensor, down: Tensor, up: Tensor, norm: floa
         distance = distance.masked_fill(beyond & (value > 0), math.inf)
     # Zero, with the optimum's gradient by the envelope theorem. It also passes NaN on.
     shortfall = need - (gain * move).sum(1)
-    return side * (distance + rate * (shortfall - shortfall.detach()))
+    return (side * (distance + rate * (shortfall - shortfall.detach()))).view_as(planes.value)
 
 
-def signed_distance(planes: Planes, ball: Ball, points: Tensor | None = None) -> Tensor:
-    """The distance inside the range from each point to where each plane is 0, as (N, K − 1).
-
-    It is negative where the plane is, is not cut to epsilon, and is differentiable in the planes.
-    `points` default to the planes' own inputs. A plane that is positive on the whole range is at
-    +∞. One that is negative on all of it is at a finite distance, so that training can mend it:
-    the way to its best corner, and from there on as if there were no range.
-    """
-    value = planes.value if points is None else planes.at(points)
-    down, up = (
-        room.repeat_interleave(value.shape[1], 0)
-        for room in ball.room(planes.x if points is None else points)
-    )
-    distance = _distance(planes.slope.flatten(0, 1), value.flatten(), down, up, ball.norm)
-    return distance.view_as(value)
-
-
-def envelope(planes: Planes, ball: Ball) -> tuple[Tensor, Tensor]:
+def envelope_radius(planes: Planes) -> tuple[Tensor, Tensor]:
     """Each input's radius, min(epsilon, nearest plane), and whether the whole ball is certified.
 
-    The planes must hold throughout `ball`. Every margin is then positive at each point of the
-    range that is strictly nearer than the radius. NaN, or an input outside the range, gives 0.
+    The planes must hold throughout their region. Every margin is then positive at each point of
+    the range that is strictly nearer than the radius. NaN, or an input outside the range, gives 0.
     """
-    floor = lowest(planes, ball)
-    alive = ((planes.value > 0) & floor.isfinite()).all(1) & ball.in_range(planes.x)
+    x, ball, floor = planes.region.x, planes.region.ball, planes.lowest()
+    alive = ((planes.value > 0) & floor.isfinite()).all(1) & ball.in_range(x)
     # A plane that is positive throughout the ball is farther than epsilon, and needs no distance.
     owner, plane = ((floor <= 0) & alive[:, None]).nonzero(as_tuple=True)
     distance = torch.full_like(floor, math.inf)
     size = max(1, rows_budget(floor) // planes.slope.shape[2])
     for start in range(0, len(owner), size):
         part = owner[start : start + size], plane[start : start + size]
-        down, up = ball.room(planes.x[part[0]])
-        found = _distance(planes.slope[part], planes.value[part], down, up, ball.norm)
+        found = signed_distance(planes.picked(*part))[:, 0]
         distance[part] = found.nan_to_num(0, posinf=math.inf) * _SHRINK
-    nearest, epsilon = distance.amin(1).where(alive, 0), ball.radii(planes.x)
+    nearest, epsilon = distance.amin(1).where(alive, 0), ball.radii(x)
     return nearest.minimum(epsilon), nearest > epsilon

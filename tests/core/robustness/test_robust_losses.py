@@ -6,13 +6,13 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from certmark_core.bounds.linear.ball import Ball
+from certmark_core.bounds.regions import Ball
 from certmark_core.graph.interpreter import logits
-from certmark_core.robustness.recipes.losses import (
-    Adversarial,
-    EnvelopeRegularised,
+from certmark_core.robustness.robust_losses import (
+    EnvelopeLoss,
+    PgdLoss,
     Threat,
-    WorstCase,
+    WorstCaseLoss,
 )
 from certmark_core.training.recipe import Batch, Task
 from support.small_networks import CLASSES, dense, examples, residual
@@ -58,7 +58,7 @@ def test_the_worst_case_loss_lowers_each_margin_by_its_dual_norm(bounds, norm, d
     worst = F.cross_entropy((halfway * slope - margin)[:8], batch.y[:8])
     expected = 0.625 * F.cross_entropy(-margin, batch.y) + 0.375 * worst
 
-    found = loss_of(WorstCase(task, threat, bounds, 8, clean_share=0.25), batch, done=0.25)
+    found = loss_of(WorstCaseLoss(task, threat, bounds, 8, clean_share=0.25), batch, done=0.25)
 
     torch.testing.assert_close(found, expected)
 
@@ -75,7 +75,7 @@ def test_per_and_its_gradient_are_those_of_the_hinged_distances(bounds, norm, du
     penalty = (1 - nearest / EPSILON).relu().sum(1).mean()
     expected = F.cross_entropy(-margin, batch.y) + 0.7 * penalty
 
-    found = loss_of(EnvelopeRegularised(task, threat, bounds, 8, weight=0.7, planes=2), batch)
+    found = loss_of(EnvelopeLoss(task, threat, bounds, 8, weight=0.7, planes=2), batch)
 
     torch.testing.assert_close(found, expected)
     torch.testing.assert_close(*(torch.autograd.grad(each, weight) for each in (found, expected)))
@@ -88,10 +88,10 @@ def test_attacked_points_are_the_worst_corners_and_per_measures_from_them():
     batch = Batch(batch.x, batch.y % 2)
     margin, slope = (each[:, :2].sum(1) for each in margins_and_slopes(task.graph, batch, 1))
     half = margin - EPSILON * slope * (torch.arange(12) % 2 == 0)
-    adversary = Adversarial(task, threat, steps=5)
+    adversary = PgdLoss(task, threat, steps=5)
 
     alone = loss_of(adversary, batch)
-    both = loss_of(EnvelopeRegularised(task, threat, "fastlin", 12, 1.0, 1, adversary), batch)
+    both = loss_of(EnvelopeLoss(task, threat, "fastlin", 12, 1.0, 1, adversary), batch)
 
     torch.testing.assert_close(alone, F.softplus(EPSILON * slope - margin).mean())
     torch.testing.assert_close(
@@ -105,7 +105,7 @@ def test_the_worst_case_loss_is_at_least_the_attacked_one(bounds):
     task, threat = Task(graph, freeze_buffers=True), Threat(Ball(math.inf, 0.05), 0.0)
     batch = Batch(*examples(graph, 6))
 
-    attacked = loss_of(Adversarial(task, threat, steps=10), batch)
+    attacked = loss_of(PgdLoss(task, threat, steps=10), batch)
 
     assert task.loss(batch, {}, 1.0, None) < attacked
-    assert attacked <= loss_of(WorstCase(task, threat, bounds, 6, 0.0), batch)
+    assert attacked <= loss_of(WorstCaseLoss(task, threat, bounds, 6, 0.0), batch)

@@ -1,4 +1,4 @@
-"""One pass from the input to the logits, which bounds and relaxes each activation in turn.
+"""One pass from the input to the outputs, which bounds and relaxes each activation in turn.
 
 Every value gets a centre, which is what the relaxed network makes of the input's centre. Biases
 and offsets live there, so back-substitution has only slopes and noise to carry.
@@ -12,19 +12,21 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from certmark_core.bounds.box import Box, as_box, magnitude
-from certmark_core.bounds.intervals import INTERVAL_RULES
+from certmark_core.bounds.interval_rules import INTERVAL_RULES
 from certmark_core.bounds.linear import lines
 from certmark_core.bounds.linear.backward import Relaxation, batches, substitute, unit_rows, walk
-from certmark_core.bounds.linear.ball import Ball, dual_exponent, length
 from certmark_core.bounds.linear.network import Network
-from certmark_core.bounds.linear.rows import Rows
+from certmark_core.bounds.linear.windowed_rows import Rows
+from certmark_core.bounds.regions import Box, Region, as_box, dual_exponent, length, magnitude
 from certmark_core.bounds.rounding import ERRORS
 from certmark_core.graph import values
 from certmark_core.graph.graph import INPUT, Node
 
 # Several hundred float64 roundings, relative to the numbers rounded.
 FLOAT64_SLACK = 2.0**-44
+# The share of float32's worst-case error that each operator is allowed. The smaller one is still
+# 2¹⁹ times float64's worst case, so it covers the arithmetic of the bound itself.
+ROUNDING = {"real": 2.0**-10, "float32": 1.0}
 
 
 @dataclass(frozen=True)
@@ -40,26 +42,40 @@ class Method:
     offsets: Literal["backward", "forward"] = "backward"
 
 
-class Sweep:
-    """For inputs `x`, every value's `boxes` and `centres`, and every activation's `relaxations`.
+METHODS = {
+    "ibp": Method("flat", refines=False),
+    "crown_ibp": Method("adaptive", refines=False),
+    "fastlin": Method("parallel", refines=True),
+    "crown": Method("adaptive", refines=True),
+    # One slope matrix and an interval of offsets. Its rows are found backwards, which gives the
+    # same matrix and needs only the rows of unstable neurons.
+    "ibp_linear": Method("parallel", refines=True, offsets="forward"),
+}
+
+
+class ForwardPass:
+    """Over a `region`, every value's `boxes` and `centres`, and every activation's `relaxations`.
 
     A value's `drift` bounds what rows cannot see: the rounding since the last activation, and any
     offsets that travel forward. `rounding` is the share of float32's worst case to allow for.
     `turns` changes the slopes of the named sigmoid and tanh nodes' lines. `known` holds boxes
-    of activations' operands from another sweep of the same balls, which are used as they are.
+    of activations' operands from another pass over the same region, which are used as they are.
     """
 
     def __init__(
         self,
         network: Network,
-        x: Tensor,
-        ball: Ball,
-        method: Method,
+        region: Region,
+        method: str,
         rounding: float = 0.0,
         turns: Mapping[str, Tensor] | None = None,
         known: Mapping[str, Box] | None = None,
     ) -> None:
-        self.network, self.ball, self.method, self.rounding = network, ball, method, rounding
+        x, ball = region.x, region.ball
+        if rounding and x.dtype != torch.float64:
+            raise ValueError("planes that clear rounding must be computed in float64")
+        self.network, self.region, self.ball = network, region, ball
+        self.method, self.rounding = METHODS[method], rounding
         self._turns, self._known = turns or {}, known or {}
         down, up = (side.view(x.shape) for side in ball.reach(x))
         box = Box(x + (up - down) / 2, (up + down) / 2)

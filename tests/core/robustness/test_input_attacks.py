@@ -3,10 +3,10 @@ import math
 import pytest
 import torch
 
-from certmark_core.bounds.linear.ball import Ball
+from certmark_core.bounds.regions import Ball
 from certmark_core.graph.graph import INPUT, Graph, Node
-from certmark_core.robustness.attacks import fgsm, pgd
-from certmark_core.robustness.falsify import refutes
+from certmark_core.robustness.counterexamples import refutes
+from certmark_core.robustness.input_attacks import pgd
 from support.small_networks import dense, examples
 
 WEIGHT = torch.tensor([[0.0, 0.0, 0.0, 0.0], [3.0, -2.0, 1.0, 0.5]])
@@ -19,7 +19,8 @@ def test_on_a_linear_model_attacks_gain_epsilon_times_the_dual_norm(norm, dual):
     x, ball = torch.full((1, 4), 0.5), Ball(norm, 0.1)
     generator = torch.Generator().manual_seed(0)
     best = 0.1 * WEIGHT[1].norm(dual).item()
-    assert float((fgsm(LINEAR, x, FIRST, ball) - x) @ WEIGHT[1]) == pytest.approx(best, rel=1e-4)
+    fgsm = pgd(LINEAR, x, FIRST, ball, steps=1)
+    assert float((fgsm - x) @ WEIGHT[1]) == pytest.approx(best, rel=1e-4)
     point = pgd(LINEAR, x, FIRST, ball, steps=30, generator=generator)
     assert float((point - x) @ WEIGHT[1]) == pytest.approx(best, rel=0.02)
 

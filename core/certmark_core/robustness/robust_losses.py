@@ -11,18 +11,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from certmark_core.bounds.box import Box
 from certmark_core.bounds.intervals import margin_bounds
-from certmark_core.bounds.linear.ball import Ball
 from certmark_core.bounds.linear.network import Network
-from certmark_core.bounds.linear.planes import Planes, lowest, margin_planes, worst_logits
+from certmark_core.bounds.linear.planes import Planes, margin_columns, margin_planes
+from certmark_core.bounds.regions import Ball, Box, Region
 from certmark_core.graph.graph import Graph
-from certmark_core.robustness.attacks import pgd
-from certmark_core.robustness.envelope import signed_distance
+from certmark_core.robustness.input_attacks import pgd
+from certmark_core.robustness.plane_distance import signed_distance
 from certmark_core.training.recipe import Batch, Task, Tensors
 from certmark_core.training.schedule import ramp
 
-# PER divides by the radius, so the ramp starts above 0. Liu et al. start 16 times below theirs.
+# The envelope penalty divides by the radius, so the ramp starts above 0, where Liu et al. do.
 _FIRST_SHARE = 1 / 16
 
 
@@ -42,7 +41,7 @@ class Threat:
 
 
 @dataclass(frozen=True)
-class Adversarial:
+class PgdLoss:
     """The task's loss at the points that PGD finds (Madry et al.)."""
 
     task: Task
@@ -66,15 +65,18 @@ class Adversarial:
 def _worst_logits(
     graph: Graph, tensors: Tensors, x: Tensor, labels: Tensor, ball: Ball, bounds: str
 ) -> Tensor:
+    """Logits (N, K) whose cross-entropy is at least that of any point in the ball."""
     if bounds == "ibp" and ball.norm == math.inf:
         # The set is a box, so plain intervals give the same bound without building planes.
         down, up = (side.view(x.shape) for side in ball.reach(x))
         return -margin_bounds(graph, Box.between(x - down, x + up), labels, tensors)
-    return worst_logits(margin_planes(Network(graph, tensors), x, labels, ball, bounds), ball)
+    floor = margin_planes(Network(graph, tensors), Region(x, ball), labels, bounds).lowest()
+    rivals = margin_columns(labels, graph.classes)[..., 1]
+    return floor.new_zeros(len(x), graph.classes).scatter(1, rivals, -floor)
 
 
 @dataclass(frozen=True)
-class WorstCase:
+class WorstCaseLoss:
     """The cross-entropy of the worst logits that `bounds` allow, on the first `subsample` inputs.
 
     That is Wong and Kolter's loss for `fastlin`, and that of Gowal et al. for `ibp`. The clean
@@ -106,27 +108,26 @@ class WorstCase:
         return clean.lerp(robust, grown * (1 - self.clean_share))
 
 
-def shortfalls(planes: Planes, ball: Ball, points: Tensor) -> Tensor:
-    """max(0, 1 − d/ε) as (N, K − 1), for the signed distance d from each point to each plane."""
-    seen = Planes(points, planes.rivals, planes.slope, planes.at(points))
+def _shortfalls(planes: Planes) -> Tensor:
+    """max(0, 1 − d/ε) as (N, K − 1), for the signed distance d from each input to each plane."""
     with torch.no_grad():
         # A plane that is positive throughout the ball is farther than ε. NaN must not pass as one.
-        near = (~(lowest(seen, ball) > 0)).nonzero(as_tuple=True)
-    result = torch.zeros_like(seen.value)
-    if not len(owner := near[0]):
+        place = (~(planes.lowest() > 0)).nonzero(as_tuple=True)
+    result = torch.zeros_like(planes.value)
+    if not len(place[0]):
         return result
-    parts = (each[near][:, None] for each in (seen.rivals, seen.slope, seen.value))
-    distance = signed_distance(Planes(points[owner], *parts), ball)[:, 0]
-    return result.index_put(near, (1 - distance / ball.radii(points)[owner]).relu())
+    near = planes.picked(*place)
+    share = signed_distance(near)[:, 0] / near.region.ball.radii(near.region.x)
+    return result.index_put(place, (1 - share).relu())
 
 
 @dataclass(frozen=True)
-class EnvelopeRegularised:
-    """The task's loss, plus `weight` (γ) times PER (Liu et al.) on the first `subsample` inputs.
+class EnvelopeLoss:
+    """The task's loss, plus `weight` (γ) times a penalty on the first `subsample` inputs.
 
-    An input's PER is the sum of `shortfalls` over its `planes` (T) nearest planes. With an
-    `adversary`, every other input moves to its PGD point for both terms, while its planes stay
-    centred on the clean input.
+    The penalty (PER, Liu et al.) sums `_shortfalls` over an input's `planes` (T) nearest planes.
+    With an `adversary`, every second input moves to its PGD point for both terms, while its planes
+    stay centred on the clean input.
     """
 
     task: Task
@@ -135,7 +136,7 @@ class EnvelopeRegularised:
     subsample: int
     weight: float
     planes: int
-    adversary: Adversarial | None = None
+    adversary: PgdLoss | None = None
 
     def loss(
         self, batch: Batch, tensors: Tensors, done: float, generator: torch.Generator
@@ -148,6 +149,6 @@ class EnvelopeRegularised:
         x, labels, points = (
             each[: self.subsample].contiguous() for each in (batch.x, batch.y, points)
         )
-        ball, network = self.threat.at(done), Network(self.task.graph, tensors)
-        found = shortfalls(margin_planes(network, x, labels, ball, self.bounds), ball, points)
+        network, region = Network(self.task.graph, tensors), Region(x, self.threat.at(done))
+        found = _shortfalls(margin_planes(network, region, labels, self.bounds).seen_from(points))
         return task + self.weight * found.topk(self.planes, dim=1).values.sum(1).mean()

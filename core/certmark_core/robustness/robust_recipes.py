@@ -2,16 +2,12 @@
 
 from dataclasses import replace
 
-from certmark_core.bounds.linear.ball import Ball
-from certmark_core.bounds.linear.planes import METHODS
+from certmark_core.bounds.linear.cost import most_inputs
+from certmark_core.bounds.linear.forward import METHODS
+from certmark_core.bounds.linear.network import Network
+from certmark_core.bounds.regions import Ball
 from certmark_core.graph.graph import Graph
-from certmark_core.robustness.recipes.limits import most_inputs, network_to_train
-from certmark_core.robustness.recipes.losses import (
-    Adversarial,
-    EnvelopeRegularised,
-    Threat,
-    WorstCase,
-)
+from certmark_core.robustness.robust_losses import EnvelopeLoss, PgdLoss, Threat, WorstCaseLoss
 from certmark_core.schemas.errors import InputError
 from certmark_core.schemas.train_robust import (
     RECIPES_OF_FIELD,
@@ -70,7 +66,12 @@ def choose_recipe(spec: TrainRobust, graph: Graph, batch_size: int) -> RobustRec
 
 
 def _subsample(spec: TrainRobust, graph: Graph, bounds: TrainedBounds, batch_size: int) -> int:
-    network = network_to_train(graph)
+    """How many inputs of a batch to bound. Refuses a model that has no rules, or is too large."""
+    try:
+        network = Network(graph)
+    except InputError as error:
+        remedy = "The recipes `at` and `plain` take any model."
+        raise InputError(error.code, str(error), remedy) from error
     most = most_inputs(network, bounds)
     usual = _SUBSAMPLE if METHODS[bounds].refines else batch_size
     count = min(batch_size, spec.subsample or max(1, min(usual, most)))
@@ -93,11 +94,11 @@ def make_threat(used: RobustRecipeUsed, ball: Ball) -> Threat:
 
 def make_recipe(used: RobustRecipeUsed, task: Task, ball: Ball) -> Recipe:
     threat = make_threat(used, ball)
-    adversary = Adversarial(task, threat, used.attack_steps) if used.attack_steps else None
+    adversary = PgdLoss(task, threat, used.attack_steps) if used.attack_steps else None
     if used.bounds is None or used.subsample is None:
         return adversary or task
     if used.envelope_weight is None or used.planes is None:
-        return WorstCase(task, threat, used.bounds, used.subsample, used.clean_share or 0.0)
-    return EnvelopeRegularised(
+        return WorstCaseLoss(task, threat, used.bounds, used.subsample, used.clean_share or 0.0)
+    return EnvelopeLoss(
         task, threat, used.bounds, used.subsample, used.envelope_weight, used.planes, adversary
     )

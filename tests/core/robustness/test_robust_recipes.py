@@ -1,7 +1,7 @@
 import pytest
 from pydantic import ValidationError
 
-from certmark_core.robustness.recipes.defaults import choose_recipe
+from certmark_core.robustness.robust_recipes import choose_recipe
 from certmark_core.schemas.errors import InputError
 from certmark_core.schemas.train_robust import TrainRobust
 from support.small_networks import Builder, dense

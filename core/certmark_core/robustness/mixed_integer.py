@@ -4,7 +4,7 @@ Stable neurons are substituted away. The variables are, in order: each input fea
 1 across its interval; and for the unstable neurons their results, their operands (both divided by
 the width of the operand's interval), and a binary for whether each is active.
 
-Each row is widened by the sweep's allowance for rounding, since its numbers were found in float64.
+Each row is widened by the bounds' allowance for rounding, since its numbers were found in float64.
 """
 
 import numpy as np
@@ -13,11 +13,11 @@ from scipy import sparse
 from scipy.optimize import Bounds, LinearConstraint, OptimizeResult, milp
 from torch import Tensor
 
-from certmark_core.bounds.box import magnitude
 from certmark_core.bounds.linear.backward import batches, unit_rows, walk
-from certmark_core.bounds.linear.planes import margin_drift, margin_rows
-from certmark_core.bounds.linear.rows import Rows
-from certmark_core.bounds.linear.sweep import FLOAT64_SLACK, Sweep
+from certmark_core.bounds.linear.forward import FLOAT64_SLACK, ForwardPass
+from certmark_core.bounds.linear.planes import MARGIN, output_drift, output_rows
+from certmark_core.bounds.linear.windowed_rows import Rows
+from certmark_core.bounds.regions import magnitude
 from certmark_core.graph.graph import INPUT, Node
 from certmark_core.statistics.confidence import Floats
 
@@ -33,15 +33,15 @@ class TooLargeError(Exception):
     """The program would not fit in memory, or could never be solved."""
 
 
-class Program:
-    """`sweep` is CROWN's, for one input, in float64."""
+class MixedIntegerProgram:
+    """`forward` is CROWN's pass, for one input, in float64."""
 
-    def __init__(self, sweep: Sweep) -> None:
-        self.sweep, network = sweep, sweep.network
+    def __init__(self, forward: ForwardPass) -> None:
+        self.forward, network = forward, forward.network
         self.unstable: dict[str, Tensor] = {}
         self.slopes: dict[str, Tensor] = {}
         self.errors: dict[str, Tensor] = {}
-        for name, relaxation in sweep.relaxations.items():
+        for name, relaxation in forward.relaxations.items():
             assert relaxation.below is not None
             assert relaxation.above is not None
             stable = relaxation.below.slope == relaxation.above.slope
@@ -49,22 +49,22 @@ class Program:
             self.slopes[name] = relaxation.below.slope * stable
             # A stable neuron's noise is all rounding. An unstable one's operand has its own row.
             assert relaxation.noise is not None
-            self.errors[name] = relaxation.noise * stable + sweep.errors.get(name, 0)
+            self.errors[name] = relaxation.noise * stable + forward.errors.get(name, 0)
         self.features = network.size(INPUT)
         self.binaries = sum(len(neurons) for neurons in self.unstable.values())
         if self.binaries > MAX_BINARIES:
             raise TooLargeError
         sources = {name: str(network.nodes[name].inputs[0]) for name in self.unstable}
-        boxes = {name: sweep.boxes[source] for name, source in sources.items()}
+        boxes = {name: forward.boxes[source] for name, source in sources.items()}
         lower = self._picked({name: box.lower for name, box in boxes.items()}).clamp_max(0)
         upper = self._picked({name: box.upper for name, box in boxes.items()}).clamp_min(0)
-        self.width, self.results = upper - lower, self._picked(sweep.centres)
-        centres = self._picked({name: sweep.centres[source] for name, source in sources.items()})
+        self.width, self.results = upper - lower, self._picked(forward.centres)
+        centres = self._picked({name: forward.centres[source] for name, source in sources.items()})
         self.constraints, self.bounds = self._encode(lower / self.width, centres, sources)
 
     def _picked(self, values: dict[str, Tensor]) -> Tensor:
         parts = [values[name].flatten()[neurons] for name, neurons in self.unstable.items()]
-        return torch.cat([self.sweep.centres[INPUT].new_zeros(0), *parts])
+        return torch.cat([self.forward.centres[INPUT].new_zeros(0), *parts])
 
     def _expressed(self, start: str, rows: Rows, centre: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Rows whose value at the centres is `centre`, as coefficients and a constant.
@@ -79,8 +79,8 @@ class Program:
             errors.append(rows.holding(rows.weights.abs()).dot(self.errors[node.name]))
             return rows.holding(rows.weights * rows.take(self.slopes[node.name]))
 
-        reached = walk(self.sweep.network, start, rows, cross)
-        half = self.sweep.boxes[INPUT].half_width.flatten()
+        reached = walk(self.forward.network, start, rows, cross)
+        half = self.forward.boxes[INPUT].half_width.flatten()
         direct = reached.dense().weights.flatten(1) if reached else half.new_zeros(count, 1)
         hidden = torch.cat([half.new_zeros(count, 0), *parts.values()], 1)
         errors.append(FLOAT64_SLACK * (centre.abs() + hidden.abs() @ self.results.abs()))
@@ -89,13 +89,13 @@ class Program:
 
     def _drift(self, name: str) -> Tensor:
         """How far rounding since the last activation may have moved each element of a value."""
-        own = FLOAT64_SLACK * magnitude(self.sweep.boxes[name])
-        return (own + self.sweep.drift.get(name, 0)).flatten()
+        own = FLOAT64_SLACK * magnitude(self.forward.boxes[name])
+        return (own + self.forward.drift.get(name, 0)).flatten()
 
     def _encode(
         self, lower: Tensor, centres: Tensor, sources: dict[str, str]
     ) -> tuple[list[LinearConstraint], Bounds]:
-        network, count, done = self.sweep.network, self.binaries, 0
+        network, count, done = self.forward.network, self.binaries, 0
         blocks, ends = [], []
         for name, neurons in self.unstable.items():
             for part in batches(network, sources[name], len(neurons), self.features + count):
@@ -129,12 +129,13 @@ class Program:
 
     def reach(self, label: Tensor, rival: Tensor, level: float, seconds: float) -> OptimizeResult:
         """Find any point whose margin is at most `level` times the margin's range."""
-        network = self.sweep.network
-        rows = margin_rows(network, torch.zeros_like(label), label, rival)
-        centre = rows.dot(self.sweep.centres[network.output])
+        network, columns = self.forward.network, torch.cat([label, rival])
+        C = network.blank.new_tensor([MARGIN])
+        rows = output_rows(network, torch.zeros_like(label), C, columns[None])
+        centre = rows.dot(self.forward.centres[network.output])
         weights, constant, error = self._expressed(network.output, rows, centre)
-        sizes = magnitude(self.sweep.boxes[network.output])[0, torch.cat([label, rival])]
-        error += margin_drift(self.sweep, rows) + FLOAT64_SLACK * sizes.sum()
+        sizes = magnitude(self.forward.boxes[network.output])[0, columns]
+        error += output_drift(self.forward, rows) + FLOAT64_SLACK * sizes.sum()
         scale = float(weights.abs().sum() + constant.abs()) or 1.0
         row, dropped = _pruned(weights / scale)
         margin = np.r_[row.toarray()[0], np.zeros(2 * self.binaries)]
@@ -150,7 +151,7 @@ class Program:
         )
 
     def point(self, solution: Floats) -> Tensor:
-        box = self.sweep.boxes[INPUT]
+        box = self.forward.boxes[INPUT]
         share = box.centre.new_tensor(solution[: self.features]).view(box.centre.shape)
         return box.centre + share * box.half_width
 

@@ -1,0 +1,80 @@
+"""Follow a robust training on fixed inputs at the full radius.
+
+While the radius grows, the steps' own losses may rise however well the model learns. These
+figures keep one meaning from the first step to the last.
+"""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from certmark_core.bounds.linear import cost
+from certmark_core.bounds.linear.network import Network
+from certmark_core.bounds.regions import Ball
+from certmark_core.data.dataset import Dataset
+from certmark_core.data.layout import examples
+from certmark_core.graph.graph import Graph
+from certmark_core.robustness.certify import Prover
+from certmark_core.robustness.input_attacks import pgd
+from certmark_core.robustness.robust_recipes import make_recipe
+from certmark_core.schemas.train_robust import RobustRecipeUsed
+from certmark_core.smoothing.margins import margins
+from certmark_core.training.recipe import Batch, Task
+
+_MOST_ROWS = 500
+_MOST_VALUES = 1 << 19
+_MOST_WORK = 2 * 10**10
+_ATTACK_STEPS = 10
+_ATTACK_BATCH = 100
+
+
+@dataclass(frozen=True)
+class Probe:
+    """`size` rows of `data`, evenly spread, since data sets are often sorted by class."""
+
+    data: Dataset
+    size: int
+    used: RobustRecipeUsed
+    ball: Ball
+    device: torch.device
+
+    @torch.no_grad()
+    def measure(self, graph: Graph) -> dict[str, float | None]:
+        """`graph` is on the device. The attacks start from the same points every time."""
+        rows = np.arange(self.size) * len(self.data) // self.size
+        x, y = examples(self.data, rows, graph.input_shape, self.device)
+        recipe = make_recipe(self.used, Task(graph, freeze_buffers=True), self.ball)
+        generator = torch.Generator().manual_seed(0)
+        # No batch is larger than the subsample, so every input is bounded.
+        size = self.used.subsample or _ATTACK_BATCH
+        loss = sum(
+            len(labels) * float(recipe.loss(Batch(part, labels), graph.tensors, 1.0, generator))
+            for part, labels in zip(x.split(size), y.split(size), strict=True)
+        )
+        points = [
+            pgd(graph, part, labels, self.ball, steps=_ATTACK_STEPS)
+            for part, labels in zip(x.split(_ATTACK_BATCH), y.split(_ATTACK_BATCH), strict=True)
+        ]
+        survives = (margins(graph, x, y) > 0) & (margins(graph, torch.cat(points), y) > 0)
+        certified = None
+        if self.used.bounds is not None:
+            prover = Prover(Network(graph), x, y, self.ball, rounding=0.0)
+            methods = (
+                ["ibp", "crown_ibp"] if self.used.bounds == "crown_ibp" else [self.used.bounds]
+            )
+            certified = float(prover.at_epsilon(methods).certified.double().mean())
+        return {
+            "probe_loss": loss / self.size if math.isfinite(loss) else None,
+            "attacked_accuracy": float(survives.double().mean()),
+            "certified_accuracy": certified,
+        }
+
+
+def probe_size(graph: Graph, used: RobustRecipeUsed, rows: int) -> int:
+    """As many rows as can be measured in some seconds."""
+    size = min(rows, _MOST_ROWS, _MOST_VALUES // math.prod(graph.input_shape))
+    if used.bounds is not None:
+        size = min(size, _MOST_WORK // max(1, cost.work(Network(graph), used.bounds)))
+    return max(1, size)
