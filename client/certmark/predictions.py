@@ -8,7 +8,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from certmark_core.data.table import Column, Table, column_key, read_table
+from certmark_core.data.table import Column, Table, read_table
 from certmark_core.schemas.errors import InputError
 from certmark_core.schemas.ownership import Prediction
 
@@ -78,7 +78,7 @@ def _column(table: Table, names: tuple[str, ...], position: int) -> Column:
     if not table.has_header and len(table.columns) == 2:
         return table.columns[position]
     for name in names:
-        found = [column for column in table.columns if column_key(column.name) == name]
+        found = [column for column in table.columns if column.key == name]
         if len(found) == 1:
             return found[0]
         if found:

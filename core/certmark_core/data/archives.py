@@ -1,4 +1,7 @@
-"""The entries of a zip or tar, read in place. Nothing is extracted, and no link is followed."""
+"""An upload as one flat list of files, whether they came loose, in a zip or in a tar.
+
+Archives are read in place. Nothing is extracted, and no link is followed.
+"""
 
 import bz2
 import gzip
@@ -7,17 +10,31 @@ import lzma
 import stat
 import struct
 import tarfile
+import unicodedata
 import zipfile
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
 from functools import partial
+from pathlib import Path
 from typing import IO, Any, Literal, cast
 
 from certmark_core.data import limits
-from certmark_core.data.members import GZIP_MAGIC, HEAD_BYTES, Opener
-from certmark_core.data.messages import damaged, quoted
+from certmark_core.data.members import (
+    GZIP_MAGIC,
+    HEAD_BYTES,
+    Kind,
+    Member,
+    Opener,
+    identify,
+    without_suffix,
+)
+from certmark_core.data.messages import Report, damaged, quoted, refusing_damage
 from certmark_core.schemas.errors import InputError
+from certmark_core.schemas.files import NamedFile
+
+_SYSTEM_NAMES = {"__macosx", "thumbs.db", "desktop.ini"}
 
 _DECOMPRESSORS: dict[bytes, Callable[[IO[bytes]], Any]] = {
     GZIP_MAGIC: gzip.open,
@@ -27,8 +44,20 @@ _DECOMPRESSORS: dict[bytes, Callable[[IO[bytes]], Any]] = {
 _MAX_TAR_PADDING = 2**24
 
 
+@dataclass
+class Contents:
+    """An upload's `members` in the order stored, and its `folders`, empty ones included."""
+
+    members: list[Member] = field(default_factory=list)
+    folders: set[tuple[str, ...]] = field(default_factory=set)
+    archives: int = 0
+
+    def of(self, *kinds: Kind) -> list[Member]:
+        return [member for member in self.members if member.kind in kinds]
+
+
 @dataclass(frozen=True)
-class Entry:
+class _Entry:
     """`type` is `special` for links, devices and sparse files. `head` is how a file starts."""
 
     name: str
@@ -38,7 +67,107 @@ class Entry:
     opener: Opener
 
 
-def archive_entries(name: str, file: IO[bytes], stack: ExitStack) -> Iterator[Entry] | None:
+@contextmanager
+def open_upload(files: Sequence[NamedFile], report: Report) -> Iterator[Contents]:
+    """List the files, which can be opened inside the block.
+
+    Of several archives, each stands for a folder named after it.
+    """
+    limits.MEMBERS.require(len(files), "The upload")
+    upload = Contents()
+    with ExitStack() as stack:
+        archives = []
+        for file in files:
+            size = file.path.stat().st_size
+            limits.FILE_BYTES.require(size, quoted(file.name))
+            if not size:
+                raise InputError("no_data", f"{quoted(file.name)} is empty.", "Save it again.")
+            name = "/".join(part for part in path_parts(file.name) if part != "..")
+            stream = stack.enter_context(file.path.open("rb"))
+            with refusing_damage(name):
+                entries = _archive_entries(name, stream, stack)
+            if entries is not None:
+                archives.append((name, entries))
+                continue
+            stream.seek(0)
+            head = stream.read(HEAD_BYTES)
+            stream.close()
+            upload.members.append(identify(name, size, head, partial(_open, file.path)))
+        upload.archives = len(archives)
+        _add_archives(upload, archives, report)
+        _require_distinct(upload.members)
+        yield upload
+
+
+def path_parts(path: str) -> tuple[str, ...]:
+    """The names along a path, as any system writes it. macOS stores accents apart."""
+    path = unicodedata.normalize("NFC", path).replace("\\", "/")
+    return tuple(part for part in path.split("/") if part not in ("", "."))
+
+
+def _open(path: Path) -> IO[bytes]:
+    return path.open("rb")
+
+
+def _add_archives(
+    upload: Contents, archives: Sequence[tuple[str, Iterable[_Entry]]], report: Report
+) -> None:
+    hidden = []
+    count = unpacked = listing = 0
+    for name, entries in archives:
+        prefix = path_parts(without_suffix(name).removesuffix(".tar")) if len(archives) > 1 else ()
+        upload.folders.add(prefix)
+        with refusing_damage(name):
+            for entry in entries:
+                count, unpacked = count + 1, unpacked + entry.size
+                listing += len(entry.name)
+                limits.LIST_BYTES.require(listing, "The upload")
+                limits.MEMBERS.require(count, "The upload")
+                limits.UNPACKED_BYTES.require(unpacked, "The upload")
+                parts = _checked_parts(entry.name)
+                if any(part[0] == "." or part.lower() in _SYSTEM_NAMES for part in parts):
+                    hidden.append(entry.name)
+                else:
+                    _add_entry(upload, (*prefix, *parts), entry)
+    report.skipped("hidden_files", "hidden and system files", hidden)
+
+
+def _add_entry(upload: Contents, parts: tuple[str, ...], entry: _Entry) -> None:
+    if entry.type == "special":
+        raise InputError(
+            "link_in_archive",
+            f"{quoted(entry.name)} is a link or another special file, which is never read.",
+            "Pack the files themselves, as `tar --dereference --hard-dereference` does.",
+        )
+    upload.folders.add(parts if entry.type == "folder" else parts[:-1])
+    if entry.type == "file":
+        upload.members.append(identify("/".join(parts), entry.size, entry.head, entry.opener))
+
+
+def _checked_parts(path: str) -> tuple[str, ...]:
+    limits.PATH_LENGTH.require(len(path), quoted(path))
+    parts = path_parts(path)
+    limits.PATH_DEPTH.require(len(parts) - 1, quoted(path))
+    if ".." in parts or (parts and path.startswith(("/", "\\"))):
+        raise InputError(
+            "unsafe_path",
+            f"The path {quoted(path)} leads outside its archive.",
+            "Pack the archive from inside the data's folder, so that its paths are relative.",
+        )
+    return parts
+
+
+def _require_distinct(members: Sequence[Member]) -> None:
+    for name, count in Counter(member.name for member in members).most_common(1):
+        if count > 1:
+            raise InputError(
+                "duplicate_file",
+                f"The upload holds {count} files named {quoted(name)}.",
+                "Keep one, or give each its own name.",
+            )
+
+
+def _archive_entries(name: str, file: IO[bytes], stack: ExitStack) -> Iterator[_Entry] | None:
     """The entries in the order stored, or None for a file that is no archive.
 
     They can be opened until `stack` closes. A compressed tar rewinds to open an earlier entry, so
@@ -57,7 +186,7 @@ def archive_entries(name: str, file: IO[bytes], stack: ExitStack) -> Iterator[En
     return _tar_entries(name, file, stack) if head[257:262] == b"ustar" else None
 
 
-def _zip_entries(name: str, file: IO[bytes], stack: ExitStack) -> Iterator[Entry]:
+def _zip_entries(name: str, file: IO[bytes], stack: ExitStack) -> Iterator[_Entry]:
     count, list_bytes = _zip_totals(name, file)
     limits.MEMBERS.require(count, quoted(name))
     limits.LIST_BYTES.require(list_bytes, quoted(name))
@@ -83,11 +212,11 @@ def _zip_entries(name: str, file: IO[bytes], stack: ExitStack) -> Iterator[Entry
             head = stream.read(HEAD_BYTES)
         opener = partial(archive.open, info)
         if stat.S_ISLNK(info.external_attr >> 16):
-            yield Entry(info.filename, "special", 0, b"", opener)
+            yield _Entry(info.filename, "special", 0, b"", opener)
         elif info.filename.endswith(("/", "\\")):
-            yield Entry(info.filename, "folder", 0, b"", opener)
+            yield _Entry(info.filename, "folder", 0, b"", opener)
         else:
-            yield Entry(info.filename, "file", info.file_size, head, opener)
+            yield _Entry(info.filename, "file", info.file_size, head, opener)
 
 
 def _zip_totals(name: str, file: IO[bytes]) -> tuple[int, int]:
@@ -124,7 +253,7 @@ class _Metered:
         return self.last_read
 
 
-def _tar_entries(name: str, stream: IO[bytes], stack: ExitStack) -> Iterator[Entry]:
+def _tar_entries(name: str, stream: IO[bytes], stack: ExitStack) -> Iterator[_Entry]:
     metered = _Metered(name, stream)
     archive = stack.enter_context(
         tarfile.TarFile(fileobj=cast(IO[bytes], metered), encoding="utf-8")
@@ -143,9 +272,9 @@ def _tar_entries(name: str, stream: IO[bytes], stack: ExitStack) -> Iterator[Ent
         opener = partial(open_at, info.offset_data, info.size)
         if info.isreg() and not info.issparse():
             head = stream.read(min(info.size, HEAD_BYTES))
-            yield Entry(info.name, "file", info.size, head, opener)
+            yield _Entry(info.name, "file", info.size, head, opener)
         else:
-            yield Entry(info.name, "folder" if info.isdir() else "special", 0, b"", opener)
+            yield _Entry(info.name, "folder" if info.isdir() else "special", 0, b"", opener)
         # tarfile would keep every header, and copy the global ones into each.
         cast(Any, archive).members.clear()
         cast(Any, archive).pax_headers.clear()

@@ -8,21 +8,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from certmark_core.data import limits
-from certmark_core.data.columns import (
-    LABEL_NAMES,
-    column_labels,
-    find_column,
-    is_index,
-    named_label_column,
-    unclear_labels,
-)
-from certmark_core.data.delimited import Row
+from certmark_core.data.class_numbers import column_labels
+from certmark_core.data.dataset import Dataset
 from certmark_core.data.members import IMAGE_SUFFIXES, Member, suffix
-from certmark_core.data.messages import listed, printable, quoted
+from certmark_core.data.messages import Report, listed, printable, quoted, require_only
 from certmark_core.data.numbers import Mark, is_number, readings
-from certmark_core.data.reading import Reading, require_only
-from certmark_core.data.report import Report
-from certmark_core.data.table import Column, Table, read_table
+from certmark_core.data.table import LABEL_NAMES, Column, Row, Table, read_table
 from certmark_core.schemas.datasets import DatasetOptions
 from certmark_core.schemas.errors import InputError
 
@@ -32,7 +23,7 @@ _DIGIT = re.compile(r"\d")
 _PLAIN = {"point": re.compile(r"[0-9eE.+-]*"), "comma": re.compile(r"[0-9eE,+-]*")}
 
 
-def read_features(member: Member, options: DatasetOptions, report: Report) -> Reading:
+def read_features(member: Member, options: DatasetOptions, report: Report) -> Dataset:
     require_only(options, set(DatasetOptions.model_fields) - {"resize"}, "a table of features")
     known = [*LABEL_NAMES, *([options.label_column] if options.label_column else [])]
     table = read_table(
@@ -53,31 +44,27 @@ def read_features(member: Member, options: DatasetOptions, report: Report) -> Re
     labels = column_labels(table, lines, cells, options.header, report, mark)
     names = tuple(printable(column.name) for column in features[: _MOST_NAMES_KEPT + 1])
     keep_names = table.has_header and len(names) <= _MOST_NAMES_KEPT
-    return Reading("csv", x, labels, names if keep_names else None)
+    return Dataset.of("csv", x, labels, report, names if keep_names else None)
 
 
 def _choose_columns(
     table: Table, options: DatasetOptions, report: Report
 ) -> tuple[Column, list[Column]]:
     """The column of labels, and those of features."""
-    ignored = {find_column(table, name, "ignore_columns") for name in options.ignore_columns or ()}
+    ignored = {table.find_column(name, "ignore_columns") for name in options.ignore_columns or ()}
     columns = [column for column in table.columns if column not in ignored]
     if options.label_column:
-        label = find_column(table, options.label_column, "label_column")
+        label = table.find_column(options.label_column, "label_column")
     else:
-        ends = [column for column in columns if not column.empty and not is_index(table, column)]
-        label = named_label_column(table, columns) or _label_at_an_end(table, ends, report)
+        ends = [column for column in columns if not column.empty and not table.is_index(column)]
+        label = table.named_label_column(columns) or _label_at_an_end(table, ends, report)
     columns = [column for column in columns if column != label]
     empty = {column for column in columns if column.empty}
-    indexes = {column for column in columns if is_index(table, column)} - empty
+    indexes = {column for column in columns if table.is_index(column)} - empty
     if not table.has_header and len(columns) > 1 and _counts_rows(table, columns[0]):
         indexes.add(columns[0])
-    for code, what, dropped in (
-        ("empty_columns", "empty", empty),
-        ("index_column", "index", indexes),
-    ):
-        names = [c.name or str(c.index + 1) for c in columns if c in dropped]
-        report.skipped(code, f"{what} columns", names)
+    report.skipped("empty_columns", "empty columns", [c.title for c in columns if c in empty])
+    report.skipped("index_column", "index columns", [c.title for c in columns if c in indexes])
     features = [column for column in columns if column not in empty and column not in indexes]
     if table.has_header:
         features = _without_words(table, features, report)
@@ -91,13 +78,13 @@ def _choose_columns(
 
 
 def _without_words(table: Table, columns: list[Column], report: Report) -> list[Column]:
-    """Leave out columns such as remarks. One digit anywhere may be a number badly written."""
+    """Leave out columns with no digit, such as remarks. Any other may hold a mistyped number."""
     words = set(columns)
     for row in table.rows():
         words = {column for column in words if not _DIGIT.search(row.cells[column.index])}
         if not words:
             return columns
-    names = listed([column.name or str(column.index + 1) for column in columns if column in words])
+    names = listed(column.title for column in columns if column in words)
     report.warn(
         "text_columns",
         f"Ignored columns that hold only words: {names}. If the model takes one as a feature, "
@@ -109,7 +96,8 @@ def _without_words(table: Table, columns: list[Column], report: Report) -> list[
 def _label_at_an_end(table: Table, columns: Sequence[Column], report: Report) -> Column:
     """The first column or the last, if only one of them can be labels.
 
-    Under a header, whole numbers are not enough: the labels may be missing, and they a count.
+    Under a header, a column of whole numbers is not enough: it may be a feature that counts
+    something, in a table that has no labels.
     """
     ends = list(dict.fromkeys([*columns[:1], *columns[-1:]]))
     seen: dict[Column, set[str]] = {column: set() for column in ends}
@@ -129,12 +117,13 @@ def _label_at_an_end(table: Table, columns: Sequence[Column], report: Report) ->
     # Words that repeat are no ids, and they cannot be features.
     found = [column for column in named if len(seen[column]) < table.count] or [*named, *whole]
     if len(found) != 1 or (table.has_header and found == whole):
-        raise unclear_labels(table, ends)
+        raise table.unclear_labels(ends)
     report.repair("label_column", f"Read {found[0].label} as the labels.")
     return found[0]
 
 
 def _counts_rows(table: Table, column: Column) -> bool:
+    """Whether it is the first column, and numbers the rows from 0 or from 1."""
     return (
         column == table.columns[0]
         and table.count > 2

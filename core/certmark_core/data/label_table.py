@@ -3,22 +3,12 @@
 from collections.abc import Sequence
 
 from certmark_core.data import limits
-from certmark_core.data.columns import (
-    LABEL_NAMES,
-    column_labels,
-    find_column,
-    is_index,
-    named_label_column,
-    unclear_labels,
-)
-from certmark_core.data.delimited import Row
-from certmark_core.data.labels import Labels
+from certmark_core.data.archives import path_parts
+from certmark_core.data.class_numbers import Labels, column_labels
 from certmark_core.data.members import IMAGE_SUFFIXES, Member, suffix, without_suffix
-from certmark_core.data.messages import listed, quoted
-from certmark_core.data.report import Report
+from certmark_core.data.messages import Report, listed, quoted
 from certmark_core.data.splits import choose_split, is_split, unknown_split
-from certmark_core.data.table import Column, Table, read_table
-from certmark_core.data.upload import path_parts
+from certmark_core.data.table import LABEL_NAMES, Column, Row, Table, read_table
 from certmark_core.schemas.datasets import DatasetOptions
 from certmark_core.schemas.errors import InputError
 
@@ -54,6 +44,8 @@ class ImageIndex:
 
 
 class LabelTable:
+    """A table beside images, and which of its columns names them, if any does."""
+
     def __init__(self, data: bytes, name: str, index: ImageIndex, options: DatasetOptions) -> None:
         known = [*LABEL_NAMES, *_FILE_NAMES, "id", *filter(None, [options.label_column])]
         self.table: Table = read_table(data, name, known=known, header=options.header)
@@ -95,7 +87,7 @@ class LabelTable:
         )
 
     def _file_column(self) -> Column | None:
-        """Bare numbers in an index or among the labels can match `7.png` too, so they rank last."""
+        """The likeliest column of file names. An index matches `7.png` too, so it ranks last."""
         table = self.table
         columns = [column for column in table.columns if column.key not in LABEL_NAMES]
         found: dict[Column, set[Member]] = {column: set() for column in columns}
@@ -135,17 +127,17 @@ class LabelTable:
     def _label_column(self, files: Column, report: Report) -> Column:
         table = self.table
         if self._options.label_column:
-            label = find_column(table, self._options.label_column, "label_column")
+            label = table.find_column(self._options.label_column, "label_column")
             if label == files:
                 cause = f"`label_column` is {label.label}, which names the images."
                 raise InputError("unknown_column", cause, "Set it to the column of classes.")
             return label
-        columns = [c for c in table.columns if c != files and not is_index(table, c)]
-        if named := named_label_column(table, columns):
+        columns = [c for c in table.columns if c != files and not table.is_index(c)]
+        if named := table.named_label_column(columns):
             return named
         columns = [c for c in columns if not c.empty and c.key not in _SPLIT_NAMES]
         if len(columns) != 1:
-            raise unclear_labels(table, columns)
+            raise table.unclear_labels(columns)
         report.repair("label_column", f"Read {columns[0].label} as the labels.")
         return columns[0]
 

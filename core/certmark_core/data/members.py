@@ -3,7 +3,7 @@
 import gzip
 import zlib
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from enum import StrEnum
 from functools import partial
@@ -12,7 +12,7 @@ from typing import IO, cast
 from certmark_core.data.limits import Limit
 from certmark_core.data.messages import quoted, refusing_damage
 
-Opener = Callable[[], IO[bytes]]
+Opener = Callable[[], AbstractContextManager[IO[bytes]]]
 
 HEAD_BYTES = 2048
 GZIP_MAGIC = b"\x1f\x8b"
@@ -36,7 +36,7 @@ class Kind(StrEnum):
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Member:
-    """`name` is text with `/` between folders, never a path to open. Gzip hides the `size`."""
+    """`name` is text with `/` between folders, never a path to open. `size` is None if gzipped."""
 
     name: str
     kind: Kind
@@ -74,7 +74,7 @@ def identify(name: str, size: int, head: bytes, opener: Opener) -> Member:
             inner_head = zlib.decompressobj(zlib.MAX_WBITS | 16).decompress(head, HEAD_BYTES)
         inner_name = without_suffix(name) if suffix(name) == "gz" else name
         if (kind := _kind(inner_name, inner_head)) is not Kind.IMAGE:
-            return Member(inner_name, kind, None, partial(_Unzipped.over, opener))
+            return Member(inner_name, kind, None, partial(_unzipped, opener))
         return Member(name, kind, size, opener)
     return Member(name, _kind(name, head), size, opener)
 
@@ -105,18 +105,7 @@ def _kind(name: str, head: bytes) -> Kind:
     )
 
 
-class _Unzipped(gzip.GzipFile):
-    """A gzip stream that closes the stream under it."""
-
-    _source: IO[bytes]
-
-    @classmethod
-    def over(cls, opener: Opener) -> IO[bytes]:
-        source = opener()
-        stream = cls(fileobj=source, mode="rb")
-        stream._source = source
-        return cast(IO[bytes], stream)
-
-    def close(self) -> None:
-        super().close()
-        self._source.close()
+@contextmanager
+def _unzipped(opener: Opener) -> Iterator[IO[bytes]]:
+    with opener() as source, gzip.GzipFile(fileobj=source, mode="rb") as stream:
+        yield cast(IO[bytes], stream)

@@ -3,8 +3,7 @@
 import re
 from collections.abc import Collection
 
-from certmark_core.data.messages import listed, quoted
-from certmark_core.data.report import Report
+from certmark_core.data.messages import Report, listed, quoted
 from certmark_core.schemas.errors import InputError
 
 _SPLITS = {

@@ -1,20 +1,86 @@
-"""A table as people and spreadsheets save it: its header found, its padding dropped."""
+"""Read a table as people and spreadsheets save it: find its separator, header and columns.
 
+The client reads a suspect's answers with this, so it must not import torch, NumPy or Pillow.
+"""
+
+import csv
 import re
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
+from typing import NamedTuple
 
-from certmark_core.data.delimited import SEPARATORS, Delimited, Row, read_delimited
+from certmark_core.data import limits
 from certmark_core.data.members import IMAGE_SUFFIXES, suffix
-from certmark_core.data.messages import quoted
+from certmark_core.data.messages import Report, listed, printable, quoted
 from certmark_core.data.numbers import is_number
-from certmark_core.data.report import Report
 from certmark_core.schemas.base import Notice
 from certmark_core.schemas.errors import InputError
 
+LABEL_NAMES = ("label", "labels", "target", "class", "classid", "classlabel", "labelid", "y")
+
+# A tie goes to the earlier one, since `1,5;2,5` has decimal commas.
+_SEPARATORS = {"\t": "tabs", ";": "semicolons", "|": "bars", ",": "commas", " ": "spaces"}
+
+_SAMPLE_ROWS = 100
+_LINE = re.compile(r"[^\r\n]*(?:\r\n|\r|\n)|[^\r\n]+")
+_SEP_LINE = re.compile(r'"?sep=([\t;|, ])"?[\t;|, ]*(?:\r\n|\r|\n)', re.IGNORECASE)
 _HEAD_ROWS = 30
+_INDEX_NAME = re.compile(r"id|idx|index|#|unnamed:\d+")
+_SAVE_AS_UTF8 = "Save it as UTF-8, which a spreadsheet calls “CSV UTF-8”."
+
+
+class Row(NamedTuple):
+    """`line` is where the row starts in the file, counting from 1."""
+
+    line: int
+    cells: list[str]
+
+
+@dataclass(frozen=True)
+class Delimited:
+    """Text that is split anew on each pass, since its cells would take ten times the memory.
+
+    `start` is the offset past a `sep=` line.
+    """
+
+    name: str
+    text: str
+    separator: str = ","
+    start: int = 0
+
+    def place(self, line: int) -> str:
+        return f"Line {line} of {quoted(self.name)}"
+
+    def rows(self) -> Iterator[Row]:
+        """The rows that are not empty, with the space around each cell removed."""
+        skipped = 1 if self.start else 0
+        line, row_start, position = skipped + 1, self.start, self.start
+
+        def lines() -> Iterator[str]:
+            nonlocal position
+            for match in _LINE.finditer(self.text, self.start):
+                position = match.end()
+                if position - row_start > limits.ROW_LENGTH.most:
+                    raise limits.ROW_LENGTH.refusal(self.place(line))
+                yield match.group()
+
+        reader = csv.reader(lines(), delimiter=self.separator, skipinitialspace=True, strict=True)
+        try:
+            for cells in reader:
+                if len(cells) > limits.COLUMNS.most:
+                    raise limits.COLUMNS.refusal(self.place(line))
+                cells = list(map(str.strip, cells))
+                if any(cells):
+                    yield Row(line, cells)
+                line, row_start = skipped + reader.line_num + 1, position
+        except csv.Error as error:
+            raise InputError(
+                "bad_quotes",
+                f"{self.place(line)} cannot be split into cells: {printable(str(error))}.",
+                "Close each quotation mark right before the next separator.",
+            ) from error
 
 
 @dataclass(frozen=True)
@@ -28,6 +94,11 @@ class Column:
     @property
     def key(self) -> str:
         return column_key(self.name)
+
+    @property
+    def title(self) -> str:
+        """Its name, or else its number from 1, as an option gives it."""
+        return self.name or str(self.index + 1)
 
     @property
     def label(self) -> str:
@@ -50,6 +121,53 @@ class Table:
         """The rows below the header. Each has a cell, perhaps empty, for every column."""
         return (row for row in self.source.rows() if row.line >= self.first_line)
 
+    def find_column(self, wanted: str, option: str) -> Column:
+        """The column that an option means. A name in the header comes before a number."""
+        ends = {"first": self.columns[:1], "last": self.columns[-1:]}
+        found = (
+            [column for column in self.columns if column.name == wanted]
+            or [
+                column for column in self.columns if column.key and column.key == column_key(wanted)
+            ]
+            or [column for column in self.columns if str(column.index + 1) == wanted]
+            or ends.get(wanted.lower(), ())
+        )
+        if len(found) != 1:
+            raise InputError(
+                "unknown_column",
+                f"`{option}` has {quoted(wanted)}, which is not one column of "
+                f"{quoted(self.source.name)}.",
+                f"Choose among {listed(column.title for column in self.columns)}.",
+            )
+        return found[0]
+
+    def named_label_column(self, columns: Sequence[Column]) -> Column | None:
+        """The one of `columns` whose name says that it holds the labels."""
+        found = [column for column in columns if column.key in LABEL_NAMES]
+        # Beside a clearer name, or beside `x`, `y` is a coordinate.
+        if len(found) > 1 or (len(columns) > 2 and any(column.key == "x" for column in columns)):
+            found = [column for column in found if column.key != "y"]
+        if len(found) > 1:
+            raise self.unclear_labels(found)
+        return found[0] if found else None
+
+    def is_index(self, column: Column) -> bool:
+        """Whether the header marks it as row numbers or ids. pandas leaves the index unnamed."""
+        unnamed_first = self.has_header and not column.name and column == self.columns[0]
+        return unnamed_first or bool(_INDEX_NAME.fullmatch(column.key))
+
+    def unclear_labels(self, candidates: Sequence[Column]) -> InputError:
+        row = next(self.rows())
+        examples = " and ".join(
+            f"{quoted(row.cells[c.index])} in {c.label}" for c in candidates[:2]
+        )
+        return InputError(
+            "unclear_label_column",
+            f"It is not clear which column holds the labels. {self.source.place(row.line)} has "
+            f"{examples or 'nothing that could be one'}.",
+            "Set `label_column` to its name, its number from 1, `first` or `last`.",
+        )
+
 
 def column_key(name: str) -> str:
     """`Class ID`, `class_id` and `class-id` are the same name: `classid`."""
@@ -64,14 +182,14 @@ def read_table(
     `known` are column names that mark a row as the header. Failing those, the header is the last
     row of words above the first row with a number or an image's name. `header` overrides both.
     """
-    source = read_delimited(data, name)
+    source = _read_delimited(data, name)
     head = list(islice(source.rows(), _HEAD_ROWS))
     if not head:
         raise _no_rows(name)
     start, has_header = _find_start(source, head, {column_key(word) for word in known}, header)
     report = Report()
     if source.separator != ",":
-        report.repair("separator", f"Read cells as separated by {SEPARATORS[source.separator]}.")
+        report.repair("separator", f"Read cells as separated by {_SEPARATORS[source.separator]}.")
     titles = [next(filter(None, row.cells)) for row in head[:start]]
     report.skipped("title_rows", "the lines above the table", titles)
     if not has_header and header is None:
@@ -87,6 +205,42 @@ def read_table(
     if len(columns) <= columns[-1].index:
         report.repair("empty_columns", "Ignored columns that have neither a name nor values.")
     return Table(source, columns, has_header, first_line, count, tuple(report.repairs))
+
+
+def _read_delimited(data: bytes, name: str) -> Delimited:
+    limits.TABLE_BYTES.require(len(data), quoted(name))
+    limits.ROWS.require(data.count(b"\n") + data.count(b"\r") - data.count(b"\r\n"), quoted(name))
+    try:
+        source = Delimited(name, data.decode("utf-8-sig"))
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        cause = f"Line {line} of {quoted(name)} is not UTF-8 text."
+        raise InputError("not_utf8", cause, _SAVE_AS_UTF8) from error
+    if (nul := data.find(b"\0")) >= 0:
+        place = source.place(data.count(b"\n", 0, nul) + 1)
+        cause = f"{place} holds a NUL character, as UTF-16 text and binary files do."
+        raise InputError("not_utf8", cause, _SAVE_AS_UTF8)
+    if declared := _SEP_LINE.match(source.text):
+        return replace(source, separator=declared[1], start=declared.end())
+    fits = {mark: _fit(replace(source, separator=mark)) for mark in _SEPARATORS if mark != " "}
+    if not any(fits.values()):
+        fits = {",": 0, " ": _fit(replace(source, separator=" "))}
+    return replace(source, separator=max(fits, key=fits.__getitem__))
+
+
+def _fit(source: Delimited) -> int:
+    """How many of the first rows this separator splits into one same number of cells."""
+    widths = []
+    try:
+        for row in islice(source.rows(), _SAMPLE_ROWS):
+            widths.append(len(row.cells))
+    except InputError as error:
+        # Quotes look wrong under the wrong separator. Under the right one they are met again.
+        if error.code != "bad_quotes":
+            raise
+    split = Counter(width for width in widths if width > 1)
+    # A lone comma in a title does not split the rows below it.
+    return max(split.values()) if split and max(widths[-2:]) > 1 else 0
 
 
 def _find_start(

@@ -6,10 +6,11 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from certmark_core.data.messages import shape_text
 from certmark_core.graph.graph import INPUT, Graph, Node
 from certmark_core.graph.survey import downstream
 from certmark_core.graph.values import RULES
-from certmark_core.models.messages import listed, shape_text
+from certmark_core.models.formats import list_text
 from certmark_core.models.model import Model
 from certmark_core.schemas.base import Notice
 from certmark_core.schemas.errors import InputError
@@ -32,15 +33,9 @@ def without_unused(model: Model) -> Model:
     if not (unused := {name: t for name, t in graph.weights.items() if name not in read}):
         return model
     weights = {name: tensor for name, tensor in graph.weights.items() if name in read}
-    message = f"The output does not depend on these, so they are not counted: {listed(unused)}."
-    changes = {
-        "dimension": sum(tensor.numel() for tensor in weights.values()),
-        "weights": {name: model.info.weights[name] for name in weights},
-        "buffers": model.info.buffers | {name: model.info.weights[name] for name in unused},
-        "repairs": (*model.info.repairs, Notice(code="unused_weights", message=message)),
-    }
+    message = f"The output does not depend on these, so they are not counted: {list_text(unused)}."
     graph = replace(graph, weights=weights, buffers={**graph.buffers, **unused})
-    return Model(graph, model.info.model_copy(update=changes))
+    return model.revised(graph, Notice(code="unused_weights", message=message))
 
 
 def require_counted(graph: Graph) -> tuple[Notice, ...]:
@@ -89,13 +84,14 @@ def _is_one_number(tensor: Tensor) -> bool:
 
 
 def _named(tensors: dict[str, Tensor]) -> str:
-    return listed(
+    return list_text(
         f"a constant of {shape_text(tensor.shape)}" if name.startswith("%") else name
         for name, tensor in tensors.items()
     )
 
 
 def _require_layer_counted(graph: Graph, layer: Node, names: set[str], *, is_bias: bool) -> None:
+    """Refuse a layer whose matrix or bias, made from the tensors `names`, is not from weights."""
     fixed = {name: graph.tensors[name] for name in sorted(names - graph.weights.keys())}
     count = sum(1 if _is_one_number(tensor) else tensor.numel() for tensor in fixed.values())
     is_counted = len(fixed) < len(names)
@@ -111,7 +107,7 @@ def _require_layer_counted(graph: Graph, layer: Node, names: set[str], *, is_bia
 def read_elements(graph: Graph) -> dict[str, Tensor]:
     """For each weight that reaches the layers only in part, such as by a slice: which elements do.
 
-    They are those that move the values which the nodes on the input's path read.
+    An element does if some value that a node on the input's path reads has a gradient in it.
     """
     varying = downstream(graph.nodes, [INPUT])
     fixed = [node for node in graph.nodes if node.name not in varying]

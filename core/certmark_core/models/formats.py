@@ -1,14 +1,20 @@
-"""Tell a model file's format from its content."""
+"""Tell a model's files apart by their content, and word the refusals that the formats share."""
 
 import zipfile
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Literal
 
+from certmark_core.data.messages import listed
 from certmark_core.graph.refusals import printable
-from certmark_core.models.messages import damaged, runs_code
 from certmark_core.schemas.errors import InputError
 from certmark_core.schemas.files import NamedFile
 
 Format = Literal["safetensors", "checkpoint", "onnx", "pt2"]
+
+# A safetensors header, or the pickle that lists a checkpoint's tensors.
+MAX_INDEX_BYTES = 32 * 2**20
 
 ZIP_START = b"PK\x03\x04"
 _PICKLE_STARTS = tuple(bytes([0x80, protocol]) for protocol in range(2, 6))
@@ -21,8 +27,50 @@ _LOOKALIKES = {
     b"pk\x03\x04": "a zip archive that neither torch.save nor torch.export wrote",
 }
 
+EXPORT_LINES = (
+    "Where you trust the model, load it and export it:\n"
+    "  program = torch.export.export(model.eval(), (example_batch,))\n"
+    '  torch.export.save(program, "model.pt2")\n'
+    "Then upload model.pt2."
+)
+OR_EXPORT = "Any other network can be uploaded as ONNX, or as .pt2 from torch.export."
 
-def format_of(file: NamedFile) -> Format | None:
+
+@dataclass(frozen=True)
+class ModelFiles:
+    """`others` are an ONNX model's external data, or the safetensors that go with a `.pt2`."""
+
+    format: Format
+    main: NamedFile
+    others: tuple[NamedFile, ...] = ()
+
+
+def sort_files(files: Sequence[NamedFile]) -> ModelFiles:
+    """Which part each file plays. Files that are not one model are refused."""
+    if not files:
+        raise InputError("no_model", "No model file was given.", "Upload one.")
+    formats = {file: _format_of(file) for file in files}
+    graphs = [file for file in files if formats[file] == "onnx"]
+    if len(graphs) > 1:  # External data is raw numbers, which can begin as anything does.
+        graphs = [file for file in graphs if file.name.lower().endswith(".onnx")]
+    if len(graphs) == 1:
+        return ModelFiles("onnx", graphs[0], tuple(file for file in files if file != graphs[0]))
+    known = {kind: file for file, kind in formats.items() if kind}
+    if not known:
+        raise _unknown_format(files[0])
+    if len(files) == 1:
+        return ModelFiles(*known.popitem())
+    if len(files) == 2 and known.keys() == {"pt2", "safetensors"}:
+        return ModelFiles("pt2", known["pt2"], (known["safetensors"],))
+    raise InputError(
+        "too_many_files",
+        f"These files are not one model: {list_text(file.name for file in files)}.",
+        f"Upload one, such as {printable(next(iter(known.values())).name)}. Only ONNX with its "
+        "external data, and .pt2 with safetensors, go together.",
+    )
+
+
+def _format_of(file: NamedFile) -> Format | None:
     """None for any other file, such as the external weights of an ONNX model."""
     start = _start(file)
     # A safetensors header's length can begin like any of the others, so it is tried first.
@@ -38,7 +86,7 @@ def format_of(file: NamedFile) -> Format | None:
     return None
 
 
-def unknown_format(file: NamedFile) -> InputError:
+def _unknown_format(file: NamedFile) -> InputError:
     start = _start(file).lower()
     known = (what for mark, what in _LOOKALIKES.items() if start.startswith(mark))
     what = next(known, "not a model in a known format") if start else "empty"
@@ -55,11 +103,8 @@ def _start(file: NamedFile) -> bytes:
 
 
 def _zip_format(file: NamedFile) -> Format | None:
-    try:
-        with zipfile.ZipFile(file.path) as archive:
-            names = archive.namelist()
-    except Exception as error:  # zipfile reports damage through many types.
-        raise damaged(file.name, error) from error
+    with decoding(file), zipfile.ZipFile(file.path) as archive:
+        names = archive.namelist()
     # PyTorch puts every record in one folder, named after the file.
     records = {name.partition("/")[2] for name in names} | set(names)
     if records & {"archive_format", "serialized_exported_program.json"}:
@@ -67,3 +112,36 @@ def _zip_format(file: NamedFile) -> Format | None:
     if "constants.pkl" in records:
         raise runs_code(file.name, "TorchScript")
     return "checkpoint" if "data.pkl" in records else None
+
+
+def list_text(names: Iterable[str], most: int = 8) -> str:
+    """The first few names, unquoted, and how many more there are."""
+    return listed(names, most, shown=printable)
+
+
+@contextmanager
+def decoding(file: NamedFile, *, is_wrapped: bool = False) -> Iterator[None]:
+    """Refuse `file` as damaged, whatever a library raises on it: bad bytes can cause any error.
+
+    `is_wrapped` says that the library raises its own error over the one that gives the reason.
+    """
+    try:
+        yield
+    except InputError:
+        raise
+    except Exception as error:
+        cause = (error.__context__ or error) if is_wrapped else error
+        reason = str(cause).strip().partition("\n")[0] or type(cause).__name__
+        raise InputError(
+            "damaged_file",
+            f"{printable(file.name)} is damaged or cut short ({printable(reason)}).",
+            "Save or copy it again, and upload the new file.",
+        ) from error
+
+
+def runs_code(name: str, what: str) -> InputError:
+    return InputError(
+        "unsafe_file",
+        f"{printable(name)} is {what}, and loading it would run code from the file.",
+        EXPORT_LINES,
+    )

@@ -1,18 +1,30 @@
-"""A model once read, and the cache that keeps it."""
+"""A model once read, the cache that keeps it, and the normalisation in front of its graph."""
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
+import torch
+from torch import Tensor
+
+from certmark_core.data.messages import shape_text
 from certmark_core.graph.cache import load_graph, save_graph
-from certmark_core.graph.graph import Graph
-from certmark_core.schemas.models import ModelInfo
+from certmark_core.graph.edit import prepend
+from certmark_core.graph.graph import INPUT, Graph, Node
+from certmark_core.schemas.base import Notice
+from certmark_core.schemas.errors import InputError
+from certmark_core.schemas.models import ModelInfo, ModelOptions
 
 
 @dataclass(frozen=True)
 class Model:
     graph: Graph
     info: ModelInfo
+
+    def revised(self, graph: Graph, *repairs: Notice, **changes: object) -> "Model":
+        """The model with another graph, further `repairs`, and other `changes` to its `info`."""
+        update = {**sizes_of(graph), "repairs": (*self.info.repairs, *repairs), **changes}
+        return Model(graph, self.info.model_copy(update=update))
 
     def save(self, folder: Path) -> None:
         save_graph(self.graph, folder)
@@ -22,3 +34,67 @@ class Model:
     def load(cls, folder: Path) -> Self:
         info = ModelInfo.model_validate_json((folder / "info.json").read_bytes())
         return cls(load_graph(folder), info)
+
+
+def sizes_of(graph: Graph) -> dict[str, Any]:
+    """The fields of `ModelInfo` that follow from the graph's tensors and output."""
+    return {
+        "classes": graph.classes,
+        "dimension": sum(weight.numel() for weight in graph.weights.values()),
+        "weights": {name: tuple(tensor.shape) for name, tensor in graph.weights.items()},
+        "buffers": {name: tuple(tensor.shape) for name, tensor in graph.buffers.items()},
+    }
+
+
+def with_normalisation(graph: Graph, options: ModelOptions) -> Graph:
+    """The graph of x ↦ graph((x − mean) / std)."""
+    front: list[Node] = []
+    constants = {}
+    source = INPUT
+    for field, op, values in (("mean", "sub", options.mean), ("std", "div", options.std)):
+        if values is None:
+            continue
+        tensor = torch.tensor(values, dtype=torch.float32)
+        if not (tensor if op == "sub" else tensor + 1 / tensor).isfinite().all():
+            raise InputError(
+                "bad_normalisation",
+                f"`{field}` is beyond what float32 can hold.",
+                "Give the values that the model was trained with.",
+            )
+        constant, result = f"%input.{field}", f"%input.{op}"
+        constants[constant] = tensor.reshape(_spread(field, len(values), graph.input_shape))
+        front.append(Node(result, op, (source, constant)))
+        source = result
+    return prepend(graph, front, constants) if front else graph
+
+
+def normalised(graph: Graph, x: Tensor) -> Tensor:
+    """Raw inputs as the model's own file takes them."""
+    mean, std = (graph.constants.get(f"%input.{field}") for field in ("mean", "std"))
+    x = x if mean is None else x - mean.to(x)
+    return x if std is None else x / std.to(x)
+
+
+def _spread(field: str, count: int, input_shape: tuple[int, ...]) -> list[int]:
+    """The shape under which `count` values broadcast along an input's channels."""
+    shape = [1] * len(input_shape)
+    if count == 1:
+        return shape
+    wide = [axis for axis, size in enumerate(input_shape) if size > 1]
+    ends = {0, len(input_shape) - 1} if len(wide) != 1 else set(wide)
+    fitting = [axis for axis in ends if input_shape[axis] == count]
+    if len(fitting) > 1:
+        raise InputError(
+            "ambiguous_channels",
+            f"`{field}` has {count} values, which fit both the first and the last axis of the "
+            f"input, {shape_text(input_shape)}.",
+            "Put the normalisation inside the model, and export it again.",
+        )
+    if not fitting:
+        raise InputError(
+            "bad_normalisation",
+            f"`{field}` has {count} values, but the input is {shape_text(input_shape)}.",
+            "Give one value, or one per channel. For an `mlp` on images, give `input_shape` too.",
+        )
+    shape[fitting[0]] = count
+    return shape

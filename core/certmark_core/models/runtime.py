@@ -1,4 +1,4 @@
-"""A model's file as its own runtime runs it, which owes nothing to our reading of its operators."""
+"""Run a model's file in ONNX Runtime or PyTorch, to check our own reading of it against."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -8,9 +8,9 @@ from torch import Tensor
 
 from certmark_core.graph.graph import Graph
 from certmark_core.graph.refusals import printable
-from certmark_core.models.ends import normalised
+from certmark_core.models.formats import sort_files
+from certmark_core.models.model import normalised
 from certmark_core.models.single_output import cut_of
-from certmark_core.models.upload import sort_files
 from certmark_core.schemas.files import NamedFile
 
 _BATCH_VALUES, _MOST_ROWS = 1 << 20, 256
@@ -22,7 +22,7 @@ class CannotRunError(Exception):
 
 @dataclass
 class Runtime:
-    """`graph` is our reading of the same file, for the normalisation and a single output's cut."""
+    """`graph` is our reading of the file. It gives the normalisation and any threshold."""
 
     name: str
     graph: Graph
@@ -30,7 +30,10 @@ class Runtime:
     batch: int | None
 
     def outputs(self, x: Tensor) -> Tensor:
-        """Float64 rows for raw inputs, after any softmax or sigmoid. A single one gains its cut."""
+        """Float64 outputs for raw inputs, after any softmax or sigmoid.
+
+        A single output y becomes (t, y), where t is the value above which class 1 wins.
+        """
         taken = normalised(self.graph, x.cpu())
         size = self.batch or max(1, min(_MOST_ROWS, _BATCH_VALUES // x[0].numel()))
         try:
@@ -60,7 +63,7 @@ def open_runtime(files: Sequence[NamedFile], graph: Graph) -> Runtime | None:
     upload = sort_files(files)
     try:
         if upload.format == "onnx":
-            from certmark_core.models.onnx.runtime import NAME, open_session
+            from certmark_core.models.onnx.session import NAME, open_session
 
             return Runtime(NAME, graph, *open_session(upload.main, upload.others))
         if upload.format == "pt2" and not upload.others:

@@ -76,6 +76,7 @@ def _is_never_negative(graph: Graph) -> bool:
 
 
 def _told_by(graph: Graph) -> Output | None:
+    """Whether the graph shows its output to be a logit or a probability. None if it does not."""
     last = _source(graph, graph.nodes[-1].name)
     if last is None or last.op == "tanh":
         return "logit" if last else None

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from certmark_core.data.read import read_dataset
+from certmark_core.data.read_dataset import read_dataset
 from certmark_core.schemas.datasets import DatasetOptions
 from certmark_core.schemas.errors import InputError
 from certmark_core.schemas.files import NamedFile

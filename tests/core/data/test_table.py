@@ -28,7 +28,13 @@ def test_without_a_header_no_row_is_lost():
     assert [row.cells for row in table.rows()] == [["t1", ""], ["t2", "3"], ["t3", "4"]]
 
 
-def test_reading_data_does_not_load_torch():
-    code = "import sys, certmark_core.data.read; print('torch' in sys.modules)"
+@pytest.mark.parametrize(
+    ("module", "unused"),
+    [("read_dataset", {"torch", "PIL"}), ("table", {"torch", "PIL", "numpy"})],
+)
+def test_a_reader_loads_no_library_before_it_needs_it(module, unused):
+    code = f"import sys, certmark_core.data.{module}; print(*sys.modules)"
 
-    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "False"
+    loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+
+    assert unused & set(loaded) == set()

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from certmark_core.models.fresh import fresh_model
-from certmark_core.models.read import read_model
+from certmark_core.models.read_model import read_model
 from certmark_core.schemas.errors import InputError
 from certmark_core.schemas.models import ModelOptions
 

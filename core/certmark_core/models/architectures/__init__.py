@@ -1,1 +1,1 @@
-"""The networks that bare weights can be read into."""
+"""SHIM"""

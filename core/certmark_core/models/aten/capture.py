@@ -1,4 +1,4 @@
-"""Capture one of our own modules as a graph. Nothing from an upload is ever run here."""
+"""Capture a module that we built as a graph. Nothing from an upload is ever run here."""
 
 import operator
 from typing import Any
@@ -7,14 +7,23 @@ import torch
 from torch import fx, nn
 
 from certmark_core.graph.finish import finish
-from certmark_core.graph.graph import Graph
+from certmark_core.graph.graph import INPUT, Graph
 from certmark_core.graph.refusals import printable
 from certmark_core.graph.trace import Operand, Trace
-from certmark_core.models.aten.program import Call, Ref, lower, require_lowerings
+from certmark_core.models.aten.lowering import Call, Ref, lower, require_lowerings
 from certmark_core.schemas.errors import InputError
 
 # With one example, export could not tell the batch from any other axis of size one.
 _BATCH = 2
+# The call that each layer of a plain network makes, and the attributes that it passes on.
+_PLAIN_CALLS: dict[type, tuple[str, tuple[str, ...]]] = {
+    nn.Conv2d: ("conv2d.default", ("stride", "padding")),
+    nn.Linear: ("linear.default", ()),
+    nn.Flatten: ("flatten.using_ints", ("start_dim",)),
+    nn.ReLU: ("relu.default", ()),
+    nn.Sigmoid: ("sigmoid.default", ()),
+    nn.Tanh: ("tanh.default", ()),
+}
 
 
 def capture(module: nn.Module, input_shape: tuple[int, ...]) -> Graph:
@@ -55,6 +64,21 @@ def capture(module: nn.Module, input_shape: tuple[int, ...]) -> Graph:
     ]
     require_lowerings([_target(node) for node in nodes])
     return finish(trace, lower(trace, [_call(node) for node in nodes], inputs, str(outputs[0])))
+
+
+def capture_plain(module: nn.Module, input_shape: tuple[int, ...]) -> Graph:
+    """What `capture` gives for a `plain_network`, without the seconds of importing its exporter."""
+    trace = Trace((_BATCH, *input_shape), _BATCH)
+    weights = {id(t): trace.weight(name, t.detach()) for name, t in module.named_parameters()}
+    inputs = {name: weights[id(t)] for name, t in module.named_parameters(remove_duplicate=False)}
+    calls, last = [], INPUT
+    for name, layer in module.named_children():
+        target, attributes = _PLAIN_CALLS[type(layer)]
+        arguments = {leaf: Ref(f"{name}.{leaf}") for leaf, _ in layer.named_parameters()}
+        arguments |= {attribute: getattr(layer, attribute) for attribute in attributes}
+        calls.append(Call(target, {"input": Ref(last), **arguments}, (name,)))
+        last = name
+    return finish(trace, lower(trace, calls, inputs | {INPUT: trace.input}, last))
 
 
 def _export(module: nn.Module, shape: tuple[int, ...]) -> torch.export.ExportedProgram:

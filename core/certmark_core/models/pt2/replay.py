@@ -14,10 +14,15 @@ import torch
 from torch import Tensor
 
 from certmark_core.graph.refusals import refusing
-from certmark_core.models.aten.program import Call, Ref
-from certmark_core.models.pt2.archive import DTYPES, Archive
-from certmark_core.models.pt2.calls import changed_in_place, decode_call, references, resolve
-from certmark_core.models.pt2.signature import stored_names
+from certmark_core.models.aten.lowering import Call, Ref
+from certmark_core.models.pt2.calls import (
+    changed_in_place,
+    decode_call,
+    references,
+    resolve,
+    stored_names,
+)
+from certmark_core.models.pt2.pt2_archive import DTYPES, Archive
 from certmark_core.schemas.files import NamedFile
 
 # torch.export's own numbering.

@@ -13,9 +13,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from certmark_core.graph.refusals import printable, require_within
-from certmark_core.models.pt2.archive import MAX_UNPACKED_BYTES, Archive, unsupported
 from certmark_core.models.pt2.generated_code import require_quotable
-from certmark_core.models.pt2.zip_directory import disagreement, record_name
+from certmark_core.models.pt2.pt2_archive import (
+    MAX_UNPACKED_BYTES,
+    Archive,
+    disagreement,
+    record_name,
+    unsupported,
+)
 from certmark_core.schemas.errors import InputError
 
 MAX_PICKLE_BYTES = 2**20

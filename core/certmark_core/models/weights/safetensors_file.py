@@ -10,9 +10,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from certmark_core.graph.refusals import MAX_TENSORS, require_within
-from certmark_core.models.messages import damaged
-from certmark_core.models.weights.limits import MAX_INDEX_BYTES
-from certmark_core.schemas.errors import InputError
+from certmark_core.models.formats import MAX_INDEX_BYTES, decoding
 from certmark_core.schemas.files import NamedFile
 
 # A JSON object with every name in order. Each maps to the first name of the same tensor.
@@ -27,7 +25,7 @@ def identity(tensor: Tensor) -> object:
 
 def load_safetensors(file: NamedFile) -> dict[str, Tensor]:
     """The tensors, mapped from the disk, sorted by name unless the file records their order."""
-    try:
+    with decoding(file):
         with file.path.open("rb") as stream:
             header = int.from_bytes(stream.read(8), "little")
         if header < file.path.stat().st_size:
@@ -41,16 +39,12 @@ def load_safetensors(file: NamedFile) -> dict[str, Tensor]:
         if layout.keys() != tensors.keys():
             return tensors
         return {
-            name: tensors[first if _same(tensors[name], tensors[first]) else name]
+            name: tensors[first if are_equal(tensors[name], tensors[first]) else name]
             for name, first in layout.items()
         }
-    except InputError:
-        raise
-    except Exception as error:
-        raise damaged(file.name, error) from error
 
 
-def _same(one: Tensor, other: Tensor) -> bool:
+def are_equal(one: Tensor, other: Tensor) -> bool:
     return one is other or (one.dtype == other.dtype and torch.equal(one, other))
 
 

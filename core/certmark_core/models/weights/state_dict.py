@@ -1,26 +1,50 @@
-"""The named tensors of a safetensors file or a checkpoint, checked and in float32."""
+"""Pick the set of weights that is meant from a checkpoint or safetensors, and check it."""
 
-from dataclasses import dataclass
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from itertools import islice
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from certmark_core.graph.refusals import MAX_STORED_ELEMENTS, require_within
-from certmark_core.models.formats import Format
-from certmark_core.models.messages import listed
-from certmark_core.models.weights.candidates import Candidate, choose
-from certmark_core.models.weights.checkpoint import load_checkpoint
-from certmark_core.models.weights.layers import Shapes, is_counter
+from certmark_core.graph.refusals import (
+    MAX_NAME_LENGTH,
+    MAX_STORED_ELEMENTS,
+    MAX_TENSORS,
+    printable,
+    require_within,
+)
+from certmark_core.models.formats import Format, list_text
+from certmark_core.models.weights.checkpoint_file import load_checkpoint
+from certmark_core.models.weights.layer_matching import WRAPPERS, Shapes, is_counter
 from certmark_core.models.weights.safetensors_file import identity, load_safetensors
 from certmark_core.schemas.base import Notice
 from certmark_core.schemas.errors import InputError
 from certmark_core.schemas.files import NamedFile
 
+_MAX_DEPTH = 4
+
 
 @dataclass(frozen=True)
 class StateDict:
-    source: Candidate
-    repairs: tuple[Notice, ...]
+    """A set of weights: those of `whole`, the dictionary at `path`, that start with `prefix`."""
+
+    path: str
+    whole: dict[str, Tensor]
+    prefix: str = ""
+
+    @property
+    def key(self) -> str:
+        """The `checkpoint_key` that chooses it."""
+        return f"{self.path}.{self.prefix}".strip(".") or "."
+
+    @property
+    def tensors(self) -> dict[str, Tensor]:
+        """As stored, and not yet copied."""
+        return {name: t for name, t in self.whole.items() if name.startswith(self.prefix)}
 
     @property
     def ordered(self) -> bool:
@@ -28,37 +52,33 @@ class StateDict:
         return list(self.tensors) != sorted(self.tensors)
 
     @property
-    def tensors(self) -> dict[str, Tensor]:
-        """As stored, and not yet copied."""
-        source = self.source
-        return {name: t for name, t in source.tensors.items() if name.startswith(source.prefix)}
-
-    @property
     def shapes(self) -> Shapes:
         return {name: tuple(t.shape) for name, t in self.tensors.items() if not is_counter(name)}
 
 
-def open_state_dict(file: NamedFile, kind: Format, key: str | None) -> StateDict:
+def open_state_dict(
+    file: NamedFile, kind: Format, key: str | None
+) -> tuple[StateDict, tuple[Notice, ...]]:
+    """The weights that `key` names, and repairs that say what else the file held."""
     content = load_safetensors(file) if kind == "safetensors" else load_checkpoint(file)
-    source = choose(content, key)
-    _require_affordable(source.tensors)
-    state = StateDict(source, _repairs(content, source))
+    state = _choose(content, key)
+    _require_affordable(state.whole)
     _require_usable(state.tensors)
-    return state
+    return state, _repairs(content, state)
 
 
-def _repairs(content: object, source: Candidate) -> tuple[Notice, ...]:
+def _repairs(content: object, state: StateDict) -> tuple[Notice, ...]:
     assert isinstance(content, dict)
     top = [key for key in content if isinstance(key, str)]
-    left = [key for key in top if not f"{source.path}.".startswith(f"{key}.")]
-    if not source.path:
-        left = [key for key in left if key not in source.tensors]
-    left += [name for name in source.tensors if not name.startswith(source.prefix)]
+    left = [key for key in top if not f"{state.path}.".startswith(f"{key}.")]
+    if not state.path:
+        left = [key for key in left if key not in state.whole]
+    left += [name for name in state.whole if not name.startswith(state.prefix)]
     repairs = []
-    if source.path or source.prefix:
-        repairs.append(Notice(code="unwrapped", message=f"Read the weights under `{source.key}`."))
+    if state.path or state.prefix:
+        repairs.append(Notice(code="unwrapped", message=f"Read the weights under `{state.key}`."))
     if left:
-        message = f"Left out what is saved beside the weights: {listed(left)}."
+        message = f"Left out what is saved beside the weights: {list_text(left)}."
         repairs.append(Notice(code="extras_ignored", message=message))
     return tuple(repairs)
 
@@ -77,7 +97,7 @@ def checked_copies(tensors: dict[str, Tensor]) -> tuple[dict[str, Tensor], tuple
     if bad := [name for name, tensor in copies.items() if not tensor.isfinite().all()]:
         raise InputError(
             "non_finite_weights",
-            f"These tensors hold NaN, or values that are infinite in float32: {listed(bad)}.",
+            f"These tensors hold NaN, or values that are infinite in float32: {list_text(bad)}.",
             "Training probably diverged: upload an earlier checkpoint.",
         )
     stored = {tensor.dtype for tensor in tensors.values() if tensor.is_floating_point()}
@@ -88,7 +108,7 @@ def _require_usable(tensors: dict[str, Tensor]) -> None:
     if odd := [name for name, tensor in tensors.items() if not _is_usable(tensor)]:
         raise InputError(
             "unsupported_tensor",
-            f"These tensors are empty, complex or of under 16 bits: {listed(odd)}.",
+            f"These tensors are empty, complex or of under 16 bits: {list_text(odd)}.",
             "Save the weights as float32, float16, bfloat16 or float64.",
         )
 
@@ -111,3 +131,84 @@ def _conversion(dtype: torch.dtype) -> Notice:
 def _require_affordable(tensors: dict[str, Tensor]) -> None:
     # A view can repeat a few stored numbers any number of times, so bytes are no guide.
     require_within(sum(t.numel() for t in tensors.values()), MAX_STORED_ELEMENTS, "elements")
+
+
+def _choose(content: object, key: str | None) -> StateDict:
+    """The weights that `key` names, or without a key the only ones that there are."""
+    found = list(islice(_dictionaries(content, (), set()), 100))
+    if not found:
+        raise InputError(
+            "no_weights",
+            "The file holds no dictionary of named weights.",
+            "Save `model.state_dict()`, with torch.save or as safetensors.",
+        )
+    offered = [part for each in found for part in _copies(each)]
+    matching = offered if key is None else [part for each in found for part in _under(each, key)]
+    if len(matching) == 1:
+        return matching[0]
+    keys = list_text(f"`{candidate.key}`" for candidate in offered)
+    if matching:
+        raise InputError(
+            "several_candidates",
+            f"The file holds more than one set of weights: {keys}.",
+            "Set `checkpoint_key` to the one that you deploy.",
+        )
+    raise InputError(
+        "unknown_checkpoint_key",
+        f"The file holds no weights under `{key}`. It has {keys}.",
+        "Set `checkpoint_key` to one of those, or leave it out.",
+    )
+
+
+def _dictionaries(content: Any, path: tuple[str, ...], seen: set[int]) -> Iterator[StateDict]:
+    if not isinstance(content, dict) or id(content) in seen or len(path) > _MAX_DEPTH:
+        return
+    seen.add(id(content))
+    # A pickle can set attributes on an OrderedDict, and so hide its methods.
+    entries = {key: content[key] for key in content if isinstance(key, str)}
+    if "param_groups" in entries:  # An optimiser, whose moments have the weights' shapes.
+        return
+    tensors = {name: value for name, value in entries.items() if isinstance(value, Tensor)}
+    if any(tensor.dim() >= 2 for tensor in tensors.values()):
+        _check_names(tensors)
+        yield StateDict(".".join(path), tensors)
+    for name, value in entries.items():
+        yield from _dictionaries(value, (*path, printable(name)), seen)
+
+
+def _check_names(tensors: dict[str, Tensor]) -> None:
+    require_within(len(tensors), MAX_TENSORS, "tensors")
+    for name in tensors:
+        reserved = name.startswith("%") or name == "__metadata__"
+        if reserved or not name.isprintable() or not 0 < len(name) <= MAX_NAME_LENGTH:
+            raise InputError(
+                "bad_tensor_name",
+                f"A tensor is named `{printable(name)}`.",
+                f"Use names of 1 to {MAX_NAME_LENGTH} printable characters, with no % in front.",
+            )
+
+
+def _copies(state: StateDict) -> list[StateDict]:
+    """Split a dictionary that holds one network twice, as `model.*` and `ema.module.*`."""
+    groups: defaultdict[str, set[tuple[str, object]]] = defaultdict(set)
+    for name, tensor in state.whole.items():
+        first, *rest = name.split(".")
+        if len(rest) >= 2 and not is_counter(name):
+            groups[first].add((".".join(p for p in rest if p not in WRAPPERS), tensor.shape))
+    contents = list(groups.values())
+    # Prefixes that differ only in a number are stages of one network.
+    stems = {re.sub(r"\d+", "", first) for first in groups}
+    if len(stems) < max(2, len(groups)) or any(other != contents[0] for other in contents):
+        return [state]
+    return [replace(state, prefix=f"{first}.") for first in groups]
+
+
+def _under(state: StateDict, key: str) -> list[StateDict]:
+    """The parts of `state` that `key` names: by its path, or by a prefix of its tensors' names."""
+    if key == state.key:
+        return _copies(state)
+    start = f"{state.path}." if state.path else ""
+    prefix = key.removeprefix(start).removesuffix(".") + "."
+    if key.startswith(start) and any(name.startswith(prefix) for name in state.whole):
+        return [replace(state, prefix=prefix)]
+    return []

@@ -8,7 +8,8 @@ import torchvision
 from torch import nn
 
 from certmark_core.graph.interpreter import logits
-from certmark_core.models.aten.capture import capture
+from certmark_core.models.aten.capture import capture, capture_plain
+from certmark_core.models.networks import flat_features, plain_network
 from certmark_core.schemas.errors import InputError
 
 
@@ -68,6 +69,27 @@ def test_a_training_step_matches_the_modules():
     for name, parameter in module.named_parameters():
         torch.testing.assert_close(weights[name].grad, parameter.grad)
     torch.testing.assert_close(graph.buffers["norm.running_var"], module.norm.running_var)
+
+
+@pytest.mark.parametrize(
+    ("activation", "bias"), [("relu", True), ("sigmoid", False), ("tanh", True)]
+)
+@pytest.mark.parametrize(
+    ("channels", "shape"),
+    [((), (6,)), ((), (2, 1, 3)), ((3, 2, 5), (3, 9, 12)), ((1, 2, 2), (1, 4, 5))],
+    ids=["flat", "unflattened", "cnn", "room for one window"],
+)
+def test_a_plain_network_gets_the_graph_that_exporting_gives(channels, shape, bias, activation):
+    features = flat_features(channels, *shape[1:]) if channels else 6
+    module = plain_network(channels, (features, 4, 4, 4, 1), activation, bias=bias)
+    module.fc3.weight = module.fc2.weight
+
+    graph, exported = capture_plain(module, shape), capture(module, shape)
+
+    assert graph.nodes == exported.nodes
+    assert (graph.input_shape, graph.classes, graph.head) == (shape, 1, exported.head)
+    assert list(graph.weights) == list(exported.weights)
+    torch.testing.assert_close(graph.tensors, exported.tensors, rtol=0, atol=0)
 
 
 def functions():

@@ -6,8 +6,8 @@ from torch import nn
 from torchvision import models
 
 from certmark_core.graph.interpreter import logits
-from certmark_core.models.onnx.read import read_onnx
-from certmark_core.models.pt2.read import read_pt2
+from certmark_core.models.onnx.onnx_model import read_onnx
+from certmark_core.models.pt2.pt2_model import read_pt2
 from certmark_core.schemas.files import NamedFile
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::DeprecationWarning")

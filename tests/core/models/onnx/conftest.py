@@ -1,3 +1,6 @@
+import tempfile
+from pathlib import Path
+
 import numpy as np
 import onnx
 import onnxruntime
@@ -8,7 +11,7 @@ from certmark_core.schemas.files import NamedFile
 
 
 @pytest.fixture
-def upload(tmp_path_factory):
+def upload(tmp_path):
     """A model's files, from ONNX text. A tensor is an array, or a shape to fill at random."""
 
     def files(body, x="float[N,4]", *, opset=18, external=None, edit=None, **tensors):
@@ -18,7 +21,7 @@ def upload(tmp_path_factory):
         for name, given in tensors.items():
             array = rng.uniform(0.1, 1, given).astype("f") if isinstance(given, tuple) else given
             model.graph.initializer.append(numpy_helper.from_array(np.asarray(array), name))
-        folder = tmp_path_factory.mktemp("upload")
+        folder = Path(tempfile.mkdtemp(dir=tmp_path))
         path = folder / "model.onnx"
         onnx.save(
             model, path, save_as_external_data=bool(external), location=external, size_threshold=0

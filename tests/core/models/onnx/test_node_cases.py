@@ -17,8 +17,8 @@ from certmark_core.graph.interpreter import logits
 from certmark_core.graph.reading import EVALUATION_MODE
 from certmark_core.graph.refusals import refusing
 from certmark_core.graph.trace import Trace, Value
-from certmark_core.models.onnx.roles import Role, assign_roles
-from certmark_core.models.onnx.tensors import load, stored_tensors
+from certmark_core.models.onnx.protobuf import load, stored_tensors
+from certmark_core.models.onnx.tensor_roles import Role, assign_roles
 from certmark_core.models.onnx.translate import OPSETS, TRANSLATIONS, Scope, needed_nodes
 from certmark_core.schemas.errors import InputError
 

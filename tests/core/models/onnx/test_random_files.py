@@ -153,6 +153,8 @@ HEADS = {
 
 def test_each_random_file_is_refused_or_agrees_at_batch_sizes_1_2_and_7(upload):
     onnxruntime.set_default_logger_severity(4)
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 1
     seen = Counter()
     for seed in range(FILES):
         text = Text(seed)
@@ -165,7 +167,7 @@ def test_each_random_file_is_refused_or_agrees_at_batch_sizes_1_2_and_7(upload):
             seen[error.code] += 1
             continue
         try:
-            session = onnxruntime.InferenceSession(main.path)
+            session = onnxruntime.InferenceSession(main.path, options)
             outputs = [session.run(None, {"x": x[:size].numpy()})[0] for size in (1, 2, 7)]
         except Exception:  # A job on such a file says `no_runtime`.
             seen["no runtime"] += 1

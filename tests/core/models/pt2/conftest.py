@@ -1,6 +1,6 @@
 import pytest
 
-from certmark_core.models.pt2.read import read_pt2
+from certmark_core.models.pt2.pt2_model import read_pt2
 from certmark_core.schemas.errors import InputError
 from certmark_core.schemas.files import NamedFile
 from support.pt2_files import Net, exported

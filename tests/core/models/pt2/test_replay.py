@@ -9,7 +9,7 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torchvision import models
 
-from certmark_core.models.aten.program import LOWERINGS
+from certmark_core.models.aten.lowering import LOWERINGS
 from certmark_core.models.pt2.replay import open_program
 from certmark_core.schemas.errors import InputError
 from certmark_core.schemas.files import NamedFile

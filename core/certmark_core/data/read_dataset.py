@@ -1,0 +1,72 @@
+"""Read a data set from a user's files, whatever their format."""
+
+from collections.abc import Sequence
+
+from certmark_core.data.archives import Contents, open_upload
+from certmark_core.data.arrays import read_arrays
+from certmark_core.data.dataset import Dataset
+from certmark_core.data.features import read_features
+from certmark_core.data.members import Kind, without_suffix
+from certmark_core.data.messages import Report, listed
+from certmark_core.data.splits import choose_split
+from certmark_core.schemas.datasets import DatasetOptions
+from certmark_core.schemas.errors import InputError
+from certmark_core.schemas.files import NamedFile
+
+# The service's own arrays, which it saves beside `x` and `y`.
+_OWN_PREFIX = "certmark_"
+_OFFICE_FILES = ("[Content_Types].xml", "META-INF/manifest.xml")
+
+
+def read_dataset(files: Sequence[NamedFile], options: DatasetOptions) -> Dataset:
+    """Read labelled inputs. Whatever is wrong with the files is an `InputError`."""
+    report = Report()
+    with open_upload(files, report) as upload:
+        return _read(upload, options, report)
+
+
+def _read(upload: Contents, options: DatasetOptions, report: Report) -> Dataset:
+    if any(member.name in _OFFICE_FILES for member in upload.members):
+        raise InputError(
+            "unknown_format",
+            "The upload is a spreadsheet or another office document, which is not read.",
+            "Save the sheet as “CSV UTF-8”.",
+        )
+    arrays = upload.of(Kind.NPY, Kind.IDX)
+    if upload.archives:
+        arrays = [a for a in arrays if not a.name.rpartition("/")[2].startswith(_OWN_PREFIX)]
+    if upload.of(Kind.IMAGE):
+        if len(arrays) > 1:
+            cause = f"The upload holds both images and arrays: {listed([a.name for a in arrays])}."
+            raise InputError("mixed_formats", cause, "Upload only the ones to be read.")
+        from certmark_core.data.images import read_images
+
+        return read_images(upload, options, report)
+    if arrays:
+        others = upload.of(Kind.TABLE, Kind.TEXT, Kind.OTHER)
+        report.skipped("ignored_files", "files that are not arrays", [m.name for m in others])
+        return read_arrays(arrays, options, report, is_packed=bool(upload.archives))
+
+    lone_text = upload.of(Kind.TEXT) if len(upload.members) == 1 else []
+    tables = upload.of(Kind.TABLE) or lone_text
+    if not tables:
+        raise _nothing_to_read(upload)
+    others = [member for member in upload.members if member.kind is not tables[0].kind]
+    report.skipped("ignored_files", "files that are not tables", [m.name for m in others])
+    parts = {without_suffix(table.name): table for table in tables}
+    if len(parts) < len(tables):
+        parts = {table.name: table for table in tables}
+    return read_features(parts[choose_split(parts, options.split, report)], options, report)
+
+
+def _nothing_to_read(upload: Contents) -> InputError:
+    names = listed([member.name for member in upload.members])
+    return InputError(
+        "unknown_format",
+        f"No data was found in {names}. Pickles, PyTorch files, spreadsheets and archives inside "
+        "archives are not opened."
+        if names
+        else "The upload holds no files.",
+        "Upload an `.npz` with `x` and `y`, a pair of `.npy` or IDX files, a CSV table, or a zip "
+        "or tar of images.",
+    )

@@ -1,0 +1,140 @@
+"""ATen's elementwise operators and reductions."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+from certmark_core.graph import layers, shaping
+from certmark_core.graph.refusals import UnsupportedVariantError
+from certmark_core.graph.trace import Operand, Trace
+from certmark_core.models.aten.aten_shapes import Lowerings, convert
+
+TABLE = Lowerings()
+
+
+def _unary(op: str, trace: Trace, x: Operand) -> Operand:
+    return trace.add(op, x)
+
+
+def _binary(op: str, trace: Trace, x: Operand, other: Any, alpha: float = 1) -> Operand:
+    other = other * alpha if isinstance(other, int | float) else layers.scaled(trace, other, alpha)
+    return layers.binary(trace, op, x, other)
+
+
+def _reduce(
+    op: str,
+    trace: Trace,
+    x: Operand,
+    dim: Sequence[int] | None = None,
+    keepdim: bool = False,
+    dtype: Any = None,
+) -> Operand:
+    return layers.reduce(trace, op, convert(trace, x, dtype), dim, keepdim)
+
+
+def _softmax(
+    op: str, trace: Trace, x: Operand, dim: int, dtype: Any = None, half_to_float: bool = False
+) -> Operand:
+    return trace.add(op, convert(trace, x, dtype), dim=shaping.axis(dim, x.ndim))
+
+
+for _op in ("relu", "sigmoid", "tanh", "silu", "hardswish", "erf", "exp", "log", "sqrt", "abs"):
+    TABLE.lowers(_op)(partial(_unary, _op))
+for _op in ("add", "sub", "mul", "div"):
+    TABLE.lowers(f"{_op}.Tensor", f"{_op}.Scalar")(partial(_binary, _op))
+for _op in ("maximum", "minimum"):
+    TABLE.lowers(_op)(partial(_binary, _op))
+for _op in ("softmax", "log_softmax"):
+    TABLE.lowers(f"{_op}.int", f"_{_op}")(partial(_softmax, _op))
+TABLE.lowers("mean", "mean.dim")(partial(_reduce, "mean"))
+TABLE.lowers("sum", "sum.dim_IntList")(partial(_reduce, "sum"))
+TABLE.lowers("amax")(partial(_reduce, "amax"))
+TABLE.lowers("mish")(layers.mish)
+TABLE.lowers("neg")(partial(layers.scaled, factor=-1))
+TABLE.lowers("hardsigmoid")(partial(layers.hard_sigmoid, slope=1 / 6, offset=0.5))
+TABLE.lowers("relu6")(partial(layers.clamp, low=0.0, high=6.0))
+
+
+@TABLE.lowers("max.dim")
+def _max(trace: Trace, x: Operand, dim: int, keepdim: bool = False) -> Operand:
+    return layers.reduce(trace, "amax", x, [dim], keepdim)
+
+
+@TABLE.lowers("rsub.Scalar")
+def _rsub(trace: Trace, x: Operand, other: float, alpha: float = 1) -> Operand:
+    return layers.binary(trace, "sub", other, layers.scaled(trace, x, alpha))
+
+
+@TABLE.lowers("addcmul")
+def _addcmul(
+    trace: Trace, x: Operand, tensor1: Operand, tensor2: Operand, value: float = 1
+) -> Operand:
+    return _binary("add", trace, x, trace.add("mul", tensor1, tensor2), value)
+
+
+@TABLE.lowers("pow.Tensor_Scalar")
+def _pow(trace: Trace, x: Operand, exponent: float) -> Operand:
+    return trace.add("pow", x, exponent=exponent)
+
+
+TABLE.lowers("square")(partial(_pow, exponent=2))
+TABLE.lowers("rsqrt")(partial(_pow, exponent=-0.5))
+TABLE.lowers("reciprocal")(partial(_pow, exponent=-1.0))
+
+
+@TABLE.lowers("clamp", "clip", "clamp_min", "clamp_max")
+def _clamp(trace: Trace, x: Operand, min: float | None = None, max: float | None = None) -> Operand:
+    return layers.clamp(trace, x, min, max)
+
+
+@TABLE.lowers("hardtanh")
+def _hardtanh(trace: Trace, x: Operand, min_val: float = -1.0, max_val: float = 1.0) -> Operand:
+    return layers.clamp(trace, x, min_val, max_val)
+
+
+@TABLE.lowers("leaky_relu")
+def _leaky_relu(trace: Trace, x: Operand, negative_slope: float = 0.01) -> Operand:
+    return trace.add("leaky_relu", x, negative_slope=negative_slope)
+
+
+@TABLE.lowers("prelu")
+def _prelu(trace: Trace, x: Operand, weight: Operand) -> Operand:
+    return layers.prelu(trace, x, layers.per_channel(trace, weight, x))
+
+
+@TABLE.lowers("gelu")
+def _gelu(trace: Trace, x: Operand, approximate: str = "none") -> Operand:
+    return trace.add("gelu", x, approximate=approximate)
+
+
+@TABLE.lowers("elu")
+def _elu(
+    trace: Trace, x: Operand, alpha: float = 1.0, scale: float = 1.0, input_scale: float = 1.0
+) -> Operand:
+    if input_scale != 1:
+        raise UnsupportedVariantError("a scaled input")
+    return layers.scaled(trace, trace.add("elu", x, alpha=alpha), scale)
+
+
+@TABLE.lowers("selu")
+def _selu(trace: Trace, x: Operand) -> Operand:
+    return layers.scaled(trace, trace.add("elu", x, alpha=1.6732632423543772), 1.0507009873554805)
+
+
+@TABLE.lowers("softplus")
+def _softplus(trace: Trace, x: Operand, beta: float = 1.0, threshold: float = 20.0) -> Operand:
+    return trace.add("softplus", x, beta=beta, threshold=threshold)
+
+
+@TABLE.lowers("linalg_vector_norm")
+def _vector_norm(
+    trace: Trace,
+    x: Operand,
+    ord: float = 2,
+    dim: Sequence[int] | None = None,
+    keepdim: bool = False,
+    dtype: Any = None,
+) -> Operand:
+    if ord != 2:
+        raise UnsupportedVariantError(f"the order {ord}")
+    return layers.l2_norm(trace, convert(trace, x, dtype), dim, keepdim)

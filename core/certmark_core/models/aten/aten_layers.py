@@ -1,0 +1,214 @@
+"""ATen's layers: products, convolutions, normalisation, pooling and attention."""
+
+from collections.abc import Sequence
+from functools import partial
+
+from certmark_core.graph import layers
+from certmark_core.graph.refusals import UnsupportedVariantError
+from certmark_core.graph.trace import Operand, Trace, Value
+from certmark_core.models.aten.aten_shapes import Lowerings
+
+TABLE = Lowerings()
+TABLE.lowers("linear")(layers.linear)
+TABLE.lowers("matmul")(lambda trace, x, other: layers.matmul(trace, x, other))
+TABLE.lowers("mm", "bmm")(lambda trace, x, mat2: layers.matmul(trace, x, mat2))
+
+
+def _each(sizes: Sequence[int] | int, count: int) -> list[int]:
+    """ATen lets one size stand for all axes."""
+    listed = [sizes] if isinstance(sizes, int) else list(sizes)
+    return listed * count if len(listed) == 1 else listed
+
+
+@TABLE.lowers("addmm")
+def _addmm(
+    trace: Trace, x: Operand, mat1: Operand, mat2: Operand, beta: float = 1, alpha: float = 1
+) -> Operand:
+    product = layers.scaled(trace, layers.matmul(trace, mat1, mat2), alpha)
+    return layers.binary(trace, "add", product, layers.scaled(trace, x, beta))
+
+
+@TABLE.lowers("convolution", *(f"conv{n}d.{o}" for n in "123" for o in ("default", "padding")))
+def _convolution(
+    trace: Trace,
+    x: Operand,
+    weight: Operand,
+    bias: Operand | None = None,
+    stride: Sequence[int] = (1,),
+    padding: Sequence[int] | str = (0,),
+    dilation: Sequence[int] = (1,),
+    groups: int = 1,
+    transposed: bool = False,
+    output_padding: Sequence[int] = (),
+) -> Operand:
+    if transposed:
+        raise UnsupportedVariantError("transposition")
+    count = weight.ndim - 2
+    stride, dilation = _each(stride, count), _each(dilation, count)
+    if isinstance(padding, str):
+        share = {"valid": 0, "same": 1}[padding]
+        spans = [share * d * (k - 1) for d, k in zip(dilation, weight.shape[2:], strict=True)]
+        widths = [(span // 2, span - span // 2) for span in spans]
+    else:
+        widths = [(width, width) for width in _each(padding, count)]
+    return layers.convolution(
+        trace, x, weight, bias, widths, stride=stride, dilation=dilation, groups=groups
+    )
+
+
+@TABLE.lowers("batch_norm", "_native_batch_norm_legit_no_training")
+def _batch_norm(
+    trace: Trace,
+    x: Operand,
+    weight: Operand | None,
+    bias: Operand | None,
+    running_mean: Operand | None,
+    running_var: Operand | None,
+    momentum: float,
+    eps: float,
+    training: bool = False,
+    cudnn_enabled: bool = False,
+) -> Operand:
+    if running_mean is None or running_var is None:
+        return _standardised(trace, x, weight, bias, eps)
+    return layers.batch_norm(trace, x, (weight, bias), (running_mean, running_var), eps, momentum)
+
+
+def _standardised(
+    trace: Trace, x: Operand, weight: Operand | None, bias: Operand | None, eps: float
+) -> Operand:
+    """BatchNorm by its operand's own statistics, which is how timm standardises a kernel."""
+    if isinstance(x, Value) and x.varies:
+        raise UnsupportedVariantError("no running statistics")
+    others = [0, *range(2, x.ndim)]
+    mean = layers.reduce(trace, "mean", x, others, keep=False)
+    centred = trace.add("sub", x, layers.per_channel(trace, mean, x))
+    variance = layers.reduce(trace, "mean", trace.add("pow", centred, exponent=2), others, False)
+    return layers.batch_norm(trace, x, (weight, bias), (mean, variance), eps, momentum=0)
+
+
+@TABLE.lowers("layer_norm", "native_layer_norm")
+def _layer_norm(
+    trace: Trace,
+    x: Operand,
+    normalized_shape: Sequence[int],
+    weight: Operand | None = None,
+    bias: Operand | None = None,
+    eps: float = 1e-5,
+    cudnn_enable: bool = False,
+) -> Operand:
+    return trace.add("layer_norm", x, weight, bias, shape=normalized_shape, eps=eps)
+
+
+@TABLE.lowers("group_norm")
+def _group_norm(
+    trace: Trace,
+    x: Operand,
+    num_groups: int,
+    weight: Operand | None = None,
+    bias: Operand | None = None,
+    eps: float = 1e-5,
+    cudnn_enabled: bool = False,
+) -> Operand:
+    return trace.add("group_norm", x, weight, bias, groups=num_groups, eps=eps)
+
+
+@TABLE.lowers("instance_norm")
+def _instance_norm(
+    trace: Trace,
+    x: Operand,
+    weight: Operand | None,
+    bias: Operand | None,
+    running_mean: Operand | None,
+    running_var: Operand | None,
+    use_input_stats: bool,
+    momentum: float,
+    eps: float,
+    cudnn_enabled: bool = False,
+) -> Operand:
+    if running_mean is not None or not use_input_stats:
+        raise UnsupportedVariantError("running statistics")
+    return trace.add("group_norm", x, weight, bias, groups=x.shape[1], eps=eps)
+
+
+def _window(
+    count: int, kernel: Sequence[int], stride: Sequence[int], padding: Sequence[int]
+) -> dict[str, list[int]]:
+    return {
+        "kernel_size": _each(kernel, count),
+        "stride": _each(stride or kernel, count),
+        "padding": _each(padding, count),
+    }
+
+
+def _max_pool(
+    count: int,
+    trace: Trace,
+    x: Operand,
+    kernel_size: Sequence[int],
+    stride: Sequence[int] = (),
+    padding: Sequence[int] = (0,),
+    dilation: Sequence[int] = (1,),
+    ceil_mode: bool = False,
+) -> Operand:
+    window = _window(count, kernel_size, stride, padding) | {"dilation": _each(dilation, count)}
+    return layers.pool(trace, "max_pool2d", x, **window, ceil_mode=ceil_mode)
+
+
+def _avg_pool(
+    count: int,
+    trace: Trace,
+    x: Operand,
+    kernel_size: Sequence[int],
+    stride: Sequence[int] = (),
+    padding: Sequence[int] = (0,),
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+    divisor_override: int | None = None,
+) -> Operand:
+    if divisor_override is not None:
+        raise UnsupportedVariantError("its own divisor")
+    window = _window(count, kernel_size, stride, padding)
+    return layers.pool(
+        trace, "avg_pool2d", x, **window, ceil_mode=ceil_mode, count_include_pad=count_include_pad
+    )
+
+
+def _adaptive_pool(
+    op: str, count: int, trace: Trace, x: Operand, output_size: Sequence[int]
+) -> Operand:
+    sizes = _each(output_size, count)
+    if sizes == list(x.shape[-count:]):
+        return x
+    if sizes == [1] * count:
+        return layers.reduce(trace, op, x, range(-count, 0), keep=True)
+    if (op, count, x.ndim) != ("mean", 2, 4):
+        raise UnsupportedVariantError("an output of more than one position")
+    return trace.add("adaptive_avg_pool2d", x, output_size=sizes)
+
+
+for _count in (1, 2):
+    TABLE.lowers(f"max_pool{_count}d", f"max_pool{_count}d_with_indices")(
+        partial(_max_pool, _count)
+    )
+    TABLE.lowers(f"avg_pool{_count}d")(partial(_avg_pool, _count))
+    TABLE.lowers(f"adaptive_avg_pool{_count}d")(partial(_adaptive_pool, "mean", _count))
+    TABLE.lowers(f"adaptive_max_pool{_count}d")(partial(_adaptive_pool, "amax", _count))
+TABLE.lowers("_adaptive_avg_pool2d")(partial(_adaptive_pool, "mean", 2))
+
+
+@TABLE.lowers("scaled_dot_product_attention")
+def _attention(
+    trace: Trace,
+    query: Operand,
+    key: Operand,
+    value: Operand,
+    attn_mask: Operand | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Operand:
+    if is_causal or enable_gqa:
+        raise UnsupportedVariantError("a causal mask or grouped queries")
+    return layers.attention(trace, query, key, value, attn_mask, scale)

@@ -1,0 +1,205 @@
+"""ATen's operators that move elements, work out sizes or fill tensors.
+
+Each has a lowering: a function that adds our own operators to a trace in its place.
+"""
+
+import math
+import operator
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from certmark_core.graph import shaping
+from certmark_core.graph.refusals import MAX_NODES, UnsupportedVariantError, require_within
+from certmark_core.graph.trace import Operand, Trace, Value
+
+Lowering = Callable[..., Any]
+_L = TypeVar("_L", bound=Lowering)
+
+
+class Lowerings(dict[str, Lowering]):
+    """Lowerings by ATen operator and overload, such as `add.Tensor`.
+
+    A lowering takes the trace, then the operator's arguments under their ATen names, with `x` for
+    `self` or `input`. An argument that it does not list is refused, never ignored.
+    """
+
+    def lowers(self, *targets: str) -> Callable[[_L], _L]:
+        """Register a function. A target without an overload means the default one."""
+
+        def register(lowering: _L) -> _L:
+            self.update({t if "." in t else f"{t}.default": lowering for t in targets})
+            return lowering
+
+        return register
+
+
+# In PyTorch, the result of these may share memory with `x`.
+VIEWS = Lowerings()
+TABLE = Lowerings()
+
+VIEWS.lowers("reshape")(shaping.reshape)
+VIEWS.lowers("permute")(shaping.permute)
+VIEWS.lowers("transpose.int")(shaping.transpose)
+VIEWS.lowers("t", "numpy_T")(lambda trace, x: shaping.permute(trace, x, range(x.ndim)[::-1]))
+VIEWS.lowers("view", "_unsafe_view")(lambda trace, x, size: shaping.reshape(trace, x, size))
+VIEWS.lowers("unsqueeze")(lambda trace, x, dim: shaping.unsqueeze(trace, x, [dim]))
+VIEWS.lowers("reshape_as", "view_as")(
+    lambda trace, x, other: shaping.reshape(trace, x, other.shape)
+)
+VIEWS.lowers("expand_as")(lambda trace, x, other: shaping.expand(trace, x, other.shape))
+VIEWS.lowers("alias", "detach", "contiguous")(lambda trace, x, memory_format=None: x)
+VIEWS.lowers("dropout", "feature_dropout", "alpha_dropout")(lambda trace, x, p, train: x)
+TABLE.lowers("clone", "lift_fresh_copy")(lambda trace, x, memory_format=None: x)
+TABLE.lowers("repeat")(shaping.tile)
+TABLE.lowers("index_select")(shaping.take)
+TABLE.lowers("cat", "concat")(lambda trace, tensors, dim=0: shaping.cat(trace, tensors, dim))
+
+
+@VIEWS.lowers("to.dtype", "to.dtype_layout", "to.device", "_to_copy")
+def convert(trace: Trace, x: Operand, dtype: torch.dtype | None = None, **placement: Any) -> Any:
+    """Every floating-point type is read as float32, and the device is ours to choose."""
+    if dtype is None:
+        return x
+    if not isinstance(x, Value):
+        trace.reserve(x.shape)
+        return x.to(dtype)
+    if not dtype.is_floating_point:
+        raise UnsupportedVariantError(f"a conversion to {dtype}")
+    return x
+
+
+@VIEWS.lowers("squeeze", "squeeze.dim", "squeeze.dims")
+def _squeeze(trace: Trace, x: Operand, dim: Sequence[int] | int | None = None) -> Operand:
+    return shaping.squeeze(trace, x, [dim] if isinstance(dim, int) else dim)
+
+
+@VIEWS.lowers("flatten.using_ints")
+def _flatten(trace: Trace, x: Operand, start_dim: int = 0, end_dim: int = -1) -> Operand:
+    start, end = shaping.axis(start_dim, x.ndim), shaping.axis(end_dim, x.ndim) + 1
+    merged = math.prod(x.shape[start:end])
+    return shaping.reshape(trace, x, (*x.shape[:start], merged, *x.shape[end:]))
+
+
+@VIEWS.lowers("unflatten.int")
+def _unflatten(trace: Trace, x: Operand, dim: int, sizes: Sequence[int]) -> Operand:
+    dim = shaping.axis(dim, x.ndim)
+    return shaping.reshape(trace, x, (*x.shape[:dim], *sizes, *x.shape[dim + 1 :]))
+
+
+@VIEWS.lowers("expand")
+def _expand(trace: Trace, x: Operand, size: Sequence[int], implicit: bool = False) -> Operand:
+    return shaping.expand(trace, x, [1 if each == -1 else each for each in size])
+
+
+@VIEWS.lowers("slice.Tensor")
+def _slice(
+    trace: Trace,
+    x: Operand,
+    dim: int = 0,
+    start: int | None = None,
+    end: int | None = None,
+    step: int = 1,
+) -> Operand:
+    return shaping.narrow(trace, x, dim, start, end, step)
+
+
+@VIEWS.lowers("select.int")
+def _select(trace: Trace, x: Operand, dim: int, index: int) -> Operand:
+    return shaping.take(trace, x, dim, torch.tensor(index))
+
+
+@VIEWS.lowers("unbind.int")
+def _unbind(trace: Trace, x: Operand, dim: int = 0) -> list[Operand]:
+    return [shaping.squeeze(trace, part, [dim]) for part in _split(trace, x, 1, dim)]
+
+
+@VIEWS.lowers("split.Tensor")
+def _split(trace: Trace, x: Operand, split_size: int, dim: int = 0) -> list[Operand]:
+    whole, rest = divmod(x.shape[dim], split_size)
+    require_within(whole, MAX_NODES, "parts of one tensor")
+    return shaping.split(trace, x, dim, [split_size] * whole + [rest] * (rest > 0))
+
+
+@VIEWS.lowers("split_with_sizes")
+def _split_sizes(trace: Trace, x: Operand, split_sizes: list[int], dim: int = 0) -> list[Operand]:
+    return shaping.split(trace, x, dim, split_sizes)
+
+
+@VIEWS.lowers("chunk")
+def _chunk(trace: Trace, x: Operand, chunks: int, dim: int = 0) -> Any:
+    return _split(trace, x, -(-x.shape[dim] // chunks), dim)
+
+
+@TABLE.lowers("stack")
+def _stack(trace: Trace, tensors: Sequence[Operand], dim: int = 0) -> Operand:
+    return shaping.cat(trace, [shaping.unsqueeze(trace, each, [dim]) for each in tensors], dim)
+
+
+@TABLE.lowers("index.Tensor")
+def _index(trace: Trace, x: Operand, indices: Sequence[Operand | None]) -> Operand:
+    given = [(dim, index) for dim, index in enumerate(indices) if index is not None]
+    if len(given) != 1:
+        raise UnsupportedVariantError("indices for several axes")
+    return shaping.take(trace, x, *given[0])
+
+
+@TABLE.lowers("roll")
+def _roll(trace: Trace, x: Operand, shifts: Sequence[int], dims: Sequence[int]) -> Operand:
+    for shift, dim in zip(shifts, dims, strict=True):
+        if cut := -shift % x.shape[dim]:
+            parts = shaping.split(trace, x, dim, [cut, x.shape[dim] - cut])
+            x = shaping.cat(trace, parts[::-1], dim)
+    return x
+
+
+@TABLE.lowers("flip")
+def _flip(trace: Trace, x: Operand, dims: Sequence[int]) -> Operand:
+    for dim in dims:
+        x = shaping.narrow(trace, x, dim, None, None, -1)
+    return x
+
+
+@TABLE.lowers("pad", "constant_pad_nd")
+def _pad(
+    trace: Trace, x: Operand, pad: Sequence[int], mode: str = "constant", value: float | None = None
+) -> Operand:
+    widths = list(zip(pad[::2], pad[1::2], strict=True))[::-1]
+    return shaping.pad(trace, x, widths, mode, value or 0.0)
+
+
+TABLE.lowers("sym_size.int")(lambda trace, x, dim: x.shape[dim])
+# It checks a type or a device, and both are ours to choose.
+TABLE.lowers("_assert_tensor_metadata")(lambda trace, **expected: [])
+
+
+def _size_arithmetic(compute: Callable[[int, int], int], trace: Trace, a: int, b: int) -> int:
+    result = compute(operator.index(a), operator.index(b))
+    if abs(result) >= 2**63:
+        raise OverflowError("a size does not fit 64 bits")
+    return result
+
+
+for _compute in (operator.add, operator.sub, operator.mul, operator.floordiv, operator.mod):
+    TABLE.lowers(f"operator.{_compute.__name__}")(partial(_size_arithmetic, _compute))
+
+
+def _filled(
+    fill: float,
+    trace: Trace,
+    size: Sequence[int] | None = None,
+    x: Operand | None = None,
+    dtype: torch.dtype | None = None,
+    **placement: Any,
+) -> Tensor:
+    shape = x.shape if size is None and x is not None else size or ()
+    trace.reserve(shape)
+    like = x.dtype if isinstance(x, Tensor) else torch.float32
+    return torch.full(shape, fill, dtype=dtype or like)
+
+
+TABLE.lowers("zeros", "new_zeros", "zeros_like")(partial(_filled, 0))
+TABLE.lowers("ones", "new_ones", "ones_like")(partial(_filled, 1))

@@ -1,0 +1,139 @@
+"""Run through a list of calls to ATen, PyTorch's operator library, adding each to a trace."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from certmark_core.graph import size_arithmetic
+from certmark_core.graph.refusals import UnsupportedVariantError, refusing, unsupported_operators
+from certmark_core.graph.trace import Operand, Trace, Value
+from certmark_core.models.aten import aten_arithmetic, aten_layers, aten_shapes
+
+LOWERINGS = aten_arithmetic.TABLE | aten_layers.TABLE | aten_shapes.TABLE | aten_shapes.VIEWS
+
+# The arguments in which an open batch's size may end up, and the operators that it may pass.
+_SHAPES = ("size", "sizes", "shape", "repeats")
+_ON_SIZES = {"operator.mul": size_arithmetic.product, "operator.floordiv": size_arithmetic.quotient}
+
+
+@dataclass(frozen=True)
+class Ref:
+    """An argument that an input or an earlier call yields."""
+
+    name: str
+
+
+@dataclass(frozen=True)
+class Call:
+    """`target` is such as `add.Tensor`; `arguments` go by their names in its ATen schema."""
+
+    target: str
+    arguments: Mapping[str, Any]
+    outputs: tuple[str | None, ...]
+
+
+def require_lowerings(targets: Sequence[str]) -> None:
+    if missing := {target for target in targets if _pure(target) not in LOWERINGS}:
+        raise unsupported_operators(missing)
+
+
+def lower(
+    trace: Trace, calls: Sequence[Call], inputs: Mapping[str, Operand], output: str
+) -> Operand:
+    """Add `calls` to the trace, and return the value named `output`."""
+    scope = _Scope(inputs)
+    for call in calls:
+        with refusing(call.target):
+            scope.run(trace, call)
+    with refusing("The output"):
+        result: Operand = scope.resolve(Ref(output))
+    return result
+
+
+def in_training_mode(call: Call) -> bool:
+    """Whether the call asks for dropout or batch statistics, which the lowerings leave out."""
+    given = call.arguments.get
+    batch_statistics = given("training") and given("running_mean")
+    return bool(batch_statistics or given("dropout_p") or (given("train") and given("p")))
+
+
+def _pure(target: str) -> str:
+    """`add_.Tensor` computes what `add.Tensor` does."""
+    return target.replace("_.", ".", 1)
+
+
+class _Scope:
+    """Values by name, and which of them may share memory.
+
+    Our operators change nothing in place. That matches PyTorch as long as no other view of the
+    changed memory is read afterwards, so such a read is refused.
+    """
+
+    def __init__(self, inputs: Mapping[str, Operand]) -> None:
+        self.values: dict[str, Any] = dict(inputs)
+        self.sharing = {name: {name} for name in inputs}
+        self.stored = {
+            name for name, each in inputs.items() if not (isinstance(each, Value) and each.varies)
+        }
+        self.stale: set[str] = set()
+
+    def resolve(self, argument: Any) -> Any:
+        if isinstance(argument, list):
+            return [self.resolve(item) for item in argument]
+        if not isinstance(argument, Ref):
+            return argument
+        if argument.name in self.stale:
+            raise UnsupportedVariantError("a tensor that was changed in place through a view")
+        return self.values[argument.name]
+
+    def run(self, trace: Trace, call: Call) -> None:
+        pure = _pure(call.target)
+        arguments = {
+            "x" if name in ("self", "input") else name: argument
+            for name, argument in call.arguments.items()
+        }
+        step, given = trace.begin(call.target), {k: self.resolve(v) for k, v in arguments.items()}
+        result = LOWERINGS[pure](trace, **given)
+        results = result if isinstance(result, list) else [result]
+        operands = list(_flat([given[name] for name in sorted(given) if name not in _SHAPES]))
+        step.record(_ON_SIZES[pure](operands, result) if pure in _ON_SIZES else operands, results)
+        sharing: set[str] = set()
+        if pure != call.target and self._is_counter(arguments["x"].name):
+            self.stale |= self.sharing[arguments["x"].name]
+            return
+        if pure != call.target:
+            sharing = self._overwrite(arguments["x"].name, result)
+        elif pure in aten_shapes.VIEWS:
+            sharing = self.sharing[arguments["x"].name]
+        # Outputs past those that a lowering gives stay undefined, so reading one is refused.
+        for name, value in zip(call.outputs, results, strict=False):
+            if name in self.values:
+                raise ValueError(f"{name} is defined twice")
+            if name is not None:
+                self.values[name] = value
+                self.sharing[name] = sharing or set()
+                self.sharing[name].add(name)
+
+    def _is_counter(self, name: str) -> bool:
+        """BatchNorm counts its batches in training. That is harmless while nothing reads it."""
+        return name in self.stored and not _is_real(self.values[name])
+
+    def _overwrite(self, name: str, result: Operand) -> set[str]:
+        sharing, before = self.sharing[name], self.values[name]
+        if sharing & self.stored:
+            raise UnsupportedVariantError("a weight or buffer that it changes in place")
+        if _is_real(before) != _is_real(result):
+            raise UnsupportedVariantError("a change of type in place")
+        self.stale |= sharing - {name}
+        self.values[name] = result
+        sharing.intersection_update({name})
+        return sharing
+
+
+def _flat(arguments: list[Any]) -> Iterator[Any]:
+    for argument in arguments:
+        yield from _flat(argument) if isinstance(argument, list) else [argument]
+
+
+def _is_real(operand: Operand) -> bool:
+    return isinstance(operand, Value) or operand.is_floating_point()

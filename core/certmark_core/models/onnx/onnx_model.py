@@ -1,0 +1,157 @@
+"""Read an ONNX file and its external data as a model, and put trained weights back into them."""
+
+import math
+import shutil
+from collections.abc import Collection, Sequence
+from pathlib import Path
+
+import numpy as np
+import onnx
+from onnx import TensorProto, helper, numpy_helper
+from torch import Tensor
+
+from certmark_core.graph.graph import Graph
+from certmark_core.graph.reading import PRECISION, Reading, read_graph
+from certmark_core.graph.refusals import listing, refusing
+from certmark_core.graph.trace import Operand, Trace
+from certmark_core.models.model import Model
+from certmark_core.models.onnx.protobuf import (
+    REALS,
+    load,
+    locate,
+    parse_model,
+    stored_tensors,
+    type_name,
+)
+from certmark_core.models.onnx.tensor_roles import Role, assign_roles, role_warnings
+from certmark_core.models.onnx.translate import Scope, needed_nodes, opset_of
+from certmark_core.schemas.errors import InputError
+from certmark_core.schemas.files import NamedFile
+from certmark_core.schemas.models import ModelInfo
+
+
+def read_onnx(
+    main: NamedFile, others: Sequence[NamedFile], input_shape: tuple[int, ...] | None
+) -> Model:
+    """`others` hold external data. `input_shape` is needed only where sizes are left open."""
+    with refusing(main.name):
+        reading, info = _read_proto(parse_model(main.path), others, input_shape)
+    return Model(reading.graph, info)
+
+
+def _read_proto(
+    model: onnx.ModelProto, others: Sequence[NamedFile], input_shape: tuple[int, ...] | None
+) -> tuple[Reading, ModelInfo]:
+    if not model.HasField("graph"):
+        raise ValueError("it holds no graph")
+    nodes, opset = needed_nodes(model), opset_of(model)
+    stored = stored_tensors(model.graph)
+    extents = locate(stored, others)
+    source = _only([each for each in model.graph.input if each.name not in stored], "input")
+    output = _only(model.graph.output, "output")
+    declared = _declared_shape(source, input_shape)
+    used = {name for node in nodes for name in node.input}
+    tensors = {}
+    for name, proto in stored.items():
+        if name in used:
+            with refusing(f"The tensor {name}"):
+                tensors[name] = load(proto, extents.get(name))
+    input_size = math.prod(size or 1 for size in input_shape or declared[1:])
+    roles = assign_roles(model.graph, nodes, tensors, source.name, input_size)
+    # A float64 constant is folded as such, and changes nothing.
+    folded = {name for name in tensors if roles[name] in (Role.SCALAR, Role.SETTING)}
+    types = {source.type.tensor_type.elem_type}
+    types |= {stored[name].data_type for name in folded} - {TensorProto.DOUBLE}
+    types |= {stored[name].data_type for name in tensors.keys() - folded}
+    repairs = [PRECISION] if types & REALS != {TensorProto.FLOAT} else []
+
+    def translate(trace: Trace) -> Operand:
+        scope = Scope(trace, tensors, roles)
+        scope.define(source.name, trace.input)
+        scope.run(nodes, opset)
+        repairs.extend(scope.repairs)
+        return scope.get(output.name)
+
+    reading = read_graph(translate, declared, input_shape)
+    return reading, reading.describe("onnx", repairs, role_warnings(model.graph, roles))
+
+
+def _only(values: Collection[onnx.ValueInfoProto], noun: str) -> onnx.ValueInfoProto:
+    if len(values) != 1:
+        raise InputError(
+            "not_a_classifier",
+            f"The model has {len(values)} {noun}s: {listing(each.name for each in values)}.",
+            "Export it with its weights, one input, and its logits as the only output.",
+        )
+    return next(iter(values))
+
+
+def _declared_shape(source: onnx.ValueInfoProto, given: tuple[int, ...] | None) -> list[int | None]:
+    declared = source.type.tensor_type
+    if declared.elem_type not in REALS:
+        raise InputError(
+            "unsupported_input",
+            f"The model's input has type {type_name(declared.elem_type)}.",
+            "Export it with a float32 input.",
+        )
+    if not declared.HasField("shape"):
+        return [None] * (1 + len(given or (None,)))
+    return [dim.dim_value if dim.dim_value > 0 else None for dim in declared.shape.dim]
+
+
+def write_onnx(
+    main: NamedFile, others: Sequence[NamedFile], graph: Graph, folder: Path
+) -> list[NamedFile]:
+    """Copies of the files, in order and under their names, with `graph`'s weights and buffers.
+
+    Each tensor keeps its place and type, so a half-precision file rounds what it is given.
+    """
+    with refusing(main.name):
+        model = parse_model(main.path)
+        original, _ = _read_proto(model, others, graph.input_shape)
+    tensors = {**graph.weights, **graph.buffers}
+    expected = {**original.graph.weights, **original.graph.buffers}
+    if _shapes(tensors) != _shapes(expected):
+        raise ValueError("the graph's tensors are not those of this ONNX file")
+    copies = {
+        file: NamedFile(file.name, folder / f"external-{at}.data") for at, file in enumerate(others)
+    }
+    for file, copy in copies.items():
+        shutil.copyfile(file.path, copy.path)
+    stored = stored_tensors(model.graph)
+    extents = locate(stored, others)
+    for name, tensor in tensors.items():
+        if name in original.repeated:
+            # The graph reads, and so trains, only the first copy; the file reads them all.
+            tensor = tensor.narrow(original.repeated[name], 0, 1).expand_as(tensor)
+        proto = stored[name]
+        encoded = _encoded(name, tensor, proto)
+        if name not in extents:
+            proto.CopyFrom(encoded)
+            continue
+        with copies[extents[name].file].path.open("r+b") as data:
+            data.seek(extents[name].offset)
+            data.write(encoded.raw_data)
+    for name in extents:
+        kept = [entry for entry in stored[name].external_data if entry.key != "checksum"]
+        stored[name].ClearField("external_data")
+        stored[name].external_data.extend(kept)
+    written = NamedFile(main.name, folder / "model.onnx")
+    written.path.write_bytes(model.SerializeToString())
+    return [written, *copies.values()]
+
+
+def _shapes(tensors: dict[str, Tensor]) -> dict[str, tuple[int, ...]]:
+    return {name: tuple(tensor.shape) for name, tensor in tensors.items()}
+
+
+def _encoded(name: str, tensor: Tensor, like: TensorProto) -> TensorProto:
+    with np.errstate(over="ignore"):
+        array = tensor.numpy(force=True).astype(helper.tensor_dtype_to_np_dtype(like.data_type))
+    if not np.isfinite(array).all():
+        raise InputError(
+            "non_finite_weights",
+            f"The tensor {name} is NaN, infinite, or too large for the file's type.",
+            "Train with a lower learning rate, or from a float32 export.",
+        )
+    return numpy_helper.from_array(array, like.name)

@@ -1,1 +1,0 @@
-"""One translation for each ONNX operator."""

@@ -1,0 +1,82 @@
+"""Run an ONNX file in ONNX Runtime, once our reader has accepted it.
+
+The runtime gets only the operators that the reader knows, with their tensors inside the model, so
+it opens no path and loads no library that the file names.
+"""
+
+import os
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import onnx
+import torch
+from onnx import TensorProto, helper
+from torch import Tensor
+
+from certmark_core.models.onnx.protobuf import locate, parse_model, stored_tensors
+from certmark_core.models.onnx.translate import needed_nodes, opset_of
+from certmark_core.schemas.files import NamedFile
+
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+
+import onnxruntime
+
+NAME = f"ONNX Runtime {onnxruntime.__version__}"
+
+_FATAL_ONLY = 4
+
+
+def open_session(
+    main: NamedFile, others: Sequence[NamedFile]
+) -> tuple[Callable[[Tensor], Tensor], int | None]:
+    """The file's function on a CPU, and its batch size if that is fixed."""
+    model = _needed_part(parse_model(main.path), others)
+    stored = {proto.name for proto in model.graph.initializer}
+    (source,) = (each for each in model.graph.input if each.name not in stored)
+    declared = source.type.tensor_type
+    dtype = helper.tensor_dtype_to_np_dtype(declared.elem_type)
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = torch.get_num_threads()
+    options.log_severity_level = _FATAL_ONLY
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    options.add_session_config_entry("session.load_model_format", "ONNX")
+    session = onnxruntime.InferenceSession(
+        model.SerializeToString(), options, ["CPUExecutionProvider"], read_config_from_model=0
+    )
+
+    def run(x: Tensor) -> Tensor:
+        (output,) = session.run(None, {source.name: x.numpy().astype(dtype, copy=False)})
+        return torch.from_numpy(np.asarray(output, np.float64))
+
+    batch = declared.shape.dim[0].dim_value if declared.shape.dim else 0
+    return run, batch if batch > 0 else None
+
+
+def _needed_part(model: onnx.ModelProto, others: Sequence[NamedFile]) -> onnx.ModelProto:
+    graph, nodes = model.graph, needed_nodes(model)
+    stored = stored_tensors(graph)
+    used = {name for node in nodes for name in node.input}
+    for name, extent in locate(stored, others).items():
+        if name in used:
+            with extent.file.path.open("rb") as data:
+                data.seek(extent.offset)
+                stored[name].raw_data = data.read(extent.length)
+            stored[name].ClearField("external_data")
+            stored[name].data_location = TensorProto.DEFAULT
+    constants = [n for n in graph.node if n.op_type == "Constant" and used & {*n.output}]
+    known = used | {name for node in nodes for name in node.output}
+
+    def among(items: Sequence[Any]) -> list[Any]:
+        return [each for each in items if each.name in known]
+
+    part = helper.make_graph(
+        [*constants, *nodes],
+        "model",
+        among(graph.input),
+        graph.output,
+        among(graph.initializer),
+        value_info=among(graph.value_info),
+    )
+    opsets = [helper.make_opsetid("", opset_of(model))]
+    return helper.make_model(part, ir_version=model.ir_version, opset_imports=opsets)

@@ -1,0 +1,159 @@
+"""Tell weights from buffers and constants, which ONNX stores all alike.
+
+A real tensor is a weight unless its use gives a reason against it.
+"""
+
+import re
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from enum import Enum, auto
+
+import onnx
+from torch import Tensor
+
+from certmark_core.graph.refusals import MAX_RANK, listing, printable
+from certmark_core.models.onnx.protobuf import REALS
+from certmark_core.schemas.base import Notice
+from certmark_core.schemas.errors import InputError
+
+
+class Role(Enum):
+    """What a stored tensor is for. Of several roles, a tensor takes the first in this order."""
+
+    WEIGHT = auto()
+    STATISTIC = auto()
+    PREPROCESSING = auto()
+    DECLARED_BUFFER = auto()
+    SCALAR = auto()
+    SETTING = auto()
+
+
+BUFFERS = {Role.STATISTIC, Role.PREPROCESSING, Role.DECLARED_BUFFER}
+
+_RELABELS = {"Identity", "Cast", "CastLike", "Reshape", "Transpose", "Squeeze", "Unsqueeze"}
+_ARITHMETIC = {"Add", "Sub", "Mul", "Div"}
+_LAYERS = {"Conv", "Gemm", "MatMul", "PRelu"} | {
+    f"{kind}Normalization" for kind in ("Batch", "Layer", "Group", "Instance")
+}
+_SETTINGS = {"Clip", "Pad", "Pow", "Dropout", "CastLike"}
+_MAX_CHANNELS = 4
+_KIND = "pkg.torch.export.graph_signature.InputSpec.kind"
+_SIGNATURE = "pkg.torch.export.ExportedProgram.graph_signature"
+# What PyTorch's two exporters and tf2onnx call the result of folding.
+_FOLDED_NAME = re.compile(r"weight_bias$|^onnx::Conv_\d+$|_fused_bn")
+
+
+def assign_roles(
+    graph: onnx.GraphProto,
+    nodes: Sequence[onnx.NodeProto],
+    tensors: Mapping[str, Tensor],
+    input_name: str,
+    input_size: int,
+) -> dict[str, Role]:
+    """A role for each tensor. One with several uses is a weight if any of them makes it one."""
+    kinds = {
+        value.name: entry.value
+        for value in (*graph.value_info, *graph.input)
+        for entry in value.metadata_props
+        if entry.key == _KIND
+    }
+    # The stored tensor that each name is a mere cast or view of.
+    origins = {name: name for name in tensors}
+    # The input, and what fixed shifts and scales have made of it.
+    raw = {input_name}
+    products: set[str] = set()
+    uses: defaultdict[str, set[Role]] = defaultdict(set)
+    for node in nodes:
+        first = node.input[0] if node.input else ""
+        for at, name in enumerate(node.input):
+            if name not in origins:
+                continue
+            tensor = tensors[origins[name]]
+            if not tensor.is_floating_point():
+                _refuse_quantised(node, origins[name], tensor)
+            if at == 0 and node.op_type in _RELABELS:
+                origins[node.output[0]] = origins[name]
+                continue
+            role = _role(node, at, tensor, kinds.get(origins[name]), raw, products)
+            # Prototypes are subtracted from the input too, but there is one for each class.
+            if role is Role.PREPROCESSING and tensor.numel() > input_size:
+                role = Role.WEIGHT
+            uses[origins[name]].add(role)
+            if role is not Role.WEIGHT and node.op_type in _ARITHMETIC and raw & {*node.input}:
+                raw.add(node.output[0])
+        if node.op_type in _RELABELS and first in raw:
+            raw.add(node.output[0])
+        if node.op_type in ("MatMul", "Gemm", "Conv"):
+            products.add(node.output[0])
+    return {
+        name: min(uses[name], key=lambda role: role.value, default=Role.SETTING)
+        if tensor.is_floating_point()
+        else Role.SETTING
+        for name, tensor in tensors.items()
+    }
+
+
+def _role(
+    node: onnx.NodeProto,
+    at: int,
+    tensor: Tensor,
+    kind: str | None,
+    raw: set[str],
+    products: set[str],
+) -> Role:
+    if node.op_type == "BatchNormalization" and at >= 3:
+        return Role.STATISTIC
+    if node.op_type in ("Shape", "Range") or (node.op_type in _SETTINGS and at):
+        return Role.WEIGHT if kind == "PARAMETER" else Role.SETTING
+    if node.op_type in _LAYERS or kind == "PARAMETER":
+        return Role.WEIGHT
+    if tensor.numel() <= 1:
+        is_bias = node.op_type == "Add" and tensor.ndim and products & {*node.input}
+        return Role.WEIGHT if is_bias else Role.SCALAR
+    if kind in ("BUFFER", "CONSTANT_TENSOR"):
+        return Role.DECLARED_BUFFER
+    on_input = node.op_type in _ARITHMETIC and raw & {*node.input}
+    if on_input and (node.op_type in ("Sub", "Div") or tensor.numel() <= _MAX_CHANNELS):
+        return Role.PREPROCESSING
+    return Role.WEIGHT
+
+
+def _refuse_quantised(node: onnx.NodeProto, name: str, tensor: Tensor) -> None:
+    """Whole numbers are folded as constants, which would hide weights stored as such."""
+    to_real = node.op_type == "CastLike" or any(
+        node.op_type == "Cast" and each.name == "to" and each.i in REALS for each in node.attribute
+    )
+    if to_real and tensor.numel() > MAX_RANK:
+        raise InputError(
+            "unsupported_operator",
+            f"{node.op_type} makes real numbers of {printable(name)}, as in a quantised model.",
+            "Export the model with floating-point weights.",
+        )
+
+
+def role_warnings(graph: onnx.GraphProto, roles: Mapping[str, Role]) -> list[Notice]:
+    initializers = {proto.name for proto in graph.initializer}
+    reasons = {
+        Role.PREPROCESSING: "they shift or scale the raw input, so leave `mean` and `std` out",
+        Role.DECLARED_BUFFER: "the exporter marked them as buffers",
+        Role.SCALAR: "each is a single number outside any layer",
+    }
+    warnings = []
+    for role, reason in reasons.items():
+        named = [name for name, each in roles.items() if each is role]
+        # A single number in a Constant node is a literal of the source code.
+        if named := [name for name in named if role is not Role.SCALAR or name in initializers]:
+            message = f"Held fixed and not counted as weights, as {reason}: {listing(named)}."
+            warnings.append(Notice(code=f"fixed_{role.name.lower()}", message=message))
+    signature = "".join(entry.value for entry in graph.metadata_props if entry.key == _SIGNATURE)
+    lost_statistics = any(
+        name not in initializers for name in re.findall(r"'([^']{0,500}running_mean)'", signature)
+    ) and not any(role is Role.STATISTIC for role in roles.values())
+    if lost_statistics or any(_FOLDED_NAME.search(name) for name in roles):
+        message = (
+            "The exporter folded BatchNorm into the layers before it, so these weights are not "
+            "the trained ones and a radius does not carry over to the checkpoint. Export with "
+            "`optimize=False` to keep BatchNorm."
+        )
+        warnings.append(Notice(code="batch_norm_folded", message=message))
+    return warnings

@@ -1,0 +1,64 @@
+"""Read a model from a user's files, whatever their format. Nothing in a file is ever run."""
+
+import math
+from collections.abc import Sequence
+
+from certmark_core.models.counted import without_unused
+from certmark_core.models.formats import ModelFiles, sort_files
+from certmark_core.models.model import Model, with_normalisation
+from certmark_core.models.single_output import with_two_classes
+from certmark_core.models.weights.read_weights import read_weights
+from certmark_core.schemas.base import Notice
+from certmark_core.schemas.errors import InputError
+from certmark_core.schemas.files import NamedFile
+from certmark_core.schemas.models import ModelOptions
+
+_FOR_BARE_WEIGHTS = ("architecture", "activation", "checkpoint_key")
+
+
+def read_model(files: Sequence[NamedFile], options: ModelOptions) -> Model:
+    """The model from raw inputs to the logits of two classes or more, or else an `InputError`."""
+    upload = sort_files(files)
+    network = without_unused(_read_network(upload, options))
+    _check_input_range(network.graph.input_shape, options)
+    graph, holds_graph = network.graph, upload.format in ("onnx", "pt2")
+    repairs: tuple[Notice, ...] = ()
+    warnings = network.info.warnings
+    if graph.classes == 1:
+        graph, repairs = with_two_classes(graph, options.output, is_built=not holds_graph)
+    elif options.output:
+        message = "The model has an output for each class, so `output` has no effect."
+        warnings += (Notice(code="option_unused", message=message),)
+    graph = with_normalisation(graph, options)
+    unused = [f"`{field}`" for field in _FOR_BARE_WEIGHTS if getattr(options, field)]
+    if unused and holds_graph:
+        message = f"The file holds its own graph, so this has no effect: {', '.join(unused)}."
+        warnings += (Notice(code="option_unused", message=message),)
+    return network.revised(graph, *repairs, warnings=warnings)
+
+
+def _read_network(upload: ModelFiles, options: ModelOptions) -> Model:
+    """The file's own function. A format's reader is imported only when a file needs it."""
+    if upload.format == "onnx":
+        from certmark_core.models.onnx.onnx_model import read_onnx
+
+        return read_onnx(upload.main, upload.others, options.input_shape)
+    if upload.format == "pt2":
+        from certmark_core.models.pt2.pt2_model import read_pt2, read_reweighted
+
+        if upload.others:
+            return read_reweighted(upload.main, upload.others[0], options.input_shape)
+        return read_pt2(upload.main, options.input_shape)
+    return read_weights(upload.main, upload.format, options)
+
+
+def _check_input_range(input_shape: tuple[int, ...], options: ModelOptions) -> None:
+    if options.input_range == "none":
+        return
+    pairs, features = len(options.input_range) // 2, math.prod(input_shape)
+    if pairs not in (1, features):
+        raise InputError(
+            "bad_input_range",
+            f"`input_range` has {pairs:,} pairs, but an input has {features:,} features.",
+            "Give one `low,high` pair, one pair per feature, or `none`.",
+        )

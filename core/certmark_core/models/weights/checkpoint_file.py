@@ -1,0 +1,183 @@
+"""Unpickle what `torch.save` wrote, without running any of it.
+
+PyTorch's `weights_only` loader does the work. The pickle is listed first, as opcodes, to name
+what it asks for and to hold it to a shorter list than PyTorch's own, which has constructors that
+allocate any amount of memory.
+"""
+
+import io
+import pickletools
+import re
+import threading
+import zipfile
+from collections import OrderedDict
+from typing import Any, BinaryIO
+
+import torch
+
+from certmark_core.graph.refusals import printable, require_within
+from certmark_core.models.formats import (
+    EXPORT_LINES,
+    MAX_INDEX_BYTES,
+    ZIP_START,
+    decoding,
+    list_text,
+    runs_code,
+)
+from certmark_core.schemas.errors import InputError
+from certmark_core.schemas.files import NamedFile
+
+MAX_UNPACKED_BYTES = 8 * 2**30
+
+_SAVE_WEIGHTS = 'Save the weights alone, with `torch.save(model.state_dict(), "weights.pt")`.'
+_PYTORCH_COMPRESSIONS = (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED)
+_OLD_FORMAT_MAGIC = 0x1950A86A20F9469CFC6C
+
+_TENSOR_PARTS = re.compile(
+    r"collections\.(OrderedDict|Counter)|builtins\.(set|complex)|_codecs\.encode"
+    r"|torch\._utils\._rebuild_(tensor(_v2)?|parameter(_with_state)?)"
+    r"|torch(\.cuda)?\.(Double|Float|Half|BFloat16|Long|Int|Short|Char|Byte|Bool)Storage"
+    r"|torch\.(Size|device|bool|u?int\d+|b?float\d+)"
+)
+
+
+class _Skipped:
+    """Stands in for a harmless object that holds no weights, and drops what it is given."""
+
+    def __init__(self, *_: object) -> None:
+        pass
+
+    def __setstate__(self, _: object) -> None:
+        pass
+
+
+def _plain_dict(*_: object) -> dict[object, object]:
+    return {}
+
+
+_SKIPPED = {
+    "argparse": "Namespace",
+    "types": "SimpleNamespace",
+    "builtins": "dict list tuple int long float range slice frozenset bytes",
+    "datetime": "date datetime timedelta timezone",
+    "pathlib": "Path PosixPath WindowsPath PurePosixPath PureWindowsPath",
+    "pathlib._local": "Path PosixPath WindowsPath PurePosixPath PureWindowsPath",
+    "numpy": "dtype ndarray",
+    "numpy.core.multiarray": "scalar _reconstruct",
+    "numpy._core.multiarray": "scalar _reconstruct",
+    "torch.torch_version": "TorchVersion",
+}
+_STAND_INS: dict[str, Any] = {
+    **{f"{module}.{name}": _Skipped for module, line in _SKIPPED.items() for name in line.split()},
+    "collections.defaultdict": _plain_dict,
+    "lightning.fabric.utilities.data.AttributeDict": OrderedDict,
+    "lightning.pytorch.utilities.parsing.AttributeDict": OrderedDict,
+    "lightning_fabric.utilities.data.AttributeDict": OrderedDict,
+    "pytorch_lightning.utilities.parsing.AttributeDict": OrderedDict,
+}
+# PyTorch keeps one allow-list for the whole process.
+_ALLOW_LIST = threading.Lock()
+
+
+def load_checkpoint(file: NamedFile) -> object:
+    """The file's content, with a placeholder for each NumPy value, path and the like."""
+    # PyTorch wraps the reason for a failure in advice to load the file unsafely.
+    with decoding(file, is_wrapped=True), file.path.open("rb") as stream:
+        zipped = stream.read(4) == ZIP_START
+        stream.seek(0)
+        wanted = _list_zip(stream) if zipped else _list_old_format(file, stream)
+        _refuse_code(file, wanted)
+        stream.seek(0)
+        return _unpickle(stream, None if zipped else file.path.stat().st_size)
+
+
+def _list_zip(stream: BinaryIO) -> set[str]:
+    with zipfile.ZipFile(stream) as archive:
+        records = archive.infolist()
+        require_within(
+            sum(record.file_size for record in records), MAX_UNPACKED_BYTES, "unpacked bytes"
+        )
+        [pickled] = [record for record in records if record.filename.endswith("/data.pkl")]
+        require_within(pickled.file_size, MAX_INDEX_BYTES, "bytes of pickle beside its tensors")
+        # zipfile bounds what one step of decompression may yield only for deflate.
+        if any(record.compress_type not in _PYTORCH_COMPRESSIONS for record in records):
+            raise ValueError("it is compressed in a way that PyTorch does not read")
+        with archive.open(pickled) as member:
+            wanted = _globals(io.BytesIO(member.read(pickled.file_size)))
+        # PyTorch does not compare the checksums, and would read a flipped bit as a weight.
+        if broken := archive.testzip():
+            raise ValueError(f"{broken} fails its checksum")
+        # Nor does it read a record marked as a folder, whose tensor it leaves uninitialised.
+        if any(record.external_attr & 0x10 and record.file_size for record in records):
+            raise ValueError("a tensor is marked as a folder")
+    return wanted
+
+
+def _list_old_format(file: NamedFile, stream: BinaryIO) -> set[str]:
+    """Before PyTorch 1.6: five pickles in a row, the first a magic number, then the tensors."""
+    pickles = io.BytesIO(stream.read(MAX_INDEX_BYTES))
+    if _OLD_FORMAT_MAGIC.to_bytes(10, "little") not in pickles.getbuffer()[:32].tobytes():
+        raise InputError(
+            "unsafe_file",
+            f"{printable(file.name)} is a pickle that torch.save did not write, and loading it "
+            "could run code from the file.",
+            f"{_SAVE_WEIGHTS} {EXPORT_LINES}",
+        )
+    return {name for _ in range(5) for name in _globals(pickles)}
+
+
+def _globals(stream: BinaryIO) -> set[str]:
+    """Every class and function that the next pickle names."""
+    names = set()
+    for opcode, argument, _ in pickletools.genops(stream):
+        if opcode.name == "PROTO" and argument in (4, 5):
+            raise InputError(
+                "unsafe_file",
+                f"The checkpoint uses pickle protocol {argument}, which PyTorch cannot load "
+                "without running code from the file.",
+                f"{_SAVE_WEIGHTS} Leave `pickle_protocol` at its default.",
+            )
+        if opcode.name in ("GLOBAL", "INST"):
+            names.add(str(argument).replace(" ", ".").replace("__builtin__.", "builtins."))
+    return names
+
+
+def _refuse_code(file: NamedFile, wanted: set[str]) -> None:
+    foreign = sorted(n for n in wanted if n not in _STAND_INS and not _TENSOR_PARTS.fullmatch(n))
+    if any(name.startswith("torch.nn.modules.") for name in foreign):
+        raise runs_code(file.name, f"a pickled module (it names {list_text(foreign, 3)})")
+    if any(re.match(r"torch\._utils\._rebuild_(qtensor|sparse|meta)", name) for name in foreign):
+        raise InputError(
+            "unsupported_tensor",
+            f"{printable(file.name)} holds quantised, sparse or meta tensors.",
+            "Save the weights as dense floating-point tensors.",
+        )
+    if foreign:
+        raise InputError(
+            "unsafe_file",
+            f"Loading {printable(file.name)} would run code that it names: {list_text(foreign)}.",
+            f"{_SAVE_WEIGHTS} {EXPORT_LINES}",
+        )
+
+
+def _unpickle(stream: BinaryIO, old_format_bytes: int | None) -> object:
+    sizes: list[tuple[torch.UntypedStorage, int]] = []
+    spent = 0
+
+    def on_cpu(storage: Any, _device: str) -> Any:
+        # The old format allocates each storage here, and fills it later if the file has its bytes.
+        nonlocal spent
+        if old_format_bytes is not None:
+            spent += storage.nbytes()
+            if spent > old_format_bytes:
+                raise ValueError("its tensors are larger than the file")
+            storage.fill_(0xFF)  # NaN in every floating-point type, which is refused by name.
+            sizes.append((storage, storage.nbytes()))
+        return storage
+
+    allowed: list[Any] = [(stand_in, name) for name, stand_in in _STAND_INS.items()]
+    with _ALLOW_LIST, torch.serialization.safe_globals(allowed):
+        content = torch.load(stream, map_location=on_cpu, weights_only=True)
+    if any(storage.nbytes() != size for storage, size in sizes):
+        raise ValueError("a tensor reaches past its data")
+    return content

@@ -1,0 +1,138 @@
+"""Read bare weights into the architecture that the options name."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import replace
+
+import torch
+from torch import Tensor, nn
+
+from certmark_core.graph.graph import Graph
+from certmark_core.graph.refusals import MAX_VALUE_ELEMENTS, require_within
+from certmark_core.models.aten.capture import capture, capture_plain
+from certmark_core.models.catalogue import CHOICES, PLAIN, RESNETS
+from certmark_core.models.formats import OR_EXPORT, Format, list_text
+from certmark_core.models.model import Model, sizes_of
+from certmark_core.models.weights.fit import Fit, fit_architecture, fitting_architectures
+from certmark_core.models.weights.layer_matching import MisfitError, counter_beside, name_repairs
+from certmark_core.models.weights.state_dict import StateDict, checked_copies, open_state_dict
+from certmark_core.schemas.base import Notice
+from certmark_core.schemas.errors import InputError
+from certmark_core.schemas.files import NamedFile
+from certmark_core.schemas.models import ModelInfo, ModelOptions
+
+
+def read_weights(file: NamedFile, kind: Format, options: ModelOptions) -> Model:
+    """The network alone, with no normalisation. Its tensors keep the file's names."""
+    state, unwrapping = open_state_dict(file, kind, options.checkpoint_key)
+    fit = _fit(state, options)
+    tensors, conversions = checked_copies(state.tensors)
+    require_within(math.prod(fit.input_shape), MAX_VALUE_ELEMENTS, "elements in one input")
+    module = fit.build()
+    tied = _fill(module, {our: tensors[their] for our, their in fit.names.items()}, fit.names)
+    captured = capture_plain if options.architecture in PLAIN else capture
+    graph = _renamed(captured(module, fit.input_shape), fit.names, tensors)
+    repairs = (*unwrapping, *conversions, *name_repairs(fit.names), *fit.repairs)
+    if tied:
+        message = f"These are other tensors under a second name, and count once: {list_text(tied)}."
+        repairs += (Notice(code="weights_tied", message=message),)
+    info = ModelInfo(
+        format=kind,
+        architecture=options.architecture,
+        activation=fit.activation,
+        input_shape=graph.input_shape,
+        tied=tied,
+        repairs=repairs,
+        assumptions=fit.assumptions,
+        **sizes_of(graph),
+    )
+    return Model(graph, info)
+
+
+def _fit(state: StateDict, options: ModelOptions) -> Fit:
+    name = options.architecture
+    allowed = (None, "relu") if name in RESNETS else (None,)
+    if name not in (None, *PLAIN) and options.activation not in allowed:
+        raise InputError(
+            "bad_option",
+            f"{name} has its own activations, which `activation` cannot change.",
+            f"Leave `activation` out. {OR_EXPORT}",
+        )
+    if name is None:
+        code, cause = "architecture_needed", "The file holds weights, but not the network."
+    else:
+        try:
+            return fit_architecture(name, state.shapes, options, ordered=state.ordered)
+        except MisfitError as misfit:
+            code, cause = "wrong_architecture", f"The weights do not fit {name}. {misfit}"
+    if fitting := fitting_architectures(state.shapes, ordered=state.ordered):
+        raise InputError(code, cause, f"They fit {' and '.join(fitting)}: set `architecture`.")
+    raise InputError(
+        code,
+        cause,
+        f"Set `architecture` to the one that they were saved from: {CHOICES}. If the network is "
+        f"only a part of the file, set `checkpoint_key` to its prefix. {OR_EXPORT}",
+    )
+
+
+def _fill(
+    module: nn.Module, tensors: Mapping[str, Tensor], names: Mapping[str, str]
+) -> dict[str, str]:
+    """Put `tensors` into the module, and give the file's name for each repeat of a tensor.
+
+    What either the module or the file ties becomes one weight.
+    """
+    slots = module.state_dict(keep_vars=True)
+    if wrong := [n for n, t in tensors.items() if t.dtype != slots[n].dtype]:
+        raise InputError(
+            "unsupported_tensor",
+            "These tensors hold integers in place of floating-point numbers, or the reverse: "
+            f"{list_text(names[name] for name in wrong)}.",
+            "Save the model as it was before any quantisation.",
+        )
+    if negative := [n for n, t in tensors.items() if n.endswith("running_var") and t.min() < 0]:
+        raise InputError(
+            "bad_weights",
+            f"These variances are negative: {list_text(names[name] for name in negative)}.",
+            "The file is probably damaged: save it again.",
+        )
+    first_of_slot: dict[int, str] = {}
+    made: dict[int, Tensor] = {}
+    for name, tensor in tensors.items():
+        first = first_of_slot.setdefault(id(slots[name]), name)
+        if first != name and not torch.equal(tensor, tensors[first]):
+            raise InputError(
+                "wrong_architecture",
+                f"{names[first]} and {names[name]} differ, but are one tensor in the architecture.",
+                OR_EXPORT,
+            )
+        value = tensors[first]
+        if isinstance(slots[name], nn.Parameter):
+            value = made.setdefault(id(value), nn.Parameter(value))
+        layer, _, leaf = name.rpartition(".")
+        setattr(module.get_submodule(layer), leaf, value)
+    firsts: dict[int, str] = {}
+    held = {
+        names[name]: firsts.setdefault(id(tensor), names[name])
+        for name, tensor in module.state_dict(keep_vars=True).items()
+        if name in names
+    }
+    return {name: first for name, first in held.items() if name != first}
+
+
+def _renamed(graph: Graph, names: Mapping[str, str], tensors: Mapping[str, Tensor]) -> Graph:
+    """The graph under the file's names. Buffers that the file does not hold become constants."""
+    counters = {counter_beside(our): counter_beside(their) for our, their in names.items()}
+    known = {**{our: their for our, their in counters.items() if their in tensors}, **names}
+    unsaved = {name: f"%buffer.{name}" for name in graph.buffers if name not in known}
+    new = known | unsaved
+    return replace(
+        graph,
+        nodes=tuple(
+            replace(node, inputs=tuple(name and new.get(name, name) for name in node.inputs))
+            for node in graph.nodes
+        ),
+        weights={new[name]: tensor for name, tensor in graph.weights.items()},
+        buffers={new[name]: tensors[new[name]] for name in graph.buffers if name in known},
+        constants={**graph.constants, **{unsaved[name]: graph.buffers[name] for name in unsaved}},
+    )
