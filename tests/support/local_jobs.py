@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 
 from certmark_core.data.read import read_dataset
-from certmark_core.jobs.protocol import Finished, Round
+from certmark_core.jobs.protocol import Finished, Round, load_job
 from certmark_core.models.read import read_model
 from certmark_core.schemas.datasets import DatasetOptions
 from certmark_core.schemas.files import NamedFile, file_sha256, joint_sha256
@@ -80,3 +80,9 @@ def run_job(kind, spec, inputs):
         answers = [stored(kind.run(spec, stored(shard), inputs.fresh())) for shard in step.shards]
         step = kind.advance(spec, inputs.fresh(), Finished(stored(step.state), answers))
     return step
+
+
+def run_request(fields, inputs):
+    """The `Outcome` of the job that `fields` ask for."""
+    spec, kind = load_job(fields)
+    return run_job(kind, spec, inputs)

@@ -1,1 +1,1 @@
-"""Job kinds: each is a schema and two functions."""
+"""Each kind of job is the module of its name, whose `KIND` keeps to `protocol.py`."""

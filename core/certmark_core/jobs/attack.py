@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 from glob import escape
 
 from certmark_core.graph.graph import Graph
-from certmark_core.jobs.protocol import Finished, Inputs, JobKind, Json, Outcome, Round
-from certmark_core.jobs.training_rounds import Course, Process, Trained, advance_course, run_course
-from certmark_core.jobs.training_start import fit_warnings, trained_product
+from certmark_core.jobs.protocol import Inputs, Json, Outcome
+from certmark_core.jobs.training_rounds import Course, Measures, Process, Trained, course_kind
+from certmark_core.jobs.training_start import NewModel, fit_warnings, trained_product
 from certmark_core.schemas.attack import (
     MAX_ATTACK_STEPS,
     TRAINING_ATTACKS,
@@ -17,7 +17,7 @@ from certmark_core.schemas.attack import (
     AttackStep,
     CertifiedBall,
 )
-from certmark_core.schemas.base import Notice, norm_name
+from certmark_core.schemas.base import Notice, Schema, norm_name
 from certmark_core.schemas.errors import InputError
 from certmark_core.smoothing.counting import Trial
 from certmark_core.smoothing.margins import margins
@@ -40,6 +40,13 @@ _ITERATIONS = 200
 _GRADIENT_STEPS = 4
 
 
+class GradientAim(Schema):
+    """The ball and the class that `gradient` aims for. The other attacks have neither."""
+
+    radius: float = 0.0
+    target_class: int = 0
+
+
 @dataclass(frozen=True)
 class _Plan:
     """`labels` gives each mark's own field of `AttackStep`, and `details` those of the result."""
@@ -56,30 +63,6 @@ class _Setting:
     ball: CertifiedBall | None
     norm: float
     test_field: str | None
-
-
-def advance(spec: Attack, inputs: Inputs, finished: Finished | None) -> Round | Outcome:
-    graph = inputs.model("model").graph
-    if finished is None:
-        fit_warnings(spec, graph, inputs)
-    setting = _setting(spec, inputs)
-    if finished is None and spec.certificate is not None:
-        cited = inputs.certificate("certificate")
-        require_same_reading(cited, inputs.model_source("model")[1], inputs.model("model").info)
-        require_same_triggers(cited, inputs.dataset_files("triggers"))
-    context = _first_choices(setting) if finished is None else finished.state["context"]
-    plan = _plan(setting, context, inputs)
-    step = advance_course(_course(setting, plan, inputs), inputs, finished, context)
-    if isinstance(step, Round):
-        return step
-    result = _result(setting, plan, step, fit_warnings(spec, graph, inputs))
-    return Outcome(result, products={"model": trained_product({}, step.graph, inputs)})
-
-
-def run(spec: Attack, shard: Json, inputs: Inputs) -> Json:
-    setting = _setting(spec, inputs)
-    plan = _plan(setting, shard["context"], inputs)
-    return run_course(_course(setting, plan, inputs), shard, inputs)
 
 
 def _setting(spec: Attack, inputs: Inputs) -> _Setting:
@@ -102,11 +85,16 @@ def _setting(spec: Attack, inputs: Inputs) -> _Setting:
     return _Setting(spec, trial, ball, norm, test_field)
 
 
-def _first_choices(setting: _Setting) -> Json:
-    """What every shard must agree on, whichever machine runs it."""
-    spec, classes = setting.spec, setting.trial.graph.classes
+def _begin(spec: Attack, inputs: Inputs) -> GradientAim:
+    model = inputs.model("model")
+    fit_warnings(spec, model.graph, inputs)
+    setting, classes = _setting(spec, inputs), model.graph.classes
+    if spec.certificate is not None:
+        cited = inputs.certificate("certificate")
+        require_same_reading(cited, inputs.model_source("model")[1], model.info)
+        require_same_triggers(cited, inputs.dataset_files("triggers"))
     if spec.attack != "gradient":
-        return {}
+        return GradientAim()
     radius = spec.radius or (setting.ball.radius if setting.ball else 0.0)
     if radius == 0:
         raise InputError(
@@ -119,10 +107,10 @@ def _first_choices(setting: _Setting) -> Json:
             f"`target_class` is {target}, but the model's classes are 0 to {classes - 1}.",
             "Choose one of those, or leave it out.",
         )
-    return {"radius": radius, "target_class": target}
+    return GradientAim(radius=radius, target_class=target)
 
 
-def _plan(setting: _Setting, choices: Json, inputs: Inputs) -> _Plan:
+def _plan(setting: _Setting, aim: GradientAim, inputs: Inputs) -> _Plan:
     spec, trial = setting.spec, setting.trial
     if spec.attack in TRAINING_ATTACKS:
         return _retraining(spec, trial, inputs)
@@ -131,14 +119,14 @@ def _plan(setting: _Setting, choices: Json, inputs: Inputs) -> _Plan:
         descent = gradient_attack(
             trial,
             inputs.dataset("triggers"),
-            target=choices["target_class"],
-            radius=choices["radius"],
+            target=aim.target_class,
+            radius=aim.radius,
             norm=setting.norm,
             iterations=iterations,
             seed=inputs.seed if spec.seed is None else spec.seed,
         )
         marks = (math.ceil(iterations * (k + 1) / _GRADIENT_STEPS) for k in range(_GRADIENT_STEPS))
-        return _Plan(descent, {mark: {"iteration": mark} for mark in marks}, choices)
+        return _Plan(descent, {mark: {"iteration": mark} for mark in marks}, dict(aim))
     name, compress, levels = {
         "prune": ("sparsity", pruned, spec.sparsity or _SPARSITIES),
         "quantize": ("bits", quantized, spec.bits or _BITS),
@@ -170,35 +158,35 @@ def _retraining(spec: Attack, trial: Trial, inputs: Inputs) -> _Plan:
     return _Plan(training, labels, {"training": schedule.used})
 
 
-def _course(setting: _Setting, plan: _Plan, inputs: Inputs) -> Course:
-    trial = setting.trial
+def _course(spec: Attack, aim: GradientAim, inputs: Inputs) -> Course:
+    setting = _setting(spec, inputs)
+    trial, plan = setting.trial, _plan(setting, aim, inputs)
 
-    def measure(model: Graph) -> Json:
+    def measure(model: Graph) -> Measures:
         matches = int((margins(model, trial.x, trial.y) > 0).sum())
         moved = movement(trial.graph, model, setting.norm, setting.ball)
         return {"matches": matches, "trigger_accuracy": matches / len(trial.y)} | moved
 
+    def conclude(trained: Trained) -> Outcome:
+        before, *steps = (
+            AttackStep(**plan.labels.get(at.step, {}), test_accuracy=at.accuracy, **at.figures)
+            for at in trained.records
+        )
+        result = AttackResult(
+            attack=spec.attack,
+            norm=setting.norm,
+            before=before,
+            steps=steps,
+            accuracy_on=setting.test_field,
+            certified=setting.ball,
+            **plan.details,
+            warnings=(*_warnings(setting, steps), *fit_warnings(spec, trial.graph, inputs)),
+        )
+        product = trained_product(NewModel(), trained.graph, inputs)
+        return Outcome(result, products={"model": product})
+
     test = inputs.dataset(setting.test_field) if setting.test_field else None
-    return Course(plan.process, [0, *plan.labels], measure, test, stage=setting.spec.attack)
-
-
-def _result(
-    setting: _Setting, plan: _Plan, trained: Trained, doubts: Sequence[Notice]
-) -> AttackResult:
-    before, *steps = (
-        AttackStep(**plan.labels.get(each.step, {}), test_accuracy=each.accuracy, **each.figures)
-        for each in trained.records
-    )
-    return AttackResult(
-        attack=setting.spec.attack,
-        norm=setting.norm,
-        before=before,
-        steps=steps,
-        accuracy_on=setting.test_field,
-        certified=setting.ball,
-        **plan.details,
-        warnings=(*_warnings(setting, steps), *doubts),
-    )
+    return Course(plan.process, [0, *plan.labels], measure, conclude, test, stage=spec.attack)
 
 
 def _warnings(setting: _Setting, steps: Sequence[AttackStep]) -> Iterator[Notice]:
@@ -229,4 +217,4 @@ def _warnings(setting: _Setting, steps: Sequence[AttackStep]) -> Iterator[Notice
         )
 
 
-KIND = JobKind(Attack, advance, run)
+KIND = course_kind(GradientAim, _begin, _course)

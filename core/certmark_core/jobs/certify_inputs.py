@@ -1,11 +1,11 @@
-"""The `certify_inputs` job: bounds and attacks on ranges of inputs, then the solver on each left.
+"""The `certify_inputs` job: bounds and attacks on spans of inputs, then the solver on each left.
 
-A round's state holds the `radii` and `statuses` so far, the kept `files` of counterexamples, the
-bound `calls`, how many inputs the solver has `solved`, and the row that it is to look at `next`.
 Rows count among those that the job takes, and only counterexamples give the data set's own.
 """
 
+import math
 import time
+from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -16,24 +16,25 @@ from certmark_core.bounds.linear import cost
 from certmark_core.bounds.linear.ball import Ball, length
 from certmark_core.bounds.linear.network import Network, require_stored_constants
 from certmark_core.certificates.inputs import draft_certificate
-from certmark_core.data.layout import examples, require_fit
+from certmark_core.data.dataset import Dataset
+from certmark_core.data.layout import examples, model_inputs, require_fit
 from certmark_core.data.subsets import coverage, taken_rows
 from certmark_core.graph.graph import Graph
 from certmark_core.graph.halving import Halving
 from certmark_core.graph.heads import for_rounded_bounds
+from certmark_core.jobs.drafting import versions
 from certmark_core.jobs.protocol import (
     SHARD_SECONDS,
     SHARDS_PER_ROUND,
     Finished,
     Inputs,
-    JobKind,
-    Json,
     Outcome,
     Round,
+    Span,
     split_range,
+    typed_kind,
 )
 from certmark_core.jobs.second_opinion import SecondOpinion, saturation_error
-from certmark_core.jobs.versions import versions
 from certmark_core.robustness import counterexamples
 from certmark_core.robustness.advice import warnings
 from certmark_core.robustness.attacks import confined
@@ -41,7 +42,8 @@ from certmark_core.robustness.certify import ROUNDING, Prover
 from certmark_core.robustness.exact import require_relu, settle
 from certmark_core.robustness.falsify import falsify
 from certmark_core.robustness.tuning import is_tunable
-from certmark_core.schemas.base import Notice
+from certmark_core.schemas.base import Notice, Schema
+from certmark_core.schemas.basis import Basis
 from certmark_core.schemas.errors import InputError
 from certmark_core.schemas.files import NamedFile
 from certmark_core.schemas.inputs import (
@@ -49,6 +51,7 @@ from certmark_core.schemas.inputs import (
     CertifyInputs,
     InputFinding,
     InputsResult,
+    Status,
 )
 from certmark_core.smoothing.cross_check import spread
 from certmark_core.smoothing.margins import margin_of, scores
@@ -59,6 +62,48 @@ _WORK_PER_SECOND = 2e9
 _FIRST_SHARDS = 4
 _SHARD_ELEMENTS = 1 << 22
 _CORNERS = 16
+
+
+class BoundShard(Span):
+    methods: list[str]
+    basis: Basis
+
+
+class SolveShard(Schema):
+    """One input that the bounds left open, and the radius that they did prove."""
+
+    row: int
+    radius: float
+
+
+class Findings(Schema):
+    """A radius and a status for each row, the kept `files` of counterexamples, and three totals.
+
+    These count the bounds computed, the inputs that the solver certified, and the inputs whose
+    logits favour their label although the model's outputs tie.
+    """
+
+    radii: list[float]
+    statuses: list[Status]
+    files: list[str]
+    calls: int = 0
+    solved: int = 0
+    ties: int = 0
+
+
+class ShardFindings(Findings):
+    start: int
+    seconds: float
+
+
+class InputsState(Findings):
+    """`count` rows are taken. The solver has looked at those before `next`."""
+
+    count: int
+    methods: list[str]
+    notices: list[Notice]
+    basis: Basis
+    next: int = 0
 
 
 def _ball(spec: CertifyInputs, inputs: Inputs) -> Ball:
@@ -79,26 +124,32 @@ def _bounded(spec: CertifyInputs, graph: Graph) -> tuple[Graph, float]:
     return for_rounded_bounds(graph) if spec.arithmetic == "float32" else (graph, 0.0)
 
 
-def _most_rows(graph: Graph) -> int:
-    return max(1, _SHARD_ELEMENTS // torch.Size(graph.input_shape).numel())
+def _most_rows(shape: tuple[int, ...]) -> int:
+    return max(1, _SHARD_ELEMENTS // math.prod(shape))
 
 
-def _require_in_range(spec: CertifyInputs, inputs: Inputs, count: int) -> None:
-    ball, size = _ball(spec, inputs), _most_rows(inputs.model("model").graph)
-    for start in range(0, count, size):
-        x = _rows(spec, inputs, start, start + size)[0].flatten(1)
-        down, up = ball.room(x.double())
-        if len(outside := (~((down >= 0) & (up >= 0))).nonzero()):
-            row, feature = outside[0].tolist()
-            low, high = (end[feature % len(end)] for end in (ball.low, ball.high))
-            raise InputError(
-                "outside_input_range",
-                f"Row {_taken(spec, inputs)[start + row]} of the data (counting from 0) holds "
-                f"{x[row, feature]:.9g} at feature {feature}, outside the model's input range, "
-                f"{low:g} to {high:g}.",
-                "Upload the data before normalisation, or upload the model with an `input_range` "
-                "that holds it, or `none`.",
-            )
+def first_outside_range(
+    ball: Ball, data: Dataset, rows: NDArray[np.int64], shape: tuple[int, ...]
+) -> tuple[int, Tensor] | None:
+    """The first of `rows` that leaves the ball's input range, and its values as one flat row."""
+    for start in range(0, len(rows), size := _most_rows(shape)):
+        x = model_inputs(data.x[rows[start : start + size]], shape).flatten(1)
+        if len(outside := (~ball.in_range(x)).nonzero()):
+            return int(rows[start + int(outside[0])]), x[outside[0]]
+    return None
+
+
+def _range_error(ball: Ball, row: int, x: Tensor) -> InputError:
+    down, up = ball.room(x.double())
+    feature = int((~((down >= 0) & (up >= 0))).nonzero()[0, 1])
+    low, high = (end[feature % len(end)] for end in (ball.low, ball.high))
+    return InputError(
+        "outside_input_range",
+        f"Row {row} of the data (counting from 0) holds {x[0, feature]:.9g} at feature {feature}, "
+        f"outside the model's input range, {low:g} to {high:g}.",
+        "Upload the data before normalisation, or upload the model with an `input_range` that "
+        "holds it, or `none`.",
+    )
 
 
 def _require_crown(network: Network, field: str) -> None:
@@ -107,7 +158,7 @@ def _require_crown(network: Network, field: str) -> None:
         raise InputError("too_large", cause, f"Leave `{field}` out.")
 
 
-def _begin(spec: CertifyInputs, inputs: Inputs) -> tuple[Json, int]:
+def _begin(spec: CertifyInputs, inputs: Inputs) -> tuple[InputsState, int]:
     """Refuse what cannot be certified. Returns the first state, and the first shards' size."""
     graph, dataset = inputs.model("model").graph, inputs.dataset("dataset")
     network = Network(_bounded(spec, graph)[0])
@@ -123,52 +174,62 @@ def _begin(spec: CertifyInputs, inputs: Inputs) -> tuple[Json, int]:
         *inputs.model("model").info.warnings,
         *require_fit(dataset, graph.input_shape, graph.classes),
     ]
-    count = len(_taken(spec, inputs))
-    if count > MAX_INPUTS:
+    rows, ball = _taken(spec, inputs), _ball(spec, inputs)
+    if (count := len(rows)) > MAX_INPUTS:
         cause = f"The data set has {count:,} inputs, and one job takes {MAX_INPUTS:,}."
         raise InputError("too_large", cause, "Set `sample` or `limit`, or split the data set.")
-    _require_in_range(spec, inputs, count)
+    if outside := first_outside_range(ball, dataset, rows, graph.input_shape):
+        raise _range_error(ball, *outside)
     tries = (spec.search_steps if spec.search else 1) * (1 + tune_steps)
     work = tries * sum(cost.work(network, name) for name in methods)
-    state = {"count": count, "methods": methods, "notices": [n.model_dump() for n in notices]}
-    state |= {"radii": [], "statuses": [], "files": [], "calls": 0, "solved": 0, "next": 0}
-    x = _rows(spec, inputs, 0, 2)[0]
-    state |= {"basis": SecondOpinion.of(inputs, x).basis.model_dump(mode="json"), "ties": 0}
+    basis = SecondOpinion.of(inputs, _rows(spec, inputs, 0, 2)[0]).basis
+    state = InputsState(
+        count=count, methods=methods, notices=notices, basis=basis, radii=[], statuses=[], files=[]
+    )
     return state, int(SHARD_SECONDS * _WORK_PER_SECOND / work)
 
 
-def _absorbed(finished: Finished) -> Json:
-    state = {**finished.state}
-    radii, statuses, files = (list(state[key]) for key in ("radii", "statuses", "files"))
-    for answer in finished.answers:
-        rows = slice(answer["start"], answer["start"] + len(answer["statuses"]))
-        radii[rows], statuses[rows] = answer["radii"], answer["statuses"]
-        files += answer["files"]
-        for tally in ("calls", "solved", "ties"):
-            state[tally] += answer.get(tally, 0)
-    return state | {"radii": radii, "statuses": statuses, "files": files}
+def _merged(state: InputsState, answers: Sequence[ShardFindings]) -> InputsState:
+    radii, statuses = list(state.radii), list(state.statuses)
+    for answer in answers:
+        rows = slice(answer.start, answer.start + len(answer.statuses))
+        radii[rows], statuses[rows] = answer.radii, answer.statuses
+    parts = (state, *answers)
+    findings = Findings(
+        radii=radii,
+        statuses=statuses,
+        files=[file for part in parts for file in part.files],
+        calls=sum(part.calls for part in parts),
+        solved=sum(part.solved for part in parts),
+        ties=sum(part.ties for part in parts),
+    )
+    return state.model_copy(update=dict(findings))
 
 
-def advance(spec: CertifyInputs, inputs: Inputs, finished: Finished | None) -> Round | Outcome:
+def advance(
+    spec: CertifyInputs, inputs: Inputs, finished: Finished[InputsState, ShardFindings] | None
+) -> Round[InputsState, BoundShard | SolveShard] | Outcome:
     if finished is None:
         state, size = _begin(spec, inputs)
     else:
-        state = _absorbed(finished)
-        seconds = sum(answer["seconds"] for answer in finished.answers)
-        rows = sum(len(answer["statuses"]) for answer in finished.answers)
+        state = _merged(finished.state, finished.answers)
+        seconds = sum(answer.seconds for answer in finished.answers)
+        rows = sum(len(answer.statuses) for answer in finished.answers)
         size = int(SHARD_SECONDS * rows / max(seconds, 1e-3))
-    done, count, share = len(state["radii"]), state["count"], 0.5 if spec.exact else 1.0
+    done, count, share = len(state.radii), state.count, 0.5 if spec.exact else 1.0
     if done < count:
-        size = max(1, min(size, _most_rows(inputs.model("model").graph)))
-        shards = split_range(done, count if done else min(count, _FIRST_SHARDS * size), size)
-        planned = [shard | {key: state[key] for key in ("methods", "basis")} for shard in shards]
-        return Round(planned, state, share * shards[-1]["stop"] / count, "bounding")
-    waiting = [row for row in range(state["next"], count) if state["statuses"][row] == "unknown"]
+        size = max(1, min(size, _most_rows(inputs.model("model").graph.input_shape)))
+        spans = split_range(done, count if done else min(count, _FIRST_SHARDS * size), size)
+        shards = [BoundShard(methods=state.methods, basis=state.basis, **dict(s)) for s in spans]
+        return Round(shards, state, share * spans[-1].stop / count, "bounding")
+    waiting = [row for row in range(state.next, count) if state.statuses[row] == "unknown"]
     if spec.exact and waiting:
-        chosen = waiting[:SHARDS_PER_ROUND]
-        planned = [{"row": row, "radius": state["radii"][row]} for row in chosen]
-        reached = chosen[-1] + 1 if waiting != chosen else count
-        return Round(planned, state | {"next": reached}, 0.5 + 0.5 * reached / count, "solving")
+        chosen = [
+            SolveShard(row=row, radius=state.radii[row]) for row in waiting[:SHARDS_PER_ROUND]
+        ]
+        reached = chosen[-1].row + 1 if len(chosen) < len(waiting) else count
+        state = state.model_copy(update={"next": reached})
+        return Round(chosen, state, 0.5 + 0.5 * reached / count, "solving")
     return _outcome(spec, inputs, state)
 
 
@@ -185,9 +246,9 @@ def _kept(
     return [inputs.keep(path)]
 
 
-def _right(opinion: SecondOpinion, shard: Json, x: Tensor, labels: Tensor) -> Tensor:
+def _right(opinion: SecondOpinion, shard: BoundShard, x: Tensor, labels: Tensor) -> Tensor:
     """The rows that get their label both here and in the model's own runtime."""
-    if opinion.basis.compared_with != tuple(shard["basis"]["compared_with"]):
+    if opinion.basis.compared_with != shard.basis.compared_with:
         raise InputError(
             "runtime_changed",
             "The workers of this job do not all run the model in the same runtime.",
@@ -203,22 +264,22 @@ def _compare_corners(opinion: SecondOpinion, x: Tensor, ball: Ball, seed: int) -
     opinion.answers(confined(x + signs * ball.radii(x).view(-1, *[1] * (x.ndim - 1)), x, ball))
 
 
-def _bound(spec: CertifyInputs, shard: Json, inputs: Inputs) -> Json:
+def _bound(spec: CertifyInputs, shard: BoundShard, inputs: Inputs) -> Findings:
     graph, ball = inputs.model("model").graph.to(inputs.device), _ball(spec, inputs)
-    x, labels = _rows(spec, inputs, shard["start"], shard["stop"])
-    opinion, seed = SecondOpinion.of(inputs, x), (inputs.seed + shard["start"]) % 2**63
+    x, labels = _rows(spec, inputs, shard.start, shard.stop)
+    opinion, seed = SecondOpinion.of(inputs, x), (inputs.seed + shard.start) % 2**63
     hits = _right(opinion, shard, x, labels)
     ties = int((margin_of(scores(graph, x), labels) > 0).sum()) - len(hits)
     bounded, lead = _bounded(spec, graph)
     network = Network(bounded.to(inputs.device, torch.float64))
     rounding = ROUNDING[spec.arithmetic]
     prover = Prover(network, x[hits].double(), labels[hits], ball, rounding, spec.tune_steps, lead)
-    methods = shard["methods"]
+    methods = shard.methods
     proofs = (
         prover.search(methods, spec.search_steps) if spec.search else prover.at_epsilon(methods)
     )
     radii = proofs.radius.new_zeros(len(x)).index_copy(0, hits, proofs.radius)
-    statuses = ["misclassified"] * len(x)
+    statuses: list[Status] = ["misclassified"] * len(x)
     for row, certified in zip(hits.tolist(), proofs.certified.tolist(), strict=True):
         statuses[row] = "certified" if certified else "unknown"
     if proofs.certified.any():
@@ -244,66 +305,68 @@ def _bound(spec: CertifyInputs, shard: Json, inputs: Inputs) -> Json:
         lost = left[found]
         for row in lost.tolist():
             statuses[row] = "falsified"
-        index = torch.from_numpy(_taken(spec, inputs))[lost.cpu() + shard["start"]]
+        index = torch.from_numpy(_taken(spec, inputs))[lost.cpu() + shard.start]
         files = _kept(inputs, ball, index, x[lost], points[found], labels[lost], radii[lost])
-    answer = {"start": shard["start"], "radii": radii.tolist(), "statuses": statuses}
-    return answer | {"files": files, "calls": int(proofs.calls.sum()), "ties": ties}
+    calls = int(proofs.calls.sum())
+    return Findings(radii=radii.tolist(), statuses=statuses, files=files, calls=calls, ties=ties)
 
 
-def _solve(spec: CertifyInputs, shard: Json, inputs: Inputs) -> Json:
-    row, ball = shard["row"], _ball(spec, inputs)
+def _solve(spec: CertifyInputs, shard: SolveShard, inputs: Inputs) -> Findings:
+    row, ball = shard.row, _ball(spec, inputs)
     x, label = (each.cpu() for each in _rows(spec, inputs, row, row + 1))
     status, point = settle(inputs.model("model").graph, x, label, ball, spec.exact or 0)
-    radius = spec.epsilon if status == "certified" else shard["radius"]
+    radius = spec.epsilon if status == "certified" else shard.radius
     files = []
     if point is not None:
         proved = torch.tensor([radius], dtype=torch.float64)
         index = torch.from_numpy(_taken(spec, inputs)[row : row + 1])
         files = _kept(inputs, ball, index, x, point, label, proved)
-    answer = {"start": row, "radii": [radius], "statuses": [status]}
-    return answer | {"files": files, "solved": int(status == "certified")}
+    solved = int(status == "certified")
+    return Findings(radii=[radius], statuses=[status], files=files, solved=solved)
 
 
-def run(spec: CertifyInputs, shard: Json, inputs: Inputs) -> Json:
+def run(spec: CertifyInputs, shard: BoundShard | SolveShard, inputs: Inputs) -> ShardFindings:
     began = time.monotonic()
-    answer = (_solve if "row" in shard else _bound)(spec, shard, inputs)
-    return answer | {"seconds": time.monotonic() - began}
+    if isinstance(shard, BoundShard):
+        start, found = shard.start, _bound(spec, shard, inputs)
+    else:
+        start, found = shard.row, _solve(spec, shard, inputs)
+    return ShardFindings(**dict(found), start=start, seconds=time.monotonic() - began)
 
 
-def _outcome(spec: CertifyInputs, inputs: Inputs, state: Json) -> Outcome:
+def _outcome(spec: CertifyInputs, inputs: Inputs, state: InputsState) -> Outcome:
     findings = tuple(
         InputFinding(radius=radius, status=status)
-        for radius, status in zip(state["radii"], state["statuses"], strict=True)
+        for radius, status in zip(state.radii, state.statuses, strict=True)
     )
     labels, rows = inputs.dataset("dataset").y, _taken(spec, inputs)
     covered = coverage(spec, labels, rows) if len(rows) < len(labels) else None
     figures = input_figures(spec, findings, covered)
-    if state["ties"] and not figures.clean_accuracy and inputs.model("model").graph.head != "none":
+    if state.ties and not figures.clean_accuracy and inputs.model("model").graph.head != "none":
         raise saturation_error()
-    notices = [Notice(**notice) for notice in state["notices"]]
     result = InputsResult(
         **dict(figures),
         guarantee="deterministic",
         norm=spec.norm,
         epsilon=spec.epsilon,
         input_range=inputs.model_source("model")[1].input_range,
-        bounds=state["methods"],
-        bound_calls=state["calls"],
-        certified_by_solver=state["solved"],
+        bounds=state.methods,
+        bound_calls=state.calls,
+        certified_by_solver=state.solved,
         inputs=findings,
         arithmetic=spec.arithmetic,
         device=inputs.device.type,
         precision="float64",
         coverage=covered,
         seed=inputs.seed if spec.sample else None,
-        basis=state["basis"],
-        warnings=(*notices, *warnings(spec, figures, state["methods"], covered, state["ties"])),
+        basis=state.basis,
+        warnings=(*state.notices, *warnings(spec, figures, state.methods, covered, state.ties)),
     )
     draft = draft_certificate(spec, result, versions())
-    if not state["files"]:
+    if not state.files:
         return Outcome(result, draft)
-    path = counterexamples.join_parts([inputs.fetch(key) for key in state["files"]], inputs.folder)
+    path = counterexamples.join_parts([inputs.fetch(key) for key in state.files], inputs.folder)
     return Outcome(result, draft, outputs=[NamedFile(path.name, path)])
 
 
-KIND = JobKind(CertifyInputs, advance, run)
+KIND = typed_kind(advance, run)

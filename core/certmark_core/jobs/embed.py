@@ -1,17 +1,17 @@
 """The `embed` job: train a watermark into a model."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 import torch
 
 from certmark_core.bounds.intervals import require_interval_rules
 from certmark_core.graph.graph import Graph
-from certmark_core.jobs.protocol import Finished, Inputs, JobKind, Json, Outcome, Round
-from certmark_core.jobs.training_rounds import Course, Trained, advance_course, run_course
+from certmark_core.jobs.protocol import Inputs, Outcome
+from certmark_core.jobs.training_rounds import Course, Measures, Trained, course_kind
 from certmark_core.jobs.training_start import (
+    NewModel,
     fit_warnings,
-    prepare_start,
+    make_new_model,
     starting_graph,
     trained_product,
 )
@@ -30,37 +30,14 @@ _HISTORY_POINTS = 10
 _NOTABLE_ACCURACY_LOSS = 0.05
 
 
-@dataclass(frozen=True)
-class _Plan:
-    course: Course
-    recipe: RecipeUsed
-    schedule: Schedule
+def _begin(spec: Embed, inputs: Inputs) -> NewModel:
+    new = make_new_model(spec, inputs)
+    fit_warnings(spec, starting_graph(new, inputs), inputs)
+    return new
 
 
-def advance(spec: Embed, inputs: Inputs, finished: Finished | None) -> Round | Outcome:
-    start = prepare_start(spec, inputs) if finished is None else finished.state["context"]
-    graph = starting_graph(start, inputs)
-    if finished is None:
-        fit_warnings(spec, graph, inputs)
-    plan = _plan(spec, graph, inputs)
-    step = advance_course(plan.course, inputs, finished, start)
-    if isinstance(step, Round):
-        return step
-    result = _result(spec, plan, step)
-    warnings = (*_warnings(result, graph), *fit_warnings(spec, graph, inputs))
-    return Outcome(
-        result.model_copy(update={"warnings": warnings}),
-        products={"model": trained_product(start, step.graph, inputs)},
-    )
-
-
-def run(spec: Embed, shard: Json, inputs: Inputs) -> Json:
-    graph = starting_graph(shard["context"], inputs)
-    return run_course(_plan(spec, graph, inputs).course, shard, inputs)
-
-
-def _plan(spec: Embed, graph: Graph, inputs: Inputs) -> _Plan:
-    data = inputs.dataset("dataset")
+def _plan(spec: Embed, new: NewModel, inputs: Inputs) -> Course:
+    graph, data = starting_graph(new, inputs), inputs.dataset("dataset")
     trial = make_trial(graph, inputs.dataset("triggers"), inputs.device)
     used = defaults.choose_recipe(spec, graph, len(trial.y))
     schedule = defaults.choose_schedule(spec, graph, used.recipe, len(data), inputs.seed)
@@ -78,34 +55,40 @@ def _plan(spec: Embed, graph: Graph, inputs: Inputs) -> _Plan:
         used.trigger_batch_size,
     )
 
-    def measure(model: Graph) -> Json:
+    def measure(model: Graph) -> Measures:
         return {"trigger_accuracy": float((margins(model, trial.x, trial.y) > 0).double().mean())}
+
+    def conclude(trained: Trained) -> Outcome:
+        result = _result(spec, used, schedule, trained)
+        warnings = (*_warnings(result, graph), *fit_warnings(spec, graph, inputs))
+        products = {"model": trained_product(new, trained.graph, inputs)}
+        return Outcome(result.model_copy(update={"warnings": warnings}), products=products)
 
     paced = defaults.is_paced(spec, used, graph)
     kept = {NOISE_SHARE: torch.tensor(LEAST_NOISE_SHARE, dtype=torch.float64)} if paced else {}
-    course = Course(
+    return Course(
         Training(graph, data, recipe, schedule, remedy=remedy, recipe_buffers=kept),
         marks=[0, *schedule.epoch_ends(_HISTORY_POINTS)],
         measure=measure,
+        conclude=conclude,
         test=inputs.dataset("test_dataset") if spec.test_dataset else data,
         tested=(0, schedule.steps),
         stage="embedding",
     )
-    return _Plan(course, used, schedule)
 
 
-def _result(spec: Embed, plan: _Plan, trained: Trained) -> EmbedResult:
+def _result(spec: Embed, recipe: RecipeUsed, schedule: Schedule, trained: Trained) -> EmbedResult:
     before, *later = trained.records
     history = tuple(
-        EmbedPoint(epoch=each.step / plan.schedule.steps_per_epoch, loss=each.loss, **each.figures)
-        for each in later
+        EmbedPoint(epoch=each.step / schedule.steps_per_epoch, loss=loss, **each.figures)
+        for each, loss in zip(later, trained.mean_losses(), strict=True)
     )
-    used = dict(plan.recipe)
+    used = dict(recipe)
     if (share := trained.checkpoint.buffers.get(NOISE_SHARE)) is not None:
         used["noise_std"] = two_digits(float(share) * used["noise_std"])
     return EmbedResult(
         **used,
-        **dict(plan.schedule.used),
+        **dict(schedule.used),
         accuracy_before=before.accuracy,
         accuracy_after=later[-1].accuracy,
         accuracy_on="test_dataset" if spec.test_dataset else "dataset",
@@ -143,4 +126,4 @@ def _warnings(result: EmbedResult, graph: Graph) -> Iterator[Notice]:
         )
 
 
-KIND = JobKind(Embed, advance, run)
+KIND = course_kind(NewModel, _begin, _plan)

@@ -15,10 +15,18 @@ from certmark_core.data.layout import examples, require_fit
 from certmark_core.graph.graph import Graph
 from certmark_core.jobs.diagnosis import diagnose
 from certmark_core.jobs.pacing import units_per_shard
-from certmark_core.jobs.protocol import Finished, Inputs, JobKind, Json, Outcome, Round, split_range
+from certmark_core.jobs.protocol import (
+    Finished,
+    Inputs,
+    Outcome,
+    Round,
+    Span,
+    split_range,
+    typed_kind,
+)
 from certmark_core.models.counted import require_counted
 from certmark_core.robustness.exact import require_relu
-from certmark_core.schemas.base import Notice
+from certmark_core.schemas.base import Notice, Schema
 from certmark_core.schemas.errors import InputError
 from certmark_core.schemas.inputs import Bounds
 from certmark_core.schemas.inspection import Inspect, InspectionResult, Support
@@ -30,8 +38,16 @@ _BATCH = 16
 _SAMPLE_ROWS, _SAMPLE_VALUES = 400, 10_000_000
 
 
+class CorrectCount(Schema):
+    correct: int
+
+
+class InspectState(CorrectCount):
+    done: int
+
+
 def _rows(inputs: Inputs, most: int) -> NDArray[np.intp]:
-    """One from each of some equal stretches. Classes may come sorted, or may take turns."""
+    """One random row from each of `most` equal parts, as classes may be sorted or alternate."""
     count = len(inputs.dataset("dataset"))
     taken = min(count, most)
     edges = np.arange(taken + 1) * count // taken
@@ -67,7 +83,9 @@ def _methods(graph: Graph) -> Iterator[Support]:
     yield Support(kind="certify_inputs", method="exact", obstacle=_obstacle(_require_exact, graph))
 
 
-def advance(spec: Inspect, inputs: Inputs, finished: Finished | None) -> Round | Outcome:
+def advance(
+    spec: Inspect, inputs: Inputs, finished: Finished[InspectState, CorrectCount] | None
+) -> Round[InspectState, Span] | Outcome:
     model = inputs.model("model")
     graph = model.graph.to(inputs.device)
     if spec.dataset is None:
@@ -77,15 +95,15 @@ def advance(spec: Inspect, inputs: Inputs, finished: Finished | None) -> Round |
     warnings: tuple[Notice, ...] = require_fit(data, graph.input_shape, graph.classes)
     done = correct = 0
     if finished is not None:
-        done = finished.state["done"]
-        correct = sum(part["correct"] for part in (finished.state, *finished.answers))
+        done = finished.state.done
+        correct = sum(part.correct for part in (finished.state, *finished.answers))
     if done < len(rows):
         size = _BATCH * units_per_shard(
             lambda: count_hits(graph, data, rows[:_BATCH], inputs.device)
         )
         shards = split_range(done, len(rows), size)
-        done = shards[-1]["stop"]
-        return Round(shards, {"done": done, "correct": correct}, done / len(rows), "classifying")
+        state = InspectState(done=shards[-1].stop, correct=correct)
+        return Round(shards, state, state.done / len(rows), "classifying")
 
     most = max(_BATCH, min(_SAMPLE_ROWS, _SAMPLE_VALUES // math.prod(graph.input_shape)))
     sample = examples(data, _rows(inputs, most), graph.input_shape, inputs.device)
@@ -103,10 +121,10 @@ def advance(spec: Inspect, inputs: Inputs, finished: Finished | None) -> Round |
     )
 
 
-def run(spec: Inspect, shard: Json, inputs: Inputs) -> Json:
-    rows = _rows(inputs, spec.limit)[shard["start"] : shard["stop"]]
+def run(spec: Inspect, shard: Span, inputs: Inputs) -> CorrectCount:
+    rows = _rows(inputs, spec.limit)[shard.start : shard.stop]
     graph = inputs.model("model").graph.to(inputs.device)
-    return {"correct": count_hits(graph, inputs.dataset("dataset"), rows, inputs.device)}
+    return CorrectCount(correct=count_hits(graph, inputs.dataset("dataset"), rows, inputs.device))
 
 
-KIND = JobKind(Inspect, advance, run)
+KIND = typed_kind(advance, run)

@@ -135,4 +135,4 @@ def make(spec: MakeTriggers, inputs: Inputs) -> Outcome:
     )
 
 
-KIND = one_step_kind(MakeTriggers, make)
+KIND = one_step_kind(make)

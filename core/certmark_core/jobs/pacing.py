@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable
 
-from certmark_core.jobs.protocol import SHARD_SECONDS, SHARDS_PER_ROUND, Json
+from certmark_core.jobs.protocol import SHARD_SECONDS, SHARDS_PER_ROUND, Span
 from certmark_core.smoothing.counting import Trial
 from certmark_core.smoothing.sampler import Draws
 from certmark_core.statistics.noise import Noise
@@ -26,7 +26,7 @@ def units_per_shard(one_unit: Callable[[], object]) -> int:
 
 
 def draws_per_shard(trial: Trial, noise: Noise) -> int:
-    """Timed on draws that are never counted."""
+    """How many draws fill a shard. The draws that are timed for this are never counted."""
     runner = trial.runner(noise)
 
     def seconds_per_turn(turns: int) -> float:
@@ -41,7 +41,7 @@ def draws_per_shard(trial: Trial, noise: Noise) -> int:
     return runner.width * max(1, turns)
 
 
-def tapering_range(start: int, stop: int, size: int) -> list[Json]:
+def tapering_range(start: int, stop: int, size: int) -> list[Span]:
     """One round of shards, whose last ones are shorter so that workers finish together.
 
     It may end short of `stop`.
@@ -53,6 +53,6 @@ def tapering_range(start: int, stop: int, size: int) -> list[Json]:
         # Whole multiples of a power of two keep every lane busy.
         length -= length % _FEW_DRAWS if _FEW_DRAWS < length < size else 0
         end = stop if stop - start < min(size, 2 * least) else min(stop, start + length)
-        shards.append({"start": start, "stop": end})
+        shards.append(Span(start=start, stop=end))
         start = end
     return shards

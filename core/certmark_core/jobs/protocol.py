@@ -1,15 +1,21 @@
-"""What a job kind is: a schema, and two functions that workers call in turn.
+"""What a kind of job is: two functions that workers call in turn.
 
 `advance` plans a round of shards or ends the job, and `run` does one shard: some seconds of work.
 Either may be run twice, on different machines, so each depends on its arguments alone.
+
+Between calls, the job's state, its shards and their answers lie in the database as JSON. They
+outlast an upgrade, so a new field in one of their schemas needs a default.
 """
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
+from importlib import import_module
 from pathlib import Path
-from typing import Any, Generic, Protocol, TypeVar
+from typing import Any, Generic, Protocol, TypeVar, get_type_hints
 
 import torch
+from pydantic import TypeAdapter
 
 from certmark_core.data.dataset import Dataset
 from certmark_core.models.model import Model
@@ -17,12 +23,18 @@ from certmark_core.schemas.base import Schema
 from certmark_core.schemas.commitment import Commitment
 from certmark_core.schemas.datasets import DatasetOptions
 from certmark_core.schemas.files import NamedFile
+from certmark_core.schemas.jobs import parse_spec
 from certmark_core.schemas.models import ModelOptions
+from certmark_core.schemas.reading import ReadUpload
 from certmark_core.schemas.spec import JobSpec
 from certmark_core.schemas.statement import Draft
 
 Json = dict[str, Any]
 Spec = TypeVar("Spec", bound=JobSpec)
+State = TypeVar("State", bound=Schema | Json)
+Shard = TypeVar("Shard", bound=Schema | Json, covariant=True)
+Answer = TypeVar("Answer", bound=Schema | Json)
+Sort = TypeVar("Sort", bound=Schema)
 
 SHARD_SECONDS = 2.0
 SHARDS_PER_ROUND = 64
@@ -67,26 +79,29 @@ class Inputs(Protocol):
 
 
 @dataclass(frozen=True)
-class Round:
+class Round(Generic[State, Shard]):
     """Shards that may run side by side. The next `advance` gets `state` and their answers.
 
     `progress` is the share of the job done once they all have; `discard` lists kept files that
     nothing needs any more.
     """
 
-    shards: Sequence[Json]
-    state: Json
+    shards: Sequence[Shard]
+    state: State
     progress: float
     stage: str
     discard: Sequence[str] = ()
 
 
 @dataclass(frozen=True)
-class Finished:
+class Finished(Generic[State, Answer]):
     """The last round's `state`, and its shards' answers in their order."""
 
-    state: Json
-    answers: Sequence[Json]
+    state: State
+    answers: Sequence[Answer]
+
+    def answers_of(self, sort: type[Sort]) -> list[Sort]:
+        return [answer for answer in self.answers if isinstance(answer, sort)]
 
 
 @dataclass(frozen=True)
@@ -110,17 +125,56 @@ class Outcome:
 
 @dataclass(frozen=True)
 class JobKind(Generic[Spec]):
-    spec: type[Spec]
-    advance: Callable[[Spec, Inputs, Finished | None], Round | Outcome]
+    """The two functions as a worker calls them, with JSON. `typed_kind` makes one."""
+
+    advance: Callable[[Spec, Inputs, Finished[Json, Json] | None], Round[Json, Json] | Outcome]
     run: Callable[[Spec, Json, Inputs], Json]
 
 
-def one_step_kind(spec: type[Spec], work: Callable[[Spec, Inputs], Outcome]) -> JobKind[Spec]:
+def load_job(fields: Json) -> tuple[JobSpec, JobKind[Any]]:
+    """A stored request, and its kind. The request is validated before its `kind` is imported."""
+    spec = ReadUpload(**fields) if fields["kind"] == "read_upload" else parse_spec(fields)
+    return spec, import_module(f"certmark_core.jobs.{spec.kind}").KIND
+
+
+def typed_kind(
+    advance: Callable[
+        [Spec, Inputs, Finished[State, Answer] | None], Round[State, Shard] | Outcome
+    ],
+    run: Callable[[Spec, Shard, Inputs], Answer],
+) -> JobKind[Spec]:
+    """Validates what is stored against the annotations of `finished` and `shard`.
+
+    No tag is stored, so the schemas in a union must differ in their fields.
+    """
+    read_finished = TypeAdapter(get_type_hints(advance)["finished"]).validate_python
+    read_shard = TypeAdapter(get_type_hints(run)["shard"]).validate_python
+    as_json = partial(TypeAdapter(object).dump_python, mode="json")
+
+    def advance_stored(
+        spec: Spec, inputs: Inputs, stored: Finished[Json, Json] | None
+    ) -> Round[Json, Json] | Outcome:
+        step = advance(spec, inputs, read_finished(stored and vars(stored)))
+        return step if isinstance(step, Outcome) else Round(**as_json(step))
+
+    return JobKind(
+        advance_stored, lambda spec, shard, inputs: as_json(run(spec, read_shard(shard), inputs))
+    )
+
+
+def one_step_kind(work: Callable[[Spec, Inputs], Outcome]) -> JobKind[Spec]:
     """A kind whose whole work is short enough for its first `advance`."""
-    return JobKind(spec, lambda spec, inputs, _: work(spec, inputs), lambda *_: {})
+    return JobKind(lambda spec, inputs, _: work(spec, inputs), lambda *_: {})
 
 
-def split_range(start: int, stop: int, size: int) -> list[Json]:
-    """One round of shards `{"start", "stop"}`. It may end short of `stop`."""
+class Span(Schema):
+    """A shard that takes the rows or draws from `start` up to, and not including, `stop`."""
+
+    start: int
+    stop: int
+
+
+def split_range(start: int, stop: int, size: int) -> list[Span]:
+    """One round of spans of `size`. It may end short of `stop`."""
     stop = min(stop, start + size * SHARDS_PER_ROUND)
-    return [{"start": at, "stop": min(at + size, stop)} for at in range(start, stop, size)]
+    return [Span(start=at, stop=min(at + size, stop)) for at in range(start, stop, size)]

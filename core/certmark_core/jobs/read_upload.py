@@ -22,4 +22,4 @@ def read(spec: ReadUpload, inputs: Inputs) -> Outcome:
     return Outcome(reading_of(inputs.dataset("dataset"), inputs.dataset_files("dataset")))
 
 
-KIND = one_step_kind(ReadUpload, read)
+KIND = one_step_kind(read)

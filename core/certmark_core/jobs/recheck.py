@@ -10,8 +10,8 @@ from certmark_core.certificates.inputs import InputsCertificate
 from certmark_core.certificates.watermark import WatermarkCertificate
 from certmark_core.data.layout import examples
 from certmark_core.data.subsets import coverage, taken_rows
-from certmark_core.jobs.certify_watermark.ends import begin
-from certmark_core.jobs.protocol import Inputs, Outcome, one_step_kind
+from certmark_core.jobs.certify_watermark.shared_steps import begin
+from certmark_core.jobs.protocol import Inputs, Json, Outcome, one_step_kind
 from certmark_core.jobs.second_opinion import SecondOpinion
 from certmark_core.models.single_output import cut_of
 from certmark_core.schemas.base import Notice
@@ -27,7 +27,13 @@ Doubts = Iterator[tuple[str, str]]
 
 def recheck(spec: Recheck, inputs: Inputs) -> Outcome:
     predicate = inputs.certificate("certificate")
-    settings = predicate["settings"]
+    settings = predicate.get("settings", {})
+    if (doubts_of := _DOUBTS_BY_KIND.get(settings.get("kind"))) is None:
+        raise InputError(
+            "wrong_certificate",
+            "This kind of certificate cannot be rechecked.",
+            f"Give the certificate of a `{'` or `'.join(_DOUBTS_BY_KIND)}` job.",
+        )
     if any(settings.get(f) != getattr(spec, f) for f in ("model", "dataset", "triggers")):
         raise InputError(
             "wrong_certificate",
@@ -35,10 +41,7 @@ def recheck(spec: Recheck, inputs: Inputs) -> Outcome:
             "Give the ids in its `settings`, as `certmark recheck` does.",
         )
     try:
-        if spec.triggers is None:
-            found = list(_of_inputs(InputsCertificate(**predicate), inputs))
-        else:
-            found = list(_of_watermark(WatermarkCertificate(**predicate), inputs))
+        found = list(doubts_of(predicate, inputs))
     except InputError as error:
         found = [("refused", f"Its job would now be refused. {error}")]
     return Outcome(RecheckResult(doubts=tuple(Notice(code=c, message=m) for c, m in found)))
@@ -57,13 +60,14 @@ def _of_reading(
     for departure in basis.departures if basis else ():
         if departure.code not in stated:
             yield "not_as_deployed", f"It does not say that {departure.message}."
-    is_rounded = not isinstance(signed, InputsCertificate) or signed.arithmetic == "float32"
+    is_rounded = isinstance(signed, WatermarkCertificate) or signed.arithmetic == "float32"
     may_tie = model.graph.head == "sigmoid" and cut_of(model.graph) is None
     if is_rounded and may_tie and not basis_of(read_as).compared_with:
         yield "may_tie", "Its proof did not allow for the model's final sigmoids, which can tie."
 
 
-def _of_watermark(signed: WatermarkCertificate, inputs: Inputs) -> Doubts:
+def _of_watermark(predicate: Json, inputs: Inputs) -> Doubts:
+    signed = WatermarkCertificate(**predicate)
     _, now = begin(signed.settings.model_copy(update={"control": None}), inputs)
     yield from _of_reading(signed, inputs, now.basis)
     if now.dimension != signed.dimension or now.weight_rms > signed.weight_rms * (1 + 1e-6):
@@ -76,7 +80,8 @@ def _of_watermark(signed: WatermarkCertificate, inputs: Inputs) -> Doubts:
         yield "unpaid_options", "Its ownership radius does not pay for the model's options."
 
 
-def _of_inputs(signed: InputsCertificate, inputs: Inputs) -> Doubts:
+def _of_inputs(predicate: Json, inputs: Inputs) -> Doubts:
+    signed = InputsCertificate(**predicate)
     data, shape = inputs.dataset("dataset"), inputs.model("model").graph.input_shape
     rows = taken_rows(signed.settings, len(data), signed.seed or 0)
     opinion = SecondOpinion.of(inputs, examples(data, rows[:2], shape, inputs.device)[0])
@@ -94,4 +99,6 @@ def _of_inputs(signed: InputsCertificate, inputs: Inputs) -> Doubts:
         yield "solver_rounding", "The solver's proofs in it did not allow for rounding."
 
 
-KIND = one_step_kind(Recheck, recheck)
+_DOUBTS_BY_KIND = {"certify_watermark": _of_watermark, "certify_inputs": _of_inputs}
+
+KIND = one_step_kind(recheck)

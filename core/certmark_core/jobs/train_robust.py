@@ -2,19 +2,18 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 import numpy as np
 
 from certmark_core.bounds.linear.ball import Ball
 from certmark_core.data.dataset import Dataset
-from certmark_core.data.layout import model_inputs
-from certmark_core.graph.graph import Graph
-from certmark_core.jobs.protocol import Finished, Inputs, JobKind, Json, Outcome, Round
-from certmark_core.jobs.training_rounds import Course, Record, advance_course, run_course
+from certmark_core.jobs.certify_inputs import first_outside_range
+from certmark_core.jobs.protocol import Inputs, Outcome
+from certmark_core.jobs.training_rounds import Course, Trained, course_kind
 from certmark_core.jobs.training_start import (
+    NewModel,
     fit_warnings,
-    prepare_start,
+    make_new_model,
     starting_graph,
     trained_product,
 )
@@ -28,42 +27,7 @@ from certmark_core.training.recipe import Task
 from certmark_core.training.schedule import Schedule
 
 _HISTORY_POINTS = 10
-_VALUES_PER_CHECK = 1 << 20
 _NEAR_CHANCE = 0.02
-
-
-@dataclass(frozen=True)
-class _Plan:
-    course: Course
-    probe: Probe
-    schedule: Schedule
-
-
-def advance(spec: TrainRobust, inputs: Inputs, finished: Finished | None) -> Round | Outcome:
-    start = prepare_start(spec, inputs) if finished is None else finished.state["context"]
-    graph = starting_graph(start, inputs)
-    if finished is None:
-        fit_warnings(spec, graph, inputs)
-        _require_in_range(spec, graph, inputs)
-    plan = _plan(spec, graph, inputs)
-    step = advance_course(plan.course, inputs, finished, start)
-    if isinstance(step, Round):
-        return step
-    history = tuple(_point(plan, record) for record in step.records)
-    result = TrainRobustResult(
-        **dict(plan.probe.used),
-        **dict(plan.schedule.used),
-        accuracy_on="test_dataset" if spec.test_dataset else "dataset",
-        probe_size=plan.probe.size,
-        history=history,
-        warnings=(*_warnings(spec, history, plan.probe.data), *fit_warnings(spec, graph, inputs)),
-    )
-    return Outcome(result, products={"model": trained_product(start, step.graph, inputs)})
-
-
-def run(spec: TrainRobust, shard: Json, inputs: Inputs) -> Json:
-    graph = starting_graph(shard["context"], inputs)
-    return run_course(_plan(spec, graph, inputs).course, shard, inputs)
 
 
 def _ball(spec: TrainRobust, inputs: Inputs) -> Ball:
@@ -71,26 +35,26 @@ def _ball(spec: TrainRobust, inputs: Inputs) -> Ball:
     return Ball.within(options.input_range, spec.norm, spec.epsilon)
 
 
-def _require_in_range(spec: TrainRobust, graph: Graph, inputs: Inputs) -> None:
-    ball, size = _ball(spec, inputs), max(1, _VALUES_PER_CHECK // math.prod(graph.input_shape))
+def _begin(spec: TrainRobust, inputs: Inputs) -> NewModel:
+    new = make_new_model(spec, inputs)
+    graph, ball = starting_graph(new, inputs), _ball(spec, inputs)
+    fit_warnings(spec, graph, inputs)
     for field in ("dataset", "test_dataset") if spec.test_dataset else ("dataset",):
         data = inputs.dataset(field)
-        for start in range(0, len(data), size):
-            x = model_inputs(data.x[start : start + size], graph.input_shape)
-            if len(outside := (~ball.in_range(x)).nonzero()):
-                row = int(outside[0])
-                where = "upload the model with" if spec.model else "give"
-                raise InputError(
-                    "outside_input_range",
-                    f"Row {start + row} of `{field}` (counting from 0) leaves the model's input "
-                    f"range: its values run from {x[row].min():.9g} to {x[row].max():.9g}.",
-                    f"Upload the data before normalisation, or {where} an `input_range` that "
-                    "holds it, or `none`.",
-                )
+        if outside := first_outside_range(ball, data, np.arange(len(data)), graph.input_shape):
+            (row, x), where = outside, "upload the model with" if spec.model else "give"
+            raise InputError(
+                "outside_input_range",
+                f"Row {row} of `{field}` (counting from 0) leaves the model's input range: its "
+                f"values run from {x.min():.9g} to {x.max():.9g}.",
+                f"Upload the data before normalisation, or {where} an `input_range` that holds "
+                "it, or `none`.",
+            )
+    return new
 
 
-def _plan(spec: TrainRobust, graph: Graph, inputs: Inputs) -> _Plan:
-    data, ball = inputs.dataset("dataset"), _ball(spec, inputs)
+def _plan(spec: TrainRobust, new: NewModel, inputs: Inputs) -> Course:
+    graph, data, ball = starting_graph(new, inputs), inputs.dataset("dataset"), _ball(spec, inputs)
     test = inputs.dataset("test_dataset") if spec.test_dataset else data
     schedule = defaults.choose_schedule(spec, len(data), inputs.seed)
     used = defaults.choose_recipe(spec, graph, min(len(data), schedule.batch_size))
@@ -99,21 +63,34 @@ def _plan(spec: TrainRobust, graph: Graph, inputs: Inputs) -> _Plan:
     if used.bounds is not None:
         remedy += " Bounds overflow in a deep network: lower `epsilon`, or use the recipe `at`."
     probe = Probe(test, probe_size(graph, used, len(test)), used, ball, inputs.device)
+
+    def conclude(trained: Trained) -> Outcome:
+        history = tuple(_history(probe, schedule, trained))
+        result = TrainRobustResult(
+            **dict(used),
+            **dict(schedule.used),
+            accuracy_on="test_dataset" if spec.test_dataset else "dataset",
+            probe_size=probe.size,
+            history=history,
+            warnings=(*_warnings(spec, history, test), *fit_warnings(spec, graph, inputs)),
+        )
+        return Outcome(result, products={"model": trained_product(new, trained.graph, inputs)})
+
     marks = {schedule.steps * at // _HISTORY_POINTS for at in range(_HISTORY_POINTS + 1)}
     training = Training(graph, data, recipe, schedule, remedy=remedy)
-    return _Plan(Course(training, sorted(marks), probe.measure, test), probe, schedule)
+    return Course(training, sorted(marks), probe.measure, conclude, test)
 
 
-def _point(plan: _Plan, record: Record) -> RobustPoint:
-    used = plan.probe.used
-    ball = defaults.make_threat(used, plan.probe.ball).at(record.step / plan.schedule.steps)
-    return RobustPoint(
-        epoch=record.step / plan.schedule.steps_per_epoch,
-        epsilon=0.0 if used.ramp is None else float(ball.epsilon),
-        loss=record.loss if record.step else None,
-        accuracy=record.accuracy,
-        **record.figures,
-    )
+def _history(probe: Probe, schedule: Schedule, trained: Trained) -> Iterator[RobustPoint]:
+    for record, loss in zip(trained.records, [None, *trained.mean_losses()], strict=True):
+        ball = defaults.make_threat(probe.used, probe.ball).at(record.step / schedule.steps)
+        yield RobustPoint(
+            epoch=record.step / schedule.steps_per_epoch,
+            epsilon=0.0 if probe.used.ramp is None else float(ball.epsilon),
+            loss=loss,
+            accuracy=record.accuracy,
+            **record.figures,
+        )
 
 
 def _warnings(
@@ -149,4 +126,4 @@ def _warnings(
         )
 
 
-KIND = JobKind(TrainRobust, advance, run)
+KIND = course_kind(NewModel, _begin, _plan)

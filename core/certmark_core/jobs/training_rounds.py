@@ -5,9 +5,10 @@ checkpoint. At each mark, several shards measure that checkpoint side by side.
 """
 
 import math
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from itertools import pairwise
+from typing import Protocol, TypeVar
 
 import numpy as np
 
@@ -18,11 +19,21 @@ from certmark_core.jobs.protocol import (
     SHARDS_PER_ROUND,
     Finished,
     Inputs,
+    JobKind,
     Json,
+    Outcome,
     Round,
+    Span,
+    Spec,
+    split_range,
+    typed_kind,
 )
+from certmark_core.schemas.base import Schema
 from certmark_core.smoothing.margins import count_hits
 from certmark_core.training.checkpoint import Checkpoint
+
+Context = TypeVar("Context", bound=Schema)
+Measures = Mapping[str, bool | int | float | None]
 
 MAX_TEST_ROWS = 10_000
 
@@ -42,30 +53,13 @@ class Process(Protocol):
     def run(self, start: Checkpoint, until: int, seconds: float) -> Checkpoint: ...
 
 
-@dataclass(frozen=True)
-class Course:
-    """`marks` are the rising step counts at which the model is measured. The last ends the job.
-
-    `measure` takes the model on the job's device. Accuracy on `test` is measured at the marks in
-    `tested`, or at all of them.
-    """
-
-    process: Process
-    marks: Sequence[int]
-    measure: Callable[[Graph], Json]
-    test: Dataset | None = None
-    tested: Collection[int] | None = None
-    stage: str = "training"
-
-
-@dataclass(frozen=True)
-class Record:
-    """One mark. `loss` is the mean since the mark before, and `figures` come from `measure`."""
+class MarkRecord(Schema):
+    """What was measured at one mark. `loss_sum` adds up every step so far."""
 
     step: int
-    loss: float
+    loss_sum: float
     accuracy: float | None
-    figures: Json
+    figures: Measures
 
 
 @dataclass(frozen=True)
@@ -73,81 +67,151 @@ class Trained:
     """The last model, on the CPU, a record for each mark, and the last checkpoint."""
 
     graph: Graph
-    records: Sequence[Record]
+    records: Sequence[MarkRecord]
     checkpoint: Checkpoint
 
+    def mean_losses(self) -> list[float]:
+        """For each mark after the first, over the steps since the mark before."""
+        return [(b.loss_sum - a.loss_sum) / (b.step - a.step) for a, b in pairwise(self.records)]
 
-def advance_course(
-    course: Course, inputs: Inputs, finished: Finished | None, context: Json | None = None
-) -> Round | Trained:
-    """The next round, or the end. Every round's state and shards carry `context` by that name."""
-    state: Json = {"checkpoint": None, "step": 0, "loss_sum": 0.0, "records": []}
-    discard = []
-    if finished is not None:
-        state = dict(finished.state)
-        if "checkpoint" in finished.answers[0]:
-            discard = [state["checkpoint"]] if state["checkpoint"] else []
-            state |= finished.answers[0]
+
+@dataclass(frozen=True)
+class Course:
+    """`marks` are the step counts, rising from 0, at which the model is measured.
+
+    `measure` takes the model on the job's device. Accuracy on `test` is measured at the marks in
+    `tested`, or at all of them. After the last mark, `conclude` ends the job.
+    """
+
+    process: Process
+    marks: Sequence[int]
+    measure: Callable[[Graph], Measures]
+    conclude: Callable[[Trained], Outcome]
+    test: Dataset | None = None
+    tested: Collection[int] | None = None
+    stage: str = "training"
+
+
+class Reached(Schema):
+    """Where training stands. `checkpoint` is a kept file's key, or None before the first step."""
+
+    checkpoint: str | None
+    step: int
+    loss_sum: float
+
+
+class CourseState(Reached):
+    context: Json
+    records: list[MarkRecord]
+
+
+class MeasureShard(Schema):
+    checkpoint: str | None
+    context: Json
+
+
+class TrainShard(MeasureShard):
+    """Train for some seconds, but not past the step `until`."""
+
+    until: int
+
+
+class AccuracyShard(MeasureShard, Span):
+    """Classify a span of the test rows."""
+
+
+class Measured(Schema):
+    figures: Measures
+
+
+class Classified(Schema):
+    right: int
+    rows: int
+
+
+CourseShard = TrainShard | AccuracyShard | MeasureShard
+CourseAnswer = Reached | Classified | Measured
+
+
+def course_kind(
+    context: type[Context],
+    begin: Callable[[Spec, Inputs], Context],
+    plan: Callable[[Spec, Context, Inputs], Course],
+) -> JobKind[Spec]:
+    """`begin` checks the job, and makes once the choices on which all its shards must agree.
+
+    Those are the `context`, from which `plan` builds the course again for every call.
+    """
+
+    def advance(
+        spec: Spec, inputs: Inputs, finished: Finished[CourseState, CourseAnswer] | None
+    ) -> Round[CourseState, CourseShard] | Outcome:
+        discard = []
+        if finished is None:
+            chosen = begin(spec, inputs).model_dump(mode="json")
+            state = CourseState(context=chosen, checkpoint=None, step=0, loss_sum=0, records=[])
+        elif isinstance(reached := finished.answers[0], Reached):
+            discard = [finished.state.checkpoint] if finished.state.checkpoint else []
+            state = finished.state.model_copy(update=dict(reached))
         else:
-            state["records"] = [*state["records"], _gathered(state, finished.answers)]
-    if len(state["records"]) == len(course.marks):
-        last = _checkpoint(course, state, inputs)
-        graph = last.applied_to(course.process.graph).to("cpu")
-        return Trained(graph, _records(state["records"]), last)
+            state = _with_record(finished)
+        course = plan(spec, context.model_validate(state.context), inputs)
+        if len(state.records) == len(course.marks):
+            last = _checkpoint(course, state.checkpoint, inputs)
+            graph = last.applied_to(course.process.graph).to("cpu")
+            return course.conclude(Trained(graph, state.records, last))
+        stage = f"{course.stage}: step {state.step:,} of {course.marks[-1]:,}"
+        progress = 0.99 * state.step / course.marks[-1]
+        return Round(_shards(course, state), state, progress, stage, discard)
 
-    state["context"] = context
-    step, mark = state["step"], course.marks[len(state["records"])]
-    tasks = [{"until": mark}] if step < mark else [{}, *_test_ranges(course, mark)]
-    shards = [{"checkpoint": state["checkpoint"], "context": context} | task for task in tasks]
-    stage = f"{course.stage}: step {step:,} of {course.marks[-1]:,}"
-    return Round(shards, state, 0.99 * step / course.marks[-1], stage, discard)
+    def run(spec: Spec, shard: CourseShard, inputs: Inputs) -> CourseAnswer:
+        return _run(plan(spec, context.model_validate(shard.context), inputs), shard, inputs)
 
-
-def run_course(course: Course, shard: Json, inputs: Inputs) -> Json:
-    checkpoint = _checkpoint(course, shard, inputs)
-    if "until" in shard:
-        size = sum(weight.numel() for weight in checkpoint.weights.values())
-        seconds = max(_TRAINING_SECONDS, size / _CHECKPOINT_WEIGHTS_PER_SECOND)
-        reached = course.process.run(checkpoint, shard["until"], seconds)
-        path = inputs.folder / "checkpoint.safetensors"
-        reached.save(path)
-        return {"checkpoint": inputs.keep(path), "step": reached.step, "loss_sum": reached.loss_sum}
-
-    graph = checkpoint.applied_to(course.process.graph).to(inputs.device)
-    if course.test is None or "start" not in shard:
-        return {"figures": course.measure(graph)}
-    # Evenly spread, since data sets are often sorted by class.
-    count = min(len(course.test), MAX_TEST_ROWS)
-    rows = np.arange(shard["start"], shard["stop"]) * len(course.test) // count
-    return {"right": count_hits(graph, course.test, rows, inputs.device), "rows": len(rows)}
+    return typed_kind(advance, run)
 
 
-def _checkpoint(course: Course, holder: Json, inputs: Inputs) -> Checkpoint:
-    if holder["checkpoint"] is None:
-        return Checkpoint.start(course.process.graph)
-    return Checkpoint.load(inputs.fetch(holder["checkpoint"]))
+def _with_record(finished: Finished[CourseState, CourseAnswer]) -> CourseState:
+    state, tests = finished.state, finished.answers_of(Classified)
+    [measured] = finished.answers_of(Measured)
+    rows = sum(test.rows for test in tests)
+    accuracy = sum(test.right for test in tests) / rows if rows else None
+    record = MarkRecord(
+        step=state.step, loss_sum=state.loss_sum, accuracy=accuracy, **dict(measured)
+    )
+    return state.model_copy(update={"records": [*state.records, record]})
 
 
-def _test_ranges(course: Course, mark: int) -> list[Json]:
+def _shards(course: Course, state: CourseState) -> list[CourseShard]:
+    measure = MeasureShard(checkpoint=state.checkpoint, context=state.context)
+    if state.step < (mark := course.marks[len(state.records)]):
+        return [TrainShard(**dict(measure), until=mark)]
     if course.test is None or (course.tested is not None and mark not in course.tested):
-        return []
+        return [measure]
     count = min(len(course.test), MAX_TEST_ROWS)
     size = _TEST_VALUES_PER_SHARD // math.prod(course.process.graph.input_shape)
-    size = max(size, math.ceil(count / (SHARDS_PER_ROUND - 1)))
-    return [{"start": at, "stop": min(at + size, count)} for at in range(0, count, size)]
+    spans = split_range(0, count, max(size, math.ceil(count / (SHARDS_PER_ROUND - 1))))
+    return [measure, *(AccuracyShard(**dict(measure), **dict(span)) for span in spans)]
 
 
-def _gathered(state: Json, answers: Sequence[Json]) -> Json:
-    measured, *tests = answers
-    rows = sum(test["rows"] for test in tests)
-    accuracy = sum(test["right"] for test in tests) / rows if rows else None
-    return {"step": state["step"], "loss_sum": state["loss_sum"], "accuracy": accuracy} | measured
+def _run(course: Course, shard: CourseShard, inputs: Inputs) -> CourseAnswer:
+    checkpoint = _checkpoint(course, shard.checkpoint, inputs)
+    if isinstance(shard, TrainShard):
+        size = sum(weight.numel() for weight in checkpoint.weights.values())
+        seconds = max(_TRAINING_SECONDS, size / _CHECKPOINT_WEIGHTS_PER_SECOND)
+        reached = course.process.run(checkpoint, shard.until, seconds)
+        reached.save(path := inputs.folder / "checkpoint.safetensors")
+        return Reached(checkpoint=inputs.keep(path), step=reached.step, loss_sum=reached.loss_sum)
+
+    graph = checkpoint.applied_to(course.process.graph).to(inputs.device)
+    if course.test is None or not isinstance(shard, AccuracyShard):
+        return Measured(figures=course.measure(graph))
+    # Evenly spread, since data sets are often sorted by class.
+    count = min(len(course.test), MAX_TEST_ROWS)
+    rows = np.arange(shard.start, shard.stop) * len(course.test) // count
+    return Classified(right=count_hits(graph, course.test, rows, inputs.device), rows=len(rows))
 
 
-def _records(stored: Sequence[Json]) -> list[Record]:
-    records, step, loss_sum = [], 0, 0.0
-    for each in stored:
-        loss = (each["loss_sum"] - loss_sum) / max(1, each["step"] - step)
-        step, loss_sum = each["step"], each["loss_sum"]
-        records.append(Record(step, loss, each["accuracy"], each["figures"]))
-    return records
+def _checkpoint(course: Course, key: str | None, inputs: Inputs) -> Checkpoint:
+    if key is None:
+        return Checkpoint.start(course.process.graph)
+    return Checkpoint.load(inputs.fetch(key))

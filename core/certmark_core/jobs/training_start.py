@@ -1,5 +1,6 @@
 """The model that a training job starts from, and the files that it ends with."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from tempfile import mkdtemp
 
@@ -8,12 +9,12 @@ from certmark_core.data.layout import require_fit
 from certmark_core.data.messages import quoted
 from certmark_core.graph.cache import load_graph, save_graph
 from certmark_core.graph.graph import Graph
-from certmark_core.jobs.protocol import Inputs, Json, Product
+from certmark_core.jobs.protocol import Inputs, Product
 from certmark_core.models.fresh import fresh_model
 from certmark_core.models.head import with_new_head
 from certmark_core.models.read import read_model
 from certmark_core.models.write import OLD_WEIGHTS, write_model
-from certmark_core.schemas.base import Notice
+from certmark_core.schemas.base import Notice, Schema
 from certmark_core.schemas.errors import InputError
 from certmark_core.schemas.files import NamedFile
 from certmark_core.schemas.models import ModelOptions
@@ -27,40 +28,47 @@ _OTHER_CLASSES = {
 }
 
 
-def prepare_start(spec: TrainingSpec, inputs: Inputs) -> Json:
-    """Make the new model or last layer once, if there is one. The answer tells where it is kept."""
+class NewModel(Schema):
+    """The keys of a model that the job itself made, by file name. Empty if it trains the upload.
+
+    `graph` is its cache. A wholly new one also has `files`, which are read with `options`.
+    """
+
+    graph: Mapping[str, str] = {}
+    files: Mapping[str, str] = {}
+    options: ModelOptions | None = None
+
+
+def make_new_model(spec: TrainingSpec, inputs: Inputs) -> NewModel:
+    """Make and keep the new model or new last layer, if the job asks for one."""
     data = inputs.dataset("dataset").info
     seed = inputs.seed if spec.seed is None else spec.seed
     if spec.model is not None:
         if not spec.new_head:
-            return {}
+            return NewModel()
         graph = with_new_head(inputs.model("model").graph, data.classes, seed)
-        return {"graph": _keep_graph(graph, inputs)}
+        return NewModel(graph=_keep_graph(graph, inputs))
     shape = _channels_first(data.shape)
     files, options = fresh_model(spec.new_model_options, shape, data.classes, seed, _folder(inputs))
-    return {
-        "graph": _keep_graph(read_model(files, options).graph, inputs),
-        "files": {file.name: inputs.keep(file.path) for file in files},
-        "options": options.model_dump(mode="json"),
-    }
+    graph, kept = read_model(files, options).graph, {f.name: inputs.keep(f.path) for f in files}
+    return NewModel(graph=_keep_graph(graph, inputs), files=kept, options=options)
 
 
-def starting_graph(start: Json, inputs: Inputs) -> Graph:
+def starting_graph(new: NewModel, inputs: Inputs) -> Graph:
     """The model before training, on the job's device."""
-    if "graph" not in start:
+    if not new.graph:
         return inputs.model("model").graph.to(inputs.device)
     folder = _folder(inputs)
-    for name, key in start["graph"].items():
+    for name, key in new.graph.items():
         (folder / name).symlink_to(inputs.fetch(key).resolve())
     return load_graph(folder).to(inputs.device)
 
 
-def trained_product(start: Json, graph: Graph, inputs: Inputs) -> Product:
+def trained_product(new: NewModel, graph: Graph, inputs: Inputs) -> Product:
     """`graph`, written as the model that it started from was."""
-    if "files" in start:
-        files = [NamedFile(name, inputs.fetch(key)) for name, key in start["files"].items()]
-        source = files, ModelOptions.model_validate(start["options"])
-        return Product(*write_model(*source, graph, _folder(inputs)))
+    if new.options is not None:
+        files = [NamedFile(name, inputs.fetch(key)) for name, key in new.files.items()]
+        return Product(*write_model(files, new.options, graph, _folder(inputs)))
     return Product(*write_model(*inputs.model_source("model"), graph, _folder(inputs)))
 
 

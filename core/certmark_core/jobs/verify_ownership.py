@@ -1,14 +1,23 @@
 """The `verify_ownership` job: the plain test, and the smoothed one where it is available."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from certmark_core.certificates.evidence import draft_evidence
+from certmark_core.jobs.drafting import option_prices, read_as, versions
 from certmark_core.jobs.pacing import draws_per_shard
-from certmark_core.jobs.protocol import Finished, Inputs, JobKind, Json, Outcome, Round, split_range
-from certmark_core.jobs.reading_options import option_prices, read_as
+from certmark_core.jobs.protocol import (
+    Finished,
+    Inputs,
+    Outcome,
+    Round,
+    Span,
+    split_range,
+    typed_kind,
+)
 from certmark_core.jobs.second_opinion import SecondOpinion
-from certmark_core.jobs.versions import versions
-from certmark_core.schemas.base import Notice
+from certmark_core.schemas.base import Notice, Schema
 from certmark_core.schemas.basis import Basis
 from certmark_core.schemas.errors import InputError
 from certmark_core.schemas.files import NamedFile
@@ -46,6 +55,16 @@ _PLAIN_ONLY = Notice(
 )
 
 
+class OwnershipShard(Span):
+    sampler: int
+
+
+class MatchCounts(Schema):
+    """In `histogram[j]` draws exactly j triggers hit. Both a shard's answer and the job's state."""
+
+    histogram: Sequence[int]
+
+
 def _trial(inputs: Inputs) -> Trial:
     """The suspect as it is, with its own buffers and preprocessing."""
     return make_trial(inputs.model("model").graph, inputs.dataset("triggers"), inputs.device)
@@ -56,7 +75,7 @@ def _noise(spec: VerifyOwnership, inputs: Inputs) -> Noise | None:
     if spec.certificate is None:
         return None
     predicate = inputs.certificate("certificate")
-    if predicate["settings"]["kind"] != "certify_watermark":
+    if predicate.get("settings", {}).get("kind") != "certify_watermark":
         raise InputError(
             "wrong_certificate",
             "The certificate is not about a watermark.",
@@ -88,7 +107,9 @@ def _answerable(trial: Trial) -> Trial:
     return trial.rows(trial.y < trial.graph.classes)
 
 
-def advance(spec: VerifyOwnership, inputs: Inputs, finished: Finished | None) -> Round | Outcome:
+def advance(
+    spec: VerifyOwnership, inputs: Inputs, finished: Finished[MatchCounts, MatchCounts] | None
+) -> Round[MatchCounts, OwnershipShard] | Outcome:
     count = len(inputs.dataset("triggers"))
     if commitment := inputs.commitment("triggers"):
         required_threshold(count, commitment.classes, spec.significance)
@@ -98,12 +119,12 @@ def advance(spec: VerifyOwnership, inputs: Inputs, finished: Finished | None) ->
 
     histogram = np.zeros(count + 1, dtype=np.int64)
     for part in () if finished is None else (finished.state, *finished.answers):
-        histogram[: len(part["histogram"])] += part["histogram"]
+        histogram[: len(part.histogram)] += part.histogram
     if (done := int(histogram.sum())) < ownership.SMOOTHED_DRAWS:
-        shards = split_range(done, ownership.SMOOTHED_DRAWS, draws_per_shard(trial, noise))
-        progress = shards[-1]["stop"] / ownership.SMOOTHED_DRAWS
-        shards = [shard | {"sampler": sampler.VERSION} for shard in shards]
-        return Round(shards, {"histogram": histogram.tolist()}, progress, "drawing noise")
+        spans = split_range(done, ownership.SMOOTHED_DRAWS, draws_per_shard(trial, noise))
+        shards = [OwnershipShard(sampler=sampler.VERSION, **dict(span)) for span in spans]
+        progress = spans[-1].stop / ownership.SMOOTHED_DRAWS
+        return Round(shards, MatchCounts(histogram=histogram.tolist()), progress, "drawing noise")
     test = SmoothedTest(
         noise=noise.family,
         norm=noise.norm,
@@ -117,12 +138,12 @@ def advance(spec: VerifyOwnership, inputs: Inputs, finished: Finished | None) ->
     return _conclude(spec, inputs, test)
 
 
-def run(spec: VerifyOwnership, shard: Json, inputs: Inputs) -> Json:
-    sampler.require_version(shard["sampler"])
+def run(spec: VerifyOwnership, shard: OwnershipShard, inputs: Inputs) -> MatchCounts:
+    sampler.require_version(shard.sampler)
     noise = _noise(spec, inputs)
     assert noise is not None
-    draws = Draws(noise, inputs.seed, "ownership", range(shard["start"], shard["stop"]))
-    return {"histogram": _answerable(_trial(inputs)).count(draws).histogram}
+    draws = Draws(noise, inputs.seed, "ownership", range(shard.start, shard.stop))
+    return MatchCounts(histogram=_answerable(_trial(inputs)).count(draws).histogram)
 
 
 def _conclude(spec: VerifyOwnership, inputs: Inputs, test: SmoothedTest | None) -> Outcome:
@@ -171,4 +192,4 @@ def _conclude(spec: VerifyOwnership, inputs: Inputs, test: SmoothedTest | None) 
     return Outcome(result, draft, outputs=[file])
 
 
-KIND = JobKind(VerifyOwnership, advance, run)
+KIND = typed_kind(advance, run)

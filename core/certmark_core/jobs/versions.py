@@ -1,9 +1,3 @@
-"""The software behind a signed statement."""
+"""SHIM"""
 
-from functools import cache
-from importlib.metadata import version
-
-
-@cache
-def versions() -> dict[str, str]:
-    return {name: version(name) for name in ("certmark", "torch", "numba", "numpy", "scipy")}
+from certmark_core.jobs.drafting import versions

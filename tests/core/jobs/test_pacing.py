@@ -10,16 +10,16 @@ from certmark_core.jobs.protocol import SHARDS_PER_ROUND
 @pytest.mark.parametrize("count", [1, 15, 62, 1000, 12_345, 10_000_000])
 def test_shards_join_up_with_no_draw_missed_or_repeated(size, count):
     shards = tapering_range(3, 3 + count, size)
-    assert shards[0]["start"] == 3
-    assert all(first["stop"] == second["start"] for first, second in pairwise(shards))
-    assert all(0 < shard["stop"] - shard["start"] <= size for shard in shards)
-    assert min(count, 50 * size) <= shards[-1]["stop"] - 3 <= count
+    assert shards[0].start == 3
+    assert all(first.stop == second.start for first, second in pairwise(shards))
+    assert all(0 < shard.stop - shard.start <= size for shard in shards)
+    assert min(count, 50 * size) <= shards[-1].stop - 3 <= count
     assert len(shards) <= SHARDS_PER_ROUND
 
 
 def test_two_workers_finish_a_round_together():
     busy = [0, 0]
     for shard in tapering_range(0, 2500, 1000):
-        busy[busy.index(min(busy))] += shard["stop"] - shard["start"]
+        busy[busy.index(min(busy))] += shard.stop - shard.start
     # Whole shards would give one of them 1,500.
     assert max(busy) <= 1250 * 1.06

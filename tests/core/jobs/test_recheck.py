@@ -3,10 +3,8 @@
 import numpy as np
 import pytest
 
-from certmark_core.jobs.kinds import KINDS
 from certmark_core.schemas.errors import InputError
-from certmark_core.schemas.jobs import parse_spec
-from support.local_jobs import LocalInputs, run_job
+from support.local_jobs import LocalInputs, run_request
 from support.model_files import codes
 from support.onnx_text import save_onnx
 
@@ -27,15 +25,14 @@ def doubts(tmp_path):
 
     def doubts(settings, body, model="m", **changes):
         """Of an honest file's certificate, once that file turns out to hold `body`."""
-        spec = parse_spec({"model": "m", **settings})
-        claims = run_job(KINDS[spec.kind], spec, inputs_of(HONEST)).draft.claims
+        claims = run_request({"model": "m", **settings}, inputs_of(HONEST)).draft.claims
         record = {"id": "m", "name": None, "sha256": "", "files": [], "read_as": {"repairs": []}}
         known = {"job": "j", "issued_at": 0, "model": record, "datasets": {}}
         inputs = inputs_of(body)
         inputs.certificates["certificate"] = claims | known | changes
         ids = {field: settings.get(field) for field in ("dataset", "triggers")}
-        again = parse_spec({"kind": "recheck", "certificate": "c", "model": model, **ids})
-        return codes(run_job(KINDS["recheck"], again, inputs).result.doubts)
+        again = {"kind": "recheck", "certificate": "c", "model": model, **ids}
+        return codes(run_request(again, inputs).result.doubts)
 
     return doubts
 
@@ -69,3 +66,17 @@ def test_so_do_the_rules_that_an_earlier_job_did_not_keep(doubts):
 def test_it_takes_only_the_certificates_own_model(doubts):
     with pytest.raises(InputError, match="not the certificate's own"):
         doubts(INPUTS, HONEST, model="another")
+
+
+@pytest.mark.parametrize("kind", ["recheck", "verify_ownership"])
+@pytest.mark.parametrize(
+    "stated", [{}, {"settings": {"kind": "new", "model": "m", "triggers": "t"}}]
+)
+def test_an_unknown_kind_of_certificate_is_taken_for_no_other(tmp_path, kind, stated):
+    np.savez(data := tmp_path / "data.npz", x=np.eye(2, dtype="f")[Y], y=Y)
+    inputs = LocalInputs(tmp_path).add_dataset("triggers", data)
+    inputs.certificates["certificate"] = stated
+
+    with pytest.raises(InputError, match="Give the certificate of a `certify_watermark`") as error:
+        run_request({"kind": kind, "certificate": "c", "model": "m", "triggers": "t"}, inputs)
+    assert error.value.code == "wrong_certificate"

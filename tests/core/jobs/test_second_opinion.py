@@ -8,16 +8,14 @@ from safetensors.torch import save_file
 from torch import nn
 
 from certmark_core.graph import kernels, values
-from certmark_core.jobs.kinds import KINDS
 from certmark_core.models.aten.program import LOWERINGS
 from certmark_core.models.onnx.translate import TRANSLATIONS
 from certmark_core.schemas.errors import InputError
-from certmark_core.schemas.jobs import parse_spec
 from certmark_core.smoothing import activations, batches, counting
 from certmark_core.smoothing.sampler import Draws
 from certmark_core.statistics.noise import Gaussian
 from certmark_core.watermark.trial import make_trial
-from support.local_jobs import LocalInputs, run_job
+from support.local_jobs import LocalInputs, run_request
 from support.model_files import Files, codes
 from support.onnx_text import save_onnx
 
@@ -39,7 +37,7 @@ def inputs_of(path, x=X, y=Y, **options):
 
 def outcome(job, inputs, **settings):
     fields = JOBS[job] | settings
-    return run_job(KINDS[fields["kind"]], parse_spec({"model": "m", **fields}), inputs)
+    return run_request({"model": "m", **fields}, inputs)
 
 
 def refusal(job, inputs, **settings):

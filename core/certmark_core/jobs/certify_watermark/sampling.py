@@ -1,12 +1,21 @@
 """The three methods that count hits under noise: an optional pilot, then rounds of draws."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 
-from certmark_core.jobs.certify_watermark.ends import begin, conclude, open_trial
+from certmark_core.jobs.certify_watermark.shared_steps import begin, conclude, open_trial
 from certmark_core.jobs.pacing import draws_per_shard, tapering_range
-from certmark_core.jobs.protocol import Finished, Inputs, JobKind, Json, Outcome, Round, split_range
+from certmark_core.jobs.protocol import (
+    Finished,
+    Inputs,
+    Outcome,
+    Round,
+    Span,
+    split_range,
+    typed_kind,
+)
 from certmark_core.schemas.base import Schema
 from certmark_core.schemas.watermark import CertifyWatermark, Subject
 from certmark_core.smoothing import sampler
@@ -27,8 +36,8 @@ _PILOT_PROGRESS = 0.2
 _MISS = -1e30
 
 
-class State(Schema):
-    """`sigma` is None while the pilot is at `stage`, and frozen before draw 0."""
+class SamplingState(Schema):
+    """`sigma` is None until the pilot, now at `stage`, has chosen it. No draw counts before."""
 
     subject: Subject
     sampler: int
@@ -36,6 +45,25 @@ class State(Schema):
     sigma: float | None
     stage: int = 0
     counts: Counts
+
+
+class PilotShard(Span):
+    """These draws at each standard deviation in `pilot`."""
+
+    sampler: int
+    pilot: list[float]
+
+
+class PilotMargins(Schema):
+    """`margins` is indexed by level, draw and trigger."""
+
+    levels: list[float]
+    margins: list[list[list[float]]]
+
+
+class DrawShard(Span):
+    sampler: int
+    sigma: float
 
 
 def _seed(spec: CertifyWatermark, inputs: Inputs) -> int:
@@ -46,7 +74,7 @@ def _at_std(spec: CertifyWatermark, std: float, dimension: int) -> Noise:
     return family_of(spec.method).with_std(std, spec.norm, dimension)
 
 
-def _start(spec: CertifyWatermark, inputs: Inputs) -> State:
+def _start(spec: CertifyWatermark, inputs: Inputs) -> SamplingState:
     version = spec.sampler or sampler.VERSION
     sampler.require_version(version)
     trial, subject = begin(spec, inputs)
@@ -54,7 +82,7 @@ def _start(spec: CertifyWatermark, inputs: Inputs) -> State:
     if isinstance(spec.noise_std, float):
         sigma = _at_std(spec, spec.noise_std, subject.dimension).sigma
     noise = _at_std(spec, subject.weight_rms or 1.0, subject.dimension)
-    return State(
+    return SamplingState(
         subject=subject,
         sampler=version,
         shard_size=draws_per_shard(trial, noise if sigma is None else replace(noise, sigma=sigma)),
@@ -63,47 +91,51 @@ def _start(spec: CertifyWatermark, inputs: Inputs) -> State:
     )
 
 
-def _pilot_round(state: State, best: float) -> Round:
+def _pilot_round(state: SamplingState, best: float) -> Round[SamplingState, PilotShard]:
     draws, levels = pilot.STAGES[state.stage][0], pilot.levels(state.stage, best)
     together = max(1, state.shard_size // draws)
     shards = [
-        {"sampler": state.sampler, "pilot": levels[at : at + together], **part}
+        PilotShard(sampler=state.sampler, pilot=levels[at : at + together], **dict(part))
         for at in range(0, len(levels), together)
         for part in split_range(0, draws, state.shard_size)
     ]
     progress = _PILOT_PROGRESS * (state.stage + 1) / len(pilot.STAGES)
-    return Round(shards, state.model_dump(mode="json"), progress, "choosing the noise")
+    return Round(shards, state, progress, "choosing the noise")
 
 
-def _best_level(spec: CertifyWatermark, state: State, finished: Finished) -> float:
+def _best_level(spec: CertifyWatermark, subject: Subject, answers: Sequence[PilotMargins]) -> float:
     rows: dict[float, list[list[float]]] = {}
-    for answer in finished.answers:
-        for std, margins in zip(answer["levels"], answer["margins"], strict=True):
+    for answer in answers:
+        for std, margins in zip(answer.levels, answer.margins, strict=True):
             rows.setdefault(std, []).extend(margins)
-    return max(rows, key=lambda std: pilot.promise(spec, state.subject, std, np.array(rows[std])))
+    return max(rows, key=lambda std: pilot.promise(spec, subject, std, np.array(rows[std])))
 
 
-def advance(spec: CertifyWatermark, inputs: Inputs, finished: Finished | None) -> Round | Outcome:
-    state = _start(spec, inputs) if finished is None else State.model_validate(finished.state)
+def advance(
+    spec: CertifyWatermark,
+    inputs: Inputs,
+    finished: Finished[SamplingState, PilotMargins | Counts] | None,
+) -> Round[SamplingState, PilotShard | DrawShard] | Outcome:
+    state = _start(spec, inputs) if finished is None else finished.state
     subject, sigma, counts = state.subject, state.sigma, state.counts
     if sigma is None:
         if finished is None:
             return _pilot_round(state, subject.weight_rms)
-        best = _best_level(spec, state, finished)
+        best = _best_level(spec, subject, finished.answers_of(PilotMargins))
         if state.stage + 1 < len(pilot.STAGES):
             return _pilot_round(state.model_copy(update={"stage": state.stage + 1}), best)
         sigma = _at_std(spec, best, subject.dimension).sigma
     elif finished is not None:
-        counts = sum(map(Counts.model_validate, finished.answers), counts)
+        counts = sum(finished.answers_of(Counts), counts)
 
     noise = family_of(spec.method)(sigma, spec.norm, subject.dimension)
     if (look := next_look(spec, subject, noise, counts)) is not None:
         parts = tapering_range(counts.draws, look, state.shard_size)
         piloted = _PILOT_PROGRESS if state.stage else 0.0
         return Round(
-            [{"sampler": state.sampler, "sigma": sigma, **part} for part in parts],
-            state.model_copy(update={"sigma": sigma, "counts": counts}).model_dump(mode="json"),
-            piloted + (1 - piloted) * parts[-1]["stop"] / spec.most_samples,
+            [DrawShard(sampler=state.sampler, sigma=sigma, **dict(part)) for part in parts],
+            state.model_copy(update={"sigma": sigma, "counts": counts}),
+            piloted + (1 - piloted) * parts[-1].stop / spec.most_samples,
             "drawing noise",
         )
     return conclude(
@@ -123,18 +155,20 @@ def advance(spec: CertifyWatermark, inputs: Inputs, finished: Finished | None) -
     )
 
 
-def run(spec: CertifyWatermark, shard: Json, inputs: Inputs) -> Json:
-    sampler.require_version(shard["sampler"])
+def run(
+    spec: CertifyWatermark, shard: PilotShard | DrawShard, inputs: Inputs
+) -> PilotMargins | Counts:
+    sampler.require_version(shard.sampler)
     trial, seed = open_trial(spec, inputs), _seed(spec, inputs)
-    dimension, indices = trial.selection.dimension, range(shard["start"], shard["stop"])
-    if "pilot" in shard:
-        margins = [
-            trial.margins(Draws(_at_std(spec, std, dimension), seed, "pilot", indices))
-            for std in shard["pilot"]
-        ]
-        return {"levels": shard["pilot"], "margins": np.maximum(margins, _MISS).tolist()}
-    noise = family_of(spec.method)(shard["sigma"], spec.norm, dimension)
-    return trial.count(Draws(noise, seed, "certify", indices)).model_dump(mode="json")
+    dimension, indices = trial.selection.dimension, range(shard.start, shard.stop)
+    if isinstance(shard, DrawShard):
+        noise = family_of(spec.method)(shard.sigma, spec.norm, dimension)
+        return trial.count(Draws(noise, seed, "certify", indices))
+    margins = [
+        trial.margins(Draws(_at_std(spec, std, dimension), seed, "pilot", indices))
+        for std in shard.pilot
+    ]
+    return PilotMargins(levels=shard.pilot, margins=np.maximum(margins, _MISS).tolist())
 
 
-KIND = JobKind(CertifyWatermark, advance, run)
+SAMPLING = typed_kind(advance, run)

@@ -1,9 +1,17 @@
-"""What an ownership test pays for the options that a job's model was read with."""
+"""What a statement says of how it was made: the software, and how its model was read."""
+
+from functools import cache
+from importlib.metadata import version
 
 from certmark_core.jobs.protocol import Inputs, Json
 from certmark_core.statistics import reading_price
 
 _FOUND = {"architecture", "activation", "input_shape", "fixes_input_shape", "repairs"}
+
+
+@cache
+def versions() -> dict[str, str]:
+    return {name: version(name) for name in ("certmark", "torch", "numba", "numpy", "scipy")}
 
 
 def read_as(inputs: Inputs) -> Json:
@@ -13,7 +21,7 @@ def read_as(inputs: Inputs) -> Json:
 
 
 def option_prices(inputs: Inputs) -> dict[str, float]:
-    """Each log₁₀, by the option's name. Uploaded labels give no p-value, and so have none."""
+    """log₁₀ of what each reading option multiplies a p-value by. Uploaded labels have no p."""
     if (commitment := inputs.commitment("triggers")) is None:
         return {}
     committed = commitment.model.read_as if commitment.model else None

@@ -1,13 +1,12 @@
-"""How every method starts and ends."""
+"""The first and last steps of a `certify_watermark` job, which every method shares."""
 
 from typing import Any
 
 from certmark_core.certificates.watermark import draft_certificate
 from certmark_core.data.layout import require_fit
+from certmark_core.jobs.drafting import option_prices, versions
 from certmark_core.jobs.protocol import Inputs, Outcome
-from certmark_core.jobs.reading_options import option_prices
 from certmark_core.jobs.second_opinion import SecondOpinion, saturation_error
-from certmark_core.jobs.versions import versions
 from certmark_core.models.counted import require_counted
 from certmark_core.schemas.base import Notice
 from certmark_core.schemas.spec import Guarantee
@@ -44,6 +43,7 @@ def _input_warnings(spec: CertifyWatermark, inputs: Inputs) -> list[Notice]:
 
 
 def begin(spec: CertifyWatermark, inputs: Inputs) -> tuple[Trial, Subject]:
+    """Refuse what cannot be certified, and measure the model without noise."""
     _input_warnings(spec, inputs)
     trial = open_trial(spec, inputs)
     opinion = SecondOpinion.of(inputs, trial.x)
