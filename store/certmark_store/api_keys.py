@@ -75,7 +75,7 @@ def set_first(session: Session, project: str, key: str) -> ApiKey:
     return row
 
 
-def listed(session: Session) -> list[tuple[str, ApiKey]]:
+def by_project(session: Session) -> list[tuple[str, ApiKey]]:
     """Each key, after its project's name."""
     query = select(Project.name, ApiKey).join(ApiKey).order_by(Project.name, ApiKey.id)
     return [(name, key) for name, key in session.execute(query)]
@@ -87,3 +87,6 @@ def revoke(session: Session, id_or_key: str) -> ApiKey:
         raise NotFoundError("not_found", "There is no such key.", "See `certmark keys list`.")
     row.revoked_at = row.revoked_at or session.scalar(select(Now()))
     return row
+
+
+listed = by_project  # SHIM

@@ -10,7 +10,7 @@ from itertools import islice
 from sqlalchemy import select
 from sqlalchemy.orm import Session
 
-from certmark_store.blobs.files import Area, owner_of
+from certmark_store.blobs import Area, owner_of
 from certmark_store.jobs import LIVE, Ending
 from certmark_store.store import Store
 from certmark_store.tables import Job, Project, Upload

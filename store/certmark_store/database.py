@@ -4,11 +4,12 @@ import json
 import sqlite3
 from contextlib import AbstractContextManager, closing, suppress
 from functools import partial
+from importlib import import_module
 from pathlib import Path
+from typing import TYPE_CHECKING, cast
 
 from filelock import FileLock
-from sqlalchemy import URL, Connection, Engine, create_engine, event, make_url, text
-from sqlalchemy.dialects import postgresql, sqlite
+from sqlalchemy import URL, Connection, Engine, create_engine, event, inspect, make_url, text
 from sqlalchemy.engine import ExceptionContext
 from sqlalchemy.engine.interfaces import DBAPIConnection
 from sqlalchemy.exc import ArgumentError, DBAPIError, OperationalError
@@ -18,8 +19,16 @@ from certmark_core.schemas.errors import InputError
 from certmark_store.settings import Settings
 from certmark_store.tables import Base
 
+if TYPE_CHECKING:
+    from sqlalchemy.dialects import postgresql, sqlite
+
 _SQLITE_FILE = "certmark.db"
 _SQLITE_WAIT_SECONDS = 30
+_MIGRATIONS = Path(__file__).with_name("migrations")
+_VERSION_TABLE = (
+    "CREATE TABLE alembic_version (version_num VARCHAR(32) NOT NULL, "
+    "CONSTRAINT alembic_version_pkc PRIMARY KEY (version_num))"
+)
 _MIGRATION_LOCK = 0x63657274
 _PAUSE_LIMIT = "idle_in_transaction_session_timeout"
 
@@ -60,10 +69,6 @@ class Database:
             ) from error
 
     def _migrate(self, revision: str) -> None:
-        from alembic import command
-        from alembic.config import Config
-        from alembic.util import CommandError
-
         if self.engine.dialect.name == "sqlite":
             # Changing the journal mode does not wait for other connections, so queue for it.
             file = self._folder / _SQLITE_FILE
@@ -72,22 +77,44 @@ class Database:
         with self._writer.begin() as connection:
             if self.engine.dialect.name == "postgresql":
                 connection.execute(text(f"SELECT pg_advisory_xact_lock({_MIGRATION_LOCK})"))
-            config = Config(attributes={"connection": connection})
-            config.set_main_option("script_location", "certmark_store:migrations")
-            try:
-                command.upgrade(config, revision)
-            except CommandError as error:
-                raise InputError(
-                    "newer_database",
-                    f"The database was upgraded by a newer certmark than this one. {error}.",
-                    "Upgrade this one, or restore the backup from before the upgrade.",
-                ) from error
+            if revision != "head" or not _is_made_current(connection):
+                _upgrade(connection, revision)
 
 
-def insert(session: Session, table: type[Base]) -> sqlite.Insert | postgresql.Insert:
+def _is_made_current(connection: Connection) -> bool:
+    """Spare the two usual starts Alembic's slow import: a current database, and a new SQLite."""
+    newest = max(file.name[:4] for file in _MIGRATIONS.glob("versions/[0-9]*.py"))
+    tables = inspect(connection).get_table_names()
+    if tables or connection.dialect.name != "sqlite":
+        stored = text("SELECT version_num FROM alembic_version")
+        return "alembic_version" in tables and connection.scalars(stored).all() == [newest]
+    Base.metadata.create_all(connection, checkfirst=False)
+    connection.exec_driver_sql(_VERSION_TABLE)
+    connection.exec_driver_sql("INSERT INTO alembic_version VALUES (?)", (newest,))
+    return True
+
+
+def _upgrade(connection: Connection, revision: str) -> None:
+    from alembic import command
+    from alembic.config import Config
+    from alembic.util import CommandError
+
+    config = Config(attributes={"connection": connection})
+    config.set_main_option("script_location", "certmark_store:migrations")
+    try:
+        command.upgrade(config, revision)
+    except CommandError as error:
+        raise InputError(
+            "newer_database",
+            f"The database was upgraded by a newer certmark than this one. {error}.",
+            "Upgrade this one, or restore the backup from before the upgrade.",
+        ) from error
+
+
+def insert(session: Session, table: type[Base]) -> "sqlite.Insert | postgresql.Insert":
     """An insert that can say what to do on a conflict."""
-    is_sqlite = session.get_bind().dialect.name == "sqlite"
-    return sqlite.insert(table) if is_sqlite else postgresql.insert(table)
+    dialect = import_module(f"sqlalchemy.dialects.{session.get_bind().dialect.name}")
+    return cast("sqlite.Insert | postgresql.Insert", dialect.insert(table))
 
 
 def allow_pauses(session: Session, seconds: int) -> None:

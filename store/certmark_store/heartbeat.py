@@ -1,12 +1,17 @@
 """Which workers are alive, and the running totals that they report."""
 
-from collections.abc import Mapping, Sequence
+import secrets
+import threading
+from collections import defaultdict
+from collections.abc import Sequence
+from contextlib import suppress
 
 from sqlalchemy import delete, select
+from sqlalchemy.exc import OperationalError
 from sqlalchemy.orm import Session
 
-from certmark_store.database import insert
-from certmark_store.tables import Now, Tally, Worker
+from certmark_store.database import Database, insert
+from certmark_store.tables import LiveWorker, Now, Tally
 
 DRAWS, SHARD_SECONDS = "draws", "shard_seconds"
 
@@ -19,20 +24,46 @@ def shard_bucket(seconds: float) -> str:
     return f"shards_up_to_{next(end for end in SHARD_BUCKETS if seconds <= end)}"
 
 
-def announce(session: Session, worker: str, device: str, seconds: float) -> None:
-    """Count the worker as alive for the next `seconds`."""
-    session.execute(delete(Worker).where((Worker.id == worker) | (Worker.alive_until < Now())))
-    session.add(Worker(id=worker, device=device, alive_until=Now() + seconds))
-
-
 def live_devices(session: Session) -> Sequence[str]:
     """The best device of each live worker. Every worker can also use its processor."""
-    return session.scalars(select(Worker.device).where(Worker.alive_until > Now())).all()
+    return session.scalars(select(LiveWorker.device).where(LiveWorker.alive_until > Now())).all()
 
 
-def add_tallies(session: Session, amounts: Mapping[tuple[str, str], float]) -> None:
-    """`amounts` is keyed by a tally's name and a kind of job."""
-    for (name, kind), amount in sorted(amounts.items()):  # One order, so no two writers deadlock.
-        new = insert(session, Tally).values(name=name, kind=kind, total=amount)
-        more = {"total": Tally.total + amount}
-        session.execute(new.on_conflict_do_update(index_elements=["name", "kind"], set_=more))
+class Heartbeat:
+    """Each beat counts one worker as alive for the next `seconds`, and sends its counts."""
+
+    def __init__(self, database: Database, device: str, seconds: float) -> None:
+        self._database, self._device, self._seconds = database, device, seconds
+        self._id = secrets.token_hex(8)
+        self._unsent: defaultdict[tuple[str, str], float] = defaultdict(float)
+        self._counting, self._sending = threading.Lock(), threading.Lock()
+
+    def count(self, name: str, kind: str, amount: float) -> None:
+        with self._counting:
+            self._unsent[name, kind] += amount
+
+    def count_shard(self, kind: str, seconds: float) -> None:
+        self.count(SHARD_SECONDS, kind, seconds)
+        self.count(shard_bucket(seconds), kind, 1)
+
+    def beat(self) -> None:
+        """Counts that cannot be sent are dropped: they are for the metrics alone."""
+        with self._sending:
+            with self._counting:
+                amounts, self._unsent = self._unsent, defaultdict(float)
+            with suppress(OperationalError), self._database.write() as session:
+                stale = (LiveWorker.id == self._id) | (LiveWorker.alive_until < Now())
+                session.execute(delete(LiveWorker).where(stale))
+                until = Now() + self._seconds
+                session.add(LiveWorker(id=self._id, device=self._device, alive_until=until))
+                # In one order, so that no two writers deadlock.
+                for (name, kind), amount in sorted(amounts.items()):
+                    new = insert(session, Tally).values(name=name, kind=kind, total=amount)
+                    more = {"total": Tally.total + amount}
+                    session.execute(
+                        new.on_conflict_do_update(index_elements=["name", "kind"], set_=more)
+                    )
+
+    def stop(self) -> None:
+        self._seconds = 0
+        self.beat()

@@ -14,9 +14,9 @@ from certmark_core.schemas.statement import Draft
 from certmark_core.schemas.views import UploadKind
 from certmark_store import seeds
 from certmark_store.api_keys import Caller
-from certmark_store.blobs.files import StoredFile
+from certmark_store.blobs import StoredFile
 from certmark_store.errors import ConflictError, QueueFullError
-from certmark_store.rows import find_upload, standing_certificate
+from certmark_store.lookup import find_upload, standing_certificate
 from certmark_store.tables import Job, JobInput, Json, Now, Project, Shard, Upload, new_id
 
 LIVE = ("queued", "running", "signing")

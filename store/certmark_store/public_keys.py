@@ -29,18 +29,18 @@ def forget_peer(session: Session, key_id: str) -> bool:
     return True
 
 
-def listed(session: Session) -> Sequence[PublicKey]:
+def oldest_first(session: Session) -> Sequence[PublicKey]:
     return session.scalars(select(PublicKey).order_by(PublicKey.created_at, PublicKey.id)).all()
 
 
 def own(session: Session) -> list[PublicKey]:
     """The service's own keys, revoked ones included, oldest first."""
-    return [key for key in listed(session) if key.is_own]
+    return [key for key in oldest_first(session) if key.is_own]
 
 
 def trusted(session: Session) -> list[str]:
     """Every key whose commitments count here, in PEM form."""
-    return [key.pem for key in listed(session) if key.revoked_at is None]
+    return [key.pem for key in oldest_first(session) if key.revoked_at is None]
 
 
 def holding_trusted(session: Session) -> Sequence[PublicKey]:
@@ -70,3 +70,6 @@ def revoked_jobs(session: Session) -> Sequence[str]:
     """The jobs whose certificates are revoked, apart from those that went with their key."""
     query = select(Certificate.job_id).join(PublicKey).where(Certificate.revoked.is_not(None))
     return session.scalars(query.where(PublicKey.revoked_at.is_(None))).all()
+
+
+listed = oldest_first  # SHIM

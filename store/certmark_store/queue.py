@@ -26,7 +26,7 @@ _WORKER_LOST = Problem(
 
 
 @dataclass(frozen=True)
-class Claim:
+class ClaimedShard:
     """A leased shard. For `advance`, `payload` is None at first, and then the finished round.
 
     `spent` is the time that workers had given the job before.
@@ -73,7 +73,7 @@ def longest_wait(session: Session) -> float:
 
 def claim(
     database: Database, devices: Sequence[str], lease_seconds: float, only: str | None = None
-) -> Claim | None:
+) -> ClaimedShard | None:
     """Lease a shard of the least recently served project's least recently served job.
 
     A job stays on the class of device that first served it; `devices[0]` is the one preferred.
@@ -104,7 +104,7 @@ def claim(
             shard.strikes += 1
             job.status, job.served_at, job.device = "running", now, job.device or devices[0]
             session.get_one(Project, job.project_id).served_at = now
-            return Claim(
+            return ClaimedShard(
                 shard=shard.id,
                 attempt=shard.attempt,
                 is_advance=shard.is_advance,
@@ -118,18 +118,18 @@ def claim(
             )
 
 
-def _is_held(claim: Claim) -> ColumnElement[bool]:
+def _is_held(claim: ClaimedShard) -> ColumnElement[bool]:
     return (Shard.id == claim.shard) & (Shard.attempt == claim.attempt) & Shard.answer.is_(None)
 
 
-def renew(database: Database, claim: Claim, lease_seconds: float) -> bool:
+def renew(database: Database, claim: ClaimedShard, lease_seconds: float) -> bool:
     """False if the shard is no longer this claim's."""
     with database.write() as session:
         longer = update(Shard).where(_is_held(claim)).values(leased_until=Now() + lease_seconds)
         return session.scalar(longer.returning(Shard.id)) is not None
 
 
-def release(database: Database, claim: Claim, after_seconds: float = 0) -> None:
+def release(database: Database, claim: ClaimedShard, after_seconds: float = 0) -> None:
     """Give a shard back, for another try that counts as no fault of the job's."""
     changes = {"attempt": claim.attempt + 1, "strikes": Shard.strikes - 1}
     with database.write() as session:
@@ -142,7 +142,7 @@ class LeaseLostError(Exception):
 
 
 @contextmanager
-def _holding(database: Database, claim: Claim) -> Iterator[tuple[Session, Job, Shard]]:
+def _holding(database: Database, claim: ClaimedShard) -> Iterator[tuple[Session, Job, Shard]]:
     with database.write() as session:
         job = session.get_one(Job, claim.job, with_for_update=True)
         if (shard := session.scalar(select(Shard).where(_is_held(claim)))) is None:
@@ -151,7 +151,7 @@ def _holding(database: Database, claim: Claim) -> Iterator[tuple[Session, Job, S
         yield session, job, shard
 
 
-def answer(database: Database, claim: Claim, value: Json) -> None:
+def answer(database: Database, claim: ClaimedShard, value: Json) -> None:
     """Store what `run` returned. Whoever finishes a round queues the next `advance`."""
     with _holding(database, claim) as (session, job, shard):
         shard.answer, job.progress = value, min(job.progress + job.step, 1.0)
@@ -165,7 +165,7 @@ def answer(database: Database, claim: Claim, value: Json) -> None:
 
 def start_round(
     database: Database,
-    claim: Claim,
+    claim: ClaimedShard,
     shards: Sequence[Json],
     state: Json,
     progress: float,
@@ -178,7 +178,7 @@ def start_round(
         session.add_all(Shard(job_id=job.id, is_advance=False, payload=each) for each in shards)
 
 
-def finish(database: Database, claim: Claim, ending: jobs.Ending) -> None:
+def finish(database: Database, claim: ClaimedShard, ending: jobs.Ending) -> None:
     """End the job, or leave it for the API if it has a statement to sign."""
     with _holding(database, claim) as (session, job, advance):
         if ending.draft is None:
@@ -188,6 +188,6 @@ def finish(database: Database, claim: Claim, ending: jobs.Ending) -> None:
             session.delete(advance)
 
 
-def fail(database: Database, claim: Claim, problem: Problem) -> None:
+def fail(database: Database, claim: ClaimedShard, problem: Problem) -> None:
     with _holding(database, claim) as (session, job, _):
         jobs.fail(session, job, problem)

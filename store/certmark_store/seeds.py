@@ -19,7 +19,7 @@ from certmark_core.schemas.ownership import VerifyOwnership
 from certmark_core.schemas.spec import JobSpec
 from certmark_core.schemas.watermark import CertifyWatermark
 from certmark_store.database import insert
-from certmark_store.rows import find_certificate, find_upload
+from certmark_store.lookup import find_certificate, find_upload
 from certmark_store.tables import Job, Json, QuestionSeed, Upload
 
 

@@ -221,7 +221,7 @@ class Shard(Base):
     leased_until: Mapped[float] = mapped_column(default=0.0)
 
 
-class Worker(Base):
+class LiveWorker(Base):
     __tablename__ = "workers"
 
     id: Mapped[str] = mapped_column(primary_key=True)

@@ -12,10 +12,9 @@ from certmark_core.schemas.reading import ReadUpload
 from certmark_core.schemas.views import UploadKind
 from certmark_store import jobs
 from certmark_store.api_keys import Caller
-from certmark_store.blobs.backend import BlobsUnreachableError
-from certmark_store.blobs.files import prefix
+from certmark_store.blobs import BlobsUnreachableError, prefix
 from certmark_store.errors import ConflictError, is_disk_full
-from certmark_store.rows import find_upload
+from certmark_store.lookup import find_upload
 from certmark_store.store import Store
 from certmark_store.tables import Job, JobInput, Upload, new_id
 

@@ -1,13 +1,19 @@
 """What a migration does to rows that an earlier revision made, on SQLite and on Postgres."""
 
 import itertools
+import re
+import subprocess
+import sys
 
 import pytest
 from sqlalchemy import select
 
 from certmark_store import api_keys, queue
+from certmark_store.database import Database
 from certmark_store.jobs import LIVE
+from certmark_store.settings import Settings
 from certmark_store.tables import Job, Shard
+from support.servers import environment
 
 RESTARTED = ("certify_watermark", "certify_inputs", "verify_ownership")
 KINDS = (*RESTARTED, "make_triggers", "embed", "read_upload")
@@ -61,3 +67,31 @@ def test_0002_restarts_the_live_jobs_that_sign_for_a_model_and_no_others(empty_d
         first = queue.claim(database, ["cpu"], 600, only=job)
         assert (first.is_advance, first.payload, first.attempt) == (True, None, 1)
         assert first.seed == int(old_jobs[job]["seed"])
+
+
+def test_a_new_sqlite_database_is_what_the_migrations_would_make(tmp_path):
+    def contents(folder, *revisions):
+        database = Database(Settings(data=folder))
+        for revision in revisions:
+            database.migrate(revision)
+        with database.engine.connect() as connection:
+            made = connection.exec_driver_sql("SELECT name, type, sql FROM sqlite_master").all()
+            return {
+                name: (
+                    # Columns and constraints may come in any order.
+                    sorted(re.findall(r"[^\s,()][^,()]*(?<! )", " ".join((sql or "").split()))),
+                    sort == "table" and connection.exec_driver_sql(f"SELECT * FROM {name}").all(),
+                )
+                for name, sort, sql in made
+                if name != "sqlite_sequence"
+            }
+
+    assert contents(tmp_path / "new", "head") == contents(tmp_path / "migrated", "0001", "head")
+
+
+def test_neither_a_first_nor_a_later_start_imports_alembic(tmp_path):
+    code = (
+        "import sys; from certmark_store.database import Database, Settings;"
+        "[Database(Settings()).migrate() for _ in range(2)]; sys.exit('alembic' in sys.modules)"
+    )
+    subprocess.run([sys.executable, "-c", code], env=environment(data=tmp_path), check=True)

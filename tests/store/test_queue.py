@@ -32,8 +32,10 @@ def row(database, job):
         return session.get_one(Job, job)
 
 
-def test_the_migrations_build_exactly_the_tables(database):
-    with database.engine.connect() as connection:
+def test_the_migrations_build_exactly_the_tables(empty_database):
+    empty_database.migrate("0001")  # Or a new SQLite would be made from the tables themselves.
+    empty_database.migrate()
+    with empty_database.engine.connect() as connection:
         assert compare_metadata(MigrationContext.configure(connection), Base.metadata) == []
 
 

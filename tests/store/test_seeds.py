@@ -11,7 +11,7 @@ from certmark_core.schemas.datasets import DatasetOptions
 from certmark_core.schemas.jobs import parse_spec
 from certmark_core.schemas.models import ModelOptions
 from certmark_store import api_keys, jobs, public_keys
-from certmark_store.blobs.files import StoredFile
+from certmark_store.blobs import StoredFile
 from certmark_store.tables import Certificate, QuestionSeed, new_id
 
 WATERMARK = {"kind": "certify_watermark", "require": {"ownership_radius": 0.1}}

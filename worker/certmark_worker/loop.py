@@ -9,22 +9,19 @@ from pathlib import Path
 import torch
 from sqlalchemy.exc import OperationalError
 
-from certmark_core.jobs.kinds import KINDS
-from certmark_core.jobs.protocol import SHARD_SECONDS, Finished, Round
+from certmark_core.jobs.protocol import SHARD_SECONDS, Finished, Round, load_job
 from certmark_core.schemas.errors import InputError, Problem
-from certmark_store import blob_marker, presence, queue
-from certmark_store.blobs.backend import BlobsUnreachableError
+from certmark_store import queue
+from certmark_store.blobs import BlobsUnreachableError
 from certmark_store.errors import is_disk_full
+from certmark_store.heartbeat import DRAWS, Heartbeat
 from certmark_store.logs import about
-from certmark_store.queue import Claim, LeaseLostError
-from certmark_store.store import Store
-from certmark_worker.devices import usable_devices
-from certmark_worker.endings import store_ending
-from certmark_worker.inputs import StoredInputs
-from certmark_worker.pulse import Pulse
-from certmark_worker.readings import Readings
+from certmark_store.queue import ClaimedShard, LeaseLostError
+from certmark_store.store import Store, confirming_damage, require_marker
+from certmark_worker.stored_inputs import StoredInputs
+from certmark_worker.upload_cache import UploadCache
 from certmark_worker.watchdog import Watchdog
-from certmark_worker.workroom import Workroom
+from certmark_worker.work_folder import WorkFolder
 
 log = logging.getLogger(__name__)
 
@@ -34,23 +31,42 @@ _TURN_SECONDS = 1.5 * SHARD_SECONDS
 _OUTAGE_SECONDS = 3
 
 
+def usable_devices(setting: str) -> tuple[str, ...]:
+    """The classes of device that this process can serve, the preferred one first."""
+    if setting == "cpu" or (setting == "auto" and not torch.cuda.is_available()):
+        return ("cpu",)
+    if not torch.cuda.is_available():
+        raise InputError(
+            "no_gpu",
+            "CERTMARK_DEVICE is `cuda`, but PyTorch finds no CUDA device.",
+            "Check the driver and the PyTorch build, or unset CERTMARK_DEVICE.",
+        )
+    # TF32 keeps ten bits of each product, and a certificate states float32.
+    # Setting `fp32_precision` instead would make torch.export and `cudnn.flags` raise.
+    torch.backends.cuda.matmul.allow_tf32 = False
+    torch.backends.cudnn.allow_tf32 = False
+    torch.backends.cudnn.deterministic = True
+    return "cuda", "cpu"
+
+
 class Worker:
     def __init__(self, store: Store) -> None:
         self._store, self._database = store, store.database
         self._devices = usable_devices(store.settings.device)
         self._lease = store.settings.lease_seconds
-        self._room = Workroom(store)
-        self._readings = Readings(store, self._room)
-        self._watchdog, self._pulse = Watchdog(store), Pulse(store, self._devices[0])
-        self._in_hand: Claim | None = None
+        self._work_folder = WorkFolder(store)
+        self._uploads = UploadCache(store, self._work_folder)
+        self._watchdog = Watchdog(store)
+        self._heartbeat = Heartbeat(self._database, self._devices[0], self._lease)
+        self._in_hand: ClaimedShard | None = None
         self._working = threading.Lock()
-        threading.Thread(target=self._live, daemon=True).start()
+        threading.Thread(target=self._beat_and_tidy, daemon=True).start()
 
-    def _live(self) -> None:
+    def _beat_and_tidy(self) -> None:
         while True:
-            self._pulse.beat()
+            self._heartbeat.beat()
             if self._working.acquire(blocking=False):
-                self._room.tidy()
+                self._work_folder.tidy()
                 self._working.release()
             time.sleep(self._lease / 4)
 
@@ -60,15 +76,15 @@ class Worker:
             with suppress(OperationalError):
                 queue.release(self._database, claim)
         else:
-            self._room.close()
-        self._pulse.stop()
+            self._work_folder.close()
+        self._heartbeat.stop()
 
     def work(self) -> bool:
         """Give one job its turn. False if none waited, or if the database is out of reach."""
         end, job = time.monotonic() + _TURN_SECONDS, None
         try:
             with self._working:
-                self._room.tidy()
+                self._work_folder.tidy()
                 while claim := queue.claim(self._database, self._devices, self._lease, only=job):
                     job = claim.job
                     self._settle(claim)
@@ -80,7 +96,7 @@ class Worker:
             return False
         return job is not None
 
-    def _settle(self, claim: Claim) -> None:
+    def _settle(self, claim: ClaimedShard) -> None:
         self._in_hand = claim
         try:
             with about(job=claim.job), suppress(LeaseLostError), self._watchdog.watching(claim):
@@ -89,12 +105,12 @@ class Worker:
                     log.info("The job failed.", extra={"code": problem.code})
         finally:
             self._in_hand = None
-            self._pulse.count_shard(claim.spec["kind"], claim.seconds)
+            self._heartbeat.count_shard(claim.spec["kind"], claim.seconds)
         self._watchdog.restart_if_swollen()
 
-    def _attempt(self, claim: Claim) -> Problem | None:
+    def _attempt(self, claim: ClaimedShard) -> Problem | None:
         try:
-            with blob_marker.doubting_damage(self._store), self._room.empty_folder() as folder:
+            with confirming_damage(self._store), self._work_folder.empty_folder() as folder:
                 self._call(claim, folder)
         except (LeaseLostError, OperationalError):
             raise
@@ -107,10 +123,9 @@ class Worker:
             return _problem(error)
         return None
 
-    def _call(self, claim: Claim, folder: Path) -> None:
-        kind = KINDS[claim.spec["kind"]]
-        spec = kind.spec.model_validate(claim.spec)
-        inputs = StoredInputs(self._store, self._room, self._readings, claim, spec, folder)
+    def _call(self, claim: ClaimedShard, folder: Path) -> None:
+        spec, kind = load_job(claim.spec)
+        inputs = StoredInputs(self._store, self._work_folder, self._uploads, claim, spec, folder)
         if not claim.is_advance:
             queue.answer(self._database, claim, kind.run(spec, claim.payload or {}, inputs))
             log.debug("A shard is done.", extra={"seconds": claim.seconds})
@@ -122,10 +137,10 @@ class Worker:
             )
             inputs.discard(step.discard)
         else:
-            blob_marker.require_mark(self._store)
-            ending = store_ending(inputs, step)
+            require_marker(self._store)
+            ending = inputs.store_ending(step)
             queue.finish(self._database, claim, ending)
-            self._pulse.count(presence.DRAWS, spec.kind, ending.result.get("samples") or 0)
+            self._heartbeat.count(DRAWS, spec.kind, ending.result.get("samples") or 0)
             log.info("The job's work is done.", extra={"kind": spec.kind})
 
 

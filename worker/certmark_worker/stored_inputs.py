@@ -1,4 +1,4 @@
-"""What a worker lends to one call of a job: its uploads, its seed and a place for files."""
+"""Connect one call of a job to the store: its uploads and seed going in, its files coming out."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,28 +10,31 @@ import torch
 from certmark_core.certificates.commitment import trusted_commitment
 from certmark_core.certificates.envelope import read_pems, read_unverified
 from certmark_core.data.dataset import Dataset
+from certmark_core.jobs.protocol import Outcome, Product
+from certmark_core.jobs.read_upload import reading_of
 from certmark_core.models.model import Model
 from certmark_core.schemas.commitment import Commitment, Seal
 from certmark_core.schemas.files import NamedFile
 from certmark_core.schemas.models import ModelOptions
 from certmark_core.schemas.spec import JobSpec
+from certmark_core.schemas.views import UploadKind
 from certmark_store import public_keys
-from certmark_store.blobs.files import StoredFile, prefix
-from certmark_store.jobs import rejection
-from certmark_store.queue import Claim
-from certmark_store.rows import find_upload, standing_certificate
+from certmark_store.blobs import StoredFile, prefix
+from certmark_store.jobs import Ending, NewUpload, rejection
+from certmark_store.lookup import find_upload, standing_certificate
+from certmark_store.queue import ClaimedShard
 from certmark_store.store import Store
-from certmark_store.tables import Json, Upload
-from certmark_worker.readings import Readings
-from certmark_worker.workroom import Workroom
+from certmark_store.tables import Json, Upload, new_id
+from certmark_worker.upload_cache import UploadCache, read_files
+from certmark_worker.work_folder import WorkFolder
 
 
 @dataclass
 class StoredInputs:
     store: Store
-    room: Workroom
-    readings: Readings
-    claim: Claim
+    work_folder: WorkFolder
+    uploads: UploadCache
+    claim: ClaimedShard
     spec: JobSpec
     folder: Path
 
@@ -44,7 +47,7 @@ class StoredInputs:
         return torch.device(self.claim.device)
 
     @cached_property
-    def _uploads(self) -> dict[str, Upload]:
+    def _rows(self) -> dict[str, Upload]:
         with self.store.database.read() as session:
             uploads = {
                 field: find_upload(session, self.claim.project, referent, upload_id)
@@ -57,22 +60,22 @@ class StoredInputs:
         return uploads
 
     def dataset_files(self, field: str) -> Sequence[NamedFile]:
-        return self.readings.files(self._uploads[field])
+        return self.uploads.files(self._rows[field])
 
     def model_source(self, field: str) -> tuple[Sequence[NamedFile], ModelOptions]:
-        return self.dataset_files(field), ModelOptions(**self._uploads[field].options)
+        return self.dataset_files(field), ModelOptions(**self._rows[field].options)
 
     def model_sha256(self, field: str) -> str:
-        return self._uploads[field].sha256
+        return self._rows[field].sha256
 
     def model(self, field: str) -> Model:
-        return self.readings.model(self._uploads[field])
+        return self.uploads.model(self._rows[field])
 
     def dataset(self, field: str) -> Dataset:
-        return self.readings.dataset(self._uploads[field])
+        return self.uploads.dataset(self._rows[field])
 
     def commitment(self, field: str) -> Commitment | None:
-        if (seal := self._uploads[field].seal) is None:
+        if (seal := self._rows[field].seal) is None:
             return None
         with self.store.database.read() as session:
             return trusted_commitment(Seal(**seal), read_pems(public_keys.trusted(session)))
@@ -87,7 +90,31 @@ class StoredInputs:
         return self.store.blobs.put_file(under, NamedFile(path.name, path)).model_dump_json()
 
     def fetch(self, key: str) -> Path:
-        return self.room.path(StoredFile.model_validate_json(key))
+        return self.work_folder.path(StoredFile.model_validate_json(key))
 
     def discard(self, keys: Sequence[str]) -> None:
         self.store.blobs.backend.remove(StoredFile.model_validate_json(key).key for key in keys)
+
+    def store_ending(self, outcome: Outcome) -> Ending:
+        under = prefix(self.claim.project, "jobs", self.claim.job)
+        return Ending(
+            result=outcome.result.model_dump(mode="json"),
+            draft=outcome.draft,
+            products={field: self._store(product) for field, product in outcome.products.items()},
+            outputs=[self.store.blobs.put_file(under, file) for file in outcome.outputs],
+        )
+
+    def _store(self, product: Product) -> NewUpload:
+        """Read back like any upload, so later jobs use exactly what the user can download."""
+        kind: UploadKind = "model" if isinstance(product.options, ModelOptions) else "dataset"
+        upload_id, read = new_id(kind), read_files(product.files, product.options)
+        under = prefix(self.claim.project, "uploads", upload_id)
+        return NewUpload(
+            id=upload_id,
+            kind=kind,
+            name=product.name,
+            files=tuple(self.store.blobs.put_file(under, file) for file in product.files),
+            options=product.options.model_dump(mode="json"),
+            reading=reading_of(read, product.files).model_dump(mode="json"),
+            cache=self.uploads.store_cache(under, read),
+        )

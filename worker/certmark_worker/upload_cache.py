@@ -14,10 +14,10 @@ from certmark_core.schemas.datasets import DatasetOptions
 from certmark_core.schemas.files import NamedFile
 from certmark_core.schemas.models import ModelOptions
 from certmark_store import uploads
-from certmark_store.blobs.files import DamagedBlobError, StoredFile, prefix
+from certmark_store.blobs import DamagedBlobError, StoredFile, prefix
 from certmark_store.store import Store
 from certmark_store.tables import Json, Upload
-from certmark_worker.workroom import Workroom
+from certmark_worker.work_folder import WorkFolder
 
 Read = TypeVar("Read", Model, Dataset)
 
@@ -44,16 +44,16 @@ def read_files(files: Sequence[NamedFile], options: ModelOptions | DatasetOption
     return read_dataset(files, options)
 
 
-class Readings:
-    def __init__(self, store: Store, room: Workroom) -> None:
-        self._store, self._room = store, room
+class UploadCache:
+    def __init__(self, store: Store, work_folder: WorkFolder) -> None:
+        self._store, self._work_folder = store, work_folder
         self._recent: LRUCache[str, tuple[Model, int]] = LRUCache(
             store.settings.model_cache_bytes, getsizeof=lambda entry: _bytes(entry[0])
         )
 
     def files(self, upload: Upload) -> list[NamedFile]:
         stored = map(StoredFile.model_validate, upload.files)
-        return [NamedFile(file.name, self._room.path(file)) for file in stored]
+        return [NamedFile(file.name, self._work_folder.path(file)) for file in stored]
 
     def model(self, upload: Upload) -> Model:
         """A recent model comes from memory, unless some job has changed its tensors."""
@@ -68,7 +68,7 @@ class Readings:
         return self._load(upload, Dataset, DatasetOptions(**upload.options))
 
     def store_cache(self, under: str, read: Model | Dataset) -> Json:
-        with self._room.empty_folder() as folder:
+        with self._work_folder.empty_folder() as folder:
             read.save(folder)
             files = [NamedFile(path.name, path) for path in folder.iterdir()]
             stored = [self._store.blobs.put_file(under, file).model_dump() for file in files]
@@ -87,7 +87,7 @@ class Readings:
         return self._open(upload.cache, kind)
 
     def _open(self, cache: Json, kind: type[Read]) -> Read:
-        with self._room.empty_folder() as folder:
+        with self._work_folder.empty_folder() as folder:
             for file in map(StoredFile.model_validate, cache["files"]):
-                (folder / file.name).symlink_to(self._room.path(file))
+                (folder / file.name).symlink_to(self._work_folder.path(file))
             return kind.load(folder)

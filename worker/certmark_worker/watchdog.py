@@ -18,13 +18,14 @@ from sqlalchemy.exc import OperationalError
 
 from certmark_core.schemas.errors import Problem
 from certmark_store import queue
-from certmark_store.queue import Claim, LeaseLostError
+from certmark_store.queue import ClaimedShard, LeaseLostError
 from certmark_store.store import Store
 
 log = logging.getLogger(__name__)
 
 _TICK_SECONDS = 0.05
 _MEMORY_SHARE = 0.8
+_OOM_SCORE = Path("/proc/self/oom_score_adj")
 # How long a shard that nobody wants any more may run on. Most end sooner than a restart would.
 _GRACE_SECONDS = 5
 
@@ -36,7 +37,7 @@ class Watchdog:
         self._most_bytes = store.settings.max_memory_bytes or share
         self._process = psutil.Process()
         with suppress(OSError):  # If Linux must kill for memory, let it be this process.
-            Path("/proc/self/oom_score_adj").write_text("1000")
+            _OOM_SCORE.write_text("1000")
 
     def _is_swollen(self) -> bool:
         memory = self._process.memory_info()
@@ -49,7 +50,7 @@ class Watchdog:
             log.warning("The worker is over its limit of memory, so it restarts.")
             os._exit(1)
 
-    def overrun(self, claim: Claim) -> Problem | None:
+    def overrun(self, claim: ClaimedShard) -> Problem | None:
         """The limit that the job has passed, if any."""
         most_seconds = self._settings.max_job_seconds
         if self._is_swollen():
@@ -67,7 +68,7 @@ class Watchdog:
         return None
 
     @contextmanager
-    def watching(self, claim: Claim) -> Iterator[None]:
+    def watching(self, claim: ClaimedShard) -> Iterator[None]:
         done = threading.Event()
         # Two threads, so that a slow database never delays the look at memory.
         for duty in (self._keep_lease, self._keep_limits):
@@ -78,7 +79,7 @@ class Watchdog:
         finally:
             done.set()
 
-    def _keep_lease(self, claim: Claim, done: threading.Event) -> None:
+    def _keep_lease(self, claim: ClaimedShard, done: threading.Event) -> None:
         lease = self._settings.lease_seconds
         while not done.wait(lease / 4):
             with suppress(OperationalError):
@@ -86,7 +87,7 @@ class Watchdog:
                     log.warning("The shard in hand is no longer wanted, so the worker restarts.")
                     os._exit(1)
 
-    def _keep_limits(self, claim: Claim, done: threading.Event) -> None:
+    def _keep_limits(self, claim: ClaimedShard, done: threading.Event) -> None:
         while not done.wait(_TICK_SECONDS):
             if (problem := self.overrun(claim)) is None:
                 continue

@@ -1,4 +1,4 @@
-"""A worker's own folder: room for each shard, and checked copies of the blobs that it uses."""
+"""A worker's own folder: space for each shard, and checked copies of the blobs that it uses."""
 
 import secrets
 import shutil
@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from filelock import FileLock, Timeout
 
-from certmark_store.blobs.files import StoredFile
+from certmark_store.blobs import StoredFile
 from certmark_store.store import Store
 
 _KEEP_SECONDS = 600
@@ -34,19 +34,19 @@ def _stamp(path: Path) -> tuple[int, ...] | None:
     return status.st_ino, status.st_size, status.st_ctime_ns
 
 
-class Workroom:
+class WorkFolder:
     """The folder stays locked while its worker lives. The next worker clears a dead one's away."""
 
     def __init__(self, store: Store) -> None:
         self._blobs = store.blobs
         self._copies: dict[str, _Copy] = {}
         store.settings.data.mkdir(mode=0o700, parents=True, exist_ok=True)
-        rooms = store.settings.data / "work"
-        with FileLock(rooms.with_suffix(".lock")):
-            for room in rooms.glob("*"):
-                with suppress(Timeout), FileLock(room / _LOCK, timeout=0):
-                    shutil.rmtree(room, ignore_errors=True)
-            self._folder = rooms / secrets.token_hex(8)
+        folders = store.settings.data / "work"
+        with FileLock(folders.with_suffix(".lock")):
+            for other in folders.glob("*"):
+                with suppress(Timeout), FileLock(other / _LOCK, timeout=0):
+                    shutil.rmtree(other, ignore_errors=True)
+            self._folder = folders / secrets.token_hex(8)
             self._folder.mkdir(mode=0o700, parents=True)
             self._lock = FileLock(self._folder / _LOCK, thread_local=False)
             self._lock.acquire()

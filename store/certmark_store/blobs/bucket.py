@@ -7,7 +7,7 @@ from datetime import timedelta
 from obstore.exceptions import BaseError
 from obstore.store import S3Store
 
-from certmark_store.blobs.backend import CHUNK_BYTES, BlobsUnreachableError
+from certmark_store.blobs import CHUNK_BYTES, BlobsUnreachableError
 
 _PART_BYTES, _PARTS_AT_ONCE = 8 << 20, 2
 

@@ -1,0 +1,3 @@
+"""SHIM"""
+
+from certmark_store.cleanup import collect_orphans, sweep_scratch
