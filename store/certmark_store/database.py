@@ -4,12 +4,11 @@ import json
 import sqlite3
 from contextlib import AbstractContextManager, closing, suppress
 from functools import partial
-from importlib import import_module
 from pathlib import Path
-from typing import TYPE_CHECKING, cast
 
 from filelock import FileLock
 from sqlalchemy import URL, Connection, Engine, create_engine, event, inspect, make_url, text
+from sqlalchemy.dialects import postgresql, sqlite
 from sqlalchemy.engine import ExceptionContext
 from sqlalchemy.engine.interfaces import DBAPIConnection
 from sqlalchemy.exc import ArgumentError, DBAPIError, OperationalError
@@ -18,9 +17,6 @@ from sqlalchemy.orm import Session, sessionmaker
 from certmark_core.schemas.errors import InputError
 from certmark_store.settings import Settings
 from certmark_store.tables import Base
-
-if TYPE_CHECKING:
-    from sqlalchemy.dialects import postgresql, sqlite
 
 _SQLITE_FILE = "certmark.db"
 _SQLITE_WAIT_SECONDS = 30
@@ -111,10 +107,10 @@ def _upgrade(connection: Connection, revision: str) -> None:
         ) from error
 
 
-def insert(session: Session, table: type[Base]) -> "sqlite.Insert | postgresql.Insert":
+def insert(session: Session, table: type[Base]) -> sqlite.Insert | postgresql.Insert:
     """An insert that can say what to do on a conflict."""
-    dialect = import_module(f"sqlalchemy.dialects.{session.get_bind().dialect.name}")
-    return cast("sqlite.Insert | postgresql.Insert", dialect.insert(table))
+    is_sqlite = session.get_bind().dialect.name == "sqlite"
+    return sqlite.insert(table) if is_sqlite else postgresql.insert(table)
 
 
 def allow_pauses(session: Session, seconds: int) -> None:
