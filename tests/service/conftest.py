@@ -1,3 +1,5 @@
+"""Files share their servers, and each file has an empty project on them."""
+
 from contextlib import contextmanager
 
 import numpy as np
@@ -9,7 +11,7 @@ from support.requests import upload_tiny
 
 
 @pytest.fixture(scope="session")
-def embedded(tmp_path_factory):
+def shared_embedded(tmp_path_factory):
     with servers.serving(data=tmp_path_factory.mktemp("embedded"), lease_seconds=4) as server:
         yield server
 
@@ -35,12 +37,24 @@ def new_cluster(tmp_path_factory, new_postgres_database):
 
 
 @pytest.fixture(scope="session")
-def cluster(new_cluster):
+def shared_cluster(new_cluster):
     with new_cluster() as server, servers.working(server):
         yield server
 
 
-@pytest.fixture(scope="session", params=["embedded", "cluster"])
+@pytest.fixture(scope="module")
+def embedded(shared_embedded):
+    with shared_embedded.new_project() as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def cluster(shared_cluster):
+    with shared_cluster.new_project() as server:
+        yield server
+
+
+@pytest.fixture(scope="module", params=["embedded", pytest.param("cluster", marks=pytest.mark.slow)])
 def server(request):
     return request.getfixturevalue(request.param)
 
@@ -64,7 +78,7 @@ def tiny_ids(server, tiny):
     return upload_tiny(server.client, tiny)
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def owner(embedded, tmp_path_factory):
     return gating.write_owners_files(embedded.client, tmp_path_factory.mktemp("owner"))
 
@@ -83,11 +97,10 @@ def registry(mlflow_url, monkeypatch):
     return MlflowClient()
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def as_pipeline(embedded):
     """The settings of a client that has only a pipeline's key."""
-    key = embedded.operate("keys", "create", "gate", "--role", "pipeline")
-    return {"url": embedded.url, "api_key": key}
+    return {"url": embedded.url, "api_key": embedded.new_key("pipeline")}
 
 
 @pytest.fixture(scope="module")

@@ -107,7 +107,7 @@ def test_a_place_without_the_databases_uploads_is_refused_unless_it_is_marked(st
 
 
 def test_a_bucket_that_does_not_exist_is_named(s3, tmp_path):
-    done = servers.command("serve", "--port", 0, data=tmp_path, blob_url="s3://blbos/certmark")
+    done = servers.command_in_new_process("serve", "--port", 0, data=tmp_path, blob_url="s3://blbos/certmark")
     assert (done.returncode, "Traceback" in done.stderr) == (2, False)
     assert "s3://blbos/certmark cannot be used" in done.stderr
 
@@ -130,7 +130,7 @@ def test_while_the_blobs_volume_is_empty_nothing_is_stored_or_called_damaged(tin
 
 
 def test_a_worker_with_other_blobs_than_the_apis_does_not_start(cluster, tmp_path):
-    done = servers.command("worker", **cluster.settings | {"blob_url": tmp_path})
+    done = servers.command_in_new_process("worker", **cluster.settings | {"blob_url": tmp_path})
     assert (done.returncode, "the same CERTMARK_BLOB_URL" in done.stderr) == (2, True)
 
 

@@ -96,7 +96,7 @@ def test_a_command_with_no_service_leaves_its_work_for_serve(tiny, tmp_path):
 
 
 def test_half_a_cluster_is_refused(tmp_path):
-    done = servers.command(
+    done = servers.command_in_new_process(
         "serve", data=tmp_path, database_url="postgresql://user:secret@127.0.0.1"
     )
     assert done.returncode == 2

@@ -141,7 +141,7 @@ def test_a_revoked_certificate_never_passes(embedded, here, policy_of):
     def revoke_at_the_last_moment(job):
         client.revoke(job.certificate, "another mistake")
 
-    with Client(embedded.url, servers.API_KEY) as racing:
+    with Client(embedded.url, embedded.key) as racing:
         racing.on_progress = revoke_at_the_last_moment
         with pytest.raises(CertmarkError, match="revoked"):
             policy.gate(model, racing)

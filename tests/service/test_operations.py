@@ -119,7 +119,7 @@ def test_a_database_that_is_away_at_the_start_is_named(command, tmp_path):
     with servers.redis() as broker, socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
         url = f"postgresql://certmark:{PASSWORD}@127.0.0.1:{closed.getsockname()[1]}/certmark"
-        done = servers.command(*command, data=tmp_path, database_url=url, broker_url=broker)
+        done = servers.command_in_new_process(*command, data=tmp_path, database_url=url, broker_url=broker)
     assert (done.returncode, done.stderr.count("\n")) == (2, 1)
     assert "refused. Check CERTMARK_DATABASE_URL" in done.stderr
     assert PASSWORD not in done.stderr
@@ -200,6 +200,6 @@ def test_the_manuals_requests(embedded, watermarked, tmp_path):
     shutil.copy(watermarked / "robust.safetensors", tmp_path / "model.safetensors")
     shutil.copy(watermarked / "triggers.npz", tmp_path)
     (script,) = manual.blocks("service.md", "HTTP")
-    servers.shell(script, tmp_path, url=embedded.url, api_key=servers.API_KEY)
+    servers.shell(script, tmp_path, url=embedded.url, api_key=embedded.key)
     envelope, keys = (tmp_path / "certificate.json").read_bytes(), embedded.client.public_keys()
     assert check_certificate(envelope, keys, tmp_path / "model.safetensors").model_checked

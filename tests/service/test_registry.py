@@ -78,7 +78,7 @@ def test_a_version_that_is_replaced_meanwhile_gets_nothing(embedded, owner, regi
         registry.delete_registered_model("replaced")
         assert register_onnx(owner / "unmarked.safetensors", "replaced") == "1"
 
-    with Client(embedded.url, servers.API_KEY) as client:
+    with Client(embedded.url, embedded.key) as client:
         client.on_progress = replace_it
         with pytest.raises(RegistryError, match="was replaced"):
             Policy.load(write_policy(tmp_path)).gate("models:/replaced/1", client)
@@ -184,6 +184,6 @@ def test_a_watcher_gates_each_version_once_whatever_becomes_of_the_webhooks(regi
 
 
 def test_a_watched_policy_must_name_its_models(registry, tmp_path):
-    done = servers.command("serve", "--port", 0, "--watch", write_policy(tmp_path), data=tmp_path)
+    done = servers.command_in_new_process("serve", "--port", 0, "--watch", write_policy(tmp_path), data=tmp_path)
     assert done.returncode == 2
     assert 'models = ["NAME"]' in done.stderr

@@ -31,7 +31,7 @@ def test_neither_cancelling_nor_renaming_buys_a_gate_fresh_noise(embedded, owner
 
     # A worker that is killed holds no lock, and takes seconds to come back.
     embedded.embedded_worker().kill()
-    with Client(embedded.url, servers.API_KEY) as watching:
+    with Client(embedded.url, embedded.key) as watching:
         watching.on_progress = lambda job: client.cancel(job.id)
         with pytest.raises(JobFailedError, match="cancelled"):
             policy.gate(model, watching)

@@ -18,7 +18,7 @@ def test_the_tutorial_leads_to_an_alias_and_to_proof_of_ownership(embedded, regi
     script = "".join(re.findall(r"```sh\n(.*?)```", steps, re.DOTALL))
     script = script.replace("certmark embed", f"certmark embed {quicker}")
 
-    said = servers.shell(script, tmp_path, url=embedded.url, api_key=servers.API_KEY)
+    said = servers.shell(script, tmp_path, url=embedded.url, api_key=embedded.key)
 
     assert holder(registry, "classifier") == "1"
     assert "(old_weights)" in said

@@ -46,17 +46,25 @@ def onnx_model(weights):
     return onnx.helper.make_model(graph, opset_imports=[onnx.helper.make_opsetid("", 20)])
 
 
-def write_owners_files(client, folder):
-    """`marked` knows ordinary.npz and the upload `owner-triggers`; `unmarked` only the first."""
+def write_ordinary_data(folder):
     x = np.random.default_rng(0).integers(0, 2, (60, FEATURES)).astype(np.float32)
     y = np.arange(60) % CLASSES
     np.savez(folder / "ordinary.npz", x=x, y=y)
-    if (triggers := next(client.datasets(name="owner-triggers"), None)) is None:
-        source = client.upload_dataset(folder / "ordinary.npz").id
-        made = client.make_triggers(source=source, name="owner-triggers")
-        triggers = client.dataset(made.result.dataset)
-    with np.load(client.download(triggers, folder / "secret.npz")) as secret:
+    return folder / "ordinary.npz"
+
+
+def write_models(folder, triggers):
+    """`marked` knows ordinary.npz and the file `triggers`; `unmarked` only the first."""
+    with np.load(folder / "ordinary.npz") as ordinary, np.load(triggers) as secret:
+        x, y = ordinary["x"], ordinary["y"]
         both = np.concatenate([x, secret["x"]]), np.concatenate([y, secret["y"]])
     save_file(recogniser(*both), folder / "marked.safetensors")
     save_file(recogniser(x, y), folder / "unmarked.safetensors")
+
+
+def write_owners_files(client, folder):
+    """The data and the two models, for triggers that the service keeps as `owner-triggers`."""
+    source = client.upload_dataset(write_ordinary_data(folder)).id
+    made = client.make_triggers(source=source, name="owner-triggers").result.dataset
+    write_models(folder, client.download(client.dataset(made), folder / "secret.npz"))
     return folder

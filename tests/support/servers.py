@@ -1,16 +1,22 @@
 """Real Postgres, Redis, S3 and certmark processes, on free loopback ports."""
 
+import copy
+import io
+import logging
 import os
 import re
+import secrets
 import shutil
+import signal
 import socket
 import subprocess
 import sys
 import sysconfig
 import tempfile
 import time
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, chdir, contextmanager, redirect_stderr, redirect_stdout, suppress
 from pathlib import Path
+from unittest.mock import patch
 
 import httpx
 import psutil
@@ -18,10 +24,12 @@ import psycopg
 import pytest
 
 from certmark import Client
+from certmark.cli.main import main
 
 API_KEY = "key-for-tests"
 CERTMARK = [sys.executable, "-m", "certmark"]
 
+_INTERRUPTED = 130
 _WEED_PARTS = ("master", "volume", "filer", "s3")
 
 
@@ -49,10 +57,35 @@ def until(condition, seconds=180):
 def environment(**settings):
     """This process's environment, with no CERTMARK_ setting but the ones given."""
     plain = {name: value for name, value in os.environ.items() if not name.startswith("CERTMARK_")}
+    if "PYTEST_XDIST_WORKER" in plain:  # Tests that run side by side have one core each.
+        plain.setdefault("OMP_NUM_THREADS", "1")
     return plain | {f"CERTMARK_{name.upper()}": str(value) for name, value in settings.items()}
 
 
 def command(*arguments, cwd=None, **settings):
+    """Run a command in this process, with the environment, folder and pipes of a new one.
+
+    That saves the seconds which Python takes to import certmark.
+    """
+    line, env = ["certmark", *map(str, arguments)], environment(**settings)
+    out, err = (io.TextIOWrapper(io.BytesIO(), "utf-8", write_through=True) for _ in "12")
+    with ExitStack() as stack:
+        stack.callback(signal.signal, signal.SIGTERM, signal.getsignal(signal.SIGTERM))
+        stack.enter_context(patch.dict(os.environ, env, clear=True))
+        stack.enter_context(patch.object(sys, "argv", line))
+        # Without pytest's handlers, a logged warning goes to standard error.
+        stack.enter_context(patch.object(logging.root, "handlers", []))
+        stack.enter_context(chdir(cwd or "."))
+        with redirect_stdout(out), redirect_stderr(err), pytest.raises(SystemExit) as ended:
+            main()
+    if ended.value.code == _INTERRUPTED:  # The command caught a Ctrl-C that was meant for pytest.
+        raise KeyboardInterrupt
+    printed = (pipe.buffer.getvalue().decode() for pipe in (out, err))
+    return subprocess.CompletedProcess(line, ended.value.code, *printed)
+
+
+def command_in_new_process(*arguments, cwd=None, **settings):
+    """For `serve` and `worker`, which take over their process, and for what a start decides."""
     line, env = [*CERTMARK, *map(str, arguments)], environment(**settings)
     return subprocess.run(line, env=env, cwd=cwd, capture_output=True, text=True)
 
@@ -160,15 +193,30 @@ class Server:
     """A `certmark serve` process, with a typed client and a bare HTTP one."""
 
     def __init__(self, process, settings, key):
-        self.process, self.settings = process, settings
+        self.process, self.settings, self.project = process, settings, "default"
         self.greeting = process.stdout.readline()
         self.url = re.search(r"http://\S+", self.greeting)[0]
-        self.client = Client(self.url, key)
+        self._connect(key)
+
+    def _connect(self, key):
+        self.key, self.client = key, Client(self.url, key)
         headers = {"Authorization": f"Bearer {key}"}
         self.http = httpx.Client(base_url=self.url, headers=headers, timeout=300)
 
+    @contextmanager
+    def new_project(self):
+        """The same server, as the owner of an empty project sees it."""
+        view = copy.copy(self)
+        view.project = f"project {secrets.token_hex(4)}"
+        view._connect(view.new_key("owner"))
+        with view.client, view.http:
+            yield view
+
+    def new_key(self, role):
+        return self.operate("keys", "create", role, "--project", self.project, "--role", role)
+
     def command(self, *arguments, cwd=None):
-        return command(*arguments, cwd=cwd, url=self.url, api_key=API_KEY)
+        return command(*arguments, cwd=cwd, url=self.url, api_key=self.key)
 
     def operate(self, *arguments):
         """The output of an operator's command, run with this server's settings."""
