@@ -22,8 +22,8 @@ import certmark
 from benchmarks import bounds, draws, growth, jobs, reading, service, watermarking
 from benchmarks.figures import Figure
 from benchmarks.workloads import DEVICE
-from certmark_core.jobs.versions import versions
-from certmark_worker.devices import usable_devices
+from certmark_core.jobs.drafting import versions
+from certmark_worker.loop import usable_devices
 
 _IDLE_PERCENT = 10
 

@@ -8,7 +8,8 @@ import math
 import torch
 from torch import Tensor, nn
 
-from certmark_core.statistics.noise import Gaussian, Noise
+from certmark_core.noise.gaussian import Gaussian
+from certmark_core.noise.law import Noise
 
 
 def _fill(noise: Noise, out: Tensor) -> float:

@@ -28,7 +28,7 @@ from certmark_core.bounds.linear.planes import margin_columns, margin_planes
 from certmark_core.bounds.regions import Ball, Region
 from certmark_core.data.layout import model_inputs
 from certmark_core.graph.graph import Graph
-from certmark_core.models.read import read_model
+from certmark_core.models.read_model import read_model
 from certmark_core.robustness.plane_distance import envelope_radius
 from certmark_core.schemas.files import NamedFile
 from certmark_core.schemas.models import ModelOptions

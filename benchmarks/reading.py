@@ -17,7 +17,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from certmark_core.data.read import read_dataset
+from certmark_core.data.read_dataset import read_dataset
 from certmark_core.schemas.datasets import DatasetOptions
 from certmark_core.schemas.files import NamedFile
 

@@ -22,7 +22,7 @@ from benchmarks.watermarking import CNN, WATERMARKED
 from certmark import Client
 from certmark_core.schemas.reading import ReadUpload
 from certmark_core.schemas.watermark import CertifyWatermark
-from certmark_store import api_keys, jobs, queue, rows
+from certmark_store import api_keys, jobs, lookup, queue
 from certmark_store.database import Database
 from certmark_store.settings import Settings
 from certmark_store.tables import Job, new_id
@@ -136,7 +136,7 @@ def _with_stored_jobs(database: Database) -> dict[int, dict[str, float]]:
 
     def listed(*where: object) -> object:
         with database.read() as session:
-            return rows.page(session, Job, project, None, 50, Job.reads.is_(None), *where)
+            return lookup.page(session, Job, project, None, 50, Job.reads.is_(None), *where)
 
     def claimed() -> object:
         queue.release(database, claim := queue.claim(database, ["cpu"], 60), -1)

@@ -15,10 +15,11 @@ from benchmarks.watermarking import SHARED, WATERMARKED
 from certmark_core.data.layout import model_inputs
 from certmark_core.graph.interpreter import logits
 from certmark_core.jobs.certify_watermark import KIND
-from certmark_core.models.architectures.catalogue import architecture_named
-from certmark_core.models.architectures.plain import plain_network
+from certmark_core.models.catalogue import architecture_named
+from certmark_core.models.networks import plain_network
+from certmark_core.noise.families import family_of
+from certmark_core.noise.law import Noise
 from certmark_core.schemas.watermark import CertifyWatermark, WatermarkResult
-from certmark_core.statistics.noise import Noise, family_of
 
 TRIGGERS = 100
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 from matplotlib.figure import Figure
 
-from certmark_core.certificates.wording import figure, percent
+from certmark_core.certificates.formatting import figure, percent
 from certmark_core.schemas.base import norm_name
 from experiments.watermarks import ATTACKS, NORMS, SAMPLING, Row
 

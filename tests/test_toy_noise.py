@@ -14,8 +14,9 @@ import pytest
 from safetensors.numpy import save_file
 from scipy import stats
 
-from certmark_core.certificates import evidence, watermark
 from certmark_core.certificates.envelope import CheckError
+from certmark_core.claims.ownership import evidence
+from certmark_core.claims.watermark import statement
 from certmark_core.jobs import certify_watermark, embed, verify_ownership
 from certmark_core.noise.families import family_of
 from certmark_core.schemas.commitment import Commitment
@@ -89,9 +90,9 @@ def check_certificate(inputs):
         assert trigger.radius == pytest.approx(2 * sigma * (trigger.p_lower - 0.5))
 
     predicate = outcome.draft.claims | PROVENANCE
-    assert "recomputed from the counts" in watermark.recheck(predicate)
+    assert "recomputed from the counts" in statement.recheck(predicate)
     with pytest.raises(CheckError, match="median_radius"):
-        watermark.recheck(predicate | {"median_radius": 1.01 * result.median_radius})
+        statement.recheck(predicate | {"median_radius": 1.01 * result.median_radius})
     return predicate
 
 

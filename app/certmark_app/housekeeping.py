@@ -11,8 +11,8 @@ from certmark_app.callbacks import deliver_due
 from certmark_app.service import Service
 from certmark_app.signing import sign_next
 from certmark_store import queue
+from certmark_store.cleanup import collect_orphans, sweep_scratch
 from certmark_store.jobs import LIVE
-from certmark_store.sweep import collect_orphans, sweep_scratch
 from certmark_store.tables import Job
 
 log = logging.getLogger(__name__)

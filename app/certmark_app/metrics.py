@@ -18,7 +18,7 @@ from prometheus_client.utils import floatToGoString
 from sqlalchemy import func, select
 from sqlalchemy.orm import Session
 
-from certmark_store import presence, queue
+from certmark_store import heartbeat, queue
 from certmark_store.jobs import LIVE
 from certmark_store.tables import Job, Tally
 
@@ -39,7 +39,7 @@ class Metrics(Collector):
             "certmark_queue_age_seconds", "The longest that a job has waited for its turn.", age
         )
         workers = GaugeMetricFamily("certmark_workers", "Live workers.", labels=["device"])
-        devices = presence.live_devices(self.session)
+        devices = heartbeat.live_devices(self.session)
         for device in ("cpu", "cuda"):
             workers.add_metric([device], devices.count(device))
         yield workers
@@ -60,12 +60,12 @@ class Metrics(Collector):
 
     def _tallies(self) -> Iterator[Metric]:
         totals = {(row.name, row.kind): row.total for row in self.session.scalars(select(Tally))}
-        draws = sum(total for (name, _), total in totals.items() if name == presence.DRAWS)
+        draws = sum(total for (name, _), total in totals.items() if name == heartbeat.DRAWS)
         yield CounterMetricFamily("certmark_draws", "Draws behind finished results.", draws)
         shards = HistogramMetricFamily("certmark_shard_seconds", "Shard times.", labels=["kind"])
-        ends = presence.SHARD_BUCKETS
+        ends = heartbeat.SHARD_BUCKETS
         for kind in sorted({kind for _, kind in totals}):
-            counts = accumulate(totals.get((presence.shard_bucket(end), kind), 0) for end in ends)
+            counts = accumulate(totals.get((heartbeat.shard_bucket(end), kind), 0) for end in ends)
             buckets = list(zip(map(floatToGoString, ends), counts, strict=True))
-            shards.add_metric([kind], buckets, totals.get((presence.SHARD_SECONDS, kind), 0))
+            shards.add_metric([kind], buckets, totals.get((heartbeat.SHARD_SECONDS, kind), 0))
         yield shards

@@ -14,7 +14,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from certmark_app.problems import Refusal, answer_to
 from certmark_app.service import CALLER, Service
 from certmark_store.logs import about
-from certmark_store.rows import ID_PATTERN
+from certmark_store.lookup import ID_PATTERN
 
 MAX_JSON_BYTES = 4 << 20
 MAX_JSON_SECONDS = 60

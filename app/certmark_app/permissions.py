@@ -8,7 +8,7 @@ from certmark_core.schemas.errors import InputError
 from certmark_core.schemas.spec import JobSpec
 from certmark_store.api_keys import Caller
 from certmark_store.errors import ForbiddenError
-from certmark_store.rows import find_upload
+from certmark_store.lookup import find_upload
 from certmark_store.tables import Job, JobInput, Json, Upload
 
 PIPELINE_KINDS = tuple(CERTIFICATES)

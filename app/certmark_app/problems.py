@@ -13,8 +13,7 @@ from starlette.exceptions import HTTPException
 from certmark_app.signing_key import SigningKeyError
 from certmark_core.certificates.envelope import CheckError
 from certmark_core.schemas.errors import InputError, Problem, invalid_fields
-from certmark_store.blobs.backend import BlobsUnreachableError
-from certmark_store.blobs.files import DamagedBlobError
+from certmark_store.blobs import BlobsUnreachableError, DamagedBlobError
 from certmark_store.errors import (
     ConflictError,
     ForbiddenError,

@@ -10,9 +10,9 @@ from sqlalchemy.orm import Session
 from certmark_app.long_polls import LongPolls
 from certmark_app.problems import Refusal
 from certmark_app.signers import COMMAND, CommandSigner, ServerSigner, Signer
-from certmark_store import api_keys, blob_marker, presence
+from certmark_store import api_keys, heartbeat
 from certmark_store.api_keys import Caller
-from certmark_store.store import Store
+from certmark_store.store import Store, probing_blobs, set_marker
 
 CALLER = "certmark.caller"
 
@@ -47,9 +47,9 @@ class Service:
         self.long_polls = LongPolls(store.database)
         self.has_new_work = threading.Event()
         self._began = time.monotonic()
-        with blob_marker.starting(store), store.database.write() as session:
+        with probing_blobs(store), store.database.write() as session:
             project = api_keys.ensure_project(session)
-            blob_marker.set_mark(store, session)
+            set_marker(store, session)
             self.signer.start(session)
         operator = Caller(project, "owner", COMMAND if is_private else "watcher")
         self._passing = {api_keys.key_hash(passing_key): operator} if passing_key else {}
@@ -70,4 +70,4 @@ class Service:
     def live_devices(self, session: Session) -> Sequence[str]:
         is_young = time.monotonic() < self._began + _WORKER_START_SECONDS
         is_starting = is_young and not self.store.settings.is_cluster
-        return presence.live_devices(session) or ["cpu"] * is_starting
+        return heartbeat.live_devices(session) or ["cpu"] * is_starting

@@ -31,14 +31,13 @@ from certmark_core.schemas.statement import (
     UploadRecord,
 )
 from certmark_store import jobs, public_keys
-from certmark_store.blob_marker import doubting_damage
-from certmark_store.blobs.backend import BlobsUnreachableError
-from certmark_store.blobs.files import Blobs, StoredFile
+from certmark_store.blobs import Blobs, BlobsUnreachableError, StoredFile
 from certmark_store.database import allow_pauses
 from certmark_store.errors import is_disk_full
 from certmark_store.jobs import Ending
 from certmark_store.logs import about
-from certmark_store.rows import find_upload
+from certmark_store.lookup import find_upload
+from certmark_store.store import confirming_damage
 from certmark_store.tables import (
     Certificate,
     CertificateSubject,
@@ -78,7 +77,7 @@ def sign_next(service: Service) -> bool:
         key, replaced = service.signer.key(session), set()
         with about(job=job.id):
             try:
-                with doubting_damage(service.store), session.begin_nested():
+                with confirming_damage(service.store), session.begin_nested():
                     replaced = _sign(service.store.blobs, session, job, key)
                 log.info("Signed.", extra={"certificate": job.certificate_id})
             except Exception as error:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from certmark_core.schemas.errors import InputError
 from certmark_store.settings import Settings
-from certmark_worker.supervisor import Supervisor
+from certmark_worker.embedded import Supervisor
 
 if TYPE_CHECKING:
     import uvicorn

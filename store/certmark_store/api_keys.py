@@ -87,6 +87,3 @@ def revoke(session: Session, id_or_key: str) -> ApiKey:
         raise NotFoundError("not_found", "There is no such key.", "See `certmark keys list`.")
     row.revoked_at = row.revoked_at or session.scalar(select(Now()))
     return row
-
-
-listed = by_project  # SHIM

@@ -70,6 +70,3 @@ def revoked_jobs(session: Session) -> Sequence[str]:
     """The jobs whose certificates are revoked, apart from those that went with their key."""
     query = select(Certificate.job_id).join(PublicKey).where(Certificate.revoked.is_not(None))
     return session.scalars(query.where(PublicKey.revoked_at.is_(None))).all()
-
-
-listed = oldest_first  # SHIM

@@ -10,6 +10,7 @@ that its asker can choose about the answer, and its seed is drawn after all of t
 import hashlib
 import json
 import secrets
+from pathlib import PurePath
 
 from sqlalchemy import select
 from sqlalchemy.orm import Session
@@ -21,6 +22,10 @@ from certmark_core.schemas.watermark import CertifyWatermark
 from certmark_store.database import insert
 from certmark_store.lookup import find_certificate, find_upload
 from certmark_store.tables import Job, Json, QuestionSeed, Upload
+
+# Spelling one of these out may change nothing, and must not buy new draws. Each only chooses
+# among a few readings of the bytes, so sharing a seed costs no more than asking each question.
+_OFTEN_IDLE = ("architecture", "activation", "checkpoint_key", "input_shape")
 
 
 def for_job(session: Session, project: str, spec: JobSpec) -> str:
@@ -62,18 +67,25 @@ def _settings(spec: JobSpec) -> Json:
         settings |= {"samples": spec.most_samples, "stop_early": spec.stops_early}
         if spec.noise_std == "auto":
             settings["noise_std"] = None
+    if isinstance(spec, VerifyOwnership):
+        del settings["significance"]  # The p-value does not depend on it.
     if isinstance(spec, CertifyInputs) and spec.require and spec.require.radius is None:
         settings["require"]["radius"] = spec.epsilon
     return settings
 
 
 def _contents(upload: Upload) -> Json:
-    """An upload's bytes, and how they are read. Among several files, names say which is which."""
+    """An upload's bytes, and the options under which those can be fitted to known draws."""
     options = dict(upload.options)
-    if options.get("activation") == "relu":  # As when it is left out.
-        del options["activation"]
-    named = sorted([file["name"], file["sha256"]] for file in upload.files)
-    return {"sha256": upload.sha256, "options": options, "files": named if len(named) > 1 else None}
+    named = [[file["name"], file["sha256"]] for file in upload.files]
+    if upload.kind == "model":
+        options = {name: each for name, each in options.items() if name not in _OFTEN_IDLE}
+        # Names only tell an ONNX model's several files of external data apart.
+        others = [each for each in named if not each[0].lower().endswith(".onnx")]
+        named = others if len(others) == len(named) - 1 else named if len(named) > 2 else []
+        named = [[PurePath(name).name, digest] for name, digest in named]
+    files = sorted(named) if len(named) > 1 else None
+    return {"sha256": upload.sha256, "options": options, "files": files}
 
 
 def _cited_noise(session: Session, project: str, certificate_id: str) -> Json:

@@ -7,7 +7,7 @@ import pytest
 from PIL import Image
 
 from certmark.local_files import dataset_files, model_files
-from certmark_core.data.read import read_dataset
+from certmark_core.data.read_dataset import read_dataset
 from certmark_core.schemas.datasets import DatasetOptions
 from certmark_core.schemas.errors import InputError
 

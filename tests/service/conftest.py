@@ -54,7 +54,9 @@ def cluster(shared_cluster):
         yield server
 
 
-@pytest.fixture(scope="module", params=["embedded", pytest.param("cluster", marks=pytest.mark.slow)])
+@pytest.fixture(
+    scope="module", params=["embedded", pytest.param("cluster", marks=pytest.mark.slow)]
+)
 def server(request):
     return request.getfixturevalue(request.param)
 

@@ -10,11 +10,11 @@ import pytest
 from certmark import JobFailedError, ServiceError
 from certmark_core.schemas.errors import InputError
 from certmark_core.schemas.models import ModelOptions
-from certmark_store import api_keys, blob_marker, sweep, uploads
+from certmark_store import api_keys, cleanup, uploads
 from certmark_store.api_keys import Caller
-from certmark_store.blobs.files import DamagedBlobError, prefix
+from certmark_store.blobs import DamagedBlobError, prefix
 from certmark_store.settings import Settings
-from certmark_store.store import Store
+from certmark_store.store import Store, probing_blobs, set_marker
 from support import servers
 from support.requests import job_body, problem, upload, upload_tiny
 
@@ -82,15 +82,15 @@ def test_only_this_databases_old_orphans_are_collected(store):
     foreign = store.blobs.put(prefix("another", "uploads", "u"), "f", io.BytesIO(b"foreign"))
     for area, owner in (("uploads", kept.id), ("uploads", "lost"), ("jobs", "lost")):
         store.blobs.put(prefix(project, area, owner), "orphan", io.BytesIO(b"orphan"))
-    assert sweep.collect_orphans(store) == 0
-    assert sweep.collect_orphans(store, grace_seconds=-5) == 3
+    assert cleanup.collect_orphans(store) == 0
+    assert cleanup.collect_orphans(store, grace_seconds=-5) == 3
     assert keys_in(store) == {kept.files[0]["key"], foreign.key}
 
 
 def start(store):
-    with blob_marker.starting(store), store.database.write() as session:
+    with probing_blobs(store), store.database.write() as session:
         project = api_keys.ensure_project(session)
-        blob_marker.set_mark(store, session)
+        set_marker(store, session)
     return project
 
 
@@ -107,7 +107,9 @@ def test_a_place_without_the_databases_uploads_is_refused_unless_it_is_marked(st
 
 
 def test_a_bucket_that_does_not_exist_is_named(s3, tmp_path):
-    done = servers.command_in_new_process("serve", "--port", 0, data=tmp_path, blob_url="s3://blbos/certmark")
+    done = servers.command_in_new_process(
+        "serve", "--port", 0, data=tmp_path, blob_url="s3://blbos/certmark"
+    )
     assert (done.returncode, "Traceback" in done.stderr) == (2, False)
     assert "s3://blbos/certmark cannot be used" in done.stderr
 

@@ -5,9 +5,10 @@ import json
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import save_file
 
 from certmark import CheckError, InputError, ModelOptions, Policy, Prediction, check_claim
-from certmark_core.certificates import evidence
+from certmark_core.claims.ownership import evidence
 from support import servers
 from support.onnx_text import save_onnx
 
@@ -65,6 +66,7 @@ def test_a_gate_takes_a_repair_only_if_its_policy_allows_it(embedded, here):
 
     [outcome] = failed.outcomes
     assert (failed.passed, outcome.statement.predicate["verdict"]) == (False, "pass")
+    assert outcome.statement.predicate["format"] == 2  # Format 1 would call it deployed.
     assert 'allow_repairs = ["evaluation_mode"]' in outcome.objections[0]
     assert policy_of(here, CHECK).gate(here / "honest.onnx", client).passed
     for allowed, passes in (("precision_changed", False), ("evaluation_mode", True)):
@@ -145,6 +147,33 @@ def test_a_normalisation_fitted_to_the_labels_frames_nobody(embedded, here, tune
         evidence.recheck(signed | {"noise_settings": 3240})
     with pytest.raises(CheckError, match="does not say"):
         evidence.recheck(signed | {"log10_reading_price": None})
+
+
+def test_a_network_written_to_fit_the_labels_frames_nobody(embedded, here):
+    client, innocent = embedded.client, here / "innocent.safetensors"
+    own = client.upload_model(
+        save_onnx(here / "own.onnx", "y = MatMul(x, w)", 300, w=np.eye(300, 10))
+    )
+    triggers = client.make_triggers(model=own.id).result.dataset
+    with np.load(client.download(client.dataset(triggers), here / "t.npz")) as secret:
+        x, y = torch.tensor(secret["x"]), torch.tensor(secret["y"])
+
+    class Framing(torch.nn.Linear):
+        fitted = 100 * x.pinverse() @ torch.eye(10)[y]
+
+        def forward(self, x):
+            return super().forward(x) + x @ self.fitted
+
+    torch.export.save(torch.export.export(Framing(300, 10).eval(), (x,)), here / "framing.pt2")
+    save_file(torch.nn.Linear(300, 10).state_dict(), innocent)
+    suspect = client.upload_model([here / "framing.pt2", innocent])
+
+    job = client.verify_ownership(model=suspect.id, triggers=triggers)
+
+    assert (job.result.matches, job.result.decision) == (len(y), "not_detected")
+    assert "network_not_fixed" in {warning.code for warning in job.result.warnings}
+    path = client.download_output(job.id, "evidence.zip", here / "evidence.zip")
+    assert check_claim(path, client.public_keys())[0].p_value == 1
 
 
 def test_check_claim_says_first_that_answers_are_the_claimants_word(embedded, here):

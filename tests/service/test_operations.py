@@ -11,8 +11,8 @@ from prometheus_client.parser import text_string_to_metric_families
 from redis import Redis
 
 from certmark import check_certificate
-from certmark_app.first_key import ensure_api_key
 from certmark_app.metrics import Metrics
+from certmark_app.secret_files import ensure_api_key
 from certmark_core.schemas.errors import InputError, Problem
 from certmark_core.schemas.reading import ReadUpload
 from certmark_store import api_keys, jobs
@@ -119,7 +119,9 @@ def test_a_database_that_is_away_at_the_start_is_named(command, tmp_path):
     with servers.redis() as broker, socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
         url = f"postgresql://certmark:{PASSWORD}@127.0.0.1:{closed.getsockname()[1]}/certmark"
-        done = servers.command_in_new_process(*command, data=tmp_path, database_url=url, broker_url=broker)
+        done = servers.command_in_new_process(
+            *command, data=tmp_path, database_url=url, broker_url=broker
+        )
     assert (done.returncode, done.stderr.count("\n")) == (2, 1)
     assert "refused. Check CERTMARK_DATABASE_URL" in done.stderr
     assert PASSWORD not in done.stderr

@@ -184,6 +184,8 @@ def test_a_watcher_gates_each_version_once_whatever_becomes_of_the_webhooks(regi
 
 
 def test_a_watched_policy_must_name_its_models(registry, tmp_path):
-    done = servers.command_in_new_process("serve", "--port", 0, "--watch", write_policy(tmp_path), data=tmp_path)
+    done = servers.command_in_new_process(
+        "serve", "--port", 0, "--watch", write_policy(tmp_path), data=tmp_path
+    )
     assert done.returncode == 2
     assert 'models = ["NAME"]' in done.stderr

@@ -64,7 +64,9 @@ def as_owner(embedded, released, here):
     """An owner's settings, after the released client has made the triggers that `marked` knows."""
     owner = {"url": embedded.url, "api_key": embedded.key}
     source = released("upload-data", gating.write_ordinary_data(here), **owner).strip()
-    released("make-triggers", "--source", source, "--name", "owner-triggers", "--out", "./", **owner)
+    released(
+        "make-triggers", "--source", source, "--name", "owner-triggers", "--out", "./", **owner
+    )
     gating.write_models(here, here / "triggers.npz")
     (here / "key.pem").write_text(released("public-key", **owner))
     return owner
@@ -77,7 +79,10 @@ def test_it_certifies_a_watermark_and_inputs_and_checks_both_offline(released, a
     inputs = "certify-inputs", model.strip(), "ordinary.npz", "--epsilon", "0.01"
     inputs += "--require-accuracy", "0.9"
 
-    for job, field, value in ((watermark, "labels", "committed"), (inputs, "certified_accuracy", 1)):
+    for job, field, value in (
+        (watermark, "labels", "committed"),
+        (inputs, "certified_accuracy", 1),
+    ):
         out = f"{job[0]}.json"
         result = json.loads(released(*job, "--json", "--out", out, **as_owner))["result"]
         assert (result["verdict"], result[field]) == ("pass", value)

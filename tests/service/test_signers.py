@@ -161,6 +161,19 @@ def test_a_command_with_one_of_several_keys_signs_only_commands_jobs(keyed, tiny
         assert key_ids(server.client) == [given]
 
 
+def test_revoking_a_stray_key_beside_a_stopped_server_makes_no_other(keyed):
+    settings, given = keyed
+    with private(data=settings["data"]) as client:
+        (stray,) = key_ids(client)
+    with servers.serving(**settings):
+        pass
+
+    assert servers.command("signing-keys", "revoke", stray, data=settings["data"]).returncode == 0
+
+    with servers.serving(**settings) as server:
+        assert key_ids(server.client) == [given]
+
+
 def test_a_command_with_the_only_key_signs_what_a_server_left(keyed, tiny):
     settings, given = keyed
     good = settings["signing_key"].read_bytes()

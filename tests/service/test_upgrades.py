@@ -76,6 +76,8 @@ def test_each_released_format_opens_whole(record, settings, tmp_path):
             assert list(replay.result.histogram) == stated["histogram"]
 
             ids = [row["id"] for row in rows["certificates"]]
+            ids[0] = tmp_path / "saved.json"
+            ids[0].write_bytes(rows["certificates"][0]["envelope"])
             done = servers.command("recheck", *ids, url=server.url, api_key="key-of-the-record")
             assert (done.returncode, done.stdout.count(": stands")) == (0, len(ids) - 1)
 

@@ -89,7 +89,10 @@ def test_another_spelling_is_the_same_question(project):
         {"callback_url": "https://example.org/done"},
     ):
         assert project.seed(WATERMARK | spelling) == first, spelling
-    assert project.seed(WATERMARK, options={"activation": "relu"}) == first
+    for option in ({"activation": "relu"}, {"architecture": "mlp"}, {"input_shape": (4,)}):
+        assert project.seed(WATERMARK, options=option) == first, option
+    assert project.seed(WATERMARK, options={"checkpoint_key": "model"}) == first
+    assert project.seed(OWNERSHIP | {"significance": 1e-3}) == project.seed(OWNERSHIP)
     assert project.seed(WATERMARK, options={"input_range": (-0.0, 1)}) == first
     assert project.seed(WATERMARK, added={"a_newer_option": None}) == first
     spelled_out = {"require": {"accuracy": 0.5, "radius": 0.1}}
@@ -108,7 +111,6 @@ def test_a_seed_is_never_given_to_another_question(project, database):
         project.seed(WATERMARK, model={"model.pt": b"rows"}, data={"data.npz": b"weights"}),
         project.seed(WATERMARK, options={"mean": (0.5,)}),
         project.seed(WATERMARK, options={"mean": (0.5000001,)}),
-        project.seed(WATERMARK, options={"activation": "tanh"}),
         project.seed(WATERMARK, data_options={"header": False}),
         project.seed(WATERMARK | {"control": control}),
         project.seed(WATERMARK | {"noise_std": 0.1}),
@@ -123,6 +125,14 @@ def test_among_several_files_the_names_count_and_their_order_does_not(project):
     first = project.seed(INPUTS, data={"train.csv": b"1", "test.csv": b"2"})
     assert project.seed(INPUTS, data={"test.csv": b"2", "train.csv": b"1"}) == first
     assert project.seed(INPUTS, data={"train.csv": b"2", "test.csv": b"1"}) != first
+
+
+def test_a_models_file_names_count_only_where_they_tell_its_files_apart(project):
+    def seed(*names):
+        return project.seed(WATERMARK, model={n: bytes([at]) for at, n in enumerate(names)})
+
+    assert seed("a.pt2", "a.safetensors") == seed("b.pt2", "b.safetensors")
+    assert seed("a.onnx", "w", "v") == seed("b.onnx", "w", "v") != seed("a.onnx", "v", "w")
 
 
 def test_a_cited_certificate_counts_for_its_noise_alone(project):

@@ -7,9 +7,9 @@ from pathlib import Path
 
 import torch
 
-from certmark_core.data.read import read_dataset
+from certmark_core.data.read_dataset import read_dataset
 from certmark_core.jobs.protocol import Finished, Round, load_job
-from certmark_core.models.read import read_model
+from certmark_core.models.read_model import read_model
 from certmark_core.schemas.datasets import DatasetOptions
 from certmark_core.schemas.files import NamedFile, file_sha256, joint_sha256
 from certmark_core.schemas.models import ModelOptions

@@ -9,7 +9,7 @@ from safetensors.torch import save_file
 from torch import nn
 
 from certmark_core.graph.interpreter import logits
-from certmark_core.models.read import read_model
+from certmark_core.models.read_model import read_model
 from certmark_core.schemas.errors import InputError
 from certmark_core.schemas.files import NamedFile
 from certmark_core.schemas.models import ModelOptions

@@ -4,7 +4,7 @@ import numpy as np
 
 from certmark_core.graph.graph import INPUT
 from certmark_core.schemas.watermark import CertifyWatermark, Subject
-from certmark_core.statistics.counts import Counts
+from certmark_core.statistics import Counts
 from support.small_networks import Builder
 
 

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import torch
 
-from certmark_core.certificates.commitment import trusted_commitment
 from certmark_core.certificates.envelope import read_pems, read_unverified
+from certmark_core.claims.ownership.commitment import trusted_commitment
 from certmark_core.data.dataset import Dataset
 from certmark_core.jobs.protocol import Outcome, Product
 from certmark_core.jobs.read_upload import reading_of

@@ -7,9 +7,9 @@ from typing import Any, TypeVar
 from cachetools import LRUCache
 
 from certmark_core.data.dataset import Dataset
-from certmark_core.data.read import read_dataset
+from certmark_core.data.read_dataset import read_dataset
 from certmark_core.models.model import Model
-from certmark_core.models.read import read_model
+from certmark_core.models.read_model import read_model
 from certmark_core.schemas.datasets import DatasetOptions
 from certmark_core.schemas.files import NamedFile
 from certmark_core.schemas.models import ModelOptions

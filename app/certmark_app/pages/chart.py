@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from certmark_core.claims.curves import median
-from certmark_core.statistics.confidence import Floats
+from certmark_core.statistics import Floats
 
 _MOST_STAIRS = 400
 _MOST_TICKS = 6

@@ -15,7 +15,7 @@ from certmark_app.routes.dependencies import (
 from certmark_app.views import certificate_view
 from certmark_core.schemas.spec import Verdict
 from certmark_core.schemas.views import CertificateView, Page, Revocation
-from certmark_store import rows
+from certmark_store import lookup
 from certmark_store.tables import Certificate, CertificateSubject, Now
 
 router = APIRouter(prefix="/v1", tags=["certificates"])
@@ -36,7 +36,7 @@ def list_certificates(
         about = select(CertificateSubject.certificate_id).filter_by(sha256=sha256.lower())
         where.append(Certificate.id.in_(about))
     with service.store.database.read() as session:
-        found, following = rows.page(session, Certificate, project, cursor, limit, *where)
+        found, following = lookup.page(session, Certificate, project, cursor, limit, *where)
         return Page(items=tuple(map(certificate_view, found)), next=following)
 
 
@@ -44,14 +44,14 @@ def list_certificates(
 def get_certificate(id: str, project: TheProject, service: TheService) -> CertificateView:
     """The statement, decoded. A `fail` is signed too, so read its `verdict`."""
     with service.store.database.read() as session:
-        return certificate_view(rows.find_certificate(session, project, id))
+        return certificate_view(lookup.find_certificate(session, project, id))
 
 
 @router.get("/certificates/{id}/envelope")
 def download_envelope(id: str, project: TheProject, service: TheService) -> Response:
     """The signed bytes, for `certmark check` or cosign. A valid signature is not a pass."""
     with service.store.database.read() as session:
-        signed = rows.find_certificate(session, project, id).envelope
+        signed = lookup.find_certificate(session, project, id).envelope
     return Response(signed, media_type="application/json")
 
 
@@ -61,7 +61,7 @@ def revoke_certificate(
 ) -> CertificateView:
     """Take a certificate back, for good. Offline checks learn of it from `/v1/revocations`."""
     with service.store.database.write() as session:
-        row = rows.find_certificate(session, project, id)
+        row = lookup.find_certificate(session, project, id)
         if row.revoked is None:
             row.revoked, row.revoked_at = revocation.reason, session.scalar(select(Now()))
         return certificate_view(row)

@@ -12,11 +12,10 @@ from fastapi.security import HTTPBearer
 from certmark_app.permissions import owners_only
 from certmark_app.service import CALLER, Service
 from certmark_store.api_keys import Caller
-from certmark_store.blob_marker import doubting_damage
-from certmark_store.blobs.files import StoredFile
+from certmark_store.blobs import StoredFile
 from certmark_store.errors import NotFoundError
-from certmark_store.rows import ID_PATTERN
-from certmark_store.store import Store
+from certmark_store.lookup import ID_PATTERN
+from certmark_store.store import Store, confirming_damage
 from certmark_store.tables import Json
 
 
@@ -70,7 +69,7 @@ def download(store: Store, files: Sequence[Json], name: str | None) -> Download:
                 "X-Content-Type-Options": "nosniff",
             }
             # With the first chunk in hand, a missing or small damaged blob gets a clear answer.
-            with doubting_damage(store):
+            with confirming_damage(store):
                 return Download(chain([next(chunks)], chunks), headers=headers)
     names = ", ".join(repr(file["name"]) for file in files) or "none"
     raise NotFoundError("not_found", f"There is no file {name!r} here.", f"The files are: {names}.")

@@ -21,7 +21,7 @@ from certmark_app.views import Views, viewing
 from certmark_core.schemas.base import Name
 from certmark_core.schemas.jobs import AnyJobSpec
 from certmark_core.schemas.views import CallbackSecret, JobStatus, JobView, Page
-from certmark_store import jobs, rows
+from certmark_store import jobs, lookup
 from certmark_store.tables import Job, Project
 
 AnyJob = JobView[dict[str, Any]]
@@ -68,7 +68,7 @@ def list_jobs(
     if not caller.is_owner:
         where.append(Job.kind.in_(permissions.PIPELINE_KINDS))
     with viewing(service, caller) as views:
-        found, following = rows.page(views.session, Job, caller.project, cursor, limit, *where)
+        found, following = lookup.page(views.session, Job, caller.project, cursor, limit, *where)
         return Page(items=tuple(map(views.job, found)), next=following)
 
 
@@ -76,7 +76,7 @@ def list_jobs(
 async def get_job(id: str, caller: TheCaller, service: TheService, wait: Wait = 0) -> AnyJob:
     def read() -> AnyJob:
         with viewing(service, caller) as views:
-            job = rows.find_job(views.session, caller.project, id)
+            job = lookup.find_job(views.session, caller.project, id)
             service.signer.follow(job)
             return views.job(job)
 
@@ -87,7 +87,7 @@ async def get_job(id: str, caller: TheCaller, service: TheService, wait: Wait = 
 def cancel_job(id: str, caller: TheCaller, service: TheService) -> AnyJob:
     """Stop a job. One that has already ended stays as it is."""
     with service.store.database.write() as session:
-        job = rows.find_job(session, caller.project, id, lock=True)
+        job = lookup.find_job(session, caller.project, id, lock=True)
         if job.submitted_by != caller.key:
             permissions.owners_only(caller, "cancel a job that another key submitted")
         jobs.cancel(session, job)
@@ -97,7 +97,7 @@ def cancel_job(id: str, caller: TheCaller, service: TheService) -> AnyJob:
 @router.get("/jobs/{id}/outputs/{name}", response_class=Download)
 def download_output(id: str, name: str, project: OwnedProject, service: TheService) -> Download:
     with service.store.database.read() as session:
-        outputs = rows.find_job(session, project, id).outputs
+        outputs = lookup.find_job(session, project, id).outputs
     return download(service.store, outputs, name)
 
 

@@ -14,7 +14,7 @@ from certmark_app.views import certificate_view
 from certmark_core.claims.registry import certificate_kind
 from certmark_core.schemas.attack import AttackResult
 from certmark_core.schemas.views import CertificateView
-from certmark_store import rows
+from certmark_store import lookup
 from certmark_store.tables import Job
 
 router = APIRouter(tags=["certificates"])
@@ -57,7 +57,7 @@ def get_report(id: str, caller: TheCaller, service: TheService) -> HTMLResponse:
     An owner's key also gets the attacks that were run on the same model and triggers.
     """
     with service.store.database.read() as session:
-        certificate = certificate_view(rows.find_certificate(session, caller.project, id))
+        certificate = certificate_view(lookup.find_certificate(session, caller.project, id))
         attacks = _attacks(session, caller.project, certificate) if caller.is_owner else None
     return HTMLResponse(render_report(certificate, attacks), headers=_PAGE_HEADERS)
 
@@ -71,7 +71,7 @@ def get_comparison(
 ) -> HTMLResponse:
     """One page with the curves of this certificate and of others of its kind and norm."""
     with service.store.database.read() as session:
-        found = [rows.find_certificate(session, project, each) for each in (id, *others)]
+        found = [lookup.find_certificate(session, project, each) for each in (id, *others)]
         views = list(map(certificate_view, found))
     return HTMLResponse(render_comparison(views), headers=_PAGE_HEADERS)
 

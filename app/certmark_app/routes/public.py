@@ -10,7 +10,8 @@ from certmark_app.problems import Refusal
 from certmark_app.routes.dependencies import TheService
 from certmark_core.certificates.revocations import sign_revocations
 from certmark_core.schemas.views import Readiness, SigningKeys, SigningKeyView
-from certmark_store import blob_marker, presence, public_keys
+from certmark_store import heartbeat, public_keys
+from certmark_store.store import require_marker
 from certmark_store.tables import Now
 
 router = APIRouter()
@@ -49,9 +50,9 @@ def readyz(service: TheService) -> Readiness:
     """The database, the blobs, the signing key and the broker or embedded worker can be used."""
     with service.store.database.read() as session:
         service.signer.require_usable(session)
-        workers = len(presence.live_devices(session))
+        workers = len(heartbeat.live_devices(session))
     service.store.blobs.backend.probe()
-    blob_marker.require_mark(service.store)
+    require_marker(service.store)
     if not service.workers.is_ready():
         detail = "The service cannot reach its workers. Check the broker, or the worker's log."
         raise Refusal(503, "unavailable", detail)

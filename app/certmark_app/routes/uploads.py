@@ -24,8 +24,9 @@ from certmark_core.schemas.base import Name, Schema
 from certmark_core.schemas.datasets import DatasetOptions
 from certmark_core.schemas.models import ModelOptions
 from certmark_core.schemas.views import DatasetView, ModelView, Page, UploadKind, UploadView
-from certmark_store import blob_marker, rows, uploads
+from certmark_store import lookup, uploads
 from certmark_store.api_keys import Caller
+from certmark_store.store import require_marker
 from certmark_store.tables import Upload
 
 View = TypeVar("View", bound=UploadView)
@@ -62,7 +63,7 @@ def _add(
 ) -> Upload:
     chosen = options(**{name: getattr(form, name) for name in options.model_fields})
     streams = [(str(file.filename), file.file) for file in form.file]
-    blob_marker.require_mark(service.store)
+    require_marker(service.store)
     upload = uploads.add(service.store, caller, kind, form.name, streams, chosen)
     service.has_new_work.set()
     return upload
@@ -106,14 +107,14 @@ def _collection(
         where += [Upload.name == name] if name else []
         where += [Upload.sha256 == sha256.lower()] if sha256 else []
         with viewing(service, caller) as views:
-            found, after = rows.page(views.session, Upload, caller.project, cursor, limit, *where)
+            found, after = lookup.page(views.session, Upload, caller.project, cursor, limit, *where)
             return {"items": [view(views, upload) for upload in found], "next": after}
 
     @routes.get("/{id}", name=f"get_{kind}", response_model=schema)
     async def get(id: str, caller: TheCaller, service: TheService, wait: Wait = 0) -> UploadView:
         def read() -> View:
             with viewing(service, caller) as views:
-                return view(views, rows.find_upload(views.session, caller.project, kind, id))
+                return view(views, lookup.find_upload(views.session, caller.project, kind, id))
 
         return await service.long_polls.settled(read, wait)
 
@@ -123,7 +124,7 @@ def _collection(
     ) -> Download:
         """The bytes as they were uploaded: the first file, or the one named."""
         with service.store.database.read() as session:
-            files = rows.find_upload(session, project, kind, id).files
+            files = lookup.find_upload(session, project, kind, id).files
         return download(service.store, files, file)
 
     @routes.delete("/{id}", name=f"delete_{kind}", status_code=204)

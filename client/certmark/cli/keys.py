@@ -84,7 +84,7 @@ def list_keys() -> None:
     from certmark_store import api_keys
 
     with _transaction() as (_, session):
-        for project, key in api_keys.listed(session):
+        for project, key in api_keys.by_project(session):
             role = "revoked" if key.revoked_at else key.role
             say(f"{key.id}  {_day(key.created_at)}  {role:<8}  {project}  {key.name}")
 
@@ -199,7 +199,7 @@ def list_trusted() -> None:
     from certmark_store import public_keys
 
     with _transaction() as (_, session):
-        for key in public_keys.listed(session):
+        for key in public_keys.oldest_first(session):
             if key.revoked_at is None:
                 click.echo(f"{key.id}  {'own' if key.is_own else 'peer'}")
 

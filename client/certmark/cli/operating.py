@@ -79,7 +79,7 @@ def serve(host: str, port: int, watch: tuple[Path, ...], poll_seconds: float) ->
 def worker(check: bool) -> int:
     """Run one worker of a cluster, on every core or on one GPU."""
     from certmark_store.settings import Settings
-    from certmark_worker.launch import answers_here, run_worker
+    from certmark_worker.cluster import answers_here, run_worker
 
     if check:
         return int(not answers_here(Settings()))

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from certmark_core.bounds.regions import Box, Enclosure, as_box, centre_of, magnitude
-from certmark_core.graph.values import RULES
+from certmark_core.graph.operators import RULES
 
 Rule = Callable[..., Enclosure]
 

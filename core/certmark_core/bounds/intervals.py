@@ -118,4 +118,3 @@ def _differences(rows: Enclosure, labels: Tensor) -> Enclosure:
     if not isinstance(rows, Box):
         return centre
     return Box(centre, rows.half_width[labels][:, None] + rows.half_width)
-from certmark_core.bounds.interval_rules import INTERVAL_RULES  # SHIM

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from certmark_core.bounds.regions import Enclosure, centre_of, magnitude
-from certmark_core.graph.values import RULES
+from certmark_core.graph.operators import RULES
 
 _UNIT = 2.0**-24
 _SPARE_ROUNDINGS = 4

@@ -8,10 +8,10 @@ from torch import Tensor
 from certmark_core.bounds.intervals import least_margin, margin_bounds, require_interval_rules
 from certmark_core.bounds.regions import Box
 from certmark_core.graph.graph import INPUT, Graph
-from certmark_core.graph.heads import for_rounded_bounds
+from certmark_core.graph.hits import for_rounded_bounds
 from certmark_core.graph.survey import Survey
-from certmark_core.smoothing.weights import Selection
-from certmark_core.statistics.confidence import Floats
+from certmark_core.smoothing.selection import Selection
+from certmark_core.statistics import Floats
 
 SMALLEST_RADIUS, LARGEST_RADIUS = 1e-15, 1e6
 _RELATIVE_TOLERANCE = 1e-4
@@ -59,4 +59,3 @@ def _batch_size(graph: Graph, example: Tensor) -> int:
     folded = [name for name in weights if survey.shapes[name][0] == graph.classes]
     values = [INPUT, *(node.name for node in graph.nodes), *folded]
     return max(1, _BATCH_VALUES // max(map(survey.size, values)))
-from certmark_core.bounds.intervals import require_interval_rules  # SHIM

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from certmark_core.schemas.attack import AttackName, AttackStep, is_within
-from certmark_core.statistics.confidence import Floats
+from certmark_core.statistics import Floats
 
 
 def falling(radii: Iterable[float | None]) -> Floats:

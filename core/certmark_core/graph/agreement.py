@@ -18,6 +18,8 @@ Reference = Callable[[Rules], Sequence[Tensor]]
 
 FLOAT32_JITTER = 2.0**-18
 HALF_JITTER = 2.0**-9
+# An output that is itself stored in 16 bits is rounded by up to this share.
+HALF_CLOSE = 2.0**-8
 
 _PLAINLY_CLOSE = 2e-5
 _RUNS, _TIMES_THE_JITTER = 4, 8
@@ -25,10 +27,10 @@ _RUNS, _TIMES_THE_JITTER = 4, 8
 _HUGE = 1e18
 
 
-def _base_tolerance(ours: Tensor) -> Tensor:
+def _base_tolerance(ours: Tensor, share: float = _PLAINLY_CLOSE) -> Tensor:
     """By each value and its row's best, so that one hopeless class cannot widen it."""
     sizes = ours.nan_to_num(0, 0, 0)
-    return _PLAINLY_CLOSE * (sizes.abs() + sizes.amax(1, keepdim=True).abs())
+    return share * (sizes.abs() + sizes.amax(1, keepdim=True).abs())
 
 
 def plainly_close(theirs: Tensor, ours: Tensor) -> Tensor:
@@ -41,10 +43,12 @@ def unexplained_gap(
     reference: Reference,
     jitter: float = FLOAT32_JITTER,
     most: float = torch.inf,
+    least: float = _PLAINLY_CLOSE,
 ) -> float | None:
     """The largest gap that rounding does not explain, if there is one.
 
-    Nor does it explain a gap over the share `most` of a row's largest score, or of 1.
+    Nor does it explain a gap over the share `most` of a row's largest score, or of 1. It always
+    explains the share `least`.
     """
     exact = reference(RULES)
     if all(plainly_close(a, b).all() for a, b in zip(theirs, exact, strict=True)):
@@ -59,7 +63,7 @@ def unexplained_gap(
         if most < torch.inf:
             allowed = allowed.minimum(most * wanted.abs().amax(1, keepdim=True).clamp(min=1))
         gap = (got - wanted).abs()
-        agrees = gap <= allowed + _base_tolerance(wanted)
+        agrees = gap <= allowed + _base_tolerance(wanted, least)
         # Whether a value is finite must agree with some run, unless float32 may overflow.
         finite = torch.cat([moved, wanted[None]]).isfinite()
         as_finite = (finite == got.isfinite()).any(0) | shaken.overflows

@@ -52,6 +52,8 @@ class Operator:
     normalises: bool = False
     # It only copies elements, and so rounds nothing.
     moves: bool = False
+    # Every library gives the exact result, rounded at most once.
+    rounds_once: bool = False
     # Libraries compute it to a fixed number of decimal places, however small the result.
     absolute_error: bool = False
     # Its result is never a view, so a later node may overwrite it.
@@ -152,9 +154,9 @@ def _channel_first(rule: Callable[..., Tensor], **facts: Any) -> Operator:
 _AFFINE = ("weight", "bias")
 
 OPERATORS: dict[str, Operator] = {
-    "relu": _elementwise(torch.relu, allocates=True),
+    "relu": _elementwise(torch.relu, rounds_once=True, allocates=True),
     "leaky_relu": _elementwise(F.leaky_relu),
-    "clamp": _elementwise(torch.clamp),
+    "clamp": _elementwise(torch.clamp, rounds_once=True),
     "sigmoid": _elementwise(torch.sigmoid, absolute_error=True),
     "tanh": _elementwise(torch.tanh, absolute_error=True),
     "gelu": _elementwise(F.gelu, absolute_error=True),
@@ -165,15 +167,15 @@ OPERATORS: dict[str, Operator] = {
     "erf": _elementwise(torch.erf, absolute_error=True),
     "exp": _elementwise(torch.exp),
     "log": _elementwise(torch.log),
-    "sqrt": _elementwise(torch.sqrt),
-    "abs": _elementwise(torch.abs),
+    "sqrt": _elementwise(torch.sqrt, rounds_once=True),
+    "abs": _elementwise(torch.abs, rounds_once=True),
     "pow": _elementwise(torch.pow),
-    "add": _elementwise(torch.add, allocates=True),
-    "sub": _elementwise(torch.sub),
-    "mul": _elementwise(torch.mul),
-    "div": _elementwise(torch.div),
-    "maximum": _elementwise(torch.maximum),
-    "minimum": _elementwise(torch.minimum),
+    "add": _elementwise(torch.add, rounds_once=True, allocates=True),
+    "sub": _elementwise(torch.sub, rounds_once=True),
+    "mul": _elementwise(torch.mul, rounds_once=True),
+    "div": _elementwise(torch.div, rounds_once=True),
+    "maximum": _elementwise(torch.maximum, rounds_once=True),
+    "minimum": _elementwise(torch.minimum, rounds_once=True),
     "linear": Operator(
         F.linear,
         lambda *_: {-1},
@@ -223,7 +225,7 @@ OPERATORS: dict[str, Operator] = {
     "adaptive_avg_pool2d": _channel_first(F.adaptive_avg_pool2d),
     "mean": Operator(torch.mean, along_dim),
     "sum": Operator(torch.sum, along_dim),
-    "amax": Operator(torch.amax, along_dim),
+    "amax": Operator(torch.amax, along_dim, rounds_once=True),
     "softmax": Operator(torch.softmax, along_dim),
     "log_softmax": Operator(torch.log_softmax, along_dim),
     "reshape": Operator(torch.reshape, None, moves=True),

@@ -14,7 +14,15 @@ from torch import Tensor
 
 from certmark_core.graph import refusals
 from certmark_core.graph.graph import INPUT, Node
-from certmark_core.graph.operators import OPERATORS, RULES, Operator, Shape, mixed_axes, operations
+from certmark_core.graph.operators import (
+    OPERATORS,
+    RULES,
+    Attrs,
+    Operator,
+    Shape,
+    mixed_axes,
+    operations,
+)
 from certmark_core.graph.refusals import UnsupportedVariantError, printable, require_within
 from certmark_core.schemas.errors import InputError
 
@@ -89,7 +97,7 @@ class Trace:
         return self.steps[-1]
 
     def add(self, op: str, *operands: Operand | None, **attrs: Any) -> Operand:
-        """The operator's result: computed now if all operands are constants, or else a node."""
+        """The operator's result: a node, or a constant if every runtime computes the same one."""
         attrs = json.loads(json.dumps(attrs, allow_nan=False))
         shape = self._shape(op, operands, attrs)
         if OPERATORS[op].across and (first := operands[0]) is not None:
@@ -99,7 +107,11 @@ class Trace:
             self.reserve(shape)
             shapes = [tuple(each.shape) for each in operands if each is not None]
             self.reserve([operations(op, attrs, shapes, shape) - math.prod(shape)])
-            return RULES[op](*operands, **attrs)
+            result = RULES[op](*operands, **attrs)
+            if _is_reproducible(op, operands, attrs, result):
+                return result
+            if result.dtype != torch.float32:
+                raise UnsupportedVariantError("constants whose result hangs on their rounding")
         require_within(len(self.nodes) + 1, refusals.MAX_NODES, "or more operators")
         inputs = [
             None if each is None else self.value(each, index=OPERATORS[op].role(at) == "index")
@@ -166,6 +178,19 @@ class Trace:
                     blanks[at] = blank.long()
             self._shapes[key] = tuple(RULES[op](*blanks, **attrs).shape)
         return self._shapes[key]
+
+
+def _is_reproducible(op: str, operands: Sequence[Any], attrs: Attrs, result: Tensor) -> bool:
+    """Whether a result on constants is exact, or rounded once as IEEE 754 prescribes.
+
+    Any other stays a node, so that bounds allow for its rounding as they do for a layer's.
+    """
+    if OPERATORS[op].moves or OPERATORS[op].rounds_once:
+        return True
+    if op not in ("sum", "pow") or not all((each % 1 == 0).all() for each in (*operands, result)):
+        return False
+    sizes = RULES[op](*(each.double().abs() for each in operands), **attrs)
+    return bool((sizes <= 2**24).all()) or (op == "sum" and not result.is_floating_point())
 
 
 def varying(output: Operand) -> Value:

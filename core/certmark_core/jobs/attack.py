@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from glob import escape
 
 from certmark_core.graph.graph import Graph
+from certmark_core.graph.hits import margins
 from certmark_core.jobs.protocol import Inputs, Json, Outcome
 from certmark_core.jobs.training_rounds import Course, Measures, Process, Trained, course_kind
 from certmark_core.jobs.training_start import NewModel, fit_warnings, trained_product
@@ -20,18 +21,23 @@ from certmark_core.schemas.attack import (
 from certmark_core.schemas.base import Notice, Schema, norm_name
 from certmark_core.schemas.errors import InputError
 from certmark_core.smoothing.counting import Trial
-from certmark_core.smoothing.margins import margins
 from certmark_core.training.loop import Training
 from certmark_core.training.recipe import Recipe, Task
 from certmark_core.training.schedule import Schedule
-from certmark_core.watermark.removal.blind import Compression, Distillation, pruned, quantized
-from certmark_core.watermark.removal.certificate import (
+from certmark_core.watermark.cited_certificate import (
     certified_ball,
+    movement,
     require_same_reading,
     require_same_triggers,
 )
-from certmark_core.watermark.removal.distance import movement
-from certmark_core.watermark.removal.gradient import easiest_target, gradient_attack
+from certmark_core.watermark.removal_attacks import (
+    Compression,
+    Distillation,
+    easiest_target,
+    gradient_attack,
+    pruned,
+    quantized,
+)
 from certmark_core.watermark.trial import make_trial
 
 _SPARSITIES = (0.1, 0.3, 0.5, 0.7, 0.9)

@@ -13,15 +13,16 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from certmark_core.bounds.linear import cost
-from certmark_core.bounds.linear.ball import Ball, length
+from certmark_core.bounds.linear.forward import ROUNDING
 from certmark_core.bounds.linear.network import Network, require_stored_constants
-from certmark_core.certificates.inputs import draft_certificate
-from certmark_core.data.dataset import Dataset
+from certmark_core.bounds.regions import Ball, length
+from certmark_core.claims.inputs.figures import input_figures
+from certmark_core.claims.inputs.statement import draft_certificate
+from certmark_core.data.dataset import Dataset, coverage, taken_rows
 from certmark_core.data.layout import examples, model_inputs, require_fit
-from certmark_core.data.subsets import coverage, taken_rows
 from certmark_core.graph.graph import Graph
-from certmark_core.graph.halving import Halving
-from certmark_core.graph.heads import for_rounded_bounds
+from certmark_core.graph.hits import for_rounded_bounds, margin_of, scores
+from certmark_core.graph.interpreter import ShrinkingBatches
 from certmark_core.jobs.drafting import versions
 from certmark_core.jobs.protocol import (
     SHARD_SECONDS,
@@ -36,11 +37,11 @@ from certmark_core.jobs.protocol import (
 )
 from certmark_core.jobs.second_opinion import SecondOpinion, saturation_error
 from certmark_core.robustness import counterexamples
-from certmark_core.robustness.advice import warnings
-from certmark_core.robustness.attacks import confined
-from certmark_core.robustness.certify import ROUNDING, Prover
+from certmark_core.robustness.certify import Prover
+from certmark_core.robustness.counterexamples import falsify
 from certmark_core.robustness.exact import require_relu, settle
-from certmark_core.robustness.falsify import falsify
+from certmark_core.robustness.input_attacks import confined
+from certmark_core.robustness.input_warnings import warnings
 from certmark_core.robustness.tuning import is_tunable
 from certmark_core.schemas.base import Notice, Schema
 from certmark_core.schemas.basis import Basis
@@ -54,8 +55,6 @@ from certmark_core.schemas.inputs import (
     Status,
 )
 from certmark_core.smoothing.cross_check import spread
-from certmark_core.smoothing.margins import margin_of, scores
-from certmark_core.statistics.input_figures import input_figures
 
 # The first shards are sized by this guess, and later ones by how long those took.
 _WORK_PER_SECOND = 2e9
@@ -289,7 +288,7 @@ def _bound(spec: CertifyInputs, shard: BoundShard, inputs: Inputs) -> Findings:
     if spec.attack != "none" and len(left):
         generator = torch.Generator().manual_seed(seed)
         restarts, steps = spec.restarts * (spec.attack == "pgd"), spec.attack_steps
-        attempts = Halving(cost.batch_size(network)).map(
+        attempts = ShrinkingBatches(cost.batch_size(network)).map(
             len(left),
             lambda part: falsify(
                 graph,

@@ -9,9 +9,9 @@ from scipy.optimize import linear_sum_assignment
 from torch import Tensor
 
 from certmark_core.graph.graph import Graph
+from certmark_core.graph.hits import scores
 from certmark_core.schemas.base import Notice
 from certmark_core.schemas.models import ModelOptions
-from certmark_core.smoothing.margins import scores
 
 _NORMALISATIONS: tuple[tuple[Sequence[float], Sequence[float]], ...] = (
     ((0.0,), (1.0,)),

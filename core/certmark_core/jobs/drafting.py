@@ -3,8 +3,8 @@
 from functools import cache
 from importlib.metadata import version
 
+from certmark_core.claims.ownership import reading_price
 from certmark_core.jobs.protocol import Inputs, Json
-from certmark_core.statistics import reading_price
 
 _FOUND = {"architecture", "activation", "input_shape", "fixes_input_shape", "repairs"}
 

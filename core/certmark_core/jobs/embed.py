@@ -5,7 +5,9 @@ from collections.abc import Iterator
 import torch
 
 from certmark_core.bounds.intervals import require_interval_rules
+from certmark_core.claims.ownership.false_claims import two_digits
 from certmark_core.graph.graph import Graph
+from certmark_core.graph.hits import margins
 from certmark_core.jobs.protocol import Inputs, Outcome
 from certmark_core.jobs.training_rounds import Course, Measures, Trained, course_kind
 from certmark_core.jobs.training_start import (
@@ -17,14 +19,12 @@ from certmark_core.jobs.training_start import (
 )
 from certmark_core.schemas.base import Notice
 from certmark_core.schemas.embed import Embed, EmbedPoint, EmbedResult, RecipeUsed
-from certmark_core.smoothing.margins import margins
-from certmark_core.statistics.ownership import two_digits
 from certmark_core.training.loop import USUAL_REMEDY, Training
 from certmark_core.training.recipe import Batch, Task
 from certmark_core.training.schedule import Schedule
-from certmark_core.watermark.recipes import defaults
-from certmark_core.watermark.recipes.losses import LEAST_NOISE_SHARE, NOISE_SHARE, Embedding
+from certmark_core.watermark import embed_settings
 from certmark_core.watermark.trial import make_trial
+from certmark_core.watermark.trigger_losses import LEAST_NOISE_SHARE, NOISE_SHARE, Embedding
 
 _HISTORY_POINTS = 10
 _NOTABLE_ACCURACY_LOSS = 0.05
@@ -39,8 +39,8 @@ def _begin(spec: Embed, inputs: Inputs) -> NewModel:
 def _plan(spec: Embed, new: NewModel, inputs: Inputs) -> Course:
     graph, data = starting_graph(new, inputs), inputs.dataset("dataset")
     trial = make_trial(graph, inputs.dataset("triggers"), inputs.device)
-    used = defaults.choose_recipe(spec, graph, len(trial.y))
-    schedule = defaults.choose_schedule(spec, graph, used.recipe, len(data), inputs.seed)
+    used = embed_settings.choose_recipe(spec, graph, len(trial.y))
+    schedule = embed_settings.choose_schedule(spec, graph, used.recipe, len(data), inputs.seed)
     remedy = USUAL_REMEDY
     if used.noise_std is not None:
         remedy += " If it happens again, lower `noise_std`."
@@ -50,7 +50,7 @@ def _plan(spec: Embed, new: NewModel, inputs: Inputs) -> Course:
     recipe = Embedding(
         Task(graph, spec.freeze_buffers),
         Batch(trial.x, trial.y),
-        defaults.trigger_loss(spec, used, graph, schedule.steps),
+        embed_settings.trigger_loss(spec, used, graph, schedule.steps),
         spec.trigger_weight,
         used.trigger_batch_size,
     )
@@ -64,7 +64,7 @@ def _plan(spec: Embed, new: NewModel, inputs: Inputs) -> Course:
         products = {"model": trained_product(new, trained.graph, inputs)}
         return Outcome(result.model_copy(update={"warnings": warnings}), products=products)
 
-    paced = defaults.is_paced(spec, used, graph)
+    paced = embed_settings.is_paced(spec, used, graph)
     kept = {NOISE_SHARE: torch.tensor(LEAST_NOISE_SHARE, dtype=torch.float64)} if paced else {}
     return Course(
         Training(graph, data, recipe, schedule, remedy=remedy, recipe_buffers=kept),
@@ -118,7 +118,7 @@ def _warnings(result: EmbedResult, graph: Graph) -> Iterator[Notice]:
             message="Accuracy was measured on the training data. Give `test_dataset` for a fair "
             "figure.",
         )
-    if result.recipe == "interval" and not defaults.is_shallow(graph):
+    if result.recipe == "interval" and not embed_settings.is_shallow(graph):
         yield Notice(
             code="deep_for_intervals",
             message="Intervals widen with every layer, so they may prove little of this model. "

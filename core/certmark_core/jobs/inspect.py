@@ -13,6 +13,7 @@ from certmark_core.bounds.linear import cost
 from certmark_core.bounds.linear.network import Network
 from certmark_core.data.layout import examples, require_fit
 from certmark_core.graph.graph import Graph
+from certmark_core.graph.hits import count_hits
 from certmark_core.jobs.diagnosis import diagnose
 from certmark_core.jobs.pacing import units_per_shard
 from certmark_core.jobs.protocol import (
@@ -31,8 +32,7 @@ from certmark_core.schemas.errors import InputError
 from certmark_core.schemas.inputs import Bounds
 from certmark_core.schemas.inspection import Inspect, InspectionResult, Support
 from certmark_core.schemas.watermark import Method
-from certmark_core.smoothing.margins import count_hits
-from certmark_core.smoothing.weights import Selection
+from certmark_core.smoothing.selection import Selection
 
 _BATCH = 16
 _SAMPLE_ROWS, _SAMPLE_VALUES = 400, 10_000_000

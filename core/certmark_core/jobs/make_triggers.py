@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from certmark_core.certificates.commitment import digest, write_triggers
+from certmark_core.claims.ownership.commitment import digest, write_triggers
 from certmark_core.data.dataset import Dataset
 from certmark_core.data.layout import model_inputs
 from certmark_core.jobs.protocol import Inputs, Json, Outcome, Product, one_step_kind
@@ -15,12 +15,11 @@ from certmark_core.schemas.errors import InputError
 from certmark_core.schemas.files import NamedFile
 from certmark_core.schemas.statement import TRIGGER_COMMITMENT, Draft
 from certmark_core.schemas.triggers import INPUTS_FILE, TRIGGERS_FILE, MakeTriggers, TriggersResult
-from certmark_core.statistics.confidence import Floats
+from certmark_core.statistics import Floats
 from certmark_core.watermark import schemes
 from certmark_core.watermark.advice import required_threshold
 from certmark_core.watermark.canvas import Canvas
-from certmark_core.watermark.export import write_inputs
-from certmark_core.watermark.labels import default_count, draw_labels, secret
+from certmark_core.watermark.schemes import default_count, draw_labels, secret, write_inputs
 
 MOST_VALUES = 100_000_000
 

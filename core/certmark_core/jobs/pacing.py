@@ -4,9 +4,9 @@ import time
 from collections.abc import Callable
 
 from certmark_core.jobs.protocol import SHARD_SECONDS, SHARDS_PER_ROUND, Span
+from certmark_core.noise.law import Noise
 from certmark_core.smoothing.counting import Trial
 from certmark_core.smoothing.sampler import Draws
-from certmark_core.statistics.noise import Noise
 
 _MOST_UNITS = 20_000
 _TIMING_SECONDS = 0.03

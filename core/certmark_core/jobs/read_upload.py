@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from certmark_core.certificates.commitment import read_seal
+from certmark_core.claims.ownership.commitment import read_seal
 from certmark_core.data.dataset import Dataset
 from certmark_core.jobs.protocol import Inputs, Outcome, one_step_kind
 from certmark_core.models.model import Model

@@ -5,11 +5,11 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from certmark_core.certificates.departures import basis_of
-from certmark_core.certificates.inputs import InputsCertificate
-from certmark_core.certificates.watermark import WatermarkCertificate
+from certmark_core.claims.departures import basis_of
+from certmark_core.claims.inputs.statement import InputsCertificate
+from certmark_core.claims.watermark.statement import WatermarkCertificate
+from certmark_core.data.dataset import coverage, taken_rows
 from certmark_core.data.layout import examples
-from certmark_core.data.subsets import coverage, taken_rows
 from certmark_core.jobs.certify_watermark.shared_steps import begin
 from certmark_core.jobs.protocol import Inputs, Json, Outcome, one_step_kind
 from certmark_core.jobs.second_opinion import SecondOpinion

@@ -1,14 +1,16 @@
 """Before anything is signed, hold our outputs on the job's own inputs against other evaluations."""
 
 from collections.abc import Sequence
+from copy import copy
+from dataclasses import replace
 from typing import Self
 
 import torch
 from torch import Tensor
 
-from certmark_core.certificates.departures import departures_of
+from certmark_core.claims.departures import departures_of
 from certmark_core.graph import agreement
-from certmark_core.graph.heads import with_head
+from certmark_core.graph.hits import batch_size, margin_of, scores, with_head
 from certmark_core.graph.interpreter import Rules, interpret
 from certmark_core.jobs.protocol import Inputs
 from certmark_core.models.model import Model
@@ -18,11 +20,13 @@ from certmark_core.schemas.basis import Basis
 from certmark_core.schemas.errors import InputError
 from certmark_core.schemas.files import NamedFile
 from certmark_core.smoothing.cross_check import kernel_error, spread
-from certmark_core.smoothing.margins import batch_size, margin_of, scores
+from certmark_core.smoothing.selection import Selection
 
 PLAIN = "certmark's plain interpreter in float64"
 
-_PLAIN_ROWS = 4
+_PLAIN_ROWS, _MOVED_ROWS = 4, 16
+# The weights are moved by a few times this share of their root mean square.
+_MOVE = 0.01
 # However a network magnifies rounding, no larger share of its scores is put down to that.
 _MOST_ROUNDING, _MOST_HALF_ROUNDING = 0.01, 0.25
 # Below these, a probability has lost its digits.
@@ -33,7 +37,7 @@ class SecondOpinion:
     """`basis` says what the model is compared with. `x` are a few inputs to try the runtime on."""
 
     def __init__(self, model: Model, files: Sequence[NamedFile], x: Tensor) -> None:
-        self._graph = model.graph.to(x.device)
+        self._graph, self._files = model.graph.to(x.device), files
         departures = departures_of(model.info.model_dump())
         codes = {departure.code for departure in departures}
         self._is_coarse = "precision_changed" in codes
@@ -73,6 +77,35 @@ class SecondOpinion:
             wins &= margin_of(theirs.clamp(min=torch.finfo().min), best) > 0
         return torch.where(wins, best, -1)
 
+    def require_same_weights(self, x: Tensor) -> None:
+        """Compare again after moving every weight, as a claim about other weights needs.
+
+        A zero weight can hide a misread operator, and a file may use a weight where we do not.
+        """
+        if self._runtime is None:
+            return
+        graph = self._graph.to("cpu")
+        step = _MOVE * (Selection.of(graph).rms or 1)
+        # Equal values stay equal, as copies must, and none crosses zero, as a variance must not.
+        moved = {
+            name: each + step * (2 + (each / step * 1e3).cos()).copysign(each)
+            for name, each in graph.weights.items()
+        }
+        other, x = copy(self), x[spread(len(x), _MOVED_ROWS)]
+        other._graph = replace(graph, weights=moved).to(x.device)
+        try:
+            runtime = open_runtime(
+                self._files, replace(graph, weights=moved), with_its_weights=True
+            )
+        except CannotRunError as error:
+            raise _disagreement(
+                self._runtime.name, f"it fails on other weights ({error})"
+            ) from error
+        assert runtime is not None
+        other._require_agreement(
+            runtime.name, x, scores(other._graph, x).double(), other._outputs(runtime, x)
+        )
+
     def _outputs(self, runtime: Runtime, x: Tensor) -> Tensor:
         try:
             theirs = runtime.outputs(x)
@@ -103,7 +136,7 @@ class SecondOpinion:
         if is_close.all():
             return
         limits = (
-            (agreement.HALF_JITTER, _MOST_HALF_ROUNDING)
+            (agreement.HALF_JITTER, _MOST_HALF_ROUNDING, agreement.HALF_CLOSE)
             if self._is_coarse
             else (agreement.FLOAT32_JITTER, _MOST_ROUNDING)
         )

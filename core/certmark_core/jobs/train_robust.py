@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from certmark_core.bounds.linear.ball import Ball
+from certmark_core.bounds.regions import Ball
 from certmark_core.data.dataset import Dataset
 from certmark_core.jobs.certify_inputs import first_outside_range
 from certmark_core.jobs.protocol import Inputs, Outcome
@@ -17,8 +17,8 @@ from certmark_core.jobs.training_start import (
     starting_graph,
     trained_product,
 )
-from certmark_core.robustness.recipes import defaults
-from certmark_core.robustness.recipes.probe import Probe, probe_size
+from certmark_core.robustness import robust_recipes
+from certmark_core.robustness.probe import Probe, probe_size
 from certmark_core.schemas.base import Notice
 from certmark_core.schemas.errors import InputError
 from certmark_core.schemas.train_robust import RobustPoint, TrainRobust, TrainRobustResult
@@ -56,9 +56,9 @@ def _begin(spec: TrainRobust, inputs: Inputs) -> NewModel:
 def _plan(spec: TrainRobust, new: NewModel, inputs: Inputs) -> Course:
     graph, data, ball = starting_graph(new, inputs), inputs.dataset("dataset"), _ball(spec, inputs)
     test = inputs.dataset("test_dataset") if spec.test_dataset else data
-    schedule = defaults.choose_schedule(spec, len(data), inputs.seed)
-    used = defaults.choose_recipe(spec, graph, min(len(data), schedule.batch_size))
-    recipe = defaults.make_recipe(used, Task(graph, spec.freeze_buffers), ball)
+    schedule = robust_recipes.choose_schedule(spec, len(data), inputs.seed)
+    used = robust_recipes.choose_recipe(spec, graph, min(len(data), schedule.batch_size))
+    recipe = robust_recipes.make_recipe(used, Task(graph, spec.freeze_buffers), ball)
     remedy = USUAL_REMEDY
     if used.bounds is not None:
         remedy += " Bounds overflow in a deep network: lower `epsilon`, or use the recipe `at`."
@@ -83,7 +83,7 @@ def _plan(spec: TrainRobust, new: NewModel, inputs: Inputs) -> Course:
 
 def _history(probe: Probe, schedule: Schedule, trained: Trained) -> Iterator[RobustPoint]:
     for record, loss in zip(trained.records, [None, *trained.mean_losses()], strict=True):
-        ball = defaults.make_threat(probe.used, probe.ball).at(record.step / schedule.steps)
+        ball = robust_recipes.make_threat(probe.used, probe.ball).at(record.step / schedule.steps)
         yield RobustPoint(
             epoch=record.step / schedule.steps_per_epoch,
             epsilon=0.0 if probe.used.ramp is None else float(ball.epsilon),

@@ -14,6 +14,7 @@ import numpy as np
 
 from certmark_core.data.dataset import Dataset
 from certmark_core.graph.graph import Graph
+from certmark_core.graph.hits import count_hits
 from certmark_core.jobs.protocol import (
     SHARD_SECONDS,
     SHARDS_PER_ROUND,
@@ -29,8 +30,7 @@ from certmark_core.jobs.protocol import (
     typed_kind,
 )
 from certmark_core.schemas.base import Schema
-from certmark_core.smoothing.margins import count_hits
-from certmark_core.training.checkpoint import Checkpoint
+from certmark_core.training.loop import Checkpoint
 
 Context = TypeVar("Context", bound=Schema)
 Measures = Mapping[str, bool | int | float | None]

@@ -7,13 +7,11 @@ from tempfile import mkdtemp
 from certmark_core.data.dataset import Dataset
 from certmark_core.data.layout import require_fit
 from certmark_core.data.messages import quoted
-from certmark_core.graph.cache import load_graph, save_graph
-from certmark_core.graph.graph import Graph
+from certmark_core.graph.graph import Graph, load_graph, save_graph
 from certmark_core.jobs.protocol import Inputs, Product
-from certmark_core.models.fresh import fresh_model
-from certmark_core.models.head import with_new_head
-from certmark_core.models.read import read_model
-from certmark_core.models.write import OLD_WEIGHTS, write_model
+from certmark_core.models.fresh import fresh_model, with_new_head
+from certmark_core.models.read_model import read_model
+from certmark_core.models.write_model import OLD_WEIGHTS, write_model
 from certmark_core.schemas.base import Notice, Schema
 from certmark_core.schemas.errors import InputError
 from certmark_core.schemas.files import NamedFile

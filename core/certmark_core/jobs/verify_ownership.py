@@ -4,7 +4,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from certmark_core.certificates.evidence import draft_evidence
+from certmark_core.claims.ownership import false_claims
+from certmark_core.claims.ownership.evidence import draft_evidence
+from certmark_core.claims.ownership.reading_price import network_price
 from certmark_core.jobs.drafting import option_prices, read_as, versions
 from certmark_core.jobs.pacing import draws_per_shard
 from certmark_core.jobs.protocol import (
@@ -17,10 +19,12 @@ from certmark_core.jobs.protocol import (
     typed_kind,
 )
 from certmark_core.jobs.second_opinion import SecondOpinion
+from certmark_core.noise.families import FAMILIES
+from certmark_core.noise.law import Noise
 from certmark_core.schemas.base import Notice, Schema
 from certmark_core.schemas.basis import Basis
 from certmark_core.schemas.errors import InputError
-from certmark_core.schemas.files import NamedFile
+from certmark_core.schemas.files import NamedFile, file_sha256
 from certmark_core.schemas.ownership import (
     EVIDENCE_FILE,
     OwnershipResult,
@@ -31,8 +35,6 @@ from certmark_core.schemas.watermark import WatermarkResult
 from certmark_core.smoothing import sampler
 from certmark_core.smoothing.counting import Trial
 from certmark_core.smoothing.sampler import Draws
-from certmark_core.statistics import ownership
-from certmark_core.statistics.noise import FAMILIES, Noise
 from certmark_core.watermark import answers
 from certmark_core.watermark.advice import UPLOADED_LABELS, reading_notice, required_threshold
 from certmark_core.watermark.trial import make_trial
@@ -47,6 +49,12 @@ _SPENDS_TRIGGERS = Notice(
 _CLAIMANTS_WORD = Notice(
     code="claimants_word",
     message="The answers are the claimant's word: the service did not see the suspect give them.",
+)
+_CHOSEN_NETWORK = Notice(
+    code="network_not_fixed",
+    message="A `.pt2` beside the suspect's weights could have been written to fit the labels, so "
+    "no number of matches is enough. Test the suspect's own export, or use the `.pt2` that was "
+    "the `model` of `make_triggers`.",
 )
 _PLAIN_ONLY = Notice(
     code="plain_test_only",
@@ -87,7 +95,7 @@ def _noise(spec: VerifyOwnership, inputs: Inputs) -> Noise | None:
     dimension = inputs.model("model").info.dimension
     noise = FAMILIES[stated.noise].with_std(stated.noise_std, stated.norm, dimension)
     on_all_weights = predicate["settings"]["parameters"] is None
-    return noise if on_all_weights and ownership.is_standard(noise) else None
+    return noise if on_all_weights and false_claims.is_standard(noise) else None
 
 
 def _answers(spec: VerifyOwnership, inputs: Inputs) -> tuple[list[int | None], Basis | None]:
@@ -120,20 +128,20 @@ def advance(
     histogram = np.zeros(count + 1, dtype=np.int64)
     for part in () if finished is None else (finished.state, *finished.answers):
         histogram[: len(part.histogram)] += part.histogram
-    if (done := int(histogram.sum())) < ownership.SMOOTHED_DRAWS:
-        spans = split_range(done, ownership.SMOOTHED_DRAWS, draws_per_shard(trial, noise))
+    if (done := int(histogram.sum())) < false_claims.SMOOTHED_DRAWS:
+        spans = split_range(done, false_claims.SMOOTHED_DRAWS, draws_per_shard(trial, noise))
         shards = [OwnershipShard(sampler=sampler.VERSION, **dict(span)) for span in spans]
-        progress = spans[-1].stop / ownership.SMOOTHED_DRAWS
+        progress = spans[-1].stop / false_claims.SMOOTHED_DRAWS
         return Round(shards, MatchCounts(histogram=histogram.tolist()), progress, "drawing noise")
     test = SmoothedTest(
         noise=noise.family,
         norm=noise.norm,
-        noise_std=ownership.two_digits(noise.std),
+        noise_std=false_claims.two_digits(noise.std),
         dimension=noise.dimension,
         seed=inputs.seed,
         sampler=sampler.VERSION,
         histogram=histogram.tolist(),
-        matches=ownership.smoothed_matches(histogram),
+        matches=false_claims.smoothed_matches(histogram),
     )
     return _conclude(spec, inputs, test)
 
@@ -146,23 +154,38 @@ def run(spec: VerifyOwnership, shard: OwnershipShard, inputs: Inputs) -> MatchCo
     return MatchCounts(histogram=_answerable(_trial(inputs)).count(draws).histogram)
 
 
+def _network_price(spec: VerifyOwnership, inputs: Inputs) -> float:
+    commitment = inputs.commitment("triggers")
+    if (
+        spec.model is None
+        or commitment is None
+        or len(files := inputs.model_source("model")[0]) < 2
+    ):
+        return 0.0
+    digests = [file_sha256(file.path) for file in files]
+    return network_price(read_as(inputs), digests, commitment.model)
+
+
 def _conclude(spec: VerifyOwnership, inputs: Inputs, test: SmoothedTest | None) -> Outcome:
     labels, commitment = inputs.dataset("triggers").y.tolist(), inputs.commitment("triggers")
     given, basis = _answers(spec, inputs)
     prices = option_prices(inputs) if spec.model else {}
-    price = float(sum(prices.values()))
-    plain = ownership.count_matches(given, labels)
+    for_network = _network_price(spec, inputs)
+    price = float(sum(prices.values())) + for_network
+    plain = false_claims.count_matches(given, labels)
     matches = max(plain, test.matches if test else 0)
     classes = threshold = p = None
     if commitment is not None:
         classes = commitment.classes
-        threshold = ownership.threshold(len(labels), classes, spec.significance, price)
-        p = float(ownership.p_value(matches, len(labels), classes, price))
+        threshold = false_claims.threshold(len(labels), classes, spec.significance, price)
+        p = float(false_claims.p_value(matches, len(labels), classes, price))
 
     warnings = [UPLOADED_LABELS if commitment is None else _SPENDS_TRIGGERS]
     if spec.model is None:
         warnings.append(_CLAIMANTS_WORD)
-    if prices:
+    if for_network:
+        warnings.append(_CHOSEN_NETWORK)
+    elif prices:
         warnings.append(reading_notice(prices, threshold))
     if spec.certificate is not None and test is None:
         warnings.append(_PLAIN_ONLY)
@@ -177,8 +200,8 @@ def _conclude(spec: VerifyOwnership, inputs: Inputs, test: SmoothedTest | None) 
         significance=spec.significance,
         threshold=threshold,
         p_value=p,
-        decision=None if p is None else ownership.decision(p, spec.significance),
-        noise_settings=None if p is None else ownership.NOISE_SETTINGS,
+        decision=None if p is None else false_claims.decision(p, spec.significance),
+        noise_settings=None if p is None else false_claims.NOISE_SETTINGS,
         log10_reading_price=None if p is None else price,
         basis=basis,
         warnings=tuple(warnings),

@@ -1,6 +1,7 @@
 """Which of a model's numbers count as "the weights" of a watermark certificate."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
@@ -8,18 +9,25 @@ from torch import Tensor
 
 from certmark_core.data.messages import shape_text
 from certmark_core.graph.graph import INPUT, Graph, Node
+from certmark_core.graph.interpreter import Rules, interpret
+from certmark_core.graph.operators import ELEMENTWISE, OPERATORS, RULES
 from certmark_core.graph.survey import downstream
-from certmark_core.graph.values import RULES
 from certmark_core.models.formats import list_text
 from certmark_core.models.model import Model
 from certmark_core.schemas.base import Notice
 from certmark_core.schemas.errors import InputError
 
-_LAYERS = {"linear": "linear layer", "convolution": "convolution", "matmul": "matrix product"}
 # A layer's weights may be scaled or reordered by this many fixed numbers.
 _FEW = 8
 # Beyond a shift and a scale for each input feature, fixed numbers may be this share of the weights.
 _FIXED_SHARE = 0.1
+_ARITHMETIC = ("add", "sub", "mul", "div")
+_ALWAYS_OPEN: Rules = {
+    **RULES,
+    **dict.fromkeys(ELEMENTWISE.difference(_ARITHMETIC), lambda *parts, **_: sum(parts)),
+    **dict.fromkeys(("softmax", "log_softmax"), lambda x, dim: x / x.abs().sum(dim, keepdim=True)),
+    "amax": torch.mean,
+}
 _REMEDY = (
     "Export the model with these as floating-point parameters. To certify the other weights "
     "alone, set `parameters`, such as to `*`: the claim then says so."
@@ -44,26 +52,36 @@ def require_counted(graph: Graph) -> tuple[Notice, ...]:
     # For each value that does not depend on the input, the stored tensors that it comes from.
     sources: dict[str | None, set[str]] = {name: {name} for name in tensors}
     others: set[str] = set()
+    statistics: set[str] = set()
     for node in graph.nodes:
         fixed = {at: sources[name] for at, name in enumerate(node.inputs) if name in sources}
         if node.name not in varying:
             sources[node.name] = set().union(*fixed.values())
             continue
         for at, names in fixed.items():
-            if node.op in _LAYERS:
+            if OPERATORS[node.op].layer:
                 _require_layer_counted(graph, node, names, is_bias=at == 2)
-            elif not (node.op == "batch_norm" and at >= 3):
+            elif OPERATORS[node.op].role(at) in ("mean", "variance"):
+                statistics |= names
+            else:
                 others |= names
+    read = read_elements(graph)
+    dimension = sum(
+        int(read[n].sum()) if n in read else t.numel() for n, t in graph.weights.items()
+    )
+    # In a real network, each pair of BatchNorm statistics follows at least one weight.
+    if sum(tensors[name].numel() for name in statistics - graph.weights.keys()) > 2 * dimension:
+        others |= statistics
     held = {
         name: tensors[name]
         for name in sorted(others - graph.weights.keys())
-        if tensors[name].is_floating_point() and not name.startswith(f"{INPUT}.")
+        if not name.startswith(f"{INPUT}.")
     }
     uneven = {name: tensor for name, tensor in held.items() if not _is_one_number(tensor)}
     count = sum(tensor.numel() for tensor in uneven.values())
     literals = len({float(held[name].flatten()[0]) for name in held.keys() - uneven.keys()})
-    dimension = sum(tensor.numel() for tensor in graph.weights.values())
-    if count + literals > 2 * math.prod(graph.input_shape) + _FIXED_SHARE * dimension + 2 * _FEW:
+    on_input = 2 * min(math.prod(graph.input_shape), dimension)
+    if count + literals > on_input + _FIXED_SHARE * dimension + 2 * _FEW:
         raise InputError(
             "uncounted_weights",
             f"Beside its {dimension:,} weights, the model computes with {count + literals:,} "
@@ -98,34 +116,41 @@ def _require_layer_counted(graph: Graph, layer: Node, names: set[str], *, is_bia
     if count > (_FEW if is_counted else 1 if is_bias else 0):
         raise InputError(
             "uncounted_weights",
-            f"The {'bias' if is_bias else 'matrix'} of a {_LAYERS[layer.op]} comes from integers, "
+            f"The {'bias' if is_bias else 'matrix'} of a {OPERATORS[layer.op].layer} comes from integers, "
             f"buffers or plain attributes, which do not count as weights: {_named(fixed)}.",
             _REMEDY,
         )
 
 
 def read_elements(graph: Graph) -> dict[str, Tensor]:
-    """For each weight that reaches the layers only in part, such as by a slice: which elements do.
+    """Which elements of each weight reach the output. Empty where nothing can drop any.
 
-    An element does if some value that a node on the input's path reads has a gradient in it.
+    An element does if it has a gradient once the weights are random and no activation can shut.
     """
-    varying = downstream(graph.nodes, [INPUT])
-    fixed = [node for node in graph.nodes if node.name not in varying]
-    if all(node.op in ("reshape", "permute", "expand") for node in fixed):
+    if not any(_may_drop(graph, node) for node in graph.nodes):
         return {}
-    entering = {name for node in graph.nodes if node.name in varying for name in node.inputs}
+    generator, graph = torch.Generator().manual_seed(0), graph.to("cpu")
+
+    def random(shape: Sequence[int]) -> Tensor:
+        return 1 + torch.rand(shape, generator=generator)
+
     weights = {
-        name: tensor.detach().clone().requires_grad_()
-        for name, tensor in graph.weights.items()
-        if name not in entering
+        n: (random(t.shape) / t.numel() ** 0.5).requires_grad_() for n, t in graph.weights.items()
     }
-    values: dict[str | None, Tensor] = {None: None, **graph.tensors, **weights}  # type: ignore[dict-item]
-    generator = torch.Generator().manual_seed(0)
     with torch.enable_grad():
-        for node in fixed:
-            value = RULES[node.op](*[values[name] for name in node.inputs], **node.attrs)
-            values[node.name] = value
-            if node.name in entering and value.requires_grad:
-                push = 1 + torch.rand(value.shape, generator=generator)
-                value.backward(push.to(value), retain_graph=True)
-    return {name: each.grad != 0 for name, each in weights.items() if each.grad is not None}
+        output = interpret(graph, _ALWAYS_OPEN, random((1, *graph.input_shape)), weights)
+        if output.requires_grad:
+            output.backward(random(output.shape))
+    return {
+        name: torch.zeros_like(each, dtype=torch.bool) if each.grad is None else each.grad != 0
+        for name, each in weights.items()
+    }
+
+
+def _may_drop(graph: Graph, node: Node) -> bool:
+    """Whether some elements of an operand may have no effect on the node's result."""
+    if node.op == "pad":
+        return bool(min(node.attrs["pad"], default=0) < 0)
+    fixed = (graph.tensors.get(str(name)) for name in node.inputs if name not in graph.weights)
+    masks = node.op == "mul" and any(each is not None and not each.all() for each in fixed)
+    return masks or node.op in ("slice", "index_select")

@@ -12,8 +12,8 @@ from certmark_core.data.limits import CLASSES
 from certmark_core.data.messages import shape_text
 from certmark_core.graph.graph import Graph, Node
 from certmark_core.graph.interpreter import logits
+from certmark_core.graph.operators import ELEMENTWISE
 from certmark_core.graph.refusals import MAX_STORED_ELEMENTS, require_within
-from certmark_core.graph.values import ELEMENTWISE
 from certmark_core.models.catalogue import CHOICES, PLAIN, architecture_named
 from certmark_core.models.networks import flat_features, plain_network, seeded
 from certmark_core.models.single_output import TWO_CLASSES

@@ -8,9 +8,7 @@ import torch
 from torch import Tensor
 
 from certmark_core.data.messages import shape_text
-from certmark_core.graph.cache import load_graph, save_graph
-from certmark_core.graph.edit import prepend
-from certmark_core.graph.graph import INPUT, Graph, Node
+from certmark_core.graph.graph import INPUT, Graph, Node, load_graph, prepend, save_graph
 from certmark_core.schemas.base import Notice
 from certmark_core.schemas.errors import InputError
 from certmark_core.schemas.models import ModelInfo, ModelOptions

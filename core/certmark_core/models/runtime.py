@@ -58,19 +58,24 @@ class Runtime:
             raise _cannot_run(error) from error
 
 
-def open_runtime(files: Sequence[NamedFile], graph: Graph) -> Runtime | None:
-    """None for weights that have no runtime of their own, since their network is ours."""
-    upload = sort_files(files)
+def open_runtime(
+    files: Sequence[NamedFile], graph: Graph, *, with_its_weights: bool = False
+) -> Runtime | None:
+    """None for weights that have no runtime of their own, since their network is ours.
+
+    `with_its_weights` runs the file with the graph's weights in place of those that it stores.
+    """
+    upload, weights = sort_files(files), graph.weights if with_its_weights else {}
     try:
         if upload.format == "onnx":
             from certmark_core.models.onnx.session import NAME, open_session
 
-            return Runtime(NAME, graph, *open_session(upload.main, upload.others))
+            return Runtime(NAME, graph, *open_session(upload.main, upload.others, weights))
         if upload.format == "pt2" and not upload.others:
             from certmark_core.models.pt2.replay import open_program
 
             name = f"the operators of PyTorch {torch.__version__}"
-            return Runtime(name, graph, *open_program(upload.main))
+            return Runtime(name, graph, *open_program(upload.main, weights))
     except (MemoryError, OSError, ImportError):
         raise
     except Exception as error:  # Each runtime has error types of its own.

@@ -1,9 +1,10 @@
 """A model with one output has two classes, cut at 0 for a logit and at ½ for a probability."""
 
+from typing import Any
+
 import torch
 
-from certmark_core.graph.edit import append
-from certmark_core.graph.graph import INPUT, Graph, Node
+from certmark_core.graph.graph import INPUT, Graph, Node, append
 from certmark_core.graph.interpreter import logits
 from certmark_core.graph.survey import downstream
 from certmark_core.schemas.base import Notice
@@ -23,6 +24,7 @@ _SQUASHING = ("sigmoid", "softmax", "log_softmax", "clamp", "log", "exp")
 _NEVER_NEGATIVE = ("sigmoid", "softmax", "relu", "exp", "abs", "softplus", "sqrt")
 _PROBE_SCALES = (0.1, 1.0, 10.0, 1e3, 1e5)
 _PROBES = 4
+_UNBOUNDED = 1e3
 
 
 def with_two_classes(
@@ -78,19 +80,20 @@ def _is_never_negative(graph: Graph) -> bool:
 def _told_by(graph: Graph) -> Output | None:
     """Whether the graph shows its output to be a logit or a probability. None if it does not."""
     last = _source(graph, graph.nodes[-1].name)
-    if last is None or last.op == "tanh":
-        return "logit" if last else None
-    if last.op == "clamp" and None not in (ends := (last.attrs["min"], last.attrs["max"])):
-        if 0 <= ends[0] < 0.5 < ends[1] <= 1:
-            return "probability"
-        return "logit" if ends[0] == -ends[1] else None
+    if last is None:
+        return None
+    ends: list[Any] = [last.attrs.get("min"), last.attrs.get("max")]
+    if last.op == "clamp" and None not in ends and ends[0] != -ends[1]:
+        return "probability" if 0 <= ends[0] < 0.5 < ends[1] <= 1 else None
     low, high = _seen_range(graph)
+    # A probability may be stretched a little past its ends, or be one of a few votes.
+    if low < -0.25 and high > 0:
+        return "logit"
     varying = downstream(graph.nodes, [INPUT])
-    sources = [_source(graph, name) for name in last.inputs if name in varying]
-    is_open = last.op in _LAYERS and not any(each and each.op in _SQUASHING for each in sources)
-    # A probability may be stretched a little past its ends, but not this far.
-    takes_both_signs = low < -0.25 and high > 0
-    return "logit" if takes_both_signs or (is_open and (low < 0 or high > 1)) else None
+    is_squashed = any(node.op in _SQUASHING and node.name in varying for node in graph.nodes)
+    is_unbounded = last.op in _LAYERS and max(-low, high) > _UNBOUNDED
+    is_negative = last.op in (*_LAYERS, "tanh") and low < 0 and not is_squashed
+    return "logit" if is_unbounded or is_negative else None
 
 
 @torch.no_grad()

@@ -1,11 +1,11 @@
 """Gaussian noise."""
 
 import numpy as np
+import scipy
 from numpy.typing import ArrayLike
-from scipy.special import ndtri
 
 from certmark_core.noise.law import ROUND_DOWN, Noise, above_half, from_l2
-from certmark_core.statistics.confidence import Floats
+from certmark_core.statistics import Floats
 
 
 class Gaussian(Noise):
@@ -22,7 +22,7 @@ class Gaussian(Noise):
     def radius(self, p: ArrayLike) -> Floats:
         """Cohen et al. 2019, Theorem 1."""
         scale = self.sigma * from_l2(self.norm, self.dimension) * ROUND_DOWN
-        return np.asarray(scale * ndtri(above_half(p)))
+        return np.asarray(scale * scipy.special.ndtri(above_half(p)))
 
 
 FAMILY = Gaussian

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from certmark_core.schemas.watermark import Method, NoiseFamily
-from certmark_core.statistics.confidence import Floats
+from certmark_core.statistics import Floats
 
 # What a radius is about: one trigger's hits, or the number of hits in the median draw.
 ProofKind = Literal["per_trigger", "median_draw"]

@@ -3,11 +3,11 @@
 import math
 
 import numpy as np
+import scipy
 from numpy.typing import ArrayLike
-from scipy.special import gammaln, poch, stdtrit
 
 from certmark_core.noise.law import ROUND_DOWN, Noise, above_half, from_l2
-from certmark_core.statistics.confidence import Floats
+from certmark_core.statistics import Floats
 
 
 class Mollifier(Noise):
@@ -32,7 +32,7 @@ class Mollifier(Noise):
             unit["fisher"] = np.arcsin(2 * p - 1) / math.sqrt(information) * from_l2(q, d)
         if d >= 2 and q == 2:
             # artanh(2·I⁻¹(p; ν/2, ν/2) − 1) = arsinh(t_ν(p)/√ν), which does not cancel for large ν.
-            quantile = np.where(p > 0.5, stdtrit(d - 1, p), 0.0)
+            quantile = np.where(p > 0.5, scipy.special.stdtrit(d - 1, p), 0.0)
             unit["spherical"] = (d - 1) * np.arcsinh(quantile / math.sqrt(d - 1))
         return {name: self.sigma * ROUND_DOWN * radius for name, radius in unit.items()}
 
@@ -66,8 +66,8 @@ def _direction_moment(power: float, norm: float, dimension: int) -> float:
     """E|uⱼ|^power for the noise's direction u, whose |uⱼ|^q is Beta(1/q, (d−1)/q)."""
     # B(a + s, b) / B(a, b), with `poch` because a difference of huge log-gammas loses digits.
     shift = power / norm
-    numerator = math.exp(gammaln(1 / norm + shift) - gammaln(1 / norm))
-    return numerator / float(poch(dimension / norm, shift))
+    numerator = math.exp(scipy.special.gammaln(1 / norm + shift) - scipy.special.gammaln(1 / norm))
+    return numerator / float(scipy.special.poch(dimension / norm, shift))
 
 
 FAMILY = Mollifier

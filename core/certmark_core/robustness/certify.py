@@ -13,7 +13,7 @@ from certmark_core.bounds.linear.forward import ROUNDING
 from certmark_core.bounds.linear.network import Network
 from certmark_core.bounds.linear.planes import Planes, margin_planes
 from certmark_core.bounds.regions import Ball, Region
-from certmark_core.graph.halving import Halving
+from certmark_core.graph.interpreter import ShrinkingBatches
 from certmark_core.robustness.plane_distance import envelope_radius
 from certmark_core.robustness.tuning import is_tunable, tuned_planes
 
@@ -55,8 +55,8 @@ class Prover:
         return [_TUNED] if self.tune_steps and is_tunable(self.network) else []
 
     @cached_property
-    def _batches(self) -> Halving:
-        return Halving(batch_size(self.network))
+    def _batches(self) -> ShrinkingBatches:
+        return ShrinkingBatches(batch_size(self.network))
 
     @torch.no_grad()
     def _attempt(
@@ -127,4 +127,3 @@ class Prover:
             to_the_end = failed_at[chosen].isinf() & (narrow | (nearest >= high))
             tried[chosen] = high.where(to_the_end, guess.where(guessed[chosen], middle))
             chosen = chosen[~proofs.certified[chosen] & (to_the_end | ~narrow)]
-from certmark_core.bounds.linear.forward import ROUNDING  # SHIM

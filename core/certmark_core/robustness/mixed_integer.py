@@ -19,7 +19,7 @@ from certmark_core.bounds.linear.planes import MARGIN, output_drift, output_rows
 from certmark_core.bounds.linear.windowed_rows import Rows
 from certmark_core.bounds.regions import magnitude
 from certmark_core.graph.graph import INPUT, Node
-from certmark_core.statistics.confidence import Floats
+from certmark_core.statistics import Floats
 
 MAX_BINARIES = 5_000
 MAX_COEFFICIENTS = 20_000_000

@@ -16,11 +16,11 @@ from certmark_core.bounds.regions import Ball
 from certmark_core.data.dataset import Dataset
 from certmark_core.data.layout import examples
 from certmark_core.graph.graph import Graph
+from certmark_core.graph.hits import margins
 from certmark_core.robustness.certify import Prover
 from certmark_core.robustness.input_attacks import pgd
 from certmark_core.robustness.robust_recipes import make_recipe
 from certmark_core.schemas.train_robust import RobustRecipeUsed
-from certmark_core.smoothing.margins import margins
 from certmark_core.training.recipe import Batch, Task
 
 _MOST_ROWS = 500

@@ -20,7 +20,7 @@ from certmark_core.smoothing import sampler
 from certmark_core.smoothing.cross_check import require_plain_agrees
 from certmark_core.smoothing.sampler import Draws
 from certmark_core.smoothing.selection import Selection
-from certmark_core.statistics.confidence import Floats
+from certmark_core.statistics import Floats
 
 T = TypeVar("T")
 

@@ -22,8 +22,7 @@ from certmark_core.smoothing.cross_check import require_plain_agrees
 from certmark_core.smoothing.lanes import Lanes, one_thread
 from certmark_core.smoothing.sampler import Draws
 from certmark_core.smoothing.selection import Selection
-from certmark_core.statistics.confidence import Floats
-from certmark_core.statistics.counts import Counts
+from certmark_core.statistics import Counts, Floats
 
 _CONTROL_ROWS_PER_DRAW = 32
 

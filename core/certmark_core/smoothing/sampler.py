@@ -12,7 +12,7 @@ import numpy as np
 
 from certmark_core.noise.law import Noise
 from certmark_core.schemas.errors import InputError
-from certmark_core.statistics.confidence import Floats
+from certmark_core.statistics import Floats
 
 VERSION = 2
 

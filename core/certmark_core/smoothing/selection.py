@@ -56,7 +56,9 @@ class Selection:
         `read` marks the elements that count, in tensors of which the model reads only some. Above
         l2, weights that are nearly all zero count as no more than a few times their bulk.
         """
-        parts = [t[read[name]] if name in read else t for name, t in self.tensors.items()]
+        parts = [
+            t[read[name].to(t.device)] if name in read else t for name, t in self.tensors.items()
+        ]
         squares = sum(float(part.double().square().sum()) for part in parts)
         count: float = sum(part.numel() for part in parts)
         if squares and norm > 2:

@@ -19,7 +19,7 @@ from numba.core.runtime import rtsys
 from numpy.typing import NDArray
 from scipy.special import gammaincc
 
-from certmark_core.statistics.confidence import Floats
+from certmark_core.statistics import Floats
 
 Word = np.uint64
 Words = NDArray[Word]

@@ -4,14 +4,14 @@ import math
 from bisect import bisect_left
 from collections.abc import Iterator, Mapping
 
+from certmark_core import statistics
+from certmark_core.claims.ownership import false_claims
+from certmark_core.claims.watermark.figures import event_alpha, required_radius, weight_scale
 from certmark_core.noise.families import FAMILIES
 from certmark_core.noise.law import Noise
 from certmark_core.schemas.base import Notice, norm_name
 from certmark_core.schemas.errors import InputError
 from certmark_core.schemas.watermark import MAX_SAMPLES, CertifyWatermark, Figures, Subject
-from certmark_core.statistics import confidence, ownership
-from certmark_core.statistics.figures import required_radius, weight_scale
-from certmark_core.statistics.radii import event_alpha
 
 UPLOADED_LABELS = Notice(
     code="uploaded_labels",
@@ -45,7 +45,7 @@ def warnings(
 
 def required_threshold(count: int, classes: int, significance: float) -> int:
     """The matches that prove ownership. Refuses a trigger set too small to have such a number."""
-    threshold = ownership.threshold(count, classes, significance)
+    threshold = false_claims.threshold(count, classes, significance)
     if threshold is None:
         raise InputError("too_few_triggers", *_too_few_triggers(count, classes, significance))
     return threshold
@@ -56,7 +56,7 @@ def _too_few_triggers(count: int, classes: int, significance: float) -> tuple[st
     return (
         f"With {classes} classes, even {count} matches of {count} triggers would not reach the "
         f"significance {significance:g}.",
-        f"Use at least {ownership.fewest_triggers(classes, significance)} triggers, and "
+        f"Use at least {false_claims.fewest_triggers(classes, significance)} triggers, and "
         "preferably a few times as many, or a larger `significance`.",
     )
 
@@ -114,7 +114,7 @@ def _about_noise(
 
     if better := _better_method(noise):
         yield Notice(code="better_method", message=better)
-    standard = ownership.is_standard(noise) and spec.parameters is None
+    standard = false_claims.is_standard(noise) and spec.parameters is None
     if figures.threshold is not None and not standard:
         yield Notice(
             code="nonstandard_noise",
@@ -159,13 +159,13 @@ def _figure(value: float) -> str:
 def _ceiling(spec: CertifyWatermark, noise: Noise, triggers: int, samples: int) -> float:
     """The radius that `samples` draws would prove if every one hit."""
     alpha = event_alpha(spec, triggers, samples)
-    return float(noise.radius(confidence.lower_bound(samples, samples, alpha)))
+    return float(noise.radius(statistics.lower_bound(samples, samples, alpha)))
 
 
 def _round_up(value: float) -> float:
     """The next number of two significant digits."""
     unit = 10.0 ** (math.floor(math.log10(value)) - 1)
-    return ownership.two_digits((math.floor(value / unit) + 1) * unit)
+    return false_claims.two_digits((math.floor(value / unit) + 1) * unit)
 
 
 def _remedies(spec: CertifyWatermark, noise: Noise, triggers: int, needed: float) -> str:

@@ -6,11 +6,11 @@ import torch
 from scipy.special import gammaln
 from torch import Tensor
 
-from certmark_core.bounds.linear.ball import dual_exponent
+from certmark_core.bounds.regions import dual_exponent
 from certmark_core.graph.hits import margin_of, scores
 from certmark_core.graph.interpreter import logits
 from certmark_core.smoothing.counting import Trial
-from certmark_core.statistics.confidence import Floats
+from certmark_core.statistics import Floats
 from certmark_core.watermark.steepness import margin_steepness
 
 # Each rival class costs a backward pass, so beyond this many only the closest are tried.

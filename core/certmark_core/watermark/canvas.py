@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from certmark_core.data.dataset import Dataset
 from certmark_core.schemas.models import ModelOptions
-from certmark_core.statistics.confidence import Floats
+from certmark_core.statistics import Floats
 
 _CHANNELS = (1, 3)
 _LEAST_SIDE = 4

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from certmark_core.bounds.linear.ball import length
+from certmark_core.bounds.regions import length
 from certmark_core.graph.graph import Graph
 from certmark_core.schemas.attack import CertifiedBall, is_within
 from certmark_core.schemas.errors import InputError

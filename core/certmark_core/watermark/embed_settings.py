@@ -7,13 +7,13 @@ learn to stand depends on the network and the length of the training, so that is
 
 import math
 
-from certmark_core.bounds.intervals import INTERVAL_RULES
+from certmark_core.bounds.interval_rules import INTERVAL_RULES
+from certmark_core.claims.ownership.false_claims import two_digits
 from certmark_core.graph.graph import Graph
 from certmark_core.graph.operators import OPERATORS
 from certmark_core.noise.families import FAMILIES
 from certmark_core.schemas.embed import Embed, RecipeName, RecipeUsed
 from certmark_core.smoothing.selection import Selection
-from certmark_core.statistics.ownership import two_digits
 from certmark_core.training.schedule import Schedule, steps_per_epoch
 from certmark_core.watermark.trigger_losses import (
     Adversarial,

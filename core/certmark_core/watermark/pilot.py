@@ -7,12 +7,12 @@ counted, and the choice costs no confidence. Every level sees the same pilot dra
 import numpy as np
 from scipy.special import ndtr
 
+from certmark_core import statistics
+from certmark_core.claims.ownership import false_claims
+from certmark_core.claims.watermark.figures import event_alpha, required_radius, weight_scale
 from certmark_core.noise.families import family_of, proof_of
 from certmark_core.schemas.watermark import CertifyWatermark, Subject
-from certmark_core.statistics import confidence, ownership
-from certmark_core.statistics.confidence import Floats
-from certmark_core.statistics.figures import required_radius, weight_scale
-from certmark_core.statistics.radii import event_alpha
+from certmark_core.statistics import Floats
 
 # Each stage is (draws, powers of two by which to scale the best level so far). The first starts
 # from the weights' root mean square. A radius grows slowly with noise and then falls fast, so the
@@ -27,8 +27,8 @@ STAGES = (
 def levels(stage: int, best: float) -> list[float]:
     """The standard noise levels that a stage tries."""
     scaled = best * 2.0 ** np.array(STAGES[stage][1])
-    within = scaled.clip(ownership.LEAST_STANDARD_STD, ownership.MOST_STANDARD_STD)
-    return sorted({ownership.two_digits(level) for level in within})
+    within = scaled.clip(false_claims.LEAST_STANDARD_STD, false_claims.MOST_STANDARD_STD)
+    return sorted({false_claims.two_digits(level) for level in within})
 
 
 def _chance_positive(values: Floats) -> Floats:
@@ -52,7 +52,7 @@ def promise(
 
     def radii(values: Floats) -> Floats:
         hits = np.round(n * _chance_positive(values))
-        return -np.sort(-noise.radius(confidence.lower_bound(hits, n, alpha)))
+        return -np.sort(-noise.radius(statistics.lower_bound(hits, n, alpha)))
 
     at_least = radii(ranked)
     each = at_least if proof_of(spec.method) == "median_draw" else radii(margins)
@@ -62,7 +62,7 @@ def promise(
         if radius and spec.require.accuracy:
             needed = int(np.searchsorted(np.arange(1, m + 1) / m, spec.require.accuracy))
             shares.append(each[needed] / radius)
-        t = ownership.threshold(m, subject.classes, spec.significance)
+        t = false_claims.threshold(m, subject.classes, spec.significance)
         if spec.require.ownership_radius and t:
             shares.append(at_least[t - 1] / spec.require.ownership_radius)
     return min(shares, default=0.0), each[(m - 1) // 2], each.mean()

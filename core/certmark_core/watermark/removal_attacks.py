@@ -14,7 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from certmark_core.bounds.linear.ball import length
+from certmark_core.bounds.regions import length
 from certmark_core.data.dataset import Dataset
 from certmark_core.graph.graph import Graph
 from certmark_core.graph.interpreter import logits

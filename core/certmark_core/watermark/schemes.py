@@ -14,8 +14,8 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageDraw, ImageFont
 
-from certmark_core.statistics import ownership
-from certmark_core.statistics.confidence import Floats
+from certmark_core.claims.ownership import false_claims
+from certmark_core.statistics import Floats
 from certmark_core.watermark.canvas import Canvas
 
 Size = tuple[int, int, int]
@@ -41,7 +41,7 @@ def default_count(classes: int, significance: float) -> int:
     return next(
         count
         for count in itertools.count(2 * _COUNT_STEP, _COUNT_STEP)
-        if (ownership.threshold(count, classes, significance) or count)
+        if (false_claims.threshold(count, classes, significance) or count)
         <= count * (1 + 1 / classes) / 2
     )
 

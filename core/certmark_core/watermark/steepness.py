@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from certmark_core.bounds.linear.ball import length
+from certmark_core.bounds.regions import length
 from certmark_core.graph.graph import Graph, Node
 from certmark_core.graph.interpreter import interpret
 from certmark_core.graph.kernels import patches

@@ -12,8 +12,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from certmark_core.bounds.box import Box
 from certmark_core.bounds.intervals import margin_bounds
+from certmark_core.bounds.regions import Box
 from certmark_core.graph.graph import Graph
 from certmark_core.graph.interpreter import logits
 from certmark_core.noise.law import Noise

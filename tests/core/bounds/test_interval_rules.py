@@ -4,7 +4,7 @@ import torch
 from certmark_core.bounds.interval_rules import INTERVAL_RULES
 from certmark_core.bounds.intervals import FLOAT32_RULES
 from certmark_core.bounds.regions import Box
-from certmark_core.graph.values import RULES
+from certmark_core.graph.operators import RULES
 
 CURVES = [
     *[(op, {}) for op in ("relu", "sigmoid", "tanh", "erf", "exp", "abs", "silu", "hardswish")],

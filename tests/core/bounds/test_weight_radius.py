@@ -8,14 +8,14 @@ from torch import nn
 from certmark_core.bounds.weight_radius import LARGEST_RADIUS, interval_radii
 from certmark_core.data.layout import model_inputs
 from certmark_core.graph.graph import INPUT, Graph, Node
+from certmark_core.graph.hits import margin_of
 from certmark_core.graph.interpreter import logits
 from certmark_core.models.aten.capture import capture
-from certmark_core.models.read import read_model
+from certmark_core.models.read_model import read_model
 from certmark_core.schemas.errors import InputError
 from certmark_core.schemas.files import NamedFile
 from certmark_core.schemas.models import ModelOptions
-from certmark_core.smoothing.margins import margin_of
-from certmark_core.smoothing.weights import Selection
+from certmark_core.smoothing.selection import Selection
 
 FIRST = torch.tensor([0])
 

@@ -1,6 +1,6 @@
 import pytest
 
-from certmark_core.certificates.wording import figure, percent
+from certmark_core.certificates.formatting import figure, percent
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ from sklearn.datasets import load_digits
 
 from certmark_core.jobs import certify_watermark
 from certmark_core.jobs.embed import KIND
-from certmark_core.models.architectures.plain import plain_network
+from certmark_core.models.networks import plain_network
 from certmark_core.schemas.datasets import DatasetOptions
 from certmark_core.schemas.embed import Embed
 from certmark_core.schemas.errors import InputError

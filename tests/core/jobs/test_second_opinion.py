@@ -7,13 +7,14 @@ import torch
 from safetensors.torch import save_file
 from torch import nn
 
-from certmark_core.graph import kernels, values
-from certmark_core.models.aten.program import LOWERINGS
+from certmark_core.graph import kernels
+from certmark_core.graph.operators import RULES
+from certmark_core.models.aten.lowering import LOWERINGS
 from certmark_core.models.onnx.translate import TRANSLATIONS
+from certmark_core.noise.gaussian import Gaussian
 from certmark_core.schemas.errors import InputError
 from certmark_core.smoothing import activations, batches, counting
 from certmark_core.smoothing.sampler import Draws
-from certmark_core.statistics.noise import Gaussian
 from certmark_core.watermark.trial import make_trial
 from support.local_jobs import LocalInputs, run_request
 from support.model_files import Files, codes
@@ -165,12 +166,12 @@ def test_wrong_batched_kernels_are_found_too(large, monkeypatch):
 
 @pytest.mark.parametrize("job", ["inputs", "interval"])
 def test_a_wrong_float32_convolution_fails_jobs_that_draw_no_noise(large, monkeypatch, job):
-    right = values.RULES["convolution"]
+    right = RULES["convolution"]
 
     def wrong(x, *rest, **attrs):
         return right(x, *rest, **attrs) * (1.1 if x.dtype == torch.float32 else 1)
 
-    monkeypatch.setitem(values.RULES, "convolution", wrong)
+    monkeypatch.setitem(RULES, "convolution", wrong)
 
     assert refusal(job, large) == "kernel_disagrees"
 
@@ -250,3 +251,57 @@ def test_files_that_are_easy_to_misread(shared, tmp_path, name, data, expected):
         found = error.code
 
     assert found == expected
+
+
+@pytest.mark.parametrize("job", ["smoothing", "interval"])
+def test_a_misreading_that_zero_weights_hide_is_found(tmp_path, monkeypatch, job):
+    ending = "h = MatMul(x, idle) r = Relu(h) y = Add(z, r)"
+    file = onnx_file(tmp_path, ending, idle=np.zeros((3, 3)))
+    assert outcome(job, inputs_of(file)).draft is not None
+
+    monkeypatch.setitem(TRANSLATIONS, "Relu", lambda c, x: c.trace.add("mul", x, torch.zeros(())))
+
+    assert outcome("inputs", inputs_of(file)).result.counts["certified"] == 3
+    assert refusal(job, inputs_of(file)) == "runtime_disagrees"
+
+
+def test_a_pt2_is_compared_at_other_weights_too(tmp_path, monkeypatch):
+    network = nn.Sequential(nn.Linear(3, 3), nn.Tanh(), nn.Linear(3, 3))
+    network[2].weight = network[0].weight
+    nn.init.zeros_(network[0].weight)
+    file = Files(tmp_path).pt2(network, (3,)).path
+    assert outcome("smoothing", inputs_of(file)).draft is not None
+
+    monkeypatch.setitem(LOWERINGS, "tanh.default", LOWERINGS["sigmoid.default"])
+
+    assert refusal("smoothing", inputs_of(file)) == "runtime_disagrees"
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("head", [nn.Softmax(1), nn.Sigmoid()])
+def test_outputs_in_16_bits_are_no_disagreement(tmp_path, dtype, head):
+    torch.manual_seed(0)
+    network = nn.Sequential(nn.Linear(3, 3), head).to(dtype).eval()
+    program = torch.export.export(network, (torch.ones(2, 3, dtype=dtype),))
+    torch.export.save(program, tmp_path / "m.pt2")
+    x = np.random.default_rng(0).random((300, 3), "f")
+    inputs = inputs_of(tmp_path / "m.pt2", x, np.arange(300) % 3)
+
+    for job in ("inputs", "smoothing"):
+        departures = outcome(job, inputs).result.basis.departures
+        assert codes(departures) == {"precision_changed"}
+
+
+def test_float32_allows_for_the_order_in_which_constants_are_summed(tmp_path):
+    # In float32 these sum to 0 or to 1, by the order, and the label needs the 1.
+    terms = "".join(
+        f"c{at} = Constant <value_floats = [{v}]> () " for at, v in enumerate((1e8, -1e8, 1.0))
+    )
+    ending = (
+        "all = Concat <axis = 0> (c0, c1, c2) s = ReduceSum(all) t = Mul(s, first) y = Add(z, t)"
+    )
+    file = onnx_file(tmp_path, terms + ending, first=[1, 0, 0])
+    inputs = inputs_of(file, np.float32([[0, 0.5, 0]]), [0])
+
+    assert outcome("inputs", inputs).result.counts["certified"] == 1
+    assert outcome("float32", inputs).result.counts["certified"] == 0

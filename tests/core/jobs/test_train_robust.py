@@ -6,7 +6,7 @@ import torch
 
 from certmark_core.jobs import certify_inputs, training_rounds
 from certmark_core.jobs.train_robust import KIND
-from certmark_core.models.read import read_model
+from certmark_core.models.read_model import read_model
 from certmark_core.schemas.errors import InputError
 from certmark_core.schemas.inputs import CertifyInputs
 from certmark_core.schemas.train_robust import RobustRecipeName, TrainRobust

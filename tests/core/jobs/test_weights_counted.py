@@ -63,6 +63,30 @@ UNCOUNTED = {
         lambda self, x: (x[:, None] * self.w).sum(2).view(-1, 3, 4).sum(2) + self.bias,
         buffers={"w": W.repeat_interleave(4, 0)},
     ),
+    "prototypes as large as the input": module(
+        lambda self, x: self.bias - ((x[:, None] - self.w).abs().view(-1, 3, 10).sum(2)),
+        buffers={"w": torch.arange(30.0).view(5, 6)},
+    ),
+    "indices that choose the features": module(
+        lambda self, x: x[:, self.picks].view(-1, 3, 20).sum(2) + self.bias,
+        buffers={"picks": torch.arange(60) // 20 + torch.arange(60) % 2},
+    ),
+    "BatchNorm statistics": module(
+        lambda self, x: (
+            nn.functional.batch_norm(x.repeat(1, 5), self.mean, self.var).view(-1, 3, 10).sum(2)
+            + self.bias
+        ),
+        buffers={"mean": torch.arange(30.0), "var": 1 + torch.arange(30.0)},
+    ),
+    "behind weights that are sliced off": module(
+        lambda self, x: (
+            (x[:, None] * self.w).sum(2).view(-1, 3, 4).sum(2)
+            + self.bias
+            + (x @ self.idle.T)[:, :1]
+        ),
+        {"idle": torch.ones(1000, 6)},
+        {"w": W.repeat_interleave(4, 0)},
+    ),
 }
 
 
@@ -97,6 +121,7 @@ RMS = float(torch.cat([W.flatten(), BIAS]).square().mean().sqrt())
     [
         (module(layer, {"w": W, "idle": torch.zeros(5000)}), 21),
         (module(lambda self, x: x @ self.w[:3].T + self.bias, {"w": PADDED}), 6021),
+        (module(lambda self, x: (x @ self.w.T)[:, :3] + self.bias, {"w": PADDED}), 6021),
     ],
 )
 def test_weights_that_nothing_reads_leave_the_relative_radius_alone(inputs_of, network, dimension):
@@ -108,8 +133,11 @@ def test_weights_that_nothing_reads_leave_the_relative_radius_alone(inputs_of, n
     assert padded.median_relative_radius == pytest.approx(honest.median_relative_radius, rel=1e-3)
 
 
-def test_zeros_that_are_read_and_then_dropped_gain_little(inputs_of):
-    network = module(lambda self, x: (x @ self.w.T)[:, :3] + self.bias, {"w": PADDED})
+def test_zeros_behind_other_zeros_gain_little(inputs_of):
+    def forward(self, x):
+        return layer(self, x) + (x @ self.idle.T).relu().sum(1, keepdim=True)
+
+    network = module(forward, {"w": W, "idle": torch.zeros(1000, 6)})
 
     result = run_job(KIND, spec(**INTERVAL), inputs_of(network)).result
 

@@ -3,6 +3,7 @@ import pytest
 import torch
 from scipy import stats
 
+from certmark_core.claims.ownership import false_claims
 from certmark_core.graph.graph import INPUT, Graph, Node
 from certmark_core.graph.hits import scores
 from certmark_core.noise.gaussian import Gaussian
@@ -10,7 +11,6 @@ from certmark_core.noise.mollifier import Mollifier
 from certmark_core.smoothing.lanes import Lanes
 from certmark_core.smoothing.sampler import Draws
 from certmark_core.smoothing.selection import Selection
-from certmark_core.statistics import ownership
 from certmark_core.watermark.schemes import default_count, draw_labels
 
 TRIGGERS, CLASSES, LABEL_DRAWS = 64, 10, 4000
@@ -67,7 +67,7 @@ def test_innocent_models_are_accused_no_more_often_than_the_significance(labels,
     """The claimant knows the labels, and picks the best noise setting for each draw of them."""
     graph, x = innocent(favourite_bias)
     counts = best_counts(graph, x, labels)
-    p = ownership.p_value(counts, TRIGGERS, CLASSES)
+    p = false_claims.p_value(counts, TRIGGERS, CLASSES)
     for significance in (0.05, 0.5, 0.99):
         assert (p <= significance).mean() <= significance
     # That bound is loose, so also hold the counts to the binomial law that it is built on.

@@ -19,8 +19,8 @@ from certmark_core.bounds.linear.network import Network
 from certmark_core.bounds.linear.windowed_rows import Rows
 from certmark_core.bounds.regions import Box, Region, as_box, dual_exponent, length, magnitude
 from certmark_core.bounds.rounding import ERRORS
-from certmark_core.graph import values
 from certmark_core.graph.graph import INPUT, Node
+from certmark_core.graph.operators import RULES
 
 # Several hundred float64 roundings, relative to the numbers rounded.
 FLOAT64_SLACK = 2.0**-44
@@ -104,7 +104,7 @@ class ForwardPass:
             self.centres[name] = self.boxes[name].centre
         else:
             operands = network.operands(node, self.centres)
-            self.centres[name] = values.RULES[node.op](*operands, **node.attrs)
+            self.centres[name] = RULES[node.op](*operands, **node.attrs)
         parts = [self.errors[name]] if name in self.errors else []
         if any(source in self.drift for source in sources):
             moved = {s: Box.around(self.centres[s], self.drift.get(s, 0.0)) for s in sources}

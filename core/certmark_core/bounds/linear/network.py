@@ -11,9 +11,9 @@ from torch import Tensor
 from certmark_core.bounds.linear import lines, transposes
 from certmark_core.bounds.linear.transposes import Edge
 from certmark_core.bounds.linear.windowed_rows import Shape
-from certmark_core.graph import values
 from certmark_core.graph.graph import INPUT, Graph, Node
 from certmark_core.graph.interpreter import require_rules
+from certmark_core.graph.operators import RULES
 from certmark_core.graph.survey import downstream
 from certmark_core.schemas.errors import InputError
 
@@ -31,7 +31,7 @@ def _require_linear_rules(graph: Graph, varying: set[str]) -> None:
     """Refuse a graph in which the input passes through anything that has no rule."""
     # Any operator may compute a fixed value, such as a transposed or standardised weight.
     unruled = {node.op for node in graph.nodes if node.name in varying} - _SUPPORTED
-    rules = {op: rule for op, rule in values.RULES.items() if op not in unruled}
+    rules = {op: rule for op, rule in RULES.items() if op not in unruled}
     require_rules(graph, rules, "Certifying inputs", _REMEDY)
     for node in graph.nodes:
         moving = [at for at, name in enumerate(node.inputs) if name in varying]
@@ -103,9 +103,7 @@ class Network:
             if node.name in varying:
                 self.nodes[node.name] = node
             else:
-                self.fixed[node.name] = values.RULES[node.op](
-                    *self.operands(node, {}), **node.attrs
-                )
+                self.fixed[node.name] = RULES[node.op](*self.operands(node, {}), **node.attrs)
         self.output = graph.nodes[-1].name
         real = [tensor for tensor in self.fixed.values() if tensor.is_floating_point()]
         self.blank = (real[0] if real else torch.zeros(())).new_zeros(1, *graph.input_shape)
@@ -138,7 +136,7 @@ class Network:
         """Zeros shaped like each value for one input. They take no memory."""
         blanks = {INPUT: self.blank}
         for name, node in self.nodes.items():
-            result = values.RULES[node.op](*self.operands(node, blanks), **node.attrs)
+            result = RULES[node.op](*self.operands(node, blanks), **node.attrs)
             blanks[name] = result.new_zeros(()).expand(result.shape)
         return blanks
 

@@ -11,8 +11,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from certmark_core.bounds.linear.windowed_rows import Rows, Shape, Window
-from certmark_core.graph import values
 from certmark_core.graph.graph import Node
+from certmark_core.graph.operators import OPERATORS
 
 # Transposed convolutions run far below their speed on small windows, and into few channels.
 _SMALL_MATRIX = 1 << 17
@@ -141,7 +141,7 @@ def _by_gradient(rows: Rows, edge: Edge) -> Rows:
     with torch.enable_grad():
         point = weights.new_zeros(len(weights), *edge.shape, requires_grad=True)
         operands = [point if at == edge.position else each for at, each in enumerate(edge.operands)]
-        result = values.RULES[edge.node.op](*operands, **edge.node.attrs)
+        result = OPERATORS[edge.node.op].rule(*operands, **edge.node.attrs)
         (moved,) = torch.autograd.grad(result, point, weights, create_graph=differentiable)
     return Rows(moved, edge.shape, rows.origin)
 

@@ -17,15 +17,15 @@ from pydantic import Field
 from certmark_core.certificates.envelope import CheckError, expect, parse, verify
 from certmark_core.certificates.formatting import figure
 from certmark_core.claims.kinds import SIGNATURE_LIMIT, Claim, Json, draft
+from certmark_core.claims.ownership import false_claims
 from certmark_core.claims.ownership.commitment import about_triggers, open_seal, read_seal
+from certmark_core.claims.ownership.reading_price import log10_price, network_price
+from certmark_core.noise.families import FAMILIES
 from certmark_core.schemas.commitment import Commitment
 from certmark_core.schemas.files import file_sha256
 from certmark_core.schemas.ownership import OwnershipResult, VerifyOwnership
 from certmark_core.schemas.statement import OWNERSHIP_EVIDENCE, Draft, Provenance
 from certmark_core.schemas.triggers import TRIGGERS_FILE
-from certmark_core.statistics import ownership
-from certmark_core.statistics.noise import FAMILIES
-from certmark_core.statistics.reading_price import log10_price, network_price
 
 _ENVELOPE = "evidence.json"
 _MOST_ENVELOPE_BYTES = 1 << 24
@@ -83,13 +83,13 @@ def recheck(predicate: Json) -> str:
     """All that can be checked without the labels."""
     claimed = parse(Evidence, predicate)
     matches, reading = claimed.plain_matches, claimed.log10_reading_price or 0.0
-    settings = claimed.noise_settings or ownership.FORMAT_1_SETTINGS
+    settings = claimed.noise_settings or false_claims.FORMAT_1_SETTINGS
     expect(
         claimed.format == 1 or None not in (claimed.noise_settings, claimed.log10_reading_price),
         "It does not say what its p-value pays for.",
     )
     expect(
-        settings in ownership.PAID_LAWS,
+        settings in false_claims.PAID_LAWS,
         "It pays for noise settings that are not known here; if a newer certmark issued it, "
         "upgrade this one.",
     )
@@ -97,23 +97,23 @@ def recheck(predicate: Json) -> str:
         noise = FAMILIES[test.noise].with_std(test.noise_std, test.norm, test.dimension)
         expect(
             claimed.answers_from == "model"
-            and ownership.is_standard(noise, settings)
-            and sum(test.histogram) == ownership.SMOOTHED_DRAWS
+            and false_claims.is_standard(noise, settings)
+            and sum(test.histogram) == false_claims.SMOOTHED_DRAWS
             and len(test.histogram) == claimed.count + 1
-            and test.matches == ownership.smoothed_matches(test.histogram),
+            and test.matches == false_claims.smoothed_matches(test.histogram),
             "Its smoothed test is not one that the p-value pays for.",
         )
         matches = max(matches, test.matches)
     expect(claimed.matches == matches <= claimed.count, "Its matches do not follow from its tests.")
-    p = float(ownership.p_value(matches, claimed.count, claimed.classes, reading, settings))
+    p = float(false_claims.p_value(matches, claimed.count, claimed.classes, reading, settings))
     expect(
         math.isclose(claimed.p_value or 0, p, rel_tol=1e-9),
         f"Its p-value does not follow from its matches, which give {p:.3g}.",
     )
     test_of = claimed.count, claimed.classes, claimed.significance
     expect(
-        claimed.threshold == ownership.threshold(*test_of, reading, settings)
-        and claimed.decision == ownership.decision(p, claimed.significance),
+        claimed.threshold == false_claims.threshold(*test_of, reading, settings)
+        and claimed.decision == false_claims.decision(p, claimed.significance),
         "Its threshold or decision does not follow from its matches.",
     )
     return "the p-value and the decision follow from the matches"
@@ -154,14 +154,14 @@ def _with_reading_paid(
             "Its p-value does not pay for the options that its suspect was read with.",
         )
         return evidence
-    size, prices = (evidence.count, evidence.classes), (price, ownership.FORMAT_1_SETTINGS)
-    p = float(ownership.p_value(evidence.matches, *size, *prices))
+    size, prices = (evidence.count, evidence.classes), (price, false_claims.FORMAT_1_SETTINGS)
+    p = float(false_claims.p_value(evidence.matches, *size, *prices))
     paid = {
         "p_value": p,
-        "threshold": ownership.threshold(*size, evidence.significance, *prices),
-        "decision": ownership.decision(p, evidence.significance),
+        "threshold": false_claims.threshold(*size, evidence.significance, *prices),
+        "decision": false_claims.decision(p, evidence.significance),
         "log10_reading_price": price,
-        "noise_settings": ownership.FORMAT_1_SETTINGS,
+        "noise_settings": false_claims.FORMAT_1_SETTINGS,
     }
     return evidence.model_copy(update=paid)
 
@@ -197,7 +197,7 @@ def _open(
         "The test did not use every committed trigger and the committed classes.",
     )
     expect(
-        evidence.plain_matches == ownership.count_matches(evidence.answers, y.tolist()),
+        evidence.plain_matches == false_claims.count_matches(evidence.answers, y.tolist()),
         "Its matches do not follow from the answers and the labels.",
     )
     return commitment, x.shape[1:]

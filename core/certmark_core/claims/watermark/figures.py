@@ -6,7 +6,11 @@ from typing import TypeVar
 
 import numpy as np
 
+from certmark_core import statistics
 from certmark_core.claims.curves import falling, median
+from certmark_core.claims.ownership import false_claims
+from certmark_core.noise.families import family_of
+from certmark_core.noise.law import Noise
 from certmark_core.schemas.spec import Verdict
 from certmark_core.schemas.watermark import (
     CertifyWatermark,
@@ -18,9 +22,7 @@ from certmark_core.schemas.watermark import (
     TriggerFigures,
     WatermarkResult,
 )
-from certmark_core.statistics import confidence, ownership
-from certmark_core.statistics.confidence import Counts, Floats
-from certmark_core.statistics.noise import Noise, family_of
+from certmark_core.statistics import Counts, Floats
 
 R = TypeVar("R", bound=WatermarkResult)
 
@@ -40,14 +42,14 @@ class Radii:
 
 def _threshold(spec: CertifyWatermark, subject: Subject, triggers: int) -> int | None:
     """Certificates sign no number of noise settings, so theirs is always that of format 1."""
-    prices = subject.log10_reading_price or 0.0, ownership.FORMAT_1_SETTINGS
-    return ownership.threshold(triggers, subject.classes, spec.significance, *prices)
+    prices = subject.log10_reading_price or 0.0, false_claims.FORMAT_1_SETTINGS
+    return false_claims.threshold(triggers, subject.classes, spec.significance, *prices)
 
 
 def event_alpha(spec: CertifyWatermark, triggers: int, samples: int) -> float:
     """The alpha of each single bound, for a job that may take up to `samples` draws."""
-    look_count = len(confidence.looks(samples, stop_early=spec.stops_early))
-    return confidence.alpha_per_event(spec.alpha, triggers, look_count)
+    look_count = len(statistics.looks(samples, stop_early=spec.stops_early))
+    return statistics.alpha_per_event(spec.alpha, triggers, look_count)
 
 
 def smoothed(spec: CertifyWatermark, subject: Subject, noise: Noise, counts: Counts) -> Radii:
@@ -58,7 +60,7 @@ def smoothed(spec: CertifyWatermark, subject: Subject, noise: Noise, counts: Cou
     m = len(counts.hits)
     alpha = event_alpha(spec, m, spec.most_samples)
     at_least = np.cumsum(counts.histogram[::-1])[::-1][1:]
-    p_at_least = confidence.lower_bound(at_least, counts.draws, alpha)
+    p_at_least = statistics.lower_bound(at_least, counts.draws, alpha)
     t = _threshold(spec, subject, m)
     owned = None if t is None else float(noise.radius(p_at_least[t - 1]))
 
@@ -66,7 +68,7 @@ def smoothed(spec: CertifyWatermark, subject: Subject, noise: Noise, counts: Cou
         levels = noise.radius(p_at_least)
         return Radii(tuple(TriggerFigures(hits=k) for k in counts.hits), levels, levels, t, owned)
 
-    p = confidence.lower_bound(counts.hits, counts.draws, alpha)
+    p = statistics.lower_bound(counts.hits, counts.draws, alpha)
     radius, published = noise.radius(p), noise.published_radius(p)
     triggers = tuple(
         TriggerFigures(hits=k, p_lower=p[i], radius=radius[i], published_radius=published[i])
@@ -197,7 +199,7 @@ def next_look(spec: CertifyWatermark, subject: Subject, noise: Noise, counts: Co
 
     A job stops only at one of its looks, each of which has paid for its share of alpha.
     """
-    looks = confidence.looks(spec.most_samples, stop_early=spec.stops_early)
+    looks = statistics.looks(spec.most_samples, stop_early=spec.stops_early)
     later = [look for look in looks if look > counts.draws]
     if not later:
         return None
@@ -220,5 +222,5 @@ def with_ownership(spec: CertifyWatermark, result: R) -> R:
     if result.guarantee == "probabilistic":
         # The radius then covers only the smoothed test, which takes standard noise alone.
         noise = family_of(spec.method)(result.sigma or 0, spec.norm, result.dimension)
-        proves = proves and spec.parameters is None and ownership.is_standard(noise)
+        proves = proves and spec.parameters is None and false_claims.is_standard(noise)
     return result.model_copy(update={"proves_ownership": proves and bool(result.ownership_radius)})

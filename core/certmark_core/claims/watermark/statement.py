@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from certmark_core import statistics
 from certmark_core.certificates.envelope import CheckError, expect, parse
 from certmark_core.claims.kinds import Json, draft
 from certmark_core.claims.watermark import wording
@@ -15,11 +16,10 @@ from certmark_core.claims.watermark.figures import (
     figures,
     smoothed,
 )
+from certmark_core.noise.families import family_of
 from certmark_core.schemas.statement import WATERMARK_CERTIFICATE, Draft, Provenance
 from certmark_core.schemas.watermark import CertifyWatermark, Figures, WatermarkResult
-from certmark_core.statistics import confidence
-from certmark_core.statistics.confidence import Counts
-from certmark_core.statistics.noise import family_of
+from certmark_core.statistics import Counts
 
 # Libraries differ in their last digits. Radii are rounded down by more than this.
 _SLACK = 5e-10
@@ -102,7 +102,7 @@ def radii_from_counts(claimed: WatermarkCertificate) -> Radii:
     )
     expect(
         claimed.alpha == spec.alpha
-        and counts.draws in confidence.looks(spec.most_samples, stop_early=spec.stops_early),
+        and counts.draws in statistics.looks(spec.most_samples, stop_early=spec.stops_early),
         "Its alpha or its number of draws is not one that its settings fixed in advance.",
     )
     noise = family_of(spec.method)(claimed.sigma, spec.norm, claimed.dimension)

@@ -7,7 +7,9 @@ from collections.abc import Callable
 
 import numpy as np
 
-from certmark_core.bounds.weight_radius import interval_radii, require_interval_rules
+from certmark_core.bounds.intervals import require_interval_rules
+from certmark_core.bounds.weight_radius import interval_radii
+from certmark_core.claims.watermark.figures import control_counts, deterministic, estimated
 from certmark_core.jobs.certify_watermark.shared_steps import begin, conclude, open_trial
 from certmark_core.jobs.pacing import units_per_shard
 from certmark_core.jobs.protocol import (
@@ -20,13 +22,11 @@ from certmark_core.jobs.protocol import (
     split_range,
     typed_kind,
 )
+from certmark_core.noise.mollifier import Mollifier
 from certmark_core.schemas.base import Schema
 from certmark_core.schemas.watermark import CertifyWatermark, Subject
 from certmark_core.smoothing.counting import Trial
-from certmark_core.statistics.confidence import Floats
-from certmark_core.statistics.figures import control_counts
-from certmark_core.statistics.noise import Mollifier
-from certmark_core.statistics.radii import deterministic, estimated
+from certmark_core.statistics import Floats
 from certmark_core.watermark import approximation
 
 _INTERVAL_PRECISION = "bounds in float64, with margins that clear float32 rounding"

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from certmark_core.claims.watermark.figures import control_counts, next_look, smoothed
 from certmark_core.jobs.certify_watermark.shared_steps import begin, conclude, open_trial
 from certmark_core.jobs.pacing import draws_per_shard, tapering_range
 from certmark_core.jobs.protocol import (
@@ -16,15 +17,13 @@ from certmark_core.jobs.protocol import (
     split_range,
     typed_kind,
 )
+from certmark_core.noise.families import family_of
+from certmark_core.noise.law import Noise
 from certmark_core.schemas.base import Schema
 from certmark_core.schemas.watermark import CertifyWatermark, Subject
 from certmark_core.smoothing import sampler
 from certmark_core.smoothing.sampler import Draws
-from certmark_core.statistics.counts import Counts
-from certmark_core.statistics.figures import control_counts
-from certmark_core.statistics.noise import Noise, family_of
-from certmark_core.statistics.radii import smoothed
-from certmark_core.statistics.stopping import next_look
+from certmark_core.statistics import Counts
 from certmark_core.watermark import pilot
 
 PRECISION = (

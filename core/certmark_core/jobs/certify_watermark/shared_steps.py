@@ -2,12 +2,15 @@
 
 from typing import Any
 
-from certmark_core.certificates.watermark import draft_certificate
+from certmark_core.claims.watermark.figures import Radii, figures, with_ownership
+from certmark_core.claims.watermark.statement import draft_certificate
 from certmark_core.data.layout import require_fit
+from certmark_core.graph.hits import margin_of, scores
 from certmark_core.jobs.drafting import option_prices, versions
 from certmark_core.jobs.protocol import Inputs, Outcome
 from certmark_core.jobs.second_opinion import SecondOpinion, saturation_error
 from certmark_core.models.counted import require_counted
+from certmark_core.noise.law import Noise
 from certmark_core.schemas.base import Notice
 from certmark_core.schemas.spec import Guarantee
 from certmark_core.schemas.watermark import (
@@ -17,10 +20,6 @@ from certmark_core.schemas.watermark import (
     WatermarkResult,
 )
 from certmark_core.smoothing.counting import Trial
-from certmark_core.smoothing.margins import margin_of, scores
-from certmark_core.statistics.figures import figures
-from certmark_core.statistics.noise import Noise
-from certmark_core.statistics.radii import Radii
 from certmark_core.watermark import advice
 from certmark_core.watermark.trial import describe, make_trial
 
@@ -48,6 +47,7 @@ def begin(spec: CertifyWatermark, inputs: Inputs) -> tuple[Trial, Subject]:
     trial = open_trial(spec, inputs)
     opinion = SecondOpinion.of(inputs, trial.x)
     hits = opinion.answers(trial.x) == trial.y
+    opinion.require_same_weights(trial.x)
     may_tie = trial.graph.head != "none" and not hits.any()
     if may_tie and (margin_of(scores(trial.graph, trial.x), trial.y) > 0).any():
         raise saturation_error()
@@ -92,4 +92,4 @@ def conclude(
         warnings=tuple(warnings),
     )
     draft = None if guarantee == "none" else draft_certificate(spec, result, versions())
-    return Outcome(result, draft)
+    return Outcome(with_ownership(spec, result), draft)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-from certmark_core.graph import layers, shaping
+from certmark_core.graph import canonical, shaping
 from certmark_core.graph.refusals import UnsupportedVariantError
 from certmark_core.graph.trace import Operand, Trace
 from certmark_core.models.aten.aten_shapes import Lowerings, convert
@@ -17,8 +17,10 @@ def _unary(op: str, trace: Trace, x: Operand) -> Operand:
 
 
 def _binary(op: str, trace: Trace, x: Operand, other: Any, alpha: float = 1) -> Operand:
-    other = other * alpha if isinstance(other, int | float) else layers.scaled(trace, other, alpha)
-    return layers.binary(trace, op, x, other)
+    other = (
+        other * alpha if isinstance(other, int | float) else canonical.scaled(trace, other, alpha)
+    )
+    return canonical.binary(trace, op, x, other)
 
 
 def _reduce(
@@ -29,7 +31,7 @@ def _reduce(
     keepdim: bool = False,
     dtype: Any = None,
 ) -> Operand:
-    return layers.reduce(trace, op, convert(trace, x, dtype), dim, keepdim)
+    return canonical.reduce(trace, op, convert(trace, x, dtype), dim, keepdim)
 
 
 def _softmax(
@@ -49,20 +51,20 @@ for _op in ("softmax", "log_softmax"):
 TABLE.lowers("mean", "mean.dim")(partial(_reduce, "mean"))
 TABLE.lowers("sum", "sum.dim_IntList")(partial(_reduce, "sum"))
 TABLE.lowers("amax")(partial(_reduce, "amax"))
-TABLE.lowers("mish")(layers.mish)
-TABLE.lowers("neg")(partial(layers.scaled, factor=-1))
-TABLE.lowers("hardsigmoid")(partial(layers.hard_sigmoid, slope=1 / 6, offset=0.5))
-TABLE.lowers("relu6")(partial(layers.clamp, low=0.0, high=6.0))
+TABLE.lowers("mish")(canonical.mish)
+TABLE.lowers("neg")(partial(canonical.scaled, factor=-1))
+TABLE.lowers("hardsigmoid")(partial(canonical.hard_sigmoid, slope=1 / 6, offset=0.5))
+TABLE.lowers("relu6")(partial(canonical.clamp, low=0.0, high=6.0))
 
 
 @TABLE.lowers("max.dim")
 def _max(trace: Trace, x: Operand, dim: int, keepdim: bool = False) -> Operand:
-    return layers.reduce(trace, "amax", x, [dim], keepdim)
+    return canonical.reduce(trace, "amax", x, [dim], keepdim)
 
 
 @TABLE.lowers("rsub.Scalar")
 def _rsub(trace: Trace, x: Operand, other: float, alpha: float = 1) -> Operand:
-    return layers.binary(trace, "sub", other, layers.scaled(trace, x, alpha))
+    return canonical.binary(trace, "sub", other, canonical.scaled(trace, x, alpha))
 
 
 @TABLE.lowers("addcmul")
@@ -84,12 +86,12 @@ TABLE.lowers("reciprocal")(partial(_pow, exponent=-1.0))
 
 @TABLE.lowers("clamp", "clip", "clamp_min", "clamp_max")
 def _clamp(trace: Trace, x: Operand, min: float | None = None, max: float | None = None) -> Operand:
-    return layers.clamp(trace, x, min, max)
+    return canonical.clamp(trace, x, min, max)
 
 
 @TABLE.lowers("hardtanh")
 def _hardtanh(trace: Trace, x: Operand, min_val: float = -1.0, max_val: float = 1.0) -> Operand:
-    return layers.clamp(trace, x, min_val, max_val)
+    return canonical.clamp(trace, x, min_val, max_val)
 
 
 @TABLE.lowers("leaky_relu")
@@ -99,7 +101,7 @@ def _leaky_relu(trace: Trace, x: Operand, negative_slope: float = 0.01) -> Opera
 
 @TABLE.lowers("prelu")
 def _prelu(trace: Trace, x: Operand, weight: Operand) -> Operand:
-    return layers.prelu(trace, x, layers.per_channel(trace, weight, x))
+    return canonical.prelu(trace, x, canonical.per_channel(trace, weight, x))
 
 
 @TABLE.lowers("gelu")
@@ -113,12 +115,14 @@ def _elu(
 ) -> Operand:
     if input_scale != 1:
         raise UnsupportedVariantError("a scaled input")
-    return layers.scaled(trace, trace.add("elu", x, alpha=alpha), scale)
+    return canonical.scaled(trace, trace.add("elu", x, alpha=alpha), scale)
 
 
 @TABLE.lowers("selu")
 def _selu(trace: Trace, x: Operand) -> Operand:
-    return layers.scaled(trace, trace.add("elu", x, alpha=1.6732632423543772), 1.0507009873554805)
+    return canonical.scaled(
+        trace, trace.add("elu", x, alpha=1.6732632423543772), 1.0507009873554805
+    )
 
 
 @TABLE.lowers("softplus")
@@ -137,4 +141,4 @@ def _vector_norm(
 ) -> Operand:
     if ord != 2:
         raise UnsupportedVariantError(f"the order {ord}")
-    return layers.l2_norm(trace, convert(trace, x, dtype), dim, keepdim)
+    return canonical.l2_norm(trace, convert(trace, x, dtype), dim, keepdim)

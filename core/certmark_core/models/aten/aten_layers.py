@@ -3,15 +3,15 @@
 from collections.abc import Sequence
 from functools import partial
 
-from certmark_core.graph import layers
+from certmark_core.graph import canonical
 from certmark_core.graph.refusals import UnsupportedVariantError
 from certmark_core.graph.trace import Operand, Trace, Value
 from certmark_core.models.aten.aten_shapes import Lowerings
 
 TABLE = Lowerings()
-TABLE.lowers("linear")(layers.linear)
-TABLE.lowers("matmul")(lambda trace, x, other: layers.matmul(trace, x, other))
-TABLE.lowers("mm", "bmm")(lambda trace, x, mat2: layers.matmul(trace, x, mat2))
+TABLE.lowers("linear")(canonical.linear)
+TABLE.lowers("matmul")(lambda trace, x, other: canonical.matmul(trace, x, other))
+TABLE.lowers("mm", "bmm")(lambda trace, x, mat2: canonical.matmul(trace, x, mat2))
 
 
 def _each(sizes: Sequence[int] | int, count: int) -> list[int]:
@@ -24,8 +24,8 @@ def _each(sizes: Sequence[int] | int, count: int) -> list[int]:
 def _addmm(
     trace: Trace, x: Operand, mat1: Operand, mat2: Operand, beta: float = 1, alpha: float = 1
 ) -> Operand:
-    product = layers.scaled(trace, layers.matmul(trace, mat1, mat2), alpha)
-    return layers.binary(trace, "add", product, layers.scaled(trace, x, beta))
+    product = canonical.scaled(trace, canonical.matmul(trace, mat1, mat2), alpha)
+    return canonical.binary(trace, "add", product, canonical.scaled(trace, x, beta))
 
 
 @TABLE.lowers("convolution", *(f"conv{n}d.{o}" for n in "123" for o in ("default", "padding")))
@@ -51,7 +51,7 @@ def _convolution(
         widths = [(span // 2, span - span // 2) for span in spans]
     else:
         widths = [(width, width) for width in _each(padding, count)]
-    return layers.convolution(
+    return canonical.convolution(
         trace, x, weight, bias, widths, stride=stride, dilation=dilation, groups=groups
     )
 
@@ -71,7 +71,9 @@ def _batch_norm(
 ) -> Operand:
     if running_mean is None or running_var is None:
         return _standardised(trace, x, weight, bias, eps)
-    return layers.batch_norm(trace, x, (weight, bias), (running_mean, running_var), eps, momentum)
+    return canonical.batch_norm(
+        trace, x, (weight, bias), (running_mean, running_var), eps, momentum
+    )
 
 
 def _standardised(
@@ -81,10 +83,10 @@ def _standardised(
     if isinstance(x, Value) and x.varies:
         raise UnsupportedVariantError("no running statistics")
     others = [0, *range(2, x.ndim)]
-    mean = layers.reduce(trace, "mean", x, others, keep=False)
-    centred = trace.add("sub", x, layers.per_channel(trace, mean, x))
-    variance = layers.reduce(trace, "mean", trace.add("pow", centred, exponent=2), others, False)
-    return layers.batch_norm(trace, x, (weight, bias), (mean, variance), eps, momentum=0)
+    mean = canonical.reduce(trace, "mean", x, others, keep=False)
+    centred = trace.add("sub", x, canonical.per_channel(trace, mean, x))
+    variance = canonical.reduce(trace, "mean", trace.add("pow", centred, exponent=2), others, False)
+    return canonical.batch_norm(trace, x, (weight, bias), (mean, variance), eps, momentum=0)
 
 
 @TABLE.lowers("layer_norm", "native_layer_norm")
@@ -152,7 +154,7 @@ def _max_pool(
     ceil_mode: bool = False,
 ) -> Operand:
     window = _window(count, kernel_size, stride, padding) | {"dilation": _each(dilation, count)}
-    return layers.pool(trace, "max_pool2d", x, **window, ceil_mode=ceil_mode)
+    return canonical.pool(trace, "max_pool2d", x, **window, ceil_mode=ceil_mode)
 
 
 def _avg_pool(
@@ -169,7 +171,7 @@ def _avg_pool(
     if divisor_override is not None:
         raise UnsupportedVariantError("its own divisor")
     window = _window(count, kernel_size, stride, padding)
-    return layers.pool(
+    return canonical.pool(
         trace, "avg_pool2d", x, **window, ceil_mode=ceil_mode, count_include_pad=count_include_pad
     )
 
@@ -181,7 +183,7 @@ def _adaptive_pool(
     if sizes == list(x.shape[-count:]):
         return x
     if sizes == [1] * count:
-        return layers.reduce(trace, op, x, range(-count, 0), keep=True)
+        return canonical.reduce(trace, op, x, range(-count, 0), keep=True)
     if (op, count, x.ndim) != ("mean", 2, 4):
         raise UnsupportedVariantError("an output of more than one position")
     return trace.add("adaptive_avg_pool2d", x, output_size=sizes)
@@ -211,4 +213,4 @@ def _attention(
 ) -> Operand:
     if is_causal or enable_gqa:
         raise UnsupportedVariantError("a causal mask or grouped queries")
-    return layers.attention(trace, query, key, value, attn_mask, scale)
+    return canonical.attention(trace, query, key, value, attn_mask, scale)

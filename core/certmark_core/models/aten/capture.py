@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import fx, nn
 
-from certmark_core.graph.finish import finish
+from certmark_core.graph.batching import batched_graph
 from certmark_core.graph.graph import INPUT, Graph
 from certmark_core.graph.refusals import printable
 from certmark_core.graph.trace import Operand, Trace
@@ -63,7 +63,9 @@ def capture(module: nn.Module, input_shape: tuple[int, ...]) -> Graph:
         if node.op == "call_function" and node.target is not operator.getitem
     ]
     require_lowerings([_target(node) for node in nodes])
-    return finish(trace, lower(trace, [_call(node) for node in nodes], inputs, str(outputs[0])))
+    return batched_graph(
+        trace, lower(trace, [_call(node) for node in nodes], inputs, str(outputs[0]))
+    )
 
 
 def capture_plain(module: nn.Module, input_shape: tuple[int, ...]) -> Graph:
@@ -78,7 +80,7 @@ def capture_plain(module: nn.Module, input_shape: tuple[int, ...]) -> Graph:
         arguments |= {attribute: getattr(layer, attribute) for attribute in attributes}
         calls.append(Call(target, {"input": Ref(last), **arguments}, (name,)))
         last = name
-    return finish(trace, lower(trace, calls, inputs | {INPUT: trace.input}, last))
+    return batched_graph(trace, lower(trace, calls, inputs | {INPUT: trace.input}, last))
 
 
 def _export(module: nn.Module, shape: tuple[int, ...]) -> torch.export.ExportedProgram:

@@ -5,7 +5,7 @@ from functools import partial, reduce
 
 import torch
 
-from certmark_core.graph import layers, shaping
+from certmark_core.graph import canonical, shaping
 from certmark_core.graph.refusals import UnsupportedVariantError
 from certmark_core.graph.trace import Operand
 from certmark_core.models.onnx.onnx_shapes import (
@@ -26,7 +26,7 @@ def _unary(op: str, c: Context, x: Operand) -> Operand:
 
 
 def _variadic(op: str, c: Context, *operands: Operand) -> Operand:
-    return reduce(partial(layers.binary, c.trace, op), operands)
+    return reduce(partial(canonical.binary, c.trace, op), operands)
 
 
 def _softmax(op: str, c: Context, x: Operand, axis: int | None = None) -> Operand:
@@ -52,8 +52,8 @@ def _reduce(
     if not dims and noop_with_empty_axes:
         return c.trace.add("abs", x) if op == "l2" else x
     if op == "l2":
-        return layers.l2_norm(c.trace, x, dims, bool(keepdims))
-    return layers.reduce(c.trace, op, x, dims, bool(keepdims))
+        return canonical.l2_norm(c.trace, x, dims, bool(keepdims))
+    return canonical.reduce(c.trace, op, x, dims, bool(keepdims))
 
 
 for _name in ("Abs", "Erf", "Exp", "Log", "Relu", "Sigmoid", "Softplus", "Sqrt", "Tanh"):
@@ -72,14 +72,14 @@ TABLE.update(
     ReduceSum=partial(_reduce, "sum"),
     ReduceMax=partial(_reduce, "amax"),
     ReduceL2=partial(_reduce, "l2"),
-    Neg=lambda c, x: layers.scaled(c.trace, x, -1),
+    Neg=lambda c, x: canonical.scaled(c.trace, x, -1),
     Reciprocal=lambda c, x: c.trace.add("pow", x, exponent=-1.0),
-    Mish=lambda c, x: layers.mish(c.trace, x),
-    PRelu=lambda c, x, slope: layers.prelu(c.trace, x, slope),
+    Mish=lambda c, x: canonical.mish(c.trace, x),
+    PRelu=lambda c, x, slope: canonical.prelu(c.trace, x, slope),
     LeakyRelu=lambda c, x, alpha=0.01: c.trace.add("leaky_relu", x, negative_slope=alpha),
     Elu=lambda c, x, alpha=1.0: c.trace.add("elu", x, alpha=alpha),
     Gelu=lambda c, x, approximate="none": c.trace.add("gelu", x, approximate=approximate),
-    HardSigmoid=lambda c, x, alpha=0.2, beta=0.5: layers.hard_sigmoid(c.trace, x, alpha, beta),
+    HardSigmoid=lambda c, x, alpha=0.2, beta=0.5: canonical.hard_sigmoid(c.trace, x, alpha, beta),
 )
 
 
@@ -110,14 +110,14 @@ def _clip(
     c: Context, x: Operand, min: Operand | float | None = None, max: Operand | float | None = None
 ) -> Operand:
     low, high = (None if end is None else number(end, "a bound") for end in (min, max))
-    return layers.clamp(c.trace, x, low, high)
+    return canonical.clamp(c.trace, x, low, high)
 
 
 @TABLE.translates("Selu")
 def _selu(c: Context, x: Operand, alpha: float = 1.67326319, gamma: float = 1.05070102) -> Operand:
-    return layers.scaled(c.trace, c.trace.add("elu", x, alpha=alpha), gamma)
+    return canonical.scaled(c.trace, c.trace.add("elu", x, alpha=alpha), gamma)
 
 
 @TABLE.translates("Swish")
 def _swish(c: Context, x: Operand, alpha: float = 1.0) -> Operand:
-    return c.trace.add("mul", x, c.trace.add("sigmoid", layers.scaled(c.trace, x, alpha)))
+    return c.trace.add("mul", x, c.trace.add("sigmoid", canonical.scaled(c.trace, x, alpha)))

@@ -6,14 +6,14 @@ from typing import Any
 
 import torch
 
-from certmark_core.graph import layers, shaping
-from certmark_core.graph.reading import EVALUATION_MODE
+from certmark_core.graph import canonical, shaping
+from certmark_core.graph.file_graph import EVALUATION_MODE
 from certmark_core.graph.refusals import UnsupportedVariantError
 from certmark_core.graph.trace import Operand
 from certmark_core.models.onnx.onnx_shapes import Context, Translations
 
 TABLE = Translations(
-    MatMul=lambda c, left, right: layers.matmul(c.trace, left, right),
+    MatMul=lambda c, left, right: canonical.matmul(c.trace, left, right),
     GlobalAveragePool=lambda c, x: _global("mean", c, x),
     GlobalMaxPool=lambda c, x: _global("amax", c, x),
 )
@@ -34,10 +34,10 @@ def _gemm(
         raise UnsupportedVariantError("operands that are not matrices")
     left = shaping.transpose(c.trace, left) if transA else left
     right = shaping.transpose(c.trace, right) if transB else right
-    product = layers.scaled(c.trace, layers.matmul(c.trace, left, right), alpha)
+    product = canonical.scaled(c.trace, canonical.matmul(c.trace, left, right), alpha)
     if bias is None:
         return product
-    return layers.binary(c.trace, "add", product, layers.scaled(c.trace, bias, beta))
+    return canonical.binary(c.trace, "add", product, canonical.scaled(c.trace, bias, beta))
 
 
 @TABLE.translates("BatchNormalization")
@@ -55,7 +55,7 @@ def _batch_norm(
     if training_mode or c.outputs > 1:
         c.repairs.append(EVALUATION_MODE)
     # ONNX's momentum weighs the old statistics, and PyTorch's the new.
-    return layers.batch_norm(c.trace, x, (scale, bias), (mean, variance), epsilon, 1 - momentum)
+    return canonical.batch_norm(c.trace, x, (scale, bias), (mean, variance), epsilon, 1 - momentum)
 
 
 @TABLE.translates("LayerNormalization")
@@ -118,11 +118,11 @@ def _attention(
         raise UnsupportedVariantError("packed or grouped heads")
     if mask is not None and mask.shape[-1] != key.shape[2]:
         raise UnsupportedVariantError("a short mask")
-    return layers.attention(c.trace, query, key, value, mask, scale)
+    return canonical.attention(c.trace, query, key, value, mask, scale)
 
 
 def _global(op: str, c: Context, x: Operand) -> Operand:
-    return layers.reduce(c.trace, op, x, range(2, x.ndim), keep=True) if x.ndim > 2 else x
+    return canonical.reduce(c.trace, op, x, range(2, x.ndim), keep=True) if x.ndim > 2 else x
 
 
 @dataclass(frozen=True)
@@ -187,7 +187,7 @@ def _conv(
         raise ValueError("kernel_shape does not match the weight")
     window = _window(x, weight.shape[2:], **attrs)
     steps = {"stride": window.stride, "dilation": window.dilation}
-    return layers.convolution(c.trace, x, weight, bias, window.widths, groups=group, **steps)
+    return canonical.convolution(c.trace, x, weight, bias, window.widths, groups=group, **steps)
 
 
 def _padded_first(window: _Window, ceil_mode: int, auto_pad: str | None) -> bool:
@@ -214,7 +214,7 @@ def _max_pool(
         # A window that reaches into the padding also holds the edge, so its copies change nothing.
         x = shaping.pad(c.trace, x, window.widths, "replicate")
     options = {"dilation": window.dilation, "ceil_mode": bool(ceil_mode)}
-    return layers.pool(c.trace, "max_pool2d", x, **window.attrs(padded=padded), **options)
+    return canonical.pool(c.trace, "max_pool2d", x, **window.attrs(padded=padded), **options)
 
 
 @TABLE.translates("AveragePool")
@@ -229,7 +229,9 @@ def _average_pool(
     def average(operand: Operand) -> Operand:
         operand = shaping.pad(c.trace, operand, window.widths) if padded else operand
         options = {"ceil_mode": bool(ceil_mode), "count_include_pad": bool(count_include_pad)}
-        return layers.pool(c.trace, "avg_pool2d", operand, **window.attrs(padded=padded), **options)
+        return canonical.pool(
+            c.trace, "avg_pool2d", operand, **window.attrs(padded=padded), **options
+        )
 
     if count_include_pad or not padded:
         return average(x)

@@ -10,8 +10,8 @@ import onnx
 from onnx import TensorProto, helper, numpy_helper
 from torch import Tensor
 
+from certmark_core.graph.file_graph import PRECISION, FileGraph, read_graph
 from certmark_core.graph.graph import Graph
-from certmark_core.graph.reading import PRECISION, Reading, read_graph
 from certmark_core.graph.refusals import listing, refusing
 from certmark_core.graph.trace import Operand, Trace
 from certmark_core.models.model import Model
@@ -41,7 +41,7 @@ def read_onnx(
 
 def _read_proto(
     model: onnx.ModelProto, others: Sequence[NamedFile], input_shape: tuple[int, ...] | None
-) -> tuple[Reading, ModelInfo]:
+) -> tuple[FileGraph, ModelInfo]:
     if not model.HasField("graph"):
         raise ValueError("it holds no graph")
     nodes, opset = needed_nodes(model), opset_of(model)

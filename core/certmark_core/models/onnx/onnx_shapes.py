@@ -14,7 +14,7 @@ from onnx import TensorProto
 from torch import Tensor
 
 from certmark_core.graph import shaping
-from certmark_core.graph.reading import EVALUATION_MODE, PRECISION
+from certmark_core.graph.file_graph import EVALUATION_MODE, PRECISION
 from certmark_core.graph.refusals import MAX_NODES, UnsupportedVariantError, require_within
 from certmark_core.graph.trace import Operand, Trace, Value
 from certmark_core.models.onnx.protobuf import HALVES, WHOLES, load, type_name
@@ -221,6 +221,10 @@ def _range(c: Context, *ends: Operand, stash_type: int = 1) -> Tensor:
     start, limit, delta = (known(end, "an end").reshape(()) for end in ends)
     count = max(math.ceil((limit.item() - start.item()) / delta.item()), 0)
     c.trace.reserve([count])
+    # One runtime multiplies and another keeps adding, which agree only if nothing is rounded.
+    on_grid = [1024 * each.item() for each in (start, limit, delta)]
+    if start.is_floating_point() and any(each % 1 or abs(each) > 2**23 for each in on_grid):
+        raise UnsupportedVariantError("steps that are rounded")
     return start + torch.arange(count, dtype=start.dtype) * delta
 
 

@@ -5,13 +5,13 @@ it opens no path and loads no library that the file names.
 """
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import onnx
 import torch
-from onnx import TensorProto, helper
+from onnx import TensorProto, helper, numpy_helper
 from torch import Tensor
 
 from certmark_core.models.onnx.protobuf import locate, parse_model, stored_tensors
@@ -28,10 +28,17 @@ _FATAL_ONLY = 4
 
 
 def open_session(
-    main: NamedFile, others: Sequence[NamedFile]
+    main: NamedFile, others: Sequence[NamedFile], weights: Mapping[str, Tensor]
 ) -> tuple[Callable[[Tensor], Tensor], int | None]:
-    """The file's function on a CPU, and its batch size if that is fixed."""
+    """The file's function on a CPU, and its batch size if that is fixed.
+
+    `weights` stand in for the stored tensors of their names.
+    """
     model = _needed_part(parse_model(main.path), others)
+    for name, proto in stored_tensors(model.graph).items():
+        if name in weights:
+            like = helper.tensor_dtype_to_np_dtype(proto.data_type)
+            proto.CopyFrom(numpy_helper.from_array(weights[name].numpy().astype(like), proto.name))
     stored = {proto.name for proto in model.graph.initializer}
     (source,) = (each for each in model.graph.input if each.name not in stored)
     declared = source.type.tensor_type

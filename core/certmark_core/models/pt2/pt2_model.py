@@ -13,8 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from certmark_core.graph.file_graph import EVALUATION_MODE, PRECISION, read_graph
 from certmark_core.graph.graph import Graph
-from certmark_core.graph.reading import EVALUATION_MODE, PRECISION, read_graph
 from certmark_core.graph.refusals import MAX_NODES, printable, refusing, require_within
 from certmark_core.graph.trace import Operand, Trace
 from certmark_core.models.aten.lowering import in_training_mode, lower, require_lowerings

@@ -52,12 +52,15 @@ class _Step:
         values.update({name: value for name, value in named if name is not None})
 
 
-def open_program(file: NamedFile) -> tuple[Callable[[Tensor], Tensor], int | None]:
+def open_program(
+    file: NamedFile, weights: Mapping[str, Tensor] | None = None
+) -> tuple[Callable[[Tensor], Tensor], int | None]:
     """The program as a function of a batch, and the batch size that it fixes, if it does.
 
     `read_pt2` must have accepted the file. The function takes float32 on the CPU and returns the
     program's own output, in its own type and with any final softmax or sigmoid. A program that
     was exported in training mode runs in training mode, from the stored state at every call.
+    `weights` are written over the stored tensors of their names, and so over any that share them.
     """
     with refusing(file.name), zipfile.ZipFile(file.path) as zipped:
         archive = Archive(zipped)
@@ -70,6 +73,11 @@ def open_program(file: NamedFile) -> tuple[Callable[[Tensor], Tensor], int | Non
         dtype, axes = DTYPES[meta["dtype"]], _axes_in_memory(meta)
         steps = [_step(node, meta["device"]["type"] == "cpu") for node in graph["nodes"]]
         tensors = archive.views()
+        for name, tensor in (weights or {}).items():
+            # Writing by index also suits a view that repeats its elements.
+            tensors[name][torch.ones_like(tensor, dtype=torch.bool)] = tensor.flatten().to(
+                tensors[name]
+            )
         stored = {value: tensors[name] for value, name in stored_names(signature).items()}
     # In training mode, BatchNorm updates its statistics although it is not an in-place operator.
     changes_state = any(

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from certmark_core.bounds.linear import lines
-from certmark_core.graph.values import RULES
+from certmark_core.graph.operators import RULES
 
 ACTIVATIONS = [
     ("relu", {}),

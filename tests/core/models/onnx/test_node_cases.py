@@ -11,10 +11,10 @@ from onnx.backend.test.case.node import collect_testcases
 from onnx.defs import onnx_opset_version
 
 from certmark_core.graph.batching import batched_nodes
+from certmark_core.graph.file_graph import EVALUATION_MODE
 from certmark_core.graph.graph import Graph
 from certmark_core.graph.independence import single_example
 from certmark_core.graph.interpreter import logits
-from certmark_core.graph.reading import EVALUATION_MODE
 from certmark_core.graph.refusals import refusing
 from certmark_core.graph.trace import Trace, Value
 from certmark_core.models.onnx.protobuf import load, stored_tensors

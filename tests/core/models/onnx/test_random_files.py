@@ -7,9 +7,9 @@ import numpy as np
 import onnxruntime
 import torch
 
+from certmark_core.graph.hits import margin_of
 from certmark_core.graph.interpreter import logits
 from certmark_core.schemas.errors import InputError
-from certmark_core.smoothing.margins import margin_of
 from support.model_files import codes, read
 
 FILES, SIDE = 1000, 8

@@ -1,8 +1,9 @@
 """The toy claim."""
 
+from certmark_core.schemas.size import CertifySize, SizeResult
+
 from certmark_core.certificates.envelope import expect, parse
 from certmark_core.claims.kinds import SIGNATURE_LIMIT, Certificate, Summary
-from certmark_core.schemas.size import CertifySize, SizeResult
 from certmark_core.schemas.statement import Provenance
 
 

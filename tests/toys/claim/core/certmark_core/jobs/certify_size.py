@@ -1,9 +1,10 @@
 """The toy claim's job."""
 
-from certmark_core.claims.kinds import draft
 from certmark_core.claims.size import Drafted, SizeClaim
-from certmark_core.jobs.protocol import Outcome, one_step_kind
 from certmark_core.schemas.size import CertifySize, SizeResult
+
+from certmark_core.claims.kinds import draft
+from certmark_core.jobs.protocol import Outcome, one_step_kind
 
 
 def count(spec, inputs):

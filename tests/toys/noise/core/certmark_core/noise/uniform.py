@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from certmark_core.noise.law import ROUND_DOWN, Noise, above_half
-from certmark_core.statistics.confidence import Floats
+from certmark_core.statistics import Floats
 
 
 class Uniform(Noise):

@@ -10,8 +10,8 @@ import torch
 from scipy.stats import binom
 from torchvision import models
 
-from certmark_core.statistics import ownership, reading_price
-from certmark_core.statistics.reading_price import log10_price, prices
+from certmark_core.claims.ownership import false_claims, reading_price
+from certmark_core.claims.ownership.reading_price import log10_price, prices
 
 MLP = {"format": "safetensors", "architecture": "mlp", "activation": "relu", "input_shape": [784]}
 RESNET = {"format": "checkpoint", "architecture": "resnet20", "input_shape": [3, 32, 32]}
@@ -67,9 +67,11 @@ def test_only_what_was_fixed_before_the_labels_is_free(read_as, committed, shape
 def test_a_copy_with_its_own_normalisation_is_still_detected():
     price = log10_price(RESNET | OWN, None, (32, 32, 3))
 
-    assert ownership.threshold(64, 10, 1e-6, price) == 53
+    assert false_claims.threshold(64, 10, 1e-6, price) == 53
     usual = dict(zip(OWN, reading_price.WELL_KNOWN[0], strict=True))
-    assert ownership.threshold(64, 10, 1e-6, log10_price(RESNET | usual, None, (32, 32, 3))) == 31
+    assert (
+        false_claims.threshold(64, 10, 1e-6, log10_price(RESNET | usual, None, (32, 32, 3))) == 31
+    )
 
 
 def test_a_claimant_who_tunes_every_option_frames_no_more_than_the_significance():
@@ -113,7 +115,7 @@ def test_a_claimant_who_tunes_every_option_frames_no_more_than_the_significance(
             matches = int((scores(options).argmax(1) == y).sum())
             price = log10_price(MLP | {"input_shape": [features]} | options, None, (features,))
             for name, paid in (("paid", price), ("unpaid", 0)):
-                least[name] = min(least[name], ownership.p_value(matches, count, classes, paid))
+                least[name] = min(least[name], false_claims.p_value(matches, count, classes, paid))
         framed = {name: framed[name] + (least[name] <= significance) for name in framed}
 
     assert framed["paid"] <= significance * trials < trials / 2 < framed["unpaid"]
@@ -123,4 +125,4 @@ def test_a_new_family_of_noise_is_not_standard():
     class Cauchy:
         family, norm, std = "cauchy", 2, 0.3
 
-    assert not ownership.is_standard(Cauchy())
+    assert not false_claims.is_standard(Cauchy())

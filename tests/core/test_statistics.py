@@ -1,7 +1,7 @@
 import pytest
 from scipy.stats import binom
 
-from certmark_core.statistics.confidence import looks, lower_bound
+from certmark_core.statistics import looks, lower_bound
 
 
 @pytest.mark.parametrize(("hits", "draws"), [(1, 10), (7, 10), (640, 1000), (10**6 - 3, 10**6)])

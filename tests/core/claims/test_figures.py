@@ -2,11 +2,15 @@ import numpy as np
 import pytest
 from scipy.stats import beta, binom, norm
 
-from certmark_core.statistics.counts import Counts
-from certmark_core.statistics.figures import control_counts, figures
-from certmark_core.statistics.noise import Gaussian
-from certmark_core.statistics.radii import deterministic, smoothed
-from certmark_core.statistics.stopping import next_look
+from certmark_core.claims.watermark.figures import (
+    control_counts,
+    deterministic,
+    figures,
+    next_look,
+    smoothed,
+)
+from certmark_core.noise.gaussian import Gaussian
+from certmark_core.statistics import Counts
 from support.watermarks import counts_of, spec, subject
 
 NOISE = Gaussian(1.0, 2, 100)

@@ -1,8 +1,8 @@
 import pytest
 from pydantic import ValidationError
 
+from certmark_core.claims.inputs.figures import input_figures
 from certmark_core.schemas.inputs import CertifyInputs, InputFinding
-from certmark_core.statistics.input_figures import input_figures
 
 FOUND = [(1, "certified"), (1, "unknown"), (0.5, "falsified"), (0, "misclassified")]
 

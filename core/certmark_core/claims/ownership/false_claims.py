@@ -14,8 +14,8 @@ import numpy as np
 import scipy
 from numpy.typing import ArrayLike
 
-from certmark_core.statistics.confidence import Floats
-from certmark_core.statistics.noise import Noise
+from certmark_core.noise.law import Noise
+from certmark_core.statistics import Floats
 
 SMOOTHED_DRAWS = 256
 SMOOTHED_QUORUM = 64

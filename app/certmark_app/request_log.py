@@ -1,3 +1,0 @@
-"""SHIM"""
-
-from certmark_app.middleware import log, RequestLog

@@ -1,3 +1,0 @@
-"""SHIM"""
-
-from certmark_core.bounds.regions import Box

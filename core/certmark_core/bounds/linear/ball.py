@@ -1,3 +1,0 @@
-"""SHIM"""
-
-from certmark_core.bounds.regions import Ball, dual_exponent, length

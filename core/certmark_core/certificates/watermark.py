@@ -1,7 +1,0 @@
-"""SHIM"""
-
-from certmark_core.claims.watermark.statement import (
-    WatermarkCertificate,
-    draft_certificate,
-    recheck,
-)

@@ -1,3 +1,0 @@
-"""SHIM"""
-
-from certmark_core.certificates.formatting import figure, percent, visible

@@ -1,3 +1,0 @@
-"""SHIM"""
-
-from certmark_core.data.read_dataset import read_dataset

@@ -1,3 +1,0 @@
-"""SHIM"""
-
-from certmark_core.data.dataset import coverage, taken_rows

@@ -1,4 +1,0 @@
-"""SHIM"""
-
-from certmark_core.graph.graph import append
-from certmark_core.graph.graph import prepend

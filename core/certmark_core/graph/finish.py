@@ -1,3 +1,0 @@
-"""SHIM"""
-
-from certmark_core.graph.batching import batched_graph as finish

@@ -1,3 +1,0 @@
-"""SHIM"""
-
-from certmark_core.graph.interpreter import ShrinkingBatches as Halving

@@ -1,4 +1,0 @@
-"""SHIM"""
-
-from certmark_core.graph.operators import ELEMENTWISE
-from certmark_core.graph.operators import RULES

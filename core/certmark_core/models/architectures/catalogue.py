@@ -1,3 +1,0 @@
-"""SHIM"""
-
-from certmark_core.models.catalogue import architecture_named

@@ -1,3 +1,0 @@
-"""SHIM"""
-
-from certmark_core.models.networks import plain_network

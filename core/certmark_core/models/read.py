@@ -1,3 +1,0 @@
-"""SHIM"""
-
-from certmark_core.models.read_model import read_model

@@ -1,3 +1,0 @@
-"""SHIM"""
-
-from certmark_core.robustness.input_warnings import warnings

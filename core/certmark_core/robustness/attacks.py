@@ -1,3 +1,0 @@
-"""SHIM"""
-
-from certmark_core.robustness.input_attacks import confined

@@ -1,3 +1,0 @@
-"""SHIM"""
-
-from certmark_core.robustness import robust_recipes as defaults

@@ -1,3 +1,0 @@
-"""SHIM"""
-
-from certmark_core.robustness.probe import Probe, probe_size

@@ -1,1 +1,0 @@
-"""Confidence bounds, radius formulas and the ownership test."""

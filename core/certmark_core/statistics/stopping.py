@@ -1,3 +1,0 @@
-"""SHIM"""
-
-from certmark_core.claims.watermark.figures import next_look

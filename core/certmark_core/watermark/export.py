@@ -1,3 +1,0 @@
-"""SHIM"""
-
-from certmark_core.watermark.schemes import write_inputs

@@ -1,3 +1,0 @@
-"""SHIM"""
-
-from certmark_core.watermark.cited_certificate import movement

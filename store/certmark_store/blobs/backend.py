@@ -1,3 +1,0 @@
-"""SHIM"""
-
-from certmark_store.blobs import BlobsUnreachableError

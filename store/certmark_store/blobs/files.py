@@ -1,3 +1,0 @@
-"""SHIM"""
-
-from certmark_store.blobs import Blobs, DamagedBlobError, StoredFile, prefix

@@ -1,3 +1,0 @@
-"""SHIM"""
-
-from certmark_worker.loop import usable_devices

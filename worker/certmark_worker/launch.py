@@ -1,3 +1,0 @@
-"""SHIM"""
-
-from certmark_worker.cluster import answers_here, run_worker

@@ -1,3 +1,0 @@
-"""SHIM"""
-
-from certmark_worker.embedded import Supervisor
