@@ -40,6 +40,7 @@ SPEED: dict[str, Callable[[Path], Iterable[Figure]]] = {
     "approximate": jobs.approximate,
     "workers": jobs.workers,
     "server": jobs.server,
+    "start": jobs.start,
     "demo": jobs.demo,
     "growth": growth.time,
     "memory": growth.memory,

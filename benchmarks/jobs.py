@@ -1,5 +1,6 @@
-"""Whole jobs: a verdict, an estimate, what a warm server adds, two workers, and the demo."""
+"""Whole jobs: a verdict, an estimate, what a warm server adds, two workers, a start, the demo."""
 
+import tempfile
 import statistics
 import subprocess
 import sys
@@ -93,6 +94,25 @@ def workers(folder: Path) -> Iterator[Figure]:
             jobs[name](samples=1000)
         runs = interleaved({name: partial(job, samples=20_000) for name, job in jobs.items()}, 3)
     yield ratio("Two one-core workers: speed over one", runs, "one", "two", at_least=1.8)
+
+
+def start(folder: Path) -> Iterator[Figure]:
+    """One command with no server running and an empty data folder, beside importing torch."""
+    certify = ["certify", ROBUST, TRIGGERS, "--architecture", "cnn", "--noise-std", "0.3"]
+    certify += ["--samples", "100"]
+
+    def run(*arguments: Any) -> None:
+        settings = servers.environment(data=tempfile.mkdtemp(dir=folder))
+        subprocess.run([sys.executable, *arguments], env=settings, check=True, capture_output=True)
+
+    contenders = {
+        "certify": partial(run, "-m", "certmark", *certify),
+        "torch": partial(run, "-c", "import torch"),
+    }
+    interleaved(contenders, runs=1)  # The first start after an install also compiles.
+    runs = interleaved(contenders, runs=7)
+    yield ratio("A cold certify: time over importing torch", runs, "certify", "torch", at_most=2)
+    yield Figure("A cold certify: time", statistics.median(runs["certify"]), "s")
 
 
 def demo(folder: Path) -> Iterator[Figure]:

@@ -29,8 +29,8 @@ LINES = [
     ),
     (
         "core/certmark_core/models/onnx/translate.py",
-        "TRANSLATIONS: dict[str, Translation] = {",
-        '    "CumSum": lambda c, x, axis: c.trace.add("cumsum", x, dim=int(axis) % x.ndim),',
+        "TRANSLATIONS = ",
+        'TRANSLATIONS["CumSum"] = lambda c, x, at: c.trace.add("cumsum", x, dim=int(at) % x.ndim)',
     ),
 ]
 

@@ -1,7 +1,7 @@
 """One record for each operator of a graph: what it computes, and what the passes need to know.
 
 In every value that depends on the input, axis 0 is the batch, and no node acts across it.
-docs/operators.md gives the steps to add an operator.
+docs/architecture.md gives the steps to add an operator.
 """
 
 import math
