@@ -9,7 +9,7 @@ from sqlalchemy.orm import Session
 
 from certmark_app.long_polls import LongPolls
 from certmark_app.problems import Refusal
-from certmark_app.signers import COMMAND, CommandSigner, ServerSigner, Signer
+from certmark_app.signers import COMMAND, CommandSigner, Signer
 from certmark_store import api_keys, heartbeat
 from certmark_store.api_keys import Caller
 from certmark_store.store import Store, probing_blobs, set_marker
@@ -43,7 +43,7 @@ class Service:
         is_private: bool = False,
     ) -> None:
         self.store, self.workers = store, workers
-        self.signer: Signer = (CommandSigner if is_private else ServerSigner)(store.settings)
+        self.signer = (CommandSigner if is_private else Signer)(store.settings)
         self.long_polls = LongPolls(store.database)
         self.has_new_work = threading.Event()
         self._began = time.monotonic()

@@ -4,8 +4,6 @@
 have other settings, so it adds no key to a service that has one, and leaves others' jobs alone.
 """
 
-from typing import Protocol
-
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from sqlalchemy import select
 from sqlalchemy.orm import Session
@@ -25,61 +23,44 @@ COMMAND = "command"
 _UNSIGNED = select(Job.id).where(Job.status == "signing").order_by(Job.id)
 
 
-class Signer(Protocol):
-    def start(self, session: Session) -> None:
-        """Set the key up, as the process starts."""
-
-    def require_usable(self, session: Session) -> None:
-        """Raise SigningKeyError if this process cannot sign."""
-
-    def key(self, session: Session) -> Ed25519PrivateKey:
-        """The key for this write transaction. It cannot be revoked until the transaction ends."""
-
-    def follow(self, job: Job) -> None:
-        """Note that a client of this process has submitted the job, or is polling it."""
-
-    def lock_next(self, session: Session) -> Job | None:
-        """The oldest job that waits for a signature which this process may give."""
-
-    def has_work(self, session: Session) -> bool:
-        """Whether there is such a job. It takes no lock."""
-
-    def require_signer(self, session: Session, job: Job) -> None:
-        """Refuse a job that no live process would sign."""
-
-    def why_unsigned(self, session: Session, job: Job) -> str | None:
-        """What holds up the job's signature, if anything does."""
-
-
-class ServerSigner:
-    """Signs every job, with whichever key its settings name at that moment."""
+class Signer:
+    """A server's: it signs every job, with whichever key its settings name at that moment."""
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
 
     def start(self, session: Session) -> None:
+        """Set the key up, as the process starts."""
         self.key(session)
 
     def require_usable(self, session: Session) -> None:
+        """Raise SigningKeyError if this process cannot sign."""
         signing_key.require_usable(self._settings, session)
 
     def key(self, session: Session) -> Ed25519PrivateKey:
+        """The key for this write transaction. It cannot be revoked until the transaction ends."""
         return signing_key.register(self._settings, session)
 
     def follow(self, job: Job) -> None:
-        """Every job is this signer's already."""
+        """Note that a client submitted or is polling the job. A server signs it in any case."""
 
     def lock_next(self, session: Session) -> Job | None:
+        """The oldest job that waits for a signature which this process may give."""
         first = session.scalar(_UNSIGNED.limit(1).with_for_update(skip_locked=True))
         return None if first is None else session.get_one(Job, first)
 
     def has_work(self, session: Session) -> bool:
+        """Whether there is such a job. It takes no lock."""
         return session.scalar(_UNSIGNED.limit(1)) is not None
 
     def require_signer(self, session: Session, job: Job) -> None:
-        """A server outlasts a fault in its key, so its jobs may wait."""
+        """Refuse a job that no live process would sign.
+
+        A server outlasts a fault in its key, so it refuses none and lets them wait.
+        """
 
     def why_unsigned(self, session: Session, job: Job) -> str | None:
+        """What holds up the job's signature, if anything does."""
         try:
             self.require_usable(session)
         except SigningKeyError:
@@ -87,7 +68,7 @@ class ServerSigner:
         return None
 
 
-class CommandSigner:
+class CommandSigner(Signer):
     """Signs only with a key that the service already has, and has not revoked.
 
     If that is the service's only such key, it signs every job, as any server would have to use the
@@ -95,7 +76,7 @@ class CommandSigner:
     """
 
     def __init__(self, settings: Settings) -> None:
-        self._settings = settings
+        super().__init__(settings)
         self._followed: set[str] = set()
 
     def start(self, session: Session) -> None:
