@@ -10,7 +10,7 @@ from certmark.errors import (
     ServiceError,
     UploadRejectedError,
 )
-from certmark.gating.decision import Decision
+from certmark.gating.rules import Decision
 from certmark.policy import Policy
 from certmark_core.certificates.envelope import CheckError
 from certmark_core.schemas.datasets import DatasetOptions

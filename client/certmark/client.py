@@ -88,27 +88,20 @@ class Client:
         self, paths: Paths, options: ModelOptions | None = None, *, name: str | None = None
     ) -> ModelView:
         """Upload a model and wait until it is read. One that is already there is not sent again."""
-        return self._upload(
-            ModelView, "models", model_files(paths), options or ModelOptions(), name
-        )
+        return self._upload(ModelView, model_files(paths), options or ModelOptions(), name)
 
     def upload_dataset(
         self, paths: Paths, options: DatasetOptions | None = None, *, name: str | None = None
     ) -> DatasetView:
         """As `upload_model`, for files or for a folder of images."""
         with dataset_files(paths) as files:
-            return self._upload(DatasetView, "datasets", files, options or DatasetOptions(), name)
+            return self._upload(DatasetView, files, options or DatasetOptions(), name)
 
     def _upload(
-        self,
-        schema: type[Upload],
-        collection: str,
-        files: Sequence[NamedFile],
-        options: BaseModel,
-        name: str | None,
+        self, schema: type[Upload], files: Sequence[NamedFile], options: BaseModel, name: str | None
     ) -> Upload:
         digest = joint_sha256([file_sha256(file.path) for file in files])
-        names = [file.name for file in files]
+        collection, names = _collection(schema), [file.name for file in files]
         for upload in self._pages(schema, collection, sha256=digest, name=name):
             is_same = upload.options == options and [f.name for f in upload.files] == names
             if is_same and upload.status != "rejected":
@@ -161,11 +154,11 @@ class Client:
         self, upload: ModelView | DatasetView, target: PathLike, *, file: str | None = None
     ) -> Path:
         """Save an upload's first file, or the one named."""
-        path = route(_collection(upload), upload.id, "content")
+        path = route(_collection(type(upload)), upload.id, "content")
         return self._transport.save(path, Path(target), file=file or upload.files[0].name)
 
     def delete(self, upload: ModelView | DatasetView, *, force: bool = False) -> None:
-        path = route(_collection(upload), upload.id)
+        path = route(_collection(type(upload)), upload.id)
         self._transport.send("DELETE", path, params={"force": force})
 
     def submit(self, spec: JobSpec, *, idempotency_key: str | None = None) -> Job:
@@ -280,5 +273,5 @@ def _warn_if_waiting(view: Job | ModelView | DatasetView) -> None:
         _warn_once(view.id, view.waiting)
 
 
-def _collection(upload: ModelView | DatasetView) -> str:
-    return "models" if isinstance(upload, ModelView) else "datasets"
+def _collection(schema: type[ModelView | DatasetView]) -> str:
+    return "models" if issubclass(schema, ModelView) else "datasets"

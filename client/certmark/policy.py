@@ -7,8 +7,7 @@ from contextlib import contextmanager, nullcontext
 from certmark.client import Client
 from certmark.connecting import connect
 from certmark.errors import full_package_needed
-from certmark.gating.decision import Decision
-from certmark.gating.rules import Rules
+from certmark.gating.rules import Decision, Rules
 from certmark.local_files import Paths
 from certmark_core.schemas.errors import InputError
 

@@ -4,7 +4,7 @@ import re
 from xml.etree import ElementTree
 
 from certmark.cli.output import say, table
-from certmark.gating.decision import Decision, Outcome
+from certmark.gating.rules import Decision, Outcome
 from certmark_core.claims.registry import CERTIFICATES, certificate_kind, sentence_of
 
 _HEADINGS = ("check", "required", "proved", "verdict")

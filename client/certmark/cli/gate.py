@@ -10,7 +10,7 @@ import click
 
 from certmark.cli import decisions, references
 from certmark.cli.output import progress_bar
-from certmark.gating.decision import Decision
+from certmark.gating.rules import Decision
 from certmark.gating.schema import Promotion
 from certmark.policy import REGISTRY_SCHEME, Policy, connect_with_lasting_key
 

@@ -1,19 +1,18 @@
 """The commands that run the service, and the options with which it watches an MLflow registry."""
 
 import os
-from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import click
 
 from certmark.policy import Policy
 
-if TYPE_CHECKING:
-    from certmark.registry.watcher import RegistryWatcher
 
-_watch_option = click.option(
+@click.command()
+@click.option("--host", default="127.0.0.1", show_default=True)
+@click.option("--port", default=8000, show_default=True, type=click.IntRange(0, 65535))
+@click.option(
     "--watch",
     metavar="POLICY",
     multiple=True,
@@ -22,7 +21,7 @@ _watch_option = click.option(
     show_envvar=True,
     help="Gate every version of the MLflow models that this policy names. May be repeated.",
 )
-_poll_option = click.option(
+@click.option(
     "--poll-seconds",
     default=60.0,
     show_default=True,
@@ -31,26 +30,6 @@ _poll_option = click.option(
     show_envvar=True,
     help="How often to look at the registry when no webhook comes.",
 )
-
-
-def _watcher_of(policies: Sequence[Path], poll_seconds: float) -> "RegistryWatcher | None":
-    if not policies:
-        return None
-    from certmark.registry.watcher import RegistryWatcher
-
-    return RegistryWatcher(
-        [Policy.load(path) for path in policies],
-        poll_seconds,
-        secret=os.environ.get("CERTMARK_MLFLOW_WEBHOOK_SECRET", "").strip(),
-        api_key=os.environ.get("CERTMARK_WATCH_API_KEY", "").strip(),
-    )
-
-
-@click.command()
-@click.option("--host", default="127.0.0.1", show_default=True)
-@click.option("--port", default=8000, show_default=True, type=click.IntRange(0, 65535))
-@_watch_option
-@_poll_option
 def serve(host: str, port: int, watch: tuple[Path, ...], poll_seconds: float) -> None:
     """Run the service: embedded, or the API of a cluster if its two URLs are set."""
     from certmark import serving
@@ -69,7 +48,16 @@ def serve(host: str, port: int, watch: tuple[Path, ...], poll_seconds: float) ->
         elif settings.api_key is None:
             click.echo("The API key is the one given earlier. Set CERTMARK_API_KEY to replace it.")
 
-    watcher = _watcher_of(watch, poll_seconds)
+    watcher = None
+    if watch:
+        from certmark.registry.watcher import RegistryWatcher
+
+        watcher = RegistryWatcher(
+            [Policy.load(path) for path in watch],
+            poll_seconds,
+            secret=os.environ.get("CERTMARK_MLFLOW_WEBHOOK_SECRET", "").strip(),
+            api_key=os.environ.get("CERTMARK_WATCH_API_KEY", "").strip(),
+        )
     with suppress(KeyboardInterrupt):  # The server passes its signal on, once it has stopped.
         serving.serve(settings, host, port, announce, watcher)
 

@@ -1,6 +1,6 @@
 """Commands for what the service keeps."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import islice
 from typing import Any
 
@@ -12,38 +12,31 @@ from certmark.cli.output import say
 from certmark.client import Client
 from certmark.connecting import connect
 from certmark_core.certificates.formatting import visible
+from certmark_core.schemas.base import Schema
 from certmark_core.schemas.datasets import DatasetOptions
 from certmark_core.schemas.models import ModelOptions
 from certmark_core.schemas.views import DatasetView, ModelView
 
-_files = click.argument("files", nargs=-1, required=True, type=click.Path(exists=True))
-_name = click.option("--name", help="Other commands take it in place of a file.")
+
+def _upload_command(
+    name: str, noun: str, schema: type[Schema], send: Callable[..., ModelView | DatasetView]
+) -> click.Command:
+    @click.command(name, params=[*flags(schema)], help=f"Upload a {noun}, and print its id.")
+    @click.argument("files", nargs=-1, required=True, type=click.Path(exists=True))
+    @click.option("--name", help="Other commands take it in place of a file.")
+    def command(files: tuple[str, ...], name: str | None, **values: Any) -> None:
+        options = schema(**given(schema, values))
+        with connect() as client:
+            upload = send(client, files, options, name=name)
+            for notice in (*upload.repairs, *upload.warnings):
+                click.echo(visible(f"{notice.code}: {notice.message}"), err=True)
+            click.echo(upload.id)
+
+    return command
 
 
-def _announce(upload: ModelView | DatasetView) -> None:
-    for notice in (*upload.repairs, *upload.warnings):
-        click.echo(visible(f"{notice.code}: {notice.message}"), err=True)
-    click.echo(upload.id)
-
-
-@click.command("upload-model", params=[*flags(ModelOptions)])
-@_files
-@_name
-def upload_model(files: tuple[str, ...], name: str | None, **values: Any) -> None:
-    """Upload a model, and print its id."""
-    options = ModelOptions(**given(ModelOptions, values))
-    with connect() as client:
-        _announce(client.upload_model(files, options, name=name))
-
-
-@click.command("upload-data", params=[*flags(DatasetOptions)])
-@_files
-@_name
-def upload_data(files: tuple[str, ...], name: str | None, **values: Any) -> None:
-    """Upload a data set, and print its id."""
-    options = DatasetOptions(**given(DatasetOptions, values))
-    with connect() as client:
-        _announce(client.upload_dataset(files, options, name=name))
+upload_model = _upload_command("upload-model", "model", ModelOptions, Client.upload_model)
+upload_data = _upload_command("upload-data", "data set", DatasetOptions, Client.upload_dataset)
 
 
 def _rows(client: Client, what: str) -> Iterator[tuple[Any, ...]]:

@@ -5,18 +5,71 @@ same weights read as another network. So everything that the verdict depends on 
 """
 
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
-from certmark.gating.data import Wanted
-from certmark.gating.schema import Check
+from certmark.gating.schema import Check, DataSource
+from certmark.local_files import dataset_files
 from certmark_core.claims.departures import basis_of
 from certmark_core.claims.registry import certificate_kind
 from certmark_core.schemas.basis import ARCHITECTURE
+from certmark_core.schemas.datasets import DatasetOptions
+from certmark_core.schemas.errors import InputError
+from certmark_core.schemas.files import file_sha256, joint_sha256
 from certmark_core.schemas.models import ModelOptions
 from certmark_core.schemas.spec import JobSpec
 from certmark_core.schemas.statement import Provenance, Statement, UploadRecord
 
 _HOLD_THEIR_GRAPH = ("onnx", "pt2")
+
+
+def data_paths(source: DataSource, folder: Path) -> list[Path]:
+    paths = [folder / Path(path).expanduser() for path in source.path]
+    if missing := next((path for path in paths if not path.exists()), None):
+        raise InputError(
+            "no_data",
+            f"The policy's data set {missing} does not exist. Paths start at the policy's folder.",
+            'For an upload of that name, write `{ name = "…" }`. To check certificates without '
+            'the file, write `{ path = "…", sha256 = "…" }`.',
+        )
+    return paths
+
+
+@dataclass(frozen=True)
+class Wanted:
+    """What a record of a data set must show. `files` gives the digests by name, if known."""
+
+    source: DataSource
+    sha256: str | None
+    files: dict[str, str]
+
+    @classmethod
+    def of(cls, source: DataSource, folder: Path) -> "Wanted":
+        if source.sha256 or not source.path:
+            return cls(source, source.sha256, {})
+        with dataset_files(data_paths(source, folder)) as files:
+            digests = [(file.name, file_sha256(file.path)) for file in files]
+        return cls(source, joint_sha256([digest for _, digest in digests]), dict(digests))
+
+    @property
+    def is_only_a_name(self) -> bool:
+        return self.sha256 is None and self.source.id is None
+
+    def mismatch(self, record: UploadRecord) -> str | None:
+        source = self.source
+        if source.id not in (None, record.id) or source.name not in (None, record.name):
+            return f"is {record.name or record.id!r}, not {str(source)!r}"
+        if self.sha256 is None:
+            return None
+        if record.sha256 != self.sha256:
+            return f"has the SHA-256 {record.sha256}, not {self.sha256}"
+        # Among several files, the names say which part each plays.
+        if len(self.files) > 1 and self.files != {f.name: f.sha256 for f in record.files}:
+            return "has its files under other names"
+        if DatasetOptions.model_validate(record.read_as) != source.options:
+            return "was read with other options"
+        return None
 
 
 def mismatches(

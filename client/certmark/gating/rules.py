@@ -1,20 +1,21 @@
-"""What a policy asks, and its two ways to a decision. Certifying ends in the offline check."""
+"""What a policy asks, and its decision on a model.
+
+`Rules.check` decides offline from certificates. `Rules.certify` gets them from a service first.
+"""
 
 import hashlib
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Self
 
 from certmark import checking
 from certmark.client import Client
 from certmark.errors import CertmarkError
-from certmark.gating import data, submitting
-from certmark.gating.data import Wanted
-from certmark.gating.decision import Decision, Outcome
-from certmark.gating.matching import mismatches, unallowed_repairs
+from certmark.gating.matching import Wanted, mismatches, unallowed_repairs
 from certmark.gating.policy_file import read_policy
 from certmark.gating.schema import Check, Promotion
+from certmark.gating.submitting import certify, find_dataset, first_copy
 from certmark.local_files import PathLike, Paths, model_files
 from certmark_core.certificates.envelope import CheckError, read_public_keys
 from certmark_core.certificates.revocations import Revocations
@@ -22,13 +23,62 @@ from certmark_core.claims.departures import basis_of
 from certmark_core.schemas.errors import InputError
 from certmark_core.schemas.files import file_sha256, joint_sha256
 from certmark_core.schemas.models import ModelOptions
-from certmark_core.schemas.spec import JobSpec
+from certmark_core.schemas.spec import JobSpec, Verdict
 from certmark_core.schemas.statement import Statement
 
 _NOT_COMPARED = (
     "WARNING: its model was compared with NOTHING, and may have been misread. Run the gate again, "
     "or ask its issuer to run `certmark recheck`."
 )
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """One check. With no certificate that counts for it, `statement` is None and it fails.
+
+    `certificate` is the id, or offline the name under which the envelope was given. `notes` say
+    why others did not count, or what could not be checked. With any `objections` to how the model
+    was read, it fails whatever its certificate's verdict.
+    """
+
+    check: Check
+    certificate: str | None = None
+    envelope: bytes | None = field(default=None, repr=False)
+    statement: Statement | None = field(default=None, repr=False)
+    notes: tuple[str, ...] = ()
+    objections: tuple[str, ...] = ()
+
+    @property
+    def passed(self) -> bool:
+        if self.statement is None or self.objections:
+            return False
+        return bool(self.statement.predicate["verdict"] == "pass")
+
+
+@dataclass(frozen=True)
+class Decision:
+    """True only for a pass. `refused` names each given certificate that did not hold up.
+
+    `sha256` is of the model's files, and None if there were none to check.
+    """
+
+    model: str
+    sha256: str | None
+    outcomes: tuple[Outcome, ...]
+    refused: tuple[str, ...] = ()
+    revocations_checked: bool = False
+    registry_note: str | None = None
+
+    @property
+    def passed(self) -> bool:
+        return bool(self.outcomes) and all(o.passed for o in self.outcomes) and not self.refused
+
+    @property
+    def verdict(self) -> Verdict:
+        return "pass" if self.passed else "fail"
+
+    def __bool__(self) -> bool:
+        return self.passed
 
 
 @dataclass(frozen=True)
@@ -57,7 +107,9 @@ class Rules:
         """Each check's job, with the ids of its data sets and no model yet."""
         specs: list[JobSpec] = []
         for check in self.checks:
-            found = {f: data.find(client, w, self.folder) for f, w in self._wanted(check).items()}
+            found = {
+                f: find_dataset(client, w, self.folder) for f, w in self._wanted(check).items()
+            }
             drawn = "triggers" not in found or found["triggers"].labels == "committed"
             if not (drawn or check.allow_uploaded_labels):
                 raise InputError(
@@ -73,8 +125,8 @@ class Rules:
     def certify(self, model: Paths, requests: Sequence[JobSpec], client: Client) -> Decision:
         """Run the `requests` on the model's files, and judge the certificates as `check` does."""
         upload = client.upload_model(model, self.model)
-        uploaded = {"model": submitting.first_copy(upload, client.models(sha256=upload.sha256)).id}
-        ids = submitting.certify(client, [spec.model_copy(update=uploaded) for spec in requests])
+        uploaded = {"model": first_copy(upload, client.models(sha256=upload.sha256)).id}
+        ids = certify(client, [spec.model_copy(update=uploaded) for spec in requests])
         envelopes = {id: client.envelope(id) for id in ids}
         # The list comes first, so that the key that signed it is among those that follow.
         revocations = client.revocations()
@@ -121,7 +173,7 @@ class Rules:
         return Decision(name, sha256, tuple(outcomes), tuple(refused), revocations is not None)
 
     def _wanted(self, check: Check) -> dict[str, Wanted]:
-        return {field: Wanted.of(source, self.folder) for field, source in check.data.items()}
+        return {name: Wanted.of(source, self.folder) for name, source in check.data.items()}
 
     def _judge(
         self,
@@ -140,9 +192,9 @@ class Rules:
         name = min(counting, key=lambda each: genuine[each].predicate["verdict"] == "pass")
         records = genuine[name].predicate["datasets"]
         doubts = tuple(
-            f"`{field}` was matched by name alone, and another project or a later upload can have "
-            f"that name. To be exact, name it in the policy by its id, here {records[field]['id']}."
-            for field, source in wanted.items()
+            f"`{role}` was matched by name alone, and another project or a later upload can have "
+            f"that name. To be exact, name it in the policy by its id, here {records[role]['id']}."
+            for role, source in wanted.items()
             if source.is_only_a_name
         )
         if not basis_of(genuine[name].predicate["model"]["read_as"]).compared_with:

@@ -2,14 +2,21 @@
 
 import hashlib
 import itertools
+import time
 from collections.abc import Iterable
+from pathlib import Path
 
 from certmark.client import Client, Job, Upload
-from certmark.errors import JobFailedError
+from certmark.errors import JobFailedError, UploadRejectedError
+from certmark.gating.matching import Wanted, data_paths
 from certmark_core import __version__
 from certmark_core.certificates.envelope import CheckError, read_public_keys, verify
+from certmark_core.schemas.errors import InputError
 from certmark_core.schemas.spec import JobSpec
-from certmark_core.schemas.views import UNSETTLED
+from certmark_core.schemas.statement import UploadRecord
+from certmark_core.schemas.views import UNSETTLED, DatasetView
+
+_POLL_SECONDS = 0.5
 
 
 def first_copy(upload: Upload, same_digest: Iterable[Upload]) -> Upload:
@@ -20,6 +27,36 @@ def first_copy(upload: Upload, same_digest: Iterable[Upload]) -> Upload:
         if (other.files, other.options) == (upload.files, upload.options) and not other.error
     ]
     return alike[-1] if alike else upload
+
+
+def find_dataset(client: Client, wanted: Wanted, folder: Path) -> DatasetView:
+    """The upload that a policy means. A path is uploaded, unless the service has it already."""
+    source = wanted.source
+    if source.path:
+        found = client.upload_dataset(data_paths(source, folder), source.options)
+        found = first_copy(found, client.datasets(sha256=found.sha256))
+    elif source.id:
+        found = client.dataset(source.id)
+    elif named := next(client.datasets(name=source.name), None):
+        found = named
+    else:
+        raise InputError(
+            "not_found",
+            f"The policy's data set {source.name!r} is neither beside it nor on the service.",
+            "See `certmark list datasets`, with the CERTMARK_URL and the key that the gate uses.",
+        )
+    while found.status == "pending":
+        time.sleep(_POLL_SECONDS)
+        found = client.dataset(found.id)
+    if found.error is not None:
+        raise UploadRejectedError(found.error.code, f"{source}: {found.error.detail}")
+    record = UploadRecord.model_validate(
+        dict(found) | {"read_as": found.options.model_dump()}, extra="ignore"
+    )
+    if mismatch := wanted.mismatch(record):
+        cause = f"The data set {str(source)!r} {mismatch}."
+        raise InputError("wrong_data", cause, "Restore the data set, or correct the policy.")
+    return found
 
 
 def _stands(client: Client, certificate: str | None) -> bool:
