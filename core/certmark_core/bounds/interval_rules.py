@@ -164,14 +164,12 @@ def _or_plain(op: str, rule: Rule) -> Rule:
     return apply
 
 
-_MOVING: dict[str, Rule] = {
+_BOX_RULES: dict[str, Rule] = {
     **{op: partial(_averaging, op) for op in ("reshape", "permute", "slice", "index_select")},
     "expand": partial(_averaging, "expand"),
     "expand_batch": _expand_batch,
     "pad": _pad,
     "cat": _cat,
-}
-_COMPUTING: dict[str, Rule] = {
     **{op: partial(_rising, op) for op in ("relu", "clamp", "sigmoid", "tanh", "erf", "exp")},
     **{op: partial(_rising, op) for op in ("log", "sqrt", "maximum", "minimum")},
     **{op: partial(_rising, op) for op in ("max_pool2d", "amax")},
@@ -192,7 +190,4 @@ _COMPUTING: dict[str, Rule] = {
     "avg_pool2d": _avg_pool2d,
 }
 
-MOVING_OPERATORS = frozenset(_MOVING)
-INTERVAL_RULES: dict[str, Rule] = {
-    op: _or_plain(op, rule) for op, rule in (_MOVING | _COMPUTING).items()
-}
+INTERVAL_RULES: dict[str, Rule] = {op: _or_plain(op, rule) for op, rule in _BOX_RULES.items()}

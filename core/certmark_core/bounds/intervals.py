@@ -11,11 +11,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from certmark_core.bounds.interval_rules import INTERVAL_RULES, MOVING_OPERATORS, Rule, add, product
+from certmark_core.bounds.interval_rules import INTERVAL_RULES, Rule, add, product
 from certmark_core.bounds.regions import Box, Enclosure, as_box, centre_of
 from certmark_core.bounds.rounding import ERRORS
 from certmark_core.graph.graph import Graph, Node
 from certmark_core.graph.interpreter import interpret, require_rules
+from certmark_core.graph.operators import OPERATORS
 
 
 def _with_rounding(op: str) -> Rule:
@@ -29,8 +30,7 @@ def _with_rounding(op: str) -> Rule:
 
 
 FLOAT32_RULES: dict[str, Rule] = {
-    op: rule if op in MOVING_OPERATORS else _with_rounding(op)
-    for op, rule in INTERVAL_RULES.items()
+    op: rule if OPERATORS[op].moves else _with_rounding(op) for op, rule in INTERVAL_RULES.items()
 }
 
 

@@ -14,7 +14,7 @@ from certmark_core.claims.inputs.statement import InputsClaim
 from certmark_core.claims.kinds import Certificate, Claim
 from certmark_core.claims.ownership.commitment import CommitmentClaim
 from certmark_core.claims.ownership.evidence import EvidenceClaim
-from certmark_core.claims.watermark.kind import WatermarkClaim
+from certmark_core.claims.watermark.statement import WatermarkClaim
 from certmark_core.schemas.spec import Verdict
 from certmark_core.schemas.statement import Draft, Provenance, Statement
 

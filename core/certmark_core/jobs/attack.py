@@ -9,7 +9,7 @@ from certmark_core.graph.graph import Graph
 from certmark_core.graph.hits import margins
 from certmark_core.jobs.protocol import Inputs, Json, Outcome
 from certmark_core.jobs.training_rounds import Course, Measures, Process, Trained, course_kind
-from certmark_core.jobs.training_start import NewModel, fit_warnings, trained_product
+from certmark_core.jobs.training_start import NewModel, fit_warnings
 from certmark_core.schemas.attack import (
     MAX_ATTACK_STEPS,
     TRAINING_ATTACKS,
@@ -24,12 +24,7 @@ from certmark_core.smoothing.counting import Trial
 from certmark_core.training.loop import Training
 from certmark_core.training.recipe import Recipe, Task
 from certmark_core.training.schedule import Schedule
-from certmark_core.watermark.cited_certificate import (
-    certified_ball,
-    movement,
-    require_same_reading,
-    require_same_triggers,
-)
+from certmark_core.watermark.cited_certificate import certified_ball, movement, require_same_subject
 from certmark_core.watermark.removal_attacks import (
     Compression,
     Distillation,
@@ -96,9 +91,8 @@ def _begin(spec: Attack, inputs: Inputs) -> GradientAim:
     fit_warnings(spec, model.graph, inputs)
     setting, classes = _setting(spec, inputs), model.graph.classes
     if spec.certificate is not None:
-        cited = inputs.certificate("certificate")
-        require_same_reading(cited, inputs.model_source("model")[1], model.info)
-        require_same_triggers(cited, inputs.dataset_files("triggers"))
+        cited, options = inputs.certificate("certificate"), inputs.model_source("model")[1]
+        require_same_subject(cited, options, model.info, inputs.dataset_files("triggers"))
     if spec.attack != "gradient":
         return GradientAim()
     radius = spec.radius or (setting.ball.radius if setting.ball else 0.0)
@@ -188,8 +182,7 @@ def _course(spec: Attack, aim: GradientAim, inputs: Inputs) -> Course:
             **plan.details,
             warnings=(*_warnings(setting, steps), *fit_warnings(spec, trial.graph, inputs)),
         )
-        product = trained_product(NewModel(), trained.graph, inputs)
-        return Outcome(result, products={"model": product})
+        return NewModel().outcome(result, trained.graph, inputs)
 
     test = inputs.dataset(setting.test_field) if setting.test_field else None
     return Course(plan.process, [0, *plan.labels], measure, conclude, test, stage=spec.attack)

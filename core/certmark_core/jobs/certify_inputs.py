@@ -1,6 +1,7 @@
-"""The `certify_inputs` job: bounds and attacks on spans of inputs, then the solver on each left.
+"""The `certify_inputs` job: bound and attack spans of inputs, then solve each one still open.
 
-Rows count among those that the job takes, and only counterexamples give the data set's own.
+A row number is a position among the rows that the job takes (see `limit` and `sample`). Only the
+counterexamples file numbers rows as the data set does.
 """
 
 import math
@@ -13,11 +14,11 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from certmark_core.bounds.linear import cost
-from certmark_core.bounds.linear.forward import ROUNDING
+from certmark_core.bounds.linear.forward import METHODS, ROUNDING
 from certmark_core.bounds.linear.network import Network, require_stored_constants
 from certmark_core.bounds.regions import Ball, length
 from certmark_core.claims.inputs.figures import input_figures
-from certmark_core.claims.inputs.statement import draft_certificate
+from certmark_core.claims.inputs.statement import draft_certificate, warnings
 from certmark_core.data.dataset import Dataset, coverage, taken_rows
 from certmark_core.data.layout import examples, model_inputs, require_fit
 from certmark_core.graph.graph import Graph
@@ -32,7 +33,6 @@ from certmark_core.jobs.protocol import (
     Outcome,
     Round,
     Span,
-    split_range,
     typed_kind,
 )
 from certmark_core.jobs.second_opinion import SecondOpinion, saturation_error
@@ -41,7 +41,6 @@ from certmark_core.robustness.certify import Prover
 from certmark_core.robustness.counterexamples import falsify
 from certmark_core.robustness.exact import require_relu, settle
 from certmark_core.robustness.input_attacks import confined
-from certmark_core.robustness.input_warnings import warnings
 from certmark_core.robustness.tuning import is_tunable
 from certmark_core.schemas.base import Notice, Schema
 from certmark_core.schemas.basis import Basis
@@ -218,7 +217,7 @@ def advance(
     done, count, share = len(state.radii), state.count, 0.5 if spec.exact else 1.0
     if done < count:
         size = max(1, min(size, _most_rows(inputs.model("model").graph.input_shape)))
-        spans = split_range(done, count if done else min(count, _FIRST_SHARDS * size), size)
+        spans = Span.split(done, count if done else min(count, _FIRST_SHARDS * size), size)
         shards = [BoundShard(methods=state.methods, basis=state.basis, **dict(s)) for s in spans]
         return Round(shards, state, share * spans[-1].stop / count, "bounding")
     waiting = [row for row in range(state.next, count) if state.statuses[row] == "unknown"]
@@ -343,6 +342,7 @@ def _outcome(spec: CertifyInputs, inputs: Inputs, state: InputsState) -> Outcome
     figures = input_figures(spec, findings, covered)
     if state.ties and not figures.clean_accuracy and inputs.model("model").graph.head != "none":
         raise saturation_error()
+    skipped = [name for name in METHODS if name not in state.methods]
     result = InputsResult(
         **dict(figures),
         guarantee="deterministic",
@@ -359,7 +359,7 @@ def _outcome(spec: CertifyInputs, inputs: Inputs, state: InputsState) -> Outcome
         coverage=covered,
         seed=inputs.seed if spec.sample else None,
         basis=state.basis,
-        warnings=(*state.notices, *warnings(spec, figures, state.methods, covered, state.ties)),
+        warnings=(*state.notices, *warnings(spec, figures, skipped, covered, state.ties)),
     )
     draft = draft_certificate(spec, result, versions())
     if not state.files:

@@ -10,13 +10,7 @@ from certmark_core.graph.graph import Graph
 from certmark_core.graph.hits import margins
 from certmark_core.jobs.protocol import Inputs, Outcome
 from certmark_core.jobs.training_rounds import Course, Measures, Trained, course_kind
-from certmark_core.jobs.training_start import (
-    NewModel,
-    fit_warnings,
-    make_new_model,
-    starting_graph,
-    trained_product,
-)
+from certmark_core.jobs.training_start import NewModel, begin_training, fit_warnings
 from certmark_core.schemas.base import Notice
 from certmark_core.schemas.embed import Embed, EmbedPoint, EmbedResult, RecipeUsed
 from certmark_core.training.loop import USUAL_REMEDY, Training
@@ -30,14 +24,8 @@ _HISTORY_POINTS = 10
 _NOTABLE_ACCURACY_LOSS = 0.05
 
 
-def _begin(spec: Embed, inputs: Inputs) -> NewModel:
-    new = make_new_model(spec, inputs)
-    fit_warnings(spec, starting_graph(new, inputs), inputs)
-    return new
-
-
 def _plan(spec: Embed, new: NewModel, inputs: Inputs) -> Course:
-    graph, data = starting_graph(new, inputs), inputs.dataset("dataset")
+    graph, data = new.starting_graph(inputs), inputs.dataset("dataset")
     trial = make_trial(graph, inputs.dataset("triggers"), inputs.device)
     used = embed_settings.choose_recipe(spec, graph, len(trial.y))
     schedule = embed_settings.choose_schedule(spec, graph, used.recipe, len(data), inputs.seed)
@@ -61,8 +49,8 @@ def _plan(spec: Embed, new: NewModel, inputs: Inputs) -> Course:
     def conclude(trained: Trained) -> Outcome:
         result = _result(spec, used, schedule, trained)
         warnings = (*_warnings(result, graph), *fit_warnings(spec, graph, inputs))
-        products = {"model": trained_product(new, trained.graph, inputs)}
-        return Outcome(result.model_copy(update={"warnings": warnings}), products=products)
+        result = result.model_copy(update={"warnings": warnings})
+        return new.outcome(result, trained.graph, inputs)
 
     paced = embed_settings.is_paced(spec, used, graph)
     kept = {NOISE_SHARE: torch.tensor(LEAST_NOISE_SHARE, dtype=torch.float64)} if paced else {}
@@ -126,4 +114,4 @@ def _warnings(result: EmbedResult, graph: Graph) -> Iterator[Notice]:
         )
 
 
-KIND = course_kind(NewModel, _begin, _plan)
+KIND = course_kind(NewModel, begin_training, _plan)

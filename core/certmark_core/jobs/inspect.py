@@ -16,15 +16,7 @@ from certmark_core.graph.graph import Graph
 from certmark_core.graph.hits import count_hits
 from certmark_core.jobs.diagnosis import diagnose
 from certmark_core.jobs.pacing import units_per_shard
-from certmark_core.jobs.protocol import (
-    Finished,
-    Inputs,
-    Outcome,
-    Round,
-    Span,
-    split_range,
-    typed_kind,
-)
+from certmark_core.jobs.protocol import Finished, Inputs, Outcome, Round, Span, typed_kind
 from certmark_core.models.counted import require_counted
 from certmark_core.robustness.exact import require_relu
 from certmark_core.schemas.base import Notice, Schema
@@ -101,7 +93,7 @@ def advance(
         size = _BATCH * units_per_shard(
             lambda: count_hits(graph, data, rows[:_BATCH], inputs.device)
         )
-        shards = split_range(done, len(rows), size)
+        shards = Span.split(done, len(rows), size)
         state = InspectState(done=shards[-1].stop, correct=correct)
         return Round(shards, state, state.done / len(rows), "classifying")
 

@@ -173,8 +173,8 @@ class Span(Schema):
     start: int
     stop: int
 
-
-def split_range(start: int, stop: int, size: int) -> list[Span]:
-    """One round of spans of `size`. It may end short of `stop`."""
-    stop = min(stop, start + size * SHARDS_PER_ROUND)
-    return [Span(start=at, stop=min(at + size, stop)) for at in range(start, stop, size)]
+    @staticmethod
+    def split(start: int, stop: int, size: int) -> list["Span"]:
+        """One round of spans of `size`. It may end short of `stop`."""
+        stop = min(stop, start + size * SHARDS_PER_ROUND)
+        return [Span(start=at, stop=min(at + size, stop)) for at in range(start, stop, size)]

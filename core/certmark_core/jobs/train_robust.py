@@ -10,13 +10,7 @@ from certmark_core.data.dataset import Dataset
 from certmark_core.jobs.certify_inputs import first_outside_range
 from certmark_core.jobs.protocol import Inputs, Outcome
 from certmark_core.jobs.training_rounds import Course, Trained, course_kind
-from certmark_core.jobs.training_start import (
-    NewModel,
-    fit_warnings,
-    make_new_model,
-    starting_graph,
-    trained_product,
-)
+from certmark_core.jobs.training_start import NewModel, begin_training, fit_warnings
 from certmark_core.robustness import robust_recipes
 from certmark_core.robustness.probe import Probe, probe_size
 from certmark_core.schemas.base import Notice
@@ -36,9 +30,8 @@ def _ball(spec: TrainRobust, inputs: Inputs) -> Ball:
 
 
 def _begin(spec: TrainRobust, inputs: Inputs) -> NewModel:
-    new = make_new_model(spec, inputs)
-    graph, ball = starting_graph(new, inputs), _ball(spec, inputs)
-    fit_warnings(spec, graph, inputs)
+    new = begin_training(spec, inputs)
+    graph, ball = new.starting_graph(inputs), _ball(spec, inputs)
     for field in ("dataset", "test_dataset") if spec.test_dataset else ("dataset",):
         data = inputs.dataset(field)
         if outside := first_outside_range(ball, data, np.arange(len(data)), graph.input_shape):
@@ -54,7 +47,7 @@ def _begin(spec: TrainRobust, inputs: Inputs) -> NewModel:
 
 
 def _plan(spec: TrainRobust, new: NewModel, inputs: Inputs) -> Course:
-    graph, data, ball = starting_graph(new, inputs), inputs.dataset("dataset"), _ball(spec, inputs)
+    graph, data, ball = new.starting_graph(inputs), inputs.dataset("dataset"), _ball(spec, inputs)
     test = inputs.dataset("test_dataset") if spec.test_dataset else data
     schedule = robust_recipes.choose_schedule(spec, len(data), inputs.seed)
     used = robust_recipes.choose_recipe(spec, graph, min(len(data), schedule.batch_size))
@@ -74,7 +67,7 @@ def _plan(spec: TrainRobust, new: NewModel, inputs: Inputs) -> Course:
             history=history,
             warnings=(*_warnings(spec, history, test), *fit_warnings(spec, graph, inputs)),
         )
-        return Outcome(result, products={"model": trained_product(new, trained.graph, inputs)})
+        return new.outcome(result, trained.graph, inputs)
 
     marks = {schedule.steps * at // _HISTORY_POINTS for at in range(_HISTORY_POINTS + 1)}
     training = Training(graph, data, recipe, schedule, remedy=remedy)

@@ -26,7 +26,6 @@ from certmark_core.jobs.protocol import (
     Round,
     Span,
     Spec,
-    split_range,
     typed_kind,
 )
 from certmark_core.schemas.base import Schema
@@ -189,7 +188,7 @@ def _shards(course: Course, state: CourseState) -> list[CourseShard]:
         return [measure]
     count = min(len(course.test), MAX_TEST_ROWS)
     size = _TEST_VALUES_PER_SHARD // math.prod(course.process.graph.input_shape)
-    spans = split_range(0, count, max(size, math.ceil(count / (SHARDS_PER_ROUND - 1))))
+    spans = Span.split(0, count, max(size, math.ceil(count / (SHARDS_PER_ROUND - 1))))
     return [measure, *(AccuracyShard(**dict(measure), **dict(span)) for span in spans)]
 
 

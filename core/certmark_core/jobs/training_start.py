@@ -8,7 +8,7 @@ from certmark_core.data.dataset import Dataset
 from certmark_core.data.layout import require_fit
 from certmark_core.data.messages import quoted
 from certmark_core.graph.graph import Graph, load_graph, save_graph
-from certmark_core.jobs.protocol import Inputs, Product
+from certmark_core.jobs.protocol import Inputs, Outcome, Product
 from certmark_core.models.fresh import fresh_model, with_new_head
 from certmark_core.models.read_model import read_model
 from certmark_core.models.write_model import OLD_WEIGHTS, write_model
@@ -36,8 +36,34 @@ class NewModel(Schema):
     files: Mapping[str, str] = {}
     options: ModelOptions | None = None
 
+    def starting_graph(self, inputs: Inputs) -> Graph:
+        """The model before training, on the job's device."""
+        if not self.graph:
+            return inputs.model("model").graph.to(inputs.device)
+        folder = _folder(inputs)
+        for name, key in self.graph.items():
+            (folder / name).symlink_to(inputs.fetch(key).resolve())
+        return load_graph(folder).to(inputs.device)
 
-def make_new_model(spec: TrainingSpec, inputs: Inputs) -> NewModel:
+    def outcome(self, result: Schema, trained: Graph, inputs: Inputs) -> Outcome:
+        """The job's end, with `trained` written as the model that it started from was."""
+        if self.options is None:
+            files, options = inputs.model_source("model")
+        else:
+            files = [NamedFile(name, inputs.fetch(key)) for name, key in self.files.items()]
+            options = self.options
+        written = write_model(files, options, trained, _folder(inputs))
+        return Outcome(result, products={"model": Product(*written)})
+
+
+def begin_training(spec: TrainingSpec, inputs: Inputs) -> NewModel:
+    """Make the starting model, and refuse data that does not fit it."""
+    new = _new_model(spec, inputs)
+    fit_warnings(spec, new.starting_graph(inputs), inputs)
+    return new
+
+
+def _new_model(spec: TrainingSpec, inputs: Inputs) -> NewModel:
     """Make and keep the new model or new last layer, if the job asks for one."""
     data = inputs.dataset("dataset").info
     seed = inputs.seed if spec.seed is None else spec.seed
@@ -50,24 +76,6 @@ def make_new_model(spec: TrainingSpec, inputs: Inputs) -> NewModel:
     files, options = fresh_model(spec.new_model_options, shape, data.classes, seed, _folder(inputs))
     graph, kept = read_model(files, options).graph, {f.name: inputs.keep(f.path) for f in files}
     return NewModel(graph=_keep_graph(graph, inputs), files=kept, options=options)
-
-
-def starting_graph(new: NewModel, inputs: Inputs) -> Graph:
-    """The model before training, on the job's device."""
-    if not new.graph:
-        return inputs.model("model").graph.to(inputs.device)
-    folder = _folder(inputs)
-    for name, key in new.graph.items():
-        (folder / name).symlink_to(inputs.fetch(key).resolve())
-    return load_graph(folder).to(inputs.device)
-
-
-def trained_product(new: NewModel, graph: Graph, inputs: Inputs) -> Product:
-    """`graph`, written as the model that it started from was."""
-    if new.options is not None:
-        files = [NamedFile(name, inputs.fetch(key)) for name, key in new.files.items()]
-        return Product(*write_model(files, new.options, graph, _folder(inputs)))
-    return Product(*write_model(*inputs.model_source("model"), graph, _folder(inputs)))
 
 
 def fit_warnings(spec: JobSpec, graph: Graph, inputs: Inputs) -> list[Notice]:

@@ -9,15 +9,7 @@ from certmark_core.claims.ownership.evidence import draft_evidence
 from certmark_core.claims.ownership.reading_price import network_price
 from certmark_core.jobs.drafting import option_prices, read_as, versions
 from certmark_core.jobs.pacing import draws_per_shard
-from certmark_core.jobs.protocol import (
-    Finished,
-    Inputs,
-    Outcome,
-    Round,
-    Span,
-    split_range,
-    typed_kind,
-)
+from certmark_core.jobs.protocol import Finished, Inputs, Outcome, Round, Span, typed_kind
 from certmark_core.jobs.second_opinion import SecondOpinion
 from certmark_core.noise.families import FAMILIES
 from certmark_core.noise.law import Noise
@@ -129,7 +121,7 @@ def advance(
     for part in () if finished is None else (finished.state, *finished.answers):
         histogram[: len(part.histogram)] += part.histogram
     if (done := int(histogram.sum())) < false_claims.SMOOTHED_DRAWS:
-        spans = split_range(done, false_claims.SMOOTHED_DRAWS, draws_per_shard(trial, noise))
+        spans = Span.split(done, false_claims.SMOOTHED_DRAWS, draws_per_shard(trial, noise))
         shards = [OwnershipShard(sampler=sampler.VERSION, **dict(span)) for span in spans]
         progress = spans[-1].stop / false_claims.SMOOTHED_DRAWS
         return Round(shards, MatchCounts(histogram=histogram.tolist()), progress, "drawing noise")

@@ -33,22 +33,13 @@ def certified_ball(predicate: Mapping[str, Any], model_sha256: str) -> Certified
     return CertifiedBall(radius=predicate[name], radius_name=name, **fields)
 
 
-def require_same_triggers(predicate: Mapping[str, Any], files: Sequence[NamedFile]) -> None:
-    """A radius says nothing of other triggers than its own."""
-    cited = predicate.get("datasets", {}).get("triggers")
-    ours = {file_sha256(file.path) for file in files}
-    if cited is not None and {file["sha256"] for file in cited["files"]} != ours:
-        raise InputError(
-            "wrong_certificate",
-            "The certificate is for another trigger set.",
-            "Give the `triggers` that the certificate names, or certify these first.",
-        )
-
-
-def require_same_reading(
-    predicate: Mapping[str, Any], options: ModelOptions, info: ModelInfo
+def require_same_subject(
+    predicate: Mapping[str, Any], options: ModelOptions, info: ModelInfo, files: Sequence[NamedFile]
 ) -> None:
-    """The same file is another model under another activation or normalisation."""
+    """Refuse a certificate for another reading of the model, or for other triggers than `files`.
+
+    The same file is another model under another activation or normalisation.
+    """
     ours = options.model_dump(mode="json", include={"mean", "std", "checkpoint_key"})
     ours |= info.model_dump(mode="json", include={"architecture", "activation", "input_shape"})
     cited = predicate["model"]["read_as"]
@@ -57,6 +48,14 @@ def require_same_reading(
             "wrong_certificate",
             f"The certificate is for this file, but read with another {', '.join(differing)}.",
             "Give the model's id, or the options in the certificate's `read_as`.",
+        )
+    cited = predicate.get("datasets", {}).get("triggers")
+    digests = {file_sha256(file.path) for file in files}
+    if cited is not None and {file["sha256"] for file in cited["files"]} != digests:
+        raise InputError(
+            "wrong_certificate",
+            "The certificate is for another trigger set.",
+            "Give the `triggers` that the certificate names, or certify these first.",
         )
 
 

@@ -1,15 +1,37 @@
-"""The input certificate: what it states, and how its figures are rechecked."""
+"""The input certificate: what it states, its warnings, and how its figures are rechecked."""
+
+from collections.abc import Iterator, Sequence
 
 from certmark_core.certificates.envelope import CheckError, expect, parse
-from certmark_core.certificates.formatting import percent
+from certmark_core.certificates.formatting import figure, percent
 from certmark_core.claims.curves import Curve, Target, falling
-from certmark_core.claims.inputs import wording
+from certmark_core.claims.departures import caveat, which_model
 from certmark_core.claims.inputs.figures import accuracy_at, input_figures, required_radius
-from certmark_core.claims.kinds import Certificate, Json, draft, without_order
-from certmark_core.schemas.base import norm_name
-from certmark_core.schemas.inputs import MAX_INPUTS, CertifyInputs, InputsResult
+from certmark_core.claims.kinds import (
+    ARITHMETIC_LIMIT,
+    FLOAT32_LIMIT,
+    SIGNATURE_LIMIT,
+    Certificate,
+    Json,
+    Summary,
+    draft,
+    without_order,
+)
+from certmark_core.schemas.base import Notice, norm_name
+from certmark_core.schemas.inputs import (
+    MAX_INPUTS,
+    CertifyInputs,
+    Coverage,
+    InputFigures,
+    InputsResult,
+)
 from certmark_core.schemas.models import ModelOptions
 from certmark_core.schemas.statement import INPUTS_CERTIFICATE, Draft, Provenance
+
+_SOLVER_LIMIT = (
+    "The proofs counted in `certified_by_solver` rest on a floating-point solver's verdict, with "
+    "a margin of ten times its tolerance."
+)
 
 
 class _Drafted(InputsResult):
@@ -23,6 +45,74 @@ class InputsCertificate(_Drafted, Provenance):
     """The predicate of a signed input certificate."""
 
 
+def _limits(spec: CertifyInputs, result: InputsResult) -> Iterator[str]:
+    rows = "the inputs of the named data set"
+    if whole := result.coverage:
+        rows = (
+            f"{'a random' if spec.sample else 'the first'} {len(result.inputs):,} of the named "
+            f"data set's {whole.rows:,} inputs, which hold {whole.classes_taken:,} of its "
+            f"{whole.classes:,} classes"
+        )
+    yield f"It covers only {rows}, and only points within the stated input range."
+    yield SIGNATURE_LIMIT
+    yield FLOAT32_LIMIT if spec.arithmetic == "float32" else ARITHMETIC_LIMIT
+    if result.certified_by_solver:
+        yield _SOLVER_LIMIT
+
+
+def warnings(
+    spec: CertifyInputs,
+    figures: InputFigures,
+    skipped: Sequence[str],
+    coverage: Coverage | None,
+    ties: int,
+) -> Iterator[Notice]:
+    """The result's warnings. They are signed, so none may name a label.
+
+    `skipped` are the methods of bounding that were not used. For `ties` inputs the logits favour
+    the label, but the model's own outputs tie.
+    """
+    if spec.bounds == "best" and skipped:
+        message = (
+            f"The model is too large for these bounds, so they were left out: {', '.join(skipped)}."
+        )
+        yield Notice(code="bounds_skipped", message=message)
+    if figures.clean_accuracy == 0:
+        message = "No input is classified correctly. Check the labels, `mean` and `std`."
+        yield Notice(code="nothing_certified", message=message)
+    elif figures.certified_accuracy == 0 and not (spec.search and figures.mean_radius):
+        message = (
+            "No input is certified at `epsilon`. Unless a model was trained for it, that is usual "
+            "at all but small radii: `search` finds the radius that each input does have."
+        )
+        yield Notice(code="nothing_certified", message=message)
+    if spec.exact and figures.counts["unknown"]:
+        message = (
+            f"The solver left {figures.counts['unknown']:,} of the inputs open: time ran out, "
+            "the program was too large, or the margin lies within its tolerance of 0."
+        )
+        yield Notice(code="exact_unfinished", message=message)
+    if coverage is not None and coverage.is_easy:
+        message = (
+            "A model that gives one answer to everything would meet the requirement on the inputs "
+            "taken, and not on the whole data set, so this cannot pass. Take a larger `sample`, "
+            "or shuffle the data."
+        )
+        yield Notice(code="easy_subset", message=message)
+    if coverage is not None and coverage.classes_taken < coverage.classes:
+        message = (
+            f"The inputs taken hold only {coverage.classes_taken:,} of the data set's "
+            f"{coverage.classes:,} classes. `limit` takes the first rows, and `sample` random ones."
+        )
+        yield Notice(code="missing_classes", message=message)
+    if ties:
+        message = (
+            f"For {ties:,} of the inputs the logits favour the label, but the model's own outputs "
+            "tie or come within rounding of a tie, so they count as misclassified."
+        )
+        yield Notice(code="tied_outputs", message=message)
+
+
 def draft_certificate(spec: CertifyInputs, result: InputsResult, versions: dict[str, str]) -> Draft:
     # In the data set's order, the statuses would tell which labels the model's answers match.
     findings = sorted(result.inputs, key=lambda each: (each.radius, each.status))
@@ -34,7 +124,7 @@ def draft_certificate(spec: CertifyInputs, result: InputsResult, versions: dict[
         **dict(result) | signed | {"basis": None},
         settings=spec,
         units="the norm of the change to one input, before normalisation; pixels run from 0 to 1",
-        limits=tuple(wording.limits(spec, result)),
+        limits=tuple(_limits(spec, result)),
         versions=versions,
     )
     return draft(INPUTS_CERTIFICATE, claims, result.basis, 2 if is_format_2 else 1)
@@ -76,7 +166,26 @@ class InputsClaim(Certificate[CertifyInputs, InputsResult, InputsCertificate]):
     spec, result, signed = CertifyInputs, InputsResult, InputsCertificate
     example_requirement = "accuracy = 0.9"
     recheck = staticmethod(recheck)
-    sentence, summary = staticmethod(wording.sentence), staticmethod(wording.summary)
+
+    def sentence(self, result: InputsResult) -> str:
+        within = "" if result.input_range == "none" else ", within the input range"
+        arithmetic = "exact arithmetic" if result.arithmetic == "real" else "float32"
+        solved = result.certified_by_solver
+        solver = f" Of those proofs, {solved:,} rest on a floating-point solver." if solved else ""
+        return (
+            f"With certainty, {which_model(result.basis)} gets {result.counts['certified']:,} of "
+            f"these {len(result.inputs):,} inputs right under any change of at most "
+            f"{figure(result.epsilon, digits=6)} in {norm_name(result.norm)}{within}, in "
+            f"{arithmetic}.{solver}{caveat(result.basis)}"
+        )
+
+    def summary(self, result: InputsResult) -> Summary:
+        counts = ", ".join(f"{count:,} {status}" for status, count in result.counts.items())
+        return Summary(
+            (f"{norm_name(result.norm)} radius", "certified accuracy"),
+            [(figure(point.radius), percent(point.accuracy)) for point in result.curve],
+            f"{counts}. The mean radius is {figure(result.mean_radius)}.",
+        )
 
     def required(self, spec: CertifyInputs) -> str:
         share = f"{spec.require.accuracy * 100:g}%" if spec.require else "nothing"

@@ -7,21 +7,11 @@ from collections.abc import Callable
 
 import numpy as np
 
-from certmark_core.bounds.intervals import require_interval_rules
 from certmark_core.bounds.weight_radius import interval_radii
 from certmark_core.claims.watermark.figures import control_counts, deterministic, estimated
 from certmark_core.jobs.certify_watermark.shared_steps import begin, conclude, open_trial
 from certmark_core.jobs.pacing import units_per_shard
-from certmark_core.jobs.protocol import (
-    Finished,
-    Inputs,
-    JobKind,
-    Outcome,
-    Round,
-    Span,
-    split_range,
-    typed_kind,
-)
+from certmark_core.jobs.protocol import Finished, Inputs, JobKind, Outcome, Round, Span, typed_kind
 from certmark_core.noise.mollifier import Mollifier
 from certmark_core.schemas.base import Schema
 from certmark_core.schemas.watermark import CertifyWatermark, Subject
@@ -66,7 +56,7 @@ def _per_trigger_kind(
             state = finished.state.model_copy(update={"rows": rows})
 
         count = len(inputs.dataset("triggers"))
-        if shards := split_range(len(state.rows), count, state.size):
+        if shards := Span.split(len(state.rows), count, state.size):
             return Round(shards, state, shards[-1].stop / count, stage)
         return finish(spec, inputs, state.subject, np.array(state.rows, dtype=np.float64))
 
@@ -79,7 +69,6 @@ def _per_trigger_kind(
 
 def _bound(spec: CertifyWatermark, trial: Trial) -> Floats:
     """Radii in l∞. Every other norm's ball of the same radius lies inside that one."""
-    require_interval_rules(trial.graph)
     return interval_radii(trial.graph, trial.selection, trial.x, trial.y)
 
 

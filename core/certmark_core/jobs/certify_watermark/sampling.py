@@ -8,15 +8,7 @@ import numpy as np
 from certmark_core.claims.watermark.figures import control_counts, next_look, smoothed
 from certmark_core.jobs.certify_watermark.shared_steps import begin, conclude, open_trial
 from certmark_core.jobs.pacing import draws_per_shard, tapering_range
-from certmark_core.jobs.protocol import (
-    Finished,
-    Inputs,
-    Outcome,
-    Round,
-    Span,
-    split_range,
-    typed_kind,
-)
+from certmark_core.jobs.protocol import Finished, Inputs, Outcome, Round, Span, typed_kind
 from certmark_core.noise.families import family_of
 from certmark_core.noise.law import Noise
 from certmark_core.schemas.base import Schema
@@ -96,7 +88,7 @@ def _pilot_round(state: SamplingState, best: float) -> Round[SamplingState, Pilo
     shards = [
         PilotShard(sampler=state.sampler, pilot=levels[at : at + together], **dict(part))
         for at in range(0, len(levels), together)
-        for part in split_range(0, draws, state.shard_size)
+        for part in Span.split(0, draws, state.shard_size)
     ]
     progress = _PILOT_PROGRESS * (state.stage + 1) / len(pilot.STAGES)
     return Round(shards, state, progress, "choosing the noise")
