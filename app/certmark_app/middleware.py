@@ -16,11 +16,14 @@ from certmark_app.service import CALLER, Service
 from certmark_store.logs import about
 from certmark_store.lookup import ID_PATTERN
 
+log = logging.getLogger(__name__)
+
 MAX_JSON_BYTES = 4 << 20
 MAX_JSON_SECONDS = 60
 
 OPEN_PATHS = ("/v1/signing-keys", "/v1/revocations")
 _UPLOAD_PATHS = ("/v1/models", "/v1/datasets")
+_HEADER = "x-request-id"
 
 
 class _Body:
@@ -60,7 +63,7 @@ class _Body:
 
 @dataclass(frozen=True)
 class Admission:
-    """Settles who calls, and how large and slow the body may be, before any of it is read."""
+    """Checks the API key and sets the body's limits before it is read. Refusals are raised."""
 
     app: ASGIApp
     service: Service
@@ -71,21 +74,12 @@ class Admission:
             return
         path, headers = scope["path"].removeprefix(scope.get("root_path", "")), Headers(scope=scope)
         body = _Body(receive, self.service, path in _UPLOAD_PATHS)
-        try:
-            if path.startswith("/v1/") and path not in OPEN_PATHS:
-                scheme, _, key = headers.get("authorization", "").partition(" ")
-                key = key.strip() if scheme.lower() == "bearer" else ""
-                scope[CALLER] = await run_in_threadpool(self.service.caller, key)
-            body.require_room(int(headers.get("content-length", 0)))
-        except Refusal as refusal:
-            await answer_to(refusal)(scope, receive, send)
-        else:
-            await self.app(scope, body if scope["method"] == "POST" else receive, send)
-
-
-log = logging.getLogger(__name__)
-
-_HEADER = "x-request-id"
+        if path.startswith("/v1/") and path not in OPEN_PATHS:
+            scheme, _, key = headers.get("authorization", "").partition(" ")
+            key = key.strip() if scheme.lower() == "bearer" else ""
+            scope[CALLER] = await run_in_threadpool(self.service.caller, key)
+        body.require_room(int(headers.get("content-length", 0)))
+        await self.app(scope, body if scope["method"] == "POST" else receive, send)
 
 
 def _facts(scope: Scope, location: str) -> dict[str, str]:

@@ -10,8 +10,7 @@ from pathlib import Path
 import pytest
 
 from certmark import CheckError, ModelOptions, check_certificate
-from certmark.gating.data import Wanted
-from certmark.gating.matching import mismatches, unallowed_repairs
+from certmark.gating.matching import Wanted, mismatches, unallowed_repairs
 from certmark.gating.schema import Check, DataSource
 from certmark_core.claims.registry import CERTIFICATES, certificate_kind
 

@@ -7,8 +7,15 @@ from fastapi.responses import FileResponse, HTMLResponse
 from sqlalchemy import select
 from sqlalchemy.orm import Session
 
-from certmark_app.pages.rendering import CONSOLE, CONSOLE_POLICY, PAGE_POLICY
-from certmark_app.pages.report import MOST_ATTACKS, MOST_COMPARED, render_comparison, render_report
+from certmark_app.pages.report import (
+    CONSOLE,
+    CONSOLE_POLICY,
+    MOST_ATTACKS,
+    MOST_COMPARED,
+    PAGE_POLICY,
+    render_comparison,
+    render_report,
+)
 from certmark_app.routes.dependencies import TheCaller, TheProject, TheService
 from certmark_app.views import certificate_view
 from certmark_core.claims.registry import certificate_kind

@@ -21,10 +21,11 @@ _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 
 _public_keys = click.option(
     "--public-key",
-    "key_files",
+    "keys",
     type=_FILE,
     multiple=True,
     required=True,
+    callback=lambda _, __, paths: b"\n".join(path.read_bytes() for path in paths),
     help="The signer's PEM file, from `certmark public-key`. May be repeated.",
 )
 
@@ -47,10 +48,6 @@ def _model_paths(_: object, __: object, texts: tuple[str, ...]) -> tuple[Path, .
         if not local_paths(text):
             raise click.BadParameter(f"{text!r} does not exist.")
     return tuple(path for text in texts for path in local_paths(text))
-
-
-def _pem(files: tuple[Path, ...]) -> bytes:
-    return b"\n".join(file.read_bytes() for file in files)
 
 
 def _say_reading(read_as: dict[str, Any], remedy: str) -> None:
@@ -120,7 +117,7 @@ def report_certificate(
 @click.option("--policy", type=_FILE, help="Also decide, as `gate` did, whether they meet this.")
 def check(
     envelopes: tuple[Path, ...],
-    key_files: tuple[Path, ...],
+    keys: bytes,
     revocations: bytes | None,
     model: tuple[Path, ...],
     policy: Path | None,
@@ -131,7 +128,6 @@ def check(
     certificate is refused or has the verdict `fail`; with --policy, if any is refused or the
     policy is not met.
     """
-    keys = _pem(key_files)
     if policy is not None:
         given = {str(path): path.read_bytes() for path in envelopes}
         decision = Policy.load(policy).check(given, keys, model, revocations=revocations)
@@ -205,14 +201,12 @@ def report_claim(
     show_default=True,
     help="The largest p-value that you accept.",
 )
-def check_claim(
-    evidence: Path, key_files: tuple[Path, ...], revocations: bytes | None, significance: float
-) -> int:
+def check_claim(evidence: Path, keys: bytes, revocations: bytes | None, significance: float) -> int:
     """Check an evidence.zip offline: the commitment opens, and the p-value follows.
 
     Evidence of `not_detected` is signed too. The exit status is 0 only for a detection.
     """
-    return int(not report_claim(evidence, _pem(key_files), significance, revocations))
+    return int(not report_claim(evidence, keys, significance, revocations))
 
 
 COMMANDS = (check, check_claim)

@@ -8,7 +8,7 @@ from dataclasses import replace
 from certmark.client import Client
 from certmark.errors import CertmarkError, JobFailedError, RegistryError, ServiceError
 from certmark.gating.rules import Decision, Rules
-from certmark.mlflow_folder import network_file
+from certmark.local_files import network_file
 from certmark.registry.model_versions import ModelVersion, Registry, uri_of
 from certmark_core.schemas.errors import InputError
 from certmark_core.schemas.spec import JobSpec

@@ -1,1 +1,1 @@
-"""One folder for each kind of signed statement, and the registry of them all. No torch."""
+"""Each kind of signed statement, and the registry of them all. No torch."""

@@ -10,7 +10,7 @@ from typing import Any
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
 
 from certmark_core.certificates.envelope import CheckError, expect, verify
-from certmark_core.claims.inputs.statement import InputsClaim
+from certmark_core.claims.inputs import InputsClaim
 from certmark_core.claims.kinds import Certificate, Claim
 from certmark_core.claims.ownership.commitment import CommitmentClaim
 from certmark_core.claims.ownership.evidence import EvidenceClaim

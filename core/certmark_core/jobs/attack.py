@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from glob import escape
 
 from certmark_core.graph.graph import Graph
@@ -27,7 +28,7 @@ from certmark_core.training.schedule import Schedule
 from certmark_core.watermark.cited_certificate import certified_ball, movement, require_same_subject
 from certmark_core.watermark.removal_attacks import (
     Compression,
-    Distillation,
+    distillation,
     easiest_target,
     gradient_attack,
     pruned,
@@ -139,8 +140,8 @@ def _retraining(spec: Attack, trial: Trial, inputs: Inputs) -> _Plan:
     data, task = inputs.dataset("dataset"), Task(trial.graph, spec.freeze_buffers)
     recipes: dict[str, Recipe] = {
         "finetune": task,
-        "distill_hard": Distillation(task, None),
-        "distill_soft": Distillation(task, spec.temperature or 1.0),
+        "distill_hard": partial(distillation, task, None),
+        "distill_soft": partial(distillation, task, spec.temperature or 1.0),
     }
     schedule = Schedule.of(
         spec,

@@ -17,8 +17,7 @@ from certmark_core.bounds.linear import cost
 from certmark_core.bounds.linear.forward import METHODS, ROUNDING
 from certmark_core.bounds.linear.network import Network, require_stored_constants
 from certmark_core.bounds.regions import Ball, length
-from certmark_core.claims.inputs.figures import input_figures
-from certmark_core.claims.inputs.statement import draft_certificate, warnings
+from certmark_core.claims.inputs import draft_certificate, input_figures, warnings
 from certmark_core.data.dataset import Dataset, coverage, taken_rows
 from certmark_core.data.layout import examples, model_inputs, require_fit
 from certmark_core.graph.graph import Graph
@@ -37,11 +36,10 @@ from certmark_core.jobs.protocol import (
 )
 from certmark_core.jobs.second_opinion import SecondOpinion, saturation_error
 from certmark_core.robustness import counterexamples
-from certmark_core.robustness.certify import Prover
+from certmark_core.robustness.certify import Prover, is_tunable
 from certmark_core.robustness.counterexamples import falsify
 from certmark_core.robustness.exact import require_relu, settle
 from certmark_core.robustness.input_attacks import confined
-from certmark_core.robustness.tuning import is_tunable
 from certmark_core.schemas.base import Notice, Schema
 from certmark_core.schemas.basis import Basis
 from certmark_core.schemas.errors import InputError

@@ -14,7 +14,7 @@ from certmark_core.jobs.training_start import NewModel, begin_training, fit_warn
 from certmark_core.schemas.base import Notice
 from certmark_core.schemas.embed import Embed, EmbedPoint, EmbedResult, RecipeUsed
 from certmark_core.training.loop import USUAL_REMEDY, Training
-from certmark_core.training.recipe import Batch, Task
+from certmark_core.training.recipe import Task
 from certmark_core.training.schedule import Schedule
 from certmark_core.watermark import embed_settings
 from certmark_core.watermark.trial import make_trial
@@ -37,7 +37,7 @@ def _plan(spec: Embed, new: NewModel, inputs: Inputs) -> Course:
         remedy += " Intervals overflow in a deep network: use the recipe `noise` for one."
     recipe = Embedding(
         Task(graph, spec.freeze_buffers),
-        Batch(trial.x, trial.y),
+        (trial.x, trial.y),
         embed_settings.trigger_loss(spec, used, graph, schedule.steps),
         spec.trigger_weight,
         used.trigger_batch_size,

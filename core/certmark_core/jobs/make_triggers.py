@@ -18,8 +18,7 @@ from certmark_core.schemas.triggers import INPUTS_FILE, TRIGGERS_FILE, MakeTrigg
 from certmark_core.statistics import Floats
 from certmark_core.watermark import schemes
 from certmark_core.watermark.advice import required_threshold
-from certmark_core.watermark.canvas import Canvas
-from certmark_core.watermark.schemes import default_count, draw_labels, secret, write_inputs
+from certmark_core.watermark.schemes import Canvas, default_count, draw_labels, secret, write_inputs
 
 MOST_VALUES = 100_000_000
 

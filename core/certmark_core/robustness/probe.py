@@ -21,7 +21,7 @@ from certmark_core.robustness.certify import Prover
 from certmark_core.robustness.input_attacks import pgd
 from certmark_core.robustness.robust_recipes import make_recipe
 from certmark_core.schemas.train_robust import RobustRecipeUsed
-from certmark_core.training.recipe import Batch, Task
+from certmark_core.training.recipe import Step, Task
 
 _MOST_ROWS = 500
 _MOST_VALUES = 1 << 19
@@ -50,7 +50,7 @@ class Probe:
         # No batch is larger than the subsample, so every input is bounded.
         size = self.used.subsample or _ATTACK_BATCH
         loss = sum(
-            len(labels) * float(recipe.loss(Batch(part, labels), graph.tensors, 1.0, generator))
+            len(labels) * float(recipe(Step(part, labels, graph.tensors, 1.0, generator)))
             for part, labels in zip(x.split(size), y.split(size), strict=True)
         )
         points = [

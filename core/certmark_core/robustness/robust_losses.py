@@ -18,7 +18,7 @@ from certmark_core.bounds.regions import Ball, Box, Region
 from certmark_core.graph.graph import Graph
 from certmark_core.robustness.input_attacks import pgd
 from certmark_core.robustness.plane_distance import signed_distance
-from certmark_core.training.recipe import Batch, Task, Tensors
+from certmark_core.training.recipe import Step, Task, Tensors
 from certmark_core.training.schedule import ramp
 
 # The envelope penalty divides by the radius, so the ramp starts above 0, where Liu et al. do.
@@ -48,18 +48,12 @@ class PgdLoss:
     threat: Threat
     steps: int
 
-    def attacked(
-        self, batch: Batch, tensors: Tensors, done: float, generator: torch.Generator
-    ) -> Tensor:
-        graph, ball = self.task.graph, self.threat.at(done)
-        x = batch.x.contiguous()
-        return pgd(graph, x, batch.y, ball, steps=self.steps, generator=generator, tensors=tensors)
+    def attacked(self, step: Step) -> Tensor:
+        problem = self.task.graph, step.x.contiguous(), step.y, self.threat.at(step.done)
+        return pgd(*problem, steps=self.steps, generator=step.generator, tensors=step.tensors)
 
-    def loss(
-        self, batch: Batch, tensors: Tensors, done: float, generator: torch.Generator
-    ) -> Tensor:
-        points = self.attacked(batch, tensors, done, generator)
-        return self.task.loss(Batch(points, batch.y), tensors, done, generator)
+    def __call__(self, step: Step) -> Tensor:
+        return self.task(replace(step, x=self.attacked(step)))
 
 
 def _worst_logits(
@@ -90,17 +84,15 @@ class WorstCaseLoss:
     subsample: int
     clean_share: float
 
-    def loss(
-        self, batch: Batch, tensors: Tensors, done: float, generator: torch.Generator
-    ) -> Tensor:
-        clean = self.task.loss(batch, tensors, done, generator)
-        grown, ball = self.threat.grown(done), self.threat.at(done)
-        x, labels = batch.x[: self.subsample].contiguous(), batch.y[: self.subsample]
+    def __call__(self, step: Step) -> Tensor:
+        clean = self.task(step)
+        grown, ball = self.threat.grown(step.done), self.threat.at(step.done)
+        x, labels = step.x[: self.subsample].contiguous(), step.y[: self.subsample]
         mix = {self.bounds: 1.0}
         if self.bounds == "crown_ibp":
             mix = {"crown_ibp": 1 - grown, "ibp": grown}
         worst = [
-            share * _worst_logits(self.task.graph, tensors, x, labels, ball, bounds)
+            share * _worst_logits(self.task.graph, step.tensors, x, labels, ball, bounds)
             for bounds, share in mix.items()
             if share
         ]
@@ -138,17 +130,16 @@ class EnvelopeLoss:
     planes: int
     adversary: PgdLoss | None = None
 
-    def loss(
-        self, batch: Batch, tensors: Tensors, done: float, generator: torch.Generator
-    ) -> Tensor:
-        points = batch.x
+    def __call__(self, step: Step) -> Tensor:
+        points = step.x
         if self.adversary is not None:
-            half, points = Batch(batch.x[::2], batch.y[::2]), points.clone()
-            points[::2] = self.adversary.attacked(half, tensors, done, generator)
-        task = self.task.loss(Batch(points, batch.y), tensors, done, generator)
+            half, points = replace(step, x=step.x[::2], y=step.y[::2]), points.clone()
+            points[::2] = self.adversary.attacked(half)
+        task = self.task(replace(step, x=points))
         x, labels, points = (
-            each[: self.subsample].contiguous() for each in (batch.x, batch.y, points)
+            each[: self.subsample].contiguous() for each in (step.x, step.y, points)
         )
-        network, region = Network(self.task.graph, tensors), Region(x, self.threat.at(done))
+        network = Network(self.task.graph, step.tensors)
+        region = Region(x, self.threat.at(step.done))
         found = _shortfalls(margin_planes(network, region, labels, self.bounds).seen_from(points))
         return task + self.weight * found.topk(self.planes, dim=1).values.sum(1).mean()

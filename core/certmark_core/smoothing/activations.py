@@ -70,7 +70,7 @@ def noting(roots: dict[int, Tensor]) -> dict[str, Callable[..., Tensor]]:
 
 
 def _saving(rows: int, features: int, outputs: int, *, fixed_input: bool) -> float:
-    """Nanoseconds for each draw, by constants, so that every machine chooses alike."""
+    """Nanoseconds saved per draw. The costs are fixed, so the choice never depends on a timing."""
     saved = 2 * (features - rows) * outputs - rows * rows * outputs / 25
     product = rows * features * outputs / 50
     # A fixed input is multiplied and factored once. Any other pays for float64 and for its QR.

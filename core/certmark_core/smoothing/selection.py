@@ -47,8 +47,7 @@ class Selection:
 
     @property
     def rms(self) -> float:
-        squares = (float(tensor.double().square().sum()) for tensor in self.tensors.values())
-        return math.sqrt(sum(squares) / self.dimension)
+        return self.unpadded_rms({}, norm=2)
 
     def unpadded_rms(self, read: Mapping[str, Tensor], norm: float) -> float:
         """`rms`, the unit of relative radii, such that idle weights cannot make those look larger.

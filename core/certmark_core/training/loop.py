@@ -22,7 +22,7 @@ from certmark_core.data.dataset import Dataset
 from certmark_core.data.layout import examples
 from certmark_core.graph.graph import Graph
 from certmark_core.schemas.errors import InputError
-from certmark_core.training.recipe import Batch, Recipe, fastest_layout
+from certmark_core.training.recipe import Recipe, Step, fastest_layout
 from certmark_core.training.schedule import Schedule
 
 MakeOptimizer = Callable[[list[Tensor]], Optimizer]
@@ -145,9 +145,8 @@ class Training:
     ) -> float:
         rows, device = self.schedule.rows_at(step), moving[0].device
         x, y = examples(self.dataset, rows, self.graph.input_shape, device)
-        batch = Batch(fastest_layout(x), y)
         done, generator = step / self.schedule.steps, self.schedule.generator_at(step)
-        loss = self.recipe.loss(batch, tensors, done, generator)
+        loss = self.recipe(Step(fastest_layout(x), y, tensors, done, generator))
         if not loss.requires_grad:
             raise InputError(
                 "no_weights",

@@ -1,8 +1,7 @@
 """What the training loop minimises."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Protocol
 
 import torch
 import torch.nn.functional as F
@@ -18,25 +17,24 @@ _HOPELESS_LOSS = 1e4
 
 
 @dataclass(frozen=True)
-class Batch:
-    """Raw inputs (N, *input_shape) and their labels (N,), on the training's device."""
+class Step:
+    """One step's raw inputs `x` (N, *input_shape) and labels `y` (N,), on the training's device.
+
+    `tensors` holds the weights and the buffers, which a pass with `training=True` updates in place:
+    make that pass before any other. `done` is the share of the steps already taken. `generator`
+    is on the CPU, belongs to this step, and must be the only source of chance.
+    """
 
     x: Tensor
     y: Tensor
+    tensors: Tensors
+    done: float
+    generator: torch.Generator
 
 
-class Recipe(Protocol):
-    """A recipe holds its graph on the training's device, and keeps state only in `tensors`."""
-
-    def loss(
-        self, batch: Batch, tensors: Tensors, done: float, generator: torch.Generator
-    ) -> Tensor:
-        """One step's loss, differentiable in the weights among `tensors`.
-
-        `tensors` also holds the buffers, which a pass with `training=True` updates in place: make
-        that pass before any other. `done` is the share of the steps already taken. `generator`
-        is on the CPU, belongs to this step, and must be the only source of chance.
-        """
+# A step's loss, differentiable in the weights among its `tensors`. A recipe holds its graph on the
+# training's device, and keeps state only in those tensors.
+Recipe = Callable[[Step], Tensor]
 
 
 @dataclass(frozen=True)
@@ -46,13 +44,11 @@ class Task:
     graph: Graph
     freeze_buffers: bool = False
 
-    def logits(self, x: Tensor, tensors: Tensors) -> Tensor:
-        return logits(self.graph, x, tensors, training=not self.freeze_buffers)
+    def logits(self, step: Step) -> Tensor:
+        return logits(self.graph, step.x, step.tensors, training=not self.freeze_buffers)
 
-    def loss(
-        self, batch: Batch, tensors: Tensors, done: float, generator: torch.Generator
-    ) -> Tensor:
-        return cross_entropy(self.logits(batch.x, tensors), batch.y)
+    def __call__(self, step: Step) -> Tensor:
+        return cross_entropy(self.logits(step), step.y)
 
 
 def cross_entropy(scores: Tensor, targets: Tensor) -> Tensor:

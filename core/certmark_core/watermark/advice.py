@@ -35,12 +35,11 @@ def reading_notice(prices: Mapping[str, float], threshold: int | None) -> Notice
 
 def warnings(
     spec: CertifyWatermark, subject: Subject, noise: Noise | None, figures: Figures
-) -> tuple[Notice, ...]:
-    found = list(_about_result(spec, subject, noise, figures))
+) -> Iterator[Notice]:
+    yield from _about_result(spec, subject, noise, figures)
     if noise is not None:
-        found += _about_noise(spec, subject, noise, figures)
-    found += _about_scope(spec, subject, figures)
-    return tuple(found)
+        yield from _about_noise(spec, subject, noise, figures)
+    yield from _about_scope(spec, subject, figures)
 
 
 def required_threshold(count: int, classes: int, significance: float) -> int:

@@ -6,6 +6,7 @@ learn to stand depends on the network and the length of the training, so that is
 """
 
 import math
+from functools import partial
 
 from certmark_core.bounds.interval_rules import INTERVAL_RULES
 from certmark_core.claims.ownership.false_claims import two_digits
@@ -15,14 +16,7 @@ from certmark_core.noise.families import FAMILIES
 from certmark_core.schemas.embed import Embed, RecipeName, RecipeUsed
 from certmark_core.smoothing.selection import Selection
 from certmark_core.training.schedule import Schedule, steps_per_epoch
-from certmark_core.watermark.trigger_losses import (
-    Adversarial,
-    Noisy,
-    Paced,
-    TriggerLoss,
-    WithIntervals,
-    plain,
-)
+from certmark_core.watermark import trigger_losses as losses
 
 _MOST_SHALLOW_LAYERS = 5
 
@@ -76,14 +70,16 @@ def is_paced(spec: Embed, used: RecipeUsed, graph: Graph) -> bool:
     return used.noise_std is not None and spec.noise_std is None and not is_shallow(graph)
 
 
-def trigger_loss(spec: Embed, used: RecipeUsed, graph: Graph, steps: int) -> TriggerLoss:
+def trigger_loss(spec: Embed, used: RecipeUsed, graph: Graph, steps: int) -> losses.TriggerLoss:
     if used.adversarial_radius is not None:
-        return Adversarial(used.adversarial_radius)
+        return partial(losses.adversarial, used.adversarial_radius)
     if used.noise is None or used.noise_std is None:
-        return plain
+        return losses.plain
     noise = FAMILIES[used.noise].with_std(used.noise_std, spec.norm, Selection.of(graph).dimension)
-    noisy = Paced(noise, steps) if is_paced(spec, used, graph) else Noisy(noise)
-    return noisy if used.interval_radius is None else WithIntervals(noisy, used.interval_radius)
+    paced = is_paced(spec, used, graph)
+    loss = partial(losses.paced, noise, steps) if paced else partial(losses.noisy, noise)
+    radius = used.interval_radius
+    return loss if radius is None else partial(losses.with_intervals, loss, radius)
 
 
 def _recipe_name(spec: Embed, graph: Graph) -> RecipeName:

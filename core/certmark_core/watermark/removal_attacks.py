@@ -21,7 +21,7 @@ from certmark_core.graph.interpreter import logits
 from certmark_core.smoothing.counting import Trial
 from certmark_core.smoothing.selection import Selection
 from certmark_core.training.loop import Checkpoint, Training
-from certmark_core.training.recipe import Batch, Task, Tensors, cross_entropy
+from certmark_core.training.recipe import Step, Task, Tensors, cross_entropy
 from certmark_core.training.schedule import Schedule
 
 _MOMENTUM = 0.8
@@ -31,27 +31,19 @@ _PEAK_TRAVEL = 10.0
 _INSIDE = 1 - 1e-9
 
 
-@dataclass(frozen=True)
-class Distillation:
+def distillation(task: Task, temperature: float | None, step: Step) -> Tensor:
     """The student starts from the stolen weights, and learns the stolen model's answers.
 
     With a `temperature` those are probabilities, and without one its top classes.
     """
-
-    task: Task
-    temperature: float | None
-
-    def loss(
-        self, batch: Batch, tensors: Tensors, done: float, generator: torch.Generator
-    ) -> Tensor:
-        student = self.task.logits(batch.x, tensors)
-        with torch.no_grad():
-            teacher = logits(self.task.graph, batch.x)
-        if self.temperature is None:
-            return cross_entropy(student, teacher.argmax(1))
-        targets = (teacher / self.temperature).softmax(1)
-        # The square keeps the gradient's size from depending on the temperature.
-        return self.temperature**2 * cross_entropy(student / self.temperature, targets)
+    student = task.logits(step)
+    with torch.no_grad():
+        teacher = logits(task.graph, step.x)
+    if temperature is None:
+        return cross_entropy(student, teacher.argmax(1))
+    targets = (teacher / temperature).softmax(1)
+    # The square keeps the gradient's size from depending on the temperature.
+    return temperature**2 * cross_entropy(student / temperature, targets)
 
 
 def pruned(weights: Tensors, sparsity: float) -> dict[str, Tensor]:
@@ -107,7 +99,7 @@ def gradient_attack(
     return Training(
         trial.graph,
         triggers,
-        _AimedAt(trial.graph, target),
+        partial(_aimed_at, trial.graph, target),
         Schedule(len(triggers), iterations, _BATCH_SIZE, rate, seed),
         trained=list(trial.selection.tensors),
         clip=math.inf,
@@ -124,18 +116,9 @@ def easiest_target(trial: Trial) -> int:
     return int(scores.mean(0).masked_fill(counts > counts.min(), -torch.inf).argmax())
 
 
-@dataclass(frozen=True)
-class _AimedAt:
+def _aimed_at(graph: Graph, target: int, step: Step) -> Tensor:
     """One class for all: lowering each trigger's own margin pulls the weights every way at once."""
-
-    graph: Graph
-    target: int
-
-    def loss(
-        self, batch: Batch, tensors: Tensors, done: float, generator: torch.Generator
-    ) -> Tensor:
-        scores = logits(self.graph, batch.x, tensors)
-        return F.cross_entropy(scores, torch.full_like(batch.y, self.target))
+    return F.cross_entropy(logits(graph, step.x, step.tensors), torch.full_like(step.y, target))
 
 
 class BallDescent(torch.optim.Optimizer):

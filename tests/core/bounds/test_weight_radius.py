@@ -5,7 +5,7 @@ import pytest
 import torch
 from torch import nn
 
-from certmark_core.bounds.weight_radius import LARGEST_RADIUS, interval_radii
+from certmark_core.bounds.intervals import LARGEST_RADIUS, interval_radii
 from certmark_core.data.layout import model_inputs
 from certmark_core.graph.graph import INPUT, Graph, Node
 from certmark_core.graph.hits import margin_of

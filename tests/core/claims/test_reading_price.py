@@ -11,11 +11,15 @@ from scipy.stats import binom
 from torchvision import models
 
 from certmark_core.claims.ownership import false_claims, reading_price
-from certmark_core.claims.ownership.reading_price import log10_price, prices
+from certmark_core.claims.ownership.reading_price import prices
 
 MLP = {"format": "safetensors", "architecture": "mlp", "activation": "relu", "input_shape": [784]}
 RESNET = {"format": "checkpoint", "architecture": "resnet20", "input_shape": [3, 32, 32]}
 OWN = {"mean": [0.4921, 0.4837, 0.4502], "std": [0.2437, 0.2411, 0.2593]}
+
+
+def log10_price(*reading):
+    return sum(prices(*reading).values())
 
 
 def test_the_p_value_has_room_for_every_priced_reading():

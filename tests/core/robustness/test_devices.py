@@ -17,7 +17,7 @@ from certmark_core.robustness.counterexamples import falsify
 from certmark_core.robustness.robust_recipes import choose_recipe, make_recipe
 from certmark_core.schemas.inputs import CertifyInputs
 from certmark_core.schemas.train_robust import RobustRecipeName, TrainRobust
-from certmark_core.training.recipe import Batch, Task
+from certmark_core.training.recipe import Step, Task
 from support.local_jobs import LocalInputs, run_job
 from support.small_networks import NETWORKS, examples
 
@@ -65,8 +65,8 @@ def attacked(graph, x, labels, ball):
 def gradients(recipe, graph, x, labels):
     used = choose_recipe(TrainRobust(model="m", dataset="d", recipe=recipe), graph, len(x))
     tensors = {name: weight.clone().requires_grad_() for name, weight in graph.weights.items()}
-    loss = make_recipe(used, Task(graph), BALLS[0]).loss(
-        Batch(x, labels), tensors, 0.25, torch.Generator().manual_seed(0)
+    loss = make_recipe(used, Task(graph), BALLS[0])(
+        Step(x, labels, tensors, 0.25, torch.Generator().manual_seed(0))
     )
     return torch.autograd.grad(loss, list(tensors.values()))
 

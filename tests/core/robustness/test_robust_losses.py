@@ -1,6 +1,7 @@
 """On a linear model every bound and attack is exact, so each loss has a closed form."""
 
 import math
+from typing import NamedTuple
 
 import pytest
 import torch
@@ -14,11 +15,16 @@ from certmark_core.robustness.robust_losses import (
     Threat,
     WorstCaseLoss,
 )
-from certmark_core.training.recipe import Batch, Task
+from certmark_core.training.recipe import Step, Task
 from support.small_networks import CLASSES, dense, examples, residual
 
 EPSILON = 0.3
 NORMS = [(math.inf, 1), (2, 2), (1, math.inf)]
+
+
+class Batch(NamedTuple):
+    x: torch.Tensor
+    y: torch.Tensor
 
 
 def linear_case(norm, span=0.0):
@@ -37,7 +43,7 @@ def margins_and_slopes(graph, batch, dual):
 
 def loss_of(recipe, batch, done=1.0, tensors=None):
     tensors = tensors or recipe.task.graph.tensors
-    return recipe.loss(batch, tensors, done, torch.Generator().manual_seed(0))
+    return recipe(Step(*batch, tensors, done, torch.Generator().manual_seed(0)))
 
 
 def test_the_radius_grows_from_a_sixteenth_and_then_stays():
@@ -107,5 +113,5 @@ def test_the_worst_case_loss_is_at_least_the_attacked_one(bounds):
 
     attacked = loss_of(PgdLoss(task, threat, steps=10), batch)
 
-    assert task.loss(batch, {}, 1.0, None) < attacked
+    assert task(Step(*batch, {}, 1.0, None)) < attacked
     assert attacked <= loss_of(WorstCaseLoss(task, threat, bounds, 6, 0.0), batch)

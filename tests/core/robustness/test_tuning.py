@@ -8,8 +8,8 @@ from certmark_core.bounds.linear.planes import margin_planes
 from certmark_core.bounds.regions import Ball, Region
 from certmark_core.graph.graph import INPUT, Graph, Node
 from certmark_core.graph.interpreter import logits
+from certmark_core.robustness.certify import tuned_planes
 from certmark_core.robustness.plane_distance import signed_distance
-from certmark_core.robustness.tuning import tuned_planes
 from support.small_networks import dense, examples, margins_at
 
 

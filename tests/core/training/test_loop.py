@@ -1,6 +1,7 @@
 import copy
 import math
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
@@ -17,18 +18,18 @@ from certmark_core.schemas.datasets import DatasetInfo
 from certmark_core.schemas.errors import InputError
 from certmark_core.smoothing.selection import Selection
 from certmark_core.training.loop import Checkpoint, Training
-from certmark_core.training.recipe import Batch, Task
+from certmark_core.training.recipe import Task
 from certmark_core.training.schedule import Schedule
 from certmark_core.watermark.trigger_losses import (
     NOISE_SHARE,
     Embedding,
-    Noisy,
-    Paced,
-    WithIntervals,
+    noisy,
+    paced,
+    with_intervals,
 )
 
 SCHEDULE = Schedule(rows=21, steps=12, batch_size=5, learning_rate=0.05, seed=3)
-TRIGGERS = Batch(3 * torch.eye(4), torch.tensor([0, 1, 2, 0]))
+TRIGGERS = 3 * torch.eye(4), torch.tensor([0, 1, 2, 0])
 
 
 @pytest.fixture(scope="module")
@@ -65,8 +66,8 @@ def test_it_trains_batch_norm_as_a_plain_pytorch_loop_does(parts):
 @pytest.mark.parametrize("optimizer", ["adam", "adamw", "sgd"])
 def test_the_result_does_not_depend_on_where_it_was_stopped(parts, optimizer, tmp_path):
     _, graph, data = parts
-    paced = Paced(Mollifier.with_std(0.1, 3, Selection.of(graph).dimension), steps=200)
-    recipe = Embedding(Task(graph), TRIGGERS, WithIntervals(paced, 0.01), 0.5, 3)
+    loss = partial(paced, Mollifier.with_std(0.1, 3, Selection.of(graph).dimension), 200)
+    recipe = Embedding(Task(graph), TRIGGERS, partial(with_intervals, loss, 0.01), 0.5, 3)
     schedule, kept = replace(SCHEDULE, optimizer=optimizer), {NOISE_SHARE: torch.tensor(0.7)}
     training = Training(graph, data, recipe, schedule, recipe_buffers=kept)
     whole = training.run(Checkpoint.start(graph), 12)
@@ -92,14 +93,14 @@ def test_paced_noise_stops_where_the_triggers_can_still_be_learnt(parts):
         kept = {NOISE_SHARE: torch.tensor(0.001)}
         training = Training(graph, data, recipe, schedule, recipe_buffers=kept)
         end = training.run(Checkpoint.start(graph), 200)
-        learnt = (margins(end.applied_to(graph), TRIGGERS.x, TRIGGERS.y) > 0).all()
+        learnt = (margins(end.applied_to(graph), *TRIGGERS) > 0).all()
         return bool(learnt), float(end.buffers[NOISE_SHARE])
 
-    assert train(Paced(gentle, 200)) == (True, 1)
-    learnt, share = train(Paced(hopeless, 200))
+    assert train(partial(paced, gentle, 200)) == (True, 1)
+    learnt, share = train(partial(paced, hopeless, 200))
     assert learnt
     assert share < 0.3
-    assert not train(Noisy(hopeless))[0]
+    assert not train(partial(noisy, hopeless))[0]
 
 
 def test_a_diverging_loss_is_named_with_its_remedy(parts):

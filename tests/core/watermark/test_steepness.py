@@ -6,7 +6,7 @@ import torch
 from certmark_core.graph.graph import INPUT
 from certmark_core.graph.interpreter import logits
 from certmark_core.smoothing.selection import Selection
-from certmark_core.watermark.steepness import margin_steepness
+from certmark_core.watermark.approximation import margin_steepness
 from support.small_networks import NETWORKS, Builder, examples
 from support.watermarks import cifar_like
 

@@ -19,7 +19,7 @@ from certmark_core.certificates.formatting import figure
 from certmark_core.claims.kinds import SIGNATURE_LIMIT, Claim, Json, draft
 from certmark_core.claims.ownership import false_claims
 from certmark_core.claims.ownership.commitment import about_triggers, open_seal, read_seal
-from certmark_core.claims.ownership.reading_price import log10_price, network_price
+from certmark_core.claims.ownership.reading_price import network_price, prices
 from certmark_core.noise.families import FAMILIES
 from certmark_core.schemas.commitment import Commitment
 from certmark_core.schemas.files import file_sha256
@@ -144,9 +144,8 @@ def _with_reading_paid(
 ) -> Evidence:
     price, committed = 0.0, commitment.model
     if (suspect := evidence.model) is not None:
-        price = log10_price(
-            suspect.read_as, committed.read_as if committed else None, trigger_shape
-        )
+        before = committed.read_as if committed else None
+        price = sum(prices(suspect.read_as, before, trigger_shape).values())
         price += network_price(suspect.read_as, [file.sha256 for file in suspect.files], committed)
     if evidence.log10_reading_price is not None:
         expect(
@@ -154,11 +153,11 @@ def _with_reading_paid(
             "Its p-value does not pay for the options that its suspect was read with.",
         )
         return evidence
-    size, prices = (evidence.count, evidence.classes), (price, false_claims.FORMAT_1_SETTINGS)
-    p = float(false_claims.p_value(evidence.matches, *size, *prices))
+    size, costs = (evidence.count, evidence.classes), (price, false_claims.FORMAT_1_SETTINGS)
+    p = float(false_claims.p_value(evidence.matches, *size, *costs))
     paid = {
         "p_value": p,
-        "threshold": false_claims.threshold(*size, evidence.significance, *prices),
+        "threshold": false_claims.threshold(*size, evidence.significance, *costs),
         "decision": false_claims.decision(p, evidence.significance),
         "log10_reading_price": price,
         "noise_settings": false_claims.FORMAT_1_SETTINGS,

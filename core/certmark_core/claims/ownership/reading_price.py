@@ -46,17 +46,13 @@ WELL_KNOWN: tuple[Normalisation, ...] = (
 _UNCHANGED: Normalisation = ((0.0,), (1.0,))
 
 
-def log10_price(
-    read_as: Mapping[str, Any], committed: Mapping[str, Any] | None, trigger_shape: Sequence[int]
-) -> float:
-    """Of reading a suspect as `read_as`. `committed` is how the commitment's model was read."""
-    return sum(prices(read_as, committed, trigger_shape).values())
-
-
 def prices(
     read_as: Mapping[str, Any], committed: Mapping[str, Any] | None, trigger_shape: Sequence[int]
 ) -> dict[str, float]:
-    """The log₁₀ of each price that is not 1, by the option's name."""
+    """The log₁₀ of each price that is not 1, by the option's name.
+
+    `read_as` is how the suspect was read, and `committed` how the commitment's model was.
+    """
     ours, before = _options(read_as), _options(committed or {})
     found = {
         "mean and std": _price(

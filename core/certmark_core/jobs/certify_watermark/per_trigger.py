@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from certmark_core.bounds.weight_radius import interval_radii
+from certmark_core.bounds.intervals import interval_radii
 from certmark_core.claims.watermark.figures import control_counts, deterministic, estimated
 from certmark_core.jobs.certify_watermark.shared_steps import begin, conclude, open_trial
 from certmark_core.jobs.pacing import units_per_shard

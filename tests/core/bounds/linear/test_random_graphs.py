@@ -17,8 +17,8 @@ from certmark_core.bounds.linear.planes import (
 from certmark_core.bounds.regions import Ball, Region, dual_exponent
 from certmark_core.graph.graph import INPUT, Node
 from certmark_core.graph.interpreter import logits
+from certmark_core.robustness.certify import is_tunable, tuned_planes
 from certmark_core.robustness.input_attacks import confined
-from certmark_core.robustness.tuning import is_tunable, tuned_planes
 from support.random_graphs import random_graph
 from support.small_networks import Builder, examples, margins_at
 

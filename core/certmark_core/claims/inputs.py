@@ -1,12 +1,17 @@
-"""The input certificate: what it states, its warnings, and how its figures are rechecked."""
+"""The certificate that answers survive every small change to the inputs.
 
+Workers and the offline check share the code that derives its figures from each input's radius.
+"""
+
+import math
+from collections import Counter
 from collections.abc import Iterator, Sequence
+from typing import get_args
 
 from certmark_core.certificates.envelope import CheckError, expect, parse
 from certmark_core.certificates.formatting import figure, percent
 from certmark_core.claims.curves import Curve, Target, falling
 from certmark_core.claims.departures import caveat, which_model
-from certmark_core.claims.inputs.figures import accuracy_at, input_figures, required_radius
 from certmark_core.claims.kinds import (
     ARITHMETIC_LIMIT,
     FLOAT32_LIMIT,
@@ -22,16 +27,22 @@ from certmark_core.schemas.inputs import (
     MAX_INPUTS,
     CertifyInputs,
     Coverage,
+    InputCurvePoint,
     InputFigures,
+    InputFinding,
     InputsResult,
+    Status,
 )
 from certmark_core.schemas.models import ModelOptions
+from certmark_core.schemas.spec import Verdict
 from certmark_core.schemas.statement import INPUTS_CERTIFICATE, Draft, Provenance
 
 _SOLVER_LIMIT = (
     "The proofs counted in `certified_by_solver` rest on a floating-point solver's verdict, with "
     "a margin of ten times its tolerance."
 )
+
+_CURVE_STEPS = 10
 
 
 class _Drafted(InputsResult):
@@ -43,6 +54,52 @@ class _Drafted(InputsResult):
 
 class InputsCertificate(_Drafted, Provenance):
     """The predicate of a signed input certificate."""
+
+
+def _is_possible(finding: InputFinding, epsilon: float) -> bool:
+    if finding.status == "certified":
+        return finding.radius == epsilon
+    return finding.radius <= (0 if finding.status == "misclassified" else epsilon)
+
+
+def accuracy_at(findings: Sequence[InputFinding], radius: float) -> float:
+    """The share proved on the closed ball of `radius`, which must not exceed epsilon."""
+    proved = sum(each.status == "certified" or each.radius > radius for each in findings)
+    return proved / len(findings)
+
+
+def required_radius(spec: CertifyInputs) -> float:
+    radius = spec.require.radius if spec.require else None
+    return spec.epsilon if radius is None else radius
+
+
+def input_figures(
+    spec: CertifyInputs, findings: Sequence[InputFinding], coverage: Coverage | None = None
+) -> InputFigures:
+    """Raises ValueError if there are no findings, or a radius contradicts its status."""
+    if not findings or not all(_is_possible(each, spec.epsilon) for each in findings):
+        raise ValueError("the radii do not fit their statuses and epsilon")
+    total, counts = len(findings), Counter(each.status for each in findings)
+    radii = {float(f"{spec.epsilon * at / _CURVE_STEPS:.12g}") for at in range(_CURVE_STEPS)}
+    verdict: Verdict | None = None
+    if spec.require is not None:
+        required = required_radius(spec)
+        radii.add(required)
+        is_met = accuracy_at(findings, required) >= spec.require.accuracy
+        verdict = "pass" if is_met and not (coverage and coverage.is_easy) else "fail"
+    attacked = spec.attack != "none" or bool(spec.exact)
+    return InputFigures(
+        clean_accuracy=(total - counts["misclassified"]) / total,
+        certified_accuracy=counts["certified"] / total,
+        attacked_accuracy=(counts["certified"] + counts["unknown"]) / total if attacked else None,
+        mean_radius=min(spec.epsilon, math.fsum(each.radius for each in findings) / total),
+        counts={status: counts[status] for status in get_args(Status)},
+        curve=tuple(
+            InputCurvePoint(radius=radius, accuracy=accuracy_at(findings, radius))
+            for radius in sorted({*radii, spec.epsilon})
+        ),
+        verdict=verdict,
+    )
 
 
 def _limits(spec: CertifyInputs, result: InputsResult) -> Iterator[str]:

@@ -1,1 +1,0 @@
-"""The claim that answers survive every small change to the inputs."""
