@@ -1,9 +1,9 @@
 """Whole jobs: a verdict, an estimate, what a warm server adds, two workers, a start, the demo."""
 
-import tempfile
 import statistics
 import subprocess
 import sys
+import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from functools import partial

@@ -3,7 +3,7 @@
 Text from a user's files is never trusted, and reaches a message only through `printable`.
 """
 
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
@@ -11,25 +11,29 @@ from certmark_core.schemas.base import Notice
 from certmark_core.schemas.datasets import DatasetOptions
 from certmark_core.schemas.errors import InputError
 
-MAX_SHOWN = 100
 
-
-def printable(text: str) -> str:
+def printable(text: object, most: int = 200) -> str:
     """`text` at a bounded length, with `?` for whatever a terminal or a database could obey."""
-    if len(text) > MAX_SHOWN:
-        text = f"{text[: MAX_SHOWN // 2]}…{text[1 - MAX_SHOWN // 2 :]}"
-    return "".join(character if character.isprintable() else "?" for character in text)
+    whole = str(text)
+    if len(whole) > most:
+        whole = f"{whole[: most // 2]}…{whole[1 - most // 2 :]}"
+    return "".join(character if character.isprintable() else "?" for character in whole)
 
 
 def quoted(text: str) -> str:
-    return f"`{printable(text)}`"
+    return f"`{printable(text, 100)}`"
 
 
-def listed(names: Iterable[str], most: int = 6, shown: Callable[[str], str] = quoted) -> str:
+def listing(names: Iterable[str], most: int = 8) -> str:
     """The first few names, and how many more there are."""
     every = list(names)
-    first = ", ".join(map(shown, every[:most]))
+    first = ", ".join(map(printable, every[:most]))
     return first if len(every) <= most else f"{first} and {len(every) - most:,} more"
+
+
+def listed(names: Iterable[str], most: int = 6) -> str:
+    """`listing`, with each name quoted."""
+    return listing(map(quoted, names), most)
 
 
 def shape_text(shape: Sequence[int]) -> str:
@@ -39,20 +43,25 @@ def shape_text(shape: Sequence[int]) -> str:
 def damaged(name: str, reason: str) -> InputError:
     return InputError(
         "damaged_file",
-        f"{quoted(name)} is damaged or incomplete: {reason}.",
+        f"{quoted(name)} is damaged or cut short: {reason}.",
         "Save it again, and upload the whole file.",
     )
 
 
 @contextmanager
-def refusing_damage(name: str) -> Iterator[None]:
-    """Blame the file for whatever a decoder raises: they raise most anything on bad bytes."""
+def refusing_damage(name: str, *, is_wrapped: bool = False) -> Iterator[None]:
+    """Refuse the file as damaged, whatever a library raises on it: bad bytes can cause any error.
+
+    `is_wrapped` says that the library raises its own error over the one that gives the reason.
+    """
     try:
         yield
     except (InputError, MemoryError):
         raise
     except Exception as error:
-        raise damaged(name, printable(str(error).rstrip(".") or "it cannot be decoded")) from error
+        cause = (error.__context__ or error) if is_wrapped else error
+        reason = str(cause).strip().partition("\n")[0].rstrip(".") or "it cannot be decoded"
+        raise damaged(name, printable(reason)) from error
 
 
 @dataclass

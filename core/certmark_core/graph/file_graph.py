@@ -9,11 +9,11 @@ from dataclasses import dataclass, replace
 
 import torch
 
+from certmark_core.data.messages import listing
 from certmark_core.graph.batching import batched_graph
 from certmark_core.graph.graph import Graph, Head
 from certmark_core.graph.independence import single_example
 from certmark_core.graph.open_batch import Translate, require_any_batch_alike
-from certmark_core.graph.refusals import listing
 from certmark_core.graph.trace import Trace, Value, varying
 from certmark_core.schemas.base import Notice
 from certmark_core.schemas.errors import InputError
@@ -90,7 +90,8 @@ def read_graph(
         repairs.append(Notice(code="batch_freed", message=message))
     if trace.repeated:
         message = (
-            f"The file holds one copy for each example of its batch in: {listing(trace.repeated)}."
+            "The file holds one copy for each example of its batch in: "
+            f"{listing(sorted(trace.repeated), 50)}."
             " Every input now uses the first copy."
         )
         repairs.append(Notice(code="repeated_weights", message=message))

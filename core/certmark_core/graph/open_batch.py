@@ -13,9 +13,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from certmark_core.data.messages import printable
 from certmark_core.graph.independence import single_example
 from certmark_core.graph.operators import mixed_axes
-from certmark_core.graph.refusals import MAX_BATCH, printable
+from certmark_core.graph.refusals import MAX_BATCH
 from certmark_core.graph.trace import Operand, Step, Trace, Value, varying
 from certmark_core.schemas.errors import InputError
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
+from certmark_core.data.messages import listing, printable
 from certmark_core.schemas.errors import InputError
 
 MAX_NODES = 20_000
@@ -24,19 +25,6 @@ class UnsupportedVariantError(Exception):
     """A known operator in a form that has no translation. The text follows "Conv with"."""
 
 
-def printable(text: object, limit: int = 200) -> str:
-    """Text from a file, made fit for a terminal, JSON and Postgres."""
-    whole = str(text)
-    shown = "".join(letter if letter.isprintable() else "?" for letter in whole[:limit])
-    return shown + "…" * (len(whole) > limit)
-
-
-def listing(names: Iterable[object], limit: int = 50) -> str:
-    every = sorted({printable(name) for name in names})
-    more = f" and {len(every) - limit} more" if len(every) > limit else ""
-    return ", ".join(every[:limit]) + more
-
-
 def require_within(count: int, limit: int, what: str) -> None:
     if count > limit:
         raise InputError(
@@ -49,7 +37,7 @@ def require_within(count: int, limit: int, what: str) -> None:
 def unsupported_operators(names: Iterable[str]) -> InputError:
     return InputError(
         "unsupported_operator",
-        f"The model needs operators that are not supported: {listing(names)}.",
+        f"The model needs operators that are not supported: {listing(sorted(set(names)), 50)}.",
         "Export the model without them; docs/operators.md lists what is supported.",
     )
 

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from certmark_core.data.messages import printable
 from certmark_core.graph import refusals
 from certmark_core.graph.graph import INPUT, Node
 from certmark_core.graph.operators import (
@@ -23,7 +24,7 @@ from certmark_core.graph.operators import (
     mixed_axes,
     operations,
 )
-from certmark_core.graph.refusals import UnsupportedVariantError, printable, require_within
+from certmark_core.graph.refusals import UnsupportedVariantError, require_within
 from certmark_core.schemas.errors import InputError
 
 

@@ -12,8 +12,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from certmark_core.data.messages import shape_text
-from certmark_core.graph.refusals import printable
+from certmark_core.data.messages import printable, shape_text
 from certmark_core.models.formats import OR_EXPORT
 from certmark_core.models.networks import BLOCKS_PER_STAGE, cifar_resnet, cifar_resnet18, seeded
 from certmark_core.schemas.errors import InputError

@@ -7,12 +7,11 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from certmark_core.data.messages import shape_text
+from certmark_core.data.messages import listing, shape_text
 from certmark_core.graph.graph import INPUT, Graph, Node
 from certmark_core.graph.interpreter import Rules, interpret
 from certmark_core.graph.operators import ELEMENTWISE, OPERATORS, RULES
 from certmark_core.graph.survey import downstream
-from certmark_core.models.formats import list_text
 from certmark_core.models.model import Model
 from certmark_core.schemas.base import Notice
 from certmark_core.schemas.errors import InputError
@@ -41,7 +40,7 @@ def without_unused(model: Model) -> Model:
     if not (unused := {name: t for name, t in graph.weights.items() if name not in read}):
         return model
     weights = {name: tensor for name, tensor in graph.weights.items() if name in read}
-    message = f"The output does not depend on these, so they are not counted: {list_text(unused)}."
+    message = f"The output does not depend on these, so they are not counted: {listing(unused)}."
     graph = replace(graph, weights=weights, buffers={**graph.buffers, **unused})
     return model.revised(graph, Notice(code="unused_weights", message=message))
 
@@ -102,7 +101,7 @@ def _is_one_number(tensor: Tensor) -> bool:
 
 
 def _named(tensors: dict[str, Tensor]) -> str:
-    return list_text(
+    return listing(
         f"a constant of {shape_text(tensor.shape)}" if name.startswith("%") else name
         for name, tensor in tensors.items()
     )
@@ -116,8 +115,9 @@ def _require_layer_counted(graph: Graph, layer: Node, names: set[str], *, is_bia
     if count > (_FEW if is_counted else 1 if is_bias else 0):
         raise InputError(
             "uncounted_weights",
-            f"The {'bias' if is_bias else 'matrix'} of a {OPERATORS[layer.op].layer} comes from integers, "
-            f"buffers or plain attributes, which do not count as weights: {_named(fixed)}.",
+            f"The {'bias' if is_bias else 'matrix'} of a {OPERATORS[layer.op].layer} comes from "
+            "integers, buffers or plain attributes, which do not count as weights: "
+            f"{_named(fixed)}.",
             _REMEDY,
         )
 

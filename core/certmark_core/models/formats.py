@@ -1,13 +1,11 @@
 """Tell a model's files apart by their content, and word the refusals that the formats share."""
 
 import zipfile
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from certmark_core.data.messages import listed
-from certmark_core.graph.refusals import printable
+from certmark_core.data.messages import listing, printable, refusing_damage
 from certmark_core.schemas.errors import InputError
 from certmark_core.schemas.files import NamedFile
 
@@ -64,7 +62,7 @@ def sort_files(files: Sequence[NamedFile]) -> ModelFiles:
         return ModelFiles("pt2", known["pt2"], (known["safetensors"],))
     raise InputError(
         "too_many_files",
-        f"These files are not one model: {list_text(file.name for file in files)}.",
+        f"These files are not one model: {listing(file.name for file in files)}.",
         f"Upload one, such as {printable(next(iter(known.values())).name)}. Only ONNX with its "
         "external data, and .pt2 with safetensors, go together.",
     )
@@ -103,7 +101,7 @@ def _start(file: NamedFile) -> bytes:
 
 
 def _zip_format(file: NamedFile) -> Format | None:
-    with decoding(file), zipfile.ZipFile(file.path) as archive:
+    with refusing_damage(file.name), zipfile.ZipFile(file.path) as archive:
         names = archive.namelist()
     # PyTorch puts every record in one folder, named after the file.
     records = {name.partition("/")[2] for name in names} | set(names)
@@ -112,31 +110,6 @@ def _zip_format(file: NamedFile) -> Format | None:
     if "constants.pkl" in records:
         raise runs_code(file.name, "TorchScript")
     return "checkpoint" if "data.pkl" in records else None
-
-
-def list_text(names: Iterable[str], most: int = 8) -> str:
-    """The first few names, unquoted, and how many more there are."""
-    return listed(names, most, shown=printable)
-
-
-@contextmanager
-def decoding(file: NamedFile, *, is_wrapped: bool = False) -> Iterator[None]:
-    """Refuse `file` as damaged, whatever a library raises on it: bad bytes can cause any error.
-
-    `is_wrapped` says that the library raises its own error over the one that gives the reason.
-    """
-    try:
-        yield
-    except InputError:
-        raise
-    except Exception as error:
-        cause = (error.__context__ or error) if is_wrapped else error
-        reason = str(cause).strip().partition("\n")[0] or type(cause).__name__
-        raise InputError(
-            "damaged_file",
-            f"{printable(file.name)} is damaged or cut short ({printable(reason)}).",
-            "Save or copy it again, and upload the new file.",
-        ) from error
 
 
 def runs_code(name: str, what: str) -> InputError:

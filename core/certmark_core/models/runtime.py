@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from certmark_core.data.messages import printable
 from certmark_core.graph.graph import Graph
-from certmark_core.graph.refusals import printable
 from certmark_core.models.formats import sort_files
 from certmark_core.models.model import normalised
 from certmark_core.models.single_output import cut_of

@@ -7,9 +7,10 @@ from pathlib import Path, PurePosixPath
 import torch
 from torch import Tensor
 
+from certmark_core.data.messages import listing
 from certmark_core.graph.graph import Graph
 from certmark_core.graph.interpreter import logits
-from certmark_core.models.formats import ModelFiles, list_text, sort_files
+from certmark_core.models.formats import ModelFiles, sort_files
 from certmark_core.models.model import Model
 from certmark_core.models.read_model import read_model
 from certmark_core.models.weights.layer_matching import counter_beside, joined
@@ -71,8 +72,7 @@ def _write_onnx(upload: ModelFiles, original: Model, graph: Graph, folder: Path)
     if resized := [name for name, new in graph.weights.items() if new.shape != before[name].shape]:
         raise InputError(
             "head_unsupported",
-            "An ONNX model cannot be written with a last layer of a new size: "
-            f"{list_text(resized)}.",
+            f"An ONNX model cannot be written with a last layer of a new size: {listing(resized)}.",
             "Export it with the right number of classes, or upload it as a checkpoint or .pt2.",
         )
     return write_onnx(upload.main, upload.others, graph, folder)

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import fx, nn
 
+from certmark_core.data.messages import printable
 from certmark_core.graph.batching import batched_graph
 from certmark_core.graph.graph import INPUT, Graph
-from certmark_core.graph.refusals import printable
 from certmark_core.graph.trace import Operand, Trace
 from certmark_core.models.aten.lowering import Call, Ref, lower, require_lowerings
 from certmark_core.schemas.errors import InputError

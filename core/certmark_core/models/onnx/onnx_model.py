@@ -10,9 +10,10 @@ import onnx
 from onnx import TensorProto, helper, numpy_helper
 from torch import Tensor
 
+from certmark_core.data.messages import listing
 from certmark_core.graph.file_graph import PRECISION, FileGraph, read_graph
 from certmark_core.graph.graph import Graph
-from certmark_core.graph.refusals import listing, refusing
+from certmark_core.graph.refusals import refusing
 from certmark_core.graph.trace import Operand, Trace
 from certmark_core.models.model import Model
 from certmark_core.models.onnx.protobuf import (

@@ -14,14 +14,9 @@ import torch
 from onnx import TensorProto, helper, numpy_helper
 from torch import Tensor
 
+from certmark_core.data.messages import listing, printable
 from certmark_core.graph import refusals
-from certmark_core.graph.refusals import (
-    UnsupportedVariantError,
-    listing,
-    printable,
-    refusing,
-    require_within,
-)
+from certmark_core.graph.refusals import UnsupportedVariantError, refusing, require_within
 from certmark_core.schemas.errors import InputError
 from certmark_core.schemas.files import NamedFile
 

@@ -11,7 +11,8 @@ from enum import Enum, auto
 import onnx
 from torch import Tensor
 
-from certmark_core.graph.refusals import MAX_RANK, listing, printable
+from certmark_core.data.messages import listing, printable
+from certmark_core.graph.refusals import MAX_RANK
 from certmark_core.models.onnx.protobuf import REALS
 from certmark_core.schemas.base import Notice
 from certmark_core.schemas.errors import InputError
@@ -143,7 +144,8 @@ def role_warnings(graph: onnx.GraphProto, roles: Mapping[str, Role]) -> list[Not
         named = [name for name, each in roles.items() if each is role]
         # A single number in a Constant node is a literal of the source code.
         if named := [name for name in named if role is not Role.SCALAR or name in initializers]:
-            message = f"Held fixed and not counted as weights, as {reason}: {listing(named)}."
+            names = listing(sorted(named), 50)
+            message = f"Held fixed and not counted as weights, as {reason}: {names}."
             warnings.append(Notice(code=f"fixed_{role.name.lower()}", message=message))
     signature = "".join(entry.value for entry in graph.metadata_props if entry.key == _SIGNATURE)
     lost_statistics = any(

@@ -8,11 +8,11 @@ import onnx
 from onnx import helper
 from torch import Tensor
 
+from certmark_core.data.messages import printable
 from certmark_core.graph import size_arithmetic
 from certmark_core.graph.refusals import (
     MAX_NODES,
     UnsupportedVariantError,
-    printable,
     refusing,
     require_within,
     unsupported_operators,

@@ -11,7 +11,8 @@ from typing import Any, TypeVar
 
 import torch
 
-from certmark_core.graph.refusals import UnsupportedVariantError, printable, refusing
+from certmark_core.data.messages import printable
+from certmark_core.graph.refusals import UnsupportedVariantError, refusing
 from certmark_core.models.aten.lowering import Call, Ref, require_lowerings
 from certmark_core.models.pt2.generated_code import require_identifier, require_quotable
 from certmark_core.models.pt2.pt2_archive import (

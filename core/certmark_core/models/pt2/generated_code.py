@@ -15,7 +15,8 @@ from typing import Any
 
 from torch import fx, nn
 
-from certmark_core.graph.refusals import MAX_NAME_LENGTH, printable, require_within
+from certmark_core.data.messages import printable
+from certmark_core.graph.refusals import MAX_NAME_LENGTH, require_within
 from certmark_core.models.pt2.pt2_archive import unsupported
 
 # A text is allowed if it is made of these tokens alone. None of them can reach another name.

@@ -20,8 +20,9 @@ from typing import IO, Any, NamedTuple
 import torch
 from torch import Tensor
 
+from certmark_core.data.messages import listing, printable
 from certmark_core.graph import refusals
-from certmark_core.graph.refusals import listing, printable, require_within
+from certmark_core.graph.refusals import require_within
 from certmark_core.models.formats import ZIP_START
 from certmark_core.schemas.errors import InputError
 

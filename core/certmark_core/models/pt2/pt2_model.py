@@ -13,12 +13,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from certmark_core.data.messages import listing, printable
 from certmark_core.graph.file_graph import EVALUATION_MODE, PRECISION, read_graph
 from certmark_core.graph.graph import Graph
-from certmark_core.graph.refusals import MAX_NODES, printable, refusing, require_within
+from certmark_core.graph.refusals import MAX_NODES, refusing, require_within
 from certmark_core.graph.trace import Operand, Trace
 from certmark_core.models.aten.lowering import in_training_mode, lower, require_lowerings
-from certmark_core.models.formats import list_text
 from certmark_core.models.fresh import with_new_head
 from certmark_core.models.model import Model
 from certmark_core.models.pt2.calls import (
@@ -220,6 +220,6 @@ def _refuse(fault: str, names: list[str]) -> None:
     if names:
         raise InputError(
             "wrong_weights",
-            f"The safetensors do not fit the .pt2 file. {fault}: {list_text(names)}.",
+            f"The safetensors do not fit the .pt2 file. {fault}: {listing(names)}.",
             "Upload the whole state dict of the exported module, or the .pt2 alone.",
         )

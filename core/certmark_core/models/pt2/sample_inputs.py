@@ -12,7 +12,8 @@ import zipfile
 from dataclasses import dataclass
 from typing import Any
 
-from certmark_core.graph.refusals import printable, require_within
+from certmark_core.data.messages import printable
+from certmark_core.graph.refusals import require_within
 from certmark_core.models.pt2.generated_code import require_quotable
 from certmark_core.models.pt2.pt2_archive import (
     MAX_UNPACKED_BYTES,

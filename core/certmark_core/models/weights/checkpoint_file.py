@@ -15,15 +15,9 @@ from typing import Any, BinaryIO
 
 import torch
 
-from certmark_core.graph.refusals import printable, require_within
-from certmark_core.models.formats import (
-    EXPORT_LINES,
-    MAX_INDEX_BYTES,
-    ZIP_START,
-    decoding,
-    list_text,
-    runs_code,
-)
+from certmark_core.data.messages import listing, printable, refusing_damage
+from certmark_core.graph.refusals import require_within
+from certmark_core.models.formats import EXPORT_LINES, MAX_INDEX_BYTES, ZIP_START, runs_code
 from certmark_core.schemas.errors import InputError
 from certmark_core.schemas.files import NamedFile
 
@@ -82,7 +76,7 @@ _ALLOW_LIST = threading.Lock()
 def load_checkpoint(file: NamedFile) -> object:
     """The file's content, with a placeholder for each NumPy value, path and the like."""
     # PyTorch wraps the reason for a failure in advice to load the file unsafely.
-    with decoding(file, is_wrapped=True), file.path.open("rb") as stream:
+    with refusing_damage(file.name, is_wrapped=True), file.path.open("rb") as stream:
         zipped = stream.read(4) == ZIP_START
         stream.seek(0)
         wanted = _list_zip(stream) if zipped else _list_old_format(file, stream)
@@ -145,7 +139,7 @@ def _globals(stream: BinaryIO) -> set[str]:
 def _refuse_code(file: NamedFile, wanted: set[str]) -> None:
     foreign = sorted(n for n in wanted if n not in _STAND_INS and not _TENSOR_PARTS.fullmatch(n))
     if any(name.startswith("torch.nn.modules.") for name in foreign):
-        raise runs_code(file.name, f"a pickled module (it names {list_text(foreign, 3)})")
+        raise runs_code(file.name, f"a pickled module (it names {listing(foreign, 3)})")
     if any(re.match(r"torch\._utils\._rebuild_(qtensor|sparse|meta)", name) for name in foreign):
         raise InputError(
             "unsupported_tensor",
@@ -155,7 +149,7 @@ def _refuse_code(file: NamedFile, wanted: set[str]) -> None:
     if foreign:
         raise InputError(
             "unsafe_file",
-            f"Loading {printable(file.name)} would run code that it names: {list_text(foreign)}.",
+            f"Loading {printable(file.name)} would run code that it names: {listing(foreign)}.",
             f"{_SAVE_WEIGHTS} {EXPORT_LINES}",
         )
 

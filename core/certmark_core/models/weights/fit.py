@@ -12,10 +12,9 @@ from functools import partial
 import torch
 from torch import nn
 
-from certmark_core.data.messages import shape_text
+from certmark_core.data.messages import listing, shape_text
 from certmark_core.graph.refusals import require_within
 from certmark_core.models.catalogue import PLAIN, RESNETS, architecture_named
-from certmark_core.models.formats import list_text
 from certmark_core.models.networks import KERNEL, flat_features, plain_network
 from certmark_core.models.weights.layer_matching import (
     MisfitError,
@@ -152,7 +151,7 @@ def _fit_plain(name: str, shapes: Shapes, options: ModelOptions, *, ordered: boo
         for leaf in leaves
     }
 
-    structure = f"Took the layers to run one after another: {list_text(order)}."
+    structure = f"Took the layers to run one after another: {listing(order)}."
     if convolutions:
         structure += " Each convolution has stride 2 and padding 1, with no pooling."
     assumptions = [Notice(code="structure", message=structure)]
@@ -182,9 +181,7 @@ def _weights(name: str, shapes: Shapes) -> tuple[Shapes, bool]:
     missing += [joined(layer, "bias") for layer in weights if bias and "bias" not in layers[layer]]
     found = {"Missing": missing, "Left over": [f"{n} ({shape_text(shapes[n])})" for n in left]}
     if missing or left:
-        raise MisfitError(
-            " ".join(f"{title}: {list_text(v, 5)}." for title, v in found.items() if v)
-        )
+        raise MisfitError(" ".join(f"{title}: {listing(v, 5)}." for title, v in found.items() if v))
     require_within(len(weights), MAX_PLAIN_LAYERS, "layers")
     return weights, bias
 
@@ -198,7 +195,7 @@ def _order(weights: Shapes, ordered: bool) -> list[str]:
 
     order = chain_order(list(weights), feeds, ordered=ordered)
     if order is None:
-        shown = list_text(f"{layer} ({shape_text(shape)})" for layer, shape in weights.items())
+        shown = listing(f"{layer} ({shape_text(shape)})" for layer, shape in weights.items())
         raise MisfitError(f"In no order does each of these layers feed the next: {shown}.")
     return order
 

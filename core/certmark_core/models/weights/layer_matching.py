@@ -9,8 +9,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import islice, pairwise
 
-from certmark_core.data.messages import shape_text
-from certmark_core.models.formats import list_text
+from certmark_core.data.messages import listing, shape_text
 from certmark_core.schemas.base import Notice
 from certmark_core.schemas.errors import InputError
 
@@ -120,10 +119,10 @@ def name_repairs(names: Mapping[str, str]) -> tuple[Notice, ...]:
             renamed[their.rpartition(".")[0]] = our.rpartition(".")[0]
     repairs = []
     if prefixes - {""}:
-        shown = list_text(f"`{prefix}`" for prefix in sorted(prefixes - {""}))
+        shown = listing(f"`{prefix}`" for prefix in sorted(prefixes - {""}))
         repairs.append(Notice(code="prefix_ignored", message=f"Read past the prefix {shown}."))
     if renamed:
-        pairs = list_text(f"{their} as {our}" for their, our in renamed.items())
+        pairs = listing(f"{their} as {our}" for their, our in renamed.items())
         message = f"Matched layers with other names by their order and shapes: {pairs}."
         repairs.append(Notice(code="layers_matched", message=message))
     return tuple(repairs)
@@ -142,7 +141,7 @@ def _differences(ours: Shapes, theirs: Shapes, named: Mapping[str, str]) -> str:
     else:
         missing, left, wrong = _unpaired(ours, theirs), _unpaired(theirs, ours), []
     found = {"Missing": missing, "Left over": left, "Wrong shape": wrong}
-    sentences = [f"{title}: {list_text(names, 5)}." for title, names in found.items() if names]
+    sentences = [f"{title}: {listing(names, 5)}." for title, names in found.items() if names]
     return " ".join(sentences) or "The tensors are grouped into other layers."
 
 
@@ -201,7 +200,7 @@ def _follows_numbering(layers: Iterable[str]) -> bool:
 def _ambiguous_order(layers: Sequence[str]) -> InputError:
     return InputError(
         "ambiguous_layers",
-        f"Neither their shapes, their names nor the file settles the order of {list_text(layers)}.",
+        f"Neither their shapes, their names nor the file settles the order of {listing(layers)}.",
         "Number the layers in the order in which they run, or upload the model as ONNX or .pt2. "
         "A checkpoint from torch.save keeps its layers' order; safetensors does not.",
     )

@@ -7,11 +7,12 @@ from dataclasses import replace
 import torch
 from torch import Tensor, nn
 
+from certmark_core.data.messages import listing
 from certmark_core.graph.graph import Graph
 from certmark_core.graph.refusals import MAX_VALUE_ELEMENTS, require_within
 from certmark_core.models.aten.capture import capture, capture_plain
 from certmark_core.models.catalogue import CHOICES, PLAIN, RESNETS
-from certmark_core.models.formats import OR_EXPORT, Format, list_text
+from certmark_core.models.formats import OR_EXPORT, Format
 from certmark_core.models.model import Model, sizes_of
 from certmark_core.models.weights.fit import Fit, fit_architecture, fitting_architectures
 from certmark_core.models.weights.layer_matching import MisfitError, counter_beside, name_repairs
@@ -34,7 +35,7 @@ def read_weights(file: NamedFile, kind: Format, options: ModelOptions) -> Model:
     graph = _renamed(captured(module, fit.input_shape), fit.names, tensors)
     repairs = (*unwrapping, *conversions, *name_repairs(fit.names), *fit.repairs)
     if tied:
-        message = f"These are other tensors under a second name, and count once: {list_text(tied)}."
+        message = f"These are other tensors under a second name, and count once: {listing(tied)}."
         repairs += (Notice(code="weights_tied", message=message),)
     info = ModelInfo(
         format=kind,
@@ -87,13 +88,13 @@ def _fill(
         raise InputError(
             "unsupported_tensor",
             "These tensors hold integers in place of floating-point numbers, or the reverse: "
-            f"{list_text(names[name] for name in wrong)}.",
+            f"{listing(names[name] for name in wrong)}.",
             "Save the model as it was before any quantisation.",
         )
     if negative := [n for n, t in tensors.items() if n.endswith("running_var") and t.min() < 0]:
         raise InputError(
             "bad_weights",
-            f"These variances are negative: {list_text(names[name] for name in negative)}.",
+            f"These variances are negative: {listing(names[name] for name in negative)}.",
             "The file is probably damaged: save it again.",
         )
     first_of_slot: dict[int, str] = {}

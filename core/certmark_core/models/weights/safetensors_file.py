@@ -9,8 +9,9 @@ from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
+from certmark_core.data.messages import refusing_damage
 from certmark_core.graph.refusals import MAX_TENSORS, require_within
-from certmark_core.models.formats import MAX_INDEX_BYTES, decoding
+from certmark_core.models.formats import MAX_INDEX_BYTES
 from certmark_core.schemas.files import NamedFile
 
 # A JSON object with every name in order. Each maps to the first name of the same tensor.
@@ -25,7 +26,7 @@ def identity(tensor: Tensor) -> object:
 
 def load_safetensors(file: NamedFile) -> dict[str, Tensor]:
     """The tensors, mapped from the disk, sorted by name unless the file records their order."""
-    with decoding(file):
+    with refusing_damage(file.name):
         with file.path.open("rb") as stream:
             header = int.from_bytes(stream.read(8), "little")
         if header < file.path.stat().st_size:

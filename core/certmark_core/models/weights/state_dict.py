@@ -10,14 +10,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from certmark_core.data.messages import listing, printable
 from certmark_core.graph.refusals import (
     MAX_NAME_LENGTH,
     MAX_STORED_ELEMENTS,
     MAX_TENSORS,
-    printable,
     require_within,
 )
-from certmark_core.models.formats import Format, list_text
+from certmark_core.models.formats import Format
 from certmark_core.models.weights.checkpoint_file import load_checkpoint
 from certmark_core.models.weights.layer_matching import WRAPPERS, Shapes, is_counter
 from certmark_core.models.weights.safetensors_file import identity, load_safetensors
@@ -78,7 +78,7 @@ def _repairs(content: object, state: StateDict) -> tuple[Notice, ...]:
     if state.path or state.prefix:
         repairs.append(Notice(code="unwrapped", message=f"Read the weights under `{state.key}`."))
     if left:
-        message = f"Left out what is saved beside the weights: {list_text(left)}."
+        message = f"Left out what is saved beside the weights: {listing(left)}."
         repairs.append(Notice(code="extras_ignored", message=message))
     return tuple(repairs)
 
@@ -97,7 +97,7 @@ def checked_copies(tensors: dict[str, Tensor]) -> tuple[dict[str, Tensor], tuple
     if bad := [name for name, tensor in copies.items() if not tensor.isfinite().all()]:
         raise InputError(
             "non_finite_weights",
-            f"These tensors hold NaN, or values that are infinite in float32: {list_text(bad)}.",
+            f"These tensors hold NaN, or values that are infinite in float32: {listing(bad)}.",
             "Training probably diverged: upload an earlier checkpoint.",
         )
     stored = {tensor.dtype for tensor in tensors.values() if tensor.is_floating_point()}
@@ -108,7 +108,7 @@ def _require_usable(tensors: dict[str, Tensor]) -> None:
     if odd := [name for name, tensor in tensors.items() if not _is_usable(tensor)]:
         raise InputError(
             "unsupported_tensor",
-            f"These tensors are empty, complex or of under 16 bits: {list_text(odd)}.",
+            f"These tensors are empty, complex or of under 16 bits: {listing(odd)}.",
             "Save the weights as float32, float16, bfloat16 or float64.",
         )
 
@@ -146,7 +146,7 @@ def _choose(content: object, key: str | None) -> StateDict:
     matching = offered if key is None else [part for each in found for part in _under(each, key)]
     if len(matching) == 1:
         return matching[0]
-    keys = list_text(f"`{candidate.key}`" for candidate in offered)
+    keys = listing(f"`{candidate.key}`" for candidate in offered)
     if matching:
         raise InputError(
             "several_candidates",
