@@ -19,10 +19,9 @@ from certmark_core.schemas.datasets import DatasetOptions
 from certmark_core.schemas.embed import Embed, EmbedResult
 from certmark_core.schemas.files import NamedFile, file_sha256, joint_sha256
 from certmark_core.schemas.inputs import CertifyInputs, InputsResult
-from certmark_core.schemas.inspection import Inspect, InspectionResult
+from certmark_core.schemas.inspection import Inspect, InspectionResult, Recheck, RecheckResult
 from certmark_core.schemas.models import ModelOptions
 from certmark_core.schemas.ownership import OwnershipResult, VerifyOwnership
-from certmark_core.schemas.recheck import Recheck, RecheckResult
 from certmark_core.schemas.spec import JobSpec, Verdict
 from certmark_core.schemas.train_robust import TrainRobust, TrainRobustResult
 from certmark_core.schemas.triggers import MakeTriggers, TriggersResult

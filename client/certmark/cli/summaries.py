@@ -4,6 +4,7 @@ from certmark.cli.output import notices, say, table
 from certmark_core.certificates.formatting import figure, percent
 from certmark_core.claims.ownership import evidence
 from certmark_core.claims.registry import AnyCertificate
+from certmark_core.data.messages import shape_text
 from certmark_core.schemas.attack import AttackResult
 from certmark_core.schemas.base import Schema, norm_name
 from certmark_core.schemas.embed import EmbedResult
@@ -79,18 +80,15 @@ def ownership(result: OwnershipResult) -> None:
     say(evidence.sentence(result), "bold")
 
 
-def _shape(sizes: tuple[int, ...]) -> str:
-    return "×".join(map(str, sizes))
-
-
 def inspection(result: InspectionResult) -> None:
     model, data = result.model, result.dataset
     say(
         f"Model: {model.format}{f' as {model.architecture}' if model.architecture else ''}, from "
-        f"{_shape(model.input_shape)} to {model.classes} classes, with {model.dimension:,} weights."
+        f"{shape_text(model.input_shape)} to {model.classes} classes, "
+        f"with {model.dimension:,} weights."
     )
-    tensors = [(name, _shape(shape) or "1", "weight") for name, shape in model.weights.items()]
-    tensors += [(name, _shape(shape) or "1", "fixed") for name, shape in model.buffers.items()]
+    tensors = [(name, shape_text(shape or (1,)), "weight") for name, shape in model.weights.items()]
+    tensors += [(name, shape_text(shape or (1,)), "fixed") for name, shape in model.buffers.items()]
     table(("tensor", "shape", "counts as"), tensors, right=False)
     table(
         ("job", "method", "supported"),
@@ -102,7 +100,7 @@ def inspection(result: InspectionResult) -> None:
     notices("Warning", model.warnings)
     if data is not None:
         say(
-            f"Data: {data.format}, {data.count:,} inputs of {_shape(data.shape)} {data.dtype}, "
+            f"Data: {data.format}, {data.count:,} inputs of {shape_text(data.shape)} {data.dtype}, "
             f"in {data.classes} classes."
         )
         notices("Repaired", data.repairs)

@@ -13,13 +13,12 @@ from certmark.gating.schema import Check, DataSource
 from certmark.local_files import dataset_files
 from certmark_core.claims.departures import basis_of
 from certmark_core.claims.registry import certificate_kind
-from certmark_core.schemas.basis import ARCHITECTURE
 from certmark_core.schemas.datasets import DatasetOptions
 from certmark_core.schemas.errors import InputError
 from certmark_core.schemas.files import file_sha256, joint_sha256
 from certmark_core.schemas.models import ModelOptions
 from certmark_core.schemas.spec import JobSpec
-from certmark_core.schemas.statement import Provenance, Statement, UploadRecord
+from certmark_core.schemas.statement import ARCHITECTURE, Provenance, Statement, UploadRecord
 
 _HOLD_THEIR_GRAPH = ("onnx", "pt2")
 

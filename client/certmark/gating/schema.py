@@ -13,10 +13,10 @@ from pydantic import (
 )
 
 from certmark_core.schemas.base import Name, Schema
-from certmark_core.schemas.basis import Repair
 from certmark_core.schemas.datasets import DatasetOptions
 from certmark_core.schemas.models import ModelOptions
 from certmark_core.schemas.spec import JobSpec
+from certmark_core.schemas.statement import Repair
 
 MAX_CHECKS = 100
 

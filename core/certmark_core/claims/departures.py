@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from certmark_core.schemas.base import Notice
-from certmark_core.schemas.basis import ARCHITECTURE, Basis
+from certmark_core.schemas.statement import ARCHITECTURE, Basis
 
 _OF_REPAIRS = {
     "evaluation_mode": "the file is in training mode, and was run in evaluation mode",

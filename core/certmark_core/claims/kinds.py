@@ -13,9 +13,8 @@ from certmark_core.claims.curves import Curve, Trail
 from certmark_core.claims.departures import basis_of
 from certmark_core.schemas.attack import AttackResult
 from certmark_core.schemas.base import Schema
-from certmark_core.schemas.basis import ARCHITECTURE, Basis
 from certmark_core.schemas.spec import JobSpec
-from certmark_core.schemas.statement import Artifact, Draft
+from certmark_core.schemas.statement import ARCHITECTURE, Artifact, Basis, Draft
 
 Json = Mapping[str, Any]
 Spec = TypeVar("Spec", bound=JobSpec)

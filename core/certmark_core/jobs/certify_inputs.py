@@ -41,7 +41,6 @@ from certmark_core.robustness.counterexamples import falsify
 from certmark_core.robustness.exact import require_relu, settle
 from certmark_core.robustness.input_attacks import confined
 from certmark_core.schemas.base import Notice, Schema
-from certmark_core.schemas.basis import Basis
 from certmark_core.schemas.errors import InputError
 from certmark_core.schemas.files import NamedFile
 from certmark_core.schemas.inputs import (
@@ -51,6 +50,7 @@ from certmark_core.schemas.inputs import (
     InputsResult,
     Status,
 )
+from certmark_core.schemas.statement import Basis
 from certmark_core.smoothing.cross_check import spread
 
 # The first shards are sized by this guess, and later ones by how long those took.

@@ -15,9 +15,9 @@ from certmark_core.jobs.protocol import Inputs, Json, Outcome, one_step_kind
 from certmark_core.jobs.second_opinion import SecondOpinion
 from certmark_core.models.single_output import cut_of
 from certmark_core.schemas.base import Notice
-from certmark_core.schemas.basis import ARCHITECTURE, Basis
 from certmark_core.schemas.errors import InputError
-from certmark_core.schemas.recheck import Recheck, RecheckResult
+from certmark_core.schemas.inspection import Recheck, RecheckResult
+from certmark_core.schemas.statement import ARCHITECTURE, Basis
 
 _BATCH_VALUES = 1 << 22
 

@@ -16,9 +16,9 @@ from certmark_core.jobs.protocol import Inputs
 from certmark_core.models.model import Model
 from certmark_core.models.runtime import CannotRunError, Runtime, open_runtime
 from certmark_core.schemas.base import Notice
-from certmark_core.schemas.basis import Basis
 from certmark_core.schemas.errors import InputError
 from certmark_core.schemas.files import NamedFile
+from certmark_core.schemas.statement import Basis
 from certmark_core.smoothing.cross_check import kernel_error, spread
 from certmark_core.smoothing.selection import Selection
 

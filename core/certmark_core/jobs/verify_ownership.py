@@ -14,7 +14,6 @@ from certmark_core.jobs.second_opinion import SecondOpinion
 from certmark_core.noise.families import FAMILIES
 from certmark_core.noise.law import Noise
 from certmark_core.schemas.base import Notice, Schema
-from certmark_core.schemas.basis import Basis
 from certmark_core.schemas.errors import InputError
 from certmark_core.schemas.files import NamedFile, file_sha256
 from certmark_core.schemas.ownership import (
@@ -23,6 +22,7 @@ from certmark_core.schemas.ownership import (
     SmoothedTest,
     VerifyOwnership,
 )
+from certmark_core.schemas.statement import Basis
 from certmark_core.schemas.watermark import WatermarkResult
 from certmark_core.smoothing import sampler
 from certmark_core.smoothing.counting import Trial

@@ -112,6 +112,18 @@ def _zip_format(file: NamedFile) -> Format | None:
     return "checkpoint" if "data.pkl" in records else None
 
 
+def record_fault(record: zipfile.ZipInfo) -> str | None:
+    """Why PyTorch would not read this member of a zip as `zipfile` does, to follow its name."""
+    # zipfile bounds what one step of decompression may yield only for deflate.
+    if record.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+        return "is compressed in a way that PyTorch does not read"
+    if record.compress_type == zipfile.ZIP_STORED and record.compress_size != record.file_size:
+        return "has two sizes"
+    # PyTorch leaves such a record's tensor uninitialised.
+    is_folder = record.is_dir() or record.external_attr & 0x10
+    return "is marked as a folder" if record.file_size and is_folder else None
+
+
 def runs_code(name: str, what: str) -> InputError:
     return InputError(
         "unsafe_file",

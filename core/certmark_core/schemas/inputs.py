@@ -13,8 +13,8 @@ from pydantic import (
 )
 
 from certmark_core.schemas.base import Norm, Notice, Probability, Schema, Seed, is_unset
-from certmark_core.schemas.basis import OptionalBasis
 from certmark_core.schemas.spec import Guarantee, Id, JobSpec, Referent, Verdict
+from certmark_core.schemas.statement import OptionalBasis
 
 MAX_INPUTS = 100_000
 

@@ -1,4 +1,4 @@
-"""The `inspect` job."""
+"""The `inspect` and `recheck` jobs, which look at a model and sign nothing."""
 
 from typing import ClassVar, Literal
 
@@ -39,3 +39,24 @@ class InspectionResult(Schema):
     accuracy: Probability | None = None
     methods: tuple[Support, ...]
     warnings: tuple[Notice, ...] = ()
+
+
+class Recheck(JobSpec):
+    """Read a certificate's model as this version does, and say if that puts it in doubt."""
+
+    refers: ClassVar[dict[str, Referent]] = {
+        "certificate": "certificate",
+        "model": "model",
+        "dataset": "dataset",
+        "triggers": "dataset",
+    }
+
+    kind: Literal["recheck"] = "recheck"
+    certificate: Id
+    model: Id = Field(description="The one in the certificate's `settings`.")
+    dataset: Id | None = Field(None, description="That of an input certificate.")
+    triggers: Id | None = Field(None, description="Those of a watermark certificate.")
+
+
+class RecheckResult(Schema):
+    doubts: tuple[Notice, ...] = Field(description="With none, the certificate stands.")

@@ -8,9 +8,8 @@ from pydantic import Field, TypeAdapter
 from certmark_core.schemas.attack import Attack
 from certmark_core.schemas.embed import Embed
 from certmark_core.schemas.inputs import CertifyInputs
-from certmark_core.schemas.inspection import Inspect
+from certmark_core.schemas.inspection import Inspect, Recheck
 from certmark_core.schemas.ownership import VerifyOwnership
-from certmark_core.schemas.recheck import Recheck
 from certmark_core.schemas.train_robust import TrainRobust
 from certmark_core.schemas.triggers import MakeTriggers
 from certmark_core.schemas.watermark import CertifyWatermark

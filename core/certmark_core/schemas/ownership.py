@@ -12,8 +12,8 @@ from pydantic import (
 )
 
 from certmark_core.schemas.base import Name, Norm, Notice, Schema, Seed
-from certmark_core.schemas.basis import OptionalBasis
 from certmark_core.schemas.spec import Id, JobSpec, Referent
+from certmark_core.schemas.statement import OptionalBasis
 from certmark_core.schemas.watermark import (
     DEFAULT_SIGNIFICANCE,
     MAX_TRIGGERS,

@@ -1,11 +1,11 @@
 """What the service signs: an in-toto Statement, whose predicate says where it came from."""
 
 from datetime import datetime
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from certmark_core.schemas.base import Schema
+from certmark_core.schemas.base import Notice, Schema, is_unset
 from certmark_core.schemas.files import FileRecord
 
 WATERMARK_CERTIFICATE = "urn:certmark:watermark-certificate"
@@ -58,3 +58,24 @@ class Statement(Schema):
     subject: tuple[Artifact, ...] = Field(min_length=1)
     predicate_type: str = Field(alias="predicateType")
     predicate: dict[str, Any]
+
+
+# The departure of bare weights, which a policy accepts by naming their architecture.
+ARCHITECTURE = "architecture"
+
+# The other departures, by their codes. A policy accepts only those that it lists.
+Repair = Literal[
+    "evaluation_mode", "precision_changed", "weights_replaced", "output_stated", "no_runtime"
+]
+
+
+class Basis(Schema):
+    """How a claim stands to the file that ships. A statement has it in its model's `read_as`."""
+
+    compared_with: tuple[str, ...] = Field(description="What gave the same outputs as our reading.")
+    departures: tuple[Notice, ...] = Field(
+        description="What was changed or assumed. With none, the claim is of the model as deployed."
+    )
+
+
+OptionalBasis = Annotated[Basis | None, Field(exclude_if=is_unset)]

@@ -5,8 +5,8 @@ from typing import Annotated, ClassVar, Literal, Self
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt, model_validator
 
 from certmark_core.schemas.base import Name, Norm, Notice, Probability, Schema, Seed, is_unset
-from certmark_core.schemas.basis import OptionalBasis
 from certmark_core.schemas.spec import Guarantee, Id, JobSpec, Referent, Verdict
+from certmark_core.schemas.statement import OptionalBasis
 
 DEFAULT_SAMPLES = 1_000
 DEFAULT_SIGNIFICANCE = 1e-6

@@ -23,7 +23,7 @@ from torch import Tensor
 from certmark_core.data.messages import listing, printable
 from certmark_core.graph import refusals
 from certmark_core.graph.refusals import require_within
-from certmark_core.models.formats import ZIP_START
+from certmark_core.models.formats import ZIP_START, record_fault
 from certmark_core.schemas.errors import InputError
 
 MAX_JSON_BYTES = 64 * 2**20
@@ -64,7 +64,6 @@ _END = struct.Struct("<4s6xHII2x")
 _END_64 = struct.Struct("<4s28xQQQ")
 _LOCATOR_64 = struct.Struct("<4s4xQ4x")
 _LOCAL_HEADER = struct.Struct("<4s22xHH")
-_FOLDER_ATTRIBUTE = 0x10
 # PyTorch reads these as soon as it opens an archive.
 _READ_ON_OPENING = ("version", ".data/version", ".data/serialization_id")
 
@@ -273,13 +272,8 @@ def _has_one_directory(zipped: zipfile.ZipFile, stream: IO[bytes]) -> bool:
 
 
 def _member_fault(member: zipfile.ZipInfo) -> str | None:
-    # zipfile bounds what one step of decompression may yield only for deflate.
-    if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
-        return "is compressed in a way that PyTorch does not read"
-    if member.compress_type == zipfile.ZIP_STORED and member.compress_size != member.file_size:
-        return "has two sizes"
-    if member.file_size and (member.is_dir() or member.external_attr & _FOLDER_ATTRIBUTE):
-        return "is marked as a folder"
+    if fault := record_fault(member):
+        return fault
     if member.filename != member.orig_filename:
         return "has two names"
     if record_name(member).lower() in _READ_ON_OPENING and member.file_size > 1024:

@@ -17,14 +17,19 @@ import torch
 
 from certmark_core.data.messages import listing, printable, refusing_damage
 from certmark_core.graph.refusals import require_within
-from certmark_core.models.formats import EXPORT_LINES, MAX_INDEX_BYTES, ZIP_START, runs_code
+from certmark_core.models.formats import (
+    EXPORT_LINES,
+    MAX_INDEX_BYTES,
+    ZIP_START,
+    record_fault,
+    runs_code,
+)
 from certmark_core.schemas.errors import InputError
 from certmark_core.schemas.files import NamedFile
 
 MAX_UNPACKED_BYTES = 8 * 2**30
 
 _SAVE_WEIGHTS = 'Save the weights alone, with `torch.save(model.state_dict(), "weights.pt")`.'
-_PYTORCH_COMPRESSIONS = (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED)
 _OLD_FORMAT_MAGIC = 0x1950A86A20F9469CFC6C
 
 _TENSOR_PARTS = re.compile(
@@ -93,17 +98,13 @@ def _list_zip(stream: BinaryIO) -> set[str]:
         )
         [pickled] = [record for record in records if record.filename.endswith("/data.pkl")]
         require_within(pickled.file_size, MAX_INDEX_BYTES, "bytes of pickle beside its tensors")
-        # zipfile bounds what one step of decompression may yield only for deflate.
-        if any(record.compress_type not in _PYTORCH_COMPRESSIONS for record in records):
-            raise ValueError("it is compressed in a way that PyTorch does not read")
+        if fault := next(filter(None, map(record_fault, records)), None):
+            raise ValueError(f"one of its records {fault}")
         with archive.open(pickled) as member:
             wanted = _globals(io.BytesIO(member.read(pickled.file_size)))
         # PyTorch does not compare the checksums, and would read a flipped bit as a weight.
         if broken := archive.testzip():
             raise ValueError(f"{broken} fails its checksum")
-        # Nor does it read a record marked as a folder, whose tensor it leaves uninitialised.
-        if any(record.external_attr & 0x10 and record.file_size for record in records):
-            raise ValueError("a tensor is marked as a folder")
     return wanted
 
 

@@ -3,8 +3,8 @@
 from typing import ClassVar, Literal
 
 from certmark_core.schemas.base import Notice, Schema
-from certmark_core.schemas.basis import OptionalBasis
 from certmark_core.schemas.spec import Guarantee, Id, JobSpec, Referent, Verdict
+from certmark_core.schemas.statement import OptionalBasis
 
 
 class SizeRequirement(Schema):
