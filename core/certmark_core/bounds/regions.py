@@ -7,6 +7,9 @@ from typing import Any, Literal, Self
 import torch
 from torch import Tensor
 
+# The share of the features that one step moves in l1, where the steepest step moves only one.
+_SPARSE_SHARE = 0.01
+
 
 @dataclass(frozen=True)
 class Box:
@@ -150,3 +153,16 @@ class Region:
 
     def of(self, chosen: Tensor | slice) -> Self:
         return replace(self, x=self.x[chosen], ball=self.ball.of(chosen))
+
+
+def steepest(gradient: Tensor, norm: float) -> Tensor:
+    """The direction of length 1, along the last axis, in which a loss rises fastest."""
+    if norm == math.inf:
+        return gradient.sign()
+    size = gradient.abs()
+    if norm == 1:
+        count = math.ceil(_SPARSE_SHARE * size.shape[-1])
+        direction = gradient * (size >= size.topk(count).values[..., -1:])
+    else:
+        direction = gradient.sign() * (size / size.amax(-1, keepdim=True)) ** (1 / (norm - 1))
+    return (direction / length(direction, norm)[..., None]).nan_to_num(0)

@@ -31,10 +31,6 @@ def _error(size: Tensor, roundings: int) -> Tensor:
     return torch.where(size < _LARGEST, growth * size + _UNDERFLOW, torch.nan)
 
 
-def _sizes(*operands: Enclosure | None) -> list[Tensor | None]:
-    return [None if each is None else magnitude(each) for each in operands]
-
-
 def _selection(result: Enclosure, *operands: Enclosure, **attrs: Any) -> Tensor:
     """Exact in float32. Only our own passage between ends and centres rounds, in float64."""
     return magnitude(result) * 2.0**-48
@@ -57,7 +53,8 @@ def _layer(
     **attrs: Any,
 ) -> Tensor:
     terms = math.prod(centre_of(weight).shape[1:]) + 1
-    return _error(RULES[op](*_sizes(x, weight, bias), **attrs), terms)
+    sizes = (None if each is None else magnitude(each) for each in (x, weight, bias))
+    return _error(RULES[op](*sizes, **attrs), terms)
 
 
 def _matmul(result: Enclosure, left: Enclosure, right: Enclosure) -> Tensor:

@@ -17,7 +17,6 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
-from pathlib import Path
 from typing import IO, Any, Literal, cast
 
 from certmark_core.data import limits
@@ -92,7 +91,7 @@ def open_upload(files: Sequence[NamedFile], report: Report) -> Iterator[Contents
             stream.seek(0)
             head = stream.read(HEAD_BYTES)
             stream.close()
-            upload.members.append(identify(name, size, head, partial(_open, file.path)))
+            upload.members.append(identify(name, size, head, partial(file.path.open, "rb")))
         upload.archives = len(archives)
         _add_archives(upload, archives, report)
         _require_distinct(upload.members)
@@ -103,10 +102,6 @@ def path_parts(path: str) -> tuple[str, ...]:
     """The names along a path, as any system writes it. macOS stores accents apart."""
     path = unicodedata.normalize("NFC", path).replace("\\", "/")
     return tuple(part for part in path.split("/") if part not in ("", "."))
-
-
-def _open(path: Path) -> IO[bytes]:
-    return path.open("rb")
 
 
 def _add_archives(

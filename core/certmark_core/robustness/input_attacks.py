@@ -8,16 +8,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from certmark_core.bounds.regions import Ball, length
+from certmark_core.bounds.regions import Ball, length, steepest
 from certmark_core.graph.graph import Graph
 from certmark_core.graph.interpreter import logits
 
 # From logits (N, K) and labels (N,) to what the attack raises, as (N,).
 Loss = Callable[[Tensor, Tensor], Tensor]
 _CROSS_ENTROPY = partial(F.cross_entropy, reduction="none")
-
-# The share of the features that one step moves in l1, where the steepest step moves only one.
-_SPARSE_SHARE = 0.01
 
 
 def lost_margin(scores: Tensor, labels: Tensor, targets: Tensor | None = None) -> Tensor:
@@ -26,19 +23,6 @@ def lost_margin(scores: Tensor, labels: Tensor, targets: Tensor | None = None) -
     if targets is None:
         return scores.scatter(1, labels[:, None], -math.inf).amax(1) - own
     return scores.gather(1, targets[:, None])[:, 0] - own
-
-
-def _steepest(gradient: Tensor, norm: float) -> Tensor:
-    """The direction of length 1 along which the loss rises fastest, as (N, features)."""
-    if norm == math.inf:
-        return gradient.sign()
-    size = gradient.abs()
-    if norm == 1:
-        count = math.ceil(_SPARSE_SHARE * size.shape[1])
-        direction = gradient * (size >= size.topk(count, dim=1).values[:, -1:])
-    else:
-        direction = gradient.sign() * (size / size.amax(1, keepdim=True)) ** (1 / (norm - 1))
-    return (direction / length(direction, norm)[:, None]).nan_to_num(0)
 
 
 def _shortened(move: Tensor, norm: float, epsilon: Tensor) -> Tensor:
@@ -108,5 +92,5 @@ def pgd(
         if ball.norm != math.inf:
             gradient = gradient * torch.where(gradient > 0, move < up, move > -down)
         share = 2 * (steps - step) / (steps * (steps + 1))
-        move = move + share * travel * _steepest(gradient.nan_to_num(0), ball.norm)
+        move = move + share * travel * steepest(gradient.nan_to_num(0), ball.norm)
     return confined(x + best.view(x.shape), x, ball)

@@ -14,7 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from certmark_core.bounds.regions import length
+from certmark_core.bounds.regions import length, steepest
 from certmark_core.data.dataset import Dataset
 from certmark_core.graph.graph import Graph
 from certmark_core.graph.interpreter import logits
@@ -136,11 +136,11 @@ class BallDescent(torch.optim.Optimizer):
         weights = group["params"]
         slope = _flat([torch.zeros_like(w) if w.grad is None else w.grad for w in weights])
         state = self.state[weights[0]]
-        momentum = _MOMENTUM * state.get("momentum", 0.0) + _unit(slope, 2).float()
+        momentum = _MOMENTUM * state.get("momentum", 0.0) + steepest(slope, 2).float()
         state["momentum"] = momentum
-        wanted = (
-            _flat(weights) - self._centre - group["lr"] * _steepest(momentum.double(), self._norm)
-        )
+        # Below l2 a step would move few weights at a time, so l2's direction stands in.
+        uphill = steepest(momentum.double(), max(self._norm, 2))
+        wanted = _flat(weights) - self._centre - group["lr"] * uphill
         change = into_ball(wanted, self._radius, self._norm)
         moved = (self._centre + change).float()
         # Rounding to float32 must not leave the ball, so it goes towards the centre.
@@ -161,21 +161,6 @@ def into_ball(change: Tensor, radius: float, norm: float) -> Tensor:
         cut = ((sizes.cumsum(0) - radius) / counts).max()
         change = change.sign() * (change.abs() - cut).clamp(min=0)
     return change * (radius / max(radius, float(length(change, norm))))
-
-
-def _steepest(slope: Tensor, norm: float) -> Tensor:
-    """A direction of unit length along which `slope` rises fastest.
-
-    Below l2 that would move few weights at a time, so l2's direction stands in for it.
-    """
-    norm = max(norm, 2.0)
-    if norm == math.inf:
-        return slope.sign()
-    return _unit(slope.sign() * slope.abs() ** (1 / (norm - 1)), norm)
-
-
-def _unit(vector: Tensor, norm: float) -> Tensor:
-    return vector / (float(length(vector, norm)) or 1.0)
 
 
 def _flat(tensors: list[Tensor]) -> Tensor:

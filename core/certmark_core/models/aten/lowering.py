@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from certmark_core.graph import size_arithmetic
+from certmark_core.graph import open_batch
 from certmark_core.graph.refusals import UnsupportedVariantError, refusing, unsupported_operators
 from certmark_core.graph.trace import Operand, Trace, Value
 from certmark_core.models.aten import aten_arithmetic, aten_layers, aten_shapes
@@ -13,7 +13,7 @@ LOWERINGS = aten_arithmetic.TABLE | aten_layers.TABLE | aten_shapes.TABLE | aten
 
 # The arguments in which an open batch's size may end up, and the operators that it may pass.
 _SHAPES = ("size", "sizes", "shape", "repeats")
-_ON_SIZES = {"operator.mul": size_arithmetic.product, "operator.floordiv": size_arithmetic.quotient}
+_ON_SIZES = {"operator.mul": open_batch.product, "operator.floordiv": open_batch.quotient}
 
 
 @dataclass(frozen=True)

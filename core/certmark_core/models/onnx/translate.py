@@ -9,7 +9,7 @@ from onnx import helper
 from torch import Tensor
 
 from certmark_core.data.messages import printable
-from certmark_core.graph import size_arithmetic
+from certmark_core.graph import open_batch
 from certmark_core.graph.refusals import (
     MAX_NODES,
     UnsupportedVariantError,
@@ -33,14 +33,14 @@ _STANDARD = ("", "ai.onnx")
 # Where an open batch's size may end up: the position of each operator's shape.
 _SHAPE_AT = {"Reshape": 1, "Expand": 1, "Tile": 1, "ConstantOfShape": 0}
 _MOVES = "Shape Identity Gather Slice Split Squeeze Unsqueeze Reshape Expand Abs"
-_ON_SIZES: dict[str, size_arithmetic.Rule] = {
-    **dict.fromkeys(_MOVES.split(), size_arithmetic.moved),
-    **dict.fromkeys(("Cast", "CastLike", "Floor", "Ceil"), size_arithmetic.converted),
-    "Concat": size_arithmetic.joined,
-    "Where": size_arithmetic.chosen,
-    "Mul": size_arithmetic.product,
-    "Div": size_arithmetic.quotient,
-    "Equal": size_arithmetic.compared,
+_ON_SIZES: dict[str, open_batch.Rule] = {
+    **dict.fromkeys(_MOVES.split(), open_batch.moved),
+    **dict.fromkeys(("Cast", "CastLike", "Floor", "Ceil"), open_batch.converted),
+    "Concat": open_batch.joined,
+    "Where": open_batch.chosen,
+    "Mul": open_batch.product,
+    "Div": open_batch.quotient,
+    "Equal": open_batch.compared,
 }
 
 

@@ -50,10 +50,6 @@ class _Skipped:
         pass
 
 
-def _plain_dict(*_: object) -> dict[object, object]:
-    return {}
-
-
 _SKIPPED = {
     "argparse": "Namespace",
     "types": "SimpleNamespace",
@@ -68,7 +64,7 @@ _SKIPPED = {
 }
 _STAND_INS: dict[str, Any] = {
     **{f"{module}.{name}": _Skipped for module, line in _SKIPPED.items() for name in line.split()},
-    "collections.defaultdict": _plain_dict,
+    "collections.defaultdict": lambda *_: {},
     "lightning.fabric.utilities.data.AttributeDict": OrderedDict,
     "lightning.pytorch.utilities.parsing.AttributeDict": OrderedDict,
     "lightning_fabric.utilities.data.AttributeDict": OrderedDict,
