@@ -1,7 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# One process for each core, with one thread each. A file's tests stay together to share fixtures.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -n auto --dist loadfile
 
-.PHONY: install demo test lint benchmark experiments
+.PHONY: install demo test test-fast lint benchmark experiments
 
 install: .venv/installed
 
@@ -14,7 +16,10 @@ demo: install
 	$(BIN)/certmark demo
 
 test: install
-	$(BIN)/pytest $(ARGS)
+	$(PYTEST) $(ARGS)
+
+test-fast: install
+	$(PYTEST) -m 'not slow' $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .

@@ -10,12 +10,9 @@ from pathlib import Path
 from typing import Any
 
 import yaml
-from google.protobuf.empty_pb2 import Empty
-from google.protobuf.message import DecodeError
-from google.protobuf.unknown_fields import UnknownFieldSet
 
 from certmark_core.schemas.errors import InputError
-from certmark_core.schemas.files import NamedFile
+from certmark_core.schemas.files import NamedFile, protobuf_fields
 
 PathLike = str | os.PathLike[str]
 Paths = PathLike | Sequence[PathLike]
@@ -96,19 +93,10 @@ def network_file(folder: Path) -> Path:
     return file
 
 
-def _fields(message: bytes, *numbers: int) -> list[bytes]:
-    """What a protobuf message holds at a path of field numbers. It needs no schema."""
-    fields = UnknownFieldSet(Empty.FromString(message))
-    found = [f.data for f in fields if f.field_number == numbers[0] and isinstance(f.data, bytes)]
-    return [end for each in found for end in _fields(each, *numbers[1:])] if numbers[1:] else found
-
-
 def _external_weights(path: Path) -> list[NamedFile]:
-    try:
-        # In onnx.proto: a model's graph, its initializers, and their external_data entries.
-        entries = [(_fields(e, 1), _fields(e, 2)) for e in _fields(path.read_bytes(), 7, 5, 13)]
-    except DecodeError:
-        return []  # The service says what is wrong with it.
+    # In onnx.proto: a model's graph, its initializers, and their external_data entries.
+    external = protobuf_fields(path.read_bytes(), 7, 5, 13)
+    entries = [(protobuf_fields(each, 1), protobuf_fields(each, 2)) for each in external]
     locations = {os.fsdecode(v) for key, values in entries if key == [b"location"] for v in values}
     # A file must not be able to make us upload anything from outside its own folder.
     beside = {file.name: file for file in path.parent.iterdir() if file.is_file()}

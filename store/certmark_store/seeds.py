@@ -10,11 +10,11 @@ that its asker can choose about the answer, and its seed is drawn after all of t
 import hashlib
 import json
 import secrets
-from pathlib import PurePath
 
 from sqlalchemy import select
 from sqlalchemy.orm import Session
 
+from certmark_core.schemas.files import base_name
 from certmark_core.schemas.inputs import CertifyInputs
 from certmark_core.schemas.ownership import VerifyOwnership
 from certmark_core.schemas.spec import JobSpec
@@ -83,7 +83,7 @@ def _contents(upload: Upload) -> Json:
         # Names only tell an ONNX model's several files of external data apart.
         others = [each for each in named if not each[0].lower().endswith(".onnx")]
         named = others if len(others) == len(named) - 1 else named if len(named) > 2 else []
-        named = [[PurePath(name).name, digest] for name, digest in named]
+        named = [[base_name(name), digest] for name, digest in named]
     files = sorted(named) if len(named) > 1 else None
     return {"sha256": upload.sha256, "options": options, "files": files}
 

@@ -133,6 +133,7 @@ def test_a_models_file_names_count_only_where_they_tell_its_files_apart(project)
 
     assert seed("a.pt2", "a.safetensors") == seed("b.pt2", "b.safetensors")
     assert seed("a.onnx", "w", "v") == seed("b.onnx", "w", "v") != seed("a.onnx", "v", "w")
+    assert seed("a.onnx", "w", "v") == seed("a.onnx", "0/w", "v") == seed("a.onnx", "1\\w", "v")
 
 
 def test_a_cited_certificate_counts_for_its_noise_alone(project):
@@ -166,4 +167,4 @@ def test_stored_questions_keep_their_digests(project, database):
     for fields in (WATERMARK, INPUTS, OWNERSHIP):
         project.seed(fields)
     stored = " ".join(sorted(digest[:16] for digest in questions(database)))
-    assert stored == "2e91d0bb8b0618e2 5279307cb6554f61 e28bbbcb2a2db46f"
+    assert stored == "11376c3e0efc668d 5279307cb6554f61 e28bbbcb2a2db46f"

@@ -167,6 +167,12 @@ def report_claim(
     else:
         for file in evidence.model.files:
             say(f"  suspect      {file.name}, SHA-256 {file.sha256}")
+        if len(evidence.model.files) > 1 and evidence.model.read_as["format"] == "onnx":
+            say(
+                "  The suspect must ship EVERY one of these files. Beside its weights, a graph "
+                "that the claimant wrote can give any answers.",
+                "bold yellow",
+            )
         _say_reading(evidence.model.read_as, "ask its issuer to test the suspect again")
         for departure in basis_of(evidence.model.read_as).departures:
             say(f"  may differ   {departure.message}")

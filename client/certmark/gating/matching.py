@@ -15,7 +15,7 @@ from certmark_core.claims.departures import basis_of
 from certmark_core.claims.registry import certificate_kind
 from certmark_core.schemas.datasets import DatasetOptions
 from certmark_core.schemas.errors import InputError
-from certmark_core.schemas.files import file_sha256, joint_sha256
+from certmark_core.schemas.files import base_name, file_sha256, joint_sha256
 from certmark_core.schemas.models import ModelOptions
 from certmark_core.schemas.spec import JobSpec
 from certmark_core.schemas.statement import ARCHITECTURE, Provenance, Statement, UploadRecord
@@ -113,14 +113,9 @@ def _weights_are_renamed(model: UploadRecord, digests: Mapping[str, str]) -> boo
     """Of an ONNX model's several files, only the graph's may have another name."""
     if not digests or model.read_as["format"] != "onnx" or len(model.files) == 1:
         return False
-    certified = {(_file_name(file.name), file.sha256) for file in model.files}
-    renamed = certified ^ {(_file_name(name), digest) for name, digest in digests.items()}
+    certified = {(base_name(file.name), file.sha256) for file in model.files}
+    renamed = certified ^ {(base_name(name), digest) for name, digest in digests.items()}
     return len(renamed) > 2 or any(not name.lower().endswith(".onnx") for name, _ in renamed)
-
-
-def _file_name(name: str) -> str:
-    """An upload's name may have folders in it, which the reader looks past."""
-    return name.replace("\\", "/").rpartition("/")[2]
 
 
 def _differences(theirs: Mapping[str, Any], ours: Mapping[str, Any]) -> Iterator[str]:

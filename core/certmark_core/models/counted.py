@@ -149,8 +149,9 @@ def read_elements(graph: Graph) -> dict[str, Tensor]:
 
 def _may_drop(graph: Graph, node: Node) -> bool:
     """Whether some elements of an operand may have no effect on the node's result."""
-    if node.op == "pad":
-        return bool(min(node.attrs["pad"], default=0) < 0)
+    # Some taps of a convolution may meet nothing but padding.
+    if node.op == "pad" or (node.op == "convolution" and any(node.attrs["padding"])):
+        return True
     fixed = (graph.tensors.get(str(name)) for name in node.inputs if name not in graph.weights)
     masks = node.op == "mul" and any(each is not None and not each.all() for each in fixed)
     return masks or node.op in ("slice", "index_select")

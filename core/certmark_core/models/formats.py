@@ -1,13 +1,16 @@
 """Tell a model's files apart by their content, and word the refusals that the formats share."""
 
+import pickletools
 import zipfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
-from typing import Literal
+from mmap import ACCESS_READ, mmap
+from typing import IO, Literal, cast
 
 from certmark_core.data.messages import listing, printable, refusing_damage
 from certmark_core.schemas.errors import InputError
-from certmark_core.schemas.files import NamedFile
+from certmark_core.schemas.files import NamedFile, protobuf_fields
 
 Format = Literal["safetensors", "checkpoint", "onnx", "pt2"]
 
@@ -16,6 +19,15 @@ MAX_INDEX_BYTES = 32 * 2**20
 
 ZIP_START = b"PK\x03\x04"
 _PICKLE_STARTS = tuple(bytes([0x80, protocol]) for protocol in range(2, 6))
+# The first pickle of a checkpoint from before PyTorch 1.6 is this number.
+_OLD_CHECKPOINT = 0x1950A86A20F9469CFC6C
+_ZIP_TAIL = 2**17
+_NAMES = {
+    "checkpoint": "a PyTorch checkpoint",
+    "onnx": "ONNX",
+    "ort": "ONNX Runtime's own format",
+    "pt2": "a .pt2",
+}
 _LOOKALIKES = {
     b"version https://git-lfs": "a Git LFS pointer, which `git lfs pull` replaces with the file",
     b"<!doctype html": "a web page, as a failed download leaves",
@@ -44,7 +56,47 @@ class ModelFiles:
 
 
 def sort_files(files: Sequence[NamedFile]) -> ModelFiles:
-    """Which part each file plays. Files that are not one model are refused."""
+    """Which part each file plays. Files that are not one model, in one way only, are refused."""
+    upload = _parts_played(files)
+    for file in files:
+        # ONNX may keep its external data in safetensors.
+        ours = upload.format if file == upload.main else "safetensors"
+        if other := next((each for each in _loadable_as(file) if each != ours), None):
+            raise InputError(
+                "ambiguous_format",
+                f"{printable(file.name)} could also be loaded as {_NAMES[other]}, so its runtime "
+                "may find another model in it than certmark would.",
+                "Save the model again with its own library, and upload only what that writes.",
+            )
+    return upload
+
+
+def _loadable_as(file: NamedFile) -> Iterator[str]:
+    """Each loader that might accept the file. They look in different places, so several can."""
+    start = _start(file)
+    if start.startswith(ZIP_START) and (kind := _zip_format(file)):
+        yield kind
+        return
+    if not start:
+        return
+    if start[4:8] == b"ORTM":
+        yield "ort"
+    with file.path.open("rb") as stream, mmap(stream.fileno(), 0, access=ACCESS_READ) as data:
+        # A zip is found from its end, whatever comes before it.
+        if data.find(b"PK\x05\x06", -_ZIP_TAIL) >= 0 and data.find(b"PK\x01\x02") >= 0:
+            yield "pt2"
+        data.seek(0)
+        with suppress(ValueError):
+            first_pickle = pickletools.genops(cast("IO[bytes]", data))
+            if any(value == _OLD_CHECKPOINT for _, value, _ in first_pickle):
+                yield "checkpoint"
+        with memoryview(data) as view:
+            has_nodes = len(view) < 2**31 and bool(protobuf_fields(view, 7, 1))
+    if has_nodes:
+        yield "onnx"
+
+
+def _parts_played(files: Sequence[NamedFile]) -> ModelFiles:
     if not files:
         raise InputError("no_model", "No model file was given.", "Upload one.")
     formats = {file: _format_of(file) for file in files}

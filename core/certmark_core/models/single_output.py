@@ -25,6 +25,8 @@ _NEVER_NEGATIVE = ("sigmoid", "softmax", "relu", "exp", "abs", "softplus", "sqrt
 _PROBE_SCALES = (0.1, 1.0, 10.0, 1e3, 1e5)
 _PROBES = 4
 _UNBOUNDED = 1e3
+# A probability may pass its ends by this much: it may be stretched, or be a rounded sum of votes.
+_STRETCH = 0.25
 
 
 def with_two_classes(
@@ -86,13 +88,13 @@ def _told_by(graph: Graph) -> Output | None:
     if last.op == "clamp" and None not in ends and ends[0] != -ends[1]:
         return "probability" if 0 <= ends[0] < 0.5 < ends[1] <= 1 else None
     low, high = _seen_range(graph)
-    # A probability may be stretched a little past its ends, or be one of a few votes.
-    if low < -0.25 and high > 0:
+    if low < -_STRETCH and high > 0:
         return "logit"
     varying = downstream(graph.nodes, [INPUT])
     is_squashed = any(node.op in _SQUASHING and node.name in varying for node in graph.nodes)
     is_unbounded = last.op in _LAYERS and max(-low, high) > _UNBOUNDED
-    is_negative = last.op in (*_LAYERS, "tanh") and low < 0 and not is_squashed
+    is_no_probability = low < -_STRETCH or (low < 0 and high > 1 + _STRETCH)
+    is_negative = last.op in (*_LAYERS, "tanh") and is_no_probability and not is_squashed
     return "logit" if is_unbounded or is_negative else None
 
 

@@ -22,6 +22,27 @@ class FileRecord(Schema):
     size: int
 
 
+def base_name(name: str) -> str:
+    """An upload's name may have folders in it, with either slash. Every reader looks past them."""
+    return name.replace("\\", "/").rpartition("/")[2]
+
+
+def protobuf_fields(message: bytes | memoryview, *numbers: int) -> list[bytes]:
+    """What a protobuf message holds at a path of field numbers. Nothing, if it is not one."""
+    from google.protobuf.empty_pb2 import Empty
+    from google.protobuf.message import DecodeError
+    from google.protobuf.unknown_fields import UnknownFieldSet
+
+    try:
+        fields = UnknownFieldSet(Empty.FromString(message))
+    except DecodeError:
+        return []
+    found = [f.data for f in fields if f.field_number == numbers[0] and isinstance(f.data, bytes)]
+    if len(numbers) == 1:
+        return found
+    return [end for each in found for end in protobuf_fields(each, *numbers[1:])]
+
+
 def file_sha256(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()

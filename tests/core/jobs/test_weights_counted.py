@@ -78,6 +78,13 @@ UNCOUNTED = {
         ),
         buffers={"mean": torch.arange(30.0), "var": 1 + torch.arange(30.0)},
     ),
+    "behind taps that meet only padding": module(
+        lambda self, x: nn.functional.conv2d(
+            (x[:, None] * self.w).sum(2).view(-1, 1, 3, 4), self.idle, padding=20
+        ).sum((1, 3)),
+        {"idle": torch.ones(1, 1, 41, 41)},
+        {"w": W.repeat_interleave(4, 0)},
+    ),
     "behind weights that are sliced off": module(
         lambda self, x: (
             (x[:, None] * self.w).sum(2).view(-1, 3, 4).sum(2)

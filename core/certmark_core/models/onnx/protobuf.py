@@ -18,7 +18,7 @@ from certmark_core.data.messages import listing, printable
 from certmark_core.graph import refusals
 from certmark_core.graph.refusals import UnsupportedVariantError, refusing, require_within
 from certmark_core.schemas.errors import InputError
-from certmark_core.schemas.files import NamedFile
+from certmark_core.schemas.files import NamedFile, base_name
 
 MAX_FILE_BYTES = 2**31 - 1
 MAX_FIELDS = 1_000_000
@@ -156,7 +156,7 @@ def locate(stored: Mapping[str, TensorProto], others: Sequence[NamedFile]) -> di
 def _extent(name: str, proto: TensorProto, others: Sequence[NamedFile]) -> Extent:
     entries = {entry.key: entry.value for entry in proto.external_data}
     location = entries["location"]
-    parts = _parts(location)
+    parts = location.replace("\\", "/").split("/")
     if parts[0] == "" or ".." in parts:
         raise InputError(
             "unsafe_path",
@@ -164,7 +164,7 @@ def _extent(name: str, proto: TensorProto, others: Sequence[NamedFile]) -> Exten
             "Save the model again with its external data beside it.",
         )
     matches = [file for file in others if file.name == location]
-    matches = matches or [file for file in others if _parts(file.name)[-1] == parts[-1]]
+    matches = matches or [file for file in others if base_name(file.name) == parts[-1]]
     if len(matches) != 1:
         raise InputError(
             "missing_file",
@@ -183,10 +183,6 @@ def _extent(name: str, proto: TensorProto, others: Sequence[NamedFile]) -> Exten
     ):
         raise ValueError(f"{location} is too short for {name}, or belongs to another model")
     return extent
-
-
-def _parts(name: str) -> list[str]:
-    return name.replace("\\", "/").split("/")
 
 
 def _require_own_files(extents: Iterable[Extent]) -> None:

@@ -8,7 +8,8 @@ from support.model_files import codes, read, refusal
 X = torch.randn(50, 4, generator=torch.Generator().manual_seed(0))
 TENSORS = {"w": np.float32([[1], [-1], [2], [-2]]), "low": np.float32(0.01), "one": np.float32(1)}
 TENSORS |= {"last": [1], "zero": np.float32([[0]]), "pair": np.float32([[0, 1]])}
-TENSORS |= {"votes": np.float32([[1], [1]])}
+TENSORS |= {"votes": np.float32([[1], [1]]), "half": np.float32([0.5])}
+TENSORS |= {"stretched": np.float32([[0.505]])}
 
 
 def file_of(upload, ending):
@@ -48,6 +49,7 @@ def test_a_single_output_is_cut_where_its_maker_means(upload, runtime, ending, c
         "p = Sigmoid(z) m = Neg(one) y = Clip(p, m, one)",
         "p = Sigmoid(z) y = Tanh(p)",
         "b = MatMul(z, pair) p = Sigmoid(b) q = Mul(p, one) y = MatMul(q, votes)",
+        "t = Tanh(z) y = Gemm(t, stretched, half)",
         "y = Exp(z)",
         "y = Relu(z)",
         "b = MatMul(z, pair) p = Softmax(b) y = Gather <axis = 1> (p, last)",

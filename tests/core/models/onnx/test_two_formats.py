@@ -1,0 +1,85 @@
+"""Files in which two loaders would find two different models."""
+
+import io
+import pickle
+from zipfile import ZipFile
+
+import onnx
+import pytest
+import torch
+from onnx.external_data_helper import set_external_data
+from safetensors.torch import load_file
+
+from certmark_core.graph.interpreter import logits
+from certmark_core.schemas.files import NamedFile
+from support.model_files import inputs, mlp, read, refusal
+
+BODY = "y = MatMul(x, w)"
+
+
+def field(number, content):
+    """A protobuf field of bytes, with a length of four bytes."""
+    size = [len(content) >> 7 * at & 127 | (128 if at < 3 else 0) for at in range(4)]
+    return bytes([number << 3 | 2, *size]) + content
+
+
+def keeping(name, offset, path):
+    """Point the model's first tensor at bytes of another file."""
+    model = onnx.load(path)
+    tensor = model.graph.initializer[0]
+    set_external_data(tensor, name, offset, len(tensor.raw_data))
+    tensor.ClearField("raw_data")
+    path.write_bytes(model.SerializeToString())
+
+
+def test_onnx_with_a_pt2_at_its_end_is_refused(upload, files):
+    graph, _ = upload(BODY, w=(4, 3))
+    hidden = mlp(4, 3)
+    start = graph.path.read_bytes()
+    both = files.raw(start + field(15, b""), "both.pt2")
+    with ZipFile(files.pt2(hidden, (4,)).path) as source, ZipFile(both.path, "a") as target:
+        for name in source.namelist():
+            target.writestr(name, source.read(name))
+    content = start + field(15, both.path.read_bytes()[len(start) + 5 :])
+    both.path.write_bytes(content)
+    assert onnx.load_from_string(content).graph.node
+    loaded = torch.export.load(io.BytesIO(content)).state_dict
+    torch.testing.assert_close(dict(loaded), dict(hidden.state_dict()))
+
+    assert "a .pt2" in refusal(both, "ambiguous_format")
+
+
+def test_safetensors_with_a_pt2_in_its_last_tensor_are_refused(files):
+    archive = bytearray(files.pt2(mlp(4, 3), (4,)).path.read_bytes())
+    state = mlp(4, 3).state_dict() | {"z": torch.frombuffer(archive, dtype=torch.uint8)}
+
+    refusal(files.safetensors(state), "ambiguous_format", architecture="mlp")
+
+
+@pytest.mark.parametrize("start", [b"", field(2, b"pytorch")])
+def test_a_graph_and_its_external_data_cannot_swap_parts(upload, files, start):
+    served, _ = upload("z = MatMul(x, w) y = Neg(z)", w=(4, 3))
+    decoy, _ = upload(BODY, w=(4, 3))
+    keeping("other", 0, decoy.path)
+    other = NamedFile("other", files.raw(start + served.path.read_bytes()).path)
+
+    assert "ONNX" in refusal([other, decoy], "ambiguous_format")
+
+
+def test_external_data_may_not_be_an_old_checkpoint(upload, files):
+    graph, _ = upload(BODY, w=(4, 3))
+    keeping("other", 0, graph.path)
+    other = NamedFile("other", files.checkpoint(mlp(4, 3).state_dict(), old=True).path)
+    assert pickle.loads(other.path.read_bytes()) == torch.serialization.MAGIC_NUMBER
+
+    assert "checkpoint" in refusal([graph, other], "ambiguous_format")
+
+
+def test_external_data_may_be_safetensors(upload, files):
+    graph, _ = upload(BODY, w=(4, 3))
+    other = NamedFile("other", files.safetensors({"w": torch.randn(4, 3)}).path)
+    keeping("other", other.path.stat().st_size - 48, graph.path)
+
+    x = inputs((4,))
+    expected = x @ load_file(other.path)["w"]
+    torch.testing.assert_close(logits(read([graph, other]).graph, x), expected)
