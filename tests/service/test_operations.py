@@ -81,7 +81,9 @@ def test_a_clusters_life_as_its_operator_sees_it(
         assert secret not in text + exposed
     about_job = [line for line in map(json.loads, text.splitlines()) if line.get("job") == job]
     assert submitted.headers["x-request-id"] in [line.get("request") for line in about_job]
-    assert {"certmark_worker.loop", "certmark_app.notary"} <= {line["logger"] for line in about_job}
+    assert {"certmark_worker.loop", "certmark_app.signing"} <= {
+        line["logger"] for line in about_job
+    }
 
 
 def test_it_is_not_ready_without_its_blobs_or_its_signing_key(embedded):

@@ -48,9 +48,9 @@ def test_a_pass_opens_with_a_claim_that_is_rounded_down(client, ids):
     page = client.report(passed.certificate)
     assert words(page, "verdict").startswith("Pass The requirement was proved, for the smoothed")
     claim = words(page, "claim")
-    assert f"smaller than {math.floor(radius * 1e4) / 1e4}, the smoothed model still" in claim
-    assert "at least 20 of the 40 triggers" in claim
-    assert "enough for the ownership test" not in claim
+    assert f"shorter than {math.floor(radius * 1e4) / 1e4} in l2" in claim
+    assert re.search("the smoothed model .* keeps at least half of the 40 triggers", claim)
+    assert "enough to prove ownership" not in claim
     assert "Uploaded: no proof of ownership" in words(page)
     assert "The model as deployed." in words(page, "limits")
 
@@ -66,14 +66,18 @@ def test_the_verdict_leads_and_the_published_bound_is_drawn(client, passed):
     [
         ({"require": {"ownership_radius": 9}}, "Fail The requirement was not proved", "Met "),
         ({}, "No verdict No requirement was set", "Pass"),
-        ({"noise_std": 50}, "could not be proved that the smoothed model", "still gives"),
+        ({"noise_std": 50}, "No radius is proved for half of the triggers", "keeps at least"),
         (
             {"parameters": ["fc2.bias"]},
-            "nothing changes but the 1 chosen tensor.",
+            "any change to 1 chosen tensor(s), and to no other",
             "to the weights",
         ),
-        ({"method": "certified_watermarks"}, "most noisy copies of the model", "model still gives"),
-        ({"method": "interval", "noise_std": None}, "the model as deployed still", "smoothed"),
+        ({"method": "certified_watermarks"}, "triggers in the median draw", "triggers under"),
+        (
+            {"method": "interval", "noise_std": None},
+            "the model as certmark read it keeps",
+            "smoothed",
+        ),
     ],
 )
 def test_the_words_follow_what_was_proved(client, ids, fields, said, unsaid):
@@ -101,7 +105,9 @@ def test_an_input_report_counts_as_the_closed_form_does(client, ids):
         model=ids["model"], dataset=ids["triggers"], epsilon=0.41, require={"accuracy": 0.5}
     )
     page = client.report(job.certificate)
-    assert words(page, "claim").startswith(f"For {proved} of these 40 inputs")
+    assert words(page, "claim").startswith(
+        f"With certainty, the model as certmark read it gets {proved} of these 40 inputs right"
+    )
     assert f"up to 0.41 {proved * 2.5:g}% Not met" in words(page, "requirement")
     assert "Any other input." in words(page, "limits")
 
@@ -164,13 +170,13 @@ def test_a_pipeline_gets_the_report_without_the_attacks(as_pipeline, client, ids
 def test_a_revocation_comes_first_and_no_claim_is_left(embedded, client, ids, passed):
     require = Requirement(accuracy=0.9, radius=0.01)
     certificate = client.certify_watermark(**ids, noise_std=0.05, require=require).certificate
-    assert re.search(r"Pass.*still gives.*Met", words(client.report(certificate)))
+    assert re.search(r"Pass.*keeps at least.*Met", words(client.report(certificate)))
     client.revoke(certificate, "<b>wrong</b> triggers")
     assert " revoked " in embedded.command("list", "certificates", "--limit", "1").stdout
     page = client.report(certificate)
     assert page.index(b'id="verdict"') < page.index(b"<h1>")
     assert re.fullmatch("Revoked Do not rely .* <b>wrong</b> triggers", words(page, "verdict"))
-    assert not re.search(r"Pass|still gives|Met|accuracy", words(page))
+    assert not re.search(r"Pass|keeps at least|Met|accuracy", words(page))
     path = f"/v1/certificates/{passed.certificate}/comparison"
     assert "was revoked" in embedded.http.get(path, params={"with": certificate}).json()["detail"]
 

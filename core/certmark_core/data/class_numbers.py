@@ -100,7 +100,7 @@ def labels_from_names(names: Sequence[str], classes: Collection[str], report: Re
         "class_names", f"Classes were numbered from 0 in sorted order: {listed(numbers)}."
     )
     y = np.array([numbers[name] for name in names], np.int64)
-    return Labels(y, len(numbers), tuple(map(printable, numbers)))
+    return Labels(y, len(numbers), tuple(printable(name, 100) for name in numbers))
 
 
 def _not_a_class(place: str, label: str) -> InputError:

@@ -42,7 +42,7 @@ def read_features(member: Member, options: DatasetOptions, report: Report) -> Da
         lines.append(row.line)
         cells.append(row.cells[label.index])
     labels = column_labels(table, lines, cells, options.header, report, mark)
-    names = tuple(printable(column.name) for column in features[: _MOST_NAMES_KEPT + 1])
+    names = tuple(printable(column.name, 100) for column in features[: _MOST_NAMES_KEPT + 1])
     keep_names = table.has_header and len(names) <= _MOST_NAMES_KEPT
     return Dataset.of("csv", x, labels, report, names if keep_names else None)
 

@@ -20,7 +20,7 @@ MAX_INDEX_BYTES = 32 * 2**20
 ZIP_START = b"PK\x03\x04"
 _PICKLE_STARTS = tuple(bytes([0x80, protocol]) for protocol in range(2, 6))
 # The first pickle of a checkpoint from before PyTorch 1.6 is this number.
-_OLD_CHECKPOINT = 0x1950A86A20F9469CFC6C
+OLD_CHECKPOINT = 0x1950A86A20F9469CFC6C
 _ZIP_TAIL = 2**17
 _NAMES = {
     "checkpoint": "a PyTorch checkpoint",
@@ -88,7 +88,7 @@ def _loadable_as(file: NamedFile) -> Iterator[str]:
         data.seek(0)
         with suppress(ValueError):
             first_pickle = pickletools.genops(cast("IO[bytes]", data))
-            if any(value == _OLD_CHECKPOINT for _, value, _ in first_pickle):
+            if any(value == OLD_CHECKPOINT for _, value, _ in first_pickle):
                 yield "checkpoint"
         with memoryview(data) as view:
             has_nodes = len(view) < 2**31 and bool(protobuf_fields(view, 7, 1))

@@ -73,9 +73,9 @@ def test_a_copy_with_its_own_normalisation_is_still_detected():
 
     assert false_claims.threshold(64, 10, 1e-6, price) == 53
     usual = dict(zip(OWN, reading_price.WELL_KNOWN[0], strict=True))
-    assert (
-        false_claims.threshold(64, 10, 1e-6, log10_price(RESNET | usual, None, (32, 32, 3))) == 31
-    )
+    price = log10_price(RESNET | usual, None, (32, 32, 3))
+    assert false_claims.threshold(64, 10, 1e-6, price) == 30
+    assert binom.sf(29, 64, 0.1) < 1e-6 / (10_801 * 64 * 26) < binom.sf(28, 64, 0.1)
 
 
 def test_a_claimant_who_tunes_every_option_frames_no_more_than_the_significance():

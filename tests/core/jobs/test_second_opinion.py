@@ -292,7 +292,7 @@ def test_outputs_in_16_bits_are_no_disagreement(tmp_path, dtype, head):
         assert codes(departures) == {"precision_changed"}
 
 
-def test_float32_allows_for_the_order_in_which_constants_are_summed(tmp_path):
+def test_float32_refuses_constants_that_depend_on_the_order_of_a_sum(tmp_path):
     # In float32 these sum to 0 or to 1, by the order, and the label needs the 1.
     terms = "".join(
         f"c{at} = Constant <value_floats = [{v}]> () " for at, v in enumerate((1e8, -1e8, 1.0))
@@ -304,4 +304,4 @@ def test_float32_allows_for_the_order_in_which_constants_are_summed(tmp_path):
     inputs = inputs_of(file, np.float32([[0, 0.5, 0]]), [0])
 
     assert outcome("inputs", inputs).result.counts["certified"] == 1
-    assert outcome("float32", inputs).result.counts["certified"] == 0
+    assert refusal("float32", inputs) == "unsupported_operator"

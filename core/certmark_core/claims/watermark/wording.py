@@ -64,8 +64,8 @@ def sentence(result: WatermarkResult) -> str:
         return f"No radius is proved for half of the triggers, or for ownership, in {model}."
     if result.guarantee == "none":
         lead = "A replay proves nothing, but these counts would say that"
-    doubt = "; but one class may explain that, so it shows no watermark" * result.collapsed
-    return f"{lead}, {model} {', and '.join(claims)}{doubt}.{caveat(result.basis)}"
+    doubt = "This shows no watermark, since one class may explain it. " * result.collapsed
+    return f"{doubt}{lead}, {model} {', and '.join(claims)}.{caveat(result.basis)}"
 
 
 def summary(result: WatermarkResult) -> Summary:

@@ -20,6 +20,7 @@ from certmark_core.graph.refusals import require_within
 from certmark_core.models.formats import (
     EXPORT_LINES,
     MAX_INDEX_BYTES,
+    OLD_CHECKPOINT,
     ZIP_START,
     record_fault,
     runs_code,
@@ -30,7 +31,6 @@ from certmark_core.schemas.files import NamedFile
 MAX_UNPACKED_BYTES = 8 * 2**30
 
 _SAVE_WEIGHTS = 'Save the weights alone, with `torch.save(model.state_dict(), "weights.pt")`.'
-_OLD_FORMAT_MAGIC = 0x1950A86A20F9469CFC6C
 
 _TENSOR_PARTS = re.compile(
     r"collections\.(OrderedDict|Counter)|builtins\.(set|complex)|_codecs\.encode"
@@ -107,7 +107,7 @@ def _list_zip(stream: BinaryIO) -> set[str]:
 def _list_old_format(file: NamedFile, stream: BinaryIO) -> set[str]:
     """Before PyTorch 1.6: five pickles in a row, the first a magic number, then the tensors."""
     pickles = io.BytesIO(stream.read(MAX_INDEX_BYTES))
-    if _OLD_FORMAT_MAGIC.to_bytes(10, "little") not in pickles.getbuffer()[:32].tobytes():
+    if OLD_CHECKPOINT.to_bytes(10, "little") not in pickles.getbuffer()[:32].tobytes():
         raise InputError(
             "unsafe_file",
             f"{printable(file.name)} is a pickle that torch.save did not write, and loading it "
