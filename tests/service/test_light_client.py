@@ -57,7 +57,7 @@ def test_it_gates_and_checks_offline(light, embedded, as_pipeline, owner, tmp_pa
 def test_it_reads_a_table_of_answers(light, embedded, owner, tmp_path):
     (tmp_path / "answers.csv").write_text("id;label\n" + "".join(f"{n};1\n" for n in range(64)))
     test = "verify-ownership", "--triggers", "owner-triggers", "--predictions", "answers.csv"
-    done = light(*test, cwd=tmp_path, url=embedded.url, api_key=servers.API_KEY)
+    done = light(*test, cwd=tmp_path, url=embedded.url, api_key=embedded.key)
     assert "Watermark not detected" in done.stdout, done.stderr
 
 
