@@ -3,12 +3,12 @@
 from pathlib import Path
 
 from certmark.local_files import PathLike, Paths, model_files
-from certmark_core.certificates.envelope import CheckError, read_public_keys
+from certmark_core.certificates.envelope import CheckError, expect, read_public_keys
 from certmark_core.certificates.revocations import Revocations
 from certmark_core.claims import registry
 from certmark_core.claims.ownership.evidence import Evidence, check_evidence, envelope_in
 from certmark_core.schemas.commitment import Commitment
-from certmark_core.schemas.files import file_sha256
+from certmark_core.schemas.files import base_name, file_sha256
 
 
 def check_certificate(
@@ -22,8 +22,14 @@ def check_certificate(
     keys = read_public_keys(public_keys)
     if revocations is not None:
         Revocations.opened(revocations, keys).require_standing(envelope, keys)
-    digests = [file_sha256(file.path) for file in model_files(model)]
-    return registry.check_certificate(envelope, keys, digests)
+    ours = {(base_name(file.name), file_sha256(file.path)) for file in model_files(model)}
+    checked = registry.check_certificate(envelope, keys, [digest for _, digest in ours])
+    signed = checked.statement.predicate["model"]
+    if len(ours) > 1 and signed["read_as"]["format"] == "onnx":
+        renamed = ours ^ {(base_name(file["name"]), file["sha256"]) for file in signed["files"]}
+        is_graph = len(renamed) <= 2 and all(n.lower().endswith(".onnx") for n, _ in renamed)
+        expect(is_graph, "The model's files had other names, and ONNX finds its weights by name.")
+    return checked
 
 
 def check_claim(

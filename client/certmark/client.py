@@ -99,11 +99,11 @@ class Client:
     def _upload(
         self, schema: type[Upload], files: Sequence[NamedFile], options: BaseModel, name: str | None
     ) -> Upload:
-        digest = joint_sha256([file_sha256(file.path) for file in files])
-        collection, names = _collection(schema), [file.name for file in files]
+        collection, ours = _collection(schema), [(f.name, file_sha256(f.path)) for f in files]
+        digest = joint_sha256([digest for _, digest in ours])
         for upload in self._pages(schema, collection, sha256=digest, name=name):
-            is_same = upload.options == options and [f.name for f in upload.files] == names
-            if is_same and upload.status != "rejected":
+            theirs = [(file.name, file.sha256) for file in upload.files]
+            if (theirs, upload.options) == (ours, options) and upload.status != "rejected":
                 break
         else:
             given = options.model_dump(mode="json", exclude_none=True) | {"name": name}
@@ -122,7 +122,7 @@ class Client:
             upload = self._transport.get(schema, path, wait=_LONG_POLL_SECONDS)
             _warn_if_waiting(upload)
         if upload.error is not None:
-            raise UploadRejectedError(upload.error.code, f"{names[0]}: {upload.error.detail}")
+            raise UploadRejectedError(upload.error.code, f"{files[0].name}: {upload.error.detail}")
         return upload
 
     def _pages(self, schema: type[R], collection: str, **filters: str | None) -> Iterator[R]:

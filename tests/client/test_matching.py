@@ -13,6 +13,7 @@ from certmark import CheckError, ModelOptions, check_certificate
 from certmark.gating.matching import Wanted, mismatches, unallowed_repairs
 from certmark.gating.schema import Check, DataSource
 from certmark_core.claims.registry import CERTIFICATES, certificate_kind
+from certmark_core.schemas.statement import UploadRecord
 
 RECORD = Path(__file__).parents[1] / "formats" / "1"
 
@@ -37,7 +38,7 @@ def differences(statement, check, **options):
     read_as = statement.predicate["model"]["read_as"]
     wanted = {field: Wanted.of(source, RECORD) for field, source in check.data.items()}
     reading = ModelOptions.model_validate(read_as | options, extra="ignore")
-    return "; ".join(mismatches(statement, check, wanted, reading, {}))
+    return "; ".join(mismatches(statement, check, wanted, reading))
 
 
 def changed(statement, **fields):
@@ -99,3 +100,16 @@ def test_a_repair_must_be_allowed_by_name(signed):
     (objection,) = unallowed_repairs(statement, own_check(statement, allow_repairs=["no_runtime"]))
     assert 'allow_repairs = ["evaluation_mode"]' in objection
     assert not unallowed_repairs(statement, own_check(statement, allow_repairs=["evaluation_mode"]))
+
+
+def test_a_pinned_data_set_of_several_files_counts_only_under_the_policys_names():
+    """Other names would be another question, and so get another sample."""
+
+    def mismatch(*names):
+        files = [{"name": name, "sha256": "0", "size": 1} for name in names]
+        record = UploadRecord(id="d", name=None, sha256="a" * 64, files=files, read_as={})
+        source = DataSource(path=["data/x.npy", "folder"], sha256="a" * 64)
+        return Wanted.of(source, RECORD).mismatch(record)
+
+    assert mismatch("x.npy", "folder.zip") is None
+    assert mismatch("x_v1.npy", "folder.zip") == "has its files under other names"

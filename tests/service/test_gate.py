@@ -12,12 +12,14 @@ from onnx.external_data_helper import set_external_data
 
 from certmark import (
     CertmarkError,
+    CheckError,
     Client,
     InputError,
     ModelOptions,
     Policy,
     Requirement,
     UploadRejectedError,
+    check_certificate,
 )
 from certmark.cli import decisions
 from support import servers
@@ -180,7 +182,19 @@ def test_onnx_weights_count_only_under_their_certified_names(embedded, here, pol
     assert policy.check(*given, graph)
     for old, new in ("ac", "ba", "cb"):
         (here / old).rename(here / new)
-    assert "other names" in policy.check(*given, graph).outcomes[0].notes[0]
+    assert "other names" in policy.check(*given, graph).refused[0]
+    with pytest.raises(CheckError, match="other names"):
+        check_certificate(given[0][0], given[1], graph)
+
+
+def test_files_with_swapped_contents_are_another_upload(embedded, here):
+    graph = split_onnx(here, "a", "b")
+    first = embedded.client.upload_model(graph)
+    assert embedded.client.upload_model(graph).id == first.id
+    for old, new in ("ac", "ba", "cb"):
+        (here / old).rename(here / new)
+    with pytest.raises(UploadRejectedError, match="too short"):
+        embedded.client.upload_model(graph)
 
 
 def test_one_file_does_not_stand_for_two_that_a_runtime_would_read(embedded, here, policy_of):

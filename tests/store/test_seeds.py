@@ -93,7 +93,9 @@ def test_another_spelling_is_the_same_question(project):
         assert project.seed(WATERMARK, options=option) == first, option
     assert project.seed(WATERMARK, options={"checkpoint_key": "model"}) == first
     assert project.seed(OWNERSHIP | {"significance": 1e-3}) == project.seed(OWNERSHIP)
-    assert project.seed(WATERMARK, options={"input_range": (-0.0, 1)}) == first
+    assert project.seed(INPUTS, options={"input_range": (-0.0, 1)}) == project.seed(INPUTS)
+    for fields in (WATERMARK, OWNERSHIP):
+        assert project.seed(fields, options={"input_range": (0, 2)}) == project.seed(fields)
     assert project.seed(WATERMARK, added={"a_newer_option": None}) == first
     spelled_out = {"require": {"accuracy": 0.5, "radius": 0.1}}
     assert project.seed(INPUTS | spelled_out) == project.seed(INPUTS)

@@ -15,7 +15,7 @@ from certmark_core.claims.departures import basis_of
 from certmark_core.claims.registry import certificate_kind
 from certmark_core.schemas.datasets import DatasetOptions
 from certmark_core.schemas.errors import InputError
-from certmark_core.schemas.files import base_name, file_sha256, joint_sha256
+from certmark_core.schemas.files import file_sha256, joint_sha256
 from certmark_core.schemas.models import ModelOptions
 from certmark_core.schemas.spec import JobSpec
 from certmark_core.schemas.statement import ARCHITECTURE, Provenance, Statement, UploadRecord
@@ -64,7 +64,10 @@ class Wanted:
         if record.sha256 != self.sha256:
             return f"has the SHA-256 {record.sha256}, not {self.sha256}"
         # Among several files, the names say which part each plays.
-        if len(self.files) > 1 and self.files != {f.name: f.sha256 for f in record.files}:
+        theirs = {file.name: file.sha256 for file in record.files}
+        stems = {Path(path).name.removesuffix(".zip") for path in source.path}
+        is_renamed = stems and stems != {name.removesuffix(".zip") for name in theirs}
+        if len(theirs) > 1 and (self.files != theirs if self.files else is_renamed):
             return "has its files under other names"
         if DatasetOptions.model_validate(record.read_as) != source.options:
             return "was read with other options"
@@ -72,13 +75,9 @@ class Wanted:
 
 
 def mismatches(
-    statement: Statement,
-    check: Check,
-    data: Mapping[str, Wanted],
-    options: ModelOptions,
-    model_files: Mapping[str, str],
+    statement: Statement, check: Check, data: Mapping[str, Wanted], options: ModelOptions
 ) -> list[str]:
-    """Each way in which the certificate differs from the check. `model_files` holds digests."""
+    """Each way in which the certificate differs from the check."""
     predicate = statement.predicate
     if (job := certificate_kind(statement).job) != check.spec.kind:
         return [f"it is from {job}"]
@@ -89,8 +88,6 @@ def mismatches(
         *_data(provenance.datasets, data),
         *_reading(provenance.model.read_as, options),
     ]
-    if _weights_are_renamed(provenance.model, model_files):
-        found.append("the model's files had other names, and ONNX finds its weights by name")
     if predicate["guarantee"] not in ("probabilistic", "deterministic"):
         found.append("it gives no guarantee")
     needs_drawn_labels = "triggers" in check.spec.refers and not check.allow_uploaded_labels
@@ -107,15 +104,6 @@ def unallowed_repairs(statement: Statement, check: Check) -> list[str]:
         for each in basis_of(statement.predicate["model"]["read_as"]).departures
         if each.code not in (ARCHITECTURE, *check.allow_repairs)
     ]
-
-
-def _weights_are_renamed(model: UploadRecord, digests: Mapping[str, str]) -> bool:
-    """Of an ONNX model's several files, only the graph's may have another name."""
-    if not digests or model.read_as["format"] != "onnx" or len(model.files) == 1:
-        return False
-    certified = {(base_name(file.name), file.sha256) for file in model.files}
-    renamed = certified ^ {(base_name(name), digest) for name, digest in digests.items()}
-    return len(renamed) > 2 or any(not name.lower().endswith(".onnx") for name, _ in renamed)
 
 
 def _differences(theirs: Mapping[str, Any], ours: Mapping[str, Any]) -> Iterator[str]:

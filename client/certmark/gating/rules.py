@@ -154,7 +154,6 @@ class Rules:
         if revocations is not None:
             _require_usable(revocations, public_keys)
         files = model_files(model)
-        digests = [(file.name, file_sha256(file.path)) for file in files]
         if not isinstance(envelopes, Mapping):
             envelopes = {f"certificate {n}": envelope for n, envelope in enumerate(envelopes, 1)}
         genuine, refused = {}, []
@@ -167,8 +166,8 @@ class Rules:
                 refused.append(f"{name}: {error}")
         if len({statement.predicate["model"]["sha256"] for statement in genuine.values()}) > 1:
             refused.append("the certificates: They are about different models.")
-        outcomes = (self._judge(c, genuine, envelopes, dict(digests)) for c in self.checks)
-        sha256 = joint_sha256([digest for _, digest in digests]) if files else None
+        outcomes = (self._judge(c, genuine, envelopes) for c in self.checks)
+        sha256 = joint_sha256([file_sha256(file.path) for file in files]) if files else None
         name = files[0].name if files else ""
         return Decision(name, sha256, tuple(outcomes), tuple(refused), revocations is not None)
 
@@ -176,14 +175,10 @@ class Rules:
         return {name: Wanted.of(source, self.folder) for name, source in check.data.items()}
 
     def _judge(
-        self,
-        check: Check,
-        genuine: Mapping[str, Statement],
-        envelopes: Mapping[str, bytes],
-        digests: Mapping[str, str],
+        self, check: Check, genuine: Mapping[str, Statement], envelopes: Mapping[str, bytes]
     ) -> Outcome:
         wanted = self._wanted(check)
-        against = {n: mismatches(s, check, wanted, self.model, digests) for n, s in genuine.items()}
+        against = {n: mismatches(s, check, wanted, self.model) for n, s in genuine.items()}
         counting = [name for name, found in against.items() if not found]
         if not counting:
             notes = (f"{n} does not count: {'; '.join(found)}." for n, found in against.items())

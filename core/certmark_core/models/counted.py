@@ -21,6 +21,7 @@ _FEW = 8
 # Beyond a shift and a scale for each input feature, fixed numbers may be this share of the weights.
 _FIXED_SHARE = 0.1
 _ARITHMETIC = ("add", "sub", "mul", "div")
+_NUMBERS = ("value", "min", "max", "exponent", "negative_slope")
 _ALWAYS_OPEN: Rules = {
     **RULES,
     **dict.fromkeys(ELEMENTWISE.difference(_ARITHMETIC), lambda *parts, **_: sum(parts)),
@@ -47,27 +48,27 @@ def without_unused(model: Model) -> Model:
 
 def require_counted(graph: Graph) -> tuple[Notice, ...]:
     """Refuse a model that holds weights outside `graph.weights`, and warn of lesser fixed ones."""
-    varying, tensors = downstream(graph.nodes, [INPUT]), graph.tensors
+    varying, tensors = downstream(graph.nodes, [INPUT]), dict(graph.tensors)
     # For each value that does not depend on the input, the stored tensors that it comes from.
     sources: dict[str | None, set[str]] = {name: {name} for name in tensors}
     others: set[str] = set()
     statistics: set[str] = set()
     for node in graph.nodes:
         fixed = {at: sources[name] for at, name in enumerate(node.inputs) if name in sources}
+        tensors |= (own := _own_numbers(node))
         if node.name not in varying:
-            sources[node.name] = set().union(*fixed.values())
+            sources[node.name] = set(own).union(*fixed.values())
             continue
+        others |= own.keys()
         for at, names in fixed.items():
             if OPERATORS[node.op].layer:
-                _require_layer_counted(graph, node, names, is_bias=at == 2)
+                outside = {name: tensors[name] for name in sorted(names - graph.weights.keys())}
+                _require_layer_counted(node, outside, len(outside) < len(names), is_bias=at == 2)
             elif OPERATORS[node.op].role(at) in ("mean", "variance"):
                 statistics |= names
             else:
                 others |= names
-    read = read_elements(graph)
-    dimension = sum(
-        int(read[n].sum()) if n in read else t.numel() for n, t in graph.weights.items()
-    )
+    dimension = sum(int(mask.sum()) for mask in read_elements(graph).values())
     # In a real network, each pair of BatchNorm statistics follows at least one weight.
     if sum(tensors[name].numel() for name in statistics - graph.weights.keys()) > 2 * dimension:
         others |= statistics
@@ -96,6 +97,15 @@ def require_counted(graph: Graph) -> tuple[Notice, ...]:
     return (Notice(code="fixed_numbers", message=message),)
 
 
+def _own_numbers(node: Node) -> dict[str, Tensor]:
+    """Those that it computes with, such as a padding's value. Sizes and axes are not among them."""
+    return {
+        f"{node.name}.{key}": torch.tensor(float(value))
+        for key, value in node.attrs.items()
+        if isinstance(value, float) or (isinstance(value, int) and key in _NUMBERS)
+    }
+
+
 def _is_one_number(tensor: Tensor) -> bool:
     return bool((tensor == tensor.flatten()[0]).all())
 
@@ -107,11 +117,11 @@ def _named(tensors: dict[str, Tensor]) -> str:
     )
 
 
-def _require_layer_counted(graph: Graph, layer: Node, names: set[str], *, is_bias: bool) -> None:
-    """Refuse a layer whose matrix or bias, made from the tensors `names`, is not from weights."""
-    fixed = {name: graph.tensors[name] for name in sorted(names - graph.weights.keys())}
+def _require_layer_counted(
+    layer: Node, fixed: dict[str, Tensor], is_counted: bool, *, is_bias: bool
+) -> None:
+    """Refuse a matrix or bias that is made from `fixed`, with a weight among it if `is_counted`."""
     count = sum(1 if _is_one_number(tensor) else tensor.numel() for tensor in fixed.values())
-    is_counted = len(fixed) < len(names)
     if count > (_FEW if is_counted else 1 if is_bias else 0):
         raise InputError(
             "uncounted_weights",
@@ -123,12 +133,10 @@ def _require_layer_counted(graph: Graph, layer: Node, names: set[str], *, is_bia
 
 
 def read_elements(graph: Graph) -> dict[str, Tensor]:
-    """Which elements of each weight reach the output. Empty where nothing can drop any.
+    """Which elements of each weight reach the output.
 
     An element does if it has a gradient once the weights are random and no activation can shut.
     """
-    if not any(_may_drop(graph, node) for node in graph.nodes):
-        return {}
     generator, graph = torch.Generator().manual_seed(0), graph.to("cpu")
 
     def random(shape: Sequence[int]) -> Tensor:
@@ -145,13 +153,3 @@ def read_elements(graph: Graph) -> dict[str, Tensor]:
         name: torch.zeros_like(each, dtype=torch.bool) if each.grad is None else each.grad != 0
         for name, each in weights.items()
     }
-
-
-def _may_drop(graph: Graph, node: Node) -> bool:
-    """Whether some elements of an operand may have no effect on the node's result."""
-    # Some taps of a convolution may meet nothing but padding.
-    if node.op == "pad" or (node.op == "convolution" and any(node.attrs["padding"])):
-        return True
-    fixed = (graph.tensors.get(str(name)) for name in node.inputs if name not in graph.weights)
-    masks = node.op == "mul" and any(each is not None and not each.all() for each in fixed)
-    return masks or node.op in ("slice", "index_select")

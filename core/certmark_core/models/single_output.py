@@ -103,6 +103,11 @@ def _seen_range(graph: Graph) -> tuple[float, float]:
     """The least and the most that the output is on random inputs, small and huge."""
     generator = torch.Generator().manual_seed(0)
     x = torch.randn(_PROBES, *graph.input_shape, generator=generator)
-    seen = torch.cat([logits(graph, x * sign * s) for s in _PROBE_SCALES for sign in (1, -1)])
-    seen = seen[seen.isfinite()]
+    probes = [x * sign * scale for scale in _PROBE_SCALES for sign in (1, -1)]
+    seen, exact = (
+        torch.cat([logits(each, probe.to(dtype)).double() for probe in probes])
+        for each, dtype in ((graph, x.dtype), (graph.to("cpu", torch.float64), torch.float64))
+    )
+    # Where huge terms cancel, rounding alone can carry a probability past its ends.
+    seen = exact[seen.isfinite() & seen.isclose(exact, rtol=0.01, atol=1e-3)]
     return (float(seen.min()), float(seen.max())) if len(seen) else (0.0, 0.0)

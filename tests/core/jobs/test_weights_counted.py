@@ -1,5 +1,7 @@
 """ "Any change to the weights" covers every number that a layer holds, and no idle one."""
 
+from functools import reduce
+
 import numpy as np
 import pytest
 import torch
@@ -14,6 +16,7 @@ from support.model_files import Files, codes
 from support.watermarks import spec
 
 W, BIAS = 3 * torch.eye(6)[:3] + 0.25, torch.full((3,), 0.5)
+NUMBERS = W.flatten().tolist()
 INTERVAL = {"method": "interval", "norm": "inf"}
 
 
@@ -29,6 +32,10 @@ def module(forward, parameters=(), buffers=(), attributes=()):
 
 def layer(self, x):
     return x @ self.w.T + self.bias
+
+
+def padded(x, value):
+    return nn.functional.pad(x, (0, 1), value=value)
 
 
 @pytest.fixture
@@ -83,6 +90,17 @@ UNCOUNTED = {
             (x[:, None] * self.w).sum(2).view(-1, 1, 3, 4), self.idle, padding=20
         ).sum((1, 3)),
         {"idle": torch.ones(1, 1, 41, 41)},
+        {"w": W.repeat_interleave(4, 0)},
+    ),
+    "in the values of paddings": module(
+        lambda self, x: x @ reduce(padded, NUMBERS, self.bias)[3:].view(3, 6).T
+    ),
+    "behind weights that a pool steps over": module(
+        lambda self, x: (
+            (x[:, None] * self.w).sum(2).view(-1, 3, 4).sum(2)
+            + nn.functional.avg_pool2d(self.idle, 1, (1, 5000)).view(1)
+        ),
+        {"idle": torch.ones(1, 1, 1, 5000)},
         {"w": W.repeat_interleave(4, 0)},
     ),
     "behind weights that are sliced off": module(

@@ -155,6 +155,9 @@ def locate(stored: Mapping[str, TensorProto], others: Sequence[NamedFile]) -> di
 
 def _extent(name: str, proto: TensorProto, others: Sequence[NamedFile]) -> Extent:
     entries = {entry.key: entry.value for entry in proto.external_data}
+    # Such as `prepacked_0`, a second copy of the numbers that ONNX Runtime would prefer.
+    if unknown := entries.keys() - {"location", "offset", "length", "checksum"}:
+        raise UnsupportedVariantError(f"external data with the entry {listing(sorted(unknown))}")
     location = entries["location"]
     parts = location.replace("\\", "/").split("/")
     if parts[0] == "" or ".." in parts:

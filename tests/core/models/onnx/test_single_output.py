@@ -62,3 +62,14 @@ def test_an_output_that_the_graph_does_not_explain_is_asked_about(upload, ending
 @pytest.mark.parametrize("ending", ["y = Sigmoid(z)", "y = HardSigmoid(z)", "y = Softplus(z)"])
 def test_an_output_that_is_never_negative_is_no_logit(upload, ending):
     refusal(file_of(upload, ending), "wrong_output", output="logit")
+
+
+@pytest.mark.parametrize("size", [50, 1e12])
+def test_rounding_does_not_turn_a_mean_of_votes_into_a_logit(upload, size):
+    """Each vote is relu(z + ½) − relu(z − ½), so the output lies between 0 and 1."""
+    w = np.random.default_rng(0).normal(size=(4, 32)).astype("f") * size
+    sides = np.float32([1, -1]).repeat(32)
+    tensors = {"w": np.c_[w, w], "b": sides / 2, "v": sides[:, None] / 32}
+    file = upload("z = Gemm(x, w, b) h = Relu(z) y = MatMul(h, v)", **tensors)[0]
+
+    refusal(file, "output_needed")

@@ -83,3 +83,14 @@ def test_external_data_may_be_safetensors(upload, files):
     x = inputs((4,))
     expected = x @ load_file(other.path)["w"]
     torch.testing.assert_close(logits(read([graph, other]).graph, x), expected)
+
+
+def test_external_data_may_not_name_a_prepacked_copy(upload, files):
+    graph, _ = upload(BODY, w=(4, 3))
+    other = NamedFile("other", files.safetensors({"w": torch.randn(4, 3)}).path)
+    keeping("other", other.path.stat().st_size - 48, graph.path)
+    model = onnx.load(graph.path, load_external_data=False)
+    model.graph.initializer[0].external_data.add(key="prepacked_0", value="MatMul+1|0;48;0")
+    graph.path.write_bytes(model.SerializeToString())
+
+    assert "prepacked_0" in refusal([graph, other], "unsupported_operator")
