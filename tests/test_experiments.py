@@ -6,9 +6,12 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import pytest
 from sklearn.datasets import load_digits
 
 from support import servers
+
+pytestmark = pytest.mark.slow
 
 
 def test_a_study_of_ones_own_covers_every_scheme_method_norm_and_attack(tmp_path):

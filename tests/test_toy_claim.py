@@ -11,7 +11,7 @@ pytestmark = pytest.mark.slow
 
 JOBS, CLAIMS = "core/certmark_core/schemas/jobs.py", "core/certmark_core/claims/registry.py"
 LINES = [
-    (JOBS, "import Recheck", "from certmark_core.schemas.size import CertifySize"),
+    (JOBS, "import Inspect, Recheck", "from certmark_core.schemas.size import CertifySize"),
     (JOBS, "| Recheck", "    | CertifySize"),
     (CLAIMS, "import WatermarkClaim", "from certmark_core.claims.size import SizeClaim"),
     (CLAIMS, "EvidenceClaim(),", "    SizeClaim(),"),

@@ -157,6 +157,7 @@ def test_an_operators_command_is_not_run_on_a_laptops_own_folder_by_mistake(serv
     assert (done.returncode, "where the API runs" in done.stderr) == (2, True)
 
 
+@pytest.mark.slow
 def test_schemathesis_finds_no_fault_and_no_answer_outside_the_schema(new_cluster, tmp_path):
     """On Postgres, which takes fewer values than SQLite."""
     checks = "not_a_server_error", "status_code_conformance", "content_type_conformance"

@@ -69,6 +69,7 @@ def test_an_idempotency_key_stands_for_one_request(server, tiny_ids):
     assert "Idempotency-Key" in problem(post(norm=3), 409)
 
 
+@pytest.mark.slow
 def test_a_long_job_neither_blocks_a_short_one_nor_outlives_its_cancellation(server, tiny_ids):
     long = server.http.post("/v1/jobs", json=job_body(tiny_ids, samples=10**7)).json()["id"]
     servers.until(lambda: server.client.job(long).progress)

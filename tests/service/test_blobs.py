@@ -18,6 +18,8 @@ from certmark_store.store import Store, probing_blobs, set_marker
 from support import servers
 from support.requests import job_body, problem, upload, upload_tiny
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def s3(tmp_path_factory):

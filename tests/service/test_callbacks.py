@@ -37,6 +37,7 @@ def receiver(statuses):
         server.shutdown()
 
 
+@pytest.mark.slow
 def test_a_signed_callback_follows_no_redirect_and_is_retried_after_a_restart(tiny, tmp_path):
     with receiver([307, 204, 410]) as (host, seen):
         url = f"http://{host}/hook?token=only-for-the-receiver"

@@ -65,6 +65,7 @@ def test_saving_never_replaces_another_model(embedded, tiny, tmp_path):
     assert (tmp_path / "model.safetensors").read_text() == "mine"
 
 
+@pytest.mark.slow
 def test_a_command_with_no_service_leaves_its_work_for_serve(tiny, tmp_path):
     job = json.loads(servers.command(*CERTIFY, "--json", cwd=tiny, data=tmp_path).stdout)
     with servers.serving(data=tmp_path, api_key="") as server:
@@ -104,6 +105,7 @@ def test_half_a_cluster_is_refused(tmp_path):
     assert "secret" not in done.stderr
 
 
+@pytest.mark.slow
 def test_the_demo_runs_to_its_end(tmp_path):
     done = servers.command("demo", "--out", tmp_path)
     assert done.returncode == 0, done.stdout + done.stderr

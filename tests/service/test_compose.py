@@ -9,6 +9,8 @@ import pytest
 
 from support import servers
 
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).parents[2]
 SECRETS = {"POSTGRES_PASSWORD": "p@ss/word", "CERTMARK_API_KEY": servers.API_KEY}
 

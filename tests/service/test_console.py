@@ -8,6 +8,8 @@ from playwright.sync_api import expect
 from certmark import Client, ModelOptions, check_certificate
 from support import browser, servers
 
+pytestmark = pytest.mark.slow
+
 NAMES = ["<script>alert(1)</script>", "=1+1", "a|b", "\"><img src=x onerror=alert(1)>'"]
 
 

@@ -10,6 +10,8 @@ from certmark import Policy
 from support import servers
 from support.versions import holder, register_onnx, write_policy
 
+pytestmark = pytest.mark.slow
+
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
 

@@ -21,6 +21,8 @@ from certmark_store.tables import Certificate, Job, Now, Shard
 from support import servers
 from support.requests import upload_tiny
 
+pytestmark = pytest.mark.slow
+
 LEASE_SECONDS = 2
 SAMPLES = 12_000
 

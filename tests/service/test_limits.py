@@ -14,6 +14,8 @@ from certmark import JobFailedError, ServiceError, UploadRejectedError
 from support import servers
 from support.requests import finished, job_body, problem, upload, upload_tiny
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def strict(tmp_path_factory):

@@ -24,6 +24,8 @@ from certmark_store.tables import Job, Now, Shard
 from support import manual, servers
 from support.requests import finished, job_body, problem, upload, upload_tiny
 
+pytestmark = pytest.mark.slow
+
 PASSWORD = "password-of-the-database"
 
 

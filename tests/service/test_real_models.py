@@ -8,6 +8,8 @@ from scipy import stats
 
 from certmark import ModelOptions
 
+pytestmark = pytest.mark.slow
+
 REQUIRE = {"radius": 0.5, "accuracy": 0.9}
 
 

@@ -16,6 +16,8 @@ from certmark.registry.promotion import is_gated
 from support import gating, servers
 from support.versions import holder, register_onnx, register_pytorch, write_policy
 
+pytestmark = pytest.mark.slow
+
 SECRET = "shared with MLflow"
 
 

@@ -1,6 +1,7 @@
 """A certificate's seed gives its counts again, whatever happens to the workers."""
 
 import psutil
+import pytest
 
 from certmark import ModelOptions
 from certmark_core.schemas.embed import Embed
@@ -9,6 +10,8 @@ from certmark_store.settings import Settings
 from certmark_store.store import Store
 from certmark_store.tables import Shard
 from support import servers
+
+pytestmark = pytest.mark.slow
 
 
 class Replays:

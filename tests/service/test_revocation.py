@@ -13,6 +13,8 @@ from certmark_core.certificates.revocations import sign_revocations
 from support import manual, servers
 from support.requests import job_body, upload_tiny
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def issuer(tmp_path_factory):

@@ -13,6 +13,8 @@ from support import servers
 from support.gating import WATERMARK_CHECK
 from support.requests import finished, job_body, upload_tiny
 
+pytestmark = pytest.mark.slow
+
 
 def seed_of(server, job):
     database = Database(Settings(data=server.settings["data"]))

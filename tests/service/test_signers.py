@@ -15,6 +15,8 @@ from certmark_store.settings import Settings
 from support import servers
 from support.requests import finished, job_body, upload_tiny
 
+pytestmark = pytest.mark.slow
+
 CERTIFY = "certify", "model.safetensors", "data.npz", "--architecture", "mlp", "--noise-std", 0.05
 POLICY = """
 [model]

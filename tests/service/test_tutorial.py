@@ -3,8 +3,12 @@
 import re
 from pathlib import Path
 
+import pytest
+
 from support import servers
 from support.versions import holder
+
+pytestmark = pytest.mark.slow
 
 TUTORIAL = (Path(__file__).parents[2] / "docs" / "tutorial.md").read_text()
 

@@ -18,6 +18,8 @@ from certmark_store.settings import Settings
 from support import manual, servers
 from support.requests import finished, job_body, upload_tiny
 
+pytestmark = pytest.mark.slow
+
 FORMATS = sorted(path.parent for path in Path(__file__).parents[1].glob("formats/*/rows.json"))
 
 

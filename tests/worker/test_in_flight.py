@@ -32,5 +32,6 @@ def test_jobs_stopped_at_every_sort_of_step_end_as_before(record, tmp_path):
 
     assert done.returncode == 0, done.stderr
     assert {end["status"] for end in expected.values()} == {"succeeded", "signing"}
-    # Another processor may round float32 sums differently.
-    assert leaves(json.loads(done.stdout)) == pytest.approx(leaves(expected), rel=1e-3, abs=1e-6)
+    # A result may have gained fields, and another processor may round float32 sums differently.
+    now, then = leaves(json.loads(done.stdout)), leaves(expected)
+    assert {path: now[path] for path in then} == pytest.approx(then, rel=1e-3, abs=1e-6)

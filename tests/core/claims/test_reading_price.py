@@ -78,6 +78,7 @@ def test_a_copy_with_its_own_normalisation_is_still_detected():
     assert binom.sf(29, 64, 0.1) < 1e-6 / (10_801 * 64 * 26) < binom.sf(28, 64, 0.1)
 
 
+@pytest.mark.slow
 def test_a_claimant_who_tunes_every_option_frames_no_more_than_the_significance():
     """He tries each activation and checkpoint, a grid of values, and a `mean` for each feature."""
     features, count, classes, significance, trials = 200, 64, 10, 0.2, 40

@@ -49,6 +49,7 @@ def median_radius(inputs, **settings):
     return run_job(certify_watermark.KIND, spec, inputs).result.median_radius
 
 
+@pytest.mark.slow
 def test_each_recipe_marks_the_model_and_buys_the_radius_that_it_trains_for(digits):
     smoothed, proved = {}, {}
     for recipe in ("plain", "noise", "adversarial", "interval"):

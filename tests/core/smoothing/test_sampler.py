@@ -39,6 +39,7 @@ def lengths(rows, norm):
 
 @pytest.mark.parametrize("norm", [1, 1.5, 2, 3, 50, 1e6, math.inf])
 @pytest.mark.parametrize("d", [1, 2, 7])
+@pytest.mark.slow
 def test_mollifier_draws_have_the_length_direction_and_spread_of_the_density(draws, norm, d):
     noise = Mollifier(0.4, norm, d)
     rows = draws(noise, 4000)

@@ -10,7 +10,10 @@ from certmark_core.models.onnx.onnx_model import read_onnx
 from certmark_core.models.pt2.pt2_model import read_pt2
 from certmark_core.schemas.files import NamedFile
 
-pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::DeprecationWarning")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::DeprecationWarning"),
+]
 
 SHAPE = (3, 64, 64)
 BUILDERS = {

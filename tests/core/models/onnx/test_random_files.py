@@ -5,12 +5,15 @@ from collections import Counter
 
 import numpy as np
 import onnxruntime
+import pytest
 import torch
 
 from certmark_core.graph.hits import margin_of
 from certmark_core.graph.interpreter import logits
 from certmark_core.schemas.errors import InputError
 from support.model_files import codes, read
+
+pytestmark = pytest.mark.slow
 
 FILES, SIDE = 1000, 8
 TYPES = {"float": 1, "uint8": 2, "int8": 3, "int32": 6, "int64": 7, "bool": 9, "double": 11}

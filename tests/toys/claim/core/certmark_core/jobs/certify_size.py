@@ -15,4 +15,4 @@ def count(spec, inputs):
     return Outcome(result, draft(SizeClaim.uri, claims, None, format=1))
 
 
-KIND = one_step_kind(CertifySize, count)
+KIND = one_step_kind(count)
