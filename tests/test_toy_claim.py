@@ -46,6 +46,7 @@ def test_a_toy_claim_is_signed_gated_reported_and_checked(tmp_path):
         owners = [job["result"]["note"] for job in server.http.get("/v1/jobs").json()["items"]]
 
     assert said.count("The model has 15 weights.") == 3
+    assert "NOTHING" not in said
     assert "checked: the verdict follows from the count" in said
     assert said.endswith("\n1\n")
     assert "Verdict: fail" in said

@@ -11,7 +11,8 @@ import pytest
 
 from certmark import CheckError, ModelOptions, check_certificate
 from certmark.gating.matching import Wanted, mismatches, unallowed_repairs
-from certmark.gating.schema import Check, DataSource
+from certmark.gating.rules import Rules
+from certmark.gating.schema import Check, DataSource, Promotion
 from certmark_core.claims.registry import CERTIFICATES, certificate_kind
 from certmark_core.schemas.statement import UploadRecord
 
@@ -113,3 +114,14 @@ def test_a_pinned_data_set_of_several_files_counts_only_under_the_policys_names(
 
     assert mismatch("x.npy", "folder.zip") is None
     assert mismatch("x_v1.npy", "folder.zip") == "has its files under other names"
+
+
+def test_a_policy_warns_of_a_certificate_whose_model_was_compared_with_nothing(signed):
+    statement, rows = signed["certify_inputs"], json.loads((RECORD / "rows.json").read_text())
+    read_as = ModelOptions.model_validate(statement.predicate["model"]["read_as"], extra="ignore")
+    rules = Rules(read_as, (own_check(statement),), Promotion(), RECORD)
+    envelopes = [base64.b64decode(row["envelope"]) for row in rows["certificates"]]
+
+    [outcome] = rules.check(envelopes, (RECORD / "public-keys.pem").read_bytes(), ()).outcomes
+
+    assert "compared with NOTHING" in outcome.notes[0]

@@ -33,5 +33,7 @@ def test_jobs_stopped_at_every_sort_of_step_end_as_before(record, tmp_path):
     assert done.returncode == 0, done.stderr
     assert {end["status"] for end in expected.values()} == {"succeeded", "signing"}
     # A result may have gained fields, and another processor may round float32 sums differently.
-    now, then = leaves(json.loads(done.stdout)), leaves(expected)
-    assert {path: now[path] for path in then} == pytest.approx(then, rel=1e-3, abs=1e-6)
+    now = leaves(json.loads(done.stdout))
+    for path, then in leaves(expected).items():
+        near = pytest.approx(then, rel=1e-3, abs=1e-6) if isinstance(then, float) else then
+        assert now[path] == near, path

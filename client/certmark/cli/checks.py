@@ -13,7 +13,7 @@ from certmark.policy import Policy
 from certmark_core.certificates.envelope import CheckError
 from certmark_core.claims.departures import basis_of
 from certmark_core.claims.ownership.evidence import sentence as ownership_sentence
-from certmark_core.claims.registry import sentence_of
+from certmark_core.claims.registry import certificate_kind, sentence_of
 from certmark_core.schemas.models import ModelOptions
 from certmark_core.schemas.watermark import DEFAULT_SIGNIFICANCE
 
@@ -36,6 +36,7 @@ _revocations = click.option(
     help="The signer's list, from `certmark revocations`. What it names is refused.",
 )
 
+_RECHECK = "ask its issuer to run `certmark recheck`"
 _VERDICTS = {
     "pass": "pass",
     "fail": "FAIL. A valid signature is not a pass: the requirement was not proved",
@@ -50,8 +51,8 @@ def _model_paths(_: object, __: object, texts: tuple[str, ...]) -> tuple[Path, .
     return tuple(path for text in texts for path in local_paths(text))
 
 
-def _say_reading(read_as: dict[str, Any], remedy: str) -> None:
-    """Every option in full, since any one of them can change the model's answers."""
+def _say_reading(read_as: dict[str, Any], remedy: str | None) -> None:
+    """Every option in full. `remedy` is for a missing second opinion, if the claim needs one."""
     options = (
         f"{k} {read_as[k]}" for k in ("format", *ModelOptions.model_fields) if read_as.get(k)
     )
@@ -59,8 +60,9 @@ def _say_reading(read_as: dict[str, Any], remedy: str) -> None:
     for label, field in (("assumed", "assumptions"), ("repaired", "repairs")):
         for notice in read_as.get(field, ()):
             say(f"  {label:<12} {notice['message']}")
-    compared = " and ".join(basis_of(read_as).compared_with)
-    say(f"  compared     {f'with {compared}' if compared else f'with NOTHING: {remedy}'}")
+    if remedy is not None:
+        compared = " and ".join(basis_of(read_as).compared_with) or f"NOTHING: {remedy}"
+        say(f"  compared     with {compared}")
 
 
 def _revocation_line(revocations: bytes | None) -> str:
@@ -90,7 +92,8 @@ def report_certificate(
         "checked: its SHA-256 matches" if checked.model_checked else "NOT checked: give --model"
     )
     say(f"  model        {matched}")
-    _say_reading(predicate["model"]["read_as"], "ask its issuer to run `certmark recheck`")
+    remedy = _RECHECK if certificate_kind(checked.statement).runs_model else None
+    _say_reading(predicate["model"]["read_as"], remedy)
     for field, data in predicate["datasets"].items():
         say(f"  {field:<12} {data['name'] or data['id']}, SHA-256 {data['sha256']}")
     say(f"  figures      checked: {checked.figures}")

@@ -17,7 +17,7 @@ def _parts(annotation: Any) -> Iterator[Any]:
 
 
 def _nested(field: FieldInfo) -> type[BaseModel] | None:
-    parts = get_args(field.annotation)
+    parts = field.annotation, *get_args(field.annotation)
     return next((p for p in parts if isinstance(p, type) and issubclass(p, BaseModel)), None)
 
 

@@ -20,6 +20,7 @@ from certmark.local_files import PathLike, Paths, model_files
 from certmark_core.certificates.envelope import CheckError, read_public_keys
 from certmark_core.certificates.revocations import Revocations
 from certmark_core.claims.departures import basis_of
+from certmark_core.claims.registry import CERTIFICATES
 from certmark_core.schemas.errors import InputError
 from certmark_core.schemas.files import file_sha256, joint_sha256
 from certmark_core.schemas.models import ModelOptions
@@ -192,7 +193,8 @@ class Rules:
             for role, source in wanted.items()
             if source.is_only_a_name
         )
-        if not basis_of(genuine[name].predicate["model"]["read_as"]).compared_with:
+        compared = basis_of(genuine[name].predicate["model"]["read_as"]).compared_with
+        if CERTIFICATES[check.spec.kind].runs_model and not compared:
             doubts = (*doubts, _NOT_COMPARED)
         objections = tuple(unallowed_repairs(genuine[name], check))
         return Outcome(check, name, envelopes[name], genuine[name], doubts, objections)

@@ -91,7 +91,7 @@ def open_upload(files: Sequence[NamedFile], report: Report) -> Iterator[Contents
             stream.seek(0)
             head = stream.read(HEAD_BYTES)
             stream.close()
-            upload.members.append(identify(name, size, head, partial(file.path.open, "rb")))
+            upload.members.append(identify(name, size, head, file.open))
         upload.archives = len(archives)
         _add_archives(upload, archives, report)
         _require_distinct(upload.members)

@@ -4,6 +4,7 @@ import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import IO
 
 from certmark_core.schemas.base import Schema
 
@@ -14,6 +15,9 @@ class NamedFile:
 
     name: str
     path: Path
+
+    def open(self) -> IO[bytes]:
+        return self.path.open("rb")
 
 
 class FileRecord(Schema):

@@ -1,7 +1,7 @@
 """The toy claim's job."""
 
 from certmark_core.claims.size import Drafted, SizeClaim
-from certmark_core.schemas.size import CertifySize, SizeResult
+from certmark_core.schemas.size import SizeResult
 
 from certmark_core.claims.kinds import draft
 from certmark_core.jobs.protocol import Outcome, one_step_kind
