@@ -148,7 +148,7 @@ def read_elements(graph: Graph) -> dict[str, Tensor]:
     with torch.enable_grad():
         output = interpret(graph, _ALWAYS_OPEN, random((1, *graph.input_shape)), weights)
         if output.requires_grad:
-            output.backward(random(output.shape))
+            (output * random(output.shape)).sum().backward()
     return {
         name: torch.zeros_like(each, dtype=torch.bool) if each.grad is None else each.grad != 0
         for name, each in weights.items()
