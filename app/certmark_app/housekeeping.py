@@ -4,6 +4,7 @@ import logging
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from importlib import import_module
 
 from sqlalchemy import select
 
@@ -37,6 +38,8 @@ def housekeeping(service: Service) -> Iterator[None]:
         if "signing" in live:
             has_unsigned.set()
         service.workers.wake(waiting)
+        if live:
+            import_module("scipy.special")  # Rechecking a draft needs it: load it while we wait.
         service.has_new_work.wait(_BUSY_SECONDS if live else _IDLE_SECONDS)
 
     def sign() -> None:

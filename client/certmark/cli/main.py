@@ -1,5 +1,6 @@
 """The command's entry point. Exit status: 0 done or passed, 1 not met or not valid, 2 an error."""
 
+import gc
 import io
 import signal
 import sys
@@ -60,4 +61,6 @@ def main() -> None:
     # A pipe's encoding may lack ∞, or a letter of a name, and that must not cost the verdict.
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
-    sys.exit(_run())
+    status = _run()
+    gc.freeze()  # Exit without a last collection, which visits every imported object.
+    sys.exit(status)
