@@ -25,6 +25,8 @@ from certmark.cli import decisions
 from support import servers
 from support.gating import WATERMARK_CHECK, onnx_model
 
+pytestmark = pytest.mark.slow
+
 MODEL = '[model]\narchitecture = "mlp"\n'
 INPUTS_CHECK = """
 [[check]]

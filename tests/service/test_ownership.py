@@ -15,6 +15,8 @@ from certmark import CheckError, JobFailedError, ModelOptions, check_claim
 from support import servers
 from support.onnx_text import save_onnx
 
+pytestmark = pytest.mark.slow
+
 MLP = ModelOptions(architecture="mlp")
 
 

@@ -13,6 +13,8 @@ from scipy import stats
 from certmark import Client, ModelOptions, Requirement
 from support import browser
 
+pytestmark = pytest.mark.slow
+
 MLP = ModelOptions(architecture="mlp")
 PASSING = {"noise_std": 0.03, "samples": 1000, "require": Requirement(accuracy=0.9, radius=0.05)}
 

@@ -14,6 +14,8 @@ from torch import nn
 from certmark_core.models.catalogue import architecture_named
 from support.model_files import assert_computes, codes, mlp, read, refusal, unsettled
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def offline(monkeypatch):
