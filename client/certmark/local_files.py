@@ -12,7 +12,7 @@ from typing import Any
 import yaml
 
 from certmark_core.schemas.errors import InputError
-from certmark_core.schemas.files import NamedFile, protobuf_fields
+from certmark_core.schemas.files import NamedFile, base_name, protobuf_fields
 
 PathLike = str | os.PathLike[str]
 Paths = PathLike | Sequence[PathLike]
@@ -21,9 +21,17 @@ MANIFEST = "MLmodel"
 
 _MAX_MANIFEST_BYTES = 1 << 20
 _DATA_FIELDS = {"pytorch": "model_data", "onnx": "data"}
+_HARMLESS_OPTIONS = {
+    "inter_op_num_threads",
+    "intra_op_num_threads",
+    "execution_mode",
+    "graph_optimization_level",
+}
+_PLAIN_PROVIDERS = ("CPUExecutionProvider", "CUDAExecutionProvider")
 _HOW_TO_LOG = (
     'Log it with `mlflow.pytorch.log_model(…, input_example=…, serialization_format="pt2")` or '
-    "`mlflow.onnx.log_model`, and with no `code_paths`."
+    "`mlflow.onnx.log_model`, with no `code_paths`, `extra_session_config` or other providers "
+    "than the default ones."
 )
 
 
@@ -84,6 +92,7 @@ def network_file(folder: Path) -> Path:
         raise _refusal(f"would be served by something other than its `{flavor}` flavour")
     if settings.get("code") or (served or {}).get("code"):
         raise _refusal("brings code of its own, which could change its answers")
+    _require_plain_session(settings)
     file = folder / data if flavor == "onnx" else folder / data / "model.pt2"
     # Where there are both, MLflow loads the pickle.
     if (folder / data / "model.pth").exists():
@@ -91,6 +100,18 @@ def network_file(folder: Path) -> Path:
     if not file.is_file():
         raise _refusal(f"has no {file.name}")
     return file
+
+
+def _require_plain_session(settings: dict[str, Any]) -> None:
+    """MLflow hands these to ONNX Runtime, where an option can even name other weights."""
+    options, providers = settings.get("onnx_session_options") or {}, settings.get("providers") or []
+    if not isinstance(options, dict) or any(options[k] for k in options.keys() - _HARMLESS_OPTIONS):
+        raise _refusal("has `onnx_session_options` that could change its answers")
+    names = [providers] if isinstance(providers, str) else providers
+    if not isinstance(names, list) or any(name not in _PLAIN_PROVIDERS for name in names):
+        raise _refusal(
+            "has execution providers, or options for them, that could change its answers"
+        )
 
 
 def _external_weights(path: Path) -> list[NamedFile]:
@@ -101,6 +122,8 @@ def _external_weights(path: Path) -> list[NamedFile]:
     # A file must not be able to make us upload anything from outside its own folder.
     beside = {file.name: file for file in path.parent.iterdir() if file.is_file()}
     names = {location.removeprefix("./") for location in locations}
+    # The service goes by base names, so `w.bin` must not be sent where the graph has `sub/w.bin`.
+    names -= {base_name(name) for name in names - beside.keys()}
     return [NamedFile(name, beside[name]) for name in sorted(names & beside.keys() - {path.name})]
 
 

@@ -47,3 +47,24 @@ def test_a_manifest_that_could_serve_anything_else_is_refused(folder, old, new, 
     (folder / "MLmodel").write_text(MANIFEST.replace(old, new))
     with pytest.raises(InputError, match=said):
         model_files(folder)
+
+
+@pytest.mark.parametrize(
+    ("settings", "said"),
+    [
+        ("providers: [CUDAExecutionProvider, CPUExecutionProvider]", None),
+        ("onnx_session_options: {intra_op_num_threads: 2, extra_session_config: {}}", None),
+        ("onnx_session_options: {extra_session_config: {session.any: x}}", "onnx_session_options"),
+        ("onnx_session_options: [1]", "onnx_session_options"),
+        ("providers: [[CUDAExecutionProvider, {use_tf32: 1}]]", "execution providers"),
+        ("providers: TensorrtExecutionProvider", "execution providers"),
+    ],
+)
+def test_only_settings_that_keep_onnx_runtimes_answers_are_taken(tmp_path, settings, said):
+    (tmp_path / "model.onnx").touch()
+    (tmp_path / "MLmodel").write_text(f"flavors: {{onnx: {{data: model.onnx, {settings}}}}}")
+    if said is None:
+        assert [file.name for file in model_files(tmp_path)] == ["model.onnx"]
+    else:
+        with pytest.raises(InputError, match=said):
+            model_files(tmp_path)

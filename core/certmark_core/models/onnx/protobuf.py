@@ -136,6 +136,10 @@ def _constant(node: onnx.NodeProto) -> TensorProto:
 
 def locate(stored: Mapping[str, TensorProto], others: Sequence[NamedFile]) -> dict[str, Extent]:
     """Match each external tensor to an uploaded file. No name in the model is opened as a path."""
+    for name, proto in stored.items():
+        keys = {entry.key for entry in proto.external_data}
+        if len(proto.external_data) > (len(keys) if proto.data_location == proto.EXTERNAL else 0):
+            raise ValueError(f"{name} has doubled or stray entries for external data")
     extents = {
         name: _extent(name, proto, others)
         for name, proto in stored.items()

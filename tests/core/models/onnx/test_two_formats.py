@@ -10,6 +10,7 @@ import torch
 from onnx.external_data_helper import set_external_data
 from safetensors.torch import load_file
 
+from certmark.local_files import model_files
 from certmark_core.graph.interpreter import logits
 from certmark_core.schemas.files import NamedFile
 from support.model_files import inputs, mlp, read, refusal
@@ -94,3 +95,20 @@ def test_external_data_may_not_name_a_prepacked_copy(upload, files):
     graph.path.write_bytes(model.SerializeToString())
 
     assert "prepacked_0" in refusal([graph, other], "unsupported_operator")
+
+
+@pytest.mark.parametrize("is_doubled", [True, False])
+def test_a_file_beside_the_graph_cannot_stand_in_for_one_in_a_folder(upload, files, is_doubled):
+    graph, _ = upload(BODY, w=(4, 3))
+    other = NamedFile("w.bin", files.safetensors({"w": torch.randn(4, 3)}).path)
+    keeping("sub/w.bin", other.path.stat().st_size - 48, graph.path)
+    model = onnx.load(graph.path, load_external_data=False)
+    if not is_doubled:
+        model.graph.initializer.append(onnx.helper.make_tensor("idle", 1, [1], [0]))
+    model.graph.initializer[-1].external_data.add(key="location", value="w.bin")
+    graph.path.write_bytes(model.SerializeToString())
+    (lone := graph.path.with_name("lone.onnx")).write_bytes(graph.path.read_bytes())
+    lone.with_name("w.bin").write_bytes(other.path.read_bytes())
+
+    assert "doubled or stray" in refusal([graph, other], "damaged_model")
+    assert [file.name for file in model_files(lone)] == ["lone.onnx"]
