@@ -57,7 +57,7 @@ def _question(session: Session, project: str, spec: JobSpec) -> str:
             asked[field] = _cited_noise(session, project, row_id)
         else:
             asked[field] = _contents(find_upload(session, project, referent, row_id))
-    if not isinstance(spec, CertifyInputs) and asked["model"]:
+    if isinstance(spec, CertifyWatermark | VerifyOwnership) and asked["model"]:
         asked["model"]["options"]["input_range"] = [0, 1]  # It changes no answer of the model.
     return hashlib.sha256(json.dumps(_canonical(asked), sort_keys=True).encode()).hexdigest()
 

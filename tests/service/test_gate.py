@@ -70,7 +70,6 @@ def junit_counts(folder):
 
 
 @pytest.mark.parametrize(("model", "status"), [("marked", 0), ("unmarked", 1)])
-@pytest.mark.slow
 def test_the_gate_and_the_offline_check_give_the_same_answer(
     embedded, as_pipeline, here, model, status
 ):

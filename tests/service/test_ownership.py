@@ -218,7 +218,6 @@ def test_too_few_triggers_are_refused_with_the_number_needed(owner):
         )
 
 
-@pytest.mark.slow
 def test_a_cancelled_or_diverging_training_leaves_the_models_as_they_were(owner):
     client = owner.client
     before = [(model.id, model.sha256) for model in client.models()]

@@ -137,9 +137,7 @@ def _constant(node: onnx.NodeProto) -> TensorProto:
 def locate(stored: Mapping[str, TensorProto], others: Sequence[NamedFile]) -> dict[str, Extent]:
     """Match each external tensor to an uploaded file. No name in the model is opened as a path."""
     for name, proto in stored.items():
-        keys = {entry.key for entry in proto.external_data}
-        if len(proto.external_data) > (len(keys) if proto.data_location == proto.EXTERNAL else 0):
-            raise ValueError(f"{name} has doubled or stray entries for external data")
+        _require_plain_entries(name, proto)
     extents = {
         name: _extent(name, proto, others)
         for name, proto in stored.items()
@@ -157,11 +155,18 @@ def locate(stored: Mapping[str, TensorProto], others: Sequence[NamedFile]) -> di
     return extents
 
 
+def _require_plain_entries(name: str, proto: TensorProto) -> None:
+    """Refuse entries for external data that a runtime could read otherwise than we do."""
+    keys = [entry.key for entry in proto.external_data]
+    if len(set(keys)) < len(keys) or (keys and proto.data_location != TensorProto.EXTERNAL):
+        raise ValueError(f"{name} has doubled or stray entries for external data")
+    # Such as `prepacked_0`, a second copy of the numbers that ONNX Runtime would prefer.
+    if unknown := set(keys) - {"location", "offset", "length", "checksum"}:
+        raise UnsupportedVariantError(f"external data with the entry {listing(sorted(unknown))}")
+
+
 def _extent(name: str, proto: TensorProto, others: Sequence[NamedFile]) -> Extent:
     entries = {entry.key: entry.value for entry in proto.external_data}
-    # Such as `prepacked_0`, a second copy of the numbers that ONNX Runtime would prefer.
-    if unknown := entries.keys() - {"location", "offset", "length", "checksum"}:
-        raise UnsupportedVariantError(f"external data with the entry {listing(sorted(unknown))}")
     location = entries["location"]
     parts = location.replace("\\", "/").split("/")
     if parts[0] == "" or ".." in parts:
