@@ -11,6 +11,7 @@ from typing import Any
 
 import yaml
 
+from certmark.errors import UploadRejectedError
 from certmark_core.schemas.errors import InputError
 from certmark_core.schemas.files import NamedFile, base_name, protobuf_fields
 
@@ -122,9 +123,15 @@ def _external_weights(path: Path) -> list[NamedFile]:
     # A file must not be able to make us upload anything from outside its own folder.
     beside = {file.name: file for file in path.parent.iterdir() if file.is_file()}
     names = {location.removeprefix("./") for location in locations}
+    sent = names & beside.keys() - {path.name}
     # The service goes by base names, so `w.bin` must not be sent where the graph has `sub/w.bin`.
-    names -= {base_name(name) for name in names - beside.keys()}
-    return [NamedFile(name, beside[name]) for name in sorted(names & beside.keys() - {path.name})]
+    if clashes := sorted(name for name in names - beside.keys() if base_name(name) in sent):
+        raise UploadRejectedError(
+            "missing_file",
+            f"{path.name} names both {base_name(clashes[0])!r} and {clashes[0]!r}, and an upload "
+            "has one file for the two. Save the model again with its external data beside it.",
+        )
+    return [NamedFile(name, beside[name]) for name in sorted(sent)]
 
 
 @contextmanager

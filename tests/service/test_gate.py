@@ -206,6 +206,9 @@ def test_one_file_does_not_stand_for_two_that_a_runtime_would_read(embedded, her
     (here / "model.onnx").write_bytes(model.SerializeToString())
     with pytest.raises(UploadRejectedError, match="one file for the two"):
         policy_of(INPUTS_CHECK).gate(here / "model.onnx", embedded.client)
+    # Files that are named one by one pass the client, and the service must refuse them itself.
+    with pytest.raises(UploadRejectedError, match="one file for the two"):
+        embedded.client.upload_model([here / "model.onnx", here / "w"])
 
 
 def test_what_a_revoked_key_signed_is_certified_afresh(here, policy_of):

@@ -10,6 +10,7 @@ import torch
 from onnx.external_data_helper import set_external_data
 from safetensors.torch import load_file
 
+from certmark import UploadRejectedError
 from certmark.local_files import model_files
 from certmark_core.graph.interpreter import logits
 from certmark_core.schemas.files import NamedFile
@@ -111,4 +112,5 @@ def test_a_file_beside_the_graph_cannot_stand_in_for_one_in_a_folder(upload, fil
     lone.with_name("w.bin").write_bytes(other.path.read_bytes())
 
     assert "doubled or stray" in refusal([graph, other], "damaged_model")
-    assert [file.name for file in model_files(lone)] == ["lone.onnx"]
+    with pytest.raises(UploadRejectedError, match="one file for the two"):
+        model_files(lone)
