@@ -9,9 +9,9 @@ from sqlalchemy.orm import Session
 
 from certmark_app.long_polls import LongPolls
 from certmark_app.problems import Refusal
-from certmark_app.signers import COMMAND, CommandSigner, Signer
+from certmark_app.signers import CommandSigner, Signer
 from certmark_store import api_keys, heartbeat
-from certmark_store.api_keys import Caller
+from certmark_store.api_keys import COMMAND, WATCHER, Caller
 from certmark_store.store import Store, probing_blobs, set_marker
 
 CALLER = "certmark.caller"
@@ -51,7 +51,7 @@ class Service:
             project = api_keys.ensure_project(session)
             set_marker(store, session)
             self.signer.start(session)
-        operator = Caller(project, "owner", COMMAND if is_private else "watcher")
+        operator = Caller(project, "owner", COMMAND if is_private else WATCHER)
         self._passing = {api_keys.key_hash(passing_key): operator} if passing_key else {}
 
     def caller(self, key: str) -> Caller:

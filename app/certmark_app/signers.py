@@ -12,13 +12,11 @@ from certmark_app import live_servers, signing_key
 from certmark_app.signing_key import SigningKeyError
 from certmark_core.certificates.envelope import key_id
 from certmark_store import public_keys
+from certmark_store.api_keys import COMMAND
 from certmark_store.errors import ConflictError
 from certmark_store.jobs import LIVE
 from certmark_store.settings import Settings
 from certmark_store.tables import Job
-
-# The `submitted_by` of whatever comes through a command's private server.
-COMMAND = "command"
 
 _UNSIGNED = select(Job.id).where(Job.status == "signing").order_by(Job.id)
 

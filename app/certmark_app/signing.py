@@ -19,24 +19,25 @@ from certmark_app.views import commitment_of
 from certmark_core.certificates import envelope
 from certmark_core.certificates.envelope import expect
 from certmark_core.claims import registry
-from certmark_core.claims.kinds import Claim
+from certmark_core.claims.kinds import Cited, Claim
 from certmark_core.claims.ownership.commitment import trusted_commitment
 from certmark_core.schemas.commitment import Seal
 from certmark_core.schemas.errors import Problem
 from certmark_core.schemas.jobs import parse_spec
 from certmark_core.schemas.spec import JobSpec
 from certmark_core.schemas.statement import (
+    FINGERPRINT_COMMITMENT,
     Draft,
     Provenance,
     UploadRecord,
 )
-from certmark_store import jobs, public_keys
+from certmark_store import fingerprints, jobs, public_keys
 from certmark_store.blobs import Blobs, BlobsUnreachableError, StoredFile
 from certmark_store.database import allow_pauses
 from certmark_store.errors import is_disk_full
 from certmark_store.jobs import Ending
 from certmark_store.logs import about
-from certmark_store.lookup import find_upload
+from certmark_store.lookup import find_fingerprint, find_upload
 from certmark_store.store import confirming_damage
 from certmark_store.tables import (
     Certificate,
@@ -97,12 +98,12 @@ def _sign(blobs: Blobs, session: Session, job: Job, key: Ed25519PrivateKey) -> s
     assert ending.draft is not None
     uploads = {
         field: find_upload(session, job.project_id, referent, row_id)
-        for field, (referent, row_id) in parse_spec(job.spec).references().items()
-        if referent != "certificate"
+        for field, (referent, row_id) in parse_spec(job.spec).uploads().items()
     }
     claim = registry.claim_of(job.kind, ending.draft)
     _cross_check(job, claim, ending.draft.claims)
-    labels_key_id = _committer(session, ending.draft.claims, uploads)
+    importers = _importers(session, job, claim.fingerprints(ending.draft.claims))
+    labels_key_id = _committer(session, ending.draft.claims, uploads) or next(iter(importers), None)
 
     counts = {
         field: jobs.count_succeeded(session, job.project_id, kind) + (kind == job.kind)
@@ -116,7 +117,11 @@ def _sign(blobs: Blobs, session: Session, job: Job, key: Ed25519PrivateKey) -> s
     if draft.enclose_in is not None:
         allow_pauses(session, _COPY_SECONDS)
     delivered = _with_envelope(blobs, claim, ending, draft, signed)
-    if jobs.succeed(session, job, delivered) and job.kind in registry.CERTIFICATES:
+    has_succeeded = jobs.succeed(session, job, delivered)
+    if has_succeeded and statement.predicate_type == FINGERPRINT_COMMITMENT:
+        issued = fingerprints.of_job(session, job.id)
+        issued.envelope, issued.landmark = signed, draft.claims["landmark"]
+    if has_succeeded and job.kind in registry.CERTIFICATES:
         job.certificate_id = new_id("certificate")
         session.add(
             Certificate(
@@ -143,6 +148,20 @@ def _cross_check(job: Job, claim: Claim[Any], claims: Json) -> None:
     settings = parse_spec(job.spec).model_dump(mode="json")
     expect(claims.get("settings", settings) == settings, "Its settings are not the job's.")
     expect(claim.seed(claims) in (None, job.seed), "Its seed is not the one that the service drew.")
+
+
+def _importers(session: Session, job: Job, cited: Sequence[Cited]) -> list[str]:
+    """Hold fingerprints against the database. Returns the keys that signed the imported ones."""
+    keys = []
+    for fingerprint_id, serial, digest in cited:
+        row = find_fingerprint(session, job.project_id, fingerprint_id)
+        is_drawn = (row.serial, row.digest) == (serial, digest)
+        is_known = row.job_id == job.id if job.kind == "fingerprint" else row.envelope is not None
+        expect(is_drawn and is_known, "Its fingerprint is not the one that the service drew.")
+        keys += [row.imported_from] if row.imported_from else []
+    trusted = {key.id for key in public_keys.holding_trusted(session)} if keys else set()
+    expect(trusted.issuperset(keys), "The signer of its fingerprint is no longer trusted.")
+    return keys
 
 
 def _committer(session: Session, claims: Json, uploads: dict[str, Upload]) -> str | None:

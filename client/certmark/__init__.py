@@ -1,6 +1,6 @@
 """The Python client of certmark. Importing it loads neither torch nor the service."""
 
-from certmark.checking import check_certificate, check_claim
+from certmark.checking import check_certificate, check_claim, check_trace
 from certmark.client import Client
 from certmark.connecting import connect, embedded
 from certmark.errors import (
@@ -15,6 +15,7 @@ from certmark.policy import Policy
 from certmark_core.certificates.envelope import CheckError
 from certmark_core.schemas.datasets import DatasetOptions
 from certmark_core.schemas.errors import InputError
+from certmark_core.schemas.fingerprint import FingerprintRequirement
 from certmark_core.schemas.inputs import InputRequirement
 from certmark_core.schemas.models import ModelOptions
 from certmark_core.schemas.ownership import Prediction
@@ -26,6 +27,7 @@ __all__ = [
     "Client",
     "DatasetOptions",
     "Decision",
+    "FingerprintRequirement",
     "InputError",
     "InputRequirement",
     "JobFailedError",
@@ -38,6 +40,7 @@ __all__ = [
     "UploadRejectedError",
     "check_certificate",
     "check_claim",
+    "check_trace",
     "connect",
     "embedded",
 ]

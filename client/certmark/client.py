@@ -18,9 +18,18 @@ from certmark_core.schemas.attack import Attack, AttackResult
 from certmark_core.schemas.datasets import DatasetOptions
 from certmark_core.schemas.embed import Embed, EmbedResult
 from certmark_core.schemas.files import NamedFile, file_sha256, joint_sha256
+from certmark_core.schemas.fingerprint import (
+    CertifiedFingerprint,
+    CertifyFingerprint,
+    Fingerprint,
+    FingerprintResult,
+    Trace,
+    TraceResult,
+)
 from certmark_core.schemas.inputs import CertifyInputs, InputsResult
 from certmark_core.schemas.inspection import Inspect, InspectionResult, Recheck, RecheckResult
-from certmark_core.schemas.models import ModelOptions
+from certmark_core.schemas.issued import FingerprintFile, FingerprintView
+from certmark_core.schemas.models import NO_GRAPH, ModelOptions
 from certmark_core.schemas.ownership import OwnershipResult, VerifyOwnership
 from certmark_core.schemas.spec import JobSpec, Verdict
 from certmark_core.schemas.train_robust import TrainRobust, TrainRobustResult
@@ -88,6 +97,22 @@ class Client:
     ) -> ModelView:
         """Upload a model and wait until it is read. One that is already there is not sent again."""
         return self._upload(ModelView, model_files(paths), options or ModelOptions(), name)
+
+    def upload_tensors(
+        self, paths: Paths, options: ModelOptions | None = None, *, name: str | None = None
+    ) -> ModelView:
+        """As `upload_model`, for jobs that need no graph: without one, it takes the tensors alone.
+
+        An `architecture` that is given must fit.
+        """
+        options = options or ModelOptions()
+        if options.architecture is not None:
+            return self.upload_model(paths, options, name=name)
+        if any(file.name.lower().endswith((".onnx", ".pt2")) for file in model_files(paths)):
+            with suppress(UploadRejectedError):
+                return self.upload_model(paths, options, name=name)
+        bare = ModelOptions(architecture=NO_GRAPH, checkpoint_key=options.checkpoint_key)
+        return self.upload_model(paths, bare, name=name)
 
     def upload_dataset(
         self, paths: Paths, options: DatasetOptions | None = None, *, name: str | None = None
@@ -220,6 +245,21 @@ class Client:
     train_robust = _job_method(TrainRobust, TrainRobustResult)
     inspect = _job_method(Inspect, InspectionResult)
     recheck = _job_method(Recheck, RecheckResult)
+    fingerprint = _job_method(Fingerprint, FingerprintResult)
+    certify_fingerprint = _job_method(CertifyFingerprint, CertifiedFingerprint)
+    trace = _job_method(Trace, TraceResult)
+
+    def fingerprints(self, *, original_sha256: str | None = None) -> Iterator[FingerprintView]:
+        return self._pages(FingerprintView, "fingerprints", original_sha256=original_sha256)
+
+    def export_fingerprint(self, fingerprint_id: str) -> FingerprintFile:
+        """Its secret and its signed commitment. Whoever holds them can remove the mark."""
+        return self._transport.get(FingerprintFile, route("fingerprints", fingerprint_id, "secret"))
+
+    def import_fingerprint(self, file: FingerprintFile) -> FingerprintView:
+        """The service must trust the key that signed it."""
+        path, body = route("fingerprints"), file.model_dump()
+        return self._transport.view(FingerprintView, "POST", path, repeat=True, json=body)
 
     def download_output(self, job_id: str, name: str, target: PathLike) -> Path:
         return self._transport.save(route("jobs", job_id, "outputs", name), Path(target))

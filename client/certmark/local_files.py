@@ -1,19 +1,23 @@
 """From the paths that a user names to the files that are uploaded."""
 
+import json
 import os
 import shutil
 import tempfile
 import zipfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
 import yaml
 
 from certmark.errors import UploadRejectedError
+from certmark_core.data.messages import refusing_damage
 from certmark_core.schemas.errors import InputError
 from certmark_core.schemas.files import NamedFile, base_name, protobuf_fields
+from certmark_core.schemas.folders import CONFIG, INDEX_SUFFIX, holds_weights, is_folder
 
 PathLike = str | os.PathLike[str]
 Paths = PathLike | Sequence[PathLike]
@@ -44,20 +48,58 @@ def _named(paths: Paths) -> list[NamedFile]:
 def model_files(paths: Paths) -> list[NamedFile]:
     """The given files, and the external weights that a lone ONNX file names beside itself.
 
-    An MLflow model's folder stands for the network in it.
+    An MLflow model's folder stands for the network in it, and a Hugging Face folder for its files.
     """
     files = _named(paths)
     if len(files) == 1 and (files[0].path / MANIFEST).is_file():
         files = _named(network_file(files[0].path))
+    elif len(files) == 1 and files[0].path.is_dir():
+        files = _hub_files(files[0].path) or files
     if folder := next((file.path for file in files if file.path.is_dir()), None):
         raise InputError(
             "unknown_format",
-            f"{folder} is a folder.",
+            f"{folder} is a folder, and neither MLflow's nor one with a {CONFIG}.",
             "Name the model's file in it: safetensors, a checkpoint, ONNX or .pt2.",
         )
     if len(files) == 1 and files[0].path.suffix.lower() == ".onnx":
         files += _external_weights(files[0].path)
     return files
+
+
+def _hub_files(folder: Path) -> list[NamedFile]:
+    """The weights that `from_pretrained` would load, and then the files that hold no weights.
+
+    The same weights in other formats stay behind, since they would go out unmarked with a copy.
+    """
+    files = _named(sorted(p for p in folder.iterdir() if p.is_file() and p.name[0] != "."))
+    if not is_folder(files):
+        return []
+    for pattern in ("*.safetensors", "pytorch_model*.bin"):
+        if weights := [file for file in files if fnmatchcase(file.name, pattern)]:
+            break
+    else:
+        raise InputError(
+            "no_weights",
+            f"{folder} holds neither safetensors nor a pytorch_model.bin.",
+            "Download the weights too, or name the model's file.",
+        )
+    indexes = [file for file in files if fnmatchcase(file.name, pattern + INDEX_SUFFIX)]
+    rest = [f for f in files if not holds_weights(f.name.removesuffix(INDEX_SUFFIX))]
+    _require_usual_weights(folder / CONFIG, [file.name for file in (*weights, *indexes)])
+    return [*weights, *indexes, *rest]
+
+
+def _require_usual_weights(config: Path, names: Sequence[str]) -> None:
+    if not config.is_file():
+        return
+    with refusing_damage(CONFIG):
+        named = json.loads(config.read_bytes()).get("transformers_weights")
+    if named not in (None, *names):
+        raise InputError(
+            "unused_file",
+            f"{config} has `transformers_weights`, which makes the loader take other weights.",
+            "Save the model again with `save_pretrained`.",
+        )
 
 
 def _refusal(cause: str) -> InputError:

@@ -17,6 +17,10 @@ from certmark_store.tables import ApiKey, Now, Project, new_id
 DEFAULT_PROJECT = "default"
 
 
+# In place of a key's id: a command's private server, and the registry watcher.
+COMMAND, WATCHER = "command", "watcher"
+
+
 @dataclass(frozen=True)
 class Caller:
     """Who sent a request. `key` is the key's id, and never the key."""

@@ -9,10 +9,11 @@ from sqlalchemy.orm import Session
 from certmark_core.schemas.base import Schema
 from certmark_core.schemas.errors import InputError, Problem
 from certmark_core.schemas.files import joint_sha256
+from certmark_core.schemas.fingerprint import Fingerprint
 from certmark_core.schemas.spec import JobSpec
 from certmark_core.schemas.statement import Draft
 from certmark_core.schemas.views import UploadKind
-from certmark_store import seeds
+from certmark_store import fingerprints, seeds
 from certmark_store.api_keys import Caller
 from certmark_store.blobs import StoredFile
 from certmark_store.errors import ConflictError, QueueFullError
@@ -83,12 +84,14 @@ def submit(
     for field, (referent, row_id) in sorted(spec.references().items(), key=lambda r: r[1][1]):
         if referent == "certificate":
             standing_certificate(session, project, row_id)
+        elif referent == "fingerprint":
+            fingerprints.find_usable(session, project, row_id)
         elif (upload := find_upload(session, project, referent, row_id, lock=True)).error:
             raise rejection(upload, field)
         else:
             uploads.add(upload.id)
     # From here on the project's submissions take turns. This lock comes after the uploads' own.
-    session.get_one(Project, project, with_for_update={"key_share": True})
+    lock_project(session, project)
     if earlier := _earlier(session, project, spec, idempotency_key):
         return earlier
     _require_room(session, project, most_live)
@@ -102,8 +105,14 @@ def submit(
         callback=spec.callback_url and "pending",
     )
     session.add_all(JobInput(job_id=job.id, upload_id=upload_id) for upload_id in uploads)
+    if isinstance(spec, Fingerprint):
+        fingerprints.draw(session, job, session.get_one(Upload, spec.model).sha256)
     session.refresh(job)
     return job
+
+
+def lock_project(session: Session, project: str) -> None:
+    session.get_one(Project, project, with_for_update={"key_share": True})
 
 
 def _require_room(session: Session, project: str, most_live: int) -> None:

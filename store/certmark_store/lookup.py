@@ -9,7 +9,7 @@ from sqlalchemy.orm import Session
 
 from certmark_core.schemas.errors import InputError
 from certmark_store.errors import NotFoundError
-from certmark_store.tables import Certificate, Job, Owned, Upload
+from certmark_store.tables import Certificate, Fingerprint, Job, Owned, Upload
 
 Row = TypeVar("Row", bound=Owned)
 
@@ -51,6 +51,10 @@ def find_job(session: Session, project: str, job_id: str, *, lock: bool = False)
 
 def find_certificate(session: Session, project: str, certificate_id: str) -> Certificate:
     return _find(session, Certificate, "certificate", project, certificate_id)
+
+
+def find_fingerprint(session: Session, project: str, fingerprint_id: str) -> Fingerprint:
+    return _find(session, Fingerprint, "fingerprint", project, fingerprint_id)
 
 
 def standing_certificate(session: Session, project: str, certificate_id: str) -> Certificate:

@@ -55,7 +55,7 @@ def _question(session: Session, project: str, spec: JobSpec) -> str:
     for field, (referent, row_id) in spec.references().items():
         if referent == "certificate":
             asked[field] = _cited_noise(session, project, row_id)
-        else:
+        elif referent != "fingerprint":
             asked[field] = _contents(find_upload(session, project, referent, row_id))
     if isinstance(spec, CertifyWatermark | VerifyOwnership) and asked["model"]:
         asked["model"]["options"]["input_range"] = [0, 1]  # It changes no answer of the model.

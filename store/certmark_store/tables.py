@@ -242,7 +242,7 @@ class Tally(Base):
 class Certificate(Owned):
     """`envelope` is the signed bytes, kept exactly. `revoked` is the reason, if it was.
 
-    `labels_key_id` is the key that committed its triggers' labels, if it says that one did.
+    `labels_key_id` is the key that committed its triggers' labels or its imported fingerprint.
     """
 
     __tablename__ = "certificates"
@@ -258,6 +258,34 @@ class Certificate(Owned):
     labels_key_id: Mapped[str | None]
     revoked: Mapped[str | None] = mapped_column(index=True)
     revoked_at: Mapped[float | None]
+
+
+class Fingerprint(Owned):
+    """Never deleted, so that no serial number comes free. It is issued once it has an `envelope`.
+
+    One that came from a file has no job, and `imported_from` is the key that signed it.
+    `landmark` is the digest of one tensor of its copy, by which that copy is recognised.
+    """
+
+    __tablename__ = "fingerprints"
+    __table_args__ = (
+        UniqueConstraint("project_id", "serial"),
+        UniqueConstraint("project_id", "digest"),
+        Index(None, "project_id", "id"),
+        Index(None, "project_id", "original_sha256"),
+        Index(None, "project_id", "landmark"),
+    )
+
+    serial: Mapped[int]
+    recipient: Mapped[str]
+    original_sha256: Mapped[str]
+    secret: Mapped[str]
+    salt: Mapped[str]
+    digest: Mapped[str]
+    job_id: Mapped[str | None] = mapped_column(ForeignKey("jobs.id"), unique=True)
+    imported_from: Mapped[str | None]
+    envelope: Mapped[bytes | None]
+    landmark: Mapped[str | None]
 
 
 class CertificateSubject(Base):

@@ -4,8 +4,9 @@ from collections.abc import Iterable
 from contextlib import suppress
 from typing import BinaryIO
 
-from sqlalchemy import select, update
+from sqlalchemy import ColumnElement, select, update
 from sqlalchemy.exc import OperationalError
+from sqlalchemy.orm import Session
 
 from certmark_core.schemas.base import Schema
 from certmark_core.schemas.reading import ReadUpload
@@ -71,6 +72,15 @@ def _remove_blobs(store: Store, under: str) -> None:
         store.blobs.remove_under(under)
 
 
+def _needed_by_fingerprint(
+    session: Session, upload: Upload, uses: ColumnElement[bool]
+) -> str | None:
+    """A `fingerprint` job whose original or probes it is."""
+    field = Job.spec["model" if upload.kind == "model" else "probes"].as_string()
+    made = select(Job.id).filter_by(kind="fingerprint", status="succeeded")
+    return session.scalar(made.where(uses, field == upload.id).limit(1))
+
+
 def remove(store: Store, project: str, kind: UploadKind, upload_id: str, *, force: bool) -> None:
     """Delete an upload and its files. Forcing cancels its jobs, and leaves its certificates."""
     with store.database.write() as session:
@@ -90,6 +100,13 @@ def remove(store: Store, project: str, kind: UploadKind, upload_id: str, *, forc
                 f"This {'data set' if kind == 'dataset' else kind} is used by {user}.",
                 "Delete it with `force=true`: certificates stay valid but can no longer be "
                 "replayed, and unfinished jobs are cancelled.",
+            )
+        if not force and (marked := _needed_by_fingerprint(session, upload, uses)):
+            raise ConflictError(
+                "in_use",
+                f"Tracing the copy made by {marked} needs this upload.",
+                "Keep its files yourself, and delete it with `force=true`. Upload the very same "
+                "files again before a trace.",
             )
         for job in (*reading, *running):
             jobs.cancel(session, job)

@@ -11,10 +11,11 @@ from certmark_core.certificates.envelope import read_pems, read_unverified
 from certmark_core.claims.ownership.commitment import trusted_commitment
 from certmark_core.data.dataset import Dataset
 from certmark_core.jobs.protocol import Outcome, Product
-from certmark_core.jobs.read_upload import reading_of
+from certmark_core.jobs.read_upload import bare_reading, reading_of
 from certmark_core.models.model import Model
 from certmark_core.schemas.commitment import Commitment, Seal
 from certmark_core.schemas.files import NamedFile
+from certmark_core.schemas.folders import is_bare
 from certmark_core.schemas.models import ModelOptions
 from certmark_core.schemas.spec import JobSpec
 from certmark_core.schemas.views import UploadKind
@@ -25,6 +26,7 @@ from certmark_store.lookup import find_upload, standing_certificate
 from certmark_store.queue import ClaimedShard
 from certmark_store.store import Store
 from certmark_store.tables import Json, Upload, new_id
+from certmark_worker.stored_fingerprints import StoredFingerprints
 from certmark_worker.upload_cache import UploadCache, read_files
 from certmark_worker.work_folder import WorkFolder
 
@@ -47,12 +49,15 @@ class StoredInputs:
         return torch.device(self.claim.device)
 
     @cached_property
+    def fingerprints(self) -> StoredFingerprints:
+        return StoredFingerprints(self.store, self.uploads, self.claim)
+
+    @cached_property
     def _rows(self) -> dict[str, Upload]:
         with self.store.database.read() as session:
             uploads = {
                 field: find_upload(session, self.claim.project, referent, upload_id)
-                for field, (referent, upload_id) in self.spec.references().items()
-                if referent != "certificate"
+                for field, (referent, upload_id) in self.spec.uploads().items()
             }
         for field, upload in uploads.items():
             if upload.status == "rejected":
@@ -87,7 +92,9 @@ class StoredInputs:
 
     def keep(self, path: Path) -> str:
         under = prefix(self.claim.project, "scratch", self.claim.job)
-        return self.store.blobs.put_file(under, NamedFile(path.name, path)).model_dump_json()
+        stored = self.store.blobs.put_file(under, NamedFile(path.name, path))
+        self.work_folder.note_written(stored)
+        return stored.model_dump_json()
 
     def fetch(self, key: str) -> Path:
         return self.work_folder.path(StoredFile.model_validate_json(key))
@@ -107,14 +114,24 @@ class StoredInputs:
     def _store(self, product: Product) -> NewUpload:
         """Read back like any upload, so later jobs use exactly what the user can download."""
         kind: UploadKind = "model" if isinstance(product.options, ModelOptions) else "dataset"
-        upload_id, read = new_id(kind), read_files(product.files, product.options)
+        upload_id, (files, options) = new_id(kind), (product.files, product.options)
         under = prefix(self.claim.project, "uploads", upload_id)
+        if isinstance(options, ModelOptions) and is_bare(files, options):
+            reading, cache = bare_reading(files, options), None
+        else:
+            read = read_files(files, options)
+            reading, cache = reading_of(read, files), self.uploads.store_cache(under, read)
         return NewUpload(
             id=upload_id,
             kind=kind,
             name=product.name,
-            files=tuple(self.store.blobs.put_file(under, file) for file in product.files),
-            options=product.options.model_dump(mode="json"),
-            reading=reading_of(read, product.files).model_dump(mode="json"),
-            cache=self.uploads.store_cache(under, read),
+            files=tuple(self._put(under, file) for file in files),
+            options=options.model_dump(mode="json"),
+            reading=reading.model_dump(mode="json"),
+            cache=cache,
         )
+
+    def _put(self, under: str, file: NamedFile) -> StoredFile:
+        if stored := self.work_folder.blob_at(file.path):
+            return self.store.blobs.put_again(under, file, stored)
+        return self.store.blobs.put_file(under, file)

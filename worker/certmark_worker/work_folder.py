@@ -20,6 +20,7 @@ _LOCK = "lock"
 
 
 class _Copy(NamedTuple):
+    file: StoredFile
     path: Path
     stamp: tuple[int, ...] | None
     used: float
@@ -64,16 +65,26 @@ class WorkFolder:
         self._copies[file.key] = known._replace(used=time.monotonic())
         return known.path
 
+    def note_written(self, file: StoredFile) -> None:
+        """This worker has just hashed the blob while writing it, and need not do so again."""
+        if (path := self._blobs.backend.path(file.key)) is not None:
+            self._copies[file.key] = _Copy(file, path, _stamp(path), time.monotonic())
+
+    def blob_at(self, path: Path) -> StoredFile | None:
+        """The blob of which `path` is a checked copy, if it is one."""
+        copies = (each for each in self._copies.values() if each.path == path)
+        return next((each.file for each in copies if each.stamp == _stamp(path)), None)
+
     def _check(self, file: StoredFile) -> _Copy:
         if (path := self._blobs.backend.path(file.key)) is not None:
             stamp = _stamp(path)
             deque(self._blobs.read(file), maxlen=0)
-            return _Copy(path, stamp, 0)
+            return _Copy(file, path, stamp, 0)
         with self.empty_folder() as folder:
             with (folder / "copy").open("wb") as copy:
                 copy.writelines(self._blobs.read(file))
             path = (folder / "copy").replace(self._folder / file.key.rpartition("/")[2])
-        return _Copy(path, _stamp(path), 0)
+        return _Copy(file, path, _stamp(path), 0)
 
     def tidy(self) -> None:
         """Drop what has not been used for a while. Call it only between shards."""

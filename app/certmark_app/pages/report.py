@@ -112,6 +112,7 @@ def render_report(certificate: CertificateView, attacks: Sequence[AttackResult] 
         id=certificate.id,
         c=signed,
         sentence=kind.sentence(signed),
+        runs_model=kind.runs_model,
         curve=curve,
         axis=axis,
         trails=trails,

@@ -1,17 +1,20 @@
 """The offline commands."""
 
+import math
 from pathlib import Path
 from typing import Any
 
 import click
 
 from certmark import checking
-from certmark.cli import decisions
+from certmark.cli import decisions, summaries
 from certmark.cli.output import say
 from certmark.cli.references import local_paths
 from certmark.policy import Policy
 from certmark_core.certificates.envelope import CheckError
 from certmark_core.claims.departures import basis_of
+from certmark_core.claims.fingerprint.evidence import is_trace_evidence
+from certmark_core.claims.fingerprint.evidence import sentence as trace_sentence
 from certmark_core.claims.ownership.evidence import sentence as ownership_sentence
 from certmark_core.claims.registry import certificate_kind, sentence_of
 from certmark_core.schemas.models import ModelOptions
@@ -49,6 +52,14 @@ def _model_paths(_: object, __: object, texts: tuple[str, ...]) -> tuple[Path, .
         if not local_paths(text):
             raise click.BadParameter(f"{text!r} does not exist.")
     return tuple(path for text in texts for path in local_paths(text))
+
+
+_model = click.option(
+    "--model",
+    multiple=True,
+    callback=_model_paths,
+    help="The model's file, several joined by commas, or its folder. May be repeated.",
+)
 
 
 def _say_reading(read_as: dict[str, Any], remedy: str | None) -> None:
@@ -111,12 +122,7 @@ def report_certificate(
 @click.argument("envelopes", nargs=-1, required=True, type=_FILE)
 @_public_keys
 @_revocations
-@click.option(
-    "--model",
-    multiple=True,
-    callback=_model_paths,
-    help="The model's file, several joined by commas, or its MLflow folder. May be repeated.",
-)
+@_model
 @click.option("--policy", type=_FILE, help="Also decide, as `gate` did, whether they meet this.")
 def check(
     envelopes: tuple[Path, ...],
@@ -199,10 +205,56 @@ def report_claim(
     return evidence.decision == "detected"
 
 
+def report_trace(
+    path: Path,
+    keys: bytes,
+    suspect: tuple[Path, ...],
+    significance: float = DEFAULT_SIGNIFICANCE,
+    revocations: bytes | None = None,
+) -> bool:
+    """As `report_claim`. Every recipient that it names must hold at the checker's significance."""
+    try:
+        evidence = checking.check_trace(path, keys, suspect, revocations=revocations)
+    except CheckError as error:
+        say(f"{path.name}: REFUSED. {error}", "bold red")
+        return False
+    say(f"{path.name}: genuine", "bold")
+    say(_revocation_line(revocations))
+    say(f"  test         signed at {evidence.issued_at:%Y-%m-%d %H:%M:%S} UTC")
+    say(f"  original     SHA-256 {evidence.datasets['original'].sha256}")
+    for file in evidence.model.files:
+        say(f"  suspect      {file.name}, SHA-256 {file.sha256}")
+    for each in evidence.named:
+        made = f"{each.commitment.issued_at:%Y-%m-%d %H:%M:%S} UTC"
+        say(f"  commitment   opens for {each.recipient!r}, number {each.serial}, signed at {made}")
+        is_shown = max(abs(each.scores[view]) for view in ("values", "signs")) >= each.threshold
+        if not suspect:
+            say("  scores       the service's word: give --model to work them out again")
+        elif is_shown:
+            say("  scores       `values` and `signs` worked out again, and enough by themselves")
+        else:
+            say(f"  scores       the service's word for `{each.view}`; the plain views fall short")
+    for warning in evidence.warnings:
+        say(f"  warning      {warning.message}")
+    if evidence.named:
+        summaries.matches(evidence.named)
+    say(trace_sentence(evidence.named, evidence.tested, evidence.significance, evidence.traces))
+    for limit in evidence.limits:
+        say(limit, "dim")
+    needed = math.log10(significance) if significance else -math.inf
+    if doubtful := [each.recipient for each in evidence.named if each.log10_p > needed]:
+        say(
+            f"NOT ESTABLISHED at this check's significance, {significance:g}: {doubtful}",
+            "bold red",
+        )
+    return bool(evidence.named) and not doubtful
+
+
 @click.command("check-claim")
 @click.argument("evidence", type=_FILE)
 @_public_keys
 @_revocations
+@_model
 @click.option(
     "--significance",
     type=click.FloatRange(0, 1),
@@ -210,11 +262,22 @@ def report_claim(
     show_default=True,
     help="The largest p-value that you accept.",
 )
-def check_claim(evidence: Path, keys: bytes, revocations: bytes | None, significance: float) -> int:
+def check_claim(
+    evidence: Path,
+    keys: bytes,
+    revocations: bytes | None,
+    model: tuple[Path, ...],
+    significance: float,
+) -> int:
     """Check an evidence.zip offline: the commitment opens, and the p-value follows.
 
     Evidence of `not_detected` is signed too. The exit status is 0 only for a detection.
+    For a trace's evidence, --model takes the suspect, and works its scores out again.
     """
+    if is_trace_evidence(evidence):
+        return int(not report_trace(evidence, keys, model, significance, revocations))
+    if model:
+        raise click.UsageError("--model goes with the evidence of a `trace`.")
     return int(not report_claim(evidence, keys, significance, revocations))
 
 

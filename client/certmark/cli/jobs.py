@@ -17,6 +17,7 @@ from certmark_core.schemas.attack import Attack, AttackResult
 from certmark_core.schemas.base import Schema
 from certmark_core.schemas.datasets import DatasetOptions
 from certmark_core.schemas.embed import Embed, EmbedResult
+from certmark_core.schemas.fingerprint import Fingerprint, FingerprintResult, Trace, TraceResult
 from certmark_core.schemas.inspection import Inspect, InspectionResult
 from certmark_core.schemas.models import ModelOptions
 from certmark_core.schemas.ownership import OwnershipResult, VerifyOwnership
@@ -66,6 +67,10 @@ def _request(spec: type[JobSpec], values: dict[str, Any]) -> dict[str, Any]:
 
 def _with_ids(client: Client, spec: JobSpec, model: ModelOptions, data: DatasetOptions) -> JobSpec:
     typed = spec.references()
+    if isinstance(spec, Trace):
+        key = model.checkpoint_key
+        ids = {field: references.for_trace(client, text, key) for field, (_, text) in typed.items()}
+        return spec.model_copy(update=ids)
     # Beside ordinary data, reading options are meant for that and not for the triggers.
     data_sets = sum(referent == "dataset" for referent, _ in typed.values())
     return spec.model_copy(
@@ -76,6 +81,7 @@ def _with_ids(client: Client, spec: JobSpec, model: ModelOptions, data: DatasetO
                 text,
                 model,
                 DatasetOptions() if field == "triggers" and data_sets > 1 else data,
+                needs_graph=spec.needs_graph,
             )
             for field, (referent, text) in typed.items()
         }
@@ -140,6 +146,8 @@ def _certifying(kind: AnyCertificate) -> click.Command:
 
 
 COMMANDS = (
+    _command("fingerprint", ("model",), Fingerprint, FingerprintResult, summaries.fingerprint),
+    _command("trace", ("model",), Trace, TraceResult, summaries.trace),
     _command("inspect", ("model", "dataset"), Inspect, InspectionResult, summaries.inspection),
     *map(_certifying, CERTIFICATES.values()),
     _command("make-triggers", (), MakeTriggers, TriggersResult, summaries.triggers),

@@ -1,20 +1,26 @@
 """From what a user types for a model, a data set or a certificate to its id."""
 
 import re
+from contextlib import suppress
 from pathlib import Path
 
 import click
 
 from certmark.client import Client
+from certmark.errors import UploadRejectedError
+from certmark.local_files import model_files
 from certmark_core.certificates.envelope import CheckError, read_unverified
 from certmark_core.schemas.datasets import DatasetOptions
-from certmark_core.schemas.models import ModelOptions
+from certmark_core.schemas.files import file_sha256, joint_sha256
+from certmark_core.schemas.models import NO_GRAPH, ModelOptions
 from certmark_core.schemas.spec import Referent
 
 HELP = {
-    "model": "A file, several joined by commas, an MLflow folder, or an upload's id or name.",
+    "model": "A file, several joined by commas, an MLflow or Hugging Face folder, "
+    "or an upload's id or name.",
     "dataset": "A file or folder, several files joined by commas, or an upload's id or name.",
     "certificate": "Its id, or its envelope file.",
+    "fingerprint": "Its id, as `certmark list fingerprints` shows it.",
 }
 
 
@@ -32,13 +38,37 @@ def local_paths(text: str) -> list[Path]:
     return []
 
 
+def for_trace(client: Client, text: str, key: str | None) -> str:
+    """A trace takes its options from the fingerprints, so any reading of the files will do."""
+    if not (paths := local_paths(text)):
+        return resolve(client, "model", text, ModelOptions(), DatasetOptions())
+    files = sorted((file.name, file_sha256(file.path)) for file in model_files(paths))
+    for upload in client.models(sha256=joint_sha256([digest for _, digest in files])):
+        if upload.status == "ready" and sorted((f.name, f.sha256) for f in upload.files) == files:
+            return upload.id
+    if key is not None:
+        with suppress(UploadRejectedError):  # The key may be meant for the other model.
+            return client.upload_model(
+                paths, ModelOptions(architecture=NO_GRAPH, checkpoint_key=key)
+            ).id
+    return client.upload_model(paths, ModelOptions(architecture=NO_GRAPH)).id
+
+
 def resolve(
-    client: Client, referent: Referent, text: str, model: ModelOptions, data: DatasetOptions
+    client: Client,
+    referent: Referent,
+    text: str,
+    model: ModelOptions,
+    data: DatasetOptions,
+    *,
+    needs_graph: bool = True,
 ) -> str:
     """Files are uploaded. Reading options cannot change an upload that is already there."""
+    if referent == "fingerprint":
+        return text
     if paths := local_paths(text):
         if referent == "model":
-            return client.upload_model(paths, model).id
+            return (client.upload_model if needs_graph else client.upload_tensors)(paths, model).id
         if referent == "dataset":
             return client.upload_dataset(paths, data).id
         return _certificate_in(client, paths[0])

@@ -1,8 +1,10 @@
 """Commands for what the service keeps."""
 
+import os
 from collections.abc import Callable, Iterator
+from functools import partial
 from itertools import islice
-from typing import Any
+from typing import Any, BinaryIO
 
 import click
 
@@ -14,6 +16,7 @@ from certmark.connecting import connect
 from certmark_core.certificates.formatting import visible
 from certmark_core.schemas.base import Schema
 from certmark_core.schemas.datasets import DatasetOptions
+from certmark_core.schemas.issued import FingerprintFile
 from certmark_core.schemas.models import ModelOptions
 from certmark_core.schemas.views import DatasetView, ModelView
 
@@ -47,15 +50,22 @@ def _rows(client: Client, what: str) -> Iterator[tuple[Any, ...]]:
             (c.id, c.created_at, "revoked" if c.revoked else c.verdict or "-", c.subject[0].name)
             for c in client.certificates()
         )
+    if what == "fingerprints":
+        return (
+            (f.id, f.created_at, f.status, f"{f.recipient}  (original: {f.original_sha256})")
+            for f in client.fingerprints()
+        )
     uploads = client.models() if what == "models" else client.datasets()
     return ((u.id, u.created_at, u.status, u.name or u.files[0].name) for u in uploads)
 
 
 @click.command("list")
-@click.argument("what", type=click.Choice(["models", "datasets", "jobs", "certificates"]))
+@click.argument(
+    "what", type=click.Choice(["models", "datasets", "jobs", "certificates", "fingerprints"])
+)
 @click.option("--limit", default=50, show_default=True, type=click.IntRange(1))
 def list_(what: str, limit: int) -> None:
-    """Show the newest models, data sets, jobs or certificates."""
+    """Show the newest models, data sets, jobs, certificates or fingerprints."""
     with connect() as client:
         for row_id, created, status, name in islice(_rows(client, what), limit):
             say(f"{row_id}  {created:%Y-%m-%d %H:%M}  {status:<9}  {name}")
@@ -100,4 +110,33 @@ def cancel(job: str) -> None:
         click.echo(client.cancel(job).status)
 
 
-COMMANDS = (upload_model, upload_data, list_, download, delete, cancel)
+@click.command("export-fingerprint")
+@click.argument("fingerprint")
+@click.option("--out", required=True, type=click.Path(dir_okay=False), help="A new file.")
+def export_fingerprint(fingerprint: str, out: str) -> None:
+    """Save a fingerprint's secret, for another installation. Whoever has it can remove the mark."""
+    with connect() as client:
+        exported = client.export_fingerprint(fingerprint)
+    with open(out, "xb", opener=partial(os.open, mode=0o600)) as file:
+        file.write(exported.model_dump_json().encode())
+
+
+@click.command("import-fingerprint")
+@click.argument("file", type=click.File("rb"))
+def import_fingerprint(file: BinaryIO) -> None:
+    """Take in an exported fingerprint, and print its id. The service must trust its signer."""
+    exported = FingerprintFile.model_validate_json(file.read())
+    with connect() as client:
+        click.echo(client.import_fingerprint(exported).id)
+
+
+COMMANDS = (
+    upload_model,
+    upload_data,
+    list_,
+    download,
+    delete,
+    cancel,
+    export_fingerprint,
+    import_fingerprint,
+)

@@ -1,17 +1,25 @@
 """Each kind of result, for a person to read."""
 
+from collections.abc import Callable, Sequence
+from decimal import ROUND_CEILING
+from functools import partial
+
 from certmark.cli.output import notices, say, table
 from certmark_core.certificates.formatting import figure, percent
+from certmark_core.claims.fingerprint.evidence import sentence as trace_sentence
 from certmark_core.claims.ownership import evidence
 from certmark_core.claims.registry import AnyCertificate
 from certmark_core.data.messages import shape_text
-from certmark_core.schemas.attack import AttackResult
+from certmark_core.schemas.attack import AttackResult, AttackStep
 from certmark_core.schemas.base import Schema, norm_name
 from certmark_core.schemas.embed import EmbedResult
+from certmark_core.schemas.fingerprint import FingerprintResult, Match, TraceResult
 from certmark_core.schemas.inspection import InspectionResult
 from certmark_core.schemas.ownership import OwnershipResult
 from certmark_core.schemas.train_robust import TrainRobustResult
 from certmark_core.schemas.triggers import TriggersResult
+
+_RUNNERS_UP = 3
 
 
 def certified(kind: AnyCertificate, result: Schema) -> None:
@@ -19,6 +27,46 @@ def certified(kind: AnyCertificate, result: Schema) -> None:
     table(summary.headings, summary.rows)
     say(summary.line)
     say(kind.sentence(result), "bold")
+
+
+def fingerprint(result: FingerprintResult) -> None:
+    rows = [
+        ("accuracy", result.accuracy_before, result.accuracy_after),
+        ("triggers", result.trigger_accuracy_before, result.trigger_accuracy),
+    ]
+    if rows := [row for row in rows if row[1] is not None]:
+        table(("", "original", "copy"), ((name, *map(percent, shares)) for name, *shares in rows))
+    if result.agreement is not None:
+        say(f"The two give the same class for {percent(result.agreement)} of the inputs.")
+    say(f"Made the copy {result.model}, with {result.fingerprint} at strength {result.strength:g}.")
+    say(
+        f"It scores {figure(result.score)} where {figure(result.threshold, ROUND_CEILING)} is "
+        f"needed, and no change of less than {figure(result.radius)} in l2 can remove the mark.",
+        "bold",
+    )
+
+
+def matches(found: Sequence[Match]) -> None:
+    table(
+        ("recipient", "view", "score", "needed", "log10 p", "decision"),
+        (
+            (
+                m.recipient,
+                m.view,
+                f"{m.score:.1f}",
+                f"{m.threshold:.1f}",
+                f"{m.log10_p:.1f}",
+                m.decision,
+            )
+            for m in found
+        ),
+    )
+
+
+def trace(result: TraceResult) -> None:
+    named = [match for match in result.matches if match.decision == "detected"]
+    matches(result.matches[: len(named) + _RUNNERS_UP])
+    say(trace_sentence(named, len(result.matches), result.significance, result.traces), "bold")
 
 
 def triggers(result: TriggersResult) -> None:
@@ -51,28 +99,24 @@ def robust_training(result: TrainRobustResult) -> None:
 
 def attack(result: AttackResult) -> None:
     places = {None: "-", True: "inside", False: "outside"}
-    fields = ("epoch", "iteration", "sparsity", "bits")
-    table(
-        (
-            *fields,
-            "accuracy",
-            "triggers",
-            f"{norm_name(result.norm)} moved",
-            "certified",
-            "so it is",
-        ),
-        (
-            (
-                *(figure(getattr(step, field)) for field in fields),
-                percent(step.test_accuracy),
-                percent(step.trigger_accuracy),
-                f"{step.distance:.3g}",
-                figure(step.certified_radius),
-                places[step.inside_certificate],
-            )
-            for step in result.steps
-        ),
-    )
+    columns: dict[str, Callable[[AttackStep], str]] = {
+        **{
+            field: partial(lambda name, step: figure(getattr(step, name)), field)
+            for field in ("epoch", "iteration", "sparsity", "bits", "amount")
+        },
+        "accuracy": lambda step: percent(step.test_accuracy),
+        "triggers": lambda step: percent(step.trigger_accuracy),
+        "score": lambda step: figure(step.score),
+        f"{norm_name(result.norm)} moved": lambda step: f"{step.distance:.3g}",
+        "certified": lambda step: figure(step.certified_radius),
+        "so it is": lambda step: places[step.inside_certificate],
+    }
+    table(list(columns), ([cell(step) for cell in columns.values()] for step in result.steps))
+    if result.threshold is not None:
+        say(
+            f"The score began at {figure(result.before.score)}, and a detection needs "
+            f"{figure(result.threshold, ROUND_CEILING)}. `trace` has further views."
+        )
     say(f"The model after `{result.attack}` is {result.model}.")
 
 

@@ -16,7 +16,7 @@ from certmark_core.claims.registry import certificate_kind
 from certmark_core.schemas.datasets import DatasetOptions
 from certmark_core.schemas.errors import InputError
 from certmark_core.schemas.files import file_sha256, joint_sha256
-from certmark_core.schemas.models import ModelOptions
+from certmark_core.schemas.models import NO_GRAPH, ModelOptions
 from certmark_core.schemas.spec import JobSpec
 from certmark_core.schemas.statement import ARCHITECTURE, Provenance, Statement, UploadRecord
 
@@ -88,6 +88,9 @@ def mismatches(
         *_data(provenance.datasets, data),
         *_reading(provenance.model.read_as, options),
     ]
+    for field, (referent, wanted) in check.spec.references().items():
+        if referent == "fingerprint" and predicate[field] != wanted:
+            found.append(f"its `{field}` is {predicate[field]}, and the policy's is {wanted}")
     if predicate["guarantee"] not in ("probabilistic", "deterministic"):
         found.append("it gives no guarantee")
     needs_drawn_labels = "triggers" in check.spec.refers and not check.allow_uploaded_labels
@@ -96,7 +99,14 @@ def mismatches(
     return found
 
 
-def unallowed_repairs(statement: Statement, check: Check) -> list[str]:
+def objections(statement: Statement, check: Check) -> list[str]:
+    """Why a certificate that answers the check cannot pass it, whatever its verdict."""
+    kind = certificate_kind(statement)
+    repairs = _unallowed_repairs(statement, check) if kind.runs_model else []
+    return [*repairs, *kind.objections(kind.read(statement.predicate))]
+
+
+def _unallowed_repairs(statement: Statement, check: Check) -> list[str]:
     """Bare weights need no allowance, since the policy's own `architecture` must match theirs."""
     return [
         f"It cannot pass, since {each.message}. Export the model again, or to accept that, put "
@@ -138,12 +148,15 @@ def _data(records: Mapping[str, UploadRecord], data: Mapping[str, Wanted]) -> It
 def _reading(read_as: Mapping[str, Any], options: ModelOptions) -> Iterator[str]:
     """`read_as` holds what was found, so an option that is left out stands for its default."""
     asked = dict.fromkeys(ModelOptions.model_fields) | options.model_dump(mode="json")
+    if read_as.get("architecture") == NO_GRAPH and options.architecture in (None, NO_GRAPH):
+        return _differences(read_as, {"checkpoint_key": options.checkpoint_key})
     holds_graph = read_as["format"] in _HOLD_THEIR_GRAPH
     if holds_graph:
         del asked["architecture"], asked["activation"], asked["checkpoint_key"]
-    elif asked["activation"] in (None, "relu") and read_as["activation"] in (None, "relu"):
+    elif asked["activation"] in (None, "relu") and read_as.get("activation") in (None, "relu"):
         del asked["activation"]
-    was_default = any(taken["code"] == "input_shape" for taken in read_as["assumptions"])
+    assumed = read_as.get("assumptions", ())
+    was_default = any(taken["code"] == "input_shape" for taken in assumed)
     if asked["input_shape"] is None and (holds_graph or was_default):
         del asked["input_shape"]
     return _differences(read_as, asked)

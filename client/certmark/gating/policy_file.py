@@ -91,7 +91,8 @@ def _check(policy: PolicyFields, index: int, folder: Path) -> Check:
 
     own = {field: given[field] for field in CheckExtras.model_fields if field in given}
     extras = _validated(CheckExtras, own, place)
-    data = {f: _source(given[f], (*place, f), folder) for f in schema.refers if f in given}
+    data_sets = [f for f, referent in schema.refers.items() if referent == "dataset" and f in given]
+    data = {f: _source(given[f], (*place, f), folder) for f in data_sets}
     job = {field: value for field, value in given.items() if field not in own}
     for (field, value), why in claim.unprovable.items():
         if job.get(field) == value:

@@ -12,7 +12,7 @@ from typing import Self
 from certmark import checking
 from certmark.client import Client
 from certmark.errors import CertmarkError
-from certmark.gating.matching import Wanted, mismatches, unallowed_repairs
+from certmark.gating.matching import Wanted, mismatches, objections
 from certmark.gating.policy_file import read_policy
 from certmark.gating.schema import Check, Promotion
 from certmark.gating.submitting import certify, find_dataset, first_copy
@@ -38,8 +38,8 @@ class Outcome:
     """One check. With no certificate that counts for it, `statement` is None and it fails.
 
     `certificate` is the id, or offline the name under which the envelope was given. `notes` say
-    why others did not count, or what could not be checked. With any `objections` to how the model
-    was read, it fails whatever its certificate's verdict.
+    why others did not count, or what could not be checked. With any `objections`, it fails whatever
+    its certificate's verdict.
     """
 
     check: Check
@@ -125,7 +125,8 @@ class Rules:
 
     def certify(self, model: Paths, requests: Sequence[JobSpec], client: Client) -> Decision:
         """Run the `requests` on the model's files, and judge the certificates as `check` does."""
-        upload = client.upload_model(model, self.model)
+        needs_graph = any(spec.needs_graph for spec in requests)
+        upload = (client.upload_model if needs_graph else client.upload_tensors)(model, self.model)
         uploaded = {"model": first_copy(upload, client.models(sha256=upload.sha256)).id}
         ids = certify(client, [spec.model_copy(update=uploaded) for spec in requests])
         envelopes = {id: client.envelope(id) for id in ids}
@@ -196,8 +197,8 @@ class Rules:
         compared = basis_of(genuine[name].predicate["model"]["read_as"]).compared_with
         if CERTIFICATES[check.spec.kind].runs_model and not compared:
             doubts = (*doubts, _NOT_COMPARED)
-        objections = tuple(unallowed_repairs(genuine[name], check))
-        return Outcome(check, name, envelopes[name], genuine[name], doubts, objections)
+        objected = tuple(objections(genuine[name], check))
+        return Outcome(check, name, envelopes[name], genuine[name], doubts, objected)
 
 
 def _require_usable(revocations: bytes, public_keys: bytes) -> None:

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from certmark_core.schemas.base import Notice
+from certmark_core.schemas.models import NO_GRAPH
 from certmark_core.schemas.statement import ARCHITECTURE, Basis
 
 _OF_REPAIRS = {
@@ -17,7 +18,7 @@ _OF_REPAIRS = {
 def departures_of(read_as: Mapping[str, Any]) -> tuple[Notice, ...]:
     """Those that follow from how a model was read. Each message is a clause."""
     found = []
-    if name := read_as.get("architecture"):
+    if (name := read_as.get("architecture")) not in (None, NO_GRAPH):
         activation = f" with {read_as['activation']}" if read_as.get("activation") else ""
         message = f"the file holds only weights, which were put in certmark's `{name}`{activation}"
         found.append(Notice(code=ARCHITECTURE, message=message))

@@ -17,6 +17,8 @@ from certmark_core.schemas.spec import JobSpec
 from certmark_core.schemas.statement import ARCHITECTURE, Artifact, Basis, Draft
 
 Json = Mapping[str, Any]
+# A fingerprint's id, its serial number, and the digest of its secret.
+Cited = tuple[str, int, str]
 Spec = TypeVar("Spec", bound=JobSpec)
 Result = TypeVar("Result", bound=Schema)
 Signed = TypeVar("Signed", bound=Schema)
@@ -43,6 +45,11 @@ def draft(kind: str, claims: BaseModel, basis: Basis | None, format: int) -> Dra
         claims=claims.model_dump(mode="json") | {"format": format},
         read_as={} if basis is None else basis.model_dump(mode="json"),
     )
+
+
+def model_subject(predicate: Json) -> tuple[Artifact, ...]:
+    files = predicate["model"]["files"] if predicate["model"] else ()
+    return tuple(Artifact(name=f["name"], digest={"sha256": f["sha256"]}) for f in files)
 
 
 class Claim(ABC, Generic[Spec]):
@@ -76,6 +83,10 @@ class Claim(ABC, Generic[Spec]):
     def seed(self, predicate: Json) -> object:
         """The seed behind its figures, or None. The signer accepts only the one that it drew."""
         return predicate.get("seed")
+
+    def fingerprints(self, predicate: Json) -> list[Cited]:
+        """Those that it rests on. The signer holds each against the database."""
+        return []
 
     def enclose(self, archive: zipfile.ZipFile, envelope: bytes) -> None:
         """Add the signed envelope to the zip that the draft names, if the statement has one."""
@@ -115,8 +126,7 @@ class Certificate(Claim[Spec], Generic[Spec, Result, Signed]):
     attacked_by: ClassVar[tuple[str, ...]] = ()
 
     def subject(self, predicate: Json) -> tuple[Artifact, ...]:
-        files = predicate["model"]["files"] if predicate["model"] else ()
-        return tuple(Artifact(name=f["name"], digest={"sha256": f["sha256"]}) for f in files)
+        return model_subject(predicate)
 
     def read(self, predicate: Json) -> Signed:
         """The predicate, with the fields of a result that follow from it and are not signed."""
@@ -140,6 +150,10 @@ class Certificate(Claim[Spec], Generic[Spec, Result, Signed]):
     @abstractmethod
     def for_pipeline(self, result: Json) -> Json:
         """The job's result for a pipeline's key, which may learn no more than is signed."""
+
+    def objections(self, signed: Signed) -> list[str]:
+        """Sentences that say why no policy can accept it, whatever its verdict."""
+        return []
 
     def curve(self, signed: Signed) -> Curve | None:
         """What the report draws, if anything. Only certificates with a curve can be compared."""

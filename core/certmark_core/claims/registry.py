@@ -10,6 +10,9 @@ from typing import Any
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
 
 from certmark_core.certificates.envelope import CheckError, expect, verify
+from certmark_core.claims.fingerprint.certificate import FingerprintClaim
+from certmark_core.claims.fingerprint.commitment import FingerprintCommitmentClaim
+from certmark_core.claims.fingerprint.evidence import TraceClaim
 from certmark_core.claims.inputs import InputsClaim
 from certmark_core.claims.kinds import Certificate, Claim
 from certmark_core.claims.ownership.commitment import CommitmentClaim
@@ -25,6 +28,9 @@ CLAIMS: tuple[Claim[Any], ...] = (
     InputsClaim(),
     CommitmentClaim(),
     EvidenceClaim(),
+    FingerprintClaim(),
+    FingerprintCommitmentClaim(),
+    TraceClaim(),
 )
 
 # Both by the kind of job that drafts them.

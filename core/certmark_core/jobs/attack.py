@@ -1,11 +1,15 @@
-"""The `attack` job: try to remove a watermark, and compare each step with its certificate."""
+"""The `attack` job: try to remove a mark, and compare each step with its certificate."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from glob import escape
 
+from torch import Tensor
+
+from certmark_core.fingerprint.disguise import disguised
+from certmark_core.fingerprint.subtracting import Mark, without_small_singular_values
 from certmark_core.graph.graph import Graph
 from certmark_core.graph.hits import margins
 from certmark_core.jobs.protocol import Inputs, Json, Outcome
@@ -21,13 +25,21 @@ from certmark_core.schemas.attack import (
 )
 from certmark_core.schemas.base import Notice, Schema, norm_name
 from certmark_core.schemas.errors import InputError
+from certmark_core.schemas.watermark import DEFAULT_SIGNIFICANCE
 from certmark_core.smoothing.counting import Trial
+from certmark_core.smoothing.selection import Selection
 from certmark_core.training.loop import Training
-from certmark_core.training.recipe import Recipe, Task
+from certmark_core.training.recipe import Recipe, Task, Tensors
 from certmark_core.training.schedule import Schedule
-from certmark_core.watermark.cited_certificate import certified_ball, movement, require_same_subject
+from certmark_core.watermark.cited_certificate import (
+    certified_ball,
+    movement,
+    require_same_model,
+    require_same_subject,
+)
 from certmark_core.watermark.removal_attacks import (
     Compression,
+    Replacement,
     distillation,
     easiest_target,
     gradient_attack,
@@ -38,6 +50,7 @@ from certmark_core.watermark.trial import make_trial
 
 _SPARSITIES = (0.1, 0.3, 0.5, 0.7, 0.9)
 _BITS = (8, 6, 4, 3, 2)
+_AMOUNTS, _RADII = (0.5, 1, 2, 4, 8), (0.5, 0.99, 1.01)
 _ITERATIONS = 200
 _GRADIENT_STEPS = 4
 
@@ -60,41 +73,81 @@ class _Plan:
 
 @dataclass(frozen=True)
 class _Setting:
+    """`graph` is on the job's device, and `selection` has the weights that may change."""
+
     spec: Attack
-    trial: Trial
+    graph: Graph
+    selection: Selection
+    trial: Trial | None
+    mark: Mark | None
     ball: CertifiedBall | None
     norm: float
     test_field: str | None
 
+    @property
+    def cites_watermark(self) -> bool:
+        return self.ball is not None and self.ball.radius_name != "radius"
+
 
 def _setting(spec: Attack, inputs: Inputs) -> _Setting:
+    cited = inputs.certificate("certificate") if spec.certificate else None
+    cites_fingerprint = cited is not None and spec.fingerprint == cited.get("fingerprint", "")
     ball, norm = None, spec.norm or 2.0
     parameters: Sequence[str] | None = spec.parameters
-    if spec.certificate is not None:
-        ball = certified_ball(inputs.certificate("certificate"), inputs.model_sha256("model"))
-        norm = ball.norm
+    if cited is not None:
+        if cites_fingerprint:
+            require_same_model(cited, inputs.model_sha256("model"))
+        else:
+            ball = certified_ball(cited if spec.triggers else {}, inputs.model_sha256("model"))
+        norm = float(cited["norm"])
         if spec.norm not in (None, norm):
             raise InputError(
                 "wrong_norm",
                 f"The certificate is for {norm_name(norm)}, and `norm` is {spec.norm:g}.",
                 "Leave `norm` out: each step shows its l2 and l∞ distances in any case.",
             )
-        if spec.attack == "gradient" and parameters is None:
+        if ball is not None and spec.attack == "gradient" and parameters is None:
             parameters = [escape(name) for name in ball.perturbed]
-    graph, triggers = inputs.model("model").graph, inputs.dataset("triggers")
-    trial = make_trial(graph, triggers, inputs.device, parameters)
+    graph, trial, mark = inputs.model("model").graph.to(inputs.device), None, None
+    if spec.triggers is not None:
+        trial = make_trial(graph, inputs.dataset("triggers"), inputs.device, parameters)
+    if spec.fingerprint is not None:
+        significance = (
+            cited["significance"] if cited and cites_fingerprint else DEFAULT_SIGNIFICANCE
+        )
+        mark = Mark(inputs.fingerprints.issued(spec.fingerprint), significance, norm)
+        ball = ball or _ball_of(mark, graph)
     test_field = "test_dataset" if spec.test_dataset else "dataset" if spec.dataset else None
-    return _Setting(spec, trial, ball, norm, test_field)
+    return _Setting(
+        spec, graph, Selection.of(graph, parameters), trial, mark, ball, norm, test_field
+    )
+
+
+def _ball_of(mark: Mark, graph: Graph) -> CertifiedBall:
+    """The key gives the radius, so a fingerprint needs no certificate."""
+    if not (marked := tuple(mark.weights_in(graph.weights))):
+        raise InputError(
+            "wrong_fingerprint",
+            "The model has none of the tensors that this fingerprint marks.",
+            "Attack the copy that was made with it.",
+        )
+    return CertifiedBall(
+        radius=mark.figures(graph.weights).radius,
+        radius_name="radius",
+        norm=mark.norm,
+        guarantee="deterministic",
+        perturbed=marked,
+    )
 
 
 def _begin(spec: Attack, inputs: Inputs) -> GradientAim:
     model = inputs.model("model")
     fit_warnings(spec, model.graph, inputs)
     setting, classes = _setting(spec, inputs), model.graph.classes
-    if spec.certificate is not None:
+    if setting.cites_watermark:
         cited, options = inputs.certificate("certificate"), inputs.model_source("model")[1]
         require_same_subject(cited, options, model.info, inputs.dataset_files("triggers"))
-    if spec.attack != "gradient":
+    if spec.attack != "gradient" or setting.trial is None:
         return GradientAim()
     radius = spec.radius or (setting.ball.radius if setting.ball else 0.0)
     if radius == 0:
@@ -112,10 +165,13 @@ def _begin(spec: Attack, inputs: Inputs) -> GradientAim:
 
 
 def _plan(setting: _Setting, aim: GradientAim, inputs: Inputs) -> _Plan:
-    spec, trial = setting.spec, setting.trial
+    spec, trial, graph = setting.spec, setting.trial, setting.graph
+    seed = inputs.seed if spec.seed is None else spec.seed
     if spec.attack in TRAINING_ATTACKS:
-        return _retraining(spec, trial, inputs)
-    if spec.attack == "gradient":
+        return _retraining(setting, inputs)
+    if spec.attack == "disguise":
+        return _Plan(Replacement(graph, partial(disguised, seed=seed)), {1: {}})
+    if spec.attack == "gradient" and trial is not None:
         iterations = spec.iterations or _ITERATIONS
         descent = gradient_attack(
             trial,
@@ -124,20 +180,27 @@ def _plan(setting: _Setting, aim: GradientAim, inputs: Inputs) -> _Plan:
             radius=aim.radius,
             norm=setting.norm,
             iterations=iterations,
-            seed=inputs.seed if spec.seed is None else spec.seed,
+            seed=seed,
         )
         marks = (math.ceil(iterations * (k + 1) / _GRADIENT_STEPS) for k in range(_GRADIENT_STEPS))
         return _Plan(descent, {mark: {"iteration": mark} for mark in marks}, dict(aim))
-    name, compress, levels = {
+    chosen: Tensors = setting.selection.tensors
+    ways: dict[str, tuple[str, Callable[[Tensors, float], dict[str, Tensor]], Sequence[float]]] = {
         "prune": ("sparsity", pruned, spec.sparsity or _SPARSITIES),
         "quantize": ("bits", quantized, spec.bits or _BITS),
-    }[spec.attack]
-    process = Compression(trial.graph, trial.selection.tensors, compress, levels)
+        "subtract": ("amount", without_small_singular_values, spec.amount or _AMOUNTS),
+    }
+    if spec.with_key and setting.mark is not None:
+        ways["subtract"] = "amount", setting.mark.towards_the_edge, spec.amount or _RADII
+        chosen = graph.weights
+    name, change, levels = ways[spec.attack]
+    process = Compression(graph, chosen, change, levels)
     return _Plan(process, {mark: {name: level} for mark, level in enumerate(levels, 1)})
 
 
-def _retraining(spec: Attack, trial: Trial, inputs: Inputs) -> _Plan:
-    data, task = inputs.dataset("dataset"), Task(trial.graph, spec.freeze_buffers)
+def _retraining(setting: _Setting, inputs: Inputs) -> _Plan:
+    spec, graph = setting.spec, setting.graph
+    data, task = inputs.dataset("dataset"), Task(graph, spec.freeze_buffers)
     recipes: dict[str, Recipe] = {
         "finetune": task,
         "distill_hard": partial(distillation, task, None),
@@ -152,8 +215,8 @@ def _retraining(spec: Attack, trial: Trial, inputs: Inputs) -> _Plan:
         seed=inputs.seed,
         one_cycle=False,
     )
-    trained = list(trial.selection.tensors)
-    training = Training(trial.graph, data, recipes[spec.attack], schedule, trained, clip=math.inf)
+    trained = list(setting.selection.tensors)
+    training = Training(graph, data, recipes[spec.attack], schedule, trained, clip=math.inf)
     marks = schedule.epoch_ends(MAX_ATTACK_STEPS)
     labels = {mark: {"epoch": mark / schedule.steps_per_epoch} for mark in marks}
     return _Plan(training, labels, {"training": schedule.used})
@@ -161,12 +224,15 @@ def _retraining(spec: Attack, trial: Trial, inputs: Inputs) -> _Plan:
 
 def _course(spec: Attack, aim: GradientAim, inputs: Inputs) -> Course:
     setting = _setting(spec, inputs)
-    trial, plan = setting.trial, _plan(setting, aim, inputs)
+    graph, trial, mark = setting.graph, setting.trial, setting.mark
+    plan = _plan(setting, aim, inputs)
 
     def measure(model: Graph) -> Measures:
-        matches = int((margins(model, trial.x, trial.y) > 0).sum())
-        moved = movement(trial.graph, model, setting.norm, setting.ball)
-        return {"matches": matches, "trigger_accuracy": matches / len(trial.y)} | moved
+        found = movement(graph, model, setting.norm, setting.ball)
+        if trial is not None:
+            matches = int((margins(model, trial.x, trial.y) > 0).sum())
+            found |= {"matches": matches, "trigger_accuracy": matches / len(trial.y)}
+        return found if mark is None else found | {"score": mark.figures(model.weights).score}
 
     def conclude(trained: Trained) -> Outcome:
         before, *steps = (
@@ -180,8 +246,9 @@ def _course(spec: Attack, aim: GradientAim, inputs: Inputs) -> Course:
             steps=steps,
             accuracy_on=setting.test_field,
             certified=setting.ball,
+            threshold=mark and mark.figures(graph.weights).threshold,
             **plan.details,
-            warnings=(*_warnings(setting, steps), *fit_warnings(spec, trial.graph, inputs)),
+            warnings=(*_warnings(setting, steps), *fit_warnings(spec, graph, inputs)),
         )
         return NewModel().outcome(result, trained.graph, inputs)
 
@@ -190,7 +257,7 @@ def _course(spec: Attack, aim: GradientAim, inputs: Inputs) -> Course:
 
 
 def _warnings(setting: _Setting, steps: Sequence[AttackStep]) -> Iterator[Notice]:
-    if setting.ball and any(step.buffers_changed for step in steps):
+    if setting.cites_watermark and any(step.buffers_changed for step in steps):
         yield Notice(
             code="buffers_changed",
             message="Training changed BatchNorm's running statistics, which no certificate covers, "
@@ -203,7 +270,8 @@ def _warnings(setting: _Setting, steps: Sequence[AttackStep]) -> Iterator[Notice
             "certificate's `parameters` to stay within them.",
         )
     smoothed = setting.ball is not None and setting.ball.guarantee == "probabilistic"
-    if smoothed and any(step.inside_certificate and step.trigger_accuracy < 0.5 for step in steps):
+    inside = [step.trigger_accuracy or 0 for step in steps if step.inside_certificate]
+    if smoothed and min(inside, default=1) < 0.5:
         yield Notice(
             code="smoothed_certificate",
             message="Most triggers were lost inside the certified radius. The certificate is about "

@@ -7,7 +7,7 @@ Between calls, the job's state, its shards and their answers lie in the database
 outlast an upgrade, so a new field in one of their schemas needs a default.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from importlib import import_module
@@ -23,11 +23,12 @@ from certmark_core.schemas.base import Schema
 from certmark_core.schemas.commitment import Commitment
 from certmark_core.schemas.datasets import DatasetOptions
 from certmark_core.schemas.files import NamedFile
+from certmark_core.schemas.issued import Drawn, Issued
 from certmark_core.schemas.jobs import parse_spec
 from certmark_core.schemas.models import ModelOptions
 from certmark_core.schemas.reading import ReadUpload
 from certmark_core.schemas.spec import JobSpec
-from certmark_core.schemas.statement import Draft
+from certmark_core.schemas.statement import Draft, UploadRecord
 
 Json = dict[str, Any]
 Spec = TypeVar("Spec", bound=JobSpec)
@@ -38,6 +39,28 @@ Sort = TypeVar("Sort", bound=Schema)
 
 SHARD_SECONDS = 2.0
 SHARDS_PER_ROUND = 64
+
+
+class Fingerprints(Protocol):
+    """The project's fingerprints. A list holds the ids of issued ones, oldest first."""
+
+    @property
+    def may_score(self) -> bool:
+        """Whether the job's submitter may learn scores for any model. Enough of them give a key."""
+
+    def own(self) -> Drawn:
+        """The one that the service drew for this `fingerprint` job, after its inputs were fixed."""
+
+    def issued(self, fingerprint_id: str) -> Issued:
+        """Raises InputError if its copy was never made, or if its signer is no longer trusted."""
+
+    def of_original(self, sha256: str | None) -> list[str]:
+        """With None, those of every original."""
+
+    def with_landmark(self, digests: Collection[str]) -> list[str]: ...
+
+    def probes(self, record: UploadRecord) -> Dataset | None:
+        """The project's data set with those files and options, if it still has one."""
 
 
 class Inputs(Protocol):
@@ -53,6 +76,9 @@ class Inputs(Protocol):
     @property
     def folder(self) -> Path:
         """Empty, and removed when this call's answer has been stored."""
+
+    @property
+    def fingerprints(self) -> Fingerprints: ...
 
     def model(self, field: str) -> Model:
         """The model, on the CPU. Its tensors must not be changed in place."""

@@ -7,7 +7,15 @@ from certmark_core.data.dataset import Dataset
 from certmark_core.jobs.protocol import Inputs, Outcome, one_step_kind
 from certmark_core.models.model import Model
 from certmark_core.schemas.files import NamedFile
+from certmark_core.schemas.folders import is_bare
+from certmark_core.schemas.models import ModelOptions
 from certmark_core.schemas.reading import Reading, ReadUpload
+
+
+def bare_reading(files: Sequence[NamedFile], options: ModelOptions) -> Reading:
+    from certmark_core.models.stored.opening import read_tensors
+
+    return Reading(info=read_tensors(files, options))
 
 
 def reading_of(read: Model | Dataset, files: Sequence[NamedFile]) -> Reading:
@@ -18,6 +26,8 @@ def reading_of(read: Model | Dataset, files: Sequence[NamedFile]) -> Reading:
 
 def read(spec: ReadUpload, inputs: Inputs) -> Outcome:
     if spec.model is not None:
+        if is_bare(*inputs.model_source("model")):
+            return Outcome(bare_reading(*inputs.model_source("model")))
         return Outcome(reading_of(inputs.model("model"), inputs.model_source("model")[0]))
     return Outcome(reading_of(inputs.dataset("dataset"), inputs.dataset_files("dataset")))
 

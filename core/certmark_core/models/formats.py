@@ -55,10 +55,13 @@ class ModelFiles:
     others: tuple[NamedFile, ...] = ()
 
 
-def sort_files(files: Sequence[NamedFile]) -> ModelFiles:
-    """Which part each file plays. Files that are not one model, in one way only, are refused."""
+def sort_files(files: Sequence[NamedFile], *, is_checked: bool = False) -> ModelFiles:
+    """Which part each file plays. Files that are not one model, in one way only, are refused.
+
+    `is_checked` skips the search for other ways, for files that have been through it.
+    """
     upload = _parts_played(files)
-    for file in files:
+    for file in () if is_checked else files:
         # ONNX may keep its external data in safetensors.
         ours = upload.format if file == upload.main else "safetensors"
         if other := next((each for each in _loadable_as(file) if each != ours), None):
@@ -99,7 +102,7 @@ def _loadable_as(file: NamedFile) -> Iterator[str]:
 def _parts_played(files: Sequence[NamedFile]) -> ModelFiles:
     if not files:
         raise InputError("no_model", "No model file was given.", "Upload one.")
-    formats = {file: _format_of(file) for file in files}
+    formats = {file: format_of(file) for file in files}
     graphs = [file for file in files if formats[file] == "onnx"]
     if len(graphs) > 1:  # External data is raw numbers, which can begin as anything does.
         graphs = [file for file in graphs if file.name.lower().endswith(".onnx")]
@@ -116,11 +119,11 @@ def _parts_played(files: Sequence[NamedFile]) -> ModelFiles:
         "too_many_files",
         f"These files are not one model: {listing(file.name for file in files)}.",
         f"Upload one, such as {printable(next(iter(known.values())).name)}. Only ONNX with its "
-        "external data, and .pt2 with safetensors, go together.",
+        "external data, .pt2 with safetensors, and shards with their index, go together.",
     )
 
 
-def _format_of(file: NamedFile) -> Format | None:
+def format_of(file: NamedFile) -> Format | None:
     """None for any other file, such as the external weights of an ONNX model."""
     start = _start(file)
     # A safetensors header's length can begin like any of the others, so it is tried first.

@@ -11,6 +11,7 @@ from certmark_core.models.weights.read_weights import read_weights
 from certmark_core.schemas.base import Notice
 from certmark_core.schemas.errors import InputError
 from certmark_core.schemas.files import NamedFile
+from certmark_core.schemas.folders import is_bare
 from certmark_core.schemas.models import ModelOptions
 
 _FOR_BARE_WEIGHTS = ("architecture", "activation", "checkpoint_key")
@@ -18,6 +19,13 @@ _FOR_BARE_WEIGHTS = ("architecture", "activation", "checkpoint_key")
 
 def read_model(files: Sequence[NamedFile], options: ModelOptions) -> Model:
     """The model from raw inputs to the logits of two classes or more, or else an `InputError`."""
+    if is_bare(files, options):
+        raise InputError(
+            "no_graph",
+            "This needs to run the model, and it was uploaded as tensors with no graph.",
+            "Upload it with its `architecture`, or as ONNX or .pt2. Tensors alone can be "
+            "fingerprinted with no data, certified for that, and traced.",
+        )
     upload = sort_files(files)
     network = without_unused(_read_network(upload, options))
     _check_input_range(network.graph.input_shape, options)

@@ -4,14 +4,23 @@ from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, Field, NonNegativeFloat, NonNegativeInt, model_validator
 
-from certmark_core.schemas.base import Name, Norm, Notice, Probability, Schema
+from certmark_core.schemas.base import Name, Norm, Notice, Probability, Schema, is_unset
 from certmark_core.schemas.spec import Guarantee, Id, Referent
 from certmark_core.schemas.training import SettingsUsed, TrainingSettings
 from certmark_core.schemas.typed_lists import split_numbers
 
 MAX_ATTACK_STEPS = 100
 
-AttackName = Literal["finetune", "distill_hard", "distill_soft", "prune", "quantize", "gradient"]
+AttackName = Literal[
+    "finetune",
+    "distill_hard",
+    "distill_soft",
+    "prune",
+    "quantize",
+    "gradient",
+    "disguise",
+    "subtract",
+]
 TRAINING_ATTACKS = ("finetune", "distill_hard", "distill_soft")
 
 _ATTACKS_OF_FIELD = {
@@ -20,6 +29,7 @@ _ATTACKS_OF_FIELD = {
     "temperature": ("distill_soft",),
     "sparsity": ("prune",),
     "bits": ("quantize",),
+    **dict.fromkeys(("amount", "with_key"), ("subtract",)),
 }
 
 
@@ -28,7 +38,7 @@ def _as_list(value: object) -> object:
 
 
 class Attack(TrainingSettings):
-    """Try to remove a watermark, and show how far the weights moved."""
+    """Try to remove a watermark or a fingerprint, and show how far the weights moved."""
 
     refers: ClassVar[dict[str, Referent]] = {
         "model": "model",
@@ -36,11 +46,13 @@ class Attack(TrainingSettings):
         "dataset": "dataset",
         "test_dataset": "dataset",
         "certificate": "certificate",
+        "fingerprint": "fingerprint",
     }
 
     kind: Literal["attack"] = "attack"
     model: Id = Field(description="The watermarked model.")
-    triggers: Id = Field(description="Its trigger set.")
+    triggers: Id | None = Field(None, description="Its trigger set.")
+    fingerprint: Id | None = Field(None, exclude_if=is_unset, description="Its fingerprint.")
     dataset: Id | None = Field(None, description="The attacker's data, for attacks that train.")
     attack: AttackName = Field("finetune", description="How the weights are changed.")
     certificate: Id | None = Field(None, description="The model's own, to compare each step with.")
@@ -79,9 +91,28 @@ class Attack(TrainingSettings):
     target_class: NonNegativeInt | None = Field(
         None, description="For `gradient`: where it sends the triggers; chosen if left out."
     )
+    amount: Annotated[
+        tuple[Annotated[float, Field(gt=0, le=1e3)], ...] | None, BeforeValidator(_as_list)
+    ] = Field(
+        None,
+        min_length=1,
+        max_length=MAX_ATTACK_STEPS,
+        exclude_if=is_unset,
+        description="For `subtract`, at each step: how many times its estimate it takes away, or "
+        "with the key how many radii it moves.",
+    )
+    with_key: bool | None = Field(
+        None, exclude_if=is_unset, description="For `subtract`: the attacker has the key."
+    )
 
     @model_validator(mode="after")
     def _suits_the_attack(self) -> Self:
+        if self.triggers is None and self.fingerprint is None:
+            raise ValueError("give `triggers`, a `fingerprint`, or both")
+        if self.attack == "gradient" and self.triggers is None:
+            raise ValueError("`gradient` aims at `triggers`; for a fingerprint, use `subtract`")
+        if self.with_key and self.fingerprint is None:
+            raise ValueError("`with_key` needs a `fingerprint`")
         for field, attacks in _ATTACKS_OF_FIELD.items():
             if getattr(self, field) is not None and self.attack not in attacks:
                 raise ValueError(f"the attack `{self.attack}` takes no `{field}`")
@@ -98,7 +129,7 @@ class CertifiedBall(Schema):
     """The changes that a certificate covers: to `perturbed` alone, and shorter than `radius`."""
 
     radius: NonNegativeFloat
-    radius_name: Literal["ownership_radius", "median_radius"]
+    radius_name: Literal["ownership_radius", "median_radius", "radius"]
     norm: Norm
     guarantee: Guarantee
     perturbed: tuple[str, ...]
@@ -110,15 +141,22 @@ def is_within(distance: float, radius: float) -> bool:
 
 
 class AttackStep(Schema):
-    """The model at one point. One of the first four fields says which, according to the attack."""
+    """The model at one point. One of the first five fields says which, according to the attack.
+
+    With a fingerprint's radius, the distances are those of its marked weights.
+    """
 
     epoch: float | None = None
     iteration: int | None = None
     sparsity: float | None = None
     bits: int | None = None
+    amount: float | None = Field(None, exclude_if=is_unset)
     test_accuracy: Probability | None
-    trigger_accuracy: Probability
-    matches: NonNegativeInt = Field(description="The triggers that keep their label.")
+    trigger_accuracy: Probability | None = None
+    matches: NonNegativeInt | None = Field(None, description="The triggers that keep their label.")
+    score: float | None = Field(
+        None, exclude_if=is_unset, description="The fingerprint's, in the `values` view."
+    )
     distance: NonNegativeFloat = Field(description="Moved by the weights, in the result's `norm`.")
     distance_l2: NonNegativeFloat
     distance_linf: NonNegativeFloat
@@ -139,4 +177,7 @@ class AttackResult(Schema):
     training: SettingsUsed | None = Field(None, description="For the attacks that train.")
     radius: float | None = Field(None, description="The ball of `gradient`.")
     target_class: int | None = None
+    threshold: float | None = Field(
+        None, exclude_if=is_unset, description="The score that a detection needs."
+    )
     warnings: tuple[Notice, ...]

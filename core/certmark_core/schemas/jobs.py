@@ -7,6 +7,7 @@ from pydantic import Field, TypeAdapter
 
 from certmark_core.schemas.attack import Attack
 from certmark_core.schemas.embed import Embed
+from certmark_core.schemas.fingerprint import CertifyFingerprint, Fingerprint, Trace
 from certmark_core.schemas.inputs import CertifyInputs
 from certmark_core.schemas.inspection import Inspect, Recheck
 from certmark_core.schemas.ownership import VerifyOwnership
@@ -24,6 +25,9 @@ AnyJobSpec = (
     | TrainRobust
     | Inspect
     | Recheck
+    | Fingerprint
+    | CertifyFingerprint
+    | Trace
 )
 
 _ADAPTER: TypeAdapter[AnyJobSpec] = TypeAdapter(Annotated[AnyJobSpec, Field(discriminator="kind")])

@@ -1,6 +1,6 @@
 """How to read a model's files, and what was read."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Final, Literal
 
 from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt
 
@@ -9,6 +9,9 @@ from certmark_core.schemas.typed_lists import split_numbers, split_range, split_
 
 Activation = Literal["relu", "sigmoid", "tanh"]
 Output = Literal["logit", "probability"]
+
+# The `architecture` of tensors that are read with no graph.
+NO_GRAPH: Final = "none"
 
 
 def _lower_case(value: object) -> object:
@@ -19,7 +22,7 @@ class ModelOptions(Schema):
     """The part of a model's identity that its files do not hold. Lists may be typed as text."""
 
     architecture: Annotated[Name | None, BeforeValidator(_lower_case)] = Field(
-        None, description="What bare weights belong to, such as `cnn` or `resnet20`."
+        None, description="What bare weights belong to, such as `cnn`, or `none` for tensors alone."
     )
     activation: Annotated[Activation | None, BeforeValidator(_lower_case)] = Field(
         None, description="For `mlp` and `cnn`; `relu` if left out."
@@ -71,3 +74,13 @@ class ModelInfo(Schema):
     warnings: tuple[Notice, ...] = ()
     assumptions: tuple[Notice, ...] = ()
     fixes_input_shape: bool = False
+
+
+class TensorsInfo(Schema):
+    """What a model with no graph holds. `weights` are its floating-point tensors."""
+
+    format: str
+    architecture: Literal["none"] = NO_GRAPH
+    dimension: int
+    weights: dict[str, tuple[int, ...]]
+    buffers: dict[str, tuple[int, ...]]

@@ -5,7 +5,7 @@ from typing import ClassVar, Literal
 from certmark_core.schemas.base import Schema
 from certmark_core.schemas.commitment import Seal
 from certmark_core.schemas.datasets import DatasetInfo
-from certmark_core.schemas.models import ModelInfo
+from certmark_core.schemas.models import ModelInfo, TensorsInfo
 from certmark_core.schemas.spec import Id, JobSpec, Referent
 
 
@@ -18,5 +18,5 @@ class ReadUpload(JobSpec):
 
 
 class Reading(Schema):
-    info: ModelInfo | DatasetInfo
+    info: ModelInfo | DatasetInfo | TensorsInfo
     seal: Seal | None = None

@@ -6,7 +6,7 @@ from pydantic import Field
 
 from certmark_core.schemas.base import Name, Schema
 
-Referent = Literal["model", "dataset", "certificate"]
+Referent = Literal["model", "dataset", "certificate", "fingerprint"]
 Verdict = Literal["pass", "fail"]
 Guarantee = Literal["probabilistic", "deterministic", "none"]
 
@@ -28,10 +28,21 @@ class JobSpec(Schema):
         description="Gets a signed POST when the job ends. The operator must allow its host.",
     )
 
+    @property
+    def needs_graph(self) -> bool:
+        """False if its models may be tensors alone."""
+        return True
+
     def references(self) -> dict[str, tuple[Referent, str]]:
         """For each such field that is filled in: what it refers to, and the id."""
         return {
             field: (referent, getattr(self, field))
             for field, referent in self.refers.items()
             if getattr(self, field) is not None
+        }
+
+    def uploads(self) -> dict[str, tuple[Referent, str]]:
+        """Those of `references` that are models or data sets."""
+        return {
+            f: found for f, found in self.references().items() if found[0] in ("model", "dataset")
         }

@@ -12,6 +12,9 @@ WATERMARK_CERTIFICATE = "urn:certmark:watermark-certificate"
 INPUTS_CERTIFICATE = "urn:certmark:inputs-certificate"
 TRIGGER_COMMITMENT = "urn:certmark:trigger-commitment"
 OWNERSHIP_EVIDENCE = "urn:certmark:ownership-evidence"
+FINGERPRINT_COMMITMENT = "urn:certmark:fingerprint-commitment"
+FINGERPRINT_CERTIFICATE = "urn:certmark:fingerprint-certificate"
+TRACE_EVIDENCE = "urn:certmark:trace-evidence"
 REVOCATIONS = "urn:certmark:revocations"
 
 

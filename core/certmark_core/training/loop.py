@@ -94,6 +94,7 @@ class Training:
     `trained` names the weights that may move, all by default. `clip` bounds each gradient's l2
     norm, `make_optimizer` overrides the schedule's, and `remedy` is for a loss that diverges.
     `recipe_buffers` are the starting values of what the recipe keeps from step to step.
+    `after_step` may change the weights in place.
     """
 
     graph: Graph
@@ -105,6 +106,7 @@ class Training:
     make_optimizer: MakeOptimizer | None = None
     remedy: str = USUAL_REMEDY
     recipe_buffers: Mapping[str, Tensor] = field(default_factory=dict)
+    after_step: Callable[[Mapping[str, Tensor]], None] | None = None
 
     def __post_init__(self) -> None:
         if not self.graph.weights:
@@ -132,6 +134,8 @@ class Training:
         with torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False):
             while step < until and (step == start.step or time.monotonic() < deadline):
                 loss_sum += self._step(step, {**buffers, **weights}, moving, optimizer)
+                if self.after_step is not None:
+                    self.after_step(weights)
                 step += 1
 
         changed = [*moving, *(each for each in buffers.values() if each.is_floating_point())]

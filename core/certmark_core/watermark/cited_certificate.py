@@ -20,17 +20,22 @@ def certified_ball(predicate: Mapping[str, Any], model_sha256: str) -> Certified
         raise InputError(
             "wrong_certificate",
             "This is not a certificate about changes to a model's weights.",
-            "Give one from a `certify_watermark` job.",
+            "Give one from a `certify_watermark` job with `triggers`, or from a "
+            "`certify_fingerprint` job with its `fingerprint`.",
         )
+    require_same_model(predicate, model_sha256)
+    name = "median_radius" if predicate.get("ownership_radius") is None else "ownership_radius"
+    fields = {field: predicate[field] for field in ("norm", "guarantee", "perturbed")}
+    return CertifiedBall(radius=predicate[name], radius_name=name, **fields)
+
+
+def require_same_model(predicate: Mapping[str, Any], model_sha256: str) -> None:
     if predicate["model"]["sha256"] != model_sha256:
         raise InputError(
             "wrong_certificate",
             "The certificate is for another model.",
             "Certify this model first, or attack the one that the certificate names.",
         )
-    name = "median_radius" if predicate.get("ownership_radius") is None else "ownership_radius"
-    fields = {field: predicate[field] for field in ("norm", "guarantee", "perturbed")}
-    return CertifiedBall(radius=predicate[name], radius_name=name, **fields)
 
 
 def require_same_subject(
@@ -63,10 +68,13 @@ def movement(
     original: Graph, attacked: Graph, norm: float, ball: CertifiedBall | None
 ) -> dict[str, Any]:
     """The fields of an `AttackStep` that compare the two models."""
+    # A fingerprint's radius is about its marked weights, whatever happens to the others.
+    is_fingerprint = ball is not None and ball.radius_name == "radius"
     change = torch.cat(
         [
             (attacked.weights[name].double() - weight.double()).reshape(-1)
             for name, weight in original.weights.items()
+            if ball is None or not is_fingerprint or name in ball.perturbed
         ]
     )
     before, after = original.tensors, attacked.tensors
@@ -79,7 +87,7 @@ def movement(
     }
     if ball is None:
         return figures | dict.fromkeys(("fixed_changed", "certified_radius", "inside_certificate"))
-    fixed_changed = not changed.issubset(ball.perturbed)
+    fixed_changed = not (is_fingerprint or changed.issubset(ball.perturbed))
     near = is_within(float(length(change, ball.norm)), ball.radius)
     return figures | {
         "fixed_changed": fixed_changed,

@@ -83,6 +83,17 @@ class Compression:
         return replace(start, weights={**self.graph.weights, **changed}, step=until)
 
 
+@dataclass(frozen=True)
+class Replacement:
+    """One step, which gives the model that `change` makes of it."""
+
+    graph: Graph
+    change: Callable[[Graph], Graph]
+
+    def run(self, start: Checkpoint, until: int, seconds: float) -> Checkpoint:
+        return replace(Checkpoint.start(self.change(self.graph)), step=until)
+
+
 def gradient_attack(
     trial: Trial,
     triggers: Dataset,

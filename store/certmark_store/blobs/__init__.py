@@ -148,6 +148,18 @@ class Blobs:
         with file.path.open("rb") as source:
             return self.put(under, file.name, source)
 
+    def put_again(self, under: str, file: NamedFile, stored: StoredFile) -> StoredFile:
+        """As `put_file`, for a checked copy of a blob. In a folder, a hard link does the work."""
+        key = f"{under}/{secrets.token_hex(12)}"
+        if (path := self.backend.path(key)) is not None:
+            with suppress(OSError):
+                path.parent.mkdir(parents=True, exist_ok=True)
+                os.utime(file.path)  # Or it could pass for an old orphan.
+                path.hardlink_to(file.path)
+                _sync(path.parent)
+                return stored.model_copy(update={"name": file.name, "key": key})
+        return self.put_file(under, file)
+
     def read(self, file: StoredFile) -> Iterator[bytes]:
         """The last chunk is held back until the digest is known, so damage never arrives whole."""
         digest, held, size = hashlib.sha256(), b"", 0

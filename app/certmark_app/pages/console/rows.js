@@ -4,6 +4,9 @@ import { isUnsettled } from "./collection.js";
 import { element, prose } from "./dom.js";
 
 const KINDS = {
+  fingerprint: "Fingerprint a copy",
+  certify_fingerprint: "Certify a fingerprint",
+  trace: "Trace a suspect",
   certify_watermark: "Certify a watermark",
   certify_inputs: "Certify inputs",
   recheck: "Recheck a certificate",
@@ -61,7 +64,7 @@ export function uploadRow(upload) {
     title: nameOf(upload),
     facts: [
       tailOf(upload.id),
-      upload.architecture ?? upload.format,
+      upload.architecture === "none" ? "tensors alone" : upload.architecture ?? upload.format,
       upload.dimension && counted(upload.dimension, "weights"),
       upload.count && counted(upload.count, "inputs"),
       labels[upload.labels],

@@ -21,6 +21,7 @@ from certmark_core.models.onnx.protobuf import (
     load,
     locate,
     parse_model,
+    store,
     stored_tensors,
     type_name,
 )
@@ -134,9 +135,7 @@ def write_onnx(
             data.seek(extents[name].offset)
             data.write(encoded.raw_data)
     for name in extents:
-        kept = [entry for entry in stored[name].external_data if entry.key != "checksum"]
-        stored[name].ClearField("external_data")
-        stored[name].external_data.extend(kept)
+        store(stored[name], None)
     written = NamedFile(main.name, folder / "model.onnx")
     written.path.write_bytes(model.SerializeToString())
     return [written, *copies.values()]

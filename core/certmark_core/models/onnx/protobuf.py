@@ -234,5 +234,15 @@ def load(proto: TensorProto, extent: Extent | None = None) -> Tensor:
     return torch.from_numpy(array.astype(np.float32 if proto.data_type in HALVES else array.dtype))
 
 
+def store(proto: TensorProto, content: bytes | None) -> None:
+    """Give a tensor new bytes. None says that its external data has changed."""
+    if content is not None:
+        for field in ("float_data", "double_data", "int32_data", "int64_data"):
+            proto.ClearField(field)
+        proto.raw_data = content
+    for entry in [each for each in proto.external_data if each.key == "checksum"]:
+        proto.external_data.remove(entry)
+
+
 def type_name(data_type: int) -> str:
     return str({v: k for k, v in TensorProto.DataType.items()}.get(data_type, data_type)).lower()

@@ -159,6 +159,11 @@ class Archive:
         copies = {e: view.clone(memory_format=torch.contiguous_format) for e, view in views.items()}
         return {name: copies[entry] for name, entry in self.entries.items()}
 
+    def offset_of(self, name: str) -> int:
+        """Where in the file the member that holds a tensor begins."""
+        assert self._file.fp is not None
+        return data_offset(self._file.fp, self._member(self.entries[name].member))
+
     def _member(self, name: str) -> zipfile.ZipInfo:
         if name not in self._members:
             raise unsupported(f"The archive lacks {printable(name)}.")
@@ -241,7 +246,7 @@ def disagreement(zipped: zipfile.ZipFile) -> str | None:
     for member in used:
         if fault := _member_fault(member):
             return f"has a member, {printable(record_name(member))}, that {fault}"
-    ours = {record_name(each): (_data_offset(stream, each), each.file_size) for each in used}
+    ours = {record_name(each): (data_offset(stream, each), each.file_size) for each in used}
     stream.seek(0)
     reader: Any = torch._C.PyTorchFileReader(stream)
     if sorted(reader.get_all_records()) != sorted(map(record_name, members)) or any(
@@ -281,7 +286,7 @@ def _member_fault(member: zipfile.ZipInfo) -> str | None:
     return None
 
 
-def _data_offset(stream: IO[bytes], member: zipfile.ZipInfo) -> int:
+def data_offset(stream: IO[bytes], member: zipfile.ZipInfo) -> int:
     header = _at(stream, member.header_offset, _LOCAL_HEADER.size)
     mark, name_length, extra_length = _LOCAL_HEADER.unpack(header)
     if mark != ZIP_START:

@@ -11,6 +11,7 @@ import re
 import threading
 import zipfile
 from collections import OrderedDict
+from collections.abc import Callable
 from typing import Any, BinaryIO
 
 import torch
@@ -37,6 +38,9 @@ _TENSOR_PARTS = re.compile(
     r"|torch\._utils\._rebuild_(tensor(_v2)?|parameter(_with_state)?)"
     r"|torch(\.cuda)?\.(Double|Float|Half|BFloat16|Long|Int|Short|Char|Byte|Bool)Storage"
     r"|torch\.(Size|device|bool|u?int\d+|b?float\d+)"
+)
+_QUANTISED_PARTS = re.compile(
+    r"torch\.(_utils\._rebuild_qtensor|QU?Int8Storage|qu?int8|per_(tensor|channel)_affine)"
 )
 
 
@@ -74,16 +78,26 @@ _STAND_INS: dict[str, Any] = {
 _ALLOW_LIST = threading.Lock()
 
 
-def load_checkpoint(file: NamedFile) -> object:
-    """The file's content, with a placeholder for each NumPy value, path and the like."""
+def load_checkpoint(
+    file: NamedFile,
+    *,
+    through: Callable[[BinaryIO], Any] = lambda stream: stream,
+    takes_quantised: bool = False,
+) -> object:
+    """The file's content, with a placeholder for each NumPy value, path and the like.
+
+    PyTorch reads the file `through` a wrapper.
+    """
     # PyTorch wraps the reason for a failure in advice to load the file unsafely.
     with refusing_damage(file.name, is_wrapped=True), file.path.open("rb") as stream:
         zipped = stream.read(4) == ZIP_START
         stream.seek(0)
         wanted = _list_zip(stream) if zipped else _list_old_format(file, stream)
+        if takes_quantised:
+            wanted = {name for name in wanted if not _QUANTISED_PARTS.fullmatch(name)}
         _refuse_code(file, wanted)
         stream.seek(0)
-        return _unpickle(stream, None if zipped else file.path.stat().st_size)
+        return _unpickle(through(stream), None if zipped else file.path.stat().st_size)
 
 
 def _list_zip(stream: BinaryIO) -> set[str]:

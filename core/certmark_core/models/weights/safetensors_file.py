@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 import torch
+from pydantic import TypeAdapter, ValidationError
 from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import Tensor
@@ -15,7 +16,8 @@ from certmark_core.models.formats import MAX_INDEX_BYTES
 from certmark_core.schemas.files import NamedFile
 
 # A JSON object with every name in order. Each maps to the first name of the same tensor.
-_LAYOUT = "certmark.layout"
+# The key must not tell a thief which tool wrote the file. Files from version 0.1 have the second.
+_LAYOUT, _OLD_LAYOUT = "tensor_order", "certmark.layout"
 
 
 def identity(tensor: Tensor) -> object:
@@ -35,14 +37,23 @@ def load_safetensors(file: NamedFile) -> dict[str, Tensor]:
             names = sorted(opened.keys())
             require_within(len(names), MAX_TENSORS, "tensors")
             tensors = {name: opened.get_tensor(name) for name in names}
-            layout = json.loads((opened.metadata() or {}).get(_LAYOUT, "{}"))
+            metadata = opened.metadata() or {}
+        layout = _layout_in(metadata.get(_LAYOUT) or metadata.get(_OLD_LAYOUT, ""))
         # A tool that edits tensors may carry the metadata along, so it counts only while true.
-        if layout.keys() != tensors.keys():
+        if layout.keys() != tensors.keys() or not all(n in tensors for n in layout.values()):
             return tensors
         return {
             name: tensors[first if are_equal(tensors[name], tensors[first]) else name]
             for name, first in layout.items()
         }
+
+
+def _layout_in(text: str) -> dict[str, str]:
+    """Another tool may use the same key for something else."""
+    try:
+        return TypeAdapter(dict[str, str]).validate_json(text)
+    except ValidationError:
+        return {}
 
 
 def are_equal(one: Tensor, other: Tensor) -> bool:

@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Any
@@ -26,6 +26,7 @@ from certmark_core.schemas.errors import InputError
 from certmark_core.schemas.files import NamedFile
 
 _MAX_DEPTH = 4
+_PACKED = "_packed_params._packed_params"
 
 
 @dataclass(frozen=True)
@@ -61,7 +62,7 @@ def open_state_dict(
 ) -> tuple[StateDict, tuple[Notice, ...]]:
     """The weights that `key` names, and repairs that say what else the file held."""
     content = load_safetensors(file) if kind == "safetensors" else load_checkpoint(file)
-    state = _choose(content, key)
+    state = choose(content, key)
     _require_affordable(state.whole)
     _require_usable(state.tensors)
     return state, _repairs(content, state)
@@ -133,16 +134,23 @@ def _require_affordable(tensors: dict[str, Tensor]) -> None:
     require_within(sum(t.numel() for t in tensors.values()), MAX_STORED_ELEMENTS, "elements")
 
 
-def _choose(content: object, key: str | None) -> StateDict:
+def sets_of_weights(content: object) -> list[StateDict]:
+    return [part for each in _found_in(content) for part in _copies(each)]
+
+
+def _found_in(content: object) -> list[StateDict]:
+    if found := list(islice(_dictionaries(content, (), set()), 100)):
+        return found
+    raise InputError(
+        "no_weights",
+        "The file holds no dictionary of named weights.",
+        "Save `model.state_dict()`, with torch.save or as safetensors.",
+    )
+
+
+def choose(content: object, key: str | None) -> StateDict:
     """The weights that `key` names, or without a key the only ones that there are."""
-    found = list(islice(_dictionaries(content, (), set()), 100))
-    if not found:
-        raise InputError(
-            "no_weights",
-            "The file holds no dictionary of named weights.",
-            "Save `model.state_dict()`, with torch.save or as safetensors.",
-        )
-    offered = [part for each in found for part in _copies(each)]
+    found, offered = _found_in(content), sets_of_weights(content)
     matching = offered if key is None else [part for each in found for part in _under(each, key)]
     if len(matching) == 1:
         return matching[0]
@@ -169,14 +177,20 @@ def _dictionaries(content: Any, path: tuple[str, ...], seen: set[int]) -> Iterat
     if "param_groups" in entries:  # An optimiser, whose moments have the weights' shapes.
         return
     tensors = {name: value for name, value in entries.items() if isinstance(value, Tensor)}
+    for name, value in entries.items():
+        # A quantised linear layer saves its weight and its bias as a pair.
+        if name.endswith(_PACKED) and isinstance(value, tuple) and len(value) == 2:
+            pair = zip(("weight", "bias"), value, strict=True)
+            stem = name.removesuffix(_PACKED)
+            tensors |= {stem + role: each for role, each in pair if isinstance(each, Tensor)}
     if any(tensor.dim() >= 2 for tensor in tensors.values()):
-        _check_names(tensors)
+        check_names(tensors)
         yield StateDict(".".join(path), tensors)
     for name, value in entries.items():
         yield from _dictionaries(value, (*path, printable(name)), seen)
 
 
-def _check_names(tensors: dict[str, Tensor]) -> None:
+def check_names(tensors: Collection[str]) -> None:
     require_within(len(tensors), MAX_TENSORS, "tensors")
     for name in tensors:
         reserved = name.startswith("%") or name == "__metadata__"

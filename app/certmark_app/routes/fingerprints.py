@@ -1,0 +1,76 @@
+"""Listing fingerprints, and moving one between installations. Only an owner's key may."""
+
+from fastapi import APIRouter, Response
+
+from certmark_app.routes.dependencies import (
+    DEFAULT_LIMIT,
+    Cursor,
+    Limit,
+    OwnedProject,
+    Sha256,
+    TheService,
+)
+from certmark_core.certificates.envelope import CheckError, read_pems, signers
+from certmark_core.claims.fingerprint.commitment import open_file
+from certmark_core.schemas.errors import InputError
+from certmark_core.schemas.issued import FingerprintFile, FingerprintView
+from certmark_core.schemas.views import Page
+from certmark_store import fingerprints, jobs, lookup, public_keys
+from certmark_store.tables import Fingerprint
+
+router = APIRouter(prefix="/v1", tags=["fingerprints"])
+
+
+def _view(row: Fingerprint) -> FingerprintView:
+    shown = ("id", "serial", "recipient", "original_sha256", "created_at")
+    status = "unfinished" if row.envelope is None else "issued"
+    fields = {name: getattr(row, name) for name in shown}
+    return FingerprintView.model_validate(fields | {"status": status, "job": row.job_id})
+
+
+@router.get("/fingerprints")
+def list_fingerprints(
+    project: OwnedProject,
+    service: TheService,
+    original_sha256: Sha256 = None,
+    cursor: Cursor = None,
+    limit: Limit = DEFAULT_LIMIT,
+) -> Page[FingerprintView]:
+    """Without their secrets."""
+    where = [Fingerprint.original_sha256 == original_sha256.lower()] if original_sha256 else []
+    with service.store.database.read() as session:
+        found, following = lookup.page(session, Fingerprint, project, cursor, limit, *where)
+        return Page(items=tuple(map(_view, found)), next=following)
+
+
+@router.get("/fingerprints/{id}/secret")
+def export_fingerprint(
+    id: str, project: OwnedProject, service: TheService, response: Response
+) -> FingerprintFile:
+    """The secret and its signed commitment. Whoever holds them can remove the mark."""
+    with service.store.database.read() as session:
+        row = fingerprints.find_usable(session, project, id)
+    response.headers["Cache-Control"] = "no-store"
+    return FingerprintFile(
+        secret=row.secret, salt=row.salt, envelope=(row.envelope or b"").decode()
+    )
+
+
+@router.post("/fingerprints", status_code=201)
+def import_fingerprint(
+    file: FingerprintFile, project: OwnedProject, service: TheService
+) -> FingerprintView:
+    """Take in one that another installation exported. Sending it twice adds it once."""
+    with service.store.database.write() as session:
+        jobs.lock_project(session, project)
+        try:
+            signed_by = signers(file.envelope.encode())
+            keys = [key for key in public_keys.holding_trusted(session) if key.id in signed_by][:1]
+            commitment = open_file(file, read_pems(key.pem for key in keys))
+        except CheckError as error:
+            raise InputError(
+                "untrusted_commitment",
+                f"This is no fingerprint that a trusted key has signed. {error}",
+                "The operator can trust another installation's key with `certmark trust add`.",
+            ) from error
+        return _view(fingerprints.add_imported(session, project, file, commitment, keys[0].id))

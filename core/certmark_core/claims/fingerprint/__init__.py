@@ -1,0 +1,1 @@
+"""The statements about fingerprints: a commitment, a certificate, and a trace's evidence."""

@@ -1,0 +1,1 @@
+"""Secret patterns in the weights: making them, looking for them, and trying to remove them."""

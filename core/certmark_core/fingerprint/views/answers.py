@@ -1,0 +1,67 @@
+"""φ from a suspect's scores alone: how far the original's weights must move to give them.
+
+The weights become w₀ + a·u, where a is the root mean square of each row, and φ is the fitted u.
+Every setting is fixed here, so that a claimant has nothing to choose.
+"""
+
+import math
+from collections.abc import Collection
+from dataclasses import replace
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from certmark_core.data.dataset import Dataset
+from certmark_core.data.layout import model_inputs
+from certmark_core.graph.graph import Graph
+from certmark_core.graph.hits import scores
+from certmark_core.graph.interpreter import logits
+from certmark_core.training.loop import Training
+from certmark_core.training.recipe import Step
+from certmark_core.training.schedule import Schedule
+
+STEPS = 300
+
+_BATCH_SIZE, _RATE, _SEED = 32, 0.01, 0
+
+
+def centred_scores(graph: Graph, probes: Dataset, rows: slice, device: torch.device) -> Tensor:
+    """A softmax hides a shift of all logits, so none is compared."""
+    found = scores(graph.to(device), model_inputs(probes.x[rows], graph.input_shape).to(device))
+    return (found - found.mean(1, keepdim=True)).nan_to_num(0, 0, 0).cpu()
+
+
+def scaled_like(theirs: Tensor, ours: Tensor) -> Tensor:
+    """The suspect's scores at the original's size, which undoes a temperature."""
+    length = theirs.double().norm()
+    return (theirs.double() * (ours.double().norm() / length)).float() if length else theirs
+
+
+def fitting(original: Graph, names: Collection[str], probes: Dataset, wanted: Tensor) -> Training:
+    """A training whose weights are u. `wanted` has a row for each probe, on the graph's device."""
+    start = {name: original.weights[name] for name in names}
+    sizes = {
+        name: each.flatten(1).norm(dim=1).view(-1, *[1] * (each.ndim - 1))
+        / math.sqrt(each[0].numel())
+        for name, each in start.items()
+    }
+    unit = max(float(wanted.square().mean()), 1e-30)
+
+    def loss(step: Step) -> Tensor:
+        moved = {name: start[name] + sizes[name] * step.tensors[name] for name in names}
+        found = logits(original, step.x, moved)
+        return F.mse_loss(found - found.mean(1, keepdim=True), wanted[step.y]) / unit
+
+    # Large enough for every probe to be used.
+    batch_size = max(_BATCH_SIZE, math.ceil(len(probes) / STEPS))
+    return Training(
+        replace(
+            original, weights={n: torch.zeros_like(each) for n, each in start.items()}, buffers={}
+        ),
+        replace(probes, y=np.arange(len(probes))),
+        loss,
+        Schedule(len(probes), STEPS, batch_size, _RATE, _SEED),
+        clip=math.inf,
+    )

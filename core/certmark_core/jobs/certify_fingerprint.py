@@ -1,0 +1,204 @@
+"""The `certify_fingerprint` job: find the fingerprint by its copy's digests, then take the sums."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from certmark_core.claims.fingerprint.certificate import Drafted, has_added_weights, verdict_of
+from certmark_core.claims.fingerprint.commitment import values_sha256
+from certmark_core.claims.fingerprint.figures import VIEWS, Figures
+from certmark_core.claims.kinds import draft
+from certmark_core.data.messages import listed, listing
+from certmark_core.fingerprint.key import Key
+from certmark_core.fingerprint.scoring import digests_of, sums_of
+from certmark_core.fingerprint.views.vectors import open_suspect
+from certmark_core.jobs.drafting import versions
+from certmark_core.jobs.protocol import SHARDS_PER_ROUND, Inputs, Outcome
+from certmark_core.jobs.stages import Stage, side_by_side, staged_kind
+from certmark_core.models.stored.opening import open_tensors
+from certmark_core.models.stored.quantised import is_mask
+from certmark_core.models.stored.tensors import TensorFiles
+from certmark_core.schemas.base import Notice, Schema
+from certmark_core.schemas.errors import InputError
+from certmark_core.schemas.fingerprint import CertifiedFingerprint, CertifyFingerprint, Sums
+from certmark_core.schemas.folders import is_bare
+from certmark_core.schemas.issued import Issued, Shapes
+from certmark_core.schemas.statement import FINGERPRINT_CERTIFICATE
+
+_ELEMENTS_PER_SHARD = 1 << 28
+
+
+class Notes(Schema):
+    """`fingerprint` is the one to measure, once that is known."""
+
+    fingerprint: str | None = None
+    is_issued_copy: bool = False
+
+
+class Digests(Schema):
+    by_name: dict[str, str]
+
+
+def _opened(inputs: Inputs) -> TensorFiles:
+    files, options = inputs.model_source("model")
+    return open_suspect(files, options.checkpoint_key)
+
+
+def _groups(shapes: Shapes) -> list[Shapes]:
+    count = math.ceil(sum(map(math.prod, shapes.values())) / _ELEMENTS_PER_SHARD)
+    count, items = min(count, SHARDS_PER_ROUND, len(shapes)), list(shapes.items())
+    return [dict(items[at::count]) for at in range(count)]
+
+
+def _matrices(opened: TensorFiles) -> Shapes:
+    return {n: t.shape for n, t in opened.tensors.items() if t.is_real and len(t.shape) > 1}
+
+
+def _stage(spec: CertifyFingerprint, notes: Notes, inputs: Inputs) -> Stage[CertifyFingerprint]:
+    def digests(number: int) -> Digests:
+        opened = _opened(inputs)
+        return Digests(by_name=digests_of(opened.tensors, _groups(_matrices(opened))[number]))
+
+    if notes.fingerprint is None:
+        identify = side_by_side(
+            "finding the fingerprint",
+            lambda: len(_groups(_matrices(_opened(inputs)))),
+            digests,
+            Digests,
+            lambda answers: _identified(spec, answers, inputs),
+        )
+        return Stage(identify, (0, 0.4))
+    issued = inputs.fingerprints.issued(notes.fingerprint)
+    groups, key = _groups(issued.commitment.tensors), Key.of(issued.opening)
+    measure = side_by_side(
+        "measuring",
+        lambda: len(groups),
+        lambda number: sums_of(_opened(inputs).tensors, groups[number], key),
+        Sums,
+        lambda parts: _measured(spec, notes, issued, Sums.total(list(parts)), inputs),
+    )
+    return Stage(measure, (0.4, 0.99))
+
+
+def _identified(spec: CertifyFingerprint, answers: Sequence[Digests], inputs: Inputs) -> Outcome:
+    digests = {name: digest for answer in answers for name, digest in answer.by_name.items()}
+    known = inputs.fingerprints
+    for each in (
+        [spec.fingerprint] if spec.fingerprint else known.with_landmark(set(digests.values()))
+    ):
+        commitment = known.issued(each).commitment
+        is_issued_copy = values_sha256(digests, commitment.tensors) == commitment.values_sha256
+        if is_issued_copy or (spec.fingerprint and known.may_score):
+            return Outcome(Notes(fingerprint=each, is_issued_copy=is_issued_copy))
+    message = (
+        "Its marked weights are not those of an issued copy. Only an owner's key can measure an "
+        "altered copy, by naming its `fingerprint`."
+    )
+    unmeasured = ("serial", "parameters", "dimension", "marked_share", "added_weights", "sums")
+    return _outcome(
+        spec,
+        None,
+        dict.fromkeys((*unmeasured, "score", "threshold"))
+        | {
+            "fingerprint": spec.fingerprint,
+            "is_issued_copy": False,
+            "radius": 0,
+            "relative_radius": 0,
+        },
+        Notice(code="not_issued", message=message),
+    )
+
+
+def _measured(
+    spec: CertifyFingerprint, notes: Notes, issued: Issued, sums: Sums, inputs: Inputs
+) -> Outcome:
+    commitment, (files, options) = issued.commitment, inputs.model_source("model")
+    if spec.parameters is not None and set(spec.parameters) != set(commitment.parameters or ("*",)):
+        raise InputError(
+            "wrong_parameters",
+            f"The fingerprint was made with the `parameters` {list(commitment.parameters or '*')}.",
+            "Name the same ones, or leave them out.",
+        )
+    opened = open_tensors(files, options.checkpoint_key)
+    _require_as_traced(opened, issued, inputs)
+    figures = Figures.of(sums, issued.serial, spec.significance, spec.norm)
+    found = vars(figures) | {
+        "fingerprint": issued.id,
+        "serial": issued.serial,
+        "is_issued_copy": notes.is_issued_copy,
+        "parameters": commitment.parameters,
+        "marked_share": _marked_share(commitment.tensors, _opened(inputs)),
+        "added_weights": max(0, opened.elements - commitment.elements),
+        "sums": sums,
+    }
+    return _outcome(spec, issued, found, *_doubts(opened))
+
+
+def _require_as_traced(opened: TensorFiles, issued: Issued, inputs: Inputs) -> None:
+    """The radius must be about the weights that `trace` would read, and that the model uses."""
+    files, options = inputs.model_source("model")
+    key = issued.commitment.model.read_as.get("checkpoint_key")
+    if key != options.checkpoint_key and (traced := open_suspect(files, key).key) != opened.key:
+        raise InputError(
+            "several_candidates",
+            f"A trace would read the weights under `{traced}`, and not under `{opened.key}`.",
+            "Save the weights that you ship by themselves.",
+        )
+    if is_bare(files, options):
+        return
+    graph = inputs.model("model").graph
+    read = opened.tensors.keys() & {name for node in graph.nodes for name in node.inputs if name}
+    idle = issued.commitment.tensors.keys() & opened.tensors.keys() - read
+    # A tied tensor is in the graph under one of its names.
+    if idle := {
+        n for n in idle if not any(opened.tensors[n].equals(opened.tensors[r]) for r in read)
+    }:
+        raise InputError(
+            "idle_weights",
+            f"The model's output does not depend on these marked tensors: {listing(sorted(idle))}.",
+            "Certify the copy as it was issued, or fingerprint this model.",
+        )
+
+
+def _marked_share(marked: Shapes, opened: TensorFiles) -> float:
+    """Of the floating-point numbers, leaving out masks and further names of a marked tensor."""
+    present = {n: t for n, t in opened.tensors.items() if marked.get(n) == t.shape}
+    others = sum(
+        tensor.size
+        for name, tensor in opened.tensors.items()
+        if name not in present
+        and tensor.is_real
+        and not (len(tensor.shape) > 1 and is_mask(tensor))
+        and not any(map(tensor.equals, present.values()))
+    )
+    count = sum(tensor.size for tensor in present.values())
+    return count / (count + others) if count else 0.0
+
+
+def _doubts(opened: TensorFiles) -> Iterator[Notice]:
+    if opened.other_sets:
+        message = f"The file also holds {listed(opened.other_sets)}, which is not covered."
+        yield Notice(code="unmarked_weights", message=message)
+
+
+def _outcome(
+    spec: CertifyFingerprint, issued: Issued | None, found: Mapping[str, Any], *warnings: Notice
+) -> Outcome:
+    result = CertifiedFingerprint(
+        **found,
+        norm=spec.norm,
+        significance=spec.significance,
+        views=VIEWS,
+        verdict=verdict_of(spec.require, found["radius"], found["relative_radius"]),
+        warnings=warnings,
+    )
+    if has_added_weights(result):
+        message = f"The model stores {result.added_weights:,} more numbers than the issued copy."
+        warnings += (Notice(code="added_weights", message=message),)
+        result = result.model_copy(update={"warnings": warnings})
+    digest = issued and issued.opening.digest
+    claims = Drafted(**dict(result), digest=digest, settings=spec, versions=versions())
+    return Outcome(result, draft(FINGERPRINT_CERTIFICATE, claims, None, format=2))
+
+
+KIND = staged_kind(Notes, lambda *_: Notes(), _stage)

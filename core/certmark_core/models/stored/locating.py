@@ -1,0 +1,147 @@
+"""Find each tensor in one file of each format. The format's own reader checks the file first."""
+
+import io
+import json
+import zipfile
+from collections.abc import Sequence
+from typing import Any, BinaryIO
+
+import numpy as np
+import torch
+from safetensors import safe_open
+
+from certmark_core.data.messages import printable, refusing_damage
+from certmark_core.graph.refusals import MAX_TENSORS, refusing, require_within
+from certmark_core.models.formats import MAX_INDEX_BYTES
+from certmark_core.models.stored.tensors import StoredTensor, TensorFiles
+from certmark_core.models.weights.checkpoint_file import load_checkpoint
+from certmark_core.schemas.errors import InputError
+from certmark_core.schemas.files import NamedFile
+
+_SAFETENSORS_TYPES = {
+    "F64": torch.float64,
+    "F32": torch.float32,
+    "F16": torch.float16,
+    "BF16": torch.bfloat16,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E5M2": torch.float8_e5m2,
+    "BOOL": torch.bool,
+    **{f"I{bits}": getattr(torch, f"int{bits}") for bits in (8, 16, 32, 64)},
+    **{f"U{bits}": getattr(torch, f"uint{bits}") for bits in (8, 16, 32, 64)},
+}
+
+
+def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if len(found := dict(pairs)) < len(pairs):
+        raise ValueError("it gives one name twice")
+    return found
+
+
+def strict_json(text: bytes) -> Any:
+    """Refuses a doubled key, of which readers do not agree which one counts."""
+    return json.loads(text, object_pairs_hook=_unique_keys)
+
+
+def in_safetensors(file: NamedFile) -> dict[str, StoredTensor]:
+    with refusing_damage(file.name), file.open() as stream:
+        length = int.from_bytes(stream.read(8), "little")
+        if length < file.path.stat().st_size:
+            require_within(length, MAX_INDEX_BYTES, "bytes of header")
+        with safe_open(file.path, framework="numpy") as opened:
+            names = sorted(opened.keys())
+        header = strict_json(stream.read(length))
+    require_within(len(names), MAX_TENSORS, "tensors")
+    tensors = {}
+    for name in names:
+        entry = header[name]
+        if entry["dtype"] not in _SAFETENSORS_TYPES:
+            raise InputError(
+                "unsupported_tensor",
+                f"The tensor {printable(name)} has the type {printable(entry['dtype'])}.",
+                "Save the weights as float32, float16, bfloat16 or float64.",
+            )
+        dtype, offset = _SAFETENSORS_TYPES[entry["dtype"]], 8 + length + entry["data_offsets"][0]
+        tensors[name] = StoredTensor(tuple(entry["shape"]), dtype, file, offset)
+    return tensors
+
+
+class _Watched(io.RawIOBase):
+    """A file that notes, by address, from where in it each buffer was filled.
+
+    PyTorch reads a storage's bytes straight into the storage, in both of its formats.
+    """
+
+    def __init__(self, stream: BinaryIO, offsets: dict[int, int]) -> None:
+        self._stream, self._offsets = stream, offsets
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        return self._stream.seek(offset, whence)
+
+    def readinto(self, buffer: Any) -> int:
+        self._offsets[np.frombuffer(buffer, np.uint8).ctypes.data] = self._stream.tell()
+        return int(self._stream.readinto(buffer))  # type: ignore[attr-defined]
+
+
+def in_checkpoint(file: NamedFile) -> tuple[object, dict[int, int]]:
+    """Its content, and each storage's offset.
+
+    The offsets go by the storages' addresses. They are hints, which a writer must confirm.
+    """
+    offsets: dict[int, int] = {}
+    content = load_checkpoint(
+        file, through=lambda stream: _Watched(stream, offsets), takes_quantised=True
+    )
+    return content, offsets
+
+
+def in_pt2(file: NamedFile) -> dict[str, StoredTensor]:
+    from certmark_core.models.pt2.pt2_archive import Archive
+
+    with refusing(file.name), zipfile.ZipFile(file.path) as zipped:
+        archive = Archive(zipped)
+        return {
+            name: StoredTensor.of(view, file, archive.offset_of(name))
+            for name, view in archive.views().items()
+        }
+
+
+def in_onnx(main: NamedFile, others: Sequence[NamedFile]) -> TensorFiles:
+    """Initializers and constants. Four-bit ones are widened to eight."""
+    from onnx import helper, numpy_helper
+
+    from certmark_core.models.onnx.protobuf import locate, parse_model, stored_tensors
+
+    tensors = {}
+    with refusing(main.name):
+        graph = parse_model(main.path).graph
+        protos = stored_tensors(graph)
+        extents = locate(protos, others)
+        for name, proto in protos.items():
+            kind = helper.tensor_dtype_to_np_dtype(proto.data_type).name
+            is_packed = kind in ("int4", "uint4")
+            dtype = torch.int8 if is_packed else getattr(torch, kind, None)
+            if not isinstance(dtype, torch.dtype) or 0 in proto.dims:
+                continue
+            if (extent := extents.get(name)) is None:
+                array = numpy_helper.to_array(proto)
+                flat = array.astype(np.int8 if is_packed else array.dtype).reshape(-1)
+                values = torch.from_numpy(flat.view(np.uint8)).view(dtype).view(array.shape)
+                tensors[name] = StoredTensor.of(values, main)
+            elif not is_packed:
+                tensors[name] = StoredTensor(tuple(proto.dims), dtype, extent.file, extent.offset)
+        scaled = {
+            node.input[0]: (
+                node.input[1],
+                next(iter(node.input[2:]), None),
+                next((each.i for each in node.attribute if each.name == "axis"), 1),
+            )
+            for node in graph.node
+            if node.op_type == "DequantizeLinear"
+        }
+    return TensorFiles("onnx", (main, *others), tensors, scaled=scaled)

@@ -1,0 +1,106 @@
+"""Stored tensors, which are read a block of rows at a time so that their size does not matter."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from certmark_core.models.formats import Format
+from certmark_core.schemas.files import NamedFile
+
+# Small enough for a few float64 copies to stay in the processor's cache.
+BLOCK_ELEMENTS = 1 << 16
+
+
+def row_blocks(shape: Sequence[int], elements: int = BLOCK_ELEMENTS) -> Iterator[slice]:
+    """Slices of axis 0, each of about so many elements and of at least one row."""
+    step = max(1, elements // max(1, math.prod(shape[1:])))
+    return (slice(at, min(at + step, shape[0])) for at in range(0, shape[0], step))
+
+
+def raw_bytes(values: Tensor) -> memoryview:
+    return values.contiguous().reshape(-1).view(torch.uint8).numpy().data
+
+
+@dataclass(frozen=True, eq=False)
+class StoredTensor:
+    """One that is `loaded`, or else one that lies at `offset` in `file`, row after row.
+
+    For a loaded one, `offset` is where its whole storage lies, if the file holds that as it is.
+    """
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    file: NamedFile
+    offset: int | None
+    loaded: Tensor | None = None
+
+    @classmethod
+    def of(cls, loaded: Tensor, file: NamedFile, offset: int | None = None) -> "StoredTensor":
+        return cls(tuple(loaded.shape), loaded.dtype, file, offset, loaded.detach())
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def row_bytes(self) -> int:
+        return math.prod(self.shape[1:]) * self.dtype.itemsize
+
+    @property
+    def is_real(self) -> bool:
+        """Eight-bit floats come with scales, and mean nothing without them."""
+        return self.dtype.is_floating_point and self.dtype.itemsize > 1
+
+    def rows(self, rows: slice) -> Tensor:
+        """As (rows, everything else), in the stored type. It must not be changed in place."""
+        count = rows.stop - rows.start
+        if self.loaded is not None:
+            return self.loaded.view(self.shape or (1,))[rows].reshape(count, -1)
+        assert self.offset is not None
+        # Read and not mapped, since mapped pages would count against the worker's memory.
+        content = np.empty(count * self.row_bytes, np.uint8)
+        with self.file.path.open("rb", buffering=0) as stream:
+            stream.seek(self.offset + rows.start * self.row_bytes)
+            if stream.readinto(content.data) != len(content):
+                raise EOFError(f"{self.file.path} is shorter than its header says")
+        return torch.from_numpy(content).view(self.dtype).view(count, -1)
+
+    def blocks(self) -> Iterator[Tensor]:
+        return map(self.rows, row_blocks(self.shape or (1,)))
+
+    def whole(self) -> Tensor:
+        if self.loaded is not None:
+            return self.loaded
+        return torch.cat(list(self.blocks())).view(self.shape)
+
+    def equals(self, other: "StoredTensor") -> bool:
+        if (self.shape, self.dtype) != (other.shape, other.dtype):
+            return False
+        return all(map(torch.equal, self.blocks(), other.blocks()))
+
+
+@dataclass(frozen=True)
+class TensorFiles:
+    """A model's tensors by name, leaving out empty ones, and all its `files`.
+
+    `key` is the set of weights that was chosen, and `other_sets` are those beside it.
+    `scaled` gives the names of a quantised tensor's scale and zero point, and their axis, where
+    the file says which those are. `stale` are earlier values of `tensors`,
+    which a `.pt2` holds when its weights come from a second file.
+    """
+
+    format: Format
+    files: Sequence[NamedFile]
+    tensors: Mapping[str, StoredTensor]
+    key: str = "."
+    other_sets: Sequence[str] = ()
+    scaled: Mapping[str, tuple[str, str | None, int]] = field(default_factory=dict)
+    stale: Mapping[str, StoredTensor] = field(default_factory=dict)
+
+    @property
+    def elements(self) -> int:
+        return sum(tensor.size for tensor in self.tensors.values())
