@@ -94,19 +94,19 @@ def remove(store: Store, project: str, kind: UploadKind, upload_id: str, *, forc
         cited = session.scalar(
             select(Job.certificate_id).where(uses, Job.certificate_id.is_not(None))
         )
-        if not force and (user := cited or next((job.id for job in running), None)):
-            raise ConflictError(
-                "in_use",
-                f"This {'data set' if kind == 'dataset' else kind} is used by {user}.",
-                "Delete it with `force=true`: certificates stay valid but can no longer be "
-                "replayed, and unfinished jobs are cancelled.",
-            )
         if not force and (marked := _needed_by_fingerprint(session, upload, uses)):
             raise ConflictError(
                 "in_use",
                 f"Tracing the copy made by {marked} needs this upload.",
                 "Keep its files yourself, and delete it with `force=true`. Upload the very same "
                 "files again before a trace.",
+            )
+        if not force and (user := cited or next((job.id for job in running), None)):
+            raise ConflictError(
+                "in_use",
+                f"This {'data set' if kind == 'dataset' else kind} is used by {user}.",
+                "Delete it with `force=true`: certificates stay valid but can no longer be "
+                "replayed, and unfinished jobs are cancelled.",
             )
         for job in (*reading, *running):
             jobs.cancel(session, job)

@@ -44,6 +44,14 @@ def fill(client, scratch, target):
     test = client.verify_ownership(model=shifted, triggers=triggers, certificate=failed.certificate)
     client.revoke(failed.certificate, "a mistake")
 
+    save_file({"w": np.random.default_rng(0).normal(size=(30, 30))}, scratch / "bare.safetensors")
+    original = client.upload_tensors(scratch / "bare.safetensors").id
+    copy = client.fingerprint(model=original, recipient="a recipient", strength=1).result.model
+    client.certify_fingerprint(model=copy, require={"radius": 1})
+    client.download_output(
+        client.trace(model=copy, original=original).id, "evidence.zip", target / "trace.zip"
+    )
+
     client.download_output(test.id, "evidence.zip", target / "evidence.zip")
     (target / "revocations.json").write_bytes(client.revocations())
     (target / "public-keys.pem").write_bytes(client.public_keys())

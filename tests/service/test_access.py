@@ -10,6 +10,7 @@ import httpx
 import numpy as np
 import pytest
 import schemathesis
+from safetensors.numpy import save_file
 
 from certmark import Client, JobFailedError, Requirement, ServiceError
 from support import servers
@@ -25,11 +26,14 @@ OWNERS_ONLY = {
     "GET /v1/jobs/{id}/outputs/{name}",
     "POST /v1/certificates/{id}/revoke",
     "GET /v1/callback-secret",
+    "GET /v1/fingerprints",
+    "POST /v1/fingerprints",
+    "GET /v1/fingerprints/{id}/secret",
 }
 
 
 @pytest.fixture(scope="module")
-def team(server, tiny):
+def team(server, tiny, tmp_path_factory):
     """A project with one of everything, and four keys."""
 
     def key(project, role):
@@ -41,16 +45,24 @@ def team(server, tiny):
     with Client(server.url, keys["owner"]) as owner, Client(server.url, keys["pipeline"]) as piped:
         ids = upload_tiny(owner, tiny)
         job = owner.certify_inputs(model=ids["model"], dataset=ids["triggers"], epsilon=0.4)
-        yield SimpleNamespace(keys=keys, owner=owner, pipeline=piped, ids=ids, job=job)
+        weights = {"w": np.random.default_rng(0).normal(size=(40, 40))}
+        save_file(weights, tensors := tmp_path_factory.mktemp("team") / "w.safetensors")
+        made = owner.fingerprint(
+            model=owner.upload_tensors(tensors).id, recipient="one", strength=1
+        )
+        secret = owner.export_fingerprint(made.result.fingerprint)
+        known = {"ids": ids, "job": job, "fingerprint": made.result.fingerprint, "secret": secret}
+        yield SimpleNamespace(keys=keys, owner=owner, pipeline=piped, **known)
 
 
 def walk(server, team, tiny, key):
     """Each route's name, and its answer to a request that would succeed for the owner."""
     ids = {"models": team.ids["model"], "datasets": team.ids["triggers"], "jobs": team.job.id}
-    ids["certificates"] = team.job.certificate
+    ids |= {"certificates": team.job.certificate, "fingerprints": team.fingerprint}
     files = {"files": {"file": (tiny / "data.npz").read_bytes()}}
     bodies = {"models": files, "datasets": files, "jobs": {"json": job_body(team.ids)}}
     bodies["revoke"] = {"json": {"reason": "a test"}}
+    bodies["fingerprints"] = {"json": team.secret.model_dump()}
     headers = {"Authorization": f"Bearer {key}"} if key else {}
     paths = httpx.get(f"{server.url}/openapi.json").json()["paths"]
     routes = [(method.upper(), path) for path in paths for method in paths[path]]
@@ -75,7 +87,7 @@ def test_without_a_good_key_only_the_public_routes_answer(server, team, tiny, ke
 
 
 def test_another_project_finds_nothing(server, team, tiny):
-    ours = [*team.ids.values(), team.job.id, team.job.certificate]
+    ours = [*team.ids.values(), team.job.id, team.job.certificate, team.fingerprint]
     for method, path, answer in walk(server, team, tiny, team.keys["stranger"]):
         if "{id}" in path or (method, path) == ("POST", "/v1/jobs"):
             problem(answer, 404)
@@ -114,7 +126,7 @@ def test_a_pipeline_reads_a_verdict_but_nothing_in_the_datas_order(team):
 def test_a_pipeline_neither_submits_nor_sees_the_other_kinds(team):
     made = team.owner.make_triggers(model=team.ids["model"], scheme="pattern")
     kinds = {job.kind for job in team.pipeline.jobs()}
-    assert kinds == {job.kind for job in team.owner.jobs()} - {"make_triggers"}
+    assert kinds == {job.kind for job in team.owner.jobs()} - {"make_triggers", "fingerprint"}
     secret = {"model": team.ids["model"], "dataset": made.result.dataset}
     for attempt in (
         lambda: team.pipeline.job(made.id),

@@ -110,6 +110,7 @@ def test_the_demo_runs_to_its_end(tmp_path):
     done = servers.command("demo", "--out", tmp_path)
     assert done.returncode == 0, done.stdout + done.stderr
     assert "Watermark detected" in done.stdout
+    assert "opens for 'Customer B'" in done.stdout
     assert "enough to prove ownership" in (tmp_path / "certificate.report.html").read_text()
     check = "check", "certificate.json", "--public-key", "certificate.key.pem"
     assert servers.command(*check, cwd=tmp_path).returncode == 0

@@ -8,10 +8,12 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
+from safetensors.numpy import save_file
 from sqlalchemy import LargeBinary, MetaData, text
 
-from certmark import CheckError, Client, check_certificate, check_claim
+from certmark import CheckError, Client, check_certificate, check_claim, check_trace
 from certmark_core.schemas.errors import InputError
 from certmark_store.database import Database
 from certmark_store.settings import Settings
@@ -72,6 +74,16 @@ def test_each_released_format_opens_whole(record, settings, tmp_path):
                     check_certificate(row["envelope"], keys, revocations=revocations)
 
         if "broker_url" not in settings:
+            for row in rows.get("fingerprints", ()):
+                job = client.job(row["job_id"])
+                copy = client.download(client.model(job.result["model"]), tmp_path / "copy")
+                assert check_trace(record / "trace.zip", keys, copy, revocations=revocations).named
+                found = client.trace(model=job.result["model"], original=job.settings["model"])
+                assert found.result.matches[0].scores["values"] == pytest.approx(
+                    job.result["score"]
+                )
+                assert client.certify_fingerprint(model=job.result["model"]).result.is_issued_copy
+
             stated = client.certificate(rows["certificates"][0]["id"]).predicate
             again = {name: stated[name] for name in ("seed", "sampler")}
             replay = client.certify_watermark(**stated["settings"] | again)
@@ -137,6 +149,9 @@ def test_the_manuals_backup_restores_a_cluster(new_cluster, new_postgres_databas
         certificate, keys = finished(old, body)["certificate"], old.client.public_keys()
         envelope = old.client.envelope(certificate)
         unfinished = old.http.post("/v1/jobs", json=body | {"samples": 100_000}).json()["id"]
+        save_file({"w": np.random.default_rng(0).normal(size=(30, 30))}, tmp_path / "w.safetensors")
+        original = old.client.upload_tensors(tmp_path / "w.safetensors").id
+        copy = old.client.fingerprint(model=original, recipient="someone", strength=1).result.model
         run(backup, old.settings)
     shutil.rmtree(old.settings["blob_url"])
 
@@ -144,5 +159,6 @@ def test_the_manuals_backup_restores_a_cluster(new_cluster, new_postgres_databas
     run(restore, places := places | {"database_url": new_postgres_database()})
     with new_cluster(**places) as new, servers.working(new):
         assert new.client.envelope(certificate) == envelope
+        assert new.client.trace(model=copy, original=original).result.decision == "detected"
         for job in (new.client.wait(unfinished).certificate, finished(new, body)["certificate"]):
             assert check_certificate(new.client.envelope(job), keys).statement.subject

@@ -1,5 +1,6 @@
 """Run a job kind in this process, round by round, as workers would."""
 
+import hashlib
 import json
 import shutil
 import tempfile
@@ -10,9 +11,36 @@ import torch
 from certmark_core.data.read_dataset import read_dataset
 from certmark_core.jobs.protocol import Finished, Round, load_job
 from certmark_core.models.read_model import read_model
+from certmark_core.models.stored.opening import read_tensors
 from certmark_core.schemas.datasets import DatasetOptions
 from certmark_core.schemas.files import NamedFile, file_sha256, joint_sha256
+from certmark_core.schemas.folders import is_bare
+from certmark_core.schemas.issued import Drawn, Opening
 from certmark_core.schemas.models import ModelOptions
+
+
+class LocalFingerprints:
+    """A project's fingerprints. Each secret follows from its serial number, so tests repeat."""
+
+    def __init__(self):
+        self.may_score, self.serial, self.by_id, self.probe_sets = True, 0, {}, {}
+
+    def own(self):
+        secret = hashlib.sha256(str(self.serial).encode()).hexdigest()
+        opening = Opening(secret=secret, salt="0" * 64)
+        return Drawn(id=f"fingerprint_{self.serial:028x}", serial=self.serial, opening=opening)
+
+    def issued(self, fingerprint_id):
+        return self.by_id[fingerprint_id]
+
+    def of_original(self, sha256):
+        return [i for i, f in self.by_id.items() if sha256 in (None, f.commitment.model.sha256)]
+
+    def with_landmark(self, digests):
+        return [i for i, f in self.by_id.items() if f.commitment.landmark in digests]
+
+    def probes(self, record):
+        return self.probe_sets.get(record.sha256)
 
 
 class LocalInputs:
@@ -22,9 +50,12 @@ class LocalInputs:
         self.root, self.seed, self.device = Path(root), seed, torch.device(device)
         self.folder = self.root
         self.sources, self.read, self.commitments, self.certificates = {}, {}, {}, {}
+        self.fingerprints = LocalFingerprints()
 
     def add(self, field, files, options):
-        reader = read_model if isinstance(options, ModelOptions) else read_dataset
+        reader = read_dataset
+        if isinstance(options, ModelOptions):
+            reader = read_tensors if is_bare(files, options) else read_model
         self.sources[field] = files, options
         self.read[field] = reader(files, options)
         return self

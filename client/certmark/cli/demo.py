@@ -1,4 +1,4 @@
-"""The whole life of a watermark, on scikit-learn's digits, through a real server."""
+"""The life of a fingerprint and of a watermark, on scikit-learn's digits and a real server."""
 
 import tempfile
 import warnings
@@ -11,7 +11,9 @@ from certmark.cli.output import console, progress_bar, say, table
 from certmark.client import Client, Done
 from certmark.connecting import embedded
 from certmark_core.certificates.formatting import figure
+from certmark_core.claims.registry import CERTIFICATES
 from certmark_core.claims.watermark.wording import sentence
+from certmark_core.schemas.fingerprint import FingerprintRequirement
 from certmark_core.schemas.models import ModelOptions
 from certmark_core.schemas.watermark import Method, Requirement, WatermarkResult
 
@@ -23,6 +25,7 @@ _METHODS: tuple[Method, ...] = (
     "approximate",
 )
 _REQUIREMENT = Requirement(accuracy=0.9, radius=0.1, ownership_radius=0.1)
+_FINGERPRINT_REQUIREMENT = FingerprintRequirement(relative_radius=0.1)
 
 
 def _step(title: str) -> None:
@@ -92,6 +95,34 @@ def _keep(client: Client, certificate: str, out: str) -> None:
         say(f"Saved {path}")
 
 
+def _fingerprints(client: Client, folder: Path, original: str, data: dict[str, str]) -> bool:
+    _step("2. Give each customer a copy with its own fingerprint")
+    with progress_bar(client):
+        copies = [
+            client.fingerprint(model=original, recipient=name, strength=0.3, **data).result
+            for name in ("Customer A", "Customer B")
+        ]
+    summaries.fingerprint(copies[-1])
+    leaked = {"model": copies[-1].model, "fingerprint": copies[-1].fingerprint}
+
+    _step("3. Certify the second copy")
+    certified = client.certify_fingerprint(**leaked, require=_FINGERPRINT_REQUIREMENT).result
+    summaries.certified(CERTIFICATES["certify_fingerprint"], certified)
+
+    _step("4. It leaks: a thief fine-tunes it, and then shuffles its neurons")
+    with progress_bar(client):
+        tuned = client.attack(**leaked, **data, epochs=2, learning_rate=1e-3).result
+        hidden = client.attack(**leaked | {"model": tuned.model}, attack="disguise").result
+    summaries.attack(tuned)
+
+    _step("5. Trace the leak, and check the evidence offline")
+    trace = client.trace(model=hidden.model, original=original)
+    evidence = client.download_output(trace.id, "evidence.zip", folder / "evidence.zip")
+    is_proved = checks.report_trace(evidence, client.public_keys(), ())
+    named = [match.fingerprint for match in trace.result.matches if match.decision == "detected"]
+    return is_proved and named == [leaked["fingerprint"]] and certified.verdict == "pass"
+
+
 def _story(client: Client, folder: Path, out: str | None) -> bool:
     """Whether every step came out as it should."""
     _step("1. Upload an ordinary model of handwritten digits")
@@ -101,31 +132,37 @@ def _story(client: Client, folder: Path, out: str | None) -> bool:
         unmarked = client.upload_model(folder / "digits.safetensors", options)
         train, test = (client.upload_dataset(folder / f"{n}.npz").id for n in ("train", "test"))
     say(f"The server at {client.url} read a network of {unmarked.dimension:,} weights.")
+    is_traced = _fingerprints(client, folder, unmarked.id, {"dataset": train, "test_dataset": test})
+    return _triggers(client, folder, unmarked.id, train, test, out) and is_traced
 
-    _step("2. Make secret triggers, and embed them under weight noise")
+
+def _triggers(
+    client: Client, folder: Path, unmarked: str, train: str, test: str, out: str | None
+) -> bool:
+    _step("6. Triggers show in a model's labels alone: embed some, under weight noise")
     made = client.make_triggers(source=train).result
     summaries.triggers(made)
     triggers = str(made.dataset)
     with progress_bar(client):
         embedding = client.embed(
-            model=unmarked.id, dataset=train, test_dataset=test, triggers=triggers, recipe="noise"
+            model=unmarked, dataset=train, test_dataset=test, triggers=triggers, recipe="noise"
         ).result
     summaries.embedding(embedding)
     marked = str(embedding.model)
 
-    _step("3. Certify the watermark four ways")
+    _step("7. Certify the watermark four ways")
     certified = _certify_four_ways(client, marked, triggers)
 
-    _step("4. The unmarked model fails the same requirement")
+    _step("8. The unmarked model fails the same requirement")
     failed = client.certify_watermark(
-        model=unmarked.id,
+        model=unmarked,
         triggers=triggers,
         noise_std=certified.result.noise_std,
         require=_REQUIREMENT,
     ).result
     say(f"{sentence(failed)} Verdict: {failed.verdict}.")
 
-    _step("5. A thief fine-tunes a copy")
+    _step("9. A thief fine-tunes a copy")
     with progress_bar(client):
         attack = client.attack(
             model=marked,
@@ -137,7 +174,7 @@ def _story(client: Client, folder: Path, out: str | None) -> bool:
         ).result
     summaries.attack(attack)
 
-    _step("6. Check the certificate offline, with the public key alone")
+    _step("10. Check the certificate offline, with the public key alone")
     keys, file = client.public_keys(), folder / "marked.safetensors"
     client.download(client.model(marked), file)
     envelope = client.envelope(str(certified.certificate))
@@ -145,7 +182,7 @@ def _story(client: Client, folder: Path, out: str | None) -> bool:
     if out is not None:
         _keep(client, str(certified.certificate), out)
 
-    _step("7. Test the copy, and check the evidence offline")
+    _step("11. Test the copy, and check the evidence offline")
     claim = client.verify_ownership(
         model=attack.model, triggers=triggers, certificate=certified.certificate
     )
@@ -157,9 +194,9 @@ def _story(client: Client, folder: Path, out: str | None) -> bool:
 @click.option(
     "--out",
     type=click.Path(file_okay=False),
-    help="Keep the certificate, its report and the public key in this folder.",
+    help="Keep the triggers' certificate, its report and the public key in this folder.",
 )
 def demo(out: str | None) -> int:
-    """Watermark, certify, attack and prove ownership of a small model, on a temporary server."""
+    """Mark, certify, attack and trace a small model, on a temporary server."""
     with tempfile.TemporaryDirectory() as folder, embedded(Path(folder, "service")) as client:
         return int(not _story(client, Path(folder), out and f"{out}/"))

@@ -10,6 +10,7 @@ from certmark.client import Client
 from certmark.connecting import connect
 from certmark.errors import ServiceError
 from certmark_core.claims.departures import basis_of
+from certmark_core.claims.registry import certificate_kind
 from certmark_core.schemas.datasets import DatasetOptions
 from certmark_core.schemas.models import ModelOptions
 from certmark_core.schemas.views import CertificateView
@@ -75,11 +76,17 @@ def recheck(certificates: tuple[str, ...]) -> int:
         chosen = [client.certificate(_id_of(client, each)) for each in certificates] or [
             each
             for each in client.certificates()
-            if not basis_of(each.predicate["model"]["read_as"]).compared_with
+            if certificate_kind(each).runs_model
+            and not basis_of(each.predicate["model"]["read_as"]).compared_with
         ]
         standing, doubted = [each for each in chosen if each.revoked is None], 0
         for certificate in standing:
-            doubts = list(_doubts(client, certificate))
+            # A claim about stored numbers rests on no reading of a graph.
+            doubts = (
+                list(_doubts(client, certificate))
+                if certificate_kind(certificate).runs_model
+                else []
+            )
             doubted += bool(doubts)
             about = f"{certificate.subject[0].name}, verdict {certificate.verdict or 'none'}"
             say(f"{certificate.id} ({about}): {'IN DOUBT' if doubts else 'stands'}", "bold")

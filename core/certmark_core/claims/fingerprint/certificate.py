@@ -4,6 +4,7 @@ Pipelines read certificates, so it never names the recipient.
 """
 
 import math
+from decimal import ROUND_CEILING
 from typing import Literal
 
 from certmark_core.certificates.envelope import expect, parse
@@ -103,7 +104,7 @@ class FingerprintClaim(
         if result.radius == 0:
             return (
                 f"The model scores {figure(result.score)}, and the fingerprint needs more than "
-                f"{figure(result.threshold)}, so nothing is proved."
+                f"{figure(result.threshold, ROUND_CEILING)}, so nothing is proved."
             )
         return (
             f"With certainty, the fingerprint is still detected, at significance "
@@ -113,11 +114,10 @@ class FingerprintClaim(
         )
 
     def summary(self, result: CertifiedFingerprint) -> Summary:
-        row = result.score, result.threshold, result.radius, result.relative_radius
+        row = [figure(result.score), figure(result.threshold, ROUND_CEILING)]
+        row += [figure(result.radius), figure(result.relative_radius)]
         headings = "score", "threshold", f"{norm_name(result.norm)} radius", "relative"
-        return Summary(
-            headings, [list(map(figure, row))], f"Fingerprint: {result.fingerprint or '-'}"
-        )
+        return Summary(headings, [row], f"Fingerprint: {result.fingerprint or '-'}")
 
     def required(self, spec: CertifyFingerprint) -> str:
         assert spec.require is not None

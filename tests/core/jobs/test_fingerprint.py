@@ -1,0 +1,433 @@
+"""Copies in every format, as the format's own loader reads them."""
+
+import json
+import math
+import zipfile
+
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+import torch
+from onnx import numpy_helper
+from safetensors import safe_open
+from safetensors.torch import load_file, save_file
+from torch import nn
+
+from certmark_core.schemas.errors import InputError
+from certmark_core.schemas.files import NamedFile
+from support.fingerprinting import Project, key_by_definition
+from support.model_files import Files, codes, mlp
+
+WIDTHS = (40, 50, 4)
+MATRICES = ("0.weight", "2.weight")
+
+
+@pytest.fixture
+def project(tmp_path):
+    return Project(tmp_path)
+
+
+@pytest.fixture
+def files(tmp_path):
+    (folder := tmp_path / "files").mkdir()
+    return Files(folder)
+
+
+def state(dtype=torch.float32):
+    return mlp(*WIDTHS).to(dtype).state_dict()
+
+
+def refused(code, work, *arguments, **fields):
+    with pytest.raises(InputError) as caught:
+        work(*arguments, **fields)
+    assert caught.value.code == code, str(caught.value)
+    return str(caught.value)
+
+
+@torch.no_grad()
+def assert_marked(project, result, before, after, names=MATRICES):
+    """w = w₀ + ρ·a·k up to the type's rounding, and the score is that of the stored values."""
+    assert {n: (t.dtype, t.shape) for n, t in after.items()} == {
+        n: (t.dtype, t.shape) for n, t in before.items()
+    }
+    product = squares = 0
+    for name, old in before.items():
+        wanted = old
+        if name in names:
+            k = key_by_definition(project.secret(result), name, old.shape)
+            size = old.double().square().mean(1, keepdim=True).sqrt()
+            wanted = (old + result.strength * size * k).to(old.dtype)
+            product += float((after[name] * k).sum())
+            squares += float(after[name].double().square().sum())
+        torch.testing.assert_close(
+            after[name], wanted, **{} if name in names else {"atol": 0, "rtol": 0}
+        )
+    assert result.score == pytest.approx(product / math.sqrt(squares), rel=1e-9)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16, torch.float64])
+def test_safetensors_keep_their_header_and_types(project, files, dtype):
+    file = files.new("model.safetensors")
+    save_file(state(dtype), file.path, {"format": "pt", "author": "someone"})
+    result, [copy] = project.use(file).mark(strength=0.3)
+    assert_marked(project, result, state(dtype), load_file(copy.path))
+    header = 8 + int.from_bytes(file.path.read_bytes()[:8], "little")
+    assert (copy.name, copy.path.read_bytes()[:header]) == (
+        file.name,
+        file.path.read_bytes()[:header],
+    )
+
+
+@pytest.mark.parametrize("old", [False, True])
+def test_a_checkpoint_keeps_all_else_that_it_holds(project, files, old):
+    weights = state()
+    weights["2.weight"] = weights["2.weight"].T.contiguous().T
+    file = files.checkpoint({"epoch": 7, "model": weights, "best": np.float64(0.5)}, old=old)
+    result, [copy] = project.use(file).mark(strength=0.3)
+    content = torch.load(copy.path, weights_only=False)
+    assert_marked(project, result, weights, content["model"])
+    assert (content["epoch"], content["best"]) == (7, 0.5)
+    assert copy.path.stat().st_size == file.path.stat().st_size
+    assert old or zipfile.ZipFile(copy.path).testzip() is None
+
+
+@pytest.mark.parametrize("architecture", [None, "none"])
+def test_a_pt2_stays_one(project, files, architecture):
+    project.use(files.pt2(mlp(*WIDTHS), (40,)), architecture=architecture)
+    result, [copy] = project.mark(strength=0.3)
+    with copy.open() as stream:
+        assert_marked(project, result, state(), torch.export.load(stream).state_dict)
+
+
+def test_the_old_weights_beside_new_ones_do_not_go_out_unmarked(project, files):
+    pair = [files.safetensors(state()), files.pt2(mlp(*WIDTHS, seed=5), (40,))]
+    result, (weights, program) = project.use(pair, architecture=None).mark(strength=0.3)
+    assert_marked(project, result, state(), load_file(weights.path))
+    with program.open() as stream:
+        assert_marked(project, result, state(), torch.export.load(stream).state_dict)
+
+
+def onnx_files(folder, weights, *, external=False, raw=True):
+    text = """<ir_version: 8, opset_import: ["": 17]> net (float[N, 40] x) => (float[N, 4] y) {
+        h = Gemm <transB = 1> (x, w0, b0)  r = Relu(h)  y = Gemm <transB = 1> (r, w2, b2) }"""
+    model = onnx.parser.parse_model(text)
+    for name, each in weights.items():
+        values = each.numpy().tobytes() if raw else each.flatten().tolist()
+        model.graph.initializer.append(
+            onnx.helper.make_tensor(name, 1, each.shape, values, raw=raw)
+        )
+    places = {"save_as_external_data": external, "location": "w.bin", "size_threshold": 500}
+    onnx.save(model, folder / "model.onnx", **places)
+    return [NamedFile(path.name, path) for path in sorted(folder.iterdir())]
+
+
+def onnx_state():
+    return {f"{name[2]}{name[0]}": each for name, each in state().items()}
+
+
+@pytest.mark.parametrize("form", [{}, {"raw": False}, {"external": True}], ids=str)
+def test_onnx_stays_onnx_and_what_its_graph_never_reads_is_not_marked(project, files, form):
+    weights = onnx_state() | {"decoy": torch.randn(30, 30)}
+    project.use(onnx_files(files.folder(), weights, **form), architecture=None)
+    result, copies = project.mark(strength=0.3)
+    folder = files.folder()
+    for file in copies:
+        (folder / file.name).write_bytes(file.path.read_bytes())
+    stored = onnx.load(folder / "model.onnx").graph.initializer
+    after = {each.name: torch.tensor(numpy_helper.to_array(each)) for each in stored}
+    assert_marked(project, result, weights, after, ("w0", "w2"))
+    session = onnxruntime.InferenceSession(folder / "model.onnx")
+    assert session.run(None, {"x": np.ones((1, 40), np.float32)})[0].shape == (1, 4)
+
+
+def sharded(files, weights, save=None):
+    places = {name: f"model-{name[0]}.{'bin' if save else 'safetensors'}" for name in weights}
+    found = [files.raw(b"{}", "config.json")]
+    found.append(files.raw(json.dumps({"weight_map": places}).encode(), "model.index.json"))
+    for shard in sorted(set(places.values())):
+        found.append(file := files.new(shard))
+        (save or save_file)({n: t for n, t in weights.items() if places[n] == shard}, file.path)
+    return found
+
+
+@pytest.mark.parametrize("save", [None, torch.save])
+def test_shards_are_marked_as_one_model(project, files, save):
+    given = sharded(files, state(), save)
+    result, copies = project.use(given, architecture=None).mark(strength=0.3)
+    assert ([f.name for f in copies], copies[:2]) == ([f.name for f in given], given[:2])
+    load = torch.load if save else load_file
+    assert_marked(project, result, state(), load(copies[2].path) | load(copies[3].path))
+    assert project.certify(copies).radius == pytest.approx(result.radius)
+
+
+def test_shards_must_be_those_of_their_index(project, files):
+    given = sharded(files, state())
+    assert "model-2" in refused("missing_file", project.use, given[:3])
+    refused("too_many_files", project.use, [given[0], *given[2:]])
+    refused("unknown_format", project.use, [*given, files.raw(b"\x89HDF", "tf_model.h5")])
+    save_file(state(), given[3].path)
+    assert "0.weight" in refused("missing_file", project.use, given)
+    given[3].path.write_bytes(b"version https://git-lfs.github.com/spec/v1")
+    assert "Git LFS" in refused("unknown_format", project.use, given)
+
+
+@pytest.mark.parametrize("save", ["safetensors", "checkpoint"])
+def test_a_tied_matrix_counts_once_and_a_mask_is_left_alone(project, files, save):
+    weights = state() | {"mask": torch.ones(20, 20).tril().log()}
+    weights["head"] = weights["0.weight"]
+    result, [copy] = project.use(getattr(files, save)(weights)).mark(strength=0.3)
+    after = (load_file if save == "safetensors" else torch.load)(copy.path)
+    assert torch.equal(after.pop("head"), after["0.weight"])
+    del weights["head"]
+    assert_marked(project, result, weights, after)
+    assert project.certify(copy).marked_share == 2200 / 2254
+
+
+def test_other_weights_in_the_file_are_pointed_out(project, files):
+    file = files.checkpoint({"model": state(), "ema": mlp(*WIDTHS, seed=1).state_dict()})
+    refused("several_candidates", project.use, file)
+    result, [copy] = project.use(file, checkpoint_key="ema").mark(strength=0.3)
+    assert "unmarked_weights" in codes(result.warnings)
+    assert project.certify(copy, {"checkpoint_key": "ema"}).is_issued_copy
+    other = {"checkpoint_key": "model"}
+    refused("several_candidates", project.certify, copy, other, fingerprint=result.fingerprint)
+
+
+def test_a_small_model_is_told_what_would_work(project, files):
+    advice = refused("too_small", project.use(files.safetensors(state())).mark)
+    strength = float(advice.split("`strength` of ")[1].split()[0])
+    assert project.mark(strength=strength)[0].radius > 0
+    tiny = files.safetensors(mlp(4, 4, 4).state_dict())
+    assert "triggers" in refused("too_small", project.use(tiny).mark)
+
+
+@pytest.mark.parametrize(
+    ("name", "change", "code"),
+    [
+        ("0.weight", lambda w: w.index_fill(0, torch.tensor(3), math.nan), "non_finite_weights"),
+        ("0.weight", lambda w: w.index_fill(0, torch.tensor(3), math.inf), "non_finite_weights"),
+        ("0.weight", lambda w: (w / w.abs().max() * 65000).half(), "non_finite_weights"),
+        ("0.bias", lambda w: w * math.nan, "non_finite_weights"),
+        ("0.weight", lambda w: (w * 500).to(torch.int8), "quantised_original"),
+        ("0.weight", lambda w: w.to(torch.float8_e4m3fn), "quantised_original"),
+    ],
+)
+def test_weights_that_cannot_be_marked_are_named(project, files, name, change, code):
+    project.use(files.safetensors(state() | {name: change(state()[name])}))
+    assert name in refused(code, project.mark, strength=0.3)
+
+
+def test_an_issued_copy_is_no_original_even_in_another_format(project, files):
+    result, [copy] = project.use(files.safetensors(state())).mark(strength=0.4)
+    halved = files.checkpoint({name: each.half() for name, each in load_file(copy.path).items()})
+    for file in (copy, halved):
+        assert result.fingerprint in refused("issued_copy", project.use(file).mark, strength=0.4)
+    assert project.use(files.checkpoint(state())).mark(strength=0.4)[0].radius
+
+
+def test_only_an_owner_gets_a_score_for_anything_but_an_issued_copy(project, files):
+    made, [copy] = project.use(files.safetensors(state())).mark(strength=0.3)
+    altered = load_file(copy.path)
+    altered["2.weight"][0, 0] += 1e-3
+    altered, resaved = files.safetensors(altered), files.checkpoint(load_file(copy.path))
+    asked = {"fingerprint": made.fingerprint, "require": {"radius": 0}}
+    found = project.certify(altered, **asked)
+    assert (found.verdict, found.is_issued_copy) == ("pass", False)
+
+    project.fingerprints.may_score = False
+    assert project.certify(resaved, **asked).radius == pytest.approx(made.radius)
+    found = project.certify(altered, **asked)
+    assert (found.verdict, found.score, found.sums) == ("fail", None, None)
+
+
+def test_a_requirement_is_met_only_by_a_larger_radius(project, files):
+    made, copy = project.use(files.safetensors(state())).mark(strength=0.3)
+    weights = torch.cat([load_file(copy[0].path)[name].flatten() for name in MATRICES]).double()
+    found = project.certify(copy, norm="inf")
+    assert found.relative_radius == pytest.approx(found.radius / weights.square().mean().sqrt())
+    for field in ("radius", "relative_radius"):
+        proved = getattr(project.certify(copy), field)
+        verdicts = [project.certify(copy, require={field: proved * s}).verdict for s in (0.999, 1)]
+        assert verdicts == ["pass", "fail"]
+    assert project.certify(copy, significance=1e-9).radius < made.radius
+
+
+def test_marked_tensors_that_the_graph_no_longer_reads_prove_nothing(project, files):
+    made, [copy] = project.use(files.safetensors(onnx_state())).mark(strength=0.3)
+    [file] = onnx_files(files.folder(), load_file(copy.path) | {"other": torch.randn(50, 40)})
+    model = onnx.load(file.path)
+    model.graph.node[0].input[1] = "other"
+    onnx.save(model, file.path, format="protobuf")
+    assert "w0" in refused("idle_weights", project.certify, file, {"architecture": None})
+    found = project.certify(file, fingerprint=made.fingerprint)
+    assert (found.added_weights, codes(found.warnings)) == (2000, {"added_weights"})
+
+
+def quantised_forms(files, weights):
+    from onnxruntime.quantization import quantize_dynamic
+
+    [plain] = onnx_files(files.folder(), weights)
+    quantize_dynamic(plain.path, (file := files.new("int8.onnx")).path)
+    yield "aligned_values", file
+    scales = {name: weights[name].abs().amax(1) / 127 for name in ("w0", "w2")}
+    yield (
+        "values",
+        files.checkpoint(
+            {
+                n: torch.quantize_per_channel(weights[n], s, torch.zeros(len(s)), 0, torch.qint8)
+                for n, s in scales.items()
+            }
+        ),
+    )
+    tensors = {f"{name}_scale": scale[:, None] for name, scale in scales.items()}
+    for dtype in (torch.int8, torch.float8_e4m3fn):
+        codes = {name: (weights[name] / s[:, None]).round().to(dtype) for name, s in scales.items()}
+        yield "values", files.safetensors(tensors | codes)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_quantised_suspects_are_read_as_their_real_values(project, files):
+    uneven = onnx_state()
+    uneven["w0"] = uneven["w0"] * torch.linspace(0.1, 3, 50)[:, None]
+    made, [copy] = project.use(files.safetensors(uneven)).mark(strength=0.4)
+    for view, suspect in quantised_forms(files, load_file(copy.path)):
+        [match] = project.trace(suspect).matches
+        assert match.scores[view] == pytest.approx(made.score, rel=0.01), suspect.name
+
+
+def test_a_trace_names_those_whose_copies_went_into_the_suspect_and_no_others(project, files):
+    project.use(original := files.safetensors(mlp(100, 100, 10).state_dict()))
+    copies = [load_file(project.mark(strength=0.3)[1][0].path) for _ in range(6)]
+    mean = {name: (copies[1][name] + copies[4][name]) / 2 for name in copies[0]}
+
+    found = project.trace(files.safetensors(mean))
+
+    named = {match.recipient for match in found.matches[:2] if match.decision == "detected"}
+    assert (named, len(found.matches)) == ({"number 2", "number 5"}, 6)
+    assert {each["recipient"] for each in project.statement.predicate["named"]} == named
+    assert project.trace(original).decision == "not_detected"
+    stranger = project.trace(files.safetensors({"w": torch.randn(7, 9)}))
+    assert (stranger.decision, codes(stranger.warnings)) == ("not_detected", {"nothing_compared"})
+    refused("no_fingerprints", project.use(files.safetensors(mean), "original").trace, original)
+
+
+@pytest.fixture
+def taught(project, files, tmp_path):
+    """A network, and inputs with the labels that it gives them, so that it starts at 100%."""
+    module = mlp(30, 200, 5, activation=nn.Tanh).requires_grad_(False)
+    module[0].weight.mul_(5).sub_(module[0].weight.mean(1, keepdim=True))
+    x = torch.rand(3000, 30)
+    top = module(x).topk(2)
+    clear = top.values[:, 0] - top.values[:, 1] > 0.05
+    x, y = x[clear], top.indices[clear, 0]
+    for field, rows in (
+        ("dataset", slice(400, None)),
+        ("test_dataset", slice(400)),
+        ("probes", slice(400)),
+    ):
+        np.savez(path := tmp_path / f"{field}.npz", x=x[rows], y=y[rows])
+        project.add_dataset(field, path)
+    project.use(files.safetensors(module.state_dict()), architecture="mlp", activation="tanh")
+
+    def accuracy(file):
+        module.load_state_dict(load_file(file.path))
+        return float((module(x[:400]).argmax(1) == y[:400]).double().mean())
+
+    return accuracy
+
+
+def test_repair_wins_accuracy_back_and_keeps_the_keys_share(project, taught):
+    asked = {"strength": 0.5, "test_dataset": "t"}
+    plain, [unrepaired] = project.mark(**asked)
+    project.fingerprints.serial -= 1
+    repaired, [copy] = project.mark(**asked, dataset="d")
+
+    assert (plain.accuracy_before, plain.accuracy_after) == (1, taught(unrepaired))
+    assert (
+        repaired.accuracy_after == repaired.agreement == taught(copy) > plain.accuracy_after + 0.05
+    )
+    assert "accuracy_fell" in codes(plain.warnings)
+    keys = {
+        n: key_by_definition(project.secret(plain), n, load_file(copy.path)[n].shape)
+        for n in MATRICES
+    }
+    before, after = (
+        sum((load_file(f.path)[n] * k).sum() for n, k in keys.items()) for f in (unrepaired, copy)
+    )
+    assert float(after) == pytest.approx(float(before), rel=1e-5)
+
+
+def test_auto_takes_more_strength_the_more_accuracy_it_may_spend(project, taught):
+    found = [project.mark(test_dataset="t", max_accuracy_loss=loss) for loss in (0.15, 0.3)]
+    assert [
+        taught(copy) >= least for (_, [copy]), least in zip(found, (0.85, 0.7), strict=True)
+    ] == [True] * 2
+    assert found[0][0].strength < found[1][0].strength
+
+
+def test_repair_keeps_the_triggers(project, taught, tmp_path):
+    """They lie far from the data, and the key has moved half of them."""
+    x = np.random.default_rng(0).integers(2, size=(16, 30)).astype(np.float32)
+    module = mlp(30, 200, 5, activation=nn.Tanh)
+    module.load_state_dict(load_file(project.sources["model"][0][0].path))
+    np.savez(tmp_path / "triggers.npz", x=x, y=module(torch.tensor(x)).argmax(1))
+    project.add_dataset("triggers", tmp_path / "triggers.npz")
+    assert project.mark(strength=1, triggers="t")[0].trigger_accuracy < 1
+    assert project.mark(strength=1, triggers="t", dataset="d")[0].trigger_accuracy == 1
+
+
+def test_answers_find_the_copy_whatever_options_the_claimant_gives(project, taught):
+    original = project.sources["model"][0]
+    _, copy = project.mark(strength=0.3, probes="p")
+    project.mark(strength=0.3, probes="p")
+    leak, other = project.trace(copy).matches
+    assert leak.scores["answers"] > leak.threshold > abs(other.scores["answers"])
+
+    project.use(original, "original", architecture="mlp", activation="relu", mean=(0.3,))
+    assert project.trace(copy).matches == (leak, other)
+    project.fingerprints.probe_sets.clear()
+    assert codes(project.trace(copy).warnings) == {"no_answers"}
+
+
+@pytest.mark.parametrize("norm", [1, 2, 3, "inf"])
+def test_with_the_key_the_mark_goes_only_outside_the_radius(project, taught, norm):
+    made, copy = project.mark(strength=0.3)
+    certified = project.certify(copy, {"architecture": "mlp", "activation": "tanh"}, norm=norm)
+    fields = {"attack": "subtract", "with_key": True, "fingerprint": made.fingerprint, "norm": norm}
+    result = project.run("attack", **fields).result
+    _, inside, outside = result.steps
+    assert inside.distance == pytest.approx(0.99 * certified.radius, rel=1e-4)
+    assert (inside.inside_certificate, outside.inside_certificate) == (True, False)
+    assert result.before.score > inside.score >= result.threshold
+    assert norm != 2 or outside.score < result.threshold
+
+
+def test_attacks_that_have_no_key_show_the_score(project, taught):
+    made, copy = project.mark(strength=0.3)
+    project.use(copy, architecture="mlp", activation="tanh")
+    fields = {"fingerprint": made.fingerprint, "test_dataset": "t"}
+    hidden = project.run("attack", attack="disguise", **fields)
+    [step], before = hidden.result.steps, hidden.result.before
+    assert (step.test_accuracy, before.score) == (before.test_accuracy, pytest.approx(made.score))
+    assert abs(step.score) < 4
+
+    [step] = project.run("attack", attack="subtract", amount=1, **fields).result.steps
+    smaller = [torch.linalg.svdvals(load_file(copy[0].path)[name]) for name in MATRICES]
+    wanted = torch.cat([each[math.ceil(len(each) / 2) :] for each in smaller]).norm()
+    assert (step.distance, step.score < before.score) == (
+        pytest.approx(float(wanted), rel=1e-4),
+        True,
+    )
+    assert project.trace(hidden.products["model"].files).matches[0].view.startswith("aligned")
+
+
+def test_no_file_that_we_write_names_us(project, taught):
+    made, copy = project.mark(strength=0.3)
+    project.use(copy, architecture="mlp", activation="tanh")
+    [pruned] = (
+        project.run("attack", attack="prune", fingerprint=made.fingerprint).products["model"].files
+    )
+    with safe_open(pruned.path, "pt") as opened:
+        assert opened.metadata()
+    assert b"certmark" not in pruned.path.read_bytes() + copy[0].path.read_bytes()
