@@ -25,6 +25,7 @@ def test_the_tutorial_leads_to_an_alias_and_to_proof_of_ownership(embedded, regi
     said = servers.shell(script, tmp_path, url=embedded.url, api_key=embedded.key)
 
     assert holder(registry, "classifier") == "1"
+    assert "the copy made for 'Acme'" in " ".join(said.split())
     assert "(old_weights)" in said
     assert not (tmp_path / "marked" / "model.pt2").exists()
     assert int(re.search(r"from (\d+) draws", said)[1]) < 1000
