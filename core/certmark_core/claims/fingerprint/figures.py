@@ -13,8 +13,8 @@ from certmark_core.schemas.fingerprint import Decision, Sums
 # How many ways of making φ a p-value pays for. Five are in use.
 VIEWS = 8
 
-# Of ‖w‖₂‖k‖₂. Float64 sums, taken in blocks, are off by less than a tenth of this.
-_ROUNDING = 1e-9
+# Of ‖w‖₂‖k‖₂. A block has at most 2²⁵ terms, so in float64 a cosine is off by less than this.
+_ROUNDING = 1e-8
 # Outside this range a vector's squares could leave float64's.
 LEAST_VALUE, MOST_VALUE = 1e-140, 1e140
 

@@ -11,8 +11,8 @@ from torch import Tensor
 from certmark_core.models.formats import Format
 from certmark_core.schemas.files import NamedFile
 
-# Small enough for a few float64 copies to stay in the processor's cache.
-BLOCK_ELEMENTS = 1 << 16
+# Large enough to hide the cost of each call, and small enough to stay in cache.
+BLOCK_ELEMENTS = 1 << 18
 
 
 def row_blocks(shape: Sequence[int], elements: int = BLOCK_ELEMENTS) -> Iterator[slice]:
