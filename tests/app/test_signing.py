@@ -3,8 +3,11 @@
 import pytest
 
 from certmark_app.signing import needs_signature
+from certmark_core.certificates.envelope import CheckError, read_unverified
+from certmark_core.claims.registry import certificate_kind
 from certmark_core.schemas.jobs import parse_spec
 from certmark_core.schemas.statement import INPUTS_CERTIFICATE
+from certmark_store.tables import Certificate
 
 
 def claiming(**changes):
@@ -70,3 +73,18 @@ def test_which_jobs_need_a_signature(installation, triggers, kind, fields, is_co
     with installation.store.database.read() as session:
         spec = parse_spec({"kind": kind, **ids, **fields})
         assert needs_signature(session, installation.owner.project, spec) is is_signed
+
+
+def test_a_relative_pass_with_no_scale_verifies_only_from_the_first_release(installation):
+    """There a scale of 0 meant that the chosen weights were all zero, as these biases are."""
+    require = {"accuracy": 0.5, "relative_radius": 10}
+    job = installation.certify(parameters=["fc1.bias"], require=require)
+    with installation.store.database.read() as session:
+        signed = read_unverified(session.get_one(Certificate, job.certificate_id).envelope)
+    assert signed.predicate["verdict"] == "fail"
+
+    passed, kind = signed.predicate | {"verdict": "pass"}, certificate_kind(signed)
+    with pytest.raises(CheckError, match="verdict does not follow"):
+        kind.recheck(passed)
+    del passed["model"]["read_as"]["compared_with"]
+    assert kind.recheck(passed)

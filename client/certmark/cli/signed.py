@@ -49,6 +49,15 @@ def callback_secret() -> None:
         click.echo(client.callback_secret())
 
 
+def _is_worth_rechecking(certificate: CertificateView) -> bool:
+    """Whether it may date from before a rule that its verdict or its reading depends on."""
+    model, require = certificate.predicate["model"], certificate.predicate["settings"]["require"]
+    is_relative = (require or {}).get("relative_radius") is not None
+    return not basis_of(model["read_as"]).compared_with or (
+        is_relative and certificate.verdict == "pass"
+    )
+
+
 def _doubts(client: Client, certificate: CertificateView) -> Iterator[str]:
     settings = certificate.predicate["settings"]
     ids = {field: settings.get(field) for field in ("model", "dataset", "triggers")}
@@ -68,14 +77,12 @@ def recheck(certificates: tuple[str, ...]) -> int:
     """Read certificates' models again, and list those that would now be read differently.
 
     Give ids or envelope files. With none, it takes each of the project's certificates whose model
-    was never compared with a second evaluation. Nothing is revoked. The exit status is 1 if any is
-    in doubt.
+    was never compared with a second evaluation, or that passed on a relative radius. Nothing is
+    revoked. The exit status is 1 if any is in doubt.
     """
     with connect() as client:
         chosen = [client.certificate(_id_of(client, each)) for each in certificates] or [
-            each
-            for each in client.certificates()
-            if not basis_of(each.predicate["model"]["read_as"]).compared_with
+            each for each in client.certificates() if _is_worth_rechecking(each)
         ]
         standing, doubted = [each for each in chosen if each.revoked is None], 0
         for certificate in standing:

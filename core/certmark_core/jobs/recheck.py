@@ -68,9 +68,14 @@ def _of_reading(
 
 def _of_watermark(predicate: Json, inputs: Inputs) -> Doubts:
     signed = WatermarkCertificate(**predicate)
-    _, now = begin(signed.settings.model_copy(update={"control": None}), inputs)
+    trial, now = begin(signed.settings.model_copy(update={"control": None}), inputs)
     yield from _of_reading(signed, inputs, now.basis)
-    if now.dimension != signed.dimension or now.weight_rms > signed.weight_rms * (1 + 1e-6):
+    is_same_size = now.dimension == signed.dimension
+    is_too_small = is_same_size and signed.weight_rms * (1 + 1e-6) < trial.selection.rms
+    require = signed.settings.require if signed.verdict == "pass" else None
+    if is_too_small or (require and require.relative_radius is not None and not signed.weight_rms):
+        yield "wrong_scale", "The unit of its relative radii is 0, or below its weights' size."
+    elif not is_same_size or now.weight_rms > signed.weight_rms * (1 + 1e-6):
         yield "idle_weights", "Its relative radii count weights that do little or nothing."
     if now.trigger_accuracy < signed.trigger_accuracy:
         shares = f"{now.trigger_accuracy:.1%}, and not {signed.trigger_accuracy:.1%},"

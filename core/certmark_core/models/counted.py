@@ -1,10 +1,12 @@
 """Which of a model's numbers count as "the weights" of a watermark certificate."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from certmark_core.data.messages import listing, shape_text
@@ -22,12 +24,6 @@ _FEW = 8
 _FIXED_SHARE = 0.1
 _ARITHMETIC = ("add", "sub", "mul", "div")
 _NUMBERS = ("value", "min", "max", "exponent", "negative_slope")
-_ALWAYS_OPEN: Rules = {
-    **RULES,
-    **dict.fromkeys(ELEMENTWISE.difference(_ARITHMETIC), lambda *parts, **_: sum(parts)),
-    **dict.fromkeys(("softmax", "log_softmax"), lambda x, dim: x / x.abs().sum(dim, keepdim=True)),
-    "amax": torch.mean,
-}
 _REMEDY = (
     "Export the model with these as floating-point parameters. To certify the other weights "
     "alone, set `parameters`, such as to `*`: the claim then says so."
@@ -133,23 +129,66 @@ def _require_layer_counted(
 
 
 def read_elements(graph: Graph) -> dict[str, Tensor]:
-    """Which elements of each weight reach the output.
+    """Which elements of each weight have a path to the output.
 
-    An element does if it has a gradient once the weights are random and no activation can shut.
+    Gradients trace the paths. No activation can shut, and each node's values and gradients are
+    drawn afresh, so that paths neither cancel each other nor fade away.
     """
     generator, graph = torch.Generator().manual_seed(0), graph.to("cpu")
 
-    def random(shape: Sequence[int]) -> Tensor:
-        return 1 + torch.rand(shape, generator=generator)
+    def redrawn(rule: Callable[..., Tensor]) -> Callable[..., Tensor]:
+        return lambda *parts, **attrs: _Redraw.apply(rule(*parts, **attrs), generator)
 
+    rules = {op: redrawn(rule) for op, rule in {**RULES, **_ALWAYS_OPEN}.items()}
     weights = {
-        n: (random(t.shape) / t.numel() ** 0.5).requires_grad_() for n, t in graph.weights.items()
+        name: _redrawn(torch.ones_like(each), generator).requires_grad_()
+        for name, each in graph.weights.items()
     }
+    x = _redrawn(torch.ones(1, *graph.input_shape), generator)
     with torch.enable_grad():
-        output = interpret(graph, _ALWAYS_OPEN, random((1, *graph.input_shape)), weights)
+        output = interpret(graph, rules, x, weights)
         if output.requires_grad:
-            (output * random(output.shape)).sum().backward()
+            output.sum().backward()
     return {
         name: torch.zeros_like(each, dtype=torch.bool) if each.grad is None else each.grad != 0
         for name, each in weights.items()
     }
+
+
+def _redrawn(values: Tensor, generator: torch.Generator) -> Tensor:
+    """Zeros and whole-number tensors stay, and all else becomes a random number from 1 to 2."""
+    if not values.is_floating_point():
+        return values
+    return torch.rand(values.shape, generator=generator).add_(1).mul_(values != 0)
+
+
+class _Redraw(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, values: Tensor, generator: torch.Generator) -> Tensor:
+        context.generator = generator
+        return _redrawn(values, generator)
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return _redrawn(gradient, context.generator), None
+
+
+def _whole_windows(
+    x: Tensor, *, kernel_size: Sequence[int], dilation: Sequence[int] = (1, 1), **window: Any
+) -> Tensor:
+    """A pool of a max pool's shape, which reads all that its windows span."""
+    spans = [(size - 1) * gap + 1 for size, gap in zip(kernel_size, dilation, strict=True)]
+    return F.avg_pool2d(x, spans, **window)
+
+
+def _each_channel(x: Tensor, *parts: Tensor | None, **_: Any) -> Tensor:
+    """A BatchNorm's paths. PyTorch's own gives its statistics no gradient."""
+    return x + sum(part.reshape(-1, *[1] * (x.ndim - 2)) for part in parts if part is not None)
+
+
+_ALWAYS_OPEN: Rules = {
+    **dict.fromkeys(ELEMENTWISE.difference(_ARITHMETIC), lambda *parts, **_: 1 + sum(parts)),
+    "amax": torch.mean,
+    "batch_norm": _each_channel,
+    "max_pool2d": _whole_windows,
+}

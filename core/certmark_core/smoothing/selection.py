@@ -54,7 +54,13 @@ class Selection:
 
         `read` marks the elements that count, in tensors of which the model reads only some. Above
         l2, weights that are nearly all zero count as no more than a few times their bulk.
+
+        Leaving elements out never lowers the result, so a `read` that misses some cannot make a
+        relative radius larger than it is over all the weights.
         """
+        return max(self._rms_of(read, norm), self._rms_of({}, norm) if read else 0.0)
+
+    def _rms_of(self, read: Mapping[str, Tensor], norm: float) -> float:
         parts = [
             t[read[name].to(t.device)] if name in read else t for name, t in self.tensors.items()
         ]

@@ -135,6 +135,12 @@ def _about_scope(spec: CertifyWatermark, subject: Subject, figures: Figures) -> 
         yield Notice(
             code="too_few_triggers", message=" ".join(("There is no ownership radius.", *reason))
         )
+    if spec.require and spec.require.relative_radius is not None and subject.weight_rms == 0:
+        yield Notice(
+            code="no_scale",
+            message="The perturbed weights are all zero, so they have no relative radius, and "
+            "this cannot pass. Require a `radius`, or choose other `parameters`.",
+        )
     if spec.seed is not None:
         yield Notice(
             code="replay",

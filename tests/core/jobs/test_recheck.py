@@ -63,6 +63,13 @@ def test_so_do_the_rules_that_an_earlier_job_did_not_keep(doubts):
     assert doubts(MARK, whole + "h = MatMul(x, v) y = MatMul(h, w)") == {"refused"}
 
 
+def test_so_does_a_unit_of_relative_radii_below_the_weights_size(doubts):
+    """The weights are the 2×2 identity, whose root mean square is √½."""
+    assert doubts(MARK, HONEST, weight_rms=0.5**0.5) == set()
+    assert doubts(MARK, HONEST, weight_rms=1e-6) == {"wrong_scale"}
+    assert doubts(MARK, HONEST, weight_rms=0) == {"wrong_scale"}
+
+
 def test_it_takes_only_the_certificates_own_model(doubts):
     with pytest.raises(InputError, match="not the certificate's own"):
         doubts(INPUTS, HONEST, model="another")

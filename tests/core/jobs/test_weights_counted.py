@@ -1,5 +1,6 @@
 """ "Any change to the weights" covers every number that a layer holds, and no idle one."""
 
+from dataclasses import replace
 from functools import reduce
 
 import numpy as np
@@ -7,12 +8,15 @@ import pytest
 import torch
 from torch import nn
 
+from certmark_core.graph.interpreter import logits
 from certmark_core.jobs import inspect
 from certmark_core.jobs.certify_watermark import KIND
+from certmark_core.models.counted import read_elements
 from certmark_core.schemas.errors import InputError
 from certmark_core.schemas.inspection import Inspect
 from support.local_jobs import LocalInputs, run_job
 from support.model_files import Files, codes
+from support.random_graphs import random_graph
 from support.watermarks import spec
 
 W, BIAS = 3 * torch.eye(6)[:3] + 0.25, torch.full((3,), 0.5)
@@ -168,3 +172,70 @@ def test_zeros_behind_other_zeros_gain_little(inputs_of):
 
     # Over all 6,021 weights it would be a seventeenth.
     assert result.weight_rms > RMS / 8**0.5
+
+
+def capped(z):
+    """The identity from −100 to 100. With each relu taken as open, its two terms would cancel."""
+    return (z + 100).relu() - (z - 100).relu() - 100
+
+
+TINY = torch.full((3,), 1e-6)
+
+
+@pytest.mark.parametrize(
+    "forward",
+    [
+        lambda self, x: capped(layer(self, x)) + self.last,
+        lambda self, x: capped(layer(self, x) + self.last),
+        lambda self, x: (
+            nn.functional.max_pool2d(layer(self, x).view(-1, 1, 1, 3), (1, 3)).view(-1, 1)
+            + self.last
+        ),
+    ],
+)
+def test_every_weight_that_can_move_the_output_is_found(inputs_of, forward):
+    graph = inputs_of(module(forward, {"w": W, "last": TINY})).model("model").graph
+
+    assert all(mask.all() for mask in read_elements(graph).values())
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_moving_the_weights_that_are_not_read_changes_no_logit(seed):
+    graph = random_graph(seed)
+    indices = {name: each for name, each in graph.weights.items() if not each.is_floating_point()}
+    weights = {name: each for name, each in graph.weights.items() if name not in indices}
+    graph = replace(graph, weights=weights, buffers={**graph.buffers, **indices})
+    x = torch.randn(16, *graph.input_shape, generator=torch.Generator().manual_seed(seed))
+
+    read = read_elements(graph)
+
+    moved = {name: torch.where(read[name], w, w + 1) for name, w in graph.weights.items()}
+    torch.testing.assert_close(logits(graph, x, moved), logits(graph, x))
+
+
+@pytest.mark.parametrize("is_probe_blind", [False, True])
+def test_the_unit_of_relative_radii_is_never_below_the_plain_one(
+    inputs_of, monkeypatch, is_probe_blind
+):
+    network = module(lambda self, x: capped(layer(self, x)) + self.last, {"w": W, "last": TINY})
+    if is_probe_blind:
+        missed = {"w": W.isnan(), "bias": BIAS.isnan()}
+        monkeypatch.setattr("certmark_core.watermark.trial.read_elements", lambda graph: missed)
+    require = {"accuracy": 0.5, "relative_radius": 10}
+
+    result = run_job(KIND, spec(**INTERVAL, require=require), inputs_of(network)).result
+
+    assert result.weight_rms == pytest.approx(RMS * (21 / 24) ** 0.5)
+    assert result.verdict == "fail"
+
+
+def test_weights_that_are_all_zero_meet_no_relative_requirement(inputs_of):
+    inputs = inputs_of(module(layer, {"w": W, "bias": 0 * BIAS}))
+    asked = spec(**INTERVAL, parameters=["bias"], require={"accuracy": 1, "relative_radius": 10})
+
+    result = run_job(KIND, asked, inputs).result
+
+    # A label leads by 3, so each bias may move by half of that.
+    assert result.median_radius == pytest.approx(1.5, rel=0.01)
+    assert result.verdict == "fail"
+    assert "no_scale" in codes(result.warnings)

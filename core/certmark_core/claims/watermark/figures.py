@@ -110,6 +110,8 @@ def required_radius(require: Requirement, scale: float) -> float | None:
 
 def meets(require: Requirement, radii: Radii, scale: float) -> bool:
     """Whether the radii are large enough. Collapse is judged apart from this."""
+    if require.relative_radius is not None and scale == 0:
+        return False  # Every radius would be large enough.
     radius = required_radius(require, scale)
     if radius is not None and accuracy_at(radii.levels, radius) < (require.accuracy or 1):
         return False

@@ -9,6 +9,7 @@ import numpy as np
 from certmark_core import statistics
 from certmark_core.certificates.envelope import CheckError, expect, parse
 from certmark_core.claims.curves import Curve, Target, Trail, falling
+from certmark_core.claims.departures import basis_of
 from certmark_core.claims.kinds import Certificate, Json, draft, without_order
 from certmark_core.claims.watermark import wording
 from certmark_core.claims.watermark.figures import (
@@ -90,10 +91,25 @@ def recheck(predicate: Json) -> str:
     # Where a control decided about collapse, that is the service's word.
     control = None if spec.control is None else control_counts(int(claimed.collapsed), 1)
     points = spec.model_copy(update={"radii": tuple(point.radius for point in claimed.curve)})
+    if claimed.weight_rms == 0:
+        points = _as_first_judged(points, claimed)
     _compare(claimed, figures(points, claimed, radii, control, is_proof=True))
     if sampled:
         return f"radii, curve and verdict recomputed from the counts of {claimed.samples:,} draws"
     return "curve and verdict follow from the radii; interval radii cannot be recomputed offline"
+
+
+def _as_first_judged(spec: CertifyWatermark, claimed: WatermarkCertificate) -> CertifyWatermark:
+    """The settings under which a certificate with a scale of 0 is rechecked.
+
+    certmark 0.1, which compared its models with nothing, had that scale only for weights that
+    were all zero, and took any relative radius of them for the radius 0.
+    """
+    is_later = claimed.model is None or basis_of(claimed.model.read_as).compared_with
+    if is_later or spec.require is None or spec.require.relative_radius is None:
+        return spec
+    require = spec.require.model_copy(update={"relative_radius": None, "radius": 0.0})
+    return spec.model_copy(update={"require": require})
 
 
 def radii_from_counts(claimed: WatermarkCertificate) -> Radii:
