@@ -1,7 +1,7 @@
 """Which of a model's numbers count as "the weights" of a watermark certificate."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -13,7 +13,7 @@ from certmark_core.data.messages import listing, shape_text
 from certmark_core.graph.graph import INPUT, Graph, Node
 from certmark_core.graph.interpreter import Rules, interpret
 from certmark_core.graph.operators import ELEMENTWISE, OPERATORS, RULES
-from certmark_core.graph.survey import downstream
+from certmark_core.graph.survey import downstream, use_counts
 from certmark_core.models.model import Model
 from certmark_core.schemas.base import Notice
 from certmark_core.schemas.errors import InputError
@@ -65,6 +65,7 @@ def require_counted(graph: Graph) -> tuple[Notice, ...]:
             else:
                 others |= names
     dimension = sum(int(mask.sum()) for mask in read_elements(graph).values())
+    _require_plain_wiring(graph, varying, dimension)
     # In a real network, each pair of BatchNorm statistics follows at least one weight.
     if sum(tensors[name].numel() for name in statistics - graph.weights.keys()) > 2 * dimension:
         others |= statistics
@@ -91,6 +92,45 @@ def require_counted(graph: Graph) -> tuple[Notice, ...]:
         f"hold fixed: {_named(uneven)}."
     )
     return (Notice(code="fixed_numbers", message=message),)
+
+
+def _require_plain_wiring(graph: Graph, varying: set[str], dimension: int) -> None:
+    """Refuse a graph whose wiring could stand in for weights.
+
+    Which of two values stands at each place of a `cat` says as much as a tensor of indices. Any
+    such lookup reads some values again and again, whatever operators it is spelt with.
+    """
+    fixed: dict[str | None, Node] = {n.name: n for n in graph.nodes if n.name not in varying}
+    for layer in graph.nodes:
+        if layer.name in varying and (kind := OPERATORS[layer.op].layer):
+            repeats = max(_repeats(_made_by(name, fixed)) for name in layer.inputs)
+            if repeats > _FEW:
+                cause = (
+                    f"The matrix or bias of a {kind} is put together by reading the same values "
+                    f"again {repeats:,} times, and no radius would cover which goes where."
+                )
+                raise InputError("uncounted_weights", cause, _REMEDY)
+    if (repeats := _repeats(graph.nodes)) > dimension + 2 * _FEW:
+        cause = (
+            f"Beside its {dimension:,} weights, the model reads the same values again {repeats:,} "
+            "times, and no radius would cover which goes where."
+        )
+        raise InputError("uncounted_weights", cause, _REMEDY)
+
+
+def _made_by(name: str | None, nodes: Mapping[str | None, Node]) -> list[Node]:
+    """Those of `nodes` that compute a value."""
+    found, waiting = {}, [name]
+    while waiting:
+        if (each := waiting.pop()) in nodes and each not in found:
+            found[each] = nodes[each]
+            waiting += nodes[each].inputs
+    return list(found.values())
+
+
+def _repeats(nodes: Sequence[Node]) -> int:
+    """How often the nodes read a value that one of them has read before."""
+    return sum(uses - 1 for name, uses in use_counts(nodes).items() if name is not None)
 
 
 def _own_numbers(node: Node) -> dict[str, Tensor]:

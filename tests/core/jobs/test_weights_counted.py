@@ -21,6 +21,7 @@ from support.watermarks import spec
 
 W, BIAS = 3 * torch.eye(6)[:3] + 0.25, torch.full((3,), 0.5)
 NUMBERS = W.flatten().tolist()
+CODES = (W > 1).long().flatten().tolist()
 INTERVAL = {"method": "interval", "norm": "inf"}
 
 
@@ -40,6 +41,10 @@ def layer(self, x):
 
 def padded(x, value):
     return nn.functional.pad(x, (0, 1), value=value)
+
+
+def joined(book):
+    return torch.cat([book[code] for code in CODES])
 
 
 @pytest.fixture
@@ -99,6 +104,28 @@ UNCOUNTED = {
     "in the values of paddings": module(
         lambda self, x: x @ reduce(padded, NUMBERS, self.bias)[3:].view(3, 6).T
     ),
+    "in the list of parts that are joined": module(
+        lambda self, x: x @ joined(self.book.split(1)).view(3, 6).T + self.bias,
+        {"book": torch.tensor([0.25, 3.25])},
+    ),
+    "in the parts that are joined, beside many weights": module(
+        lambda self, x: x @ self.first @ joined(self.first[0].split(1)).view(3, 6).T + self.bias,
+        {"first": torch.eye(6)},
+    ),
+    "in slices that are joined two at a time": module(
+        lambda self, x: (
+            x
+            @ reduce(lambda a, b: torch.cat([a, b]), [self.bias[c : c + 1] for c in CODES]).view(
+                6, 3
+            )
+        )
+    ),
+    "in the features that are joined": module(
+        lambda self, x: (
+            torch.cat([x[:, None, at // 20 + at % 2] for at in range(60)], 1).view(-1, 3, 20).sum(2)
+            + self.bias
+        )
+    ),
     "behind weights that a pool steps over": module(
         lambda self, x: (
             (x[:, None] * self.w).sum(2).view(-1, 3, 4).sum(2)
@@ -131,6 +158,17 @@ def test_uncounted_weights_are_refused_unless_the_claim_names_its_tensors(inputs
     assert {m.obstacle for m in methods if m.kind == "certify_watermark"} == {str(refusal.value)}
     chosen = run_job(KIND, spec(**INTERVAL, parameters=["*"]), inputs).result
     assert "chosen_parameters" in codes(chosen.warnings)
+
+
+def test_a_matrix_may_be_joined_from_many_weights(inputs_of):
+    parts = {f"w{at}": number.view(1) for at, number in enumerate(W.flatten())}
+
+    def forward(self, x):
+        return x @ torch.cat([getattr(self, name) for name in parts]).view(3, 6).T + self.bias
+
+    result = run_job(KIND, spec(**INTERVAL), inputs_of(module(forward, parts))).result
+
+    assert (result.dimension, result.weight_rms) == (21, pytest.approx(RMS))
 
 
 def test_a_few_fixed_numbers_are_named_in_a_warning(inputs_of):
