@@ -21,6 +21,7 @@ _READINGS = {
 _MOVES = ("reshape", "permute", "slice", "index_select", "expand")
 _LAYERS = ("linear", "convolution", "matmul", "batch_norm")
 _SQUASHING = ("sigmoid", "softmax", "log_softmax", "clamp", "log", "exp")
+_LOGARITHMS = ("log", "log_softmax", "softplus")
 _NEVER_NEGATIVE = ("sigmoid", "softmax", "relu", "exp", "abs", "softplus", "sqrt")
 _PROBE_SCALES = (0.1, 1.0, 10.0, 1e3, 1e5)
 _PROBES = 4
@@ -88,10 +89,14 @@ def _told_by(graph: Graph) -> Output | None:
     if last.op == "clamp" and None not in ends and ends[0] != -ends[1]:
         return "probability" if 0 <= ends[0] < 0.5 < ends[1] <= 1 else None
     low, high = _seen_range(graph)
-    if low < -_STRETCH and high > 0:
+    if low < -_STRETCH and high > _STRETCH:
         return "logit"
     varying = downstream(graph.nodes, [INPUT])
-    is_squashed = any(node.op in _SQUASHING and node.name in varying for node in graph.nodes)
+    used = {node.op for node in graph.nodes if node.name in varying}
+    # The logarithm of a probability has no floor, and passes 0 only by what was added to it.
+    if high <= _STRETCH and not used.isdisjoint(_LOGARITHMS):
+        return None
+    is_squashed = not used.isdisjoint(_SQUASHING)
     is_unbounded = last.op in _LAYERS and max(-low, high) > _UNBOUNDED
     is_no_probability = low < -_STRETCH or (low < 0 and high > 1 + _STRETCH)
     is_negative = last.op in (*_LAYERS, "tanh") and is_no_probability and not is_squashed

@@ -46,6 +46,10 @@ def test_a_single_output_is_cut_where_its_maker_means(upload, runtime, ending, c
     [
         "p = Sigmoid(z) y = Sub(one, p)",
         "p = Sigmoid(z) y = Log(p)",
+        "p = Sigmoid(z) q = Add(p, low) y = Log(q)",
+        "p = Sigmoid(z) q = Add(p, low) r = Log(q) y = MatMul(r, stretched)",
+        "s = Softplus(z) r = Sub(z, s) y = Add(r, low)",
+        "m = Neg(z) s = Softplus(m) r = Neg(s) y = MatMul(r, stretched)",
         "p = Sigmoid(z) m = Neg(one) y = Clip(p, m, one)",
         "p = Sigmoid(z) y = Tanh(p)",
         "b = MatMul(z, pair) p = Sigmoid(b) q = Mul(p, one) y = MatMul(q, votes)",
