@@ -52,7 +52,15 @@ log = logging.getLogger(__name__)
 
 _OUTAGES = OperationalError, BlobsUnreachableError
 _COPY_SECONDS = 300
-_READ_AS = ("format", "architecture", "activation", "input_shape", "repairs", "assumptions")
+_READ_AS = (
+    "format",
+    "architecture",
+    "activation",
+    "input_shape",
+    "repairs",
+    "assumptions",
+    "external_data",
+)
 
 
 def needs_signature(session: Session, project: str, spec: JobSpec) -> bool:

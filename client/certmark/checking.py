@@ -1,14 +1,17 @@
 """Offline checks. They need the service's public key, and nothing else of it."""
 
+from collections.abc import Mapping
+from itertools import product
 from pathlib import Path
 
 from certmark.local_files import PathLike, Paths, model_files
 from certmark_core.certificates.envelope import CheckError, expect, read_public_keys
 from certmark_core.certificates.revocations import Revocations
 from certmark_core.claims import registry
+from certmark_core.claims.kinds import Json
 from certmark_core.claims.ownership.evidence import Evidence, check_evidence, envelope_in
 from certmark_core.schemas.commitment import Commitment
-from certmark_core.schemas.files import base_name, file_sha256
+from certmark_core.schemas.files import NamedFile, base_name, file_sha256
 
 
 def check_certificate(
@@ -22,14 +25,30 @@ def check_certificate(
     keys = read_public_keys(public_keys)
     if revocations is not None:
         Revocations.opened(revocations, keys).require_standing(envelope, keys)
-    ours = {(base_name(file.name), file_sha256(file.path)) for file in model_files(model)}
+    digests = {file: file_sha256(file.path) for file in model_files(model)}
+    ours = {(base_name(file.name), digest) for file, digest in digests.items()}
     checked = registry.check_certificate(envelope, keys, [digest for _, digest in ours])
     signed = checked.statement.predicate["model"]
     if len(ours) > 1 and signed["read_as"]["format"] == "onnx":
         renamed = ours ^ {(base_name(file["name"]), file["sha256"]) for file in signed["files"]}
         is_graph = len(renamed) <= 2 and all(n.lower().endswith(".onnx") for n, _ in renamed)
         expect(is_graph, "The model's files had other names, and ONNX finds its weights by name.")
+    _require_weights_in_place(signed, digests)
     return checked
+
+
+def _require_weights_in_place(signed: Json, digests: Mapping[NamedFile, str]) -> None:
+    """A runtime follows the graph's own paths from its folder, whichever files the user named."""
+    by_name = {file["name"]: file["sha256"] for file in signed["files"]}
+    places = {at: by_name[name] for at, name in signed["read_as"].get("external_data", {}).items()}
+    known = {file.path: digest for file, digest in digests.items()}
+    graphs = [path for path, digest in known.items() if digest not in places.values()]
+    for graph, (location, digest) in product(graphs, places.items()):
+        path = graph.parent / location
+        expect(
+            path.is_file() and (known.get(path) or file_sha256(path)) == digest,
+            f"{graph.name} keeps weights at {location!r}, and the certified file is not there.",
+        )
 
 
 def check_claim(

@@ -13,7 +13,7 @@ import yaml
 
 from certmark.errors import UploadRejectedError
 from certmark_core.schemas.errors import InputError
-from certmark_core.schemas.files import NamedFile, base_name, protobuf_fields
+from certmark_core.schemas.files import NamedFile, base_name, file_sha256, protobuf_fields
 
 PathLike = str | os.PathLike[str]
 Paths = PathLike | Sequence[PathLike]
@@ -55,8 +55,11 @@ def model_files(paths: Paths) -> list[NamedFile]:
             f"{folder} is a folder.",
             "Name the model's file in it: safetensors, a checkpoint, ONNX or .pt2.",
         )
-    if len(files) == 1 and files[0].path.suffix.lower() == ".onnx":
-        files += _external_weights(files[0].path)
+    graphs = [file for file in files if file.path.suffix.lower() == ".onnx"]
+    if graphs and len(files) == 1:
+        return files + _external_weights(files[0].path)
+    for graph in graphs:
+        _require_same_weights(graph.path, files)
     return files
 
 
@@ -115,14 +118,42 @@ def _require_plain_session(settings: dict[str, Any]) -> None:
         )
 
 
-def _external_weights(path: Path) -> list[NamedFile]:
-    # In onnx.proto: a model's graph, its initializers, and their external_data entries.
-    external = protobuf_fields(path.read_bytes(), 7, 5, 13)
+def _locations(path: Path) -> set[str]:
+    """Where an ONNX file says that it keeps weights. Of a doubled field, every value is taken.
+
+    This only chooses what to upload and refuses early. A certificate signs the locations that the
+    service's reader found, and `check` goes by those.
+    """
+    # In onnx.proto: the graph's initializers and its nodes' tensors, and their external_data.
+    external = [
+        entry
+        for graph in protobuf_fields(path.read_bytes(), 7)
+        for numbers in ((5, 13), (1, 5, 5, 13))
+        for entry in protobuf_fields(graph, *numbers)
+    ]
     entries = [(protobuf_fields(each, 1), protobuf_fields(each, 2)) for each in external]
-    locations = {os.fsdecode(v) for key, values in entries if key == [b"location"] for v in values}
+    return {os.fsdecode(v) for keys, values in entries if b"location" in keys for v in values}
+
+
+def _require_same_weights(graph: Path, files: Sequence[NamedFile]) -> None:
+    """Refuse a named file that would be read in the place of another, which a runtime opens."""
+    for location in sorted(_locations(graph)):
+        named = [file.path for file in files if file.name == base_name(location)]
+        opened = graph.parent / location
+        if not named or not opened.is_file() or any(map(opened.samefile, named)):
+            continue
+        if file_sha256(opened) not in map(file_sha256, named):
+            raise UploadRejectedError(
+                "wrong_file",
+                f"{graph.name} keeps weights at {location!r}, and {named[0]} is another file. "
+                f"Name {opened} in its place.",
+            )
+
+
+def _external_weights(path: Path) -> list[NamedFile]:
     # A file must not be able to make us upload anything from outside its own folder.
     beside = {file.name: file for file in path.parent.iterdir() if file.is_file()}
-    names = {location.removeprefix("./") for location in locations}
+    names = {location.removeprefix("./") for location in _locations(path)}
     sent = names & beside.keys() - {path.name}
     # The service goes by base names, so `w.bin` must not be sent where the graph has `sub/w.bin`.
     if clashes := sorted(name for name in names - beside.keys() if base_name(name) in sent):

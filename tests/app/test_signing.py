@@ -4,9 +4,9 @@ import pytest
 
 from certmark_app.signing import needs_signature
 from certmark_core.certificates.envelope import CheckError, read_unverified
-from certmark_core.claims.registry import certificate_kind
+from certmark_core.claims.registry import BY_JOB, certificate_kind, complete
 from certmark_core.schemas.jobs import parse_spec
-from certmark_core.schemas.statement import INPUTS_CERTIFICATE
+from certmark_core.schemas.statement import INPUTS_CERTIFICATE, Draft, Provenance
 from certmark_store.tables import Certificate
 
 
@@ -41,6 +41,16 @@ def test_a_forged_draft_fails_its_job(installation, forge, said):
     job = installation.certify(forge=forge)
     assert (job.status, job.error["code"], job.certificate_id) == ("failed", "not_signed", None)
     assert said in job.error["detail"]
+
+
+def test_an_onnx_model_of_several_files_is_not_signed_without_their_places():
+    files = [{"name": name, "sha256": name, "size": 1} for name in ("m.onnx", "w")]
+    model = {"id": "m", "name": None, "sha256": "", "files": files, "read_as": {"format": "onnx"}}
+    known = Provenance(format=1, job="j", issued_at=0, model=model, datasets={})
+    draft = Draft(type=INPUTS_CERTIFICATE, claims={}, read_as={"compared_with": ["ONNX Runtime"]})
+
+    with pytest.raises(CheckError, match="where its model's weights lie"):
+        complete(BY_JOB["certify_inputs"], draft, known)
 
 
 def test_a_commitment_must_be_to_the_set_that_was_made(installation):

@@ -5,7 +5,9 @@ import json
 import shutil
 from xml.etree import ElementTree
 
+import numpy as np
 import onnx
+import onnxruntime
 import pytest
 from markdown_it import MarkdownIt
 from onnx.external_data_helper import set_external_data
@@ -209,6 +211,39 @@ def test_one_file_does_not_stand_for_two_that_a_runtime_would_read(embedded, her
     # Files that are named one by one pass the client, and the service must refuse them itself.
     with pytest.raises(UploadRejectedError, match="one file for the two"):
         embedded.client.upload_model([here / "model.onnx", here / "w"])
+
+
+def test_weights_count_only_where_the_runtime_finds_them(embedded, here, policy_of, monkeypatch):
+    """The graph names `sub/w`. The right weights lie beside it, and their negatives there."""
+    (here / "sub").mkdir()
+    policy, graph = policy_of(INPUTS_CHECK), split_onnx(here, "sub/w", "b")
+    named, data = [graph, here / "w", here / "b"], np.load(here / "ordinary.npz")
+
+    def accuracy():
+        session = onnxruntime.InferenceSession(graph)
+        (source,) = session.get_inputs()
+        x = data["x"].astype("f").reshape(-1, 1, *source.shape[1:])
+        return np.mean(
+            [session.run(None, {source.name: row})[0].argmax() for row in x] == data["y"]
+        )
+
+    shutil.copy(here / "sub/w", here / "w")
+    assert accuracy() > 0.9
+    decision = policy.gate([graph, here / "sub/w", here / "b"], embedded.client)
+    given = [decision.outcomes[0].envelope], embedded.client.public_keys()
+    assert decision.passed
+    assert policy.check(*given, named)
+
+    (-np.fromfile(here / "w", "f")).tofile(here / "sub/w")
+    assert accuracy() < 0.5
+    # However the client's own look into the graph is misled, the certificate names the place.
+    monkeypatch.setattr("certmark.local_files.protobuf_fields", lambda *_: [])
+    assert "sub/w" in policy.check(*given, named).refused[0]
+    with pytest.raises(CertmarkError, match="sub/w"):
+        policy.gate(named, embedded.client)
+    (here / "sub/w").unlink()
+    with pytest.raises(CheckError, match="sub/w"):
+        check_certificate(given[0][0], given[1], named)
 
 
 def test_what_a_revoked_key_signed_is_certified_afresh(here, policy_of):

@@ -57,6 +57,8 @@ def _say_reading(read_as: dict[str, Any], remedy: str | None) -> None:
         f"{k} {read_as[k]}" for k in ("format", *ModelOptions.model_fields) if read_as.get(k)
     )
     say(f"  read with    {', '.join(options)}")
+    for location, name in read_as.get("external_data", {}).items():
+        say(f"  weights      {name} must lie at {location}, from the graph's folder")
     for label, field in (("assumed", "assumptions"), ("repaired", "repairs")):
         for notice in read_as.get(field, ()):
             say(f"  {label:<12} {notice['message']}")

@@ -52,9 +52,11 @@ def callback_secret() -> None:
 def _is_worth_rechecking(certificate: CertificateView) -> bool:
     """Whether it may date from before a rule that its verdict or its reading depends on."""
     model, require = certificate.predicate["model"], certificate.predicate["settings"]["require"]
-    is_relative = (require or {}).get("relative_radius") is not None
-    return not basis_of(model["read_as"]).compared_with or (
-        is_relative and certificate.verdict == "pass"
+    read_as, is_split = model["read_as"], len(model["files"]) > 1
+    return (
+        not basis_of(read_as).compared_with
+        or (certificate.verdict == "pass" and require.get("relative_radius") is not None)
+        or (read_as["format"] == "onnx" and is_split and "external_data" not in read_as)
     )
 
 
@@ -77,8 +79,8 @@ def recheck(certificates: tuple[str, ...]) -> int:
     """Read certificates' models again, and list those that would now be read differently.
 
     Give ids or envelope files. With none, it takes each of the project's certificates whose model
-    was never compared with a second evaluation, or that passed on a relative radius. Nothing is
-    revoked. The exit status is 1 if any is in doubt.
+    was never compared with a second evaluation, that passed on a relative radius, or that does not
+    say where its ONNX weights lie. Nothing is revoked. The exit status is 1 if any is in doubt.
     """
     with connect() as client:
         chosen = [client.certificate(_id_of(client, each)) for each in certificates] or [

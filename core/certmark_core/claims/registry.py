@@ -63,6 +63,11 @@ def complete(claim: Claim[Any], draft: Draft, provenance: Provenance) -> Stateme
             bool(draft.read_as.get("compared_with")),
             "Its model was compared with nothing, so a worker is older than the API.",
         )
+        read_as, files = provenance.model.read_as, provenance.model.files
+        expect(
+            read_as["format"] != "onnx" or len(files) == 1 or "external_data" in read_as,
+            "It does not say where its model's weights lie, so a worker is older than the API.",
+        )
         predicate["model"]["read_as"] |= draft.read_as
     claim.recheck(predicate)
     return Statement(

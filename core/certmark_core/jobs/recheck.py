@@ -16,6 +16,7 @@ from certmark_core.jobs.second_opinion import SecondOpinion
 from certmark_core.models.single_output import cut_of
 from certmark_core.schemas.base import Notice
 from certmark_core.schemas.errors import InputError
+from certmark_core.schemas.files import base_name
 from certmark_core.schemas.inspection import Recheck, RecheckResult
 from certmark_core.schemas.statement import ARCHITECTURE, Basis
 
@@ -56,6 +57,9 @@ def _of_reading(
     for repair in model.info.repairs:
         if repair.code not in before:
             yield "read_differently", f"Its model is now read differently. {repair.message}"
+    for location in () if "external_data" in read_as else model.info.external_data or ():
+        if location.removeprefix("./") != base_name(location):
+            yield "unplaced_weights", f"It does not say that weights must lie at {location!r}."
     stated = {each["code"] for each in read_as.get("departures", ())} | {ARCHITECTURE}
     for departure in basis.departures if basis else ():
         if departure.code not in stated:

@@ -56,6 +56,8 @@ class ModelInfo(Schema):
     `tied` takes each further name of a shared tensor to the one under which it is held.
     `assumptions` holds what the files could not tell and the options did not say.
     `fixes_input_shape` is true if the file takes no other shape.
+    `external_data` takes each path at which an ONNX graph keeps weights, as the graph spells it,
+    to the name of the uploaded file that was read for it.
     """
 
     format: str
@@ -71,3 +73,4 @@ class ModelInfo(Schema):
     warnings: tuple[Notice, ...] = ()
     assumptions: tuple[Notice, ...] = ()
     fixes_input_shape: bool = False
+    external_data: dict[str, str] | None = Field(None, exclude_if=is_unset)

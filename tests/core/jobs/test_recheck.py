@@ -1,9 +1,12 @@
 """A certificate that was right for one reading, held against another reading of its file."""
 
 import numpy as np
+import onnx
 import pytest
 
 from certmark_core.schemas.errors import InputError
+from certmark_core.schemas.files import NamedFile
+from certmark_core.schemas.models import ModelOptions
 from support.local_jobs import LocalInputs, run_request
 from support.model_files import codes
 from support.onnx_text import save_onnx
@@ -68,6 +71,23 @@ def test_so_does_a_unit_of_relative_radii_below_the_weights_size(doubts):
     assert doubts(MARK, HONEST, weight_rms=0.5**0.5) == set()
     assert doubts(MARK, HONEST, weight_rms=1e-6) == {"wrong_scale"}
     assert doubts(MARK, HONEST, weight_rms=0) == {"wrong_scale"}
+
+
+@pytest.mark.parametrize(("location", "found"), [("w", set()), ("sub/w", {"unplaced_weights"})])
+def test_so_do_weights_in_a_folder_that_it_does_not_name(tmp_path, location, found):
+    (tmp_path / "sub").mkdir()
+    np.savez(data := tmp_path / "data.npz", x=np.eye(2, dtype="f")[Y], y=Y)
+    model = onnx.load(graph := save_onnx(tmp_path / "m.onnx", HONEST, 2, 2, w=np.eye(2)))
+    onnx.save(model, graph, save_as_external_data=True, location=location, size_threshold=0)
+    files = [NamedFile("m.onnx", graph), NamedFile("w", tmp_path / location)]
+    inputs = LocalInputs(tmp_path).add("model", files, ModelOptions()).add_dataset("dataset", data)
+    claims = run_request({"model": "m", **INPUTS}, inputs).draft.claims
+    record = {"id": "m", "name": None, "sha256": "", "files": [], "read_as": {"repairs": []}}
+    known = {"job": "j", "issued_at": 0, "model": record, "datasets": {}}
+    inputs.certificates["certificate"] = claims | known
+
+    again = {"kind": "recheck", "certificate": "c", "model": "m", "dataset": "d"}
+    assert codes(run_request(again, inputs).result.doubts) == found
 
 
 def test_it_takes_only_the_certificates_own_model(doubts):

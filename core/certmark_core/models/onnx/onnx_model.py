@@ -74,7 +74,9 @@ def _read_proto(
         return scope.get(output.name)
 
     reading = read_graph(translate, declared, input_shape)
-    return reading, reading.describe("onnx", repairs, role_warnings(model.graph, roles))
+    info = reading.describe("onnx", repairs, role_warnings(model.graph, roles))
+    external = {extent.location: extent.file.name for extent in extents.values()}
+    return reading, info.model_copy(update={"external_data": external or None})
 
 
 def _only(values: Collection[onnx.ValueInfoProto], noun: str) -> onnx.ValueInfoProto:

@@ -169,7 +169,8 @@ def _extent(name: str, proto: TensorProto, others: Sequence[NamedFile]) -> Exten
     entries = {entry.key: entry.value for entry in proto.external_data}
     location = entries["location"]
     parts = location.replace("\\", "/").split("/")
-    if parts[0] == "" or ".." in parts:
+    # A runtime would cut the path short at a NUL.
+    if parts[0] == "" or ".." in parts or "\0" in location:
         raise InputError(
             "unsafe_path",
             f"The tensor {printable(name)} is stored outside the upload, at {printable(location)}.",

@@ -240,6 +240,7 @@ def test_external_data_is_found_by_its_uploaded_name_alone(upload, runtime, tmp_
         (external("location", "../data"), "outside the upload"),
         (external("location", "/data"), "outside the upload"),
         (external("location", "..\\data"), "outside the upload"),
+        (external("location", "other\0/data"), "outside the upload"),
         (external("offset", "49"), "too short"),
         (external("offset", "-1"), "too short"),
         (external("offset", "0"), "overlap"),

@@ -15,6 +15,7 @@ from certmark.local_files import model_files
 from certmark_core.graph.interpreter import logits
 from certmark_core.schemas.files import NamedFile
 from support.model_files import inputs, mlp, read, refusal
+from support.onnx_text import save_onnx
 
 BODY = "y = MatMul(x, w)"
 
@@ -114,3 +115,27 @@ def test_a_file_beside_the_graph_cannot_stand_in_for_one_in_a_folder(upload, fil
     assert "doubled or stray" in refusal([graph, other], "damaged_model")
     with pytest.raises(UploadRejectedError, match="one file for the two"):
         model_files(lone)
+
+
+@pytest.mark.parametrize("is_listed", [False, True])
+def test_a_doubled_field_and_a_constant_node_do_not_hide_a_location(tmp_path, runtime, is_listed):
+    """A certificate that signs no locations has only this check."""
+
+    def kept_at(location, name, *shape):
+        tensor = onnx.TensorProto(name=name, data_type=1, dims=shape, data_location=1)
+        tensor.external_data.add(key="location", value=location)
+        return tensor
+
+    path = save_onnx(tmp_path / "m.onnx", "y = Gemm(x, w, b)", 2, 2)
+    model, w = onnx.load(path), kept_at("sub/w.bin", "w", 2, 2)
+    model.graph.node.insert(0, onnx.helper.make_node("Constant", [], ["w"], value=w))
+    model.graph.initializer.append(kept_at("PLACEHOLDER!", "b", 2))
+    doubled = b"\x12\x0cPLACEHOLDER!", b"\x12\x05w.bin\x12\x05b.bin"
+    path.write_bytes(model.SerializeToString().replace(*doubled))
+    (tmp_path / "sub").mkdir()
+    for name, tensor in {"w": torch.eye(2), "sub/w": -torch.eye(2), "b": torch.zeros(2)}.items():
+        tensor.numpy().tofile(tmp_path / f"{name}.bin")
+    assert runtime(path, torch.ones(1, 2)).tolist() == [[-1, -1]]
+
+    with pytest.raises(UploadRejectedError, match=r"sub/w\.bin"):
+        model_files([path, tmp_path / "w.bin", tmp_path / "b.bin"] if is_listed else path)
