@@ -4,6 +4,8 @@
 have other settings, so it adds no key to a service that has one, and leaves others' jobs alone.
 """
 
+import hmac
+
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from sqlalchemy import select
 from sqlalchemy.orm import Session
@@ -40,6 +42,18 @@ class Signer:
     def key(self, session: Session) -> Ed25519PrivateKey:
         """The key for this write transaction. It cannot be revoked until the transaction ends."""
         return signing_key.register(self._settings, session)
+
+    def seed_secret(self, session: Session) -> bytes | None:
+        """What first seeds are derived from. It reveals nothing of the signing key.
+
+        None if this process cannot sign: a revoked or foreign key may be in anyone's hands.
+        """
+        try:
+            self.require_usable(session)
+            key = signing_key.load(self._settings)
+        except SigningKeyError:
+            return None
+        return hmac.digest(key.private_bytes_raw(), b"certmark seeds", "sha256")
 
     def follow(self, job: Job) -> None:
         """Note that a client submitted or is polling the job. A server signs it in any case."""

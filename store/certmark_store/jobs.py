@@ -55,13 +55,20 @@ def rejection(upload: Upload, field: str) -> InputError:
     return InputError("rejected_upload", f"The upload given as `{field}` was rejected.", detail)
 
 
-def enqueue(session: Session, project: str, spec: JobSpec, **columns: str | None) -> Job:
+def enqueue(
+    session: Session,
+    project: str,
+    spec: JobSpec,
+    seed_secret: bytes | None = None,
+    /,
+    **columns: str | None,
+) -> Job:
     job = Job(
         id=new_id("job"),
         project_id=project,
         kind=spec.kind,
         spec=spec.model_dump(mode="json"),
-        seed=seeds.for_job(session, project, spec),
+        seed=seeds.for_job(session, project, spec, seed_secret),
         status="queued",
         **columns,
     )
@@ -72,7 +79,12 @@ def enqueue(session: Session, project: str, spec: JobSpec, **columns: str | None
 
 
 def submit(
-    session: Session, caller: Caller, spec: JobSpec, idempotency_key: str | None, most_live: int
+    session: Session,
+    caller: Caller,
+    spec: JobSpec,
+    idempotency_key: str | None,
+    most_live: int,
+    seed_secret: bytes | None = None,
 ) -> Job:
     """Queue a user's job, or return the one that the same key and request made before."""
     project = caller.project
@@ -96,6 +108,7 @@ def submit(
         session,
         project,
         spec,
+        seed_secret,
         idempotency_key=idempotency_key,
         submitted_by=caller.key,
         callback_url=spec.callback_url,

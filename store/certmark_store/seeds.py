@@ -5,9 +5,13 @@ was kind, and the chance of a false pass would be α times the number of tries.
 
 A certificate publishes its seed, and a model can be fitted to known draws. So a question holds all
 that its asker can choose about the answer, and its seed is drawn after all of that is fixed.
+
+A database may be thrown away after each try, as on a CI runner. So a first seed is derived from the
+question and a secret that lasts as long as the signing key, and is stored to outlast that key too.
 """
 
 import hashlib
+import hmac
 import json
 import secrets
 
@@ -21,19 +25,27 @@ from certmark_core.schemas.spec import JobSpec
 from certmark_core.schemas.watermark import CertifyWatermark
 from certmark_store.database import insert
 from certmark_store.lookup import find_certificate, find_upload
-from certmark_store.tables import Job, Json, QuestionSeed, Upload
+from certmark_store.tables import Job, Json, Project, QuestionSeed, Upload
 
 # Spelling one of these out may change nothing, and must not buy new draws. Each only chooses
 # among a few readings of the bytes, so sharing a seed costs no more than asking each question.
 _OFTEN_IDLE = ("architecture", "activation", "checkpoint_key", "input_shape")
 
 
-def for_job(session: Session, project: str, spec: JobSpec) -> str:
-    """128 random bits in decimal: new ones, or those of the project's first identical question."""
+def for_job(session: Session, project: str, spec: JobSpec, secret: bytes | None = None) -> str:
+    """128 bits in decimal: new ones, or those of the project's first identical question.
+
+    Nobody can predict new ones without `secret`. If that is None, they are random.
+    """
     fresh = str(secrets.randbits(128))
     if not _gives_verdict(spec):
         return fresh
-    asked = {"project_id": project, "question": _question(session, project, spec)}
+    question = _question(session, project, spec)
+    if secret is not None:
+        # A project's id is new in each database, and its name is not.
+        message = f"{question} {session.get_one(Project, project).name}".encode()
+        fresh = str(int.from_bytes(hmac.digest(secret, message, "sha256")[:16]))
+    asked = {"project_id": project, "question": question}
     # Of transactions that race, one inserts. The others wait for it, and then read its seed.
     new = insert(session, QuestionSeed).values(seed=fresh, **asked)
     session.execute(new.on_conflict_do_nothing())

@@ -2,11 +2,15 @@
 
 import pytest
 
+from certmark_app.signers import CommandSigner, Signer
 from certmark_app.signing import needs_signature
 from certmark_core.certificates.envelope import CheckError, read_unverified
 from certmark_core.claims.registry import BY_JOB, certificate_kind, complete
 from certmark_core.schemas.jobs import parse_spec
 from certmark_core.schemas.statement import INPUTS_CERTIFICATE, Draft, Provenance
+from certmark_store import public_keys
+from certmark_store.settings import Settings
+from certmark_store.store import Store
 from certmark_store.tables import Certificate
 
 
@@ -98,3 +102,21 @@ def test_a_relative_pass_with_no_scale_verifies_only_from_the_first_release(inst
         kind.recheck(passed)
     del passed["model"]["read_as"]["compared_with"]
     assert kind.recheck(passed)
+
+
+def test_only_a_key_that_the_service_stands_by_gives_seeds(tmp_path):
+    """Whoever holds any other key could work the seeds out in advance."""
+    ours, theirs = (Store.open(Settings(data=tmp_path / name)) for name in ("ours", "theirs"))
+    secrets = []
+    for store in (ours, theirs):
+        store.database.migrate()
+        with store.database.write() as session:
+            Signer(store.settings).start(session)
+            secrets.append(Signer(store.settings).seed_secret(session))
+    assert secrets[0] != secrets[1]
+
+    with ours.database.write() as session:
+        assert CommandSigner(ours.settings).seed_secret(session) == secrets[0]
+        assert CommandSigner(theirs.settings).seed_secret(session) is None
+        public_keys.own(session)[0].revoked_at = 1.0
+        assert Signer(ours.settings).seed_secret(session) is None

@@ -6,6 +6,7 @@ import pytest
 from sqlalchemy import text
 
 from certmark import Client, JobFailedError, Policy
+from certmark_core.certificates.envelope import read_unverified
 from certmark_store.database import Database
 from certmark_store.settings import Settings
 from certmark_store.tables import Job
@@ -47,6 +48,21 @@ def test_neither_cancelling_nor_renaming_buys_a_gate_fresh_noise(embedded, owner
     assert again["model"]["id"] != copy["model"]["id"]
     assert again["seed"] == copy["seed"] == first != other["seed"]
     assert again["histogram"] == copy["histogram"]
+
+
+def test_a_retry_on_a_new_database_keeps_its_seed_while_the_key_lasts(owner, tmp_path):
+    check = f'[[check]]\nkind = "certify_inputs"\ndataset = "{owner}/ordinary.npz"\nsample = 8\n'
+    asked = "epsilon = 0.01\nrequire = { accuracy = 0.5 }\n"
+    (tmp_path / "policy.toml").write_text(f'[model]\narchitecture = "mlp"\n{check}{asked}')
+
+    def seed(folder, **settings):
+        line = "gate", "policy.toml", owner / "marked.safetensors"
+        done = servers.command(*line, cwd=tmp_path, data=tmp_path / folder, **settings)
+        assert done.returncode in (0, 1), done.stderr  # The verdict depends on the rows drawn.
+        envelope = (tmp_path / "certificates/check-1.json").read_bytes()
+        return read_unverified(envelope).predicate["seed"]
+
+    assert seed("first") == seed("second", signing_key=tmp_path / "first/signing-key.pem")
 
 
 def test_deleting_the_uploads_does_not_forget_the_seed(server, tiny):

@@ -1,6 +1,7 @@
 """A question keeps its first seed, and no other question gets it. On SQLite and on Postgres."""
 
 import hashlib
+import hmac
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -46,9 +47,9 @@ class Project:
         }
         return parse_spec(fields | ids)
 
-    def enqueue(self, spec):
+    def enqueue(self, spec, secret=None):
         with self.database.write() as session:
-            return jobs.enqueue(session, self.id, spec)
+            return jobs.enqueue(session, self.id, spec, secret)
 
     def seed(self, fields, **uploads):
         return self.enqueue(self.spec(fields, **uploads)).seed
@@ -150,6 +151,19 @@ def test_a_job_with_no_verdict_draws_afresh_and_leaves_no_entry(project, databas
     for fields in ({"kind": "certify_watermark"}, WATERMARK | {"seed": 1}):
         assert project.seed(fields) != project.seed(fields)
     assert questions(database) == []
+
+
+def test_a_first_seed_follows_from_the_secret_the_project_and_the_question(project, database):
+    seed = project.enqueue(project.spec(INPUTS), b"secret").seed
+
+    (question,) = questions(database)
+    expected = hmac.digest(b"secret", f"{question} default".encode(), "sha256")
+    assert int(seed) == int.from_bytes(expected[:16])
+    assert project.enqueue(project.spec(INPUTS), b"after a rotation").seed == seed
+    other = Project(database, "other")
+    assert other.enqueue(other.spec(INPUTS), b"secret").seed != seed
+    no_verdict = project.spec({"kind": "certify_watermark"})
+    assert len({project.enqueue(no_verdict, b"secret").seed for _ in range(2)}) == 2
 
 
 def test_racing_submissions_get_one_seed(project, database):

@@ -43,7 +43,8 @@ def submit_job(
         callbacks.allowed_url(spec.callback_url, settings)
     with service.store.database.write() as session:
         permissions.require_submittable(session, caller, spec)
-        job = jobs.submit(session, caller, spec, idempotency_key, settings.max_queued_jobs)
+        secret = service.signer.seed_secret(session)
+        job = jobs.submit(session, caller, spec, idempotency_key, settings.max_queued_jobs, secret)
         service.signer.follow(job)
         if job.status in jobs.LIVE and needs_signature(session, caller.project, spec):
             service.signer.require_signer(session, job)
