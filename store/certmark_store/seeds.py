@@ -13,6 +13,7 @@ question and a secret that lasts as long as the signing key, and is stored to ou
 import hashlib
 import hmac
 import json
+import re
 import secrets
 
 from sqlalchemy import select
@@ -40,8 +41,12 @@ def for_job(session: Session, project: str, spec: JobSpec, secret: bytes | None 
     fresh = str(secrets.randbits(128))
     if not _gives_verdict(spec):
         return fresh
-    question = _question(session, project, spec)
-    if secret is not None:
+    spelt = _as_spelt(session, project, spec)
+    question = _digest(_question(spelt))
+    # Earlier versions stored a question as it was spelt. Such a seed stays, and is passed on.
+    if earlier := session.get(QuestionSeed, (project, _digest(spelt))):
+        fresh = earlier.seed
+    elif secret is not None:
         # A project's id is new in each database, and its name is not.
         message = f"{question} {session.get_one(Project, project).name}".encode()
         fresh = str(int.from_bytes(hmac.digest(secret, message, "sha256")[:16]))
@@ -49,6 +54,8 @@ def for_job(session: Session, project: str, spec: JobSpec, secret: bytes | None 
     # Of transactions that race, one inserts. The others wait for it, and then read its seed.
     new = insert(session, QuestionSeed).values(seed=fresh, **asked)
     session.execute(new.on_conflict_do_nothing())
+    if earlier:
+        return earlier.seed
     return session.scalars(select(QuestionSeed.seed).filter_by(**asked)).one()
 
 
@@ -58,10 +65,11 @@ def _gives_verdict(spec: JobSpec) -> bool:
     return isinstance(spec, VerifyOwnership) or getattr(spec, "require", None) is not None
 
 
-def _question(session: Session, project: str, spec: JobSpec) -> str:
-    """A digest of the request, with what each id stands for in the place of that id.
+def _as_spelt(session: Session, project: str, spec: JobSpec) -> Json:
+    """The request, with what each id stands for in the place of that id.
 
-    The digests are stored, so any change to their form gives old questions a second seed.
+    Digests of it are stored, so any change to its form gives old questions a second seed. To make
+    two spellings one question, change `_question`.
     """
     asked = _settings(spec)
     for field, (referent, row_id) in spec.references().items():
@@ -71,6 +79,21 @@ def _question(session: Session, project: str, spec: JobSpec) -> str:
             asked[field] = _contents(find_upload(session, project, referent, row_id))
     if isinstance(spec, CertifyWatermark | VerifyOwnership) and asked["model"]:
         asked["model"]["options"]["input_range"] = [0, 1]  # It changes no answer of the model.
+    return asked
+
+
+def _question(spelt: Json) -> Json:
+    """The request without the spellings that must not buy new draws."""
+    asked = dict(spelt)
+    for field, value in spelt.items():
+        # A folder goes up as `NAME.zip`, so a policy that names it accepts both names.
+        if field != "model" and isinstance(value, dict) and value.get("files"):
+            files = [[re.sub(r"(\.zip)+$", "", name), digest] for name, digest in value["files"]]
+            asked[field] = value | {"files": sorted(files)}
+    return asked
+
+
+def _digest(asked: Json) -> str:
     return hashlib.sha256(json.dumps(_canonical(asked), sort_keys=True).encode()).hexdigest()
 
 

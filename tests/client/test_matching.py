@@ -114,6 +114,27 @@ def test_a_pinned_data_set_of_several_files_counts_only_under_the_policys_names(
 
     assert mismatch("x.npy", "folder.zip") is None
     assert mismatch("x_v1.npy", "folder.zip") == "has its files under other names"
+    assert mismatch("x.npy.zip", "folder.zip") == "has its files under other names"
+
+
+@pytest.mark.parametrize(
+    ("path", "name", "counts"),
+    [
+        ("test.csv", "test.csv.zip", False),  # The reader would leave it out.
+        ("cats.zip", "cats", False),
+        ("cats.zip", "cats.zip", True),
+        ("v1.2", "v1.2.zip", True),
+        ("my.cats/", "my.cats.zip", True),
+        ("at.hand", "at.hand.zip", True),
+    ],
+)
+def test_only_a_folder_may_have_gained_a_zip_suffix(tmp_path, path, name, counts):
+    (tmp_path / "at.hand").mkdir()
+    files = [{"name": each, "sha256": "0", "size": 1} for each in ("train.csv", name)]
+    record = UploadRecord(id="d", name=None, sha256="a" * 64, files=files, read_as={})
+    source = DataSource(path=["train.csv", path], sha256="a" * 64)
+
+    assert (Wanted.of(source, tmp_path).mismatch(record) is None) == counts
 
 
 def test_a_policy_warns_of_a_certificate_whose_model_was_compared_with_nothing(signed):

@@ -130,6 +130,11 @@ def test_among_several_files_the_names_count_and_their_order_does_not(project):
     assert project.seed(INPUTS, data={"train.csv": b"2", "test.csv": b"1"}) != first
 
 
+def test_a_zip_suffix_on_a_data_files_name_buys_no_seed(project):
+    ends = ("", ".zip", ".zip.zip")
+    assert len({project.seed(INPUTS, data={f"x{e}": b"1", "x.y": b"2"}) for e in ends}) == 1
+
+
 def test_a_models_file_names_count_only_where_they_tell_its_files_apart(project):
     def seed(*names):
         return project.seed(WATERMARK, model={n: bytes([at]) for at, n in enumerate(names)})
@@ -176,6 +181,16 @@ def test_racing_submissions_get_one_seed(project, database):
     with ThreadPoolExecutor(4) as pool:
         assert len(set(pool.map(ask, specs))) == 1
     assert len(questions(database)) == 1
+
+
+def test_a_seed_that_was_stored_under_a_folders_own_name_is_kept(project, database):
+    data = {"cats.zip": b"1", "dogs.zip": b"2"}
+    stored = "afe24c88161320863216442616e344512ac659a84562fa9b226a044c87225673"
+    with database.write() as session:
+        session.add(QuestionSeed(project_id=project.id, question=stored, seed="7"))
+
+    assert project.seed(INPUTS, data=data) == "7"
+    assert project.seed(INPUTS, data={"cats": b"1", "dogs": b"2"}) == "7"
 
 
 def test_stored_questions_keep_their_digests(project, database):

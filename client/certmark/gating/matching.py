@@ -35,18 +35,29 @@ def data_paths(source: DataSource, folder: Path) -> list[Path]:
     return paths
 
 
+def _may_be_folder(path: str, folder: Path) -> bool:
+    """The data need not be at hand. A name that ends like `.csv` is then taken for a file's."""
+    has_suffix = Path(path).suffix[1:].isalpha() and not path.endswith("/")
+    return not has_suffix or (folder / Path(path).expanduser()).is_dir()
+
+
 @dataclass(frozen=True)
 class Wanted:
-    """What a record of a data set must show. `files` gives the digests by name, if known."""
+    """What a record of a data set must show. `files` gives the digests by name, if known.
+
+    `folders` are the names in the source's `path` that may be folders, and so go up as `NAME.zip`.
+    """
 
     source: DataSource
     sha256: str | None
     files: dict[str, str]
+    folders: frozenset[str] = frozenset()
 
     @classmethod
     def of(cls, source: DataSource, folder: Path) -> "Wanted":
         if source.sha256 or not source.path:
-            return cls(source, source.sha256, {})
+            folders = (Path(path).name for path in source.path if _may_be_folder(path, folder))
+            return cls(source, source.sha256, {}, frozenset(folders))
         with dataset_files(data_paths(source, folder)) as files:
             digests = [(file.name, file_sha256(file.path)) for file in files]
         return cls(source, joint_sha256([digest for _, digest in digests]), dict(digests))
@@ -65,8 +76,9 @@ class Wanted:
             return f"has the SHA-256 {record.sha256}, not {self.sha256}"
         # Among several files, the names say which part each plays.
         theirs = {file.name: file.sha256 for file in record.files}
-        stems = {Path(path).name.removesuffix(".zip") for path in source.path}
-        is_renamed = stems and stems != {name.removesuffix(".zip") for name in theirs}
+        zipped = {f"{name}.zip": name for name in self.folders}
+        names = {Path(path).name for path in source.path}
+        is_renamed = names and names != {zipped.get(name, name) for name in theirs}
         if len(theirs) > 1 and (self.files != theirs if self.files else is_renamed):
             return "has its files under other names"
         if DatasetOptions.model_validate(record.read_as) != source.options:
