@@ -1,14 +1,18 @@
 """Offline checks. They need the service's public key, and nothing else of it."""
 
+from collections.abc import Mapping
+from itertools import product
 from pathlib import Path
 
 from certmark.errors import full_package_needed
-from certmark.local_files import PathLike, Paths, model_files
+from certmark.local_files import PathLike, Paths, hub_folder, model_files
 from certmark_core.certificates.envelope import CheckError, expect, key_id, read_public_keys
 from certmark_core.certificates.revocations import Revocations
 from certmark_core.claims import registry
 from certmark_core.claims.fingerprint.evidence import TraceEvidence, open_evidence
+from certmark_core.claims.kinds import Json
 from certmark_core.claims.ownership.evidence import Evidence, check_evidence, envelope_in
+from certmark_core.data.messages import listing
 from certmark_core.schemas.commitment import Commitment
 from certmark_core.schemas.files import NamedFile, base_name, file_sha256
 from certmark_core.schemas.folders import is_folder
@@ -25,18 +29,43 @@ def check_certificate(
     keys = read_public_keys(public_keys)
     if revocations is not None:
         Revocations.opened(revocations, keys).require_standing(envelope, keys)
-    files = model_files(model)
-    ours = {(base_name(file.name), file_sha256(file.path)) for file in files}
-    checked = registry.check_certificate(envelope, keys, [digest for _, digest in ours])
-    signed = checked.statement.predicate["model"]
-    if is_folder(files):
-        named = {(base_name(file["name"]), file["sha256"]) for file in signed["files"]}
-        expect(ours == named, "The model's files had other names, and loaders go by name.")
-    if len(ours) > 1 and signed["read_as"]["format"] == "onnx":
-        renamed = ours ^ {(base_name(file["name"]), file["sha256"]) for file in signed["files"]}
+    digests = {file: file_sha256(file.path) for file in model_files(model)}
+    checked = registry.check_certificate(envelope, keys, digests.values())
+    _require_same_names(checked.statement.predicate["model"], digests)
+    if (folder := hub_folder(model)) and (others := folder.other_weights):
+        raise CheckError(
+            f"The folder also holds files that were not certified, and that a loader or a "
+            f"recipient might take for the weights: {listing(others)}. Remove them."
+        )
+    return checked
+
+
+def _require_same_names(signed: Json, digests: Mapping[NamedFile, str]) -> None:
+    """Among several files, the names say which part each plays."""
+    theirs = {(file["name"], file["sha256"]) for file in signed["files"]}
+    if digests and is_folder(name for name, _ in theirs):
+        ours = {(file.name, digest) for file, digest in digests.items()}
+        expect(ours == theirs, "The model's files had other names, and loaders go by name.")
+    elif len(digests) > 1 and signed["read_as"]["format"] == "onnx":
+        ours = {(base_name(file.name), digest) for file, digest in digests.items()}
+        renamed = ours ^ {(base_name(name), digest) for name, digest in theirs}
         is_graph = len(renamed) <= 2 and all(n.lower().endswith(".onnx") for n, _ in renamed)
         expect(is_graph, "The model's files had other names, and ONNX finds its weights by name.")
-    return checked
+    _require_weights_in_place(signed, digests)
+
+
+def _require_weights_in_place(signed: Json, digests: Mapping[NamedFile, str]) -> None:
+    """A runtime follows the graph's own paths from its folder, whichever files the user named."""
+    by_name = {file["name"]: file["sha256"] for file in signed["files"]}
+    places = {at: by_name[name] for at, name in signed["read_as"].get("external_data", {}).items()}
+    known = {file.path: digest for file, digest in digests.items()}
+    graphs = [path for path, digest in known.items() if digest not in places.values()]
+    for graph, (location, digest) in product(graphs, places.items()):
+        path = graph.parent / location
+        expect(
+            path.is_file() and (known.get(path) or file_sha256(path)) == digest,
+            f"{graph.name} keeps weights at {location!r}, and the certified file is not there.",
+        )
 
 
 def check_claim(
@@ -76,13 +105,14 @@ def check_trace(
         importers = {each.imported_from for each in checked.named}
         expect(revoked.isdisjoint(importers), "The key that signed its commitment was revoked.")
     if files := model_files(suspect):
-        by_digest = {file_sha256(file.path): file.path for file in files}
-        is_same = by_digest.keys() == {file.sha256 for file in checked.model.files}
+        digests = {file: file_sha256(file.path) for file in files}
+        is_same = set(digests.values()) == {file.sha256 for file in checked.model.files}
         expect(is_same, "It is about another suspect: the SHA-256 differs.")
+        # Whoever knows a key can build a score by swapping the names of an innocent model's files.
+        _require_same_names(checked.model.model_dump(), digests)
         with full_package_needed():
             from certmark_core.fingerprint.scoring import require_same_scores
 
-        signed = [NamedFile(file.name, by_digest[file.sha256]) for file in checked.model.files]
         for each in checked.named:
-            require_same_scores(signed, each, openings[each.fingerprint])
+            require_same_scores(files, each, openings[each.fingerprint])
     return checked

@@ -12,8 +12,9 @@ from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 from pydantic import BaseModel
 
 from certmark.errors import JobFailedError, ServiceError, UploadRejectedError
-from certmark.local_files import PathLike, Paths, dataset_files, model_files
+from certmark.local_files import PathLike, Paths, dataset_files, hub_folder, model_files
 from certmark.transport import Transport, route
+from certmark_core.data.messages import listing
 from certmark_core.schemas.attack import Attack, AttackResult
 from certmark_core.schemas.datasets import DatasetOptions
 from certmark_core.schemas.embed import Embed, EmbedResult
@@ -96,6 +97,8 @@ class Client:
         self, paths: Paths, options: ModelOptions | None = None, *, name: str | None = None
     ) -> ModelView:
         """Upload a model and wait until it is read. One that is already there is not sent again."""
+        if (folder := hub_folder(paths)) and folder.left_out:
+            log.warning("Left out, since they may hold other weights: %s", listing(folder.left_out))
         return self._upload(ModelView, model_files(paths), options or ModelOptions(), name)
 
     def upload_tensors(

@@ -1,23 +1,21 @@
 """From the paths that a user names to the files that are uploaded."""
 
-import json
 import os
 import shutil
 import tempfile
 import zipfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
 import yaml
 
 from certmark.errors import UploadRejectedError
-from certmark_core.data.messages import refusing_damage
+from certmark.hub_folders import HubFolder
 from certmark_core.schemas.errors import InputError
-from certmark_core.schemas.files import NamedFile, base_name, protobuf_fields
-from certmark_core.schemas.folders import CONFIG, INDEX_SUFFIX, holds_weights, is_folder
+from certmark_core.schemas.files import NamedFile, base_name, file_sha256, protobuf_fields
+from certmark_core.schemas.folders import CONFIG
 
 PathLike = str | os.PathLike[str]
 Paths = PathLike | Sequence[PathLike]
@@ -53,53 +51,28 @@ def model_files(paths: Paths) -> list[NamedFile]:
     files = _named(paths)
     if len(files) == 1 and (files[0].path / MANIFEST).is_file():
         files = _named(network_file(files[0].path))
-    elif len(files) == 1 and files[0].path.is_dir():
-        files = _hub_files(files[0].path) or files
+    elif hub := hub_folder(paths):
+        return hub.files
     if folder := next((file.path for file in files if file.path.is_dir()), None):
         raise InputError(
             "unknown_format",
             f"{folder} is a folder, and neither MLflow's nor one with a {CONFIG}.",
             "Name the model's file in it: safetensors, a checkpoint, ONNX or .pt2.",
         )
-    if len(files) == 1 and files[0].path.suffix.lower() == ".onnx":
-        files += _external_weights(files[0].path)
+    graphs = [file for file in files if file.path.suffix.lower() == ".onnx"]
+    if graphs and len(files) == 1:
+        return files + _external_weights(files[0].path)
+    for graph in graphs:
+        _require_same_weights(graph.path, files)
     return files
 
 
-def _hub_files(folder: Path) -> list[NamedFile]:
-    """The weights that `from_pretrained` would load, and then the files that hold no weights.
-
-    The same weights in other formats stay behind, since they would go out unmarked with a copy.
-    """
-    files = _named(sorted(p for p in folder.iterdir() if p.is_file() and p.name[0] != "."))
-    if not is_folder(files):
-        return []
-    for pattern in ("*.safetensors", "pytorch_model*.bin"):
-        if weights := [file for file in files if fnmatchcase(file.name, pattern)]:
-            break
-    else:
-        raise InputError(
-            "no_weights",
-            f"{folder} holds neither safetensors nor a pytorch_model.bin.",
-            "Download the weights too, or name the model's file.",
-        )
-    indexes = [file for file in files if fnmatchcase(file.name, pattern + INDEX_SUFFIX)]
-    rest = [f for f in files if not holds_weights(f.name.removesuffix(INDEX_SUFFIX))]
-    _require_usual_weights(folder / CONFIG, [file.name for file in (*weights, *indexes)])
-    return [*weights, *indexes, *rest]
-
-
-def _require_usual_weights(config: Path, names: Sequence[str]) -> None:
-    if not config.is_file():
-        return
-    with refusing_damage(CONFIG):
-        named = json.loads(config.read_bytes()).get("transformers_weights")
-    if named not in (None, *names):
-        raise InputError(
-            "unused_file",
-            f"{config} has `transformers_weights`, which makes the loader take other weights.",
-            "Save the model again with `save_pretrained`.",
-        )
+def hub_folder(paths: Paths) -> HubFolder | None:
+    """The Hugging Face folder that `paths` names, if it names one."""
+    files = _named(paths)
+    if len(files) != 1 or not files[0].path.is_dir() or (files[0].path / MANIFEST).is_file():
+        return None
+    return HubFolder.at(files[0].path)
 
 
 def _refusal(cause: str) -> InputError:
@@ -157,14 +130,42 @@ def _require_plain_session(settings: dict[str, Any]) -> None:
         )
 
 
-def _external_weights(path: Path) -> list[NamedFile]:
-    # In onnx.proto: a model's graph, its initializers, and their external_data entries.
-    external = protobuf_fields(path.read_bytes(), 7, 5, 13)
+def _locations(path: Path) -> set[str]:
+    """Where an ONNX file says that it keeps weights. Of a doubled field, every value is taken.
+
+    This only chooses what to upload and refuses early. A certificate signs the locations that the
+    service's reader found, and `check` goes by those.
+    """
+    # In onnx.proto: the graph's initializers and its nodes' tensors, and their external_data.
+    external = [
+        entry
+        for graph in protobuf_fields(path.read_bytes(), 7)
+        for numbers in ((5, 13), (1, 5, 5, 13))
+        for entry in protobuf_fields(graph, *numbers)
+    ]
     entries = [(protobuf_fields(each, 1), protobuf_fields(each, 2)) for each in external]
-    locations = {os.fsdecode(v) for key, values in entries if key == [b"location"] for v in values}
+    return {os.fsdecode(v) for keys, values in entries if b"location" in keys for v in values}
+
+
+def _require_same_weights(graph: Path, files: Sequence[NamedFile]) -> None:
+    """Refuse a named file that would be read in the place of another, which a runtime opens."""
+    for location in sorted(_locations(graph)):
+        named = [file.path for file in files if file.name == base_name(location)]
+        opened = graph.parent / location
+        if not named or not opened.is_file() or any(map(opened.samefile, named)):
+            continue
+        if file_sha256(opened) not in map(file_sha256, named):
+            raise UploadRejectedError(
+                "wrong_file",
+                f"{graph.name} keeps weights at {location!r}, and {named[0]} is another file. "
+                f"Name {opened} in its place.",
+            )
+
+
+def _external_weights(path: Path) -> list[NamedFile]:
     # A file must not be able to make us upload anything from outside its own folder.
     beside = {file.name: file for file in path.parent.iterdir() if file.is_file()}
-    names = {location.removeprefix("./") for location in locations}
+    names = {location.removeprefix("./") for location in _locations(path)}
     sent = names & beside.keys() - {path.name}
     # The service goes by base names, so `w.bin` must not be sent where the graph has `sub/w.bin`.
     if clashes := sorted(name for name in names - beside.keys() if base_name(name) in sent):

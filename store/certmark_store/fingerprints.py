@@ -61,7 +61,7 @@ def add_imported(
         project_id=project,
         serial=_next_serial(session, project) if is_taken else made.serial,
         recipient=made.recipient,
-        original_sha256=made.model.sha256,
+        original_sha256=made.original_sha256,
         secret=file.secret,
         salt=file.salt,
         digest=made.digest,

@@ -10,6 +10,7 @@ from certmark_core.schemas.base import Schema
 from certmark_core.schemas.errors import InputError, Problem
 from certmark_core.schemas.files import joint_sha256
 from certmark_core.schemas.fingerprint import Fingerprint
+from certmark_core.schemas.folders import weights_sha256
 from certmark_core.schemas.spec import JobSpec
 from certmark_core.schemas.statement import Draft
 from certmark_core.schemas.views import UploadKind
@@ -56,13 +57,20 @@ def rejection(upload: Upload, field: str) -> InputError:
     return InputError("rejected_upload", f"The upload given as `{field}` was rejected.", detail)
 
 
-def enqueue(session: Session, project: str, spec: JobSpec, **columns: str | None) -> Job:
+def enqueue(
+    session: Session,
+    project: str,
+    spec: JobSpec,
+    seed_secret: bytes | None = None,
+    /,
+    **columns: str | None,
+) -> Job:
     job = Job(
         id=new_id("job"),
         project_id=project,
         kind=spec.kind,
         spec=spec.model_dump(mode="json"),
-        seed=seeds.for_job(session, project, spec),
+        seed=seeds.for_job(session, project, spec, seed_secret),
         status="queued",
         **columns,
     )
@@ -73,7 +81,12 @@ def enqueue(session: Session, project: str, spec: JobSpec, **columns: str | None
 
 
 def submit(
-    session: Session, caller: Caller, spec: JobSpec, idempotency_key: str | None, most_live: int
+    session: Session,
+    caller: Caller,
+    spec: JobSpec,
+    idempotency_key: str | None,
+    most_live: int,
+    seed_secret: bytes | None = None,
 ) -> Job:
     """Queue a user's job, or return the one that the same key and request made before."""
     project = caller.project
@@ -99,6 +112,7 @@ def submit(
         session,
         project,
         spec,
+        seed_secret,
         idempotency_key=idempotency_key,
         submitted_by=caller.key,
         callback_url=spec.callback_url,
@@ -106,7 +120,7 @@ def submit(
     )
     session.add_all(JobInput(job_id=job.id, upload_id=upload_id) for upload_id in uploads)
     if isinstance(spec, Fingerprint):
-        fingerprints.draw(session, job, session.get_one(Upload, spec.model).sha256)
+        fingerprints.draw(session, job, weights_sha256(session.get_one(Upload, spec.model).files))
     session.refresh(job)
     return job
 

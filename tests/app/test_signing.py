@@ -2,9 +2,16 @@
 
 import pytest
 
+from certmark_app.signers import CommandSigner, Signer
 from certmark_app.signing import needs_signature
+from certmark_core.certificates.envelope import CheckError, read_unverified
+from certmark_core.claims.registry import BY_JOB, certificate_kind, complete
 from certmark_core.schemas.jobs import parse_spec
-from certmark_core.schemas.statement import INPUTS_CERTIFICATE
+from certmark_core.schemas.statement import INPUTS_CERTIFICATE, Draft, Provenance
+from certmark_store import public_keys
+from certmark_store.settings import Settings
+from certmark_store.store import Store
+from certmark_store.tables import Certificate
 
 
 def claiming(**changes):
@@ -40,6 +47,16 @@ def test_a_forged_draft_fails_its_job(installation, forge, said):
     assert said in job.error["detail"]
 
 
+def test_an_onnx_model_of_several_files_is_not_signed_without_their_places():
+    files = [{"name": name, "sha256": name, "size": 1} for name in ("m.onnx", "w")]
+    model = {"id": "m", "name": None, "sha256": "", "files": files, "read_as": {"format": "onnx"}}
+    known = Provenance(format=1, job="j", issued_at=0, model=model, datasets={})
+    draft = Draft(type=INPUTS_CERTIFICATE, claims={}, read_as={"compared_with": ["ONNX Runtime"]})
+
+    with pytest.raises(CheckError, match="where its model's weights lie"):
+        complete(BY_JOB["certify_inputs"], draft, known)
+
+
 def test_a_commitment_must_be_to_the_set_that_was_made(installation):
     job = installation.run(
         claiming(digest="0" * 64), kind="make_triggers", model=installation.model
@@ -70,3 +87,36 @@ def test_which_jobs_need_a_signature(installation, triggers, kind, fields, is_co
     with installation.store.database.read() as session:
         spec = parse_spec({"kind": kind, **ids, **fields})
         assert needs_signature(session, installation.owner.project, spec) is is_signed
+
+
+def test_a_relative_pass_with_no_scale_verifies_only_from_the_first_release(installation):
+    """There a scale of 0 meant that the chosen weights were all zero, as these biases are."""
+    require = {"accuracy": 0.5, "relative_radius": 10}
+    job = installation.certify(parameters=["fc1.bias"], require=require)
+    with installation.store.database.read() as session:
+        signed = read_unverified(session.get_one(Certificate, job.certificate_id).envelope)
+    assert signed.predicate["verdict"] == "fail"
+
+    passed, kind = signed.predicate | {"verdict": "pass"}, certificate_kind(signed)
+    with pytest.raises(CheckError, match="verdict does not follow"):
+        kind.recheck(passed)
+    del passed["model"]["read_as"]["compared_with"]
+    assert kind.recheck(passed)
+
+
+def test_only_a_key_that_the_service_stands_by_gives_seeds(tmp_path):
+    """Whoever holds any other key could work the seeds out in advance."""
+    ours, theirs = (Store.open(Settings(data=tmp_path / name)) for name in ("ours", "theirs"))
+    secrets = []
+    for store in (ours, theirs):
+        store.database.migrate()
+        with store.database.write() as session:
+            Signer(store.settings).start(session)
+            secrets.append(Signer(store.settings).seed_secret(session))
+    assert secrets[0] != secrets[1]
+
+    with ours.database.write() as session:
+        assert CommandSigner(ours.settings).seed_secret(session) == secrets[0]
+        assert CommandSigner(theirs.settings).seed_secret(session) is None
+        public_keys.own(session)[0].revoked_at = 1.0
+        assert Signer(ours.settings).seed_secret(session) is None

@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import numpy as np
+import onnx
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
@@ -81,6 +82,33 @@ def test_evidence_with_another_secret_is_refused(server, made, evidence, tmp_pat
         new.writestr("fingerprints.json", json.dumps({made.one["fingerprint"]: other}))
     with pytest.raises(CheckError, match="not the committed"):
         check_trace(tmp_path / "e.zip", server.client.public_keys())
+
+
+def test_evidence_made_by_swapping_a_suspects_file_names_does_not_hold_for_its_true_files(
+    embedded, tmp_path
+):
+    """The claimant could pick the swap by the key. One that turns a score on shows the hole."""
+    client, rng = embedded.client, np.random.default_rng(0)
+
+    def export(folder, weights):
+        tensors = [onnx.numpy_helper.from_array(each, name) for name, each in weights.items()]
+        model = onnx.helper.make_model(onnx.helper.make_graph([], "g", [], [], tensors))
+        (tmp_path / folder).mkdir()
+        path = tmp_path / folder / "m.onnx"
+        onnx.save(model, path, save_as_external_data=True, all_tensors_to_one_file=False)
+        return path
+
+    weights = {name: rng.normal(size=(40, 40)) for name in "ab"}
+    original = client.upload_tensors(export("original", weights)).id
+    copy = client.model(client.fingerprint(model=original, recipient="A", strength=1).result.model)
+    a, b = (np.fromfile(client.download(copy, tmp_path / n, file=n)).reshape(40, 40) for n in "ab")
+    shown, true = export("shown", {"a": a, "b": b}), export("true", {"a": b, "b": a})
+    job = client.trace(model=client.upload_tensors(shown).id, original=original)
+    evidence = client.download_output(job.id, "evidence.zip", tmp_path / "evidence.zip")
+
+    assert check_trace(evidence, client.public_keys(), shown).named
+    with pytest.raises(CheckError, match="other names"):
+        check_trace(evidence, client.public_keys(), true)
 
 
 def test_an_innocent_suspect_exits_with_one(server, made):
@@ -237,10 +265,14 @@ def test_a_hugging_face_folder_comes_back_ready_for_from_pretrained(embedded, tm
     (original := GPT2LMHeadModel(config).eval()).save_pretrained(
         tmp_path / "gpt", max_shard_size="200KB"
     )
+    (tmp_path / "gpt" / "1_Pooling").mkdir()
+    (tmp_path / "gpt" / "1_Pooling" / "config.json").write_text("{}")
     shipped = {path.name for path in (tmp_path / "gpt").iterdir()}
     torch.save(original.state_dict(), tmp_path / "gpt" / "pytorch_model.bin")
 
-    run(embedded, tmp_path, "fingerprint gpt --recipient Acme --out copy")
+    assert "pytorch_model.bin" in run(
+        embedded, tmp_path, "fingerprint gpt --recipient A --out copy"
+    )
 
     assert {path.name for path in (tmp_path / "copy").iterdir()} == shipped
     copy, tokens = GPT2LMHeadModel.from_pretrained(tmp_path / "copy"), torch.arange(20)[None]
@@ -249,6 +281,9 @@ def test_a_hugging_face_folder_comes_back_ready_for_from_pretrained(embedded, tm
     run(embedded, tmp_path, "certify-fingerprint copy --require-relative-radius 0.02 --out c.json")
     (tmp_path / "key.pem").write_bytes(embedded.client.public_keys())
     run(embedded, tmp_path, "check c.json --public-key key.pem --model copy")
+    torch.save(original.state_dict(), tmp_path / "copy" / "pytorch_model.bin")
+    said = run(embedded, tmp_path, "check c.json --public-key key.pem --model copy", status=1)
+    assert "pytorch_model.bin" in said
     # The bare body saves the same weights under shorter names.
     copy.transformer.half().save_pretrained(tmp_path / "leak")
     assert "aligned" in run(embedded, tmp_path, "trace leak --original gpt")

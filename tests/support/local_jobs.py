@@ -14,7 +14,7 @@ from certmark_core.models.read_model import read_model
 from certmark_core.models.stored.opening import read_tensors
 from certmark_core.schemas.datasets import DatasetOptions
 from certmark_core.schemas.files import NamedFile, file_sha256, joint_sha256
-from certmark_core.schemas.folders import is_bare
+from certmark_core.schemas.folders import is_bare, weights_sha256
 from certmark_core.schemas.issued import Drawn, Opening
 from certmark_core.schemas.models import ModelOptions
 
@@ -22,7 +22,8 @@ from certmark_core.schemas.models import ModelOptions
 class LocalFingerprints:
     """A project's fingerprints. Each secret follows from its serial number, so tests repeat."""
 
-    def __init__(self):
+    def __init__(self, sources):
+        self.sources = sources
         self.may_score, self.serial, self.by_id, self.probe_sets = True, 0, {}, {}
 
     def own(self):
@@ -33,8 +34,12 @@ class LocalFingerprints:
     def issued(self, fingerprint_id):
         return self.by_id[fingerprint_id]
 
-    def of_original(self, sha256):
-        return [i for i, f in self.by_id.items() if sha256 in (None, f.commitment.model.sha256)]
+    def of_original(self, field):
+        files = self.sources[field][0] if field else ()
+        digest = weights_sha256({"name": f.name, "sha256": file_sha256(f.path)} for f in files)
+        return [
+            i for i, f in self.by_id.items() if not field or f.commitment.original_sha256 == digest
+        ]
 
     def with_landmark(self, digests):
         return [i for i, f in self.by_id.items() if f.commitment.landmark in digests]
@@ -50,7 +55,7 @@ class LocalInputs:
         self.root, self.seed, self.device = Path(root), seed, torch.device(device)
         self.folder = self.root
         self.sources, self.read, self.commitments, self.certificates = {}, {}, {}, {}
-        self.fingerprints = LocalFingerprints()
+        self.fingerprints = LocalFingerprints(self.sources)
 
     def add(self, field, files, options):
         reader = read_dataset

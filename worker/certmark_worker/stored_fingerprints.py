@@ -1,6 +1,6 @@
 """The project's fingerprints, as one call of a job sees them."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
 from sqlalchemy import ColumnElement, select
@@ -8,6 +8,7 @@ from sqlalchemy import ColumnElement, select
 from certmark_core.certificates.envelope import read_unverified
 from certmark_core.data.dataset import Dataset
 from certmark_core.schemas.datasets import DatasetOptions
+from certmark_core.schemas.folders import weights_sha256
 from certmark_core.schemas.issued import Drawn, FingerprintCommitment, Issued, Opening
 from certmark_core.schemas.statement import UploadRecord
 from certmark_store import fingerprints
@@ -27,6 +28,7 @@ class StoredFingerprints:
     store: Store
     uploads: UploadCache
     claim: ClaimedShard
+    rows: Mapping[str, Upload]
 
     @property
     def may_score(self) -> bool:
@@ -50,8 +52,10 @@ class StoredFingerprints:
         with self.store.database.read() as session:
             return list(session.scalars(fingerprints.usable_ids(self.claim.project).where(*where)))
 
-    def of_original(self, sha256: str | None) -> list[str]:
-        return self._ids(Fingerprint.original_sha256 == sha256) if sha256 else self._ids()
+    def of_original(self, field: str | None) -> list[str]:
+        if field is None:
+            return self._ids()
+        return self._ids(Fingerprint.original_sha256 == weights_sha256(self.rows[field].files))
 
     def with_landmark(self, digests: Collection[str]) -> list[str]:
         return self._ids(Fingerprint.landmark.in_(digests))

@@ -50,7 +50,7 @@ class StoredInputs:
 
     @cached_property
     def fingerprints(self) -> StoredFingerprints:
-        return StoredFingerprints(self.store, self.uploads, self.claim)
+        return StoredFingerprints(self.store, self.uploads, self.claim, self._rows)
 
     @cached_property
     def _rows(self) -> dict[str, Upload]:

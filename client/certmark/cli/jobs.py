@@ -68,8 +68,7 @@ def _request(spec: type[JobSpec], values: dict[str, Any]) -> dict[str, Any]:
 def _with_ids(client: Client, spec: JobSpec, model: ModelOptions, data: DatasetOptions) -> JobSpec:
     typed = spec.references()
     if isinstance(spec, Trace):
-        key = model.checkpoint_key
-        ids = {field: references.for_trace(client, text, key) for field, (_, text) in typed.items()}
+        ids = {field: references.for_trace(client, text) for field, (_, text) in typed.items()}
         return spec.model_copy(update=ids)
     # Beside ordinary data, reading options are meant for that and not for the triggers.
     data_sets = sum(referent == "dataset" for referent, _ in typed.values())

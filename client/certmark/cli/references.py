@@ -1,13 +1,11 @@
 """From what a user types for a model, a data set or a certificate to its id."""
 
 import re
-from contextlib import suppress
 from pathlib import Path
 
 import click
 
 from certmark.client import Client
-from certmark.errors import UploadRejectedError
 from certmark.local_files import model_files
 from certmark_core.certificates.envelope import CheckError, read_unverified
 from certmark_core.schemas.datasets import DatasetOptions
@@ -38,7 +36,7 @@ def local_paths(text: str) -> list[Path]:
     return []
 
 
-def for_trace(client: Client, text: str, key: str | None) -> str:
+def for_trace(client: Client, text: str) -> str:
     """A trace takes its options from the fingerprints, so any reading of the files will do."""
     if not (paths := local_paths(text)):
         return resolve(client, "model", text, ModelOptions(), DatasetOptions())
@@ -46,11 +44,6 @@ def for_trace(client: Client, text: str, key: str | None) -> str:
     for upload in client.models(sha256=joint_sha256([digest for _, digest in files])):
         if upload.status == "ready" and sorted((f.name, f.sha256) for f in upload.files) == files:
             return upload.id
-    if key is not None:
-        with suppress(UploadRejectedError):  # The key may be meant for the other model.
-            return client.upload_model(
-                paths, ModelOptions(architecture=NO_GRAPH, checkpoint_key=key)
-            ).id
     return client.upload_model(paths, ModelOptions(architecture=NO_GRAPH)).id
 
 

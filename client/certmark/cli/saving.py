@@ -14,6 +14,7 @@ from pydantic import BaseModel
 from certmark.cli.references import kind_of_id
 from certmark.client import Client
 from certmark_core.schemas.files import file_sha256
+from certmark_core.schemas.folders import is_folder
 from certmark_core.schemas.ownership import EVIDENCE_FILE
 from certmark_core.schemas.triggers import TRIGGERS_FILE
 from certmark_core.schemas.views import DatasetView, JobView, ModelView
@@ -26,18 +27,21 @@ class Saveable:
     """With a `sha256`, it never replaces another file: that could be a model or a secret.
 
     A companion is named after the main file: `a.json` gets `a.report.html`, so that several
-    certificates in one folder each keep their own.
+    certificates in one folder each keep their own. Only the files of a model's folder `may_nest`.
     """
 
     name: str
     write: Callable[[Path], object]
     sha256: str | None = None
     is_companion: bool = False
+    may_nest: bool = False
 
 
 def of_upload(client: Client, upload: ModelView | DatasetView) -> Iterator[Saveable]:
+    may_nest = isinstance(upload, ModelView) and is_folder(file.name for file in upload.files)
     for file in upload.files:
-        yield Saveable(file.name, partial(client.download, upload, file=file.name), file.sha256)
+        write = partial(client.download, upload, file=file.name)
+        yield Saveable(file.name, write, file.sha256, may_nest=may_nest)
 
 
 def of_certificate(client: Client, certificate_id: str) -> Iterator[Saveable]:
@@ -63,15 +67,17 @@ def of_job(client: Client, job: JobView[Any]) -> Iterator[Saveable]:
         yield Saveable(file.name, partial(client.download_output, job.id, file.name), file.sha256)
 
 
-def _plain_name(name: str) -> str:
-    """A file's name came from a user, and must not choose the folder."""
-    return re.split(r"[/\\:]", name)[-1].lstrip(".") or "file"
+def _plain_name(item: Saveable) -> str:
+    """A file's name came from a user, and must not lead out of the folder."""
+    if item.may_nest and re.fullmatch(r"(\w[\w .-]*/)+\w[\w .-]*", item.name):
+        return item.name
+    return re.split(r"[/\\:]", item.name)[-1].lstrip(".") or "file"
 
 
 def _targets(items: list[Saveable], out: str) -> list[Path]:
-    path, names = Path(out).expanduser(), [_plain_name(item.name) for item in items]
-    is_folder = not path.suffix or path.is_dir() or out.endswith(("/", os.sep))
-    main = path / names[0] if is_folder else path
+    path, names = Path(out).expanduser(), list(map(_plain_name, items))
+    is_directory = not path.suffix or path.is_dir() or out.endswith(("/", os.sep))
+    main = path / names[0] if is_directory else path
     others = zip(items[1:], names[1:], strict=True)
     beside = (f"{main.stem}.{name}" if item.is_companion else name for item, name in others)
     return [main, *(main.parent / name for name in beside)]
@@ -98,8 +104,8 @@ def save(items: list[Saveable], out: str, source_id: str) -> list[Path]:
             f"{obstacle} The service keeps the result: "
             f"`certmark download {source_id} --out FOLDER` saves it."
         )
-    targets[0].parent.mkdir(parents=True, exist_ok=True)
     for item, target in zip(items, targets, strict=True):
+        target.parent.mkdir(parents=True, exist_ok=True)
         item.write(target)
         if item.name in (TRIGGERS_FILE, EVIDENCE_FILE):
             target.chmod(0o600)

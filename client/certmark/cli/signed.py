@@ -50,6 +50,17 @@ def callback_secret() -> None:
         click.echo(client.callback_secret())
 
 
+def _is_worth_rechecking(certificate: CertificateView) -> bool:
+    """Whether it may date from before a rule that its verdict or its reading depends on."""
+    model, require = certificate.predicate["model"], certificate.predicate["settings"]["require"]
+    read_as, is_split = model["read_as"], len(model["files"]) > 1
+    return certificate_kind(certificate).runs_model and (
+        not basis_of(read_as).compared_with
+        or (certificate.verdict == "pass" and require.get("relative_radius") is not None)
+        or (read_as["format"] == "onnx" and is_split and "external_data" not in read_as)
+    )
+
+
 def _doubts(client: Client, certificate: CertificateView) -> Iterator[str]:
     settings = certificate.predicate["settings"]
     ids = {field: settings.get(field) for field in ("model", "dataset", "triggers")}
@@ -69,15 +80,12 @@ def recheck(certificates: tuple[str, ...]) -> int:
     """Read certificates' models again, and list those that would now be read differently.
 
     Give ids or envelope files. With none, it takes each of the project's certificates whose model
-    was never compared with a second evaluation. Nothing is revoked. The exit status is 1 if any is
-    in doubt.
+    was never compared with a second evaluation, that passed on a relative radius, or that does not
+    say where its ONNX weights lie. Nothing is revoked. The exit status is 1 if any is in doubt.
     """
     with connect() as client:
         chosen = [client.certificate(_id_of(client, each)) for each in certificates] or [
-            each
-            for each in client.certificates()
-            if certificate_kind(each).runs_model
-            and not basis_of(each.predicate["model"]["read_as"]).compared_with
+            each for each in client.certificates() if _is_worth_rechecking(each)
         ]
         standing, doubted = [each for each in chosen if each.revoked is None], 0
         for certificate in standing:

@@ -4,9 +4,11 @@ import os
 from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import islice
+from pathlib import Path
 from typing import Any, BinaryIO
 
 import click
+from pydantic import ValidationError
 
 from certmark.cli import references, saving
 from certmark.cli.flags import flags, given
@@ -115,6 +117,8 @@ def cancel(job: str) -> None:
 @click.option("--out", required=True, type=click.Path(dir_okay=False), help="A new file.")
 def export_fingerprint(fingerprint: str, out: str) -> None:
     """Save a fingerprint's secret, for another installation. Whoever has it can remove the mark."""
+    if Path(out).exists():
+        raise click.UsageError(f"{out} exists, and was left as it is. Name a new file.")
     with connect() as client:
         exported = client.export_fingerprint(fingerprint)
     with open(out, "xb", opener=partial(os.open, mode=0o600)) as file:
@@ -125,7 +129,12 @@ def export_fingerprint(fingerprint: str, out: str) -> None:
 @click.argument("file", type=click.File("rb"))
 def import_fingerprint(file: BinaryIO) -> None:
     """Take in an exported fingerprint, and print its id. The service must trust its signer."""
-    exported = FingerprintFile.model_validate_json(file.read())
+    try:
+        exported = FingerprintFile.model_validate_json(file.read())
+    except ValidationError:
+        raise click.UsageError(
+            f"{file.name} is damaged, or is not from `export-fingerprint`."
+        ) from None
     with connect() as client:
         click.echo(client.import_fingerprint(exported).id)
 

@@ -12,9 +12,12 @@ from certmark_core.fingerprint.key import UNIT, Key
 from certmark_core.models.model import Model
 from certmark_core.models.stored.quantised import is_mask, quantised_names
 from certmark_core.models.stored.tensors import StoredTensor, TensorFiles, row_blocks
-from certmark_core.schemas.base import Schema
+from certmark_core.schemas.base import Notice, Schema
 from certmark_core.schemas.errors import InputError
 from certmark_core.schemas.issued import Shapes
+
+# Integer matrices up to this share of a model are taken for tables, and not for quantised weights.
+_TABLES_SHARE = 0.02
 
 
 class Marked(Schema):
@@ -28,7 +31,8 @@ def choose_marked(
     opened: TensorFiles, model: Model | None, patterns: Sequence[str] | None
 ) -> Marked:
     """Every floating-point matrix or kernel: with a `model`, those that its graph trains."""
-    if quantised := quantised_names(opened):
+    quantised = quantised_names(opened)
+    if sum(opened.tensors[name].size for name in quantised) > _TABLES_SHARE * opened.elements:
         raise InputError(
             "quantised_original",
             f"These weights are quantised, and too coarse to mark: {listing(quantised)}.",
@@ -93,10 +97,20 @@ def _matching(firsts: Mapping[str, str], patterns: Sequence[str] | None) -> set[
     return chosen
 
 
+def unmarked_weights(beside: Mapping[str, StoredTensor]) -> Iterator[Notice]:
+    if names := [name for name, each in beside.items() if len(each.shape) > 1]:
+        yield Notice(
+            code="unmarked_weights",
+            message=f"The files also hold matrices that are not marked: {listing(names, 4)}. If "
+            "they are weights, such as an average, a recipient can use them in the copy's place. "
+            "Save the weights that you ship by themselves.",
+        )
+
+
 def row_sizes(rows: Tensor) -> Tensor:
     """a, as (rows, 1)."""
-    sizes: Tensor = torch.linalg.vector_norm(rows, dim=1, keepdim=True)
-    return sizes / math.sqrt(rows.shape[1])
+    sizes: Tensor = torch.linalg.vector_norm(rows, dim=1, keepdim=True, dtype=torch.float64)
+    return (sizes / math.sqrt(rows.shape[1])).to(rows.dtype)
 
 
 def not_finite(name: str) -> InputError:
@@ -110,8 +124,7 @@ def not_finite(name: str) -> InputError:
 def marked_rows(rows: Tensor, name: str, first_row: int, key: Key, strength: float) -> Tensor:
     """Some rows of a tensor with the key added, in float32 at the least."""
     rows = rows.to(torch.promote_types(rows.dtype, torch.float32))
-    if not (sizes := row_sizes(rows)).isfinite().all():
-        raise not_finite(name)
+    sizes = row_sizes(rows)
     units = torch.from_numpy(key.units(name, first_row * rows.shape[1], rows.numel()))
     return torch.addcmul(rows, units.to(rows).view(rows.shape), sizes, value=strength * UNIT)
 

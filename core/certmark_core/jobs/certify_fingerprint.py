@@ -1,15 +1,16 @@
 """The `certify_fingerprint` job: find the fingerprint by its copy's digests, then take the sums."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from certmark_core.claims.fingerprint.certificate import Drafted, has_added_weights, verdict_of
 from certmark_core.claims.fingerprint.commitment import values_sha256
 from certmark_core.claims.fingerprint.figures import VIEWS, Figures
 from certmark_core.claims.kinds import draft
-from certmark_core.data.messages import listed, listing
+from certmark_core.data.messages import listing
 from certmark_core.fingerprint.key import Key
+from certmark_core.fingerprint.marking import unmarked_weights
 from certmark_core.fingerprint.scoring import digests_of, sums_of
 from certmark_core.fingerprint.views.vectors import open_suspect
 from certmark_core.jobs.drafting import versions
@@ -131,7 +132,7 @@ def _measured(
         "added_weights": max(0, opened.elements - commitment.elements),
         "sums": sums,
     }
-    return _outcome(spec, issued, found, *_doubts(opened))
+    return _outcome(spec, issued, found, *unmarked_weights(opened.beside))
 
 
 def _require_as_traced(opened: TensorFiles, issued: Issued, inputs: Inputs) -> None:
@@ -161,24 +162,18 @@ def _require_as_traced(opened: TensorFiles, issued: Issued, inputs: Inputs) -> N
 
 
 def _marked_share(marked: Shapes, opened: TensorFiles) -> float:
-    """Of the floating-point numbers, leaving out masks and further names of a marked tensor."""
+    """Of all stored floating-point numbers, less masks and further names of a marked tensor."""
     present = {n: t for n, t in opened.tensors.items() if marked.get(n) == t.shape}
-    others = sum(
+    rest = [tensor for name, tensor in opened.tensors.items() if name not in present]
+    others = opened.unread + sum(
         tensor.size
-        for name, tensor in opened.tensors.items()
-        if name not in present
-        and tensor.is_real
+        for tensor in (*rest, *opened.beside.values())
+        if tensor.is_real
         and not (len(tensor.shape) > 1 and is_mask(tensor))
         and not any(map(tensor.equals, present.values()))
     )
     count = sum(tensor.size for tensor in present.values())
     return count / (count + others) if count else 0.0
-
-
-def _doubts(opened: TensorFiles) -> Iterator[Notice]:
-    if opened.other_sets:
-        message = f"The file also holds {listed(opened.other_sets)}, which is not covered."
-        yield Notice(code="unmarked_weights", message=message)
 
 
 def _outcome(

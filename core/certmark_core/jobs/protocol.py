@@ -54,8 +54,8 @@ class Fingerprints(Protocol):
     def issued(self, fingerprint_id: str) -> Issued:
         """Raises InputError if its copy was never made, or if its signer is no longer trusted."""
 
-    def of_original(self, sha256: str | None) -> list[str]:
-        """With None, those of every original."""
+    def of_original(self, field: str | None) -> list[str]:
+        """Those that were made from this model's weights, or with None from any."""
 
     def with_landmark(self, digests: Collection[str]) -> list[str]: ...
 

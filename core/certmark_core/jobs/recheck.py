@@ -16,6 +16,7 @@ from certmark_core.jobs.second_opinion import SecondOpinion
 from certmark_core.models.single_output import cut_of
 from certmark_core.schemas.base import Notice
 from certmark_core.schemas.errors import InputError
+from certmark_core.schemas.files import base_name
 from certmark_core.schemas.inspection import Recheck, RecheckResult
 from certmark_core.schemas.statement import ARCHITECTURE, Basis
 
@@ -56,6 +57,9 @@ def _of_reading(
     for repair in model.info.repairs:
         if repair.code not in before:
             yield "read_differently", f"Its model is now read differently. {repair.message}"
+    for location in () if "external_data" in read_as else model.info.external_data or ():
+        if location.removeprefix("./") != base_name(location):
+            yield "unplaced_weights", f"It does not say that weights must lie at {location!r}."
     stated = {each["code"] for each in read_as.get("departures", ())} | {ARCHITECTURE}
     for departure in basis.departures if basis else ():
         if departure.code not in stated:
@@ -68,9 +72,14 @@ def _of_reading(
 
 def _of_watermark(predicate: Json, inputs: Inputs) -> Doubts:
     signed = WatermarkCertificate(**predicate)
-    _, now = begin(signed.settings.model_copy(update={"control": None}), inputs)
+    trial, now = begin(signed.settings.model_copy(update={"control": None}), inputs)
     yield from _of_reading(signed, inputs, now.basis)
-    if now.dimension != signed.dimension or now.weight_rms > signed.weight_rms * (1 + 1e-6):
+    is_same_size = now.dimension == signed.dimension
+    is_too_small = is_same_size and signed.weight_rms * (1 + 1e-6) < trial.selection.rms
+    require = signed.settings.require if signed.verdict == "pass" else None
+    if is_too_small or (require and require.relative_radius is not None and not signed.weight_rms):
+        yield "wrong_scale", "The unit of its relative radii is 0, or below its weights' size."
+    elif not is_same_size or now.weight_rms > signed.weight_rms * (1 + 1e-6):
         yield "idle_weights", "Its relative radii count weights that do little or nothing."
     if now.trigger_accuracy < signed.trigger_accuracy:
         shares = f"{now.trigger_accuracy:.1%}, and not {signed.trigger_accuracy:.1%},"

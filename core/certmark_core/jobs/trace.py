@@ -26,6 +26,7 @@ from certmark_core.fingerprint.views import answers
 from certmark_core.fingerprint.views.alignment import Alignment, align
 from certmark_core.fingerprint.views.vectors import Source, by_name, open_suspect, plain_views
 from certmark_core.graph.graph import Graph
+from certmark_core.graph.refusals import refusing
 from certmark_core.jobs.drafting import versions
 from certmark_core.jobs.protocol import SHARDS_PER_ROUND, Inputs, JobKind, Outcome
 from certmark_core.jobs.stages import Stage, as_course, side_by_side, staged_kind
@@ -33,17 +34,20 @@ from certmark_core.jobs.training_rounds import Course, Trained
 from certmark_core.models.read_model import read_model
 from certmark_core.models.stored.locating import in_safetensors
 from certmark_core.models.stored.opening import open_tensors
-from certmark_core.models.stored.tensors import TensorFiles
+from certmark_core.models.stored.tensors import StoredTensor, TensorFiles
 from certmark_core.schemas.base import Notice, Schema
 from certmark_core.schemas.errors import InputError
 from certmark_core.schemas.files import NamedFile, file_sha256
 from certmark_core.schemas.fingerprint import Match, Trace, TraceResult, View
+from certmark_core.schemas.folders import INDEX_SUFFIX, holds_weights, is_folder
 from certmark_core.schemas.issued import FingerprintCommitment
 from certmark_core.schemas.models import ModelOptions
 from certmark_core.schemas.ownership import EVIDENCE_FILE
 
 _PRODUCTS_PER_SHARD = 1 << 29
 _PROBE_VALUES_PER_SHARD = 1 << 20
+# A suspect must not be able to stop its own trace by running out of time or memory.
+_MOST_TIMES_THE_WORK = 20
 
 _NOTHING = Notice(
     code="nothing_compared",
@@ -79,7 +83,7 @@ class Scored(Schema):
 
 def _begin(spec: Trace, inputs: Inputs) -> Notes:
     groups: dict[str, list[str]] = {}
-    for each in inputs.fingerprints.of_original(inputs.model_sha256("original")):
+    for each in inputs.fingerprints.of_original("original"):
         commitment = inputs.fingerprints.issued(each).commitment
         uploads = filter(None, (commitment.model, commitment.datasets.get("probes")))
         made = [upload.model_dump(include={"files", "read_as"}) for upload in uploads]
@@ -109,8 +113,12 @@ class _Group:
     @cached_property
     def _files(self) -> list[NamedFile]:
         given, recorded = self.inputs.model_source("original")[0], self.made.model.files
+        if is_folder(file.name for file in given):
+            if any(file.name.endswith(INDEX_SUFFIX) for file in given):
+                return list(given)  # Shards hold the same tensors under any names.
+            given = [file for file in given if holds_weights(file.name)]
         if len(given) == 1:
-            return [NamedFile(recorded[0].name, given[0].path)]
+            return [NamedFile("the original", given[0].path)]
         paths = {file_sha256(file.path): file.path for file in given}
         return [NamedFile(file.name, paths[file.sha256]) for file in recorded]
 
@@ -118,9 +126,14 @@ class _Group:
     def suspect(self) -> TensorFiles:
         return open_suspect(self.inputs.model_source("model")[0], self._options.checkpoint_key)
 
+    @cached_property
+    def candidates(self) -> dict[str, StoredTensor]:
+        """All the suspect's tensors. Alignment picks by likeness, so no set of them can hide."""
+        return {**self.suspect.beside, **self.suspect.tensors}
+
     def alignment(self) -> Alignment:
         original = open_tensors(self._files, self._options.checkpoint_key).tensors
-        return align({name: original[name] for name in self.made.tensors}, self.suspect.tensors)
+        return align({name: original[name] for name in self.made.tensors}, self.candidates)
 
     @cached_property
     def probes(self) -> Dataset | None:
@@ -138,6 +151,8 @@ class _Group:
         graph = read_model(self.suspect.files, options).graph
         if graph.classes != self.original_graph.classes:
             raise InputError("other_classes", "It has another number of classes.", "")
+        if answers.work_of(graph) > _MOST_TIMES_THE_WORK * answers.work_of(self.original_graph):
+            raise InputError("too_large", "It takes far more work than the original.", "")
         return graph
 
     def probe_rows(self) -> list[slice]:
@@ -187,7 +202,10 @@ def _obstacles_to_answers(group: _Group) -> Iterator[Notice]:
         yield Notice(code="no_answers", message=message)
         return
     try:
-        answers.centred_scores(group.suspect_graph(), group.probes, slice(1), torch.device("cpu"))
+        with refusing("The suspect"):
+            answers.centred_scores(
+                group.suspect_graph(), group.probes, slice(1), torch.device("cpu")
+            )
     except InputError as error:
         message = f"The suspect could not be run, so the `answers` view was left out. {error}"
         yield Notice(code="no_answers", message=message.strip())
@@ -235,7 +253,7 @@ def _views(notes: Notes, group: _Group) -> dict[View, Source]:
     views = plain_views(group.suspect)
     alignment = Alignment.model_validate_json(inputs.fetch(str(notes.alignment)).read_bytes())
     if alignment.moves_anything:
-        aligned = alignment.source(group.suspect.tensors, shapes)
+        aligned = alignment.source(group.candidates, shapes)
         views |= {"aligned_values": aligned, "aligned_signs": aligned}
     if notes.fitted is not None:
         views["answers"] = by_name(in_safetensors(NamedFile("fit", inputs.fetch(notes.fitted))))
@@ -274,6 +292,10 @@ def _outcome(
         inputs.fingerprints.issued(m.fingerprint) for m in matches if m.decision == "detected"
     ]
     is_blank = not any(z for m in matches for view, z in m.scores.items() if view != "answers")
+    untested = len(inputs.fingerprints.of_original(None)) - len(matches)
+    if untested > 0 and not detected:
+        message = f"{untested:,} more fingerprint(s) have other originals, and were not tested."
+        warnings = (*warnings, Notice(code="other_originals", message=message))
     result = TraceResult(
         decision="detected" if detected else "not_detected",
         matches=tuple(matches),

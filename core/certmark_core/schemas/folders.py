@@ -1,8 +1,9 @@
 """Which files of a Hugging Face folder hold weights. The client and the workers must agree."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
-from certmark_core.schemas.files import NamedFile, base_name
+from certmark_core.schemas.files import NamedFile, base_name, joint_sha256
 from certmark_core.schemas.models import NO_GRAPH, ModelOptions
 
 CONFIG, INDEX_SUFFIX = "config.json", ".index.json"
@@ -16,11 +17,22 @@ def holds_weights(name: str) -> bool:
     return name.lower().endswith(_SUFFIXES)
 
 
-def is_folder(files: Sequence[NamedFile]) -> bool:
+def is_folder(names: Iterable[str]) -> bool:
     """Whether a configuration or an index of shards is among them."""
-    return any(base_name(f.name) == CONFIG or f.name.endswith(INDEX_SUFFIX) for f in files)
+    return any(base_name(name) == CONFIG or name.endswith(INDEX_SUFFIX) for name in names)
 
 
 def is_bare(files: Sequence[NamedFile], options: ModelOptions) -> bool:
     """Whether the upload is read as tensors alone."""
-    return options.architecture == NO_GRAPH or (options.architecture is None and is_folder(files))
+    if options.architecture is None:
+        return is_folder(file.name for file in files)
+    return options.architecture == NO_GRAPH
+
+
+def weights_sha256(files: Iterable[Mapping[str, Any]]) -> str:
+    """What an original is known by. A folder's other files, such as its README, may change."""
+    digests = {file["name"]: file["sha256"] for file in files}
+    in_folder = is_folder(digests)
+    return joint_sha256(
+        [each for name, each in digests.items() if not in_folder or holds_weights(name)]
+    )

@@ -8,6 +8,7 @@ from pydantic import Field, PositiveInt
 
 from certmark_core.schemas.base import Name, Schema
 from certmark_core.schemas.fingerprint import Patterns, Strength
+from certmark_core.schemas.folders import weights_sha256
 from certmark_core.schemas.statement import Provenance, UploadRecord
 
 Hex256 = Annotated[str, Field(pattern="^[0-9a-f]{64}$")]
@@ -49,6 +50,10 @@ class FingerprintCommitment(FingerprintClaims, Provenance):
 
     model: UploadRecord
 
+    @property
+    def original_sha256(self) -> str:
+        return weights_sha256(map(dict, self.model.files))
+
 
 class Drawn(Schema):
     """A fingerprint's place in its project, and its secret."""
@@ -72,7 +77,7 @@ class FingerprintView(Schema):
     serial: int
     recipient: str
     status: Literal["issued", "unfinished"]
-    original_sha256: str
+    original_sha256: str = Field(description="Of its files, less a folder's that hold no weights.")
     job: str | None = Field(description="Null if it was imported.")
     created_at: datetime
 

@@ -186,12 +186,78 @@ def test_a_tied_matrix_counts_once_and_a_mask_is_left_alone(project, files, save
 
 def test_other_weights_in_the_file_are_pointed_out(project, files):
     file = files.checkpoint({"model": state(), "ema": mlp(*WIDTHS, seed=1).state_dict()})
-    refused("several_candidates", project.use, file)
+    refused("several_candidates", project.use(file).mark)
     result, [copy] = project.use(file, checkpoint_key="ema").mark(strength=0.3)
     assert "unmarked_weights" in codes(result.warnings)
-    assert project.certify(copy, {"checkpoint_key": "ema"}).is_issued_copy
+    found = project.certify(copy, {"checkpoint_key": "ema"})
+    assert (found.is_issued_copy, found.marked_share) == (True, 2200 / (2 * 2254))
     other = {"checkpoint_key": "model"}
     refused("several_candidates", project.certify, copy, other, fingerprint=result.fingerprint)
+
+
+def test_weights_are_pointed_out_wherever_a_checkpoint_keeps_them(project, files):
+    average = list(mlp(*WIDTHS, seed=1).state_dict().values())
+    for extra in ({"shadow": average}, [{"param_groups": [], "ema": tuple(average)}]):
+        project.use(files.checkpoint({"model": state(), "more": extra}))
+        assert "more." in project.mark(strength=0.3)[0].warnings[0].message
+
+
+def test_two_towers_in_one_dictionary_are_both_marked(project, files):
+    towers = {
+        f"{side}.layers.{n}": t
+        for at, side in enumerate(("query", "passage"))
+        for n, t in mlp(*WIDTHS, seed=at).state_dict().items()
+    }
+    assert project.use(files.safetensors(towers)).mark(strength=0.3)[0].dimension == 2 * 2200
+
+
+def test_small_tables_and_masks_of_any_kind_do_not_stop_a_copy(project, files):
+    mask = torch.tensor([[0, -1, -math.inf], [0, -3e38, -1]])
+    weights = state() | {"table": torch.arange(24, dtype=torch.uint8).view(8, 3), "mask": mask}
+    result, [copy] = project.use(files.safetensors(weights)).mark(strength=0.3)
+    assert_marked(project, result, weights, load_file(copy.path))
+
+
+def test_a_suspect_cannot_hide_behind_other_tensors(project, files):
+    made, [copy] = project.use(files.safetensors(state())).mark(strength=0.4)
+    weights, innocent = load_file(copy.path), mlp(*WIDTHS, seed=1).state_dict()
+    odd = {
+        "%x": torch.ones(2, 2),
+        "z": torch.ones(2, dtype=torch.complex64),
+        "deep": torch.ones([1] * 9),
+    }
+    for suspect in (
+        files.safetensors(weights | odd),
+        files.checkpoint(weights | odd),
+        files.checkpoint({"discriminator": innocent, "generator": weights}),
+        files.checkpoint({"model": innocent, "kept": list(weights.values())}),
+        files.checkpoint({name: (-each)._neg_view() for name, each in weights.items()}),
+    ):
+        scores = project.trace(suspect).matches[0].scores
+        assert scores.get("aligned_values", scores["values"]) == pytest.approx(made.score)
+
+
+def test_an_original_is_known_by_its_weights_whatever_else_its_folder_holds(project, files):
+    weights, config = files.safetensors(state()), files.raw(b"{}", "config.json")
+    _, leak = project.use([weights, config]).mark(strength=0.4)
+    project.use([weights, config, files.raw(b"Hello", "README.md")]).mark(strength=0.4)
+    for original in (project.sources["original"][0], weights):
+        found = project.use(original, "original").trace(leak)
+        assert [match.decision for match in found.matches] == ["detected", "not_detected"]
+    backup = NamedFile("model.bak", weights.path)
+    refused("too_many_files", project.use, [weights, config, backup])
+
+
+def test_weights_in_a_branch_or_a_stale_pt2_count_as_added(project, files):
+    _, [copy] = project.use(files.safetensors(onnx_state())).mark(strength=0.3)
+    [file], [inner] = (onnx_files(files.folder(), w) for w in (load_file(copy.path), onnx_state()))
+    model, branch = onnx.load(file.path), onnx.load(inner.path).graph
+    model.graph.node.append(onnx.helper.make_node("If", ["c"], ["z"], then_branch=branch))
+    onnx.save(model, file.path)
+    assert project.certify(file).added_weights == 2254
+
+    _, [copy] = project.use(files.safetensors(state())).mark(strength=0.3)
+    assert project.certify([files.pt2(mlp(*WIDTHS), (40,)), copy]).added_weights == 2200
 
 
 def test_a_small_model_is_told_what_would_work(project, files):
@@ -221,7 +287,8 @@ def test_weights_that_cannot_be_marked_are_named(project, files, name, change, c
 def test_an_issued_copy_is_no_original_even_in_another_format(project, files):
     result, [copy] = project.use(files.safetensors(state())).mark(strength=0.4)
     halved = files.checkpoint({name: each.half() for name, each in load_file(copy.path).items()})
-    for file in (copy, halved):
+    renamed = files.safetensors({f"model.{n}": t for n, t in load_file(copy.path).items()})
+    for file in (copy, halved, renamed):
         assert result.fingerprint in refused("issued_copy", project.use(file).mark, strength=0.4)
     assert project.use(files.checkpoint(state())).mark(strength=0.4)[0].radius
 
@@ -388,6 +455,17 @@ def test_answers_find_the_copy_whatever_options_the_claimant_gives(project, taug
     assert project.trace(copy).matches == (leak, other)
     project.fingerprints.probe_sets.clear()
     assert codes(project.trace(copy).warnings) == {"no_answers"}
+
+
+@pytest.mark.parametrize("bias", [0, 3e38, math.nan])
+def test_no_answers_that_a_suspect_gives_can_stop_its_trace(project, taught, files, bias):
+    _, [copy] = project.mark(strength=0.3, probes="p")
+    weights = load_file(copy.path)
+    weights |= {
+        "2.weight": 0 * weights["2.weight"],
+        "2.bias": bias * torch.tensor([1, 1, 1, -1, 1.0]),
+    }
+    assert project.trace(files.safetensors(weights)).decision == "detected"
 
 
 @pytest.mark.parametrize("norm", [1, 2, 3, "inf"])

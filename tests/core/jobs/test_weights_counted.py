@@ -1,5 +1,6 @@
 """ "Any change to the weights" covers every number that a layer holds, and no idle one."""
 
+from dataclasses import replace
 from functools import reduce
 
 import numpy as np
@@ -7,16 +8,20 @@ import pytest
 import torch
 from torch import nn
 
+from certmark_core.graph.interpreter import logits
 from certmark_core.jobs import inspect
 from certmark_core.jobs.certify_watermark import KIND
+from certmark_core.models.counted import read_elements
 from certmark_core.schemas.errors import InputError
 from certmark_core.schemas.inspection import Inspect
 from support.local_jobs import LocalInputs, run_job
 from support.model_files import Files, codes
+from support.random_graphs import random_graph
 from support.watermarks import spec
 
 W, BIAS = 3 * torch.eye(6)[:3] + 0.25, torch.full((3,), 0.5)
 NUMBERS = W.flatten().tolist()
+CODES = (W > 1).long().flatten().tolist()
 INTERVAL = {"method": "interval", "norm": "inf"}
 
 
@@ -36,6 +41,10 @@ def layer(self, x):
 
 def padded(x, value):
     return nn.functional.pad(x, (0, 1), value=value)
+
+
+def joined(book):
+    return torch.cat([book[code] for code in CODES])
 
 
 @pytest.fixture
@@ -95,6 +104,28 @@ UNCOUNTED = {
     "in the values of paddings": module(
         lambda self, x: x @ reduce(padded, NUMBERS, self.bias)[3:].view(3, 6).T
     ),
+    "in the list of parts that are joined": module(
+        lambda self, x: x @ joined(self.book.split(1)).view(3, 6).T + self.bias,
+        {"book": torch.tensor([0.25, 3.25])},
+    ),
+    "in the parts that are joined, beside many weights": module(
+        lambda self, x: x @ self.first @ joined(self.first[0].split(1)).view(3, 6).T + self.bias,
+        {"first": torch.eye(6)},
+    ),
+    "in slices that are joined two at a time": module(
+        lambda self, x: (
+            x
+            @ reduce(lambda a, b: torch.cat([a, b]), [self.bias[c : c + 1] for c in CODES]).view(
+                6, 3
+            )
+        )
+    ),
+    "in the features that are joined": module(
+        lambda self, x: (
+            torch.cat([x[:, None, at // 20 + at % 2] for at in range(60)], 1).view(-1, 3, 20).sum(2)
+            + self.bias
+        )
+    ),
     "behind weights that a pool steps over": module(
         lambda self, x: (
             (x[:, None] * self.w).sum(2).view(-1, 3, 4).sum(2)
@@ -127,6 +158,17 @@ def test_uncounted_weights_are_refused_unless_the_claim_names_its_tensors(inputs
     assert {m.obstacle for m in methods if m.kind == "certify_watermark"} == {str(refusal.value)}
     chosen = run_job(KIND, spec(**INTERVAL, parameters=["*"]), inputs).result
     assert "chosen_parameters" in codes(chosen.warnings)
+
+
+def test_a_matrix_may_be_joined_from_many_weights(inputs_of):
+    parts = {f"w{at}": number.view(1) for at, number in enumerate(W.flatten())}
+
+    def forward(self, x):
+        return x @ torch.cat([getattr(self, name) for name in parts]).view(3, 6).T + self.bias
+
+    result = run_job(KIND, spec(**INTERVAL), inputs_of(module(forward, parts))).result
+
+    assert (result.dimension, result.weight_rms) == (21, pytest.approx(RMS))
 
 
 def test_a_few_fixed_numbers_are_named_in_a_warning(inputs_of):
@@ -168,3 +210,70 @@ def test_zeros_behind_other_zeros_gain_little(inputs_of):
 
     # Over all 6,021 weights it would be a seventeenth.
     assert result.weight_rms > RMS / 8**0.5
+
+
+def capped(z):
+    """The identity from −100 to 100. With each relu taken as open, its two terms would cancel."""
+    return (z + 100).relu() - (z - 100).relu() - 100
+
+
+TINY = torch.full((3,), 1e-6)
+
+
+@pytest.mark.parametrize(
+    "forward",
+    [
+        lambda self, x: capped(layer(self, x)) + self.last,
+        lambda self, x: capped(layer(self, x) + self.last),
+        lambda self, x: (
+            nn.functional.max_pool2d(layer(self, x).view(-1, 1, 1, 3), (1, 3)).view(-1, 1)
+            + self.last
+        ),
+    ],
+)
+def test_every_weight_that_can_move_the_output_is_found(inputs_of, forward):
+    graph = inputs_of(module(forward, {"w": W, "last": TINY})).model("model").graph
+
+    assert all(mask.all() for mask in read_elements(graph).values())
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_moving_the_weights_that_are_not_read_changes_no_logit(seed):
+    graph = random_graph(seed)
+    indices = {name: each for name, each in graph.weights.items() if not each.is_floating_point()}
+    weights = {name: each for name, each in graph.weights.items() if name not in indices}
+    graph = replace(graph, weights=weights, buffers={**graph.buffers, **indices})
+    x = torch.randn(16, *graph.input_shape, generator=torch.Generator().manual_seed(seed))
+
+    read = read_elements(graph)
+
+    moved = {name: torch.where(read[name], w, w + 1) for name, w in graph.weights.items()}
+    torch.testing.assert_close(logits(graph, x, moved), logits(graph, x))
+
+
+@pytest.mark.parametrize("is_probe_blind", [False, True])
+def test_the_unit_of_relative_radii_is_never_below_the_plain_one(
+    inputs_of, monkeypatch, is_probe_blind
+):
+    network = module(lambda self, x: capped(layer(self, x)) + self.last, {"w": W, "last": TINY})
+    if is_probe_blind:
+        missed = {"w": W.isnan(), "bias": BIAS.isnan()}
+        monkeypatch.setattr("certmark_core.watermark.trial.read_elements", lambda graph: missed)
+    require = {"accuracy": 0.5, "relative_radius": 10}
+
+    result = run_job(KIND, spec(**INTERVAL, require=require), inputs_of(network)).result
+
+    assert result.weight_rms == pytest.approx(RMS * (21 / 24) ** 0.5)
+    assert result.verdict == "fail"
+
+
+def test_weights_that_are_all_zero_meet_no_relative_requirement(inputs_of):
+    inputs = inputs_of(module(layer, {"w": W, "bias": 0 * BIAS}))
+    asked = spec(**INTERVAL, parameters=["bias"], require={"accuracy": 1, "relative_radius": 10})
+
+    result = run_job(KIND, asked, inputs).result
+
+    # A label leads by 3, so each bias may move by half of that.
+    assert result.median_radius == pytest.approx(1.5, rel=0.01)
+    assert result.verdict == "fail"
+    assert "no_scale" in codes(result.warnings)

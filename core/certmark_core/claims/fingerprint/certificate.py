@@ -110,7 +110,7 @@ class FingerprintClaim(
             f"With certainty, the fingerprint is still detected, at significance "
             f"{result.significance:g}, after any change of less than {figure(result.radius)} in "
             f"{norm_name(result.norm)} to the {result.dimension:,} marked weights as the file "
-            f"stores them. They are {percent(result.marked_share)} of its weights."
+            f"stores them. They are {percent(result.marked_share)} of all its weights."
         )
 
     def summary(self, result: CertifiedFingerprint) -> Summary:

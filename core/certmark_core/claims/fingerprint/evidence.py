@@ -25,6 +25,7 @@ from certmark_core.schemas.fingerprint import (
     TraceResult,
     View,
 )
+from certmark_core.schemas.folders import weights_sha256
 from certmark_core.schemas.issued import FingerprintCommitment, Issued, Opening
 from certmark_core.schemas.statement import TRACE_EVIDENCE, Draft, Provenance, UploadRecord
 
@@ -113,7 +114,8 @@ def recheck(predicate: Json) -> str:
             {"values", "signs"} <= each.scores.keys()
             and each.recipient == committed.recipient
             and each.serial >= committed.serial
-            and committed.model.sha256 == claimed.datasets["original"].sha256,
+            and committed.original_sha256
+            == weights_sha256(map(dict, claimed.datasets["original"].files)),
             "It names a fingerprint otherwise than its commitment does.",
         )
         found = match_of("", each.recipient, each.serial, each.scores, claimed.significance)

@@ -18,7 +18,10 @@ from certmark_core.data.layout import model_inputs
 from certmark_core.graph.graph import Graph
 from certmark_core.graph.hits import scores
 from certmark_core.graph.interpreter import logits
-from certmark_core.training.loop import Training
+from certmark_core.graph.operators import operations
+from certmark_core.graph.survey import Survey
+from certmark_core.schemas.errors import InputError
+from certmark_core.training.loop import Checkpoint, Training
 from certmark_core.training.recipe import Step
 from certmark_core.training.schedule import Schedule
 
@@ -30,13 +33,33 @@ _BATCH_SIZE, _RATE, _SEED = 32, 0.01, 0
 def centred_scores(graph: Graph, probes: Dataset, rows: slice, device: torch.device) -> Tensor:
     """A softmax hides a shift of all logits, so none is compared."""
     found = scores(graph.to(device), model_inputs(probes.x[rows], graph.input_shape).to(device))
-    return (found - found.mean(1, keepdim=True)).nan_to_num(0, 0, 0).cpu()
+    found = found.double().nan_to_num(0, 0, 0)
+    return (found - found.mean(1, keepdim=True)).cpu()
+
+
+def work_of(graph: Graph) -> int:
+    """Roughly how many operations one input takes."""
+    shapes = Survey.of(graph.to("cpu"), torch.zeros(1, *graph.input_shape)).shapes
+    return sum(
+        operations(node.op, node.attrs, [shapes[n] for n in node.inputs if n], shapes[node.name])
+        for node in graph.nodes
+    )
 
 
 def scaled_like(theirs: Tensor, ours: Tensor) -> Tensor:
     """The suspect's scores at the original's size, which undoes a temperature."""
-    length = theirs.double().norm()
-    return (theirs.double() * (ours.double().norm() / length)).float() if length else theirs
+    length = theirs.norm()
+    return (theirs * (ours.norm() / length) if length else theirs).float()
+
+
+class _Fitting(Training):
+    """A suspect chooses its answers, so a fit that diverges gives φ = 0 and fails no trace."""
+
+    def run(self, start: Checkpoint, until: int, seconds: float = math.inf) -> Checkpoint:
+        try:
+            return super().run(start, until, seconds)
+        except InputError:
+            return replace(Checkpoint.start(self.graph), step=until)
 
 
 def fitting(original: Graph, names: Collection[str], probes: Dataset, wanted: Tensor) -> Training:
@@ -47,7 +70,7 @@ def fitting(original: Graph, names: Collection[str], probes: Dataset, wanted: Te
         / math.sqrt(each[0].numel())
         for name, each in start.items()
     }
-    unit = max(float(wanted.square().mean()), 1e-30)
+    unit = float(wanted.square().mean()) or 1.0
 
     def loss(step: Step) -> Tensor:
         moved = {name: start[name] + sizes[name] * step.tensors[name] for name in names}
@@ -56,7 +79,7 @@ def fitting(original: Graph, names: Collection[str], probes: Dataset, wanted: Te
 
     # Large enough for every probe to be used.
     batch_size = max(_BATCH_SIZE, math.ceil(len(probes) / STEPS))
-    return Training(
+    return _Fitting(
         replace(
             original, weights={n: torch.zeros_like(each) for n, each in start.items()}, buffers={}
         ),

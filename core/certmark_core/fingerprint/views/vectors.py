@@ -22,9 +22,7 @@ _OF_SIGNS = ("signs", "aligned_signs")
 def open_suspect(files: Sequence[NamedFile], originals_key: str | None) -> TensorFiles:
     """A suspect's real values. The options of its upload are the claimant's, and play no part."""
     files = sorted(files, key=lambda file: file.name)
-    opened = with_real_values(open_tensors(files, originals_key, or_first=True))
-    real = {name: each for name, each in opened.tensors.items() if not each.dtype.is_complex}
-    return TensorFiles(opened.format, files, real, opened.key)
+    return with_real_values(open_tensors(files, originals_key, or_first=True))
 
 
 def by_name(tensors: Mapping[str, StoredTensor]) -> Source:

@@ -2,13 +2,13 @@
 
 import math
 from collections.abc import Iterator
+from itertools import chain
 from typing import Literal
 
 from certmark_core.claims.fingerprint.figures import decision
-from certmark_core.data.messages import listed
 from certmark_core.fingerprint.key import Key
-from certmark_core.fingerprint.marking import Marked, choose_marked
-from certmark_core.fingerprint.scoring import scores
+from certmark_core.fingerprint.marking import Marked, choose_marked, unmarked_weights
+from certmark_core.fingerprint.scoring import digests_of, scores
 from certmark_core.fingerprint.views.vectors import plain_views
 from certmark_core.jobs.protocol import Inputs
 from certmark_core.jobs.training_start import fit_warnings
@@ -19,7 +19,7 @@ from certmark_core.schemas.base import Notice, Schema
 from certmark_core.schemas.errors import InputError
 from certmark_core.schemas.fingerprint import DEFAULT_STRENGTH, Fingerprint
 from certmark_core.schemas.folders import is_bare
-from certmark_core.schemas.issued import FingerprintCommitment, Shapes
+from certmark_core.schemas.issued import FingerprintCommitment, Issued, Shapes
 from certmark_core.schemas.watermark import DEFAULT_SIGNIFICANCE
 
 # What `auto` chooses among.
@@ -98,19 +98,27 @@ def begin(spec: Fingerprint, inputs: Inputs) -> Notes:
 
 def _require_unmarked(opened: TensorFiles, inputs: Inputs) -> None:
     """Refuse an issued copy, even one that was saved again: its leak would name two recipients."""
-    if inputs.fingerprints.of_original(inputs.model_sha256("model")):
+    known = inputs.fingerprints
+    if known.of_original("model") or not (earlier := known.of_original(None)):
         return
-    for fingerprint_id in inputs.fingerprints.of_original(None):
-        issued = inputs.fingerprints.issued(fingerprint_id)
-        sample = _sample(issued.commitment, opened)
-        [found] = scores(plain_views(opened), sample, [Key.of(issued.opening)])
-        if decision(found["signs"], issued.serial, DEFAULT_SIGNIFICANCE) == "detected":
-            raise InputError(
-                "issued_copy",
-                f"This model already carries {issued.id}, so a leak of its copy would name two "
-                "recipients.",
-                f"Start from the original, whose SHA-256 is {issued.commitment.model.sha256}.",
-            )
+    matrices = (name for name, each in opened.tensors.items() if len(each.shape) > 1)
+    # The digests know a copy under any names, and the scores in any type.
+    carried = known.with_landmark(set(digests_of(opened.tensors, matrices).values()))
+    if found := next(
+        chain(carried, (f for f in earlier if _scores(known.issued(f), opened))), None
+    ):
+        raise InputError(
+            "issued_copy",
+            f"This model already carries {found}, so a leak of its copy would name two recipients.",
+            "Start from the original, whose SHA-256 is "
+            f"{known.issued(found).commitment.original_sha256}.",
+        )
+
+
+def _scores(issued: Issued, opened: TensorFiles) -> bool:
+    sample = _sample(issued.commitment, opened)
+    [found] = scores(plain_views(opened), sample, [Key.of(issued.opening)])
+    return decision(max(found.values()), issued.serial, DEFAULT_SIGNIFICANCE) == "detected"
 
 
 def _sample(commitment: FingerprintCommitment, opened: TensorFiles) -> Shapes:
@@ -127,12 +135,7 @@ def _warnings(
 ) -> Iterator[Notice]:
     if model is not None:
         yield from fit_warnings(spec, model.graph, inputs)
-    if opened.other_sets:
-        yield Notice(
-            code="unmarked_weights",
-            message=f"The file also holds {listed(opened.other_sets)}, which is not marked and "
-            "could be used in the copy's place. Save the weights that you ship by themselves.",
-        )
+    yield from unmarked_weights(opened.others)
     if accuracy_field(spec) is None:
         yield Notice(
             code="accuracy_unknown",

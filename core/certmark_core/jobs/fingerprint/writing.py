@@ -92,7 +92,7 @@ def _new_values(opened: TensorFiles, notes: Notes, key: Key, inputs: Inputs) -> 
     def stored(blocks: Iterable[Tensor], name: str) -> Iterable[Tensor]:
         for block in blocks:
             narrowed = block.to(opened.tensors[name].dtype)
-            if narrowed.element_size() < block.element_size() and not narrowed.isfinite().all():
+            if not all(end.isfinite() for end in narrowed.aminmax()):
                 raise not_finite(name)
             yield narrowed
 

@@ -2,8 +2,9 @@
 
 import io
 import json
+import math
 import zipfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -11,11 +12,10 @@ import torch
 from safetensors import safe_open
 
 from certmark_core.data.messages import printable, refusing_damage
-from certmark_core.graph.refusals import MAX_TENSORS, refusing, require_within
+from certmark_core.graph.refusals import MAX_STORED_ELEMENTS, MAX_TENSORS, refusing, require_within
 from certmark_core.models.formats import MAX_INDEX_BYTES
 from certmark_core.models.stored.tensors import StoredTensor, TensorFiles
 from certmark_core.models.weights.checkpoint_file import load_checkpoint
-from certmark_core.schemas.errors import InputError
 from certmark_core.schemas.files import NamedFile
 
 _SAFETENSORS_TYPES = {
@@ -26,6 +26,7 @@ _SAFETENSORS_TYPES = {
     "F8_E4M3": torch.float8_e4m3fn,
     "F8_E5M2": torch.float8_e5m2,
     "BOOL": torch.bool,
+    "C64": torch.complex64,
     **{f"I{bits}": getattr(torch, f"int{bits}") for bits in (8, 16, 32, 64)},
     **{f"U{bits}": getattr(torch, f"uint{bits}") for bits in (8, 16, 32, 64)},
 }
@@ -54,14 +55,11 @@ def in_safetensors(file: NamedFile) -> dict[str, StoredTensor]:
     tensors = {}
     for name in names:
         entry = header[name]
-        if entry["dtype"] not in _SAFETENSORS_TYPES:
-            raise InputError(
-                "unsupported_tensor",
-                f"The tensor {printable(name)} has the type {printable(entry['dtype'])}.",
-                "Save the weights as float32, float16, bfloat16 or float64.",
-            )
-        dtype, offset = _SAFETENSORS_TYPES[entry["dtype"]], 8 + length + entry["data_offsets"][0]
-        tensors[name] = StoredTensor(tuple(entry["shape"]), dtype, file, offset)
+        shape, (start, end) = tuple(entry["shape"]), entry["data_offsets"]
+        if (dtype := _SAFETENSORS_TYPES.get(entry["dtype"])) is None:
+            # Such as four-bit floats, which are carried along as their bytes.
+            shape, dtype = (*shape[:1], (end - start) // max((*shape[:1], 1))), torch.uint8
+        tensors[name] = StoredTensor(shape, dtype, file, 8 + length + start)
     return tensors
 
 
@@ -111,37 +109,72 @@ def in_pt2(file: NamedFile) -> dict[str, StoredTensor]:
         }
 
 
-def in_onnx(main: NamedFile, others: Sequence[NamedFile]) -> TensorFiles:
-    """Initializers and constants. Four-bit ones are widened to eight."""
+def _tensors_in(message: Any) -> Iterator[Any]:
+    """Every tensor in a protobuf, at any depth: in branches, functions and attributes too."""
+    if message.DESCRIPTOR.name == "TensorProto":
+        yield message
+        return
+    for field, value in message.ListFields():
+        if field.message_type is not None:
+            for each in [value] if hasattr(value, "DESCRIPTOR") else value:
+                yield from _tensors_in(each)
+
+
+def _onnx_tensor(proto: Any, main: NamedFile, extent: Any) -> StoredTensor | None:
+    """Four-bit integers are widened to eight."""
     from onnx import helper, numpy_helper
 
+    kind = helper.tensor_dtype_to_np_dtype(proto.data_type).name
+    is_packed = kind in ("int4", "uint4")
+    dtype = torch.int8 if is_packed else getattr(torch, kind, None)
+    if not isinstance(dtype, torch.dtype) or min(proto.dims, default=1) < 1:
+        return None
+    if proto.data_location == proto.EXTERNAL:
+        is_plain = extent is not None and not is_packed
+        return (
+            StoredTensor(tuple(proto.dims), dtype, extent.file, extent.offset) if is_plain else None
+        )
+    array = numpy_helper.to_array(proto)
+    flat = array.astype(np.int8 if is_packed else array.dtype).reshape(-1)
+    return StoredTensor.of(
+        torch.from_numpy(flat.view(np.uint8)).view(dtype).view(array.shape), main
+    )
+
+
+def in_onnx(main: NamedFile, others: Sequence[NamedFile]) -> TensorFiles:
+    """The main graph's initializers and constants are its `tensors`."""
     from certmark_core.models.onnx.protobuf import locate, parse_model, stored_tensors
 
-    tensors = {}
     with refusing(main.name):
-        graph = parse_model(main.path).graph
-        protos = stored_tensors(graph)
-        extents = locate(protos, others)
-        for name, proto in protos.items():
-            kind = helper.tensor_dtype_to_np_dtype(proto.data_type).name
-            is_packed = kind in ("int4", "uint4")
-            dtype = torch.int8 if is_packed else getattr(torch, kind, None)
-            if not isinstance(dtype, torch.dtype) or 0 in proto.dims:
-                continue
-            if (extent := extents.get(name)) is None:
-                array = numpy_helper.to_array(proto)
-                flat = array.astype(np.int8 if is_packed else array.dtype).reshape(-1)
-                values = torch.from_numpy(flat.view(np.uint8)).view(dtype).view(array.shape)
-                tensors[name] = StoredTensor.of(values, main)
-            elif not is_packed:
-                tensors[name] = StoredTensor(tuple(proto.dims), dtype, extent.file, extent.offset)
+        model = parse_model(main.path)
+        protos = stored_tensors(model.graph)
+        extents, every = locate(protos, others), list(_tensors_in(model))
+        require_within(len(every), MAX_TENSORS, "tensors")
+        total = sum(abs(math.prod(each.dims)) for each in every)
+        require_within(total, MAX_STORED_ELEMENTS, "stored elements")
+        named = {id(each) for each in protos.values()}
+        inner = [each for each in every if id(each) not in named]
+        tensors = {
+            name: found
+            for name, proto in protos.items()
+            if (found := _onnx_tensor(proto, main, extents.get(name)))
+        }
+        nested = {
+            f"{printable(proto.name)} (nested, {at})": found
+            for at, proto in enumerate(inner)
+            if (found := _onnx_tensor(proto, main, None))
+        }
         scaled = {
             node.input[0]: (
                 node.input[1],
                 next(iter(node.input[2:]), None),
                 next((each.i for each in node.attribute if each.name == "axis"), 1),
             )
-            for node in graph.node
+            for node in model.graph.node
             if node.op_type == "DequantizeLinear"
         }
-    return TensorFiles("onnx", (main, *others), tensors, scaled=scaled)
+    unread = total - sum(each.size for each in (*tensors.values(), *nested.values()))
+    places = {extent.location: extent.file.name for extent in extents.values()} or None
+    return TensorFiles(
+        "onnx", (main, *others), tensors, ".", nested, unread, scaled, external_data=places
+    )

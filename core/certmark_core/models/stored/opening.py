@@ -1,7 +1,9 @@
 """Open any model's files as stored tensors: one file, shards with their index, or a folder's."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,7 +13,13 @@ from certmark_core.graph.refusals import MAX_RANK, MAX_STORED_ELEMENTS, MAX_TENS
 from certmark_core.models.formats import MAX_INDEX_BYTES, Format, format_of, sort_files
 from certmark_core.models.stored import locating
 from certmark_core.models.stored.tensors import StoredTensor, TensorFiles
-from certmark_core.models.weights.state_dict import StateDict, check_names, choose, sets_of_weights
+from certmark_core.models.weights.safetensors_file import identity
+from certmark_core.models.weights.state_dict import (
+    StateDict,
+    choose,
+    dictionaries_in,
+    is_plain_name,
+)
 from certmark_core.schemas.errors import InputError
 from certmark_core.schemas.files import NamedFile, base_name
 from certmark_core.schemas.folders import INDEX_SUFFIX, holds_weights, is_folder
@@ -24,15 +32,16 @@ MAX_ROW_ELEMENTS = 2**25
 
 def read_tensors(files: Sequence[NamedFile], options: ModelOptions) -> TensorsInfo:
     """What an upload of bare tensors holds. It also refuses a file that two loaders would take."""
-    for part in ([each] for each in _weight_files(files)) if is_folder(files) else [files]:
+    for part in ([each] for each in _weight_files(files)) if _is_folder(files) else [files]:
         sort_files(part)
-    opened = open_tensors(files, options.checkpoint_key)
+    opened = open_tensors(files, options.checkpoint_key, or_first=options.checkpoint_key is None)
     real = {name: each for name, each in opened.tensors.items() if each.is_real}
     return TensorsInfo(
         format=opened.format,
         dimension=sum(each.size for each in real.values()),
         weights={name: each.shape for name, each in real.items()},
         buffers={name: each.shape for name, each in opened.tensors.items() if name not in real},
+        external_data=opened.external_data,
     )
 
 
@@ -40,7 +49,7 @@ def open_tensors(
     files: Sequence[NamedFile], key: str | None, *, or_first: bool = False
 ) -> TensorFiles:
     """`key` chooses among several sets of weights. Failing that, `or_first` takes the first."""
-    if is_folder(files):
+    if _is_folder(files):
         opened = _open_folder(files, key, or_first)
     elif (upload := sort_files(files, is_checked=True)).format == "onnx":
         opened = locating.in_onnx(upload.main, upload.others)
@@ -51,18 +60,34 @@ def open_tensors(
         opened = TensorFiles("pt2", files, tensors, stale=stale)
     else:
         opened = TensorFiles("pt2", files, locating.in_pt2(upload.main))
-    tensors = {name: each for name, each in opened.tensors.items() if each.size}
-    check_names(tensors)
-    require_within(opened.elements, MAX_STREAMED_ELEMENTS, "elements")
-    for name, each in tensors.items():
-        require_within(len(each.shape), MAX_RANK, f"axes in {printable(name)}")
-        row = each.row_bytes // each.dtype.itemsize
-        require_within(row, MAX_ROW_ELEMENTS, f"elements in one row of {printable(name)}")
-    return replace(opened, files=files, tensors=tensors)
+    require_within(len(opened.tensors) + len(opened.others), 4 * MAX_TENSORS, "tensors in all")
+    tensors = {n: each for n, each in opened.tensors.items() if is_plain_name(n) and _fits(each)}
+    odd = {printable(ascii(n)): each for n, each in opened.tensors.items() if n not in tensors}
+    rest = {**opened.others, **odd}
+    others = {name: each for name, each in rest.items() if _fits(each)}
+    unread = opened.unread + sum(each.size for name, each in rest.items() if name not in others)
+    opened = replace(opened, files=files, tensors=tensors, others=others, unread=unread)
+    require_within(sum(each.size for each in tensors.values()), MAX_STREAMED_ELEMENTS, "elements")
+    return opened
+
+
+def _fits(tensor: StoredTensor) -> bool:
+    """An odd tensor is passed over and not refused, or a thief could add one to block a trace."""
+    is_narrow = math.prod(tensor.shape[1:]) <= MAX_ROW_ELEMENTS
+    return (
+        tensor.size > 0
+        and is_narrow
+        and len(tensor.shape) <= MAX_RANK
+        and not tensor.dtype.is_complex
+    )
+
+
+def _is_folder(files: Sequence[NamedFile]) -> bool:
+    return is_folder(file.name for file in files)
 
 
 def _weight_files(files: Sequence[NamedFile]) -> list[NamedFile]:
-    return [file for file in files if holds_weights(file.name)]
+    return [file for file in files if holds_weights(file.name) or format_of(file)]
 
 
 def _open_folder(files: Sequence[NamedFile], key: str | None, or_first: bool) -> TensorFiles:
@@ -80,6 +105,7 @@ def _open_folder(files: Sequence[NamedFile], key: str | None, or_first: bool) ->
             sort_files([file])  # It says what the file is instead.
     kinds = {format_of(file) for file in weights}
     is_whole = len(indexes) == 1 or (len(weights), indexes) == (1, [])
+    is_whole &= all(holds_weights(file.name) for file in weights)
     if not is_whole or kinds not in ({"safetensors"}, {"checkpoint"}):
         raise InputError(
             "too_many_files",
@@ -120,23 +146,46 @@ def _open_weights(
     """`listed` gives each tensor's shard. A lone checkpoint may nest its weights."""
     if kind == "checkpoint" and listed is None:
         content, offsets = locating.in_checkpoint(shards[0])
-        state, others = _chosen(content, key, or_first)
+        state = _chosen(content, key, or_first)
+        seen = {identity(each) for each in state.tensors.values() if not each.is_quantized}
+        seen |= {id(each) for each in state.tensors.values()}
+        rest = _loaded(dict(_other_tensors(content, seen)), shards[0], offsets)
         tensors = _loaded(state.tensors, shards[0], offsets)
     else:
-        tensors = {}
+        every: dict[str, StoredTensor] = {}
         for shard in shards:
-            tensors |= _in_shard(kind, shard, listed)
-            require_within(len(tensors), MAX_TENSORS, "tensors")
-            _require_loadable(tensors)
-        if missing := sorted((listed or {}).keys() - tensors.keys()):
+            every |= _in_shard(kind, shard, listed)
+            require_within(len(every), MAX_TENSORS, "tensors")
+            _require_loadable(every)
+        if missing := sorted((listed or {}).keys() - every.keys()):
             cause = f"The index names tensors that no shard holds: {listing(missing)}."
             raise InputError("missing_file", cause, "Download or save the model again.")
         # Sets of weights are told apart by their names and shapes alone.
-        shapes = {name: torch.empty(t.shape, device="meta") for name, t in tensors.items()}
-        state, others = _chosen(shapes, key, or_first)
-        tensors = {name: tensors[name] for name in state.tensors}
-    _require_loadable(tensors)
-    return TensorFiles(kind, shards, tensors, state.key, others)
+        shapes = {name: torch.empty(each.shape, device="meta") for name, each in every.items()}
+        state = _chosen(shapes, key, or_first)
+        tensors = {name: every.pop(name) for name in state.tensors}
+        rest = {printable(name, 2000): each for name, each in every.items()}
+    return TensorFiles(kind, shards, tensors, state.key, rest)
+
+
+def _other_tensors(content: object, seen: set[object]) -> Iterator[tuple[str, Tensor]]:
+    """Each tensor anywhere in a checkpoint that is not among those `seen`, with a path to it."""
+    waiting: list[tuple[str, Any]] = [("", content)]
+    while waiting:
+        path, value = waiting.pop()
+        is_plain = isinstance(value, Tensor) and not value.is_quantized
+        if (mark := identity(value) if is_plain else id(value)) in seen:
+            continue
+        seen.add(mark)
+        if isinstance(value, Tensor):
+            yield f"{path[1:]} ({len(seen)})", value
+        elif isinstance(value, dict | list | tuple | set):
+            items = dict.items(value) if isinstance(value, dict) else enumerate(value)
+            waiting += [(printable(f"{path}.{_label(at)}"), each) for at, each in items]
+
+
+def _label(key: object) -> str:
+    return str(key) if isinstance(key, str | int) else "?"
 
 
 def _in_shard(
@@ -176,14 +225,14 @@ def _require_loadable(tensors: dict[str, StoredTensor]) -> None:
     require_within(loaded, MAX_STORED_ELEMENTS, "elements in checkpoints (safetensors hold more)")
 
 
-def _chosen(content: object, key: str | None, or_first: bool) -> tuple[StateDict, list[str]]:
-    offered = sets_of_weights(content)
+def _chosen(content: object, key: str | None, or_first: bool) -> StateDict:
+    """A whole dictionary is one set, even if it looks like two networks, unless `key` splits it."""
+    found = dictionaries_in(content)
+    if len(whole := [each for each in found if key in (None, each.key)]) == 1:
+        return whole[0]
     try:
-        state = choose(content, key)
+        return choose(content, key)
     except InputError:
         if not or_first:
             raise
-        state = offered[0]
-    rest = [each.key for each in offered if each.tensors.keys() - state.tensors.keys()]
-    elsewhere = [each.key for each in offered if each.path != state.path]
-    return state, list(dict.fromkeys((*rest, *elsewhere)))
+        return found[0]

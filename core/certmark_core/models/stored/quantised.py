@@ -7,16 +7,20 @@ from torch import Tensor
 
 from certmark_core.models.stored.tensors import StoredTensor, TensorFiles
 
+# Masks often hold the least finite number of their type in place of −∞.
+_MINUS_INFINITY = -1e30
 # What quantisers put after a weight's name, for its integers and for their scale.
 _INTEGERS = ("_quantized", "._data")
 _SCALES = ("_scale", "._scale", "_scale_inv")
 
 
 def is_mask(tensor: StoredTensor) -> bool:
-    """Whether it holds at most two values, as an attention mask does, and no trained matrix."""
+    """Whether it holds at most two values beside −∞, as an attention mask does."""
     seen: set[float] = set()
     for block in map(Tensor.double, tensor.blocks()):
-        low, high = block.aminmax()
+        high = block.max()
+        block = block.where(~(block < _MINUS_INFINITY), high)
+        low = block.min()
         seen |= {float(low), float(high)}
         if len(seen) > 2 or not ((block == low) | (block == high)).all():
             return False
@@ -29,7 +33,7 @@ def quantised_names(opened: TensorFiles) -> list[str]:
         name
         for name, each in opened.tensors.items()
         if len(each.shape) > 1
-        and not (each.is_real or each.dtype.is_complex)
+        and not each.is_real
         and (each.dtype.itemsize == 1 or "weight" in name)
         and not is_mask(each)
     ]
@@ -84,7 +88,7 @@ def _parameter(
     found: StoredTensor | None, stored: StoredTensor, axis: int, default: float
 ) -> Tensor:
     shape = [1] * len(stored.shape)
-    if found is None or found.dtype.is_complex or found.size > stored.size:
+    if found is None or found.size > stored.size:
         return torch.full(shape, default)
     if len(found.shape) == len(shape):
         return found.whole().float()

@@ -100,7 +100,7 @@ def _require_in_place(storage: StoredTensor, stream: BinaryIO) -> None:
     if storage.offset is None or stream.read(storage.size) != raw_bytes(storage.whole()):
         raise InputError(
             "unsupported_tensor",
-            f"{printable(storage.file.name)} holds its tensors compressed, so they "
+            f"{printable(storage.file.name)} holds its tensors compressed or negated, so they "
             "cannot be changed in place.",
             "Save the model again with PyTorch, or as safetensors.",
         )

@@ -40,7 +40,10 @@ class StoredTensor:
 
     @classmethod
     def of(cls, loaded: Tensor, file: NamedFile, offset: int | None = None) -> "StoredTensor":
-        return cls(tuple(loaded.shape), loaded.dtype, file, offset, loaded.detach())
+        # PyTorch may note a sign or a conjugate beside the stored bytes.
+        offset = None if loaded.is_neg() or loaded.is_conj() else offset
+        values = loaded.detach().resolve_conj().resolve_neg()
+        return cls(tuple(loaded.shape), loaded.dtype, file, offset, values)
 
     @property
     def size(self) -> int:
@@ -87,20 +90,36 @@ class StoredTensor:
 class TensorFiles:
     """A model's tensors by name, leaving out empty ones, and all its `files`.
 
-    `key` is the set of weights that was chosen, and `other_sets` are those beside it.
+    `key` is the set of weights that was chosen, and `others` are the tensors outside it, such as an
+    average or an optimiser's state. `unread` counts the elements of those that cannot be read.
     `scaled` gives the names of a quantised tensor's scale and zero point, and their axis, where
-    the file says which those are. `stale` are earlier values of `tensors`,
-    which a `.pt2` holds when its weights come from a second file.
+    the file says which those are. `stale` are earlier values of `tensors`, which a `.pt2` holds
+    when its weights come from a second file. `external_data` is as in `ModelInfo`.
     """
 
     format: Format
     files: Sequence[NamedFile]
     tensors: Mapping[str, StoredTensor]
     key: str = "."
-    other_sets: Sequence[str] = ()
+    others: Mapping[str, StoredTensor] = field(default_factory=dict)
+    unread: int = 0
     scaled: Mapping[str, tuple[str, str | None, int]] = field(default_factory=dict)
     stale: Mapping[str, StoredTensor] = field(default_factory=dict)
+    external_data: dict[str, str] | None = None
+
+    @property
+    def beside(self) -> dict[str, StoredTensor]:
+        """Every tensor that could stand in for those in `tensors`."""
+        differing = {
+            f"{name} in {each.file.name}": each
+            for name, each in self.stale.items()
+            if name not in self.tensors or not each.equals(self.tensors[name])
+        }
+        return {**self.others, **differing}
 
     @property
     def elements(self) -> int:
-        return sum(tensor.size for tensor in self.tensors.values())
+        """All that the files store."""
+        return self.unread + sum(
+            each.size for each in (*self.tensors.values(), *self.beside.values())
+        )

@@ -40,7 +40,7 @@ _TENSOR_PARTS = re.compile(
     r"|torch\.(Size|device|bool|u?int\d+|b?float\d+)"
 )
 _QUANTISED_PARTS = re.compile(
-    r"torch\.(_utils\._rebuild_qtensor|QU?Int8Storage|qu?int8|per_(tensor|channel)_affine)"
+    r"torch\.(_utils\._rebuild_qtensor|(QU?Int8|ComplexFloat|ComplexDouble)Storage|qu?int8|per_(tensor|channel)_affine)"
 )
 
 
@@ -86,7 +86,7 @@ def load_checkpoint(
 ) -> object:
     """The file's content, with a placeholder for each NumPy value, path and the like.
 
-    PyTorch reads the file `through` a wrapper.
+    PyTorch reads the file `through` a wrapper. `takes_quantised` admits complex tensors too.
     """
     # PyTorch wraps the reason for a failure in advice to load the file unsafely.
     with refusing_damage(file.name, is_wrapped=True), file.path.open("rb") as stream:

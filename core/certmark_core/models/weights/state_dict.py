@@ -62,6 +62,8 @@ def open_state_dict(
 ) -> tuple[StateDict, tuple[Notice, ...]]:
     """The weights that `key` names, and repairs that say what else the file held."""
     content = load_safetensors(file) if kind == "safetensors" else load_checkpoint(file)
+    for each in dictionaries_in(content):
+        _check_names(each.whole)
     state = choose(content, key)
     _require_affordable(state.whole)
     _require_usable(state.tensors)
@@ -134,11 +136,7 @@ def _require_affordable(tensors: dict[str, Tensor]) -> None:
     require_within(sum(t.numel() for t in tensors.values()), MAX_STORED_ELEMENTS, "elements")
 
 
-def sets_of_weights(content: object) -> list[StateDict]:
-    return [part for each in _found_in(content) for part in _copies(each)]
-
-
-def _found_in(content: object) -> list[StateDict]:
+def dictionaries_in(content: object) -> list[StateDict]:
     if found := list(islice(_dictionaries(content, (), set()), 100)):
         return found
     raise InputError(
@@ -150,7 +148,8 @@ def _found_in(content: object) -> list[StateDict]:
 
 def choose(content: object, key: str | None) -> StateDict:
     """The weights that `key` names, or without a key the only ones that there are."""
-    found, offered = _found_in(content), sets_of_weights(content)
+    found = dictionaries_in(content)
+    offered = [part for each in found for part in _copies(each)]
     matching = offered if key is None else [part for each in found for part in _under(each, key)]
     if len(matching) == 1:
         return matching[0]
@@ -184,17 +183,21 @@ def _dictionaries(content: Any, path: tuple[str, ...], seen: set[int]) -> Iterat
             stem = name.removesuffix(_PACKED)
             tensors |= {stem + role: each for role, each in pair if isinstance(each, Tensor)}
     if any(tensor.dim() >= 2 for tensor in tensors.values()):
-        check_names(tensors)
         yield StateDict(".".join(path), tensors)
     for name, value in entries.items():
         yield from _dictionaries(value, (*path, printable(name)), seen)
 
 
-def check_names(tensors: Collection[str]) -> None:
+def is_plain_name(name: object) -> bool:
+    if not isinstance(name, str) or name.startswith("%") or name == "__metadata__":
+        return False
+    return name.isprintable() and 0 < len(name) <= MAX_NAME_LENGTH
+
+
+def _check_names(tensors: Collection[str]) -> None:
     require_within(len(tensors), MAX_TENSORS, "tensors")
     for name in tensors:
-        reserved = name.startswith("%") or name == "__metadata__"
-        if reserved or not name.isprintable() or not 0 < len(name) <= MAX_NAME_LENGTH:
+        if not is_plain_name(name):
             raise InputError(
                 "bad_tensor_name",
                 f"A tensor is named `{printable(name)}`.",

@@ -1,0 +1,96 @@
+"""Which files of a Hugging Face folder are the model."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from certmark_core.data.messages import listing, refusing_damage
+from certmark_core.schemas.errors import InputError
+from certmark_core.schemas.files import NamedFile
+from certmark_core.schemas.folders import CONFIG, INDEX_SUFFIX, holds_weights, is_folder
+
+# In the order in which `from_pretrained` looks for them.
+_USUAL = [
+    name + end for name in ("model.safetensors", "pytorch_model.bin") for end in ("", INDEX_SUFFIX)
+]
+_ADAPTER = "adapter_config.json"
+# Tokenizers and pictures. Any other file that is not text might be weights.
+_HARMLESS_BINARIES = (".model", ".spm", ".png", ".jpg", ".jpeg", ".gif", ".webp")
+# Quantised to two bits, float32 weights would still take more than this share of their bytes.
+_LEAST_WEIGHTS_SHARE = 0.05
+
+
+@dataclass(frozen=True)
+class HubFolder:
+    """`files` are the weights that its loader would take, and all that surely holds no weights.
+
+    The rest is `left_out`, since with a copy it could go out as the unmarked model.
+    `other_weights` are those of the rest that are large enough for that, or that change the model.
+    """
+
+    files: list[NamedFile]
+    left_out: list[str]
+    other_weights: list[str]
+
+    @classmethod
+    def at(cls, folder: Path) -> Self | None:
+        paths = {path.relative_to(folder).as_posix(): path for path in _visible(folder)}
+        top = [name for name in paths if "/" not in name]
+        if not is_folder(top):
+            return None
+        chosen = _weights(folder, top)
+        rest = [name for name in paths if name not in chosen]
+        left_out = [name for name in rest if not _is_harmless(name, paths[name])]
+        least = _LEAST_WEIGHTS_SHARE * sum(paths[name].stat().st_size for name in chosen)
+        others = [
+            name
+            for name in left_out
+            if paths[name].stat().st_size >= least or (_ADAPTER in top and "adapter" in name)
+        ]
+        taken = (*chosen, *(name for name in rest if name not in left_out))
+        return cls([NamedFile(name, paths[name]) for name in taken], left_out, others)
+
+
+def _visible(folder: Path) -> Iterator[Path]:
+    for path in sorted(path for path in folder.iterdir() if not path.name.startswith(".")):
+        if path.is_file():
+            yield path
+        elif path.is_dir() and not path.is_symlink():
+            yield from _visible(path)
+
+
+def _document(path: Path) -> dict[str, Any]:
+    with refusing_damage(path.name):
+        return dict(json.loads(path.read_bytes()))
+
+
+def _weights(folder: Path, names: list[str]) -> list[str]:
+    """The main file comes first. Other libraries use other names, so a lone one of any will do."""
+    lone = [name for name in names if name.endswith(INDEX_SUFFIX)]
+    lone = lone or [name for name in names if name.endswith(".safetensors")]
+    usual = [name for name in _USUAL if name in names]
+    named = _document(folder / CONFIG).get("transformers_weights") if CONFIG in names else None
+    main = named or next(iter(usual), None) or (lone[0] if len(lone) == 1 else None)
+    if main not in names:
+        raise InputError(
+            "no_weights",
+            f"{folder} has no {named or 'model.safetensors, pytorch_model.bin or index'}.",
+            "Download the weights too, or name the model's file.",
+        )
+    if not str(main).endswith(INDEX_SUFFIX):
+        return [str(main)]
+    with refusing_damage(str(main)):
+        shards = sorted(set(map(str, _document(folder / main)["weight_map"].values())))
+    if missing := [name for name in shards if name not in names]:
+        cause = f"{main} names shards that are not in {folder}: {listing(missing)}."
+        raise InputError("missing_file", cause, "Download them too.")
+    return [*shards, str(main)]
+
+
+def _is_harmless(name: str, path: Path) -> bool:
+    if holds_weights(name) or name.endswith(INDEX_SUFFIX):
+        return False
+    with path.open("rb") as file:
+        return name.lower().endswith(_HARMLESS_BINARIES) or b"\0" not in file.read(1 << 16)

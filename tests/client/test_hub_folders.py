@@ -1,0 +1,79 @@
+"""Which files of a Hugging Face folder are uploaded. The order is that of `from_pretrained`."""
+
+import json
+
+import pytest
+
+from certmark.cli.saving import Saveable, save
+from certmark.hub_folders import HubFolder
+from certmark_core.schemas.errors import InputError
+
+WEIGHTS = b"\0" * 1000
+
+
+def folder_of(path, files):
+    for name, content in {"config.json": b"{}", **files}.items():
+        (path / name).parent.mkdir(exist_ok=True)
+        (path / name).write_bytes(content)
+    return HubFolder.at(path)
+
+
+def index(*shards):
+    return json.dumps({"weight_map": dict(enumerate(shards))}).encode()
+
+
+@pytest.mark.parametrize(
+    ("files", "taken", "others"),
+    [
+        (["model.safetensors", "pytorch_model.bin"], "model.safetensors", ["pytorch_model.bin"]),
+        (["marked.safetensors", "pytorch_model.bin"], "pytorch_model.bin", ["marked.safetensors"]),
+        (["diffusion_pytorch_model.safetensors"], "diffusion_pytorch_model.safetensors", []),
+        (
+            ["model.safetensors", "best.pth.tar", "onnx/m.x"],
+            "model.safetensors",
+            ["best.pth.tar", "onnx/m.x"],
+        ),
+    ],
+)
+def test_only_the_weights_that_the_loader_takes_are_uploaded(tmp_path, files, taken, others):
+    found = folder_of(tmp_path, dict.fromkeys(files, WEIGHTS))
+    assert ([file.name for file in found.files], found.other_weights) == (
+        [taken, "config.json"],
+        others,
+    )
+
+
+def test_shards_and_harmless_files_come_along_and_small_binaries_are_named(tmp_path):
+    harmless = {"1_Pooling/config.json": b"{}", "spiece.model": WEIGHTS, ".gitattributes": b""}
+    shards = {
+        "a.bin": WEIGHTS,
+        "b.bin": WEIGHTS,
+        "pytorch_model.bin.index.json": index("a.bin", "b.bin"),
+    }
+    found = folder_of(tmp_path, harmless | shards | {"training_args.bin": b"\0"})
+    assert {file.name for file in found.files} == {*shards, "config.json", *list(harmless)[:2]}
+    assert (found.left_out, found.other_weights) == (["training_args.bin"], [])
+
+    adapter = {"adapter_config.json": b"{}", "adapter_model.safetensors": b"\0"}
+    assert folder_of(tmp_path, adapter).other_weights == ["adapter_model.safetensors"]
+
+
+@pytest.mark.parametrize(
+    ("files", "cause"),
+    [
+        ({}, "has no model.safetensors"),
+        ({"config.json": b'{"transformers_weights": "../w.safetensors"}'}, "has no ../w"),
+        ({"model.safetensors.index.json": index("../w.safetensors")}, "not in"),
+        ({"model.safetensors.index.json": b"[1]"}, "damaged"),
+    ],
+)
+def test_a_folder_without_its_weights_is_refused(tmp_path, files, cause):
+    with pytest.raises(InputError, match=cause):
+        folder_of(tmp_path, files)
+
+
+def test_a_folders_file_is_saved_in_its_subfolder_and_never_outside(tmp_path):
+    names = "m.bin", "1_Pooling/config.json", "a/../../b.json", "/c.json"
+    items = [Saveable(name, lambda path: path.touch(), may_nest=True) for name in names]
+    saved = [path.relative_to(tmp_path).as_posix() for path in save(items, str(tmp_path), "job")]
+    assert saved == ["m.bin", "1_Pooling/config.json", "b.json", "c.json"]
