@@ -190,6 +190,10 @@ def succeed(session: Session, job: Job, ending: Ending) -> bool:
     elif upload := session.get(Upload, job.reads):
         upload.status = "ready"
         upload.info, upload.seal = ending.result["info"], ending.result["seal"]
+        if upload.seal is not None:
+            # This waits for any submission that holds the upload, so that its job is seen below.
+            session.flush()
+            seeds.after_reading(session, upload)
     job.outputs, job.progress = [file.model_dump() for file in ending.outputs], 1.0
     _end(session, job, "succeeded")
     return True

@@ -26,7 +26,7 @@ from certmark_core.schemas.spec import JobSpec
 from certmark_core.schemas.watermark import CertifyWatermark
 from certmark_store.database import insert
 from certmark_store.lookup import find_certificate, find_upload
-from certmark_store.tables import Job, Json, Project, QuestionSeed, Upload
+from certmark_store.tables import Job, JobInput, Json, Project, QuestionSeed, Upload
 
 # Spelling one of these out may change nothing, and must not buy new draws. Each only chooses
 # among a few readings of the bytes, so sharing a seed costs no more than asking each question.
@@ -41,8 +41,27 @@ def for_job(session: Session, project: str, spec: JobSpec, secret: bytes | None 
     fresh = str(secrets.randbits(128))
     if not _gives_verdict(spec):
         return fresh
+    return _first_seed(session, project, spec, fresh, secret)
+
+
+def after_reading(session: Session, triggers: Upload) -> None:
+    """Settle the seeds of the ownership tests that have waited for these triggers to be read.
+
+    Only now is it known which committed set the file holds. None of those jobs has started.
+    """
+    uses = Job.id.in_(select(JobInput.job_id).filter_by(upload_id=triggers.id))
+    waiting = select(Job).where(uses).filter_by(kind="verify_ownership", status="queued")
+    for job in session.scalars(waiting.order_by(Job.id).with_for_update()).all():
+        spec = VerifyOwnership.model_validate(job.spec)
+        job.seed = _first_seed(session, job.project_id, spec, job.seed, None)
+
+
+def _first_seed(
+    session: Session, project: str, spec: JobSpec, fresh: str, secret: bytes | None
+) -> str:
+    """The question's stored seed. A new question gets one from `secret`, or else gets `fresh`."""
     spelt = _as_spelt(session, project, spec)
-    question = _digest(_question(spelt))
+    question = _digest(_question(session, project, spec, spelt))
     # Earlier versions stored a question as it was spelt. Such a seed stays, and is passed on.
     if earlier := session.get(QuestionSeed, (project, _digest(spelt))):
         fresh = earlier.seed
@@ -82,7 +101,7 @@ def _as_spelt(session: Session, project: str, spec: JobSpec) -> Json:
     return asked
 
 
-def _question(spelt: Json) -> Json:
+def _question(session: Session, project: str, spec: JobSpec, spelt: Json) -> Json:
     """The request without the spellings that must not buy new draws."""
     asked = dict(spelt)
     for field, value in spelt.items():
@@ -90,6 +109,15 @@ def _question(spelt: Json) -> Json:
         if field != "model" and isinstance(value, dict) and value.get("files"):
             files = [[re.sub(r"(\.zip)+$", "", name), digest] for name, digest in value["files"]]
             asked[field] = value | {"files": sorted(files)}
+    if isinstance(spec, VerifyOwnership):
+        # The p-value pays for every noise setting and every reading of the suspect, and does not
+        # need their draws to be independent. So all of them share one seed.
+        seal = find_upload(session, project, "dataset", spec.triggers).seal
+        return {
+            "kind": spec.kind,
+            "suspect": asked["model"] and asked["model"]["sha256"],
+            "triggers": asked["triggers"] if seal is None else seal["digest"],
+        }
     return asked
 
 
@@ -126,7 +154,7 @@ def _contents(upload: Upload) -> Json:
 
 
 def _cited_noise(session: Session, project: str, certificate_id: str) -> Json:
-    """All that an ownership test takes from a certificate, so that a twin buys no new draws."""
+    """All that an ownership test takes from a certificate."""
     job = session.get_one(Job, find_certificate(session, project, certificate_id).job_id)
     noise = {name: (job.result or {}).get(name) for name in ("noise", "norm", "noise_std")}
     return noise | {"parameters": job.spec.get("parameters")}

@@ -11,9 +11,11 @@ from sqlalchemy import select
 from certmark_core.schemas.datasets import DatasetOptions
 from certmark_core.schemas.jobs import parse_spec
 from certmark_core.schemas.models import ModelOptions
+from certmark_core.schemas.reading import ReadUpload
 from certmark_store import api_keys, jobs, public_keys
+from certmark_store.api_keys import Caller
 from certmark_store.blobs import StoredFile
-from certmark_store.tables import Certificate, QuestionSeed, new_id
+from certmark_store.tables import Certificate, Job, QuestionSeed, new_id
 
 WATERMARK = {"kind": "certify_watermark", "require": {"ownership_radius": 0.1}}
 INPUTS = {"kind": "certify_inputs", "epsilon": 0.1, "require": {"accuracy": 0.5}}
@@ -58,7 +60,7 @@ class Project:
         spec = self.spec(WATERMARK | fields)
         with self.database.write() as session:
             job = jobs.enqueue(session, self.id, spec)
-            job.result = {"noise": "gaussian", "norm": 2.0, "noise_std": noise_std}
+            job.result = {"noise": "gaussian", "norm": spec.norm, "noise_std": noise_std}
             key = public_keys.remember(session, "key", "pem", own=True)
             row = {"project_id": self.id, "job_id": job.id, "envelope": b"", "key_id": key.id}
             session.add(made := Certificate(id=new_id("certificate"), **row))
@@ -144,12 +146,40 @@ def test_a_models_file_names_count_only_where_they_tell_its_files_apart(project)
     assert seed("a.onnx", "w", "v") == seed("a.onnx", "0/w", "v") == seed("a.onnx", "1\\w", "v")
 
 
-def test_a_cited_certificate_counts_for_its_noise_alone(project):
-    def seed(*noise, **fields):
+def test_neither_noise_nor_options_buy_an_ownership_test_a_seed(project):
+    def citing(*noise, **fields):
         return project.seed(OWNERSHIP | {"certificate": project.certificate(*noise, **fields)})
 
-    assert seed(0.1) == seed(0.1, samples=50)
-    assert len({seed(0.1), seed(0.2), seed(0.1, parameters=["a"]), project.seed(OWNERSHIP)}) == 4
+    seeds = {project.seed(OWNERSHIP), citing(0.1), citing(0.1, norm=2.5), citing(0.2)}
+    for option in ({"mean": (0,)}, {"mean": (0,) * 32}, {"std": (1,)}, {"output": "logit"}):
+        seeds.add(project.seed(OWNERSHIP, options=option))
+    assert len(seeds) == 1
+    seeds.add(project.seed(OWNERSHIP, model={"model.pt": b"another suspect"}))
+    seeds.add(project.seed(OWNERSHIP, data={"data.npz": b"other triggers"}))
+    assert len(seeds) == 3
+
+
+@pytest.mark.parametrize("is_read_first", [True, False])
+def test_committed_triggers_keep_their_seed_in_another_file(project, database, is_read_first):
+    def seed(content, digest):
+        spec = project.spec(OWNERSHIP, data={"triggers.npz": content})
+        ending = jobs.Ending(result={"info": {}, "seal": {"digest": digest, "envelope": "signed"}})
+
+        def read(session):
+            reading = ReadUpload(dataset=spec.triggers)
+            job = jobs.enqueue(session, project.id, reading, reads=spec.triggers)
+            jobs.succeed(session, job, ending)
+
+        with database.write() as session:
+            if is_read_first:
+                read(session)
+            job = jobs.submit(session, Caller(project.id, "owner", "key"), spec, None, 10)
+        with database.write() as session:
+            if not is_read_first:
+                read(session)
+            return session.get_one(Job, job.id).seed
+
+    assert seed(b"zip", "a") == seed(b"zip with a comment", "a") != seed(b"other labels", "b")
 
 
 def test_a_job_with_no_verdict_draws_afresh_and_leaves_no_entry(project, database):
@@ -195,7 +225,11 @@ def test_a_seed_that_was_stored_under_a_folders_own_name_is_kept(project, databa
 
 def test_stored_questions_keep_their_digests(project, database):
     """If this fails, an upgrade gives every old question a second seed. Default to None instead."""
-    for fields in (WATERMARK, INPUTS, OWNERSHIP):
+    first = "11376c3e0efc668d6df2951d1f8aaf0abe121ecadb769aead7c328381fb33fc5"
+    with database.write() as session:
+        session.add(QuestionSeed(project_id=project.id, question=first, seed="7"))
+    assert project.seed(OWNERSHIP) == project.seed(OWNERSHIP, options={"std": (1,)}) == "7"
+    for fields in (WATERMARK, INPUTS):
         project.seed(fields)
-    stored = " ".join(sorted(digest[:16] for digest in questions(database)))
-    assert stored == "11376c3e0efc668d 5279307cb6554f61 e28bbbcb2a2db46f"
+    stored = " ".join(sorted(digest[:16] for digest in questions(database) if digest != first))
+    assert stored == "5279307cb6554f61 a46aba2811c18f7e e28bbbcb2a2db46f"
