@@ -28,6 +28,10 @@ _REMEDY = (
     "Export the model with these as floating-point parameters. To certify the other weights "
     "alone, set `parameters`, such as to `*`: the claim then says so."
 )
+_WIRING_REMEDY = (
+    "Work each layer's matrix out beforehand, and export it as one parameter. To certify the "
+    "weights as they are stored, set `parameters`, such as to `*`: the claim then says so."
+)
 
 
 def without_unused(model: Model) -> Model:
@@ -109,13 +113,13 @@ def _require_plain_wiring(graph: Graph, varying: set[str], dimension: int) -> No
                     f"The matrix or bias of a {kind} is put together by reading the same values "
                     f"again {repeats:,} times, and no radius would cover which goes where."
                 )
-                raise InputError("uncounted_weights", cause, _REMEDY)
+                raise InputError("uncounted_weights", cause, _WIRING_REMEDY)
     if (repeats := _repeats(graph.nodes)) > dimension + 2 * _FEW:
         cause = (
             f"Beside its {dimension:,} weights, the model reads the same values again {repeats:,} "
             "times, and no radius would cover which goes where."
         )
-        raise InputError("uncounted_weights", cause, _REMEDY)
+        raise InputError("uncounted_weights", cause, _WIRING_REMEDY)
 
 
 def _made_by(name: str | None, nodes: Mapping[str | None, Node]) -> list[Node]:
@@ -213,12 +217,16 @@ class _Redraw(torch.autograd.Function):
         return _redrawn(gradient, context.generator), None
 
 
-def _whole_windows(
-    x: Tensor, *, kernel_size: Sequence[int], dilation: Sequence[int] = (1, 1), **window: Any
-) -> Tensor:
-    """A pool of a max pool's shape, which reads all that its windows span."""
-    spans = [(size - 1) * gap + 1 for size, gap in zip(kernel_size, dilation, strict=True)]
-    return F.avg_pool2d(x, spans, **window)
+def _window_sums(x: Tensor, *, kernel_size: Sequence[int], **window: Any) -> Tensor:
+    """A pool of a max pool's shape, which reads every element that could be the largest."""
+    shape = F.max_pool2d(x, kernel_size, **window).shape
+    stride, (top, left) = window.get("stride") or kernel_size, window.get("padding", (0, 0))
+    # With `ceil_mode`, a last window may reach up to one stride further.
+    planes = F.pad(x.reshape(-1, 1, *x.shape[-2:]), (left, left + stride[1], top, top + stride[0]))
+    sums = F.conv2d(
+        planes, x.new_ones(1, 1, *kernel_size), None, stride, 0, window.get("dilation", 1)
+    )
+    return sums[..., : shape[-2], : shape[-1]].reshape(shape)
 
 
 def _each_channel(x: Tensor, *parts: Tensor | None, **_: Any) -> Tensor:
@@ -230,5 +238,5 @@ _ALWAYS_OPEN: Rules = {
     **dict.fromkeys(ELEMENTWISE.difference(_ARITHMETIC), lambda *parts, **_: 1 + sum(parts)),
     "amax": torch.mean,
     "batch_norm": _each_channel,
-    "max_pool2d": _whole_windows,
+    "max_pool2d": _window_sums,
 }

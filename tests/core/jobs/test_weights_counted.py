@@ -237,6 +237,30 @@ def test_every_weight_that_can_move_the_output_is_found(inputs_of, forward):
     assert all(mask.all() for mask in read_elements(graph).values())
 
 
+@pytest.mark.parametrize(
+    "window",
+    [
+        {"dilation": 6},
+        {"dilation": (2, 3), "stride": (4, 2), "padding": 1},
+        {"dilation": (3, 1), "stride": (4, 3), "ceil_mode": True},
+    ],
+)
+def test_a_max_pool_reads_exactly_the_elements_that_can_be_its_largest(inputs_of, window):
+    def pooled(table):
+        return nn.functional.max_pool2d(table, 2, **window)
+
+    network = module(
+        lambda self, x: layer(self, x) + pooled(self.t).sum(), {"w": W, "t": torch.rand(1, 1, 7, 7)}
+    )
+
+    read = read_elements(inputs_of(network).model("model").graph)["t"]
+
+    assert (
+        read.flatten().tolist()
+        == pooled(torch.eye(49).view(49, 1, 7, 7)).flatten(1).any(1).tolist()
+    )
+
+
 @pytest.mark.parametrize("seed", range(20))
 def test_moving_the_weights_that_are_not_read_changes_no_logit(seed):
     graph = random_graph(seed)
