@@ -52,6 +52,8 @@ def add_imported(
     """It keeps its id and its serial number if those are free. A new number is always higher."""
     ours = select(Fingerprint).filter_by(project_id=project)
     if row := session.scalar(ours.filter_by(digest=made.digest)):
+        if row.imported_from is not None:
+            row.imported_from, row.envelope = signer, file.envelope.encode()
         return row
     is_taken = session.scalar(ours.filter_by(serial=made.serial)) is not None
     row = Fingerprint(

@@ -13,6 +13,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from certmark import CheckError, Policy, ServiceError, check_certificate, check_trace
+from certmark_core.certificates.envelope import read_public_keys
+from certmark_core.claims.fingerprint.commitment import open_file
 from certmark_core.claims.registry import CERTIFICATES
 from certmark_core.schemas.fingerprint import Fingerprint
 from support import servers
@@ -229,7 +231,17 @@ def test_a_fingerprint_moves_to_an_installation_that_trusts_its_signer(server, m
         ]
 
         other.operate("trust", "remove", found.named[0].imported_from)
-        run(other, folder, "trace leak.pt --original original.safetensors", status=1)
+        said = run(other, folder, "trace leak.pt --original original.safetensors", status=1)
+        assert "(untrusted_commitment)" in said
+        assert {each.status for each in other.client.fingerprints()} == {"issued", "untrusted"}
+
+        # What it drew itself outlasts its key, and moves on under the next one.
+        other.operate(
+            "signing-keys", "revoke", other.http.get("/v1/signing-keys").json()["keys"][0]["id"]
+        )
+        local = next(each for each in other.client.fingerprints() if each.job)
+        keys = read_public_keys(other.client.public_keys())
+        assert open_file(other.client.export_fingerprint(local.id), keys).recipient == "Local"
     assert not any(secret in (tmp_path / "log").read_text() for secret in secrets)
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
-from sqlalchemy import ColumnElement, select
+from sqlalchemy import ColumnElement, func, select
 
 from certmark_core.certificates.envelope import read_unverified
 from certmark_core.data.dataset import Dataset
@@ -56,6 +56,16 @@ class StoredFingerprints:
         if field is None:
             return self._ids()
         return self._ids(Fingerprint.original_sha256 == weights_sha256(self.rows[field].files))
+
+    def count_untrusted(self, field: str) -> int:
+        imported = select(func.count()).where(
+            Fingerprint.project_id == self.claim.project,
+            Fingerprint.original_sha256 == weights_sha256(self.rows[field].files),
+            Fingerprint.imported_from.is_not(None),
+            Fingerprint.id.not_in(fingerprints.usable_ids(self.claim.project).correlate(None)),
+        )
+        with self.store.database.read() as session:
+            return session.scalars(imported).one()
 
     def with_landmark(self, digests: Collection[str]) -> list[str]:
         return self._ids(Fingerprint.landmark.in_(digests))

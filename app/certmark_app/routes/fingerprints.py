@@ -1,5 +1,7 @@
 """Listing fingerprints, and moving one between installations. Only an owner's key may."""
 
+from collections.abc import Collection
+
 from fastapi import APIRouter, Response
 
 from certmark_app.routes.dependencies import (
@@ -10,7 +12,13 @@ from certmark_app.routes.dependencies import (
     Sha256,
     TheService,
 )
-from certmark_core.certificates.envelope import CheckError, read_pems, signers
+from certmark_core.certificates.envelope import (
+    CheckError,
+    read_pems,
+    read_unverified,
+    sign,
+    signers,
+)
 from certmark_core.claims.fingerprint.commitment import open_file
 from certmark_core.schemas.errors import InputError
 from certmark_core.schemas.issued import FingerprintFile, FingerprintView
@@ -21,9 +29,11 @@ from certmark_store.tables import Fingerprint
 router = APIRouter(prefix="/v1", tags=["fingerprints"])
 
 
-def _view(row: Fingerprint) -> FingerprintView:
+def _view(row: Fingerprint, trusted: Collection[str]) -> FingerprintView:
     shown = ("id", "serial", "recipient", "original_sha256", "created_at")
     status = "unfinished" if row.envelope is None else "issued"
+    if row.imported_from not in (None, *trusted):
+        status = "untrusted"
     fields = {name: getattr(row, name) for name in shown}
     return FingerprintView.model_validate(fields | {"status": status, "job": row.job_id})
 
@@ -40,7 +50,8 @@ def list_fingerprints(
     where = [Fingerprint.original_sha256 == original_sha256.lower()] if original_sha256 else []
     with service.store.database.read() as session:
         found, following = lookup.page(session, Fingerprint, project, cursor, limit, *where)
-        return Page(items=tuple(map(_view, found)), next=following)
+        trusted = [key.id for key in public_keys.oldest_first(session) if key.revoked_at is None]
+        return Page(items=tuple(_view(row, trusted) for row in found), next=following)
 
 
 @router.get("/fingerprints/{id}/secret")
@@ -48,12 +59,14 @@ def export_fingerprint(
     id: str, project: OwnedProject, service: TheService, response: Response
 ) -> FingerprintFile:
     """The secret and its signed commitment. Whoever holds them can remove the mark."""
-    with service.store.database.read() as session:
+    with service.store.database.write() as session:
         row = fingerprints.find_usable(session, project, id)
-    response.headers["Cache-Control"] = "no-store"
-    return FingerprintFile(
-        secret=row.secret, salt=row.salt, envelope=(row.envelope or b"").decode()
-    )
+        signed = row.envelope or b""
+        if row.imported_from is None:
+            # The key that first signed it may be revoked by now, and the database saw it drawn.
+            signed = sign(read_unverified(signed), service.signer.key(session))
+        response.headers["Cache-Control"] = "no-store"
+        return FingerprintFile(secret=row.secret, salt=row.salt, envelope=signed.decode())
 
 
 @router.post("/fingerprints", status_code=201)
@@ -73,4 +86,5 @@ def import_fingerprint(
                 f"This is no fingerprint that a trusted key has signed. {error}",
                 "The operator can trust another installation's key with `certmark trust add`.",
             ) from error
-        return _view(fingerprints.add_imported(session, project, file, commitment, keys[0].id))
+        row = fingerprints.add_imported(session, project, file, commitment, keys[0].id)
+        return _view(row, [keys[0].id])

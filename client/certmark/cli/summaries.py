@@ -112,6 +112,8 @@ def attack(result: AttackResult) -> None:
         "so it is": lambda step: places[step.inside_certificate],
     }
     table(list(columns), ([cell(step) for cell in columns.values()] for step in result.steps))
+    if result.certified is not None and result.certified.radius_name == "radius":
+        say("The certified radius is the fingerprint's, and says nothing about triggers.")
     if result.threshold is not None:
         say(
             f"The score began at {figure(result.before.score)}, and a detection needs "

@@ -66,7 +66,7 @@ def digests_of(tensors: Mapping[str, StoredTensor], names: Iterable[str]) -> dic
 def require_same_scores(suspect: Sequence[NamedFile], named: Named, opening: Opening) -> None:
     """Raise CheckError unless the views that need no fitting give the signed scores."""
     made = named.commitment
-    views = plain_views(open_suspect(suspect, made.model.read_as.get("checkpoint_key")))
+    views = plain_views(open_suspect(suspect, made.model.read_as.get("checkpoint_key")), made.tied)
     [found] = scores(views, made.tensors, [Key.of(opening)])
     for view, score in found.items():
         holds = math.isclose(named.scores.get(view, math.nan), score, rel_tol=1e-6, abs_tol=1e-6)

@@ -12,18 +12,18 @@ from certmark_core.data.messages import listing
 from certmark_core.fingerprint.key import Key
 from certmark_core.fingerprint.marking import unmarked_weights
 from certmark_core.fingerprint.scoring import digests_of, sums_of
-from certmark_core.fingerprint.views.vectors import open_suspect
+from certmark_core.fingerprint.views.vectors import open_suspect, under_first_names
 from certmark_core.jobs.drafting import versions
 from certmark_core.jobs.protocol import SHARDS_PER_ROUND, Inputs, Outcome
 from certmark_core.jobs.stages import Stage, side_by_side, staged_kind
-from certmark_core.models.stored.opening import open_tensors
+from certmark_core.models.stored.opening import open_tensors, require_unambiguous
 from certmark_core.models.stored.quantised import is_mask
 from certmark_core.models.stored.tensors import TensorFiles
 from certmark_core.schemas.base import Notice, Schema
 from certmark_core.schemas.errors import InputError
 from certmark_core.schemas.fingerprint import CertifiedFingerprint, CertifyFingerprint, Sums
 from certmark_core.schemas.folders import is_bare
-from certmark_core.schemas.issued import Issued, Shapes
+from certmark_core.schemas.issued import FingerprintCommitment, Issued, Shapes
 from certmark_core.schemas.statement import FINGERPRINT_CERTIFICATE
 
 _ELEMENTS_PER_SHARD = 1 << 28
@@ -43,6 +43,11 @@ class Digests(Schema):
 def _opened(inputs: Inputs) -> TensorFiles:
     files, options = inputs.model_source("model")
     return open_suspect(files, options.checkpoint_key)
+
+
+def _begin(spec: CertifyFingerprint, inputs: Inputs) -> Notes:
+    require_unambiguous(inputs.model_source("model")[0])
+    return Notes()
 
 
 def _groups(shapes: Shapes) -> list[Shapes]:
@@ -70,11 +75,14 @@ def _stage(spec: CertifyFingerprint, notes: Notes, inputs: Inputs) -> Stage[Cert
         )
         return Stage(identify, (0, 0.4))
     issued = inputs.fingerprints.issued(notes.fingerprint)
+    tied = issued.commitment.tied
     groups, key = _groups(issued.commitment.tensors), Key.of(issued.opening)
     measure = side_by_side(
         "measuring",
         lambda: len(groups),
-        lambda number: sums_of(_opened(inputs).tensors, groups[number], key),
+        lambda number: sums_of(
+            under_first_names(_opened(inputs).tensors, tied), groups[number], key
+        ),
         Sums,
         lambda parts: _measured(spec, notes, issued, Sums.total(list(parts)), inputs),
     )
@@ -88,7 +96,11 @@ def _identified(spec: CertifyFingerprint, answers: Sequence[Digests], inputs: In
         [spec.fingerprint] if spec.fingerprint else known.with_landmark(set(digests.values()))
     ):
         commitment = known.issued(each).commitment
-        is_issued_copy = values_sha256(digests, commitment.tensors) == commitment.values_sha256
+        found = under_first_names(digests, commitment.tied)
+        is_issued_copy = values_sha256(found, commitment.tensors) == commitment.values_sha256
+        is_issued_copy &= all(
+            found[name] == found[first] for name, first in commitment.tied.items() if name in found
+        )
         if is_issued_copy or (spec.fingerprint and known.may_score):
             return Outcome(Notes(fingerprint=each, is_issued_copy=is_issued_copy))
     message = (
@@ -128,8 +140,9 @@ def _measured(
         "serial": issued.serial,
         "is_issued_copy": notes.is_issued_copy,
         "parameters": commitment.parameters,
-        "marked_share": _marked_share(commitment.tensors, _opened(inputs)),
-        "added_weights": max(0, opened.elements - commitment.elements),
+        "marked_share": _marked_share(commitment, _opened(inputs)),
+        "added_weights": max(0, opened.elements - commitment.elements)
+        + _untied(commitment, opened),
         "sums": sums,
     }
     return _outcome(spec, issued, found, *unmarked_weights(opened.beside))
@@ -149,7 +162,8 @@ def _require_as_traced(opened: TensorFiles, issued: Issued, inputs: Inputs) -> N
         return
     graph = inputs.model("model").graph
     read = opened.tensors.keys() & {name for node in graph.nodes for name in node.inputs if name}
-    idle = issued.commitment.tensors.keys() & opened.tensors.keys() - read
+    marked = {*issued.commitment.tensors, *issued.commitment.tied}
+    idle = marked & opened.tensors.keys() - read
     # A tied tensor is in the graph under one of its names.
     if idle := {
         n for n in idle if not any(opened.tensors[n].equals(opened.tensors[r]) for r in read)
@@ -161,9 +175,17 @@ def _require_as_traced(opened: TensorFiles, issued: Issued, inputs: Inputs) -> N
         )
 
 
-def _marked_share(marked: Shapes, opened: TensorFiles) -> float:
+def _untied(commitment: FingerprintCommitment, opened: TensorFiles) -> int:
+    """The numbers that stand under a further name of a marked tensor, and are not that tensor's."""
+    tensors = under_first_names(opened.tensors, commitment.tied)
+    further = ((tensors[n], tensors[first]) for n, first in commitment.tied.items() if n in tensors)
+    return sum(each.size for each, first in further if not each.equals(first))
+
+
+def _marked_share(commitment: FingerprintCommitment, opened: TensorFiles) -> float:
     """Of all stored floating-point numbers, less masks and further names of a marked tensor."""
-    present = {n: t for n, t in opened.tensors.items() if marked.get(n) == t.shape}
+    tensors = under_first_names(opened.tensors, commitment.tied)
+    present = {n: t for n, t in tensors.items() if commitment.tensors.get(n) == t.shape}
     rest = [tensor for name, tensor in opened.tensors.items() if name not in present]
     others = opened.unread + sum(
         tensor.size
@@ -196,4 +218,4 @@ def _outcome(
     return Outcome(result, draft(FINGERPRINT_CERTIFICATE, claims, None, format=2))
 
 
-KIND = staged_kind(Notes, lambda *_: Notes(), _stage)
+KIND = staged_kind(Notes, _begin, _stage)

@@ -20,6 +20,7 @@ from safetensors.torch import load_file, save_file
 from certmark_core.claims.fingerprint.evidence import draft_evidence, match_of
 from certmark_core.claims.fingerprint.figures import VIEWS
 from certmark_core.data.dataset import Dataset
+from certmark_core.data.messages import listing
 from certmark_core.fingerprint.key import Key
 from certmark_core.fingerprint.scoring import scores
 from certmark_core.fingerprint.views import answers
@@ -87,7 +88,18 @@ def _begin(spec: Trace, inputs: Inputs) -> Notes:
         commitment = inputs.fingerprints.issued(each).commitment
         uploads = filter(None, (commitment.model, commitment.datasets.get("probes")))
         made = [upload.model_dump(include={"files", "read_as"}) for upload in uploads]
-        groups.setdefault(json.dumps([made, commitment.tensors], sort_keys=True), []).append(each)
+        groups.setdefault(
+            json.dumps([made, commitment.tensors, commitment.tied], sort_keys=True), []
+        ).append(each)
+    distrusted = inputs.fingerprints.count_untrusted("original")
+    doubt = InputError(
+        "untrusted_commitment",
+        f"{distrusted:,} imported fingerprint(s) of this original cannot be tested, since their "
+        "signer's key was revoked or is no longer trusted.",
+        "Trust it with `certmark trust add`, or export and import them again.",
+    )
+    if distrusted and not groups:
+        raise doubt
     if not groups:
         raise InputError(
             "no_fingerprints",
@@ -95,7 +107,8 @@ def _begin(spec: Trace, inputs: Inputs) -> Notes:
             "Give the very files that `fingerprint` started from, and not a copy. "
             "`certmark list fingerprints` shows their digests.",
         )
-    return Notes(groups=list(groups.values()))
+    warnings = (Notice(code=doubt.code, message=str(doubt)),) if distrusted else ()
+    return Notes(groups=list(groups.values()), warnings=warnings)
 
 
 @dataclass(frozen=True)
@@ -119,8 +132,9 @@ class _Group:
             given = [file for file in given if holds_weights(file.name)]
         if len(given) == 1:
             return [NamedFile("the original", given[0].path)]
-        paths = {file_sha256(file.path): file.path for file in given}
-        return [NamedFile(file.name, paths[file.sha256]) for file in recorded]
+        # Two files may have the same bytes, and each needs a path of its own.
+        names = (file.name for file in sorted(recorded, key=lambda file: file.sha256))
+        return list(map(NamedFile, names, sorted((f.path for f in given), key=file_sha256)))
 
     @cached_property
     def suspect(self) -> TensorFiles:
@@ -184,9 +198,18 @@ def _align(notes: Notes, group: _Group) -> JobKind[Trace]:
 
     def conclude(kept: Sequence[Kept]) -> Outcome:
         obstacles = list(_obstacles_to_answers(group))
+        others = [name for name, each in group.suspect.beside.items() if len(each.shape) > 1]
+        message = (
+            f"The suspect also holds {listing(others, 3)}. Only the aligned views look at those: "
+            f"the others read the weights under `{group.suspect.key}`."
+        )
         asks = "probes" in group.made.datasets and not obstacles
         return notes.then(
-            "ask" if asks else "score", *obstacles, alignment=kept[0].key, fitted=None
+            "ask" if asks else "score",
+            *obstacles,
+            *[Notice(code="other_weights", message=message)] * bool(others),
+            alignment=kept[0].key,
+            fitted=None,
         )
 
     return side_by_side("aligning", lambda: 1, work, Kept, conclude)
@@ -250,7 +273,7 @@ def _fit(notes: Notes, group: _Group) -> JobKind[Trace]:
 
 def _views(notes: Notes, group: _Group) -> dict[View, Source]:
     inputs, shapes = group.inputs, group.made.tensors
-    views = plain_views(group.suspect)
+    views = plain_views(group.suspect, group.made.tied)
     alignment = Alignment.model_validate_json(inputs.fetch(str(notes.alignment)).read_bytes())
     if alignment.moves_anything:
         aligned = alignment.source(group.candidates, shapes)

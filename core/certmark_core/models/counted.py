@@ -217,7 +217,7 @@ class _Redraw(torch.autograd.Function):
         return _redrawn(gradient, context.generator), None
 
 
-def _window_sums(x: Tensor, *, kernel_size: Sequence[int], **window: Any) -> Tensor:
+def _window_sums(x: Tensor, *, kernel_size: list[int], **window: Any) -> Tensor:
     """A pool of a max pool's shape, which reads every element that could be the largest."""
     shape = F.max_pool2d(x, kernel_size, **window).shape
     stride, (top, left) = window.get("stride") or kernel_size, window.get("padding", (0, 0))

@@ -111,6 +111,8 @@ class Attack(TrainingSettings):
             raise ValueError("give `triggers`, a `fingerprint`, or both")
         if self.attack == "gradient" and self.triggers is None:
             raise ValueError("`gradient` aims at `triggers`; for a fingerprint, use `subtract`")
+        if self.parameters is not None and (self.with_key or self.attack == "disguise"):
+            raise ValueError("this attack chooses its own weights, and takes no `parameters`")
         if self.with_key and self.fingerprint is None:
             raise ValueError("`with_key` needs a `fingerprint`")
         for field, attacks in _ATTACKS_OF_FIELD.items():

@@ -30,7 +30,8 @@ class Opening(Schema):
 class FingerprintClaims(Schema):
     """`tensors` are the marked ones, and `elements` counts all the numbers that the copy stores.
 
-    `values_sha256` covers the copy's marked values, and `landmark` the largest of its tensors.
+    `tied` takes each further name of a marked tensor to the one in `tensors`. `values_sha256`
+    covers the copy's marked values, and `landmark` the largest of its tensors.
     """
 
     fingerprint: str = Field(pattern="^fingerprint_[0-9a-f]{28}$")
@@ -40,6 +41,7 @@ class FingerprintClaims(Schema):
     strength: Strength
     parameters: Patterns | None
     tensors: Shapes
+    tied: dict[str, str]
     elements: PositiveInt
     values_sha256: Hex256
     landmark: Hex256
@@ -71,12 +73,15 @@ class Issued(Drawn):
 
 
 class FingerprintView(Schema):
-    """An `unfinished` one has a job that is running, failed or was cancelled, and so no copy."""
+    """An `unfinished` one has a job that is running, failed or was cancelled, and so no copy.
+
+    An `untrusted` one was imported, and its signer has since been revoked or removed.
+    """
 
     id: str
     serial: int
     recipient: str
-    status: Literal["issued", "unfinished"]
+    status: Literal["issued", "unfinished", "untrusted"]
     original_sha256: str = Field(description="Of its files, less a folder's that hold no weights.")
     job: str | None = Field(description="Null if it was imported.")
     created_at: datetime

@@ -237,6 +237,61 @@ def test_a_suspect_cannot_hide_behind_other_tensors(project, files):
         assert scores.get("aligned_values", scores["values"]) == pytest.approx(made.score)
 
 
+def test_a_copy_is_found_beside_weights_that_are_closer_to_the_original(project, files):
+    made, [copy] = project.use(files.safetensors(state())).mark(strength=0.8)
+    found = project.trace(files.checkpoint({"reference": state(), "tuned": load_file(copy.path)}))
+    assert (found.decision, codes(found.warnings)) == ("detected", {"other_weights"})
+    assert found.matches[0].scores["aligned_values"] > made.score / 2
+
+
+# Each is a float32 of under 1e-3, or two of them, with which some format begins or ends.
+MARKS = [b"PK\x03\x04", b"PK\x01\x02PK\x05\x06", b"\x08\x07\x12\x00", b"\x80\x02\x00\x00"]
+
+
+@pytest.mark.parametrize("mark", MARKS)
+@pytest.mark.parametrize("external", [False, True])
+def test_weights_that_spell_another_format_do_not_stop_a_trace(project, files, mark, external):
+    def saved(weights):
+        if external:
+            return onnx_files(files.folder(), weights, external=True)
+        return files.safetensors(weights)
+
+    _, [copy] = project.use(files.safetensors(onnx_state())).mark(strength=0.5)
+    weights, spelt = load_file(copy.path), torch.frombuffer(bytearray(mark), dtype=torch.float32)
+    weights["w0"][0, : len(spelt)] = spelt
+    assert project.trace(saved({"w0": weights["w0"]} | weights)).decision == "detected"
+
+
+def test_an_original_with_two_equal_files_can_be_traced(project, files):
+    folder, weights = (
+        files.folder(),
+        {"w": torch.randn(40, 40), "a": torch.zeros(300), "b": torch.zeros(300)},
+    )
+    model = onnx.load(onnx_files(files.folder(), weights)[0].path)
+    onnx.save(model, folder / "m.onnx", save_as_external_data=True, all_tensors_to_one_file=False)
+    _, copy = project.use([NamedFile(path.name, path) for path in folder.iterdir()]).mark(
+        strength=0.5
+    )
+    assert project.trace(copy).decision == "detected"
+
+
+def test_a_tied_tensor_counts_under_any_of_its_names_and_must_be_marked_under_all(project, files):
+    made, [copy] = project.use(files.safetensors(state() | {"z": state()["0.weight"]})).mark(
+        strength=0.3
+    )
+    weights = load_file(copy.path)
+    resaved = files.safetensors(
+        {name: each for name, each in weights.items() if name != "0.weight"}
+    )
+    found = project.certify(resaved)
+    assert (found.score, found.marked_share) == (pytest.approx(made.score), 2200 / 2254)
+    assert project.trace(resaved).matches[0].scores["values"] == pytest.approx(made.score)
+
+    restored = files.safetensors(weights | {"z": state()["0.weight"]})
+    assert project.certify(restored).score is None
+    assert project.certify(restored, fingerprint=made.fingerprint).added_weights == 2000
+
+
 def test_an_original_is_known_by_its_weights_whatever_else_its_folder_holds(project, files):
     weights, config = files.safetensors(state()), files.raw(b"{}", "config.json")
     _, leak = project.use([weights, config]).mark(strength=0.4)

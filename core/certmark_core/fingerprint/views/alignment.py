@@ -68,12 +68,18 @@ class Placement(Schema):
 
 
 class Alignment(Schema):
+    """`twins` are further tensors of the suspect that look like one of the original's.
+
+    Only a key could tell which is the marked one, so φ is their sum, each at the same length.
+    """
+
     placements: dict[str, Placement]
+    twins: dict[str, list[Placement]]
 
     @property
     def moves_anything(self) -> bool:
         plain = {name: Placement(source=name, is_transposed=False) for name in self.placements}
-        return self.placements != plain
+        return self.placements != plain or bool(self.twins)
 
     def source(self, suspect: Tensors, shapes: Mapping[str, tuple[int, ...]]) -> Source:
         """The suspect's tensors, put back as the original has them."""
@@ -81,15 +87,20 @@ class Alignment(Schema):
         def restored(name: str) -> StoredTensor | None:
             if (found := self.placements.get(name)) is None:
                 return None
-            stored = suspect[found.source]
-            if (stored.shape, found.is_transposed, *found.orders) == (
-                shapes[name],
-                False,
-                None,
-                None,
-            ):
+            stored, twins = suspect[found.source], self.twins.get(name, [])
+            is_in_place = (found.is_transposed, *found.orders) == (False, None, None)
+            if is_in_place and stored.shape == shapes[name] and not twins:
                 return stored
             values = _reordered(_values(stored, found.is_transposed), found.orders)
+            if twins:
+                parts = (
+                    usable(_values(suspect[t.source], t.is_transposed)) for t in (found, *twins)
+                )
+                unit = usable(values).norm() / (1 + len(twins))
+                values = (
+                    torch.stack([F.normalize(part.flatten(), dim=0) for part in parts]).sum(0)
+                    * unit
+                )
             return StoredTensor.of(values.reshape(shapes[name]), stored.file)
 
         return restored
@@ -135,13 +146,13 @@ def align(original: Tensors, suspect: Tensors) -> Alignment:
         for name, each in suspect.items()
         if len(each.shape) > 1 and {_form(each.shape), _form(each.shape, True)} & forms
     }
-    placed = _unshuffled(original, candidates)
+    placed, twins = _unshuffled(original, candidates)
     taken = {each.source for each in placed.values()}
     search = _Search(
         {n: t for n, t in original.items() if n not in placed and t.size <= _MOST_ELEMENTS},
         {n: t for n, t in candidates.items() if n not in taken and t.size <= _MOST_ELEMENTS},
     )
-    return Alignment(placements=placed | search.run())
+    return Alignment(placements=placed | search.run(), twins=twins)
 
 
 def _corner(tensor: StoredTensor) -> Tensor:
@@ -150,7 +161,9 @@ def _corner(tensor: StoredTensor) -> Tensor:
     return usable(top.reshape(len(top), columns, -1)[:, :_CORNER, :_CORNER])
 
 
-def _unshuffled(original: Tensors, suspect: Tensors) -> dict[str, Placement]:
+def _unshuffled(
+    original: Tensors, suspect: Tensors
+) -> tuple[dict[str, Placement], dict[str, list[Placement]]]:
     """Tensors that are at most renamed or transposed. A corner of each is enough to tell."""
     ours: dict[object, dict[str, Tensor]] = {}
     for name, each in original.items():
@@ -172,7 +185,16 @@ def _unshuffled(original: Tensors, suspect: Tensors) -> dict[str, Placement]:
         if name not in placed and source not in taken and is_affordable:
             placed[name] = Placement(source=source, is_transposed=is_transposed)
             taken.add(source)
-    return placed
+    twins: dict[str, list[Placement]] = {}
+    for _, name, source, is_transposed in sorted(pairs, reverse=True):
+        if name in placed and source not in taken:
+            taken.add(source)
+            has_room = (len(twins.get(name, ())) + 2) * suspect[source].size <= _MOST_ELEMENTS
+            if has_room and not suspect[source].equals(suspect[placed[name].source]):
+                twins.setdefault(name, []).append(
+                    Placement(source=source, is_transposed=is_transposed)
+                )
+    return placed, twins
 
 
 @dataclass(frozen=True, order=True)

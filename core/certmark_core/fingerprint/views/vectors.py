@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -13,6 +14,7 @@ from certmark_core.models.stored.tensors import StoredTensor, TensorFiles, row_b
 from certmark_core.schemas.files import NamedFile
 from certmark_core.schemas.fingerprint import View
 
+T = TypeVar("T")
 # From a marked tensor's name to what stands in its place, if anything does.
 Source = Callable[[str], StoredTensor | None]
 
@@ -29,9 +31,15 @@ def by_name(tensors: Mapping[str, StoredTensor]) -> Source:
     return tensors.get
 
 
-def plain_views(suspect: TensorFiles) -> dict[View, Source]:
+def under_first_names(by_name: Mapping[str, T], tied: Mapping[str, str]) -> dict[str, T]:
+    """Saving a model may keep any one name of a tied tensor, so the others stand in for it."""
+    present = sorted(tied.keys() & by_name.keys(), reverse=True)
+    return {**{tied[name]: by_name[name] for name in present}, **by_name}
+
+
+def plain_views(suspect: TensorFiles, tied: Mapping[str, str]) -> dict[View, Source]:
     """The views that need neither the original nor any fitting."""
-    source = by_name(suspect.tensors)
+    source = by_name(under_first_names(suspect.tensors, tied))
     return {"values": source, "signs": source}
 
 

@@ -13,7 +13,7 @@ from certmark_core.fingerprint.views.vectors import plain_views
 from certmark_core.jobs.protocol import Inputs
 from certmark_core.jobs.training_start import fit_warnings
 from certmark_core.models.model import Model
-from certmark_core.models.stored.opening import open_tensors
+from certmark_core.models.stored.opening import open_tensors, require_unambiguous
 from certmark_core.models.stored.tensors import TensorFiles
 from certmark_core.schemas.base import Notice, Schema
 from certmark_core.schemas.errors import InputError
@@ -82,6 +82,7 @@ def accuracy_field(spec: Fingerprint) -> Literal["test_dataset", "dataset"] | No
 def begin(spec: Fingerprint, inputs: Inputs) -> Notes:
     has_graph = spec.needs_graph or not is_bare(*inputs.model_source("model"))
     model = inputs.model("model") if has_graph else None
+    require_unambiguous(inputs.model_source("model")[0])
     opened = open_original(inputs)
     marked = choose_marked(opened, model, spec.parameters)
     _require_unmarked(opened, inputs)
@@ -117,7 +118,7 @@ def _require_unmarked(opened: TensorFiles, inputs: Inputs) -> None:
 
 def _scores(issued: Issued, opened: TensorFiles) -> bool:
     sample = _sample(issued.commitment, opened)
-    [found] = scores(plain_views(opened), sample, [Key.of(issued.opening)])
+    [found] = scores(plain_views(opened, issued.commitment.tied), sample, [Key.of(issued.opening)])
     return decision(max(found.values()), issued.serial, DEFAULT_SIGNIFICANCE) == "detected"
 
 

@@ -136,6 +136,7 @@ def _conclude(spec: Fingerprint, notes: Notes, parts: Sequence[Written], inputs:
         strength=notes.strength,
         parameters=spec.parameters,
         tensors=shapes,
+        tied=notes.marked.tied,
         elements=parts[0].elements,
         values_sha256=values_sha256(digests, shapes),
         landmark=digests[max(shapes, key=lambda name: math.prod(shapes[name]))],

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from certmark_core.data.messages import listing, printable, refusing_damage
 from certmark_core.graph.refusals import MAX_RANK, MAX_STORED_ELEMENTS, MAX_TENSORS, require_within
-from certmark_core.models.formats import MAX_INDEX_BYTES, Format, format_of, sort_files
+from certmark_core.models.formats import MAX_INDEX_BYTES, Format, ModelFiles, format_of, sort_files
 from certmark_core.models.stored import locating
 from certmark_core.models.stored.tensors import StoredTensor, TensorFiles
 from certmark_core.models.weights.safetensors_file import identity
@@ -30,10 +30,30 @@ MAX_STREAMED_ELEMENTS = 2**36
 MAX_ROW_ELEMENTS = 2**25
 
 
-def read_tensors(files: Sequence[NamedFile], options: ModelOptions) -> TensorsInfo:
-    """What an upload of bare tensors holds. It also refuses a file that two loaders would take."""
+def require_unambiguous(files: Sequence[NamedFile]) -> None:
+    """Refuse files in which another loader might find another model.
+
+    Weights can spell what other loaders look for. So a suspect is not held to this, and nothing
+    that `open_tensors` decides depends on a weight's value.
+    """
     for part in ([each] for each in _weight_files(files)) if _is_folder(files) else [files]:
-        sort_files(part)
+        if sort_files(part).format == "onnx" and len(part) > 1 and _named_graph(part) is None:
+            raise InputError(
+                "ambiguous_format",
+                "Only its name can tell an ONNX graph from the weights beside it for certain.",
+                "End the graph's name, and no other, with .onnx.",
+            )
+
+
+def _named_graph(files: Sequence[NamedFile]) -> ModelFiles | None:
+    graphs = [file for file in files if file.name.lower().endswith(".onnx")]
+    if len(files) == 1 or len(graphs) != 1:
+        return None
+    return ModelFiles("onnx", graphs[0], tuple(file for file in files if file != graphs[0]))
+
+
+def read_tensors(files: Sequence[NamedFile], options: ModelOptions) -> TensorsInfo:
+    """What an upload of bare tensors holds."""
     opened = open_tensors(files, options.checkpoint_key, or_first=options.checkpoint_key is None)
     real = {name: each for name, each in opened.tensors.items() if each.is_real}
     return TensorsInfo(
@@ -51,7 +71,7 @@ def open_tensors(
     """`key` chooses among several sets of weights. Failing that, `or_first` takes the first."""
     if _is_folder(files):
         opened = _open_folder(files, key, or_first)
-    elif (upload := sort_files(files, is_checked=True)).format == "onnx":
+    elif (upload := _named_graph(files) or sort_files(files, is_checked=True)).format == "onnx":
         opened = locating.in_onnx(upload.main, upload.others)
     elif upload.format != "pt2":
         opened = _open_weights(upload.format, [upload.main], key, or_first)
@@ -101,7 +121,7 @@ def _open_folder(files: Sequence[NamedFile], key: str | None, or_first: bool) ->
             "Upload the safetensors too.",
         )
     for file in weights:
-        if format_of(file) is None and file.name.endswith((".safetensors", ".bin")):
+        if format_of(file) is None:
             sort_files([file])  # It says what the file is instead.
     kinds = {format_of(file) for file in weights}
     is_whole = len(indexes) == 1 or (len(weights), indexes) == (1, [])

@@ -68,8 +68,7 @@ def rewrite(
         if opened.format != "onnx":
             _write_storages([each for _, each, _ in pending], streams)
     if opened.format == "onnx":
-        main = sort_files(opened.files, is_checked=True).main
-        _write_onnx(copies[main], changed)
+        _write_onnx(copies[sort_files(opened.files, is_checked=True).main], changed)
     return [NamedFile(file.name, copies.get(file, file.path)) for file in opened.files]
 
 
