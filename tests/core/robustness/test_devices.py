@@ -18,13 +18,12 @@ from certmark_core.robustness.robust_recipes import choose_recipe, make_recipe
 from certmark_core.schemas.inputs import CertifyInputs
 from certmark_core.schemas.train_robust import RobustRecipeName, TrainRobust
 from certmark_core.training.recipe import Step, Task
+from support.devices import CUDA, on_each_device
 from support.local_jobs import LocalInputs, run_job
 from support.small_networks import NETWORKS, examples
 
 RECIPES = get_args(RobustRecipeName)
 BALLS = [Ball(math.inf, 0.1), Ball(2, 0.5), Ball(1, 2)]
-
-needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 
 
 class NoStrayTensors(TorchFunctionMode):
@@ -92,19 +91,16 @@ def test_recipes_name_the_device_of_every_tensor(recipe):
         gradients(recipe, *setting)
 
 
-@pytest.mark.cuda
-@needs_cuda
+@pytest.mark.parametrize("other", [CUDA])
 @pytest.mark.parametrize("name", NETWORKS)
-def test_cuda_proves_the_same_radii(name):
+def test_cuda_proves_the_same_radii(name, other):
     for ball in BALLS:
-        found, expected = (radii(*problem(name, device), ball).cpu() for device in ("cuda", "cpu"))
+        found, expected = (radii(*problem(name, device), ball).cpu() for device in (other, "cpu"))
         # Both are float64, and a tie between two lines may break either way.
         torch.testing.assert_close(found, expected, atol=1e-6, rtol=1e-3)
 
 
-@pytest.mark.parametrize(
-    "device", ["cpu", pytest.param("cuda", marks=[pytest.mark.cuda, needs_cuda])]
-)
+@on_each_device
 def test_a_model_trained_and_certified_on_a_device_meets_the_closed_form(device, tmp_path):
     """The classes lie at 0.2 and 0.8 in each feature, so no model is robust at 0.3 for both."""
     y = np.arange(40) % 2

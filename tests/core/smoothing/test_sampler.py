@@ -8,6 +8,7 @@ from scipy import stats
 from certmark_core.noise.gaussian import Gaussian
 from certmark_core.noise.mollifier import Mollifier
 from certmark_core.smoothing import batches, sampler
+from support.devices import NEEDS_CUDA
 
 # The draws are seeded. A right sampler would fail one of these tests about once in a hundred.
 LEVEL = 1e-4
@@ -20,14 +21,19 @@ def in_lanes(noise, count):
     return rows
 
 
-def in_batches(noise, count):
-    rows, generator = torch.empty(count, noise.dimension, dtype=torch.float64), torch.Generator()
+def in_batches(noise, count, device="cpu"):
+    rows = torch.empty(count, noise.dimension, dtype=torch.float64, device=device)
+    generator = torch.Generator(device)
     for index, row in enumerate(rows):
         batches.fill(sampler.Draws(noise, 5, "test", range(count)), index, row, generator)
-    return rows.numpy()
+    return rows.cpu().numpy()
 
 
-@pytest.fixture(params=[in_lanes, in_batches])
+def on_cuda(noise, count):
+    return in_batches(noise, count, "cuda")
+
+
+@pytest.fixture(params=[in_lanes, in_batches, pytest.param(on_cuda, marks=NEEDS_CUDA)])
 def draws(request):
     return request.param
 
