@@ -14,7 +14,9 @@ from torch import Tensor
 
 from certmark_core.graph.graph import Graph
 from certmark_core.graph.hits import batch_size, margin_of, margins
-from certmark_core.graph.interpreter import ShrinkingBatches, logits
+from certmark_core.graph.interpreter import ShrinkingBatches, interpret
+from certmark_core.graph.kernels import norm_scale
+from certmark_core.graph.operators import RULES
 from certmark_core.graph.survey import Survey
 from certmark_core.smoothing import sampler
 from certmark_core.smoothing.cross_check import require_plain_agrees
@@ -63,6 +65,25 @@ def fill(draws: Draws, index: int, out: Tensor, generator: torch.Generator) -> N
     if draws.noise.is_normalised:
         out.div_(out.abs().max())
         out.mul_(scale / torch.linalg.vector_norm(out, q))
+
+
+def _batch_norm(
+    x: Tensor,
+    gain: Tensor | None,
+    shift: Tensor | None,
+    mean: Tensor,
+    variance: Tensor,
+    *,
+    eps: float,
+    momentum: float,
+) -> Tensor:
+    """In plain arithmetic, because cuDNN's fails under `vmap` if the channels lie last."""
+    shape = -1, *[1] * (x.ndim - 2)
+    scaled = (x - mean.view(shape)) * norm_scale(gain, variance, eps=eps).view(shape)
+    return scaled if shift is None else scaled + shift.view(shape)
+
+
+_RULES = RULES | {"batch_norm": _batch_norm}
 
 
 def free_bytes(device: torch.device) -> int:
@@ -114,7 +135,9 @@ class Batches:
         checked: bool,
     ) -> list[tuple[Floats, T | None]]:
         noisy, unflatten = self.noisy(draws, indices), self._selection.unflatten
-        together = torch.vmap(lambda row, x: logits(self._graph, x, unflatten(row)), (0, None))
+        together = torch.vmap(
+            lambda row, x: interpret(self._graph, _RULES, x, unflatten(row)), (0, None)
+        )
         scores = torch.cat([together(noisy, x) for x in self._x.split(batch_size(self._x))], 1)
         if checked and indices[0] == draws.indices[0]:
             # The last of a batch, since a wrong stride between draws would spare the first.

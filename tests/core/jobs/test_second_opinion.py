@@ -157,8 +157,8 @@ def test_wrong_batched_kernels_are_found_too(large, monkeypatch):
     draws = Draws(Gaussian(0.01, 2, trial.selection.dimension), 0, "certify", range(4))
     assert len(counting.in_batches(trial, 1 << 30, checked=True).run(draws)) == 4
 
-    right = batches.logits
-    monkeypatch.setattr(batches, "logits", lambda *arguments: right(*arguments) * 1.02)
+    right = batches.interpret
+    monkeypatch.setattr(batches, "interpret", lambda *arguments: right(*arguments) * 1.02)
 
     with pytest.raises(InputError, match="fast kernels"):
         counting.in_batches(trial, 1 << 30, checked=True).run(draws)

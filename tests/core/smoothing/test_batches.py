@@ -1,12 +1,15 @@
 """The GPU's path, which is plain PyTorch and so runs on a CPU too."""
 
 import math
+from functools import partial
 
 import numpy as np
 import pytest
 import torch
 from scipy import stats
+from torch._subclasses.fake_tensor import FakeTensorMode
 
+from certmark_core.graph.graph import INPUT
 from certmark_core.noise.gaussian import Gaussian
 from certmark_core.noise.mollifier import Mollifier
 from certmark_core.smoothing import batches
@@ -14,16 +17,8 @@ from certmark_core.smoothing.batches import Batches
 from certmark_core.smoothing.counting import Trial, in_batches
 from certmark_core.smoothing.sampler import Draws
 from certmark_core.smoothing.selection import Selection
-from support.small_networks import NETWORKS, dense, examples
-
-CUDA = pytest.param(
-    "cuda",
-    marks=[
-        pytest.mark.cuda,
-        pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device"),
-    ],
-)
-on_each_device = pytest.mark.parametrize("device", ["cpu", CUDA])
+from support.devices import on_each_device
+from support.small_networks import NETWORKS, Builder, dense, examples
 
 
 def trial_of(graph, device="cpu", count=8):
@@ -53,6 +48,30 @@ def test_draws_taken_together_give_the_margins_of_each_one_alone(name, device):
     np.testing.assert_allclose(margins(rows), alone, atol=1e-4)  # Float32 sums in another order.
     assert [index for _, (index, _) in rows] == list(draws.indices)
     assert torch.equal(rows[4][1][1], trial.selection.unflatten(noisy[4])["w0"])
+
+
+@on_each_device
+@pytest.mark.parametrize("perturbed", ["w[0-2]", "w[4-8]", "w*"])
+def test_batch_norm_takes_inputs_whose_channels_lie_last(perturbed, device):
+    b = Builder(0, (6, 6, 3))
+    x = b.batch_norm(b.op("permute", INPUT, dims=[0, 3, 1, 2]))
+    whole = trial_of(b.head(b.batch_norm(b.op("relu", b.conv(x, 4, 3)))), device)
+    trial = Trial(whole.graph, Selection.of(whole.graph, [perturbed]), whole.x, whole.y)
+    draws = Draws(Gaussian(0.05, 2, trial.selection.dimension), 1, "test", range(5))
+    runner = batches_of(trial)
+    noisy = runner.noisy(draws, draws.indices)
+    alone = np.array([trial.margins_at(trial.selection.unflatten(row)) for row in noisy])
+    np.testing.assert_allclose(margins(runner.map(draws, None)), alone, atol=1e-4)
+
+
+def test_batch_norm_avoids_the_cuda_kernel_that_fails_under_vmap():
+    """Fake tensors have a device and strides but no values, so this needs no GPU."""
+    rule = partial(batches._RULES["batch_norm"], eps=1e-5, momentum=0.1)
+    with FakeTensorMode():
+        x = torch.empty(4, 8, 6, 6, 3, device="cuda").permute(0, 1, 4, 2, 3)
+        noisy, fixed = torch.empty(4, 3, device="cuda"), torch.empty(3, device="cuda")
+        found = torch.vmap(rule, (0, 0, 0, None, None))(x, noisy, noisy, fixed, fixed)
+    assert found.shape == x.shape
 
 
 @on_each_device
