@@ -11,6 +11,8 @@ from certmark_core.smoothing.sampler import Draws
 _MOST_UNITS = 20_000
 _TIMING_SECONDS = 0.03
 _SURELY_SLOW_SECONDS = 10
+# A job that takes under this share of a shard is not split, so a closer timing changes nothing.
+_BRIEF_SHARE = 1 / 4
 _TAPER_SHARDS = 8
 _FEW_DRAWS = 16
 
@@ -25,20 +27,21 @@ def units_per_shard(one_unit: Callable[[], object]) -> int:
     return max(1, min(_MOST_UNITS, int(SHARD_SECONDS / _seconds(one_unit))))
 
 
-def draws_per_shard(trial: Trial, noise: Noise) -> int:
-    """How many draws fill a shard. The draws that are timed for this are never counted."""
+def draws_per_shard(trial: Trial, noise: Noise, needed: int = _MOST_UNITS) -> int:
+    """How many draws fill a shard, in a job of up to `needed`. Timed draws are never counted."""
     runner = trial.runner(noise)
 
     def seconds_per_turn(turns: int) -> float:
-        draws = Draws(noise, 0, "timing", range(turns * runner.width))
+        draws = Draws(noise, 0, "timing", range(turns * runner.turn))
         return _seconds(lambda: runner.run(draws)) / turns
 
     # The first turn also loads and compiles kernels.
     seconds = seconds_per_turn(1)
-    if seconds < _SURELY_SLOW_SECONDS:
+    is_brief = seconds * needed / runner.turn < _BRIEF_SHARE * SHARD_SECONDS
+    if seconds < _SURELY_SLOW_SECONDS and not is_brief:
         seconds = seconds_per_turn(max(1, int(_TIMING_SECONDS / seconds)))
-    turns = min(int(SHARD_SECONDS / seconds), _MOST_UNITS // runner.width)
-    return runner.width * max(1, turns)
+    turns = min(int(SHARD_SECONDS / seconds), _MOST_UNITS // runner.turn)
+    return runner.turn * max(1, turns)
 
 
 def tapering_range(start: int, stop: int, size: int) -> list[Span]:

@@ -25,6 +25,8 @@ from certmark_core.smoothing.selection import Selection
 from certmark_core.statistics import Counts, Floats
 
 _CONTROL_ROWS_PER_DRAW = 32
+# A full batch on a GPU can be more draws than the whole job takes.
+_BATCHED_TURN = 8
 
 # For each draw: the triggers' margins, and the control's landings if there is one.
 Rows = list[tuple[Floats, tuple[int, int] | None]]
@@ -101,16 +103,21 @@ class Trial:
 
 @dataclass(frozen=True)
 class Runner:
-    """A trial made ready for draws of one noise. It works on `width` of them at a time."""
+    """A trial made ready for draws of one noise. It works on `width` of them at a time.
+
+    A `turn` is enough draws to tell its speed from.
+    """
 
     run: Callable[[Draws], Rows]
     width: int
+    turn: int
 
 
 def in_batches(trial: Trial, free: int, checked: bool = False) -> Runner:
     batches = Batches(trial.graph, trial.selection, trial.x, trial.y, free)
     also = None if trial.control is None else trial.landings_at
-    return Runner(lambda draws: batches.map(draws, also, checked), batches.count)
+    turn = min(batches.count, _BATCHED_TURN)
+    return Runner(lambda draws: batches.map(draws, also, checked), batches.count, turn)
 
 
 def in_lanes(trial: Trial, noise: Noise, checked: bool = False) -> Runner:
@@ -141,4 +148,4 @@ def in_lanes(trial: Trial, noise: Noise, checked: bool = False) -> Runner:
 
         return lanes.map(draws, evaluate)
 
-    return Runner(run, lanes.count)
+    return Runner(run, lanes.count, lanes.count)

@@ -1,9 +1,12 @@
 from itertools import pairwise
+from types import SimpleNamespace
 
 import pytest
 
+from certmark_core.jobs import pacing
 from certmark_core.jobs.pacing import tapering_range
-from certmark_core.jobs.protocol import SHARDS_PER_ROUND
+from certmark_core.jobs.protocol import SHARD_SECONDS, SHARDS_PER_ROUND
+from certmark_core.smoothing.counting import Runner
 
 
 @pytest.mark.parametrize("size", [1, 2, 7, 16, 30, 500, 20_000])
@@ -23,3 +26,17 @@ def test_two_workers_finish_a_round_together():
         busy[busy.index(min(busy))] += shard.stop - shard.start
     # Whole shards would give one of them 1,500.
     assert max(busy) <= 1250 * 1.06
+
+
+@pytest.mark.parametrize(("needed", "timings"), [(100, 1), (10_000, 2)])
+def test_timing_takes_few_draws_however_wide_a_batch_is(monkeypatch, needed, timings):
+    timed, each = [], 2**-10
+    runner = Runner(lambda draws: timed.append(len(draws.indices)), width=1024, turn=8)
+    clock = SimpleNamespace(perf_counter=lambda: each * sum(timed))
+    monkeypatch.setattr(pacing, "time", clock)
+
+    size = pacing.draws_per_shard(SimpleNamespace(runner=lambda _: runner), None, needed)
+
+    assert size * each == SHARD_SECONDS
+    assert len(timed) == timings
+    assert sum(timed) <= 32

@@ -73,10 +73,14 @@ def _start(spec: CertifyWatermark, inputs: Inputs) -> SamplingState:
     if isinstance(spec.noise_std, float):
         sigma = _at_std(spec, spec.noise_std, subject.dimension).sigma
     noise = _at_std(spec, subject.weight_rms or 1.0, subject.dimension)
+    if sigma is None:
+        size = draws_per_shard(trial, noise)
+    else:
+        size = draws_per_shard(trial, replace(noise, sigma=sigma), spec.most_samples)
     return SamplingState(
         subject=subject,
         sampler=version,
-        shard_size=draws_per_shard(trial, noise if sigma is None else replace(noise, sigma=sigma)),
+        shard_size=size,
         sigma=sigma,
         counts=Counts.perfect(len(trial.y), 0),
     )
