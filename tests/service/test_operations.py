@@ -209,3 +209,7 @@ def test_the_manuals_requests(embedded, watermarked, tmp_path):
     servers.shell(script, tmp_path, url=embedded.url, api_key=embedded.key)
     envelope, keys = (tmp_path / "certificate.json").read_bytes(), embedded.client.public_keys()
     assert check_certificate(envelope, keys, tmp_path / "model.safetensors").model_checked
+
+
+def test_a_worker_starts_with_the_kernels_that_need_a_compiler_turned_off(embedded):
+    assert embedded.embedded_worker().environ()["TORCH_DISABLE_NATIVE_JIT"] == "1"

@@ -18,6 +18,7 @@ from certmark_store.broker import LOOK_FOR_WORK, celery_app
 from certmark_store.logs import log_as_json
 from certmark_store.settings import Settings, warn_of_unknown_settings
 from certmark_store.store import Store, probing_blobs, require_marker
+from certmark_worker import TORCH_ENVIRONMENT
 
 if TYPE_CHECKING:
     from certmark_worker.loop import Worker
@@ -55,7 +56,7 @@ def run_worker(settings: Settings) -> None:
     """One pool child, which uses every core or one GPU. Returns when told to stop."""
     _require_cluster(settings)
     log_as_json(settings)
-    os.environ.update(settings.worker_environment())
+    os.environ.update(TORCH_ENVIRONMENT | settings.worker_environment())
     warn_of_unknown_settings()
     _require_store(settings)
     app = celery_app(settings)

@@ -14,6 +14,7 @@ from contextlib import ExitStack, suppress
 
 from certmark_store.logs import log_as_json
 from certmark_store.settings import Settings
+from certmark_worker import TORCH_ENVIRONMENT
 
 log = logging.getLogger(__name__)
 
@@ -23,7 +24,7 @@ _STOP_SECONDS = 3
 
 class Supervisor:
     def __init__(self, settings: Settings) -> None:
-        self._environment = os.environ | settings.worker_environment()
+        self._environment = os.environ | TORCH_ENVIRONMENT | settings.worker_environment()
         self._start()
 
     def _start(self) -> None:
