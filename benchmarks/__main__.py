@@ -19,7 +19,17 @@ from rich.console import Console
 from rich.table import Column, Table
 
 import certmark
-from benchmarks import bounds, draws, growth, jobs, reading, service, watermarking
+from benchmarks import (
+    bounds,
+    draws,
+    fingerprint_speed,
+    fingerprints,
+    growth,
+    jobs,
+    reading,
+    service,
+    watermarking,
+)
 from benchmarks.figures import Figure
 from benchmarks.workloads import DEVICE
 from certmark_core.jobs.drafting import versions
@@ -44,6 +54,7 @@ SPEED: dict[str, Callable[[Path], Iterable[Figure]]] = {
     "demo": jobs.demo,
     "growth": growth.time,
     "memory": growth.memory,
+    "fingerprint": fingerprint_speed.measure,
 }
 
 # Each gives anything that JSON can hold.
@@ -55,6 +66,10 @@ BENCHMARKS: dict[str, Callable[[], object]] = {
     "auto": partial(_served, watermarking.auto_noise),
     "mnist": partial(_served, watermarking.mnist),
     "cifar10": partial(_served, watermarking.cifar10),
+    "radii": partial(_served, fingerprints.radii),
+    "tracing": partial(_served, fingerprints.tracing),
+    "answers": partial(_served, fingerprints.answers),
+    "hub": partial(_served, fingerprints.hub),
 }
 
 

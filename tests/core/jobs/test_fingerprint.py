@@ -16,6 +16,7 @@ from torch import nn
 
 from certmark_core.schemas.errors import InputError
 from certmark_core.schemas.files import NamedFile
+from support.devices import on_each_device
 from support.fingerprinting import Project, key_by_definition
 from support.model_files import Files, codes, mlp
 
@@ -553,6 +554,18 @@ def test_attacks_that_have_no_key_show_the_score(project, taught):
         True,
     )
     assert project.trace(hidden.products["model"].files).matches[0].view.startswith("aligned")
+
+
+@on_each_device
+def test_a_copy_is_repaired_attacked_and_traced_on_any_device(project, taught, device):
+    project.device = torch.device(device)
+    made, copy = project.mark(strength=0.3, dataset="d", test_dataset="t", probes="p", epochs=1)
+    assert made.accuracy_after == pytest.approx(taught(copy[0]), abs=0.005)
+    for fields in ({"attack": "disguise"}, {"attack": "subtract", "with_key": True, "amount": 0.5}):
+        project.use(copy, architecture="mlp", activation="tanh")
+        attacked = project.run("attack", fingerprint=made.fingerprint, **fields).products["model"]
+        [match] = project.trace(attacked.files).matches
+        assert (match.decision, "answers" in match.scores) == ("detected", True)
 
 
 def test_no_file_that_we_write_names_us(project, taught):
