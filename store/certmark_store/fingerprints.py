@@ -77,18 +77,20 @@ def add_imported(
     return row
 
 
+def issued_ids(project: str) -> Select[str]:
+    """Oldest first."""
+    ours = select(Fingerprint.id).filter_by(project_id=project)
+    return ours.where(Fingerprint.envelope.is_not(None)).order_by(Fingerprint.serial)
+
+
 def usable_ids(project: str) -> Select[str]:
-    """Issued fingerprints, oldest first, less imported ones whose signer is no longer trusted.
+    """Issued fingerprints, less imported ones whose signer is no longer trusted.
 
     One that was drawn here needs no signature to be believed, since the database saw it drawn.
     """
     trusted = select(PublicKey.id).filter_by(revoked_at=None)
-    return (
-        select(Fingerprint.id)
-        .where(Fingerprint.project_id == project, Fingerprint.envelope.is_not(None))
-        .where(or_(Fingerprint.imported_from.is_(None), Fingerprint.imported_from.in_(trusted)))
-        .order_by(Fingerprint.serial)
-    )
+    signer = Fingerprint.imported_from
+    return issued_ids(project).where(or_(signer.is_(None), signer.in_(trusted)))
 
 
 def find_usable(session: Session, project: str, fingerprint_id: str) -> Fingerprint:

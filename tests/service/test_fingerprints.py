@@ -166,7 +166,7 @@ def test_a_policy_can_pin_the_fingerprint_and_must_name_chosen_parameters(server
         load_file(copies[0]) | {"real": torch.randn(100, 100)}, tmp_path / "decoy.safetensors"
     )
     assert (
-        "10,000 more numbers" in gate("", tmp_path / "decoy.safetensors").outcomes[0].objections[0]
+        "10,000 more unmarked" in gate("", tmp_path / "decoy.safetensors").outcomes[0].objections[0]
     )
 
 
@@ -212,10 +212,16 @@ def test_a_fingerprint_moves_to_an_installation_that_trusts_its_signer(server, m
         servers.serving(data=tmp_path / "data", log=log, log_level="debug") as other,
     ):
         run(other, folder, "fingerprint original.safetensors --strength 0.3 --recipient Local")
+        gate = "gate policy.toml one/original.safetensors"
+        run(other, folder, gate, status=1)
         assert "trust add" in run(other, folder, f"import-fingerprint {exported}", status=2)
         other.operate("trust", "add", folder / "key.pem")
         for _ in range(2):
-            assert made.one["fingerprint"] in run(other, folder, f"import-fingerprint {exported}")
+            assert made.one["fingerprint"] in (
+                said := run(other, folder, f"import-fingerprint {exported}")
+            )
+        assert "Certify its copy again" in said
+        run(other, folder, gate)
         assert {f.recipient: f.serial for f in other.client.fingerprints()} == {
             "Local": 1,
             ODD_NAME: 2,
@@ -233,13 +239,15 @@ def test_a_fingerprint_moves_to_an_installation_that_trusts_its_signer(server, m
         other.operate("trust", "remove", found.named[0].imported_from)
         said = run(other, folder, "trace leak.pt --original original.safetensors", status=1)
         assert "(untrusted_commitment)" in said
-        assert {each.status for each in other.client.fingerprints()} == {"issued", "untrusted"}
+        again = "fingerprint one/original.safetensors --recipient Next"
+        assert "already carries" in run(other, folder, again, status=2)
+        assert {each.status for each in other.client.fingerprints()} > {"issued", "untrusted"}
 
         # What it drew itself outlasts its key, and moves on under the next one.
         other.operate(
             "signing-keys", "revoke", other.http.get("/v1/signing-keys").json()["keys"][0]["id"]
         )
-        local = next(each for each in other.client.fingerprints() if each.job)
+        local = next(each for each in other.client.fingerprints() if each.status == "issued")
         keys = read_public_keys(other.client.public_keys())
         assert open_file(other.client.export_fingerprint(local.id), keys).recipient == "Local"
     assert not any(secret in (tmp_path / "log").read_text() for secret in secrets)

@@ -41,8 +41,8 @@ class LocalFingerprints:
             i for i, f in self.by_id.items() if not field or f.commitment.original_sha256 == digest
         ]
 
-    def count_untrusted(self, field):
-        return 0
+    def including_untrusted(self):
+        return self
 
     def with_landmark(self, digests):
         return [i for i, f in self.by_id.items() if f.commitment.landmark in digests]

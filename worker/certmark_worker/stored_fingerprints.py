@@ -1,9 +1,9 @@
 """The project's fingerprints, as one call of a job sees them."""
 
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from sqlalchemy import ColumnElement, func, select
+from sqlalchemy import ColumnElement, select
 
 from certmark_core.certificates.envelope import read_unverified
 from certmark_core.data.dataset import Dataset
@@ -13,6 +13,7 @@ from certmark_core.schemas.issued import Drawn, FingerprintCommitment, Issued, O
 from certmark_core.schemas.statement import UploadRecord
 from certmark_store import fingerprints
 from certmark_store.api_keys import COMMAND
+from certmark_store.lookup import find_fingerprint
 from certmark_store.queue import ClaimedShard
 from certmark_store.store import Store
 from certmark_store.tables import ApiKey, Fingerprint, Job, Upload
@@ -29,6 +30,7 @@ class StoredFingerprints:
     uploads: UploadCache
     claim: ClaimedShard
     rows: Mapping[str, Upload]
+    trusts_all: bool = False
 
     @property
     def may_score(self) -> bool:
@@ -43,29 +45,24 @@ class StoredFingerprints:
             return _drawn(fingerprints.of_job(session, self.claim.job))
 
     def issued(self, fingerprint_id: str) -> Issued:
+        find = find_fingerprint if self.trusts_all else fingerprints.find_usable
         with self.store.database.read() as session:
-            row = fingerprints.find_usable(session, self.claim.project, fingerprint_id)
+            row = find(session, self.claim.project, fingerprint_id)
         commitment = FingerprintCommitment(**read_unverified(row.envelope or b"").predicate)
         return Issued(**dict(_drawn(row)), commitment=commitment, imported_from=row.imported_from)
 
     def _ids(self, *where: ColumnElement[bool]) -> list[str]:
+        listed = fingerprints.issued_ids if self.trusts_all else fingerprints.usable_ids
         with self.store.database.read() as session:
-            return list(session.scalars(fingerprints.usable_ids(self.claim.project).where(*where)))
+            return list(session.scalars(listed(self.claim.project).where(*where)))
 
     def of_original(self, field: str | None) -> list[str]:
         if field is None:
             return self._ids()
         return self._ids(Fingerprint.original_sha256 == weights_sha256(self.rows[field].files))
 
-    def count_untrusted(self, field: str) -> int:
-        imported = select(func.count()).where(
-            Fingerprint.project_id == self.claim.project,
-            Fingerprint.original_sha256 == weights_sha256(self.rows[field].files),
-            Fingerprint.imported_from.is_not(None),
-            Fingerprint.id.not_in(fingerprints.usable_ids(self.claim.project).correlate(None)),
-        )
-        with self.store.database.read() as session:
-            return session.scalars(imported).one()
+    def including_untrusted(self) -> "StoredFingerprints":
+        return replace(self, trusts_all=True)
 
     def with_landmark(self, digests: Collection[str]) -> list[str]:
         return self._ids(Fingerprint.landmark.in_(digests))

@@ -15,6 +15,7 @@ from certmark.cli.flags import flags, given
 from certmark.cli.output import say
 from certmark.client import Client
 from certmark.connecting import connect
+from certmark_core.certificates.envelope import read_unverified
 from certmark_core.certificates.formatting import visible
 from certmark_core.schemas.base import Schema
 from certmark_core.schemas.datasets import DatasetOptions
@@ -136,7 +137,13 @@ def import_fingerprint(file: BinaryIO) -> None:
             f"{file.name} is damaged, or is not from `export-fingerprint`."
         ) from None
     with connect() as client:
-        click.echo(client.import_fingerprint(exported).id)
+        imported = client.import_fingerprint(exported)
+    if imported.serial != read_unverified(exported.envelope.encode()).predicate["serial"]:
+        warning = (
+            f"Its serial number is {imported.serial} here, which raises its threshold a little."
+        )
+        click.echo(f"{warning} Certify its copy again.", err=True)
+    click.echo(imported.id)
 
 
 COMMANDS = (

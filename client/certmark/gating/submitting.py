@@ -11,6 +11,7 @@ from certmark.errors import JobFailedError, UploadRejectedError
 from certmark.gating.matching import Wanted, data_paths
 from certmark_core import __version__
 from certmark_core.certificates.envelope import CheckError, read_public_keys, verify
+from certmark_core.claims.registry import CERTIFICATES
 from certmark_core.schemas.errors import InputError
 from certmark_core.schemas.spec import JobSpec
 from certmark_core.schemas.statement import UploadRecord
@@ -59,9 +60,11 @@ def find_dataset(client: Client, wanted: Wanted, folder: Path) -> DatasetView:
     return found
 
 
-def _stands(client: Client, certificate: str | None) -> bool:
-    """False once the certificate is revoked, or the key that signed it."""
-    if certificate is None or client.certificate(certificate).verdict is None:
+def _stands(client: Client, job: Job) -> bool:
+    """False once its certificate is revoked, or the key that signed it."""
+    if (certificate := job.certificate) is None or client.certificate(certificate).verdict is None:
+        return False
+    if not CERTIFICATES[job.kind].is_final(job.result or {}):
         return False
     try:
         verify(client.envelope(certificate), read_public_keys(client.public_keys()))
@@ -79,7 +82,7 @@ def _submit_once(client: Client, spec: JobSpec) -> Job:
     request = f"{__version__} {spec.model_dump_json()}"
     digest = hashlib.sha256(request.encode()).hexdigest()
     jobs = (client.submit(spec, idempotency_key=f"gate-{digest}-{n}") for n in itertools.count())
-    return next(job for job in jobs if job.status in UNSETTLED or _stands(client, job.certificate))
+    return next(job for job in jobs if job.status in UNSETTLED or _stands(client, job))
 
 
 def certify(client: Client, specs: list[JobSpec]) -> list[str]:

@@ -151,6 +151,10 @@ class Certificate(Claim[Spec], Generic[Spec, Result, Signed]):
     def for_pipeline(self, result: Json) -> Json:
         """The job's result for a pipeline's key, which may learn no more than is signed."""
 
+    def is_final(self, result: Json) -> bool:
+        """Whether a gate keeps this result, and does not ask again."""
+        return True
+
     def objections(self, signed: Signed) -> list[str]:
         """Sentences that say why no policy can accept it, whatever its verdict."""
         return []

@@ -31,7 +31,7 @@ def choose_marked(
     opened: TensorFiles, model: Model | None, patterns: Sequence[str] | None
 ) -> Marked:
     """Every floating-point matrix or kernel: with a `model`, those that its graph trains."""
-    quantised = quantised_names(opened)
+    quantised = [name for name in quantised_names(opened) if not is_mask(opened.tensors[name])]
     if sum(opened.tensors[name].size for name in quantised) > _TABLES_SHARE * opened.elements:
         raise InputError(
             "quantised_original",
@@ -95,6 +95,17 @@ def _matching(firsts: Mapping[str, str], patterns: Sequence[str] | None) -> set[
             )
         chosen |= matched
     return chosen
+
+
+def unmarked_tensors(opened: TensorFiles, marked: Sequence[StoredTensor]) -> list[StoredTensor]:
+    """All that the files store beside `marked`, less masks and repeats of a marked tensor."""
+    return [
+        tensor
+        for tensor in (*opened.tensors.values(), *opened.beside.values())
+        if tensor not in marked
+        and not (len(tensor.shape) > 1 and is_mask(tensor))
+        and not any(map(tensor.equals, marked))
+    ]
 
 
 def unmarked_weights(beside: Mapping[str, StoredTensor]) -> Iterator[Notice]:

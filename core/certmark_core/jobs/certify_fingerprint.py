@@ -10,14 +10,13 @@ from certmark_core.claims.fingerprint.figures import VIEWS, Figures
 from certmark_core.claims.kinds import draft
 from certmark_core.data.messages import listing
 from certmark_core.fingerprint.key import Key
-from certmark_core.fingerprint.marking import unmarked_weights
+from certmark_core.fingerprint.marking import unmarked_tensors, unmarked_weights
 from certmark_core.fingerprint.scoring import digests_of, sums_of
 from certmark_core.fingerprint.views.vectors import open_suspect, under_first_names
 from certmark_core.jobs.drafting import versions
 from certmark_core.jobs.protocol import SHARDS_PER_ROUND, Inputs, Outcome
 from certmark_core.jobs.stages import Stage, side_by_side, staged_kind
 from certmark_core.models.stored.opening import open_tensors, require_unambiguous
-from certmark_core.models.stored.quantised import is_mask
 from certmark_core.models.stored.tensors import TensorFiles
 from certmark_core.schemas.base import Notice, Schema
 from certmark_core.schemas.errors import InputError
@@ -93,7 +92,9 @@ def _identified(spec: CertifyFingerprint, answers: Sequence[Digests], inputs: In
     digests = {name: digest for answer in answers for name, digest in answer.by_name.items()}
     known = inputs.fingerprints
     for each in (
-        [spec.fingerprint] if spec.fingerprint else known.with_landmark(set(digests.values()))
+        [spec.fingerprint]
+        if spec.fingerprint
+        else known.including_untrusted().with_landmark(set(digests.values()))
     ):
         commitment = known.issued(each).commitment
         found = under_first_names(digests, commitment.tied)
@@ -140,9 +141,7 @@ def _measured(
         "serial": issued.serial,
         "is_issued_copy": notes.is_issued_copy,
         "parameters": commitment.parameters,
-        "marked_share": _marked_share(commitment, _opened(inputs)),
-        "added_weights": max(0, opened.elements - commitment.elements)
-        + _untied(commitment, opened),
+        **_coverage(commitment, _opened(inputs)),
         "sums": sums,
     }
     return _outcome(spec, issued, found, *unmarked_weights(opened.beside))
@@ -175,27 +174,17 @@ def _require_as_traced(opened: TensorFiles, issued: Issued, inputs: Inputs) -> N
         )
 
 
-def _untied(commitment: FingerprintCommitment, opened: TensorFiles) -> int:
-    """The numbers that stand under a further name of a marked tensor, and are not that tensor's."""
+def _coverage(commitment: FingerprintCommitment, opened: TensorFiles) -> dict[str, float]:
+    """The marked share of all stored floating-point numbers, and how many numbers were added."""
     tensors = under_first_names(opened.tensors, commitment.tied)
-    further = ((tensors[n], tensors[first]) for n, first in commitment.tied.items() if n in tensors)
-    return sum(each.size for each, first in further if not each.equals(first))
-
-
-def _marked_share(commitment: FingerprintCommitment, opened: TensorFiles) -> float:
-    """Of all stored floating-point numbers, less masks and further names of a marked tensor."""
-    tensors = under_first_names(opened.tensors, commitment.tied)
-    present = {n: t for n, t in tensors.items() if commitment.tensors.get(n) == t.shape}
-    rest = [tensor for name, tensor in opened.tensors.items() if name not in present]
-    others = opened.unread + sum(
-        tensor.size
-        for tensor in (*rest, *opened.beside.values())
-        if tensor.is_real
-        and not (len(tensor.shape) > 1 and is_mask(tensor))
-        and not any(map(tensor.equals, present.values()))
-    )
-    count = sum(tensor.size for tensor in present.values())
-    return count / (count + others) if count else 0.0
+    marked = [each for name, each in tensors.items() if commitment.tensors.get(name) == each.shape]
+    count, rest = sum(each.size for each in marked), unmarked_tensors(opened, marked)
+    real = count + opened.unread + sum(each.size for each in rest if each.is_real)
+    unmarked = opened.unread + sum(each.size for each in rest)
+    return {
+        "marked_share": count / real if count else 0.0,
+        "added_weights": max(0, unmarked - commitment.unmarked),
+    }
 
 
 def _outcome(
@@ -210,7 +199,7 @@ def _outcome(
         warnings=warnings,
     )
     if has_added_weights(result):
-        message = f"The model stores {result.added_weights:,} more numbers than the issued copy."
+        message = f"The model stores {result.added_weights:,} more unmarked numbers than its copy."
         warnings += (Notice(code="added_weights", message=message),)
         result = result.model_copy(update={"warnings": warnings})
     digest = issued and issued.opening.digest

@@ -57,8 +57,8 @@ class Fingerprints(Protocol):
     def of_original(self, field: str | None) -> list[str]:
         """Those that were made from this model's weights, or with None from any."""
 
-    def count_untrusted(self, field: str) -> int:
-        """Imported ones of this original that no list has, since their signer is not trusted."""
+    def including_untrusted(self) -> "Fingerprints":
+        """With the imported ones whose signer is no longer trusted. Nothing may rest on those."""
 
     def with_landmark(self, digests: Collection[str]) -> list[str]: ...
 

@@ -91,7 +91,8 @@ def _begin(spec: Trace, inputs: Inputs) -> Notes:
         groups.setdefault(
             json.dumps([made, commitment.tensors, commitment.tied], sort_keys=True), []
         ).append(each)
-    distrusted = inputs.fingerprints.count_untrusted("original")
+    every = inputs.fingerprints.including_untrusted().of_original("original")
+    distrusted = len(every) - len(inputs.fingerprints.of_original("original"))
     doubt = InputError(
         "untrusted_commitment",
         f"{distrusted:,} imported fingerprint(s) of this original cannot be tested, since their "

@@ -61,6 +61,9 @@ def sort_files(files: Sequence[NamedFile], *, is_checked: bool = False) -> Model
     `is_checked` skips the search for other ways, for files that have been through it.
     """
     upload = _parts_played(files)
+    # A seed's question has the names of several external files, and leaves out the graph's.
+    if len(files) > 2 and not is_checked:
+        require_named_graph(upload)
     for file in () if is_checked else files:
         # ONNX may keep its external data in safetensors.
         ours = upload.format if file == upload.main else "safetensors"
@@ -72,6 +75,24 @@ def sort_files(files: Sequence[NamedFile], *, is_checked: bool = False) -> Model
                 "Save the model again with its own library, and upload only what that writes.",
             )
     return upload
+
+
+def named_graph(files: Sequence[NamedFile]) -> ModelFiles | None:
+    """ONNX with external data, going by the names alone."""
+    graphs = [file for file in files if file.name.lower().endswith(".onnx")]
+    if len(files) == 1 or len(graphs) != 1:
+        return None
+    return ModelFiles("onnx", graphs[0], tuple(file for file in files if file != graphs[0]))
+
+
+def require_named_graph(upload: ModelFiles) -> None:
+    is_split = upload.format == "onnx" and upload.others
+    if is_split and named_graph([upload.main, *upload.others]) != upload:
+        raise InputError(
+            "ambiguous_format",
+            f"The names of these files do not show that {printable(upload.main.name)} is the graph.",
+            "End the graph's name, and no other, with .onnx.",
+        )
 
 
 def _loadable_as(file: NamedFile) -> Iterator[str]:

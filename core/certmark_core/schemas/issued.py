@@ -4,7 +4,7 @@ import hashlib
 from datetime import datetime
 from typing import Annotated, Literal
 
-from pydantic import Field, PositiveInt
+from pydantic import Field, NonNegativeInt, PositiveInt
 
 from certmark_core.schemas.base import Name, Schema
 from certmark_core.schemas.fingerprint import Patterns, Strength
@@ -28,7 +28,7 @@ class Opening(Schema):
 
 
 class FingerprintClaims(Schema):
-    """`tensors` are the marked ones, and `elements` counts all the numbers that the copy stores.
+    """`tensors` are the marked ones, and `unmarked` counts the copy's other numbers, less masks.
 
     `tied` takes each further name of a marked tensor to the one in `tensors`. `values_sha256`
     covers the copy's marked values, and `landmark` the largest of its tensors.
@@ -42,7 +42,7 @@ class FingerprintClaims(Schema):
     parameters: Patterns | None
     tensors: Shapes
     tied: dict[str, str]
-    elements: PositiveInt
+    unmarked: NonNegativeInt
     values_sha256: Hex256
     landmark: Hex256
 

@@ -291,6 +291,30 @@ def test_a_tied_tensor_counts_under_any_of_its_names_and_must_be_marked_under_al
     restored = files.safetensors(weights | {"z": state()["0.weight"]})
     assert project.certify(restored).score is None
     assert project.certify(restored, fingerprint=made.fingerprint).added_weights == 2000
+    moved = files.safetensors(load_file(resaved.path) | {"other": state()["0.weight"]})
+    assert project.certify(moved).added_weights == 2000
+    halved = files.safetensors(
+        {name: each.half() for name, each in load_file(resaved.path).items()}
+    )
+    refused("issued_copy", project.use(halved).mark, strength=0.3)
+
+
+def test_a_matrix_of_two_integers_keeps_its_zero_point(project, files):
+    _, [copy] = project.use(files.safetensors(state())).mark(strength=0.5)
+    coarse = {name: (128 + load_file(copy.path)[name].sign()).byte() for name in MATRICES}
+    coarse |= {f"{name}_zero_point": torch.tensor(128).byte() for name in MATRICES}
+    signs = project.trace(copy).matches[0].scores["signs"]
+    assert project.trace(files.safetensors(coarse)).matches[0].scores["values"] == pytest.approx(
+        signs
+    )
+
+
+def test_a_tensor_that_is_alike_only_in_its_corner_cancels_nothing(project, files):
+    made, [copy] = project.use(files.safetensors({"w": torch.randn(200, 200)})).mark(strength=0.3)
+    decoy = -(true := load_file(copy.path)["w"])
+    decoy[:64, :64] *= -1
+    [match] = project.trace(files.safetensors({"a": decoy, "m": true, "z": decoy})).matches
+    assert match.scores["aligned_values"] == pytest.approx(made.score)
 
 
 def test_an_original_is_known_by_its_weights_whatever_else_its_folder_holds(project, files):

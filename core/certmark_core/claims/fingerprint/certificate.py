@@ -25,6 +25,8 @@ LIMITS = (
     "a model close to it, can estimate the key and subtract it.",
     "Only the `values` view is certified: the marked tensors under their own names and shapes. "
     "Renaming or reordering them, and distilling into a new network, are not covered.",
+    "The radius is for a trace at this serial number, which an import may raise. For quantised "
+    "weights, it measures the change to their real values.",
     "Nothing shows that a marked tensor matters to the model's answers.",
     "The sums behind the radius need the key, so they are the service's word.",
     SIGNATURE_LIMIT,
@@ -139,10 +141,14 @@ class FingerprintClaim(
             )
         if has_added_weights(signed):
             found.append(
-                f"It cannot pass, since the model stores {signed.added_weights:,} more numbers "
-                "than the issued copy, and might compute with those in place of the marked ones."
+                f"It cannot pass, since the model stores {signed.added_weights:,} more unmarked "
+                "numbers than the issued copy, and might compute with those."
             )
         return found
+
+    def is_final(self, result: Json) -> bool:
+        """An import can turn an unknown model into an issued copy."""
+        return result["score"] is not None
 
     def for_pipeline(self, result: Json) -> Json:
         return result

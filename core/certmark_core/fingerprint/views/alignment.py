@@ -146,7 +146,9 @@ def align(original: Tensors, suspect: Tensors) -> Alignment:
         for name, each in suspect.items()
         if len(each.shape) > 1 and {_form(each.shape), _form(each.shape, True)} & forms
     }
-    placed, twins = _unshuffled(original, candidates)
+    alike = _unshuffled(original, candidates)
+    placed = {name: found[0] for name, found in alike.items()}
+    twins = {name: found[1:] for name, found in alike.items() if len(found) > 1}
     taken = {each.source for each in placed.values()}
     search = _Search(
         {n: t for n, t in original.items() if n not in placed and t.size <= _MOST_ELEMENTS},
@@ -161,9 +163,7 @@ def _corner(tensor: StoredTensor) -> Tensor:
     return usable(top.reshape(len(top), columns, -1)[:, :_CORNER, :_CORNER])
 
 
-def _unshuffled(
-    original: Tensors, suspect: Tensors
-) -> tuple[dict[str, Placement], dict[str, list[Placement]]]:
+def _unshuffled(original: Tensors, suspect: Tensors) -> dict[str, list[Placement]]:
     """Tensors that are at most renamed or transposed. A corner of each is enough to tell."""
     ours: dict[object, dict[str, Tensor]] = {}
     for name, each in original.items():
@@ -185,16 +185,25 @@ def _unshuffled(
         if name not in placed and source not in taken and is_affordable:
             placed[name] = Placement(source=source, is_transposed=is_transposed)
             taken.add(source)
-    twins: dict[str, list[Placement]] = {}
+    alike = {name: [each] for name, each in placed.items()}
     for _, name, source, is_transposed in sorted(pairs, reverse=True):
-        if name in placed and source not in taken:
+        if name in alike and source not in taken and suspect[source].size <= _MOST_ELEMENTS:
             taken.add(source)
-            has_room = (len(twins.get(name, ())) + 2) * suspect[source].size <= _MOST_ELEMENTS
-            if has_room and not suspect[source].equals(suspect[placed[name].source]):
-                twins.setdefault(name, []).append(
-                    Placement(source=source, is_transposed=is_transposed)
-                )
-    return placed, twins
+            alike[name].append(Placement(source=source, is_transposed=is_transposed))
+    return {name: _truly_alike(original[name], found, suspect) for name, found in alike.items()}
+
+
+def _truly_alike(ours: StoredTensor, found: list[Placement], suspect: Tensors) -> list[Placement]:
+    """Of several whose corners agree, the distinct ones that agree as a whole, or else the best."""
+    if len(found) == 1:
+        return found
+    line = _lines(_values(ours)[None], 0)[0]
+    fits: dict[float, Placement] = {}
+    for each in found:
+        signs = _signs(_values(suspect[each.source], each.is_transposed))
+        fits.setdefault(float(_lines(signs[None], 0)[0] @ line), each)
+    best, *rest = sorted(fits, reverse=True)[: max(1, _MOST_ELEMENTS // ours.size)]
+    return [fits[fit] for fit in (best, *rest) if fit == best or fit > _SAME_COSINE]
 
 
 @dataclass(frozen=True, order=True)

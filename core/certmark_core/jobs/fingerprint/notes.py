@@ -9,7 +9,7 @@ from certmark_core.claims.fingerprint.figures import decision
 from certmark_core.fingerprint.key import Key
 from certmark_core.fingerprint.marking import Marked, choose_marked, unmarked_weights
 from certmark_core.fingerprint.scoring import digests_of, scores
-from certmark_core.fingerprint.views.vectors import plain_views
+from certmark_core.fingerprint.views.vectors import plain_views, under_first_names
 from certmark_core.jobs.protocol import Inputs
 from certmark_core.jobs.training_start import fit_warnings
 from certmark_core.models.model import Model
@@ -99,7 +99,7 @@ def begin(spec: Fingerprint, inputs: Inputs) -> Notes:
 
 def _require_unmarked(opened: TensorFiles, inputs: Inputs) -> None:
     """Refuse an issued copy, even one that was saved again: its leak would name two recipients."""
-    known = inputs.fingerprints
+    known = inputs.fingerprints.including_untrusted()
     if known.of_original("model") or not (earlier := known.of_original(None)):
         return
     matrices = (name for name, each in opened.tensors.items() if len(each.shape) > 1)
@@ -124,9 +124,10 @@ def _scores(issued: Issued, opened: TensorFiles) -> bool:
 
 def _sample(commitment: FingerprintCommitment, opened: TensorFiles) -> Shapes:
     """Enough of its tensors, the smallest first, among those that the model has too."""
+    tensors = under_first_names(opened.tensors, commitment.tied)
     chosen, left = {}, (_TELLING_SCORE / commitment.strength) ** 2
     for name, shape in sorted(commitment.tensors.items(), key=lambda item: math.prod(item[1])):
-        if left > 0 and name in opened.tensors and opened.tensors[name].shape == shape:
+        if left > 0 and name in tensors and tensors[name].shape == shape:
             chosen[name], left = shape, left - math.prod(shape)
     return chosen
 

@@ -13,7 +13,12 @@ from certmark_core.claims.fingerprint.commitment import values_sha256
 from certmark_core.claims.fingerprint.figures import Figures
 from certmark_core.claims.kinds import draft
 from certmark_core.fingerprint.key import Key
-from certmark_core.fingerprint.marking import highest_score, marked_blocks, not_finite
+from certmark_core.fingerprint.marking import (
+    highest_score,
+    marked_blocks,
+    not_finite,
+    unmarked_tensors,
+)
 from certmark_core.fingerprint.scoring import digests_of, sums_of
 from certmark_core.jobs.fingerprint.notes import Notes, accuracy_field, open_original
 from certmark_core.jobs.fingerprint.trying import schedule_of
@@ -41,7 +46,6 @@ class Written(Schema):
     kept: dict[int, str]
     sums: Sums
     digests: dict[str, str]
-    elements: int
 
 
 def stage(spec: Fingerprint, notes: Notes, inputs: Inputs) -> JobKind[Fingerprint]:
@@ -69,7 +73,7 @@ def _write(number: int, notes: Notes, inputs: Inputs) -> Written:
         _require_numbers({name: each for name, each in tensors.items() if name not in shapes})
         sums = sums_of(tensors, shapes, key)
         kept = {at: inputs.keep(files[at].path) for at in part}
-    return Written(kept=kept, sums=sums, digests=digests.result(), elements=written.elements)
+    return Written(kept=kept, sums=sums, digests=digests.result())
 
 
 def _require_numbers(tensors: Mapping[str, StoredTensor]) -> None:
@@ -128,6 +132,13 @@ def _conclude(spec: Fingerprint, notes: Notes, parts: Sequence[Written], inputs:
         warnings=notes.warnings,
     )
     digests = {name: digest for part in parts for name, digest in part.digests.items()}
+    files, options = inputs.model_source("model")
+    kept = {at: key for part in parts for at, key in part.kept.items()}
+    copy = [
+        NamedFile(f.name, inputs.fetch(kept[at])) if at in kept else f for at, f in enumerate(files)
+    ]
+    written = open_tensors(copy, options.checkpoint_key)
+    unmarked = unmarked_tensors(written, [written.tensors[name] for name in shapes])
     claims = FingerprintClaims(
         fingerprint=drawn.id,
         serial=drawn.serial,
@@ -137,15 +148,10 @@ def _conclude(spec: Fingerprint, notes: Notes, parts: Sequence[Written], inputs:
         parameters=spec.parameters,
         tensors=shapes,
         tied=notes.marked.tied,
-        elements=parts[0].elements,
+        unmarked=written.unread + sum(each.size for each in unmarked),
         values_sha256=values_sha256(digests, shapes),
         landmark=digests[max(shapes, key=lambda name: math.prod(shapes[name]))],
     )
-    files, options = inputs.model_source("model")
-    kept = {at: key for part in parts for at, key in part.kept.items()}
-    copy = [
-        NamedFile(f.name, inputs.fetch(kept[at])) if at in kept else f for at, f in enumerate(files)
-    ]
     signed = draft(FINGERPRINT_COMMITMENT, claims, None, format=2)
     return Outcome(result, signed, {"model": Product(copy, options)})
 

@@ -10,7 +10,14 @@ from torch import Tensor
 
 from certmark_core.data.messages import listing, printable, refusing_damage
 from certmark_core.graph.refusals import MAX_RANK, MAX_STORED_ELEMENTS, MAX_TENSORS, require_within
-from certmark_core.models.formats import MAX_INDEX_BYTES, Format, ModelFiles, format_of, sort_files
+from certmark_core.models.formats import (
+    MAX_INDEX_BYTES,
+    Format,
+    format_of,
+    named_graph,
+    require_named_graph,
+    sort_files,
+)
 from certmark_core.models.stored import locating
 from certmark_core.models.stored.tensors import StoredTensor, TensorFiles
 from certmark_core.models.weights.safetensors_file import identity
@@ -37,19 +44,7 @@ def require_unambiguous(files: Sequence[NamedFile]) -> None:
     that `open_tensors` decides depends on a weight's value.
     """
     for part in ([each] for each in _weight_files(files)) if _is_folder(files) else [files]:
-        if sort_files(part).format == "onnx" and len(part) > 1 and _named_graph(part) is None:
-            raise InputError(
-                "ambiguous_format",
-                "Only its name can tell an ONNX graph from the weights beside it for certain.",
-                "End the graph's name, and no other, with .onnx.",
-            )
-
-
-def _named_graph(files: Sequence[NamedFile]) -> ModelFiles | None:
-    graphs = [file for file in files if file.name.lower().endswith(".onnx")]
-    if len(files) == 1 or len(graphs) != 1:
-        return None
-    return ModelFiles("onnx", graphs[0], tuple(file for file in files if file != graphs[0]))
+        require_named_graph(sort_files(part))
 
 
 def read_tensors(files: Sequence[NamedFile], options: ModelOptions) -> TensorsInfo:
@@ -71,7 +66,7 @@ def open_tensors(
     """`key` chooses among several sets of weights. Failing that, `or_first` takes the first."""
     if _is_folder(files):
         opened = _open_folder(files, key, or_first)
-    elif (upload := _named_graph(files) or sort_files(files, is_checked=True)).format == "onnx":
+    elif (upload := named_graph(files) or sort_files(files, is_checked=True)).format == "onnx":
         opened = locating.in_onnx(upload.main, upload.others)
     elif upload.format != "pt2":
         opened = _open_weights(upload.format, [upload.main], key, or_first)

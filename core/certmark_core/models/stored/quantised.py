@@ -28,14 +28,16 @@ def is_mask(tensor: StoredTensor) -> bool:
 
 
 def quantised_names(opened: TensorFiles) -> list[str]:
-    """Matrices of bytes, of 8-bit floats, or of wider integers that are called weights."""
+    """Matrices of bytes, of 8-bit floats, or of wider integers that are called weights.
+
+    Their values play no part, or a small change could alter how a suspect is read.
+    """
     return [
         name
         for name, each in opened.tensors.items()
         if len(each.shape) > 1
         and not each.is_real
         and (each.dtype.itemsize == 1 or "weight" in name)
-        and not is_mask(each)
     ]
 
 

@@ -139,3 +139,20 @@ def test_a_doubled_field_and_a_constant_node_do_not_hide_a_location(tmp_path, ru
 
     with pytest.raises(UploadRejectedError, match=r"sub/w\.bin"):
         model_files([path, tmp_path / "w.bin", tmp_path / "b.bin"] if is_listed else path)
+
+
+@pytest.mark.parametrize(("graph", "matrix"), [("g", "W"), ("m.onnx", "W.onnx"), ("g", "W.onnx")])
+def test_among_several_files_the_graph_cannot_go_by_a_name_that_would_buy_a_seed(
+    tmp_path, graph, matrix
+):
+    model = onnx.parser.parse_model(
+        '<ir_version: 8, opset_import: ["": 17]> g (float[N, 3] x) => (float[N, 3] y) '
+        "{ y = Gemm(x, W, V) }"
+    )
+    model.graph.node[0].input[1] = matrix
+    for name, values in ((matrix, torch.eye(3)), ("V", torch.ones(3))):
+        model.graph.initializer.append(onnx.numpy_helper.from_array(values.numpy(), name))
+    apart = {"save_as_external_data": True, "all_tensors_to_one_file": False, "size_threshold": 0}
+    onnx.save(model, tmp_path / graph, format="protobuf", **apart)
+
+    refusal([NamedFile(path.name, path) for path in tmp_path.iterdir()], "ambiguous_format")
