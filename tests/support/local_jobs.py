@@ -94,7 +94,7 @@ class LocalInputs:
     def certificate(self, field):
         return self.certificates[field]
 
-    def keep(self, path):
+    def keep(self, path, is_final=False):
         return shutil.copy(path, tempfile.mkdtemp(dir=self.root))
 
     def fetch(self, key):

@@ -90,9 +90,10 @@ class StoredInputs:
             row = standing_certificate(session, self.claim.project, getattr(self.spec, field))
         return read_unverified(row.envelope).predicate
 
-    def keep(self, path: Path) -> str:
+    def keep(self, path: Path, *, is_final: bool = False) -> str:
         under = prefix(self.claim.project, "scratch", self.claim.job)
-        stored = self.store.blobs.put_file(under, NamedFile(path.name, path))
+        put = self.store.blobs.adopt if is_final else self.store.blobs.put_file
+        stored = put(under, NamedFile(path.name, path))
         self.work_folder.note_written(stored)
         return stored.model_dump_json()
 
@@ -133,5 +134,5 @@ class StoredInputs:
 
     def _put(self, under: str, file: NamedFile) -> StoredFile:
         if stored := self.work_folder.blob_at(file.path):
-            return self.store.blobs.put_again(under, file, stored)
+            return self.store.blobs.adopt(under, file, stored.sha256)
         return self.store.blobs.put_file(under, file)

@@ -100,8 +100,11 @@ class Inputs(Protocol):
     def certificate(self, field: str) -> Json:
         """The predicate of one of the project's certificates."""
 
-    def keep(self, path: Path) -> str:
-        """Store a file for later shards of this job, and return its key."""
+    def keep(self, path: Path, *, is_final: bool = False) -> str:
+        """Store a file for later shards of this job, and return its key.
+
+        One that `is_final` must not be written to again, and then need not be copied.
+        """
 
     def fetch(self, key: str) -> Path:
         """A file that was kept. It is read-only."""

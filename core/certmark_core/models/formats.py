@@ -90,7 +90,7 @@ def require_named_graph(upload: ModelFiles) -> None:
     if is_split and named_graph([upload.main, *upload.others]) != upload:
         raise InputError(
             "ambiguous_format",
-            f"The names of these files do not show that {printable(upload.main.name)} is the graph.",
+            f"The files' names do not show that {printable(upload.main.name)} is the graph.",
             "End the graph's name, and no other, with .onnx.",
         )
 

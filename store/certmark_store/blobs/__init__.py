@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import BinaryIO, Literal, Protocol
 
 from certmark_core.schemas.errors import InputError
-from certmark_core.schemas.files import FileRecord, NamedFile
+from certmark_core.schemas.files import FileRecord, NamedFile, file_sha256
 from certmark_store.settings import Settings
 
 CHUNK_BYTES = 4 << 20
@@ -59,8 +59,8 @@ class Backend(Protocol):
         """Raise BlobsUnreachableError, and soon, unless blobs can be stored."""
 
 
-def _sync(folder: Path) -> None:
-    descriptor = os.open(folder, os.O_RDONLY)
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
     finally:
@@ -148,16 +148,19 @@ class Blobs:
         with file.path.open("rb") as source:
             return self.put(under, file.name, source)
 
-    def put_again(self, under: str, file: NamedFile, stored: StoredFile) -> StoredFile:
-        """As `put_file`, for a checked copy of a blob. In a folder, a hard link does the work."""
+    def adopt(self, under: str, file: NamedFile, sha256: str | None = None) -> StoredFile:
+        """As `put_file`, for a file that will never change. In a folder it is a hard link."""
         key = f"{under}/{secrets.token_hex(12)}"
         if (path := self.backend.path(key)) is not None:
-            with suppress(OSError):
+            self.backend.probe()
+            with suppress(OSError):  # Such as a link to another file system.
                 path.parent.mkdir(parents=True, exist_ok=True)
                 os.utime(file.path)  # Or it could pass for an old orphan.
                 path.hardlink_to(file.path)
+                digest, size = sha256 or file_sha256(path), path.stat().st_size
+                _sync(path)
                 _sync(path.parent)
-                return stored.model_copy(update={"name": file.name, "key": key})
+                return StoredFile(name=file.name, sha256=digest, size=size, key=key)
         return self.put_file(under, file)
 
     def read(self, file: StoredFile) -> Iterator[bytes]:

@@ -34,6 +34,7 @@ from certmark_core.schemas.fingerprint import MAX_STRENGTH, Fingerprint, Fingerp
 from certmark_core.schemas.issued import FingerprintClaims
 from certmark_core.schemas.statement import FINGERPRINT_COMMITMENT
 from certmark_core.schemas.watermark import DEFAULT_SIGNIFICANCE
+from certmark_core.smoothing.lanes import one_thread
 from certmark_core.training.loop import Checkpoint
 
 # A copy's score has a standard deviation of about 1, so advice aims this far above the threshold.
@@ -67,13 +68,13 @@ def _write(number: int, notes: Notes, inputs: Inputs) -> Written:
     ours = {files[at] for at in part}
     tensors = {name: each for name, each in written.tensors.items() if each.file in ours}
     shapes = {name: shape for name, shape in notes.marked.tensors.items() if name in tensors}
-    # Hashing lets go of the interpreter, so a second core can do it meanwhile.
-    with ThreadPoolExecutor(1) as pool:
+    # Hashing lets go of the interpreter, so other cores can do it meanwhile.
+    with ThreadPoolExecutor(2) as pool, one_thread():
+        kept = pool.map(lambda at: inputs.keep(files[at].path, is_final=True), part)
         digests = pool.submit(digests_of, tensors, shapes)
         _require_numbers({name: each for name, each in tensors.items() if name not in shapes})
         sums = sums_of(tensors, shapes, key)
-        kept = {at: inputs.keep(files[at].path) for at in part}
-    return Written(kept=kept, sums=sums, digests=digests.result())
+    return Written(kept=dict(zip(part, kept, strict=True)), sums=sums, digests=digests.result())
 
 
 def _require_numbers(tensors: Mapping[str, StoredTensor]) -> None:
