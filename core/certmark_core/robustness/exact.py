@@ -1,7 +1,6 @@
 """Settle one input of a ReLU network in l∞, with a mixed-integer program for each open class."""
 
 import math
-import time
 from functools import partial
 
 import torch
@@ -16,6 +15,7 @@ from certmark_core.robustness.counterexamples import refutes
 from certmark_core.robustness.input_attacks import confined, lost_margin, pgd
 from certmark_core.schemas.errors import InputError
 from certmark_core.schemas.inputs import Status
+from certmark_core.solver import Budget
 
 _POLISHING_STEPS = 20
 
@@ -43,7 +43,7 @@ def settle(
 
     if ball.norm != math.inf:
         raise ValueError("the program describes an l∞ ball")
-    deadline = time.monotonic() + seconds
+    budget = Budget(seconds)
     network = Network(graph.to(x.device, torch.float64))
     require_relu(network)
     forward = ForwardPass(network, Region(x.double(), ball), "crown", ROUNDING["real"])
@@ -64,7 +64,7 @@ def settle(
 
     # The solver is slow to find counterexamples, so first try where each plane is lowest.
     for slope, rival in zip(planes.slope[0, opened], rivals, strict=True):
-        if time.monotonic() >= deadline:
+        if budget.left <= 0:
             return "unknown", None
         if (point := polished(x - ball.radii(x) * slope.sign().view(x.shape), rival)) is not None:
             return "falsified", point
@@ -76,9 +76,8 @@ def settle(
     for rival in rivals:
         # If the margin comes near 0 at a point that does not replay, ask for a clearer one.
         for level in (mixed_integer.TOLERANCE, -mixed_integer.TOLERANCE):
-            if (left := deadline - time.monotonic()) <= 0:
+            if (answer := program.reach(label, rival, level, budget)) is None:
                 return "unknown", None
-            answer = program.reach(label, rival, level, left)
             # SciPy gives status 2 to a model that the solver rejects, too.
             if answer.status != 2 or "infeasible" not in answer.message.lower():
                 status = "unknown"

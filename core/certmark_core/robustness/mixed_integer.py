@@ -10,7 +10,7 @@ Each row is widened by the bounds' allowance for rounding, since its numbers wer
 import numpy as np
 import torch
 from scipy import sparse
-from scipy.optimize import Bounds, LinearConstraint, OptimizeResult, milp
+from scipy.optimize import Bounds, LinearConstraint, OptimizeResult
 from torch import Tensor
 
 from certmark_core.bounds.linear.backward import batches, unit_rows, walk
@@ -19,6 +19,7 @@ from certmark_core.bounds.linear.planes import MARGIN, output_drift, output_rows
 from certmark_core.bounds.linear.windowed_rows import Rows
 from certmark_core.bounds.regions import magnitude
 from certmark_core.graph.graph import INPUT, Node
+from certmark_core.solver import Budget, solve
 from certmark_core.statistics import Floats
 
 MAX_BINARIES = 5_000
@@ -127,8 +128,10 @@ class MixedIntegerProgram:
             LinearConstraint(sparse.hstack([inputs, one, none, -one * high]), -np.inf, 0),
         ], bounds
 
-    def reach(self, label: Tensor, rival: Tensor, level: float, seconds: float) -> OptimizeResult:
-        """Find any point whose margin is at most `level` times the margin's range."""
+    def reach(
+        self, label: Tensor, rival: Tensor, level: float, budget: Budget
+    ) -> OptimizeResult | None:
+        """Find any point whose margin is at most `level` times its range. None if time is up."""
         network, columns = self.forward.network, torch.cat([label, rival])
         C = network.blank.new_tensor([MARGIN])
         rows = output_rows(network, torch.zeros_like(label), C, columns[None])
@@ -142,13 +145,15 @@ class MixedIntegerProgram:
         ceiling = level - float(constant - error) / scale + dropped[0]
         # The solver's tolerances are absolute, so a larger row is held more exactly.
         gain = float(len(margin)) ** 0.5
-        return milp(
-            margin * gain,
-            constraints=[*self.constraints, LinearConstraint(margin * gain, ub=ceiling * gain)],
-            integrality=np.arange(len(margin)) >= len(margin) - self.binaries,
-            bounds=self.bounds,
-            options={"time_limit": seconds, "mip_rel_gap": 1e9},
-        )
+        near = LinearConstraint(margin * gain, ub=ceiling * gain)
+        problem = {
+            "c": margin * gain,
+            "constraints": [*self.constraints, near],
+            "integrality": np.arange(len(margin)) >= len(margin) - self.binaries,
+            "bounds": self.bounds,
+            "options": {"mip_rel_gap": 1e9},
+        }
+        return solve(problem, budget)
 
     def point(self, solution: Floats) -> Tensor:
         box = self.forward.boxes[INPUT]

@@ -15,6 +15,7 @@ from certmark_core.robustness import mixed_integer
 from certmark_core.robustness.certify import Prover
 from certmark_core.robustness.exact import settle
 from certmark_core.robustness.input_attacks import lost_margin
+from certmark_core.solver import Budget
 from support.small_networks import Builder, dense, examples
 
 
@@ -68,7 +69,7 @@ def test_the_program_alone_reaches_a_lost_point(cases):
             ForwardPass(network, Region(x.double(), ball(distance + 0.005)), "crown")
         )
         rivals = margin_columns(label, graph.classes)[0, :, 1].split(1)
-        solutions = [encoded.reach(label, rival, 0, 60).x for rival in rivals]
+        solutions = [encoded.reach(label, rival, 0, Budget(60)).x for rival in rivals]
         points = [encoded.point(each).float() for each in solutions if each is not None]
         assert points
         assert all(lost_margin(logits(graph, point), label) > -1e-4 for point in points)
