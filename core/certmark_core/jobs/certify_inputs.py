@@ -178,6 +178,9 @@ def _begin(spec: CertifyInputs, inputs: Inputs) -> tuple[InputsState, int]:
         raise _range_error(ball, *outside)
     tries = (spec.search_steps if spec.search else 1) * (1 + tune_steps)
     work = tries * sum(cost.work(network, name) for name in methods)
+    # Any input may be left to the attack, whose step costs about what one pass of intervals does.
+    steps = {"none": 0, "fgsm": 1, "pgd": 1 + spec.restarts * spec.attack_steps}[spec.attack]
+    work += steps * cost.work(network, "ibp")
     basis = SecondOpinion.of(inputs, _rows(spec, inputs, 0, 2)[0]).basis
     state = InputsState(
         count=count, methods=methods, notices=notices, basis=basis, radii=[], statuses=[], files=[]

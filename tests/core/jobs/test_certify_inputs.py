@@ -164,3 +164,14 @@ def test_the_models_own_warnings_reach_the_certificate(uploads):
     inputs = uploads("onnx/mnist-net_256x2.onnx", activation="tanh")
     claims = run_job(KIND, spec(1e-4, limit=1), inputs).draft.claims
     assert "option_unused" in [warning["code"] for warning in claims["warnings"]]
+
+
+def test_the_first_shards_are_sized_for_the_attack_too(uploads):
+    def first_rows(**settings):
+        shard = KIND.advance(spec(bounds="ibp", **settings), uploads("mnist-cnn-ibp"), None).shards[
+            0
+        ]
+        return shard["stop"] - shard["start"]
+
+    # PGD takes 120 steps by default, each forward and back, where the bounds take four passes.
+    assert 1 <= first_rows() <= first_rows(attack="none") / 60
