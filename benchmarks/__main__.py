@@ -28,6 +28,7 @@ from benchmarks import (
     jobs,
     reading,
     service,
+    turns,
     watermarking,
 )
 from benchmarks.figures import Figure
@@ -63,6 +64,7 @@ BENCHMARKS: dict[str, Callable[[], object]] = {
     "bounds": bounds.measure,
     "service": service.measure,
     "storage": service.storage,
+    "turns": turns.measure,
     "auto": partial(_served, watermarking.auto_noise),
     "mnist": partial(_served, watermarking.mnist),
     "cifar10": partial(_served, watermarking.cifar10),

@@ -44,7 +44,7 @@ def _installation(is_cluster: bool, **settings: object) -> Iterator[servers.Serv
         yield server
 
 
-def _sized_jobs(client: Client) -> Callable[[float], str]:
+def sized_jobs(client: Client) -> Callable[[float], str]:
     """A function that submits a certification of about so many seconds."""
     model = client.upload_model(WATERMARKED / "robust.safetensors", CNN)
     fields = {"model": model.id, "triggers": client.upload_dataset(WATERMARKED / "triggers.npz").id}
@@ -139,7 +139,7 @@ def _with_stored_jobs(database: Database) -> dict[int, dict[str, float]]:
             return lookup.page(session, Job, project, None, 50, Job.reads.is_(None), *where)
 
     def claimed() -> object:
-        queue.release(database, claim := queue.claim(database, ["cpu"], 60), -1)
+        queue.release(database, claim := queue.claim(database, queue.Claimant(["cpu"]), 60))
         return claim
 
     ended = {"project_id": project, "kind": "certify_watermark", "spec": {}, "seed": "0"}
@@ -163,7 +163,7 @@ def measure() -> dict[str, object]:
     figures: dict[str, object] = {}
     for name in ("embedded", "cluster"):
         with _installation(name == "cluster") as server:
-            submit = _sized_jobs(server.client)
+            submit = sized_jobs(server.client)
             figures[name] = _long_polls(server, submit) | _short_behind_long(server.client, submit)
     return figures
 

@@ -37,7 +37,7 @@ def housekeeping(service: Service) -> Iterator[None]:
             waiting = queue.waiting(session) if live else 0
         if "signing" in live:
             has_unsigned.set()
-        service.workers.wake(waiting)
+        service.workers.wake(waiting, service.installation)
         if live:
             import_module("scipy.special")  # Rechecking a draft needs it: load it while we wait.
         service.has_new_work.wait(_BUSY_SECONDS if live else _IDLE_SECONDS)

@@ -10,6 +10,7 @@ from sqlalchemy.orm import Session
 from certmark_app.long_polls import LongPolls
 from certmark_app.problems import Refusal
 from certmark_app.signers import CommandSigner, Signer
+from certmark_core.schemas.errors import InputError
 from certmark_store import api_keys, heartbeat
 from certmark_store.api_keys import COMMAND, WATCHER, Caller
 from certmark_store.store import Store, probing_blobs, set_marker
@@ -23,7 +24,7 @@ _WORKER_START_SECONDS = 60
 class Workers(Protocol):
     """The embedded worker's supervisor, or the cluster's broker."""
 
-    def wake(self, waiting: int) -> None: ...
+    def wake(self, waiting: int, installation: str) -> None: ...
 
     def is_ready(self) -> bool: ...
 
@@ -51,6 +52,7 @@ class Service:
             project = api_keys.ensure_project(session)
             set_marker(store, session)
             self.signer.start(session)
+        self.installation = project
         operator = Caller(project, "owner", COMMAND if is_private else WATCHER)
         self._passing = {api_keys.key_hash(passing_key): operator} if passing_key else {}
 
@@ -71,3 +73,9 @@ class Service:
         is_young = time.monotonic() < self._began + _WORKER_START_SECONDS
         is_starting = is_young and not self.store.settings.is_cluster
         return heartbeat.live_devices(session) or ["cpu"] * is_starting
+
+    def require_device(self, session: Session, device: str | None) -> None:
+        """A cluster may yet get a GPU, and an embedded service whose worker has none never will."""
+        is_alone = not self.store.settings.is_cluster
+        if device == "cuda" and is_alone and heartbeat.live_devices(session) == ["cpu"]:
+            raise InputError("no_gpu", "This service's worker has no GPU.", "Leave `device` out.")

@@ -5,6 +5,7 @@ have other settings, so it adds no key to a service that has one, and leaves oth
 """
 
 import hmac
+import time
 
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from sqlalchemy import select
@@ -20,6 +21,7 @@ from certmark_store.jobs import LIVE
 from certmark_store.settings import Settings
 from certmark_store.tables import Job
 
+_RETRY_SECONDS = 3
 _UNSIGNED = select(Job.id).where(Job.status == "signing").order_by(Job.id)
 
 
@@ -28,6 +30,7 @@ class Signer:
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
+        self._put_off: dict[str, tuple[float, str]] = {}
 
     def start(self, session: Session) -> None:
         """Set the key up, as the process starts."""
@@ -56,14 +59,27 @@ class Signer:
     def follow(self, job: Job) -> None:
         """Note that a client submitted or is polling the job. A server signs it in any case."""
 
-    def lock_next(self, session: Session) -> Job | None:
-        """The oldest job that waits for a signature which this process may give."""
-        first = session.scalar(_UNSIGNED.limit(1).with_for_update(skip_locked=True))
-        return None if first is None else session.get_one(Job, first)
+    def put_off(self, job_id: str, reason: str) -> None:
+        """Leave this job for a while, so that what holds it up holds up no other."""
+        self._put_off[job_id] = time.monotonic() + _RETRY_SECONDS, reason
 
-    def has_work(self, session: Session) -> bool:
-        """Whether there is such a job. It takes no lock."""
-        return session.scalar(_UNSIGNED.limit(1)) is not None
+    def _may_sign(self, session: Session, job_ids: list[str]) -> list[str]:
+        return job_ids
+
+    def due(self, session: Session) -> list[str]:
+        """The jobs that this process may sign now, oldest first and those put off last."""
+        unsigned = list(session.scalars(_UNSIGNED))
+        self._put_off = {job: self._put_off[job] for job in unsigned if job in self._put_off}
+        again = {job: at for job, (at, _) in self._put_off.items()}
+        due = [job for job in unsigned if again.get(job, 0) < time.monotonic()]
+        return due and self._may_sign(session, sorted(due, key=lambda job: again.get(job, 0)))
+
+    def lock_next(self, session: Session) -> Job | None:
+        for job_id in self.due(session):
+            unsigned = select(Job).filter_by(id=job_id, status="signing")
+            if job := session.scalar(unsigned.with_for_update(skip_locked=True)):
+                return job
+        return None
 
     def require_signer(self, session: Session, job: Job) -> None:
         """Refuse a job that no live process would sign.
@@ -77,7 +93,10 @@ class Signer:
             self.require_usable(session)
         except SigningKeyError:
             return "The service cannot use its signing key. The job ends once that is put right."
-        return None
+        return self._hindrance(job)
+
+    def _hindrance(self, job: Job) -> str | None:
+        return self._put_off.get(job.id, (0, None))[1]
 
 
 class CommandSigner(Signer):
@@ -116,22 +135,11 @@ class CommandSigner(Signer):
         standing = [key.id for key in public_keys.own(session) if key.revoked_at is None]
         return [job_id for job_id in job_ids if standing == [mine] or job_id in self._followed]
 
-    def _waiting(self, session: Session) -> list[str]:
-        unsigned = list(session.scalars(_UNSIGNED))
+    def _may_sign(self, session: Session, job_ids: list[str]) -> list[str]:
         try:
-            return unsigned and self._among_mine(session, unsigned)
+            return self._among_mine(session, job_ids)
         except SigningKeyError:
             return []
-
-    def lock_next(self, session: Session) -> Job | None:
-        for job_id in self._waiting(session):
-            unsigned = select(Job).filter_by(id=job_id, status="signing")
-            if job := session.scalar(unsigned.with_for_update(skip_locked=True)):
-                return job
-        return None
-
-    def has_work(self, session: Session) -> bool:
-        return bool(self._waiting(session))
 
     def require_signer(self, session: Session, job: Job) -> None:
         # A cluster's API runs on other machines, where no lock file can tell of it.
@@ -151,4 +159,4 @@ class CommandSigner(Signer):
             self.require_signer(session, job)
         except ConflictError as error:
             return str(error)
-        return None
+        return self._hindrance(job)

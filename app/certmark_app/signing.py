@@ -4,8 +4,6 @@ The signature, the job's products and its success are recorded in one transactio
 """
 
 import logging
-import tempfile
-import zipfile
 from collections.abc import Sequence
 from typing import Any
 
@@ -16,6 +14,7 @@ from sqlalchemy.orm import Session
 
 from certmark_app.service import Service
 from certmark_app.views import commitment_of
+from certmark_app.zip_appending import appended
 from certmark_core.certificates import envelope
 from certmark_core.certificates.envelope import expect
 from certmark_core.claims import registry
@@ -51,7 +50,8 @@ from certmark_store.tables import (
 
 log = logging.getLogger(__name__)
 
-_OUTAGES = OperationalError, BlobsUnreachableError
+_NO_SPACE = "The service's disk has no room for the signed result. The job ends once it has."
+_OUTAGE = "The service cannot reach the place where it keeps files. The job ends once it can."
 _COPY_SECONDS = 300
 _READ_AS = (
     "format",
@@ -78,7 +78,7 @@ def needs_signature(session: Session, project: str, spec: JobSpec) -> bool:
 def sign_next(service: Service) -> bool:
     """Finish one job that waits for this process's signature. False if there is none."""
     with service.store.database.read() as session:
-        if not service.signer.has_work(session):
+        if not service.signer.due(session):
             return False
     with service.store.database.write() as session:
         if (job := service.signer.lock_next(session)) is None:
@@ -90,8 +90,12 @@ def sign_next(service: Service) -> bool:
                     replaced = _sign(service.store.blobs, session, job, key)
                 log.info("Signed.", extra={"certificate": job.certificate_id})
             except Exception as error:
-                if isinstance(error, _OUTAGES) or is_disk_full(error):
+                if isinstance(error, OperationalError):
                     raise
+                if is_disk_full(error) or isinstance(error, BlobsUnreachableError):
+                    log.warning("The signature is put off: %s", error)
+                    service.signer.put_off(job.id, _NO_SPACE if is_disk_full(error) else _OUTAGE)
+                    return True
                 log.exception("The result was not signed.")
                 reason = error if isinstance(error, envelope.CheckError) else "The log says why."
                 detail = f"The service would not sign this result. {reason} Submit the job again."
@@ -211,12 +215,8 @@ def _with_envelope(
         return tuple(copy_with(f) if f.name == draft.enclose_in else f for f in files)
 
     def copy_with(file: StoredFile) -> StoredFile:
-        with tempfile.TemporaryFile() as copy:
-            copy.writelines(blobs.read(file))
-            with zipfile.ZipFile(copy, "a") as archive:
-                claim.enclose(archive, signed)
-            copy.seek(0)
-            return blobs.put(file.key.rpartition("/")[0], file.name, copy)
+        chunks = appended(blobs.read(file), file.size, lambda zip_: claim.enclose(zip_, signed))
+        return blobs.put_chunks(file.key.rpartition("/")[0], file.name, chunks)
 
     products = {}
     for field, product in ending.products.items():

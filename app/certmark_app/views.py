@@ -15,12 +15,13 @@ from certmark_core.certificates.envelope import read_pems, read_unverified
 from certmark_core.claims.ownership.commitment import trusted_commitment
 from certmark_core.schemas.commitment import Commitment, Seal
 from certmark_core.schemas.views import CertificateView, DatasetView, JobView, ModelView
-from certmark_store import public_keys
+from certmark_store import public_keys, queue
 from certmark_store.api_keys import Caller
 from certmark_store.tables import Certificate, Job, Json, Upload
 
 _UPLOAD_COLUMNS = ("id", "name", "sha256", "files", "options", "status", "error", "created_at")
 _JOB_COLUMNS = ("id", "kind", "progress", "stage", "error", "result", "outputs", "callback")
+_PATIENT_SECONDS = 5
 _UNTRUSTED = {
     "code": "untrusted_commitment",
     "message": "This file carries a commitment, but its data was changed, or its signer is not "
@@ -45,16 +46,35 @@ class Views:
     def _devices(self) -> Sequence[str]:
         return self.service.live_devices(self.session)
 
-    def _waiting(self, device: str | None = None) -> str | None:
+    @cached_property
+    def _neglected(self) -> set[str]:
+        return queue.neglected(self.session, _PATIENT_SECONDS)
+
+    @cached_property
+    def _busy(self) -> str | None:
+        if not (served := queue.served(self.session)):
+            return None
+        ours = [job for job in served if job.project_id == self.caller.project and not job.reads]
+        seen = [
+            job for job in ours if self.caller.is_owner or job.kind in permissions.PIPELINE_KINDS
+        ]
+        names = ", ".join(f"{job.id} (`{job.kind}`)" for job in seen[:3])
+        advice = f" They include {names}, which `certmark cancel` stops." if names else ""
+        return f"The workers are busy with other jobs, and take turns.{advice}"
+
+    def _waiting(self, row_id: str, device: str | None = None) -> str | None:
         if not self._devices:
-            return "No worker is alive. The work goes on as soon as one starts."
+            cluster = " A running one must have the API's CERTMARK_BROKER_URL."
+            hint = cluster * self.service.store.settings.is_cluster
+            return f"No worker is alive. The work goes on as soon as one starts.{hint}"
         if device == "cuda" and device not in self._devices:
-            return "This job began on a GPU, and no worker with one is alive."
-        return None
+            return "This job asked for a GPU or began on one, and no worker with one is alive."
+        return self._busy if row_id in self._neglected else None
 
     def _upload_fields(self, upload: Upload) -> Json:
         fields = (upload.info or {}) | {name: getattr(upload, name) for name in _UPLOAD_COLUMNS}
-        fields["waiting"] = self._waiting() if upload.status == "pending" else None
+        fields["waiting"] = self._waiting(upload.id) if upload.status == "pending" else None
+        fields["damaged"] = bool(upload.is_damaged)
         return permissions.upload_as_seen(self.caller, upload, fields)
 
     def model(self, upload: Upload) -> ModelView:
@@ -74,11 +94,12 @@ class Views:
         fields = {name: getattr(job, name) for name in _JOB_COLUMNS} | {
             "settings": job.spec,
             "status": "running" if job.status == "signing" else job.status,
-            "waiting": self._waiting(job.device) if job.status in ("queued", "running") else None,
             "certificate": job.certificate_id,
             "created_at": job.created_at,
             "finished_at": job.finished_at,
         }
+        if job.status in ("queued", "running"):
+            fields["waiting"] = self._waiting(job.id, job.device)
         if job.status == "signing":
             fields["waiting"] = self.service.signer.why_unsigned(self.session, job)
         if self._is_revoked(job):

@@ -56,7 +56,9 @@ Upload = TypeVar("Upload", ModelView, DatasetView)
 
 Job = JobView[dict[str, Any]]
 
-_LONG_POLL_SECONDS = 30.0
+_BESIDE_SETTINGS = ("callback_url", "device")
+# Short enough that whoever waits soon hears what for.
+_LONG_POLL_SECONDS = 10.0
 _PROGRESS_POLL_SECONDS = 0.5
 
 
@@ -131,7 +133,8 @@ class Client:
         digest = joint_sha256([digest for _, digest in ours])
         for upload in self._pages(schema, collection, sha256=digest, name=name):
             theirs = [(file.name, file.sha256) for file in upload.files]
-            if (theirs, upload.options) == (ours, options) and upload.status != "rejected":
+            is_usable = upload.status != "rejected" and not upload.damaged
+            if (theirs, upload.options) == (ours, options) and is_usable:
                 break
         else:
             given = options.model_dump(mode="json", exclude_none=True) | {"name": name}
@@ -191,8 +194,7 @@ class Client:
     def submit(self, spec: JobSpec, *, idempotency_key: str | None = None) -> Job:
         """Queue a job and return at once."""
         body = spec.model_dump(mode="json", exclude_defaults=True) | {"kind": spec.kind}
-        if spec.callback_url is not None:
-            body["callback_url"] = spec.callback_url
+        body |= {name: value for name in _BESIDE_SETTINGS if (value := getattr(spec, name))}
         return self._transport.view(
             Job,
             "POST",

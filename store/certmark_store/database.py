@@ -5,12 +5,12 @@ import sqlite3
 from contextlib import AbstractContextManager, closing, suppress
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from filelock import FileLock
 from sqlalchemy import URL, Connection, Engine, create_engine, event, inspect, make_url, text
 from sqlalchemy.dialects import postgresql, sqlite
 from sqlalchemy.engine import ExceptionContext
-from sqlalchemy.engine.interfaces import DBAPIConnection
 from sqlalchemy.exc import ArgumentError, DBAPIError, OperationalError
 from sqlalchemy.orm import Session, sessionmaker
 
@@ -27,6 +27,7 @@ _VERSION_TABLE = (
 )
 _MIGRATION_LOCK = 0x63657274
 _PAUSE_LIMIT = "idle_in_transaction_session_timeout"
+_READ_ONLY = "25006"
 
 
 class Database:
@@ -119,7 +120,17 @@ def allow_pauses(session: Session, seconds: int) -> None:
         session.execute(text(f"SET LOCAL {_PAUSE_LIMIT} = {1000 * seconds}"))
 
 
+def require_writable(session: Session) -> None:
+    """Raise OperationalError if Postgres is read-only."""
+    session.execute(text("DELETE FROM workers WHERE 1 = 0"))
+
+
 _to_json = partial(json.dumps, allow_nan=False)
+
+
+def _to_unescaped_json(value: object) -> bytes:
+    """An SQL_ASCII database stores any bytes, but cannot query JSON that escapes a letter."""
+    return _to_json(value, ensure_ascii=False).encode(errors="backslashreplace")
 
 
 def _postgres_url(text: str) -> URL:
@@ -137,23 +148,39 @@ def _postgres_url(text: str) -> URL:
 
 
 def _postgres(url: URL, most_pause_seconds: float) -> Engine:
+    """No setting or prepared statement outlasts a transaction, so PgBouncer can stand between."""
+    from psycopg.types.json import set_json_dumps
+
     engine = create_engine(
         url,
         pool_pre_ping=True,
         hide_parameters=True,
         json_serializer=_to_json,
-        connect_args={"connect_timeout": 5, "tcp_user_timeout": 30_000},
+        connect_args={
+            "connect_timeout": 5,
+            "tcp_user_timeout": 30_000,
+            "client_encoding": "utf8",
+            "prepare_threshold": None,
+        },
     )
 
     @event.listens_for(engine, "connect")
-    def limit_pauses(connection: DBAPIConnection, _: object) -> None:
+    def suit_encoding(connection: Any, _: object) -> None:
+        if connection.info.parameter_status("server_encoding") == "SQL_ASCII":
+            set_json_dumps(_to_unescaped_json, connection)
+
+    @event.listens_for(engine, "begin")
+    def limit_pauses(connection: Connection) -> None:
         """A process that freezes inside a transaction loses it, and with it its locks."""
-        connection.cursor().execute(f"SET {_PAUSE_LIMIT} = {1000 * most_pause_seconds:.0f}")
-        connection.commit()
+        if connection.get_execution_options().get("writes"):
+            limit = f"{1000 * most_pause_seconds:.0f}"
+            connection.exec_driver_sql(f"SET LOCAL {_PAUSE_LIMIT} = {limit}")
 
     @event.listens_for(engine, "handle_error")
     def as_operational(context: ExceptionContext) -> Exception | None:
-        """However a connection was lost, callers see the one error that means "try again"."""
+        """However the primary was lost, callers see the one error that means "try again"."""
+        if getattr(context.original_exception, "sqlstate", None) == _READ_ONLY:
+            context.is_disconnect = True  # After a failover, only a new connection can write.
         if context.is_disconnect and not context.is_pre_ping:
             return OperationalError(None, None, context.original_exception)
         return None

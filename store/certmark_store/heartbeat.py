@@ -32,8 +32,9 @@ def live_devices(session: Session) -> Sequence[str]:
 class Heartbeat:
     """Each beat counts one worker as alive for the next `seconds`, and sends its counts."""
 
-    def __init__(self, database: Database, device: str, seconds: float) -> None:
-        self._database, self._device, self._seconds = database, device, seconds
+    def __init__(self, database: Database, device: str, sampler: int, seconds: float) -> None:
+        self._database, self._seconds = database, seconds
+        self._abilities = {"device": device, "sampler": sampler}
         self._id = secrets.token_hex(8)
         self._unsent: defaultdict[tuple[str, str], float] = defaultdict(float)
         self._counting, self._sending = threading.Lock(), threading.Lock()
@@ -46,7 +47,7 @@ class Heartbeat:
         self.count(SHARD_SECONDS, kind, seconds)
         self.count(shard_bucket(seconds), kind, 1)
 
-    def beat(self) -> None:
+    def beat(self, *, is_alive: bool = True) -> None:
         """Counts that cannot be sent are dropped: they are for the metrics alone."""
         with self._sending:
             with self._counting:
@@ -54,8 +55,9 @@ class Heartbeat:
             with suppress(OperationalError), self._database.write() as session:
                 stale = (LiveWorker.id == self._id) | (LiveWorker.alive_until < Now())
                 session.execute(delete(LiveWorker).where(stale))
-                until = Now() + self._seconds
-                session.add(LiveWorker(id=self._id, device=self._device, alive_until=until))
+                if is_alive and self._seconds:
+                    until = Now() + self._seconds
+                    session.add(LiveWorker(id=self._id, alive_until=until, **self._abilities))
                 # In one order, so that no two writers deadlock.
                 for (name, kind), amount in sorted(amounts.items()):
                     new = insert(session, Tally).values(name=name, kind=kind, total=amount)

@@ -65,12 +65,14 @@ def enqueue(
     /,
     **columns: str | None,
 ) -> Job:
+    seed, device = seeds.for_job(session, project, spec, seed_secret)
     job = Job(
         id=new_id("job"),
         project_id=project,
         kind=spec.kind,
         spec=spec.model_dump(mode="json"),
-        seed=seeds.for_job(session, project, spec, seed_secret),
+        seed=seed,
+        device=device,
         status="queued",
         **columns,
     )
@@ -144,7 +146,7 @@ def _earlier(session: Session, project: str, spec: JobSpec, key: str | None) -> 
         return None
     job = session.scalar(select(Job).where(Job.project_id == project, Job.idempotency_key == key))
     request = spec.model_dump(mode="json"), spec.callback_url
-    if job is not None and (job.spec, job.callback_url) != request:
+    if job and ((job.spec, job.callback_url) != request or spec.device not in (None, job.device)):
         raise ConflictError(
             "idempotency_key_reused",
             f"This Idempotency-Key was used for {job.id}, whose request was different.",

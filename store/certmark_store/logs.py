@@ -1,6 +1,8 @@
 """Logs as JSON lines on standard error. Each line carries the ids that its work is about."""
 
 import logging
+import os
+import threading
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -27,6 +29,17 @@ def about(**ids: str) -> Iterator[None]:
 def _with_ids(record: logging.LogRecord) -> bool:
     vars(record).update(_ids.get())
     return True
+
+
+def _end_process(failure: threading.ExceptHookArgs) -> None:
+    message = "A background thread died, so the process ends."
+    logging.getLogger(__name__).critical(message, exc_info=failure.exc_value)
+    os._exit(1)
+
+
+def die_with_any_thread() -> None:
+    """A process that has lost a thread looks well and is not. Its supervisor starts another."""
+    threading.excepthook = _end_process
 
 
 def log_as_json(settings: Settings) -> None:

@@ -5,18 +5,21 @@ The attempt number fences that write, so a worker that wakes late changes nothin
 
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 
-from sqlalchemy import ColumnElement, case, delete, exists, func, or_, select, update
-from sqlalchemy.orm import Session
+from sqlalchemy import ColumnElement, case, delete, exists, func, select, true, update
+from sqlalchemy.orm import InstrumentedAttribute, Session
 
 from certmark_core.schemas.errors import Problem
 from certmark_store import jobs
 from certmark_store.database import Database
-from certmark_store.tables import Job, JobInput, Json, Now, Project, Shard, Upload
+from certmark_store.tables import Job, JobInput, Json, LiveWorker, Now, Project, Shard, Upload
 
 MOST_STRIKES = 4
+
+# While a worker with a GPU lives, the others leave it the jobs of these kinds that name no device.
+_HEAVY = ("certify_watermark", "certify_inputs", "embed", "train_robust", "attack")
 
 _WORKER_LOST = Problem(
     code="worker_lost",
@@ -29,7 +32,7 @@ _WORKER_LOST = Problem(
 class ClaimedShard:
     """A leased shard. For `advance`, `payload` is None at first, and then the finished round.
 
-    `spent` is the time that workers had given the job before.
+    `spent` is the time that workers had given the job before. `strikes` counts this attempt too.
     """
 
     shard: int
@@ -42,11 +45,45 @@ class ClaimedShard:
     seed: int
     device: str
     spent: float
+    strikes: int
     began: float = field(default_factory=time.monotonic)
 
     @property
     def seconds(self) -> float:
         return time.monotonic() - self.began
+
+
+@dataclass(frozen=True)
+class Claimant:
+    """Which jobs a worker takes. `devices[0]` is the class of device that it prefers.
+
+    One that works `beside` long shards, given as (job, project), takes only jobs that no worker is
+    serving. Beside several, it leaves their projects alone, so that no project fills a worker.
+    """
+
+    devices: Sequence[str]
+    sampler: int | None = None
+    beside: Sequence[tuple[str, str]] = ()
+
+    def takes(self) -> list[ColumnElement[bool]]:
+        is_for_gpu = Job.kind.in_(_HEAVY) & _has_worker(LiveWorker.device == "cuda")
+        is_open = Job.device.is_(None) & (true() if "cuda" in self.devices else ~is_for_gpu)
+        # With no worker for its sampler, any worker takes the job, and fails it.
+        has_sampler = (Job.sampler == self.sampler) | ~_has_worker(_has_sampler(Job.sampler))
+        where = [_has_claimable_shard(), is_open | Job.device.in_(self.devices), has_sampler]
+        if self.beside:
+            where += [~_is_served(), Job.id.not_in([job for job, _ in self.beside])]
+        if len(self.beside) > 1:
+            where.append(Job.project_id.not_in([project for _, project in self.beside]))
+        return where
+
+
+def _has_worker(able: ColumnElement[bool]) -> ColumnElement[bool]:
+    return exists().where(LiveWorker.alive_until > Now(), able).correlate(Job)
+
+
+def _has_sampler(version: int | InstrumentedAttribute[int | None]) -> ColumnElement[bool]:
+    return (LiveWorker.sampler == version) & ((LiveWorker.device == "cuda") | (Job.device == "cpu"))
 
 
 def _is_free() -> ColumnElement[bool]:
@@ -59,6 +96,31 @@ def _is_claimable() -> ColumnElement[bool]:
     return _is_free() & ~exists(unread.where(JobInput.job_id == Shard.job_id))
 
 
+def _has_claimable_shard() -> ColumnElement[bool]:
+    return Job.id.in_(select(Shard.job_id).where(_is_claimable()))
+
+
+def _is_served() -> ColumnElement[bool]:
+    held = Shard.answer.is_(None), Shard.leased_until >= Now()
+    return Job.id.in_(select(Shard.job_id).where(*held))
+
+
+def _waits_since() -> ColumnElement[float]:
+    return case((Job.served_at > 0, Job.served_at), else_=Job.created_at)
+
+
+def neglected(session: Session, seconds: float, by: Claimant | None = None) -> set[str]:
+    """The jobs, and the unread uploads, that have waited so long for a turn with any worker."""
+    where = by.takes() if by else [_has_claimable_shard(), ~_is_served()]
+    ids = select(func.coalesce(Job.reads, Job.id)).where(_waits_since() < Now() - seconds, *where)
+    return set(session.scalars(ids))
+
+
+def served(session: Session) -> Sequence[Job]:
+    """The jobs that some worker has in hand."""
+    return session.scalars(select(Job).where(_is_served()).order_by(Job.id)).all()
+
+
 def waiting(session: Session) -> int:
     """How many shards a worker could claim now."""
     return session.scalars(select(func.count(Shard.id)).where(_is_claimable())).one()
@@ -66,25 +128,21 @@ def waiting(session: Session) -> int:
 
 def longest_wait(session: Session) -> float:
     """Seconds since a worker last served, or a user submitted, the most neglected waiting job."""
-    since = case((Job.served_at > 0, Job.served_at), else_=Job.created_at)
-    query = select(Now() - func.min(since)).select_from(Shard).join(Job).where(_is_claimable())
+    query = select(Now() - func.min(_waits_since())).where(_has_claimable_shard())
     return session.scalar(query) or 0.0
 
 
 def claim(
-    database: Database, devices: Sequence[str], lease_seconds: float, only: str | None = None
+    database: Database, claimant: Claimant, lease_seconds: float, only: str | None = None
 ) -> ClaimedShard | None:
     """Lease a shard of the least recently served project's least recently served job.
 
-    A job stays on the class of device that first served it; `devices[0]` is the one preferred.
-    `only` names the one job to consider.
+    A job stays on the class of device that first served it. `only` names the one job to consider.
     """
     fairest = (
         select(Job)
         .join(Project)
-        .where(Job.id.in_(select(Shard.job_id).where(_is_claimable())))
-        .where(or_(Job.device.is_(None), Job.device.in_(devices)))
-        .where(*([Job.id == only] if only else []))
+        .where(*claimant.takes(), *([Job.id == only] if only else []))
         .order_by(Project.served_at, Job.served_at, Job.id)
         .limit(1)
         .with_for_update(of=Job, skip_locked=True)
@@ -102,7 +160,8 @@ def claim(
             now = session.scalars(select(Now())).one()
             shard.attempt, shard.leased_until = shard.attempt + 1, now + lease_seconds
             shard.strikes += 1
-            job.status, job.served_at, job.device = "running", now, job.device or devices[0]
+            job.status, job.served_at = "running", now
+            job.device = job.device or claimant.devices[0]
             session.get_one(Project, job.project_id).served_at = now
             return ClaimedShard(
                 shard=shard.id,
@@ -115,6 +174,7 @@ def claim(
                 seed=int(job.seed),
                 device=job.device,
                 spent=job.seconds,
+                strikes=shard.strikes,
             )
 
 
@@ -129,14 +189,6 @@ def renew(database: Database, claim: ClaimedShard, lease_seconds: float) -> bool
         return session.scalar(longer.returning(Shard.id)) is not None
 
 
-def release(database: Database, claim: ClaimedShard, after_seconds: float = 0) -> None:
-    """Give a shard back, for another try that counts as no fault of the job's."""
-    changes = {"attempt": claim.attempt + 1, "strikes": Shard.strikes - 1}
-    with database.write() as session:
-        held = update(Shard).where(_is_held(claim))
-        session.execute(held.values(leased_until=Now() + after_seconds, **changes))
-
-
 class LeaseLostError(Exception):
     """The job was cancelled, or another worker has the shard now."""
 
@@ -144,11 +196,37 @@ class LeaseLostError(Exception):
 @contextmanager
 def _holding(database: Database, claim: ClaimedShard) -> Iterator[tuple[Session, Job, Shard]]:
     with database.write() as session:
-        job = session.get_one(Job, claim.job, with_for_update=True)
-        if (shard := session.scalar(select(Shard).where(_is_held(claim)))) is None:
+        job = session.get(Job, claim.job, with_for_update=True)
+        shard = session.scalar(select(Shard).where(_is_held(claim)))
+        if job is None or shard is None:
             raise LeaseLostError
         job.seconds += claim.seconds
         yield session, job, shard
+
+
+def _free(shard: Shard, after_seconds: float = 0, *, is_strike: bool = False) -> None:
+    shard.attempt, shard.strikes = shard.attempt + 1, shard.strikes - (not is_strike)
+    shard.leased_until = Now() + after_seconds if after_seconds else 0
+
+
+def release(
+    database: Database, claim: ClaimedShard, after_seconds: float = 0, *, is_strike: bool = False
+) -> None:
+    """Give a shard back for another try. Its job is charged the time."""
+    with suppress(LeaseLostError), _holding(database, claim) as (_, _, shard):
+        _free(shard, after_seconds, is_strike=is_strike)
+
+
+def leave_to_sampler(database: Database, claim: ClaimedShard, version: int) -> bool:
+    """Give the job up to the workers that have this sampler. False if none is alive."""
+    with database.read() as session:
+        able = select(Job.id).where(Job.id == claim.job, _has_worker(_has_sampler(version)))
+        if session.scalar(able) is None:
+            return False
+    with _holding(database, claim) as (_, job, shard):
+        job.sampler = version
+        _free(shard)
+    return True
 
 
 def answer(database: Database, claim: ClaimedShard, value: Json) -> None:

@@ -25,6 +25,8 @@ from certmark_core.schemas.ownership import VerifyOwnership
 from certmark_core.schemas.spec import JobSpec
 from certmark_core.schemas.watermark import CertifyWatermark
 from certmark_store.database import insert
+from certmark_store.errors import ConflictError
+from certmark_store.heartbeat import live_devices
 from certmark_store.lookup import find_certificate, find_upload
 from certmark_store.tables import Job, JobInput, Json, Project, QuestionSeed, Upload
 
@@ -33,15 +35,35 @@ from certmark_store.tables import Job, JobInput, Json, Project, QuestionSeed, Up
 _OFTEN_IDLE = ("architecture", "activation", "checkpoint_key", "input_shape")
 
 
-def for_job(session: Session, project: str, spec: JobSpec, secret: bytes | None = None) -> str:
+def for_job(
+    session: Session, project: str, spec: JobSpec, secret: bytes | None = None
+) -> tuple[str, str | None]:
     """128 bits in decimal: new ones, or those of the project's first identical question.
 
-    Nobody can predict new ones without `secret`. If that is None, they are random.
+    Nobody can predict new ones without `secret`. If that is None, they are random. With them comes
+    the device that the job must run on, if there is one.
     """
     fresh = str(secrets.randbits(128))
     if not _gives_verdict(spec):
-        return fresh
-    return _first_seed(session, project, spec, fresh, secret)
+        return fresh, spec.device
+    seed, first = _first_seed(session, project, spec, fresh, secret)
+    if not isinstance(spec, CertifyWatermark | VerifyOwnership):
+        return seed, spec.device
+    return seed, _same_device(session, spec.device, first)
+
+
+def _same_device(session: Session, asked: str | None, first: str | None) -> str | None:
+    """A seed draws other noise on a GPU, so a choice of device would be a second try."""
+    if asked != "cuda" and "cuda" not in live_devices(session):
+        return asked
+    if asked not in (None, first):
+        raise ConflictError(
+            "device_fixed",
+            "This question was asked before with another `device`, or with none. A change of "
+            "device would draw new noise for the same verdict.",
+            "Leave `device` out.",
+        )
+    return first
 
 
 def after_reading(session: Session, triggers: Upload) -> None:
@@ -53,29 +75,29 @@ def after_reading(session: Session, triggers: Upload) -> None:
     waiting = select(Job).where(uses).filter_by(kind="verify_ownership", status="queued")
     for job in session.scalars(waiting.order_by(Job.id).with_for_update()).all():
         spec = VerifyOwnership.model_validate(job.spec)
-        job.seed = _first_seed(session, job.project_id, spec, job.seed, None)
+        job.seed = _first_seed(session, job.project_id, spec, job.seed, None)[0]
 
 
 def _first_seed(
     session: Session, project: str, spec: JobSpec, fresh: str, secret: bytes | None
-) -> str:
-    """The question's stored seed. A new question gets one from `secret`, or else gets `fresh`."""
+) -> tuple[str, str | None]:
+    """The question's stored seed and device. A new one gets a seed from `secret`, or `fresh`."""
     spelt = _as_spelt(session, project, spec)
     question = _digest(_question(session, project, spec, spelt))
     # Earlier versions stored a question as it was spelt. Such a seed stays, and is passed on.
+    device: str | None = spec.device
     if earlier := session.get(QuestionSeed, (project, _digest(spelt))):
-        fresh = earlier.seed
+        fresh, device = earlier.seed, earlier.device
     elif secret is not None:
         # A project's id is new in each database, and its name is not.
         message = f"{question} {session.get_one(Project, project).name}".encode()
         fresh = str(int.from_bytes(hmac.digest(secret, message, "sha256")[:16]))
     asked = {"project_id": project, "question": question}
     # Of transactions that race, one inserts. The others wait for it, and then read its seed.
-    new = insert(session, QuestionSeed).values(seed=fresh, **asked)
+    new = insert(session, QuestionSeed).values(seed=fresh, device=device, **asked)
     session.execute(new.on_conflict_do_nothing())
-    if earlier:
-        return earlier.seed
-    return session.scalars(select(QuestionSeed.seed).filter_by(**asked)).one()
+    first = earlier or session.scalars(select(QuestionSeed).filter_by(**asked)).one()
+    return first.seed, first.device
 
 
 def _gives_verdict(spec: JobSpec) -> bool:

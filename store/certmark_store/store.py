@@ -32,8 +32,13 @@ class Store:
         return cls(settings, Database(settings), Blobs(settings))
 
 
+def installation(session: Session) -> str:
+    """What tells this database from every other: the id of its default project."""
+    return str(session.scalar(select(Project.id).filter_by(name=DEFAULT_PROJECT)))
+
+
 def _marker_key(session: Session) -> str:
-    return f"{session.scalar(select(Project.id).filter_by(name=DEFAULT_PROJECT))}/mark"
+    return f"{installation(session)}/mark"
 
 
 def _exists(store: Store, key: str) -> bool:

@@ -135,6 +135,7 @@ class Upload(Owned):
     error: Mapped[Json | None]
     info: Mapped[Json | None]
     seal: Mapped[Json | None]
+    is_damaged: Mapped[bool | None]
     cache: Mapped[Json | None]
     submitted_by: Mapped[str | None]
 
@@ -144,7 +145,7 @@ class Job(Owned):
 
     Between `running` and `succeeded`, a job with a statement is `signing`: its `ending` waits
     for the API. `step` is what each shard of the current round adds to `progress`, and `seconds`
-    is the time that workers have spent on it.
+    is the time that workers have spent on it. `sampler` is set once a worker has lacked that one.
     """
 
     __tablename__ = "jobs"
@@ -162,6 +163,7 @@ class Job(Owned):
     idempotency_key: Mapped[str | None]
     seed: Mapped[str]
     device: Mapped[str | None]
+    sampler: Mapped[int | None]
     submitted_by: Mapped[str | None]
     status: Mapped[str]
     seconds: Mapped[float] = mapped_column(default=0.0)
@@ -192,13 +194,17 @@ class JobInput(Base):
 
 
 class QuestionSeed(Base):
-    """The seed of every job that asks one question. It outlasts the uploads and the jobs."""
+    """The seed of every job that asks one question, and the device that the first asked for.
+
+    It outlasts the uploads and the jobs.
+    """
 
     __tablename__ = "seeds"
 
     project_id: Mapped[str] = mapped_column(ForeignKey("projects.id"), primary_key=True)
     question: Mapped[str] = mapped_column(primary_key=True)
     seed: Mapped[str]
+    device: Mapped[str | None]
 
 
 class Shard(Base):
@@ -226,6 +232,7 @@ class LiveWorker(Base):
 
     id: Mapped[str] = mapped_column(primary_key=True)
     device: Mapped[str]
+    sampler: Mapped[int | None]
     alive_until: Mapped[float]
 
 

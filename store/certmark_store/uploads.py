@@ -16,6 +16,7 @@ from certmark_store.api_keys import Caller
 from certmark_store.blobs import BlobsUnreachableError, prefix
 from certmark_store.errors import ConflictError, is_disk_full
 from certmark_store.lookup import find_upload
+from certmark_store.mending import mend_with
 from certmark_store.store import Store
 from certmark_store.tables import Job, JobInput, Upload, new_id
 
@@ -28,7 +29,7 @@ def add(
     streams: Iterable[tuple[str, BinaryIO]],
     options: Schema,
 ) -> Upload:
-    """Store the files, and queue the job that reads them."""
+    """Store the files, and queue the job that reads them. They may mend an upload instead."""
     project, upload_id = caller.project, new_id(kind)
     under = prefix(project, "uploads", upload_id)
     try:
@@ -39,6 +40,9 @@ def add(
             files=tuple(store.blobs.put(under, *stream) for stream in streams),
             options=options.model_dump(mode="json"),
         )
+        if mended := mend_with(store, project, new):
+            _remove_blobs(store, under)
+            return mended
         with store.database.write() as session:
             upload = jobs.insert_upload(session, project, new)
             upload.submitted_by = caller.key

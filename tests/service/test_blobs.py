@@ -15,6 +15,7 @@ from certmark_store.api_keys import Caller
 from certmark_store.blobs import DamagedBlobError, prefix
 from certmark_store.settings import Settings
 from certmark_store.store import Store, probing_blobs, set_marker
+from certmark_store.tables import Upload
 from support import servers
 from support.requests import job_body, problem, upload, upload_tiny
 
@@ -176,3 +177,36 @@ def test_a_damaged_upload_is_neither_served_nor_certified(embedded, tiny, tmp_pa
     with pytest.raises(JobFailedError, match="no longer matches its SHA-256"):
         client.certify_watermark(model=model.id, triggers=triggers.id, noise_std=0.1)
     client.delete(triggers)
+
+
+def original_of(server, upload):
+    store = Store.open(
+        Settings(**{name: value for name, value in server.settings.items() if value})
+    )
+    with store.database.read() as session:
+        return store.blobs.backend, session.get_one(Upload, upload.id).files[0]["key"]
+
+
+@pytest.mark.parametrize("place", ["folder", "bucket"])
+def test_a_cached_reading_does_not_hide_a_lost_original_and_sending_it_again_mends_it(
+    place, request, tiny, tmp_path
+):
+    in_bucket = place == "bucket" and request.getfixturevalue("s3")
+    with servers.serving(data=tmp_path, blob_url="s3://blobs/mend" if in_bucket else "") as server:
+        client, options = server.client, ModelOptions(architecture="mlp")
+        sending = {
+            "model": lambda: client.upload_model(tiny / "model.safetensors", options),
+            "triggers": lambda: client.upload_dataset(tiny / "data.npz", name="mine"),
+        }
+        fields = {field: send().id for field, send in sending.items()}
+        fields |= {"noise_std": 0.1, "samples": 10}
+        client.certify_watermark(**fields)
+        for (field, send), altered in zip(sending.items(), (False, True), strict=True):
+            backend, key = original_of(server, upload := send())
+            backend.remove([key])
+            if altered:
+                backend.write(key, iter([bytes(upload.files[0].size)]))
+            with pytest.raises(JobFailedError, match="Send the same files again"):
+                client.certify_watermark(**fields)
+            assert (send().id, send().damaged) == (fields[field], False)
+            assert client.certify_watermark(**fields).certificate

@@ -1,19 +1,24 @@
-"""Every accepted job ends in one sound certificate, whatever dies while it runs.
+"""Every accepted job of every kind ends once, with an undisturbed result, whatever fails meanwhile.
 
-Each fault strikes while a shard is in hand. `--fault-jobs 50` is the long form, and `--fault-seed`
+Each fault strikes while a shard is in hand. `--fault-jobs 200` is the long form, and `--fault-seed`
 changes the order of the faults, their victims and their timing.
 """
 
 import random
 import time
 from contextlib import ExitStack, contextmanager
+from typing import get_args
 
+import numpy as np
 import psutil
 import pytest
 from redis import Redis
+from safetensors.numpy import save_file
 from sqlalchemy.exc import OperationalError
 
 from certmark import Client, check_certificate
+from certmark_core.claims.registry import BY_JOB, CERTIFICATES
+from certmark_core.schemas.jobs import AnyJobSpec, parse_spec
 from certmark_core.schemas.watermark import CertifyWatermark
 from certmark_store.database import Database
 from certmark_store.settings import Settings
@@ -64,6 +69,30 @@ class Part:
         freeze(parent, *parent.children(True))
 
 
+class SmallTmpdir:
+    """Each server that runs `under` it has a TMPDIR of its own, which can be filled."""
+
+    def __init__(self, folder):
+        (folder := folder / "tmp").mkdir()
+        self._folder = folder
+        self.under = [*servers.with_disk(folder, "4m"), "env", f"TMPDIR={folder}"]
+
+    def fill(self, *parts):
+        def is_mounted(part):
+            return (
+                psutil.Process(part.process.pid).cmdline()[: len(servers.CERTMARK)]
+                == servers.CERTMARK
+            )
+
+        servers.until(lambda: all(map(is_mounted, parts)))
+        fillers = [servers.seen_by(part.process, self._folder) / "filler" for part in parts]
+        for filler in fillers:
+            servers.fill(filler)
+        time.sleep(2.5 * LEASE_SECONDS)
+        for filler in fillers:
+            filler.unlink()
+
+
 def is_alive(process):
     try:
         return process.status() != psutil.STATUS_ZOMBIE
@@ -84,8 +113,10 @@ def freeze(*processes):
 def embedded_faults(folder, rng):
     settings = {"data": folder, "lease_seconds": LEASE_SECONDS, "port": servers.free_port()}
     with ExitStack() as stack:
-        api = Part(stack, lambda: servers.serving(**settings))
-        yield api.handle, [api.restart, api.kill_alone, api.kill_child, api.freeze]
+        tmpdir = SmallTmpdir(folder)
+        api = Part(stack, lambda: servers.serving(under=tmpdir.under, **settings))
+        faults = [api.restart, api.kill_alone, api.kill_child, api.freeze]
+        yield api.handle, [*faults, lambda: tmpdir.fill(api)]
 
 
 @contextmanager
@@ -95,12 +126,13 @@ def cluster_faults(folder, rng):
         broker = Part(stack, lambda: servers.redis(port))
         settings = {"data": folder, "lease_seconds": LEASE_SECONDS}
         settings |= {"database_url": new_database(), "broker_url": broker.handle}
+        under = (tmpdir := SmallTmpdir(folder)).under
         apis = [
-            Part(stack, lambda port=port: servers.serving(port=port, **settings))
+            Part(stack, lambda port=port: servers.serving(port=port, under=under, **settings))
             for port in (servers.free_port(), servers.free_port())
         ]
         workers = [
-            Part(stack, lambda: servers.working(apis[0].handle, OMP_NUM_THREADS="1"))
+            Part(stack, lambda: servers.working(apis[0].handle, None, under, OMP_NUM_THREADS="1"))
             for _ in range(2)
         ]
 
@@ -110,22 +142,70 @@ def cluster_faults(folder, rng):
         def redis():
             return Redis.from_url(broker.handle)
 
+        def read_only():
+            with new_database.read_only():
+                time.sleep(2.5 * LEASE_SECONDS)
+
         harms = Part.restart, Part.terminate, Part.freeze
         faults = [strike(workers, harm) for harm in (*harms, Part.kill_child)]
         faults += [strike(apis, harm) for harm in harms]
         faults += [broker.restart, lambda: redis().flushall(), new_database.crash]
         faults += [lambda: freeze(psutil.Process(redis().info()["process_id"]))]
-        yield apis[0].handle, faults
+        yield apis[0].handle, [*faults, read_only, lambda: tmpdir.fill(*apis, *workers)]
 
 
-def held_shards(database):
-    """Those on their first try, so that no shard is struck until its job gives up."""
+def can_strike(database):
+    """A shard is in hand, and none has been struck so often that its job might give up."""
     try:
         with database.read() as session:
-            held = Shard.leased_until > Now(), Shard.answer.is_(None), Shard.strikes == 1
-            return session.query(Shard).filter(*held).count()
+            unanswered = session.query(Shard).filter(Shard.answer.is_(None))
+            is_held = unanswered.filter(Shard.leased_until > Now()).count()
+            return is_held and not unanswered.filter(Shard.strikes > 2).count()
     except OperationalError:
-        return 0
+        return False
+
+
+def other_kinds(client, tiny, folder):
+    """A request for each kind of job but `certify_watermark`."""
+    model, data = upload_tiny(client, tiny).values()
+    originals = []
+    for seed in range(2):
+        weights = np.random.default_rng(seed).normal(size=(300, 300)).astype(np.float32)
+        save_file({"weight": weights}, folder / "bare.safetensors")
+        originals.append(client.upload_tensors(folder / "bare.safetensors").id)
+    copy = client.fingerprint(model=originals[0], recipient="first").result.model
+    triggers = client.make_triggers(model=model).result.dataset
+    proof = {"model": model, "dataset": data, "epsilon": 0.35}
+    certificate = client.certify_inputs(**proof).certificate
+    training = {"model": model, "dataset": data, "epochs": 40, "batch_size": 8, "seed": 1}
+    requests = {
+        "make_triggers": {"model": model},
+        "embed": training | {"triggers": triggers, "recipe": "noise"},
+        "attack": training | {"triggers": triggers},
+        "train_robust": training | {"recipe": "ibp"},
+        "verify_ownership": {"model": model, "triggers": triggers},
+        "certify_inputs": proof | {"attack": "none", "exact": 60},
+        "inspect": {"model": model, "dataset": data},
+        "recheck": {"model": model, "dataset": data, "certificate": certificate},
+        "fingerprint": {"model": originals[1], "recipient": "another"},
+        "certify_fingerprint": {"model": copy},
+        "trace": {"model": copy, "original": originals[0]},
+    }
+    assert len(requests) + 1 == len(get_args(AnyJobSpec))
+    return [parse_spec(fields | {"kind": kind}) for kind, fields in requests.items()]
+
+
+def gist(client, job):
+    """What two runs of one request share. Ids, counts of earlier jobs and secrets differ."""
+    result = dict(job.result)
+    if job.kind == "make_triggers":
+        triggers = client.dataset(result["dataset"])
+        return triggers.labels, triggers.count
+    if job.kind == "fingerprint":
+        return client.certify_fingerprint(model=result["model"]).result.radius > 0
+    if job.kind in ("embed", "attack", "train_robust"):
+        result["model"] = client.model(result["model"]).sha256
+    return result | dict.fromkeys(BY_JOB[job.kind].job_counts if job.kind in BY_JOB else ())
 
 
 def counts(claims):
@@ -133,37 +213,44 @@ def counts(claims):
 
 
 @pytest.mark.parametrize("installation", [embedded_faults, cluster_faults])
-def test_every_accepted_job_ends_in_one_certificate_that_replays(
+def test_every_accepted_job_ends_once_and_as_it_would_undisturbed(
     installation, tiny, tmp_path, pytestconfig
 ):
     rng = random.Random(pytestconfig.getoption("fault_seed"))
     with installation(tmp_path, rng) as (api, faults), Client(api.url, servers.API_KEY) as client:
         database = Database(Settings(**api.settings))
         fields = upload_tiny(client, tiny) | {"noise_std": 0.3, "samples": SAMPLES}
-        jobs, to_come, struck = [], [], 0
+        requests = other_kinds(client, tiny, tmp_path)
+        jobs, others, to_come, struck = [], [], [], 0
 
         def is_busy():
             if client.job(jobs[-1]).finished_at:
                 jobs.append(client.submit(CertifyWatermark(**fields)).id)
-            return held_shards(database)
+            return can_strike(database)
 
-        while struck < len(faults) or len(jobs) < pytestconfig.getoption("fault_jobs"):
+        while struck < len(faults) or len(jobs + others) < pytestconfig.getoption("fault_jobs"):
             jobs.append(client.submit(CertifyWatermark(**fields)).id)
             to_come = to_come or rng.sample(faults, len(faults))
             servers.until(is_busy)
+            for _ in range(3):
+                others.append(client.submit(requests[len(others) % len(requests)]).id)
             time.sleep(rng.uniform(0, 0.3))
             to_come.pop()()
             struck += 1
 
-        ended = [client.wait(job, timeout=900) for job in jobs]
-        assert [(job.status, job.error) for job in ended] == [("succeeded", None)] * len(jobs)
-        for job in ended:
+        ended = [client.wait(job, timeout=900) for job in jobs + others]
+        assert [(job.status, job.error) for job in ended] == [("succeeded", None)] * len(ended)
+        calm = {each.kind: gist(client, client.wait(client.submit(each).id)) for each in requests}
+        for job in ended[len(jobs) :]:
+            assert gist(client, job) == calm[job.kind]
+        for job in ended[: len(jobs)]:
             checked = check_certificate(client.envelope(job.certificate), client.public_keys())
             stated = checked.statement.predicate
             replay = CertifyWatermark(**fields, seed=stated["seed"], sampler=stated["sampler"])
             assert counts(client.wait(client.submit(replay).id).result) == counts(stated)
         with database.read() as session:
-            assert sorted(row.job_id for row in session.query(Certificate)) == sorted(jobs)
+            certified = {row.job_id for row in session.query(Certificate)}
+            assert certified >= {job.id for job in ended if job.kind in CERTIFICATES}
             assert session.query(Job).filter_by(kind="certify_watermark").count() == 2 * len(jobs)
             assert session.query(Shard).count() == 0
-        print(f"{len(jobs)} jobs and {struck} faults")
+        print(f"{len(ended)} jobs and {struck} faults")

@@ -2,9 +2,6 @@
 
 import os
 import socket
-import subprocess
-from itertools import repeat
-from pathlib import Path
 
 import httpx
 import numpy as np
@@ -91,20 +88,13 @@ def test_a_worker_that_stays_over_its_memory_limit_is_replaced(tiny, tmp_path):
 
 
 def test_a_full_disk_refuses_an_upload_and_keeps_none_of_it(tiny, tmp_path):
-    """The server gets a file system of 8 MB, in a mount namespace of its own."""
-    mount = f'mount -t tmpfs -o size=8m tmpfs "{tmp_path}" && exec "$@"'
-    under = [servers.program("unshare"), "--map-root-user", "--mount", "sh", "-c", mount, "sh"]
-    if subprocess.run([*under, "true"]).returncode:
-        pytest.skip("needs a mount namespace")
-    with servers.serving(under=under, data=tmp_path) as server:
-        disk = Path(f"/proc/{server.process.pid}/root{tmp_path}")
+    with servers.serving(under=servers.with_disk(tmp_path, "8m"), data=tmp_path) as server:
+        disk = servers.seen_by(server, tmp_path)
         two = [("file", ("small", b"fits")), ("file", ("large", os.urandom(9 << 20)))]
         assert "disk is full" in problem(server.http.post("/v1/models", files=two), 507)
 
         # Now the blob fits, and the database's row does not.
-        with pytest.raises(OSError, match="No space"), (disk / "filler").open("wb", 0) as filler:
-            filler.writelines(repeat(bytes(4096)))
-        os.truncate(disk / "filler", (disk / "filler").stat().st_size - 4096)
+        servers.fill(disk / "filler", leaving=4096)
         assert "disk is full" in problem(upload(server, "datasets", tiny / "data.npz"), 507)
 
         assert not [*server.client.models(), *server.client.datasets()]

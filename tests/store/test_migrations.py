@@ -48,7 +48,7 @@ def test_0002_restarts_the_live_jobs_that_sign_for_a_model_and_no_others(empty_d
             if status == "running":
                 session.add(Shard(job_id=job, is_advance=False, payload={}, answer={"hits": 1}))
                 session.add(Shard(job_id=job, is_advance=False, payload={}, strikes=2))
-    held = queue.claim(database, ["cpu"], 600, only="certify_watermark running")
+    held = queue.claim(database, queue.Claimant(["cpu"]), 600, only="certify_watermark running")
     old_jobs, old_shards = rows(database, Job), rows(database, Shard)
 
     database.migrate("0002")
@@ -64,7 +64,7 @@ def test_0002_restarts_the_live_jobs_that_sign_for_a_model_and_no_others(empty_d
     with pytest.raises(queue.LeaseLostError):
         queue.answer(database, held, {"hits": 1})
     for job in restarted:
-        first = queue.claim(database, ["cpu"], 600, only=job)
+        first = queue.claim(database, queue.Claimant(["cpu"]), 600, only=job)
         assert (first.is_advance, first.payload, first.attempt) == (True, None, 1)
         assert first.seed == int(old_jobs[job]["seed"])
 

@@ -7,7 +7,9 @@ from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 
 from certmark_core.schemas.reading import ReadUpload
+from certmark_core.schemas.watermark import CertifyWatermark
 from certmark_store import api_keys, jobs, queue
+from certmark_store.heartbeat import Heartbeat
 from certmark_store.tables import Base, Job
 
 EXPIRED = -1
@@ -18,8 +20,8 @@ def new_job(database, project=None):
         return jobs.enqueue(session, project or api_keys.ensure_project(session), ReadUpload()).id
 
 
-def claim(database, lease=600, devices=("cpu",)):
-    return queue.claim(database, devices, lease)
+def claim(database, lease=600, devices=("cpu",), **more):
+    return queue.claim(database, queue.Claimant(devices, **more), lease)
 
 
 def fan_out(database, shards, **options):
@@ -115,3 +117,50 @@ def test_a_job_stays_on_its_class_of_device(database):
     fan_out(database, 1, devices=("cuda", "cpu"))
     assert claim(database) is None
     assert claim(database, devices=("cuda", "cpu")).device == "cuda"
+
+
+def start_worker(database, device="cpu", sampler=2):
+    (heartbeat := Heartbeat(database, device, sampler, 600)).beat()
+    return heartbeat
+
+
+def test_heavy_work_is_left_to_a_live_gpu_unless_it_names_a_device(database):
+    def submit(spec):
+        with database.write() as session:
+            return jobs.enqueue(session, api_keys.ensure_project(session), spec).id
+
+    gpu, fields = start_worker(database, "cuda"), {"model": "m", "triggers": "t"}
+    first, second, on_cpu, on_gpu = (
+        submit(CertifyWatermark(**fields, device=device)) for device in (None, None, "cpu", "cuda")
+    )
+    light = new_job(database)
+    assert [each.job for each in iter(lambda: claim(database), None)] == [on_cpu, light]
+    assert claim(database, devices=("cuda", "cpu")).job == first
+    gpu.stop()
+    assert [each.job for each in iter(lambda: claim(database), None)] == [second]
+    assert claim(database, devices=("cuda", "cpu")).job == on_gpu
+
+
+def test_a_job_is_left_to_a_worker_with_its_sampler_while_one_lives(database):
+    job, old = new_job(database), claim(database, sampler=2)
+    assert not queue.leave_to_sampler(database, old, 3)
+    newer = start_worker(database, sampler=3)
+    assert queue.leave_to_sampler(database, old, 3)
+    assert claim(database, sampler=2) is None
+    taken = claim(database, sampler=3)
+    assert taken.strikes == 1
+
+    queue.release(database, taken)
+    newer.stop()
+    assert claim(database, sampler=2).job == job
+
+
+def test_a_stand_in_takes_only_jobs_that_nobody_serves(database):
+    long = new_job(database)
+    fan_out(database, 3)
+    held = claim(database)
+    beside = [(long, held.project)]
+    assert claim(database, beside=beside) is None
+    short = new_job(database)
+    assert claim(database, beside=[*beside, ("another", held.project)]) is None
+    assert claim(database, beside=beside).job == short

@@ -15,6 +15,8 @@ from certmark_core.schemas.reading import ReadUpload
 from certmark_store import api_keys, jobs, public_keys
 from certmark_store.api_keys import Caller
 from certmark_store.blobs import StoredFile
+from certmark_store.errors import ConflictError
+from certmark_store.heartbeat import Heartbeat
 from certmark_store.tables import Certificate, Job, QuestionSeed, new_id
 
 WATERMARK = {"kind": "certify_watermark", "require": {"ownership_radius": 0.1}}
@@ -233,3 +235,19 @@ def test_stored_questions_keep_their_digests(project, database):
         project.seed(fields)
     stored = " ".join(sorted(digest[:16] for digest in questions(database) if digest != first))
     assert stored == "5279307cb6554f61 a46aba2811c18f7e e28bbbcb2a2db46f"
+
+
+def test_another_device_buys_no_second_try(project, database):
+    def device_for(asked, **fields):
+        return project.enqueue(project.spec(WATERMARK | fields | {"device": asked})).device
+
+    (gpu := Heartbeat(database, "cuda", 2, 600)).beat()
+    assert [device_for(asked) for asked in ("cpu", None, "cpu")] == ["cpu"] * 3
+    assert device_for(None, alpha=0.01) is None
+    for asked, fields in (("cuda", {}), ("cpu", {"alpha": 0.01})):
+        with pytest.raises(ConflictError, match="Leave `device` out"):
+            device_for(asked, **fields)
+
+    assert device_for("cuda", alpha=0.02) == device_for(None, alpha=0.02) == "cuda"
+    gpu.stop()
+    assert (device_for(None, alpha=0.02), device_for("cpu", alpha=0.01)) == (None, "cpu")

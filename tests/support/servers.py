@@ -15,6 +15,7 @@ import sysconfig
 import tempfile
 import time
 from contextlib import ExitStack, chdir, contextmanager, redirect_stderr, redirect_stdout, suppress
+from itertools import repeat
 from pathlib import Path
 from unittest.mock import patch
 
@@ -30,6 +31,8 @@ API_KEY = "key-for-tests"
 CERTMARK = [sys.executable, "-m", "certmark"]
 
 _INTERRUPTED = 130
+# Postgres and PgBouncer refuse to run as root.
+_UNPRIVILEGED = "postgres" if os.geteuid() == 0 else None
 _WEED_PARTS = ("master", "volume", "filer", "s3")
 
 
@@ -70,7 +73,8 @@ def command(*arguments, cwd=None, **settings):
     line, env = ["certmark", *map(str, arguments)], environment(**settings)
     out, err = (io.TextIOWrapper(io.BytesIO(), "utf-8", write_through=True) for _ in "12")
     with ExitStack() as stack:
-        stack.callback(signal.signal, signal.SIGTERM, signal.getsignal(signal.SIGTERM))
+        for number in (signal.SIGTERM, signal.SIGHUP):
+            stack.callback(signal.signal, number, signal.getsignal(number))
         stack.enter_context(patch.dict(os.environ, env, clear=True))
         stack.enter_context(patch.object(sys, "argv", line))
         # Without pytest's handlers, a logged warning goes to standard error.
@@ -97,6 +101,10 @@ def shell(script, cwd, **settings):
     done = subprocess.run(["bash", "-ec", script], env=env, cwd=cwd, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
+
+
+def descendants(process):
+    return {child.pid for child in psutil.Process(process.pid).children(True)}
 
 
 def kill_tree(process):
@@ -132,16 +140,69 @@ def redis(port=None):
         yield f"redis://127.0.0.1:{port}"
 
 
+@contextmanager
+def redis_with_tls(folder, name):
+    """Yields its URL, and the certificate that it signed for itself and for `name`."""
+    port, key, certificate = free_port(), folder / "key.pem", folder / "certificate.pem"
+    signing = [program("openssl"), "req", "-x509", "-newkey", "ed25519", "-nodes", "-subj", "/CN=r"]
+    signing += ["-addext", f"subjectAltName={name}", "-keyout", key, "-out", certificate]
+    subprocess.run(signing, check=True, capture_output=True)
+    command = [program("redis-server"), "--bind", "127.0.0.1", "--port", 0, "--tls-port", port]
+    command += ["--tls-cert-file", certificate, "--tls-key-file", key, "--tls-auth-clients", "no"]
+    with running([*command, "--save", ""], stdout=subprocess.DEVNULL):
+        until(lambda: _accepts(port))
+        yield f"rediss://127.0.0.1:{port}", certificate
+
+
+@contextmanager
+def pgbouncer(database_url):
+    """Yields the database's URL through a pool of three connections in transaction mode."""
+    direct, port = httpx.URL(database_url), free_port()
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder).chmod(0o755)
+        (settings := Path(folder, "pgbouncer.ini")).write_text(
+            f"[databases]\n* = host={direct.host} port={direct.port} user=certmark\n"
+            f"[pgbouncer]\nlisten_addr = 127.0.0.1\nlisten_port = {port}\nunix_socket_dir =\n"
+            "auth_type = any\npool_mode = transaction\ndefault_pool_size = 3\n"
+        )
+        command = [program("pgbouncer", "/usr/sbin"), "--quiet", settings]
+        with running(command, user=_UNPRIVILEGED):
+            until(lambda: _accepts(port))
+            yield str(direct.copy_with(port=port))
+
+
+def with_disk(folder, size):
+    """A command under which a server has a small file system at `folder`, seen by it alone."""
+    mount = f'mount -t tmpfs -o size={size} tmpfs "{folder}" && exec "$@"'
+    under = [program("unshare"), "--map-root-user", "--mount", "sh", "-c", mount, "sh"]
+    if subprocess.run([*under, "true"]).returncode:
+        pytest.skip("needs a mount namespace")
+    return under
+
+
+def seen_by(server, folder):
+    return Path(f"/proc/{getattr(server, 'process', server).pid}/root{folder}")
+
+
+def fill(path, leaving=0):
+    """Write `path` until its disk is full, and then free so many bytes."""
+    with pytest.raises(OSError, match="No space"), path.open("wb", 0) as filler:
+        filler.writelines(repeat(bytes(4096)))
+    os.truncate(path, path.stat().st_size - leaving)
+
+
 def postgres_program(name):
     return program(name, *sorted(Path("/usr/lib/postgresql").glob("*/bin"), reverse=True))
 
 
 @contextmanager
 def postgres():
-    """Yields a function that returns an empty database's URL. Its `crash` restarts the server."""
+    """Yields a function that returns an empty database's URL.
+
+    Its `crash` restarts the server, and within its `read_only` the server refuses every write.
+    """
     initdb, control = postgres_program("initdb"), postgres_program("pg_ctl")
-    # Postgres refuses to run as root.
-    user, port = "postgres" if os.geteuid() == 0 else None, free_port()
+    user, port = _UNPRIVILEGED, free_port()
     with tempfile.TemporaryDirectory() as folder:
         if user:
             shutil.chown(folder, user)
@@ -149,18 +210,31 @@ def postgres():
         def run(*command):
             subprocess.run(command, user=user, cwd=folder, check=True, stdout=subprocess.DEVNULL)
 
-        def new_database():
+        def new_database(options=""):
             name = f"test_{time.time_ns()}"
             with psycopg.connect(f"{url}/postgres", autocommit=True) as connection:
-                connection.execute(f"CREATE DATABASE {name}")
+                connection.execute(f"CREATE DATABASE {name} {options}")
             return f"{url}/{name}"
+
+        @contextmanager
+        def read_only():
+            setting = "default_transaction_read_only"
+            with psycopg.connect(f"{url}/postgres", autocommit=True) as connection:
+                connection.execute(f"SET {setting} = off")
+                try:
+                    connection.execute(f"ALTER SYSTEM SET {setting} = on")
+                    connection.execute("SELECT pg_reload_conf(), pg_sleep(0.3)")
+                    yield
+                finally:
+                    connection.execute(f"ALTER SYSTEM RESET {setting}")
+                    connection.execute("SELECT pg_reload_conf()")
 
         url = f"postgresql://certmark@127.0.0.1:{port}"
         run(initdb, "-D", "data", "-U", "certmark", "-A", "trust", "-E", "UTF8", "--no-sync")
         options = f"-h 127.0.0.1 -p {port} -k {folder} -F"
         run(control, "start", "-D", "data", "-l", "log", "-o", options, "--wait")
         again = "restart", "-D", "data", "-l", "log", "-m", "immediate", "--wait"
-        new_database.crash = lambda: run(control, *again)
+        new_database.crash, new_database.read_only = lambda: run(control, *again), read_only
         try:
             yield new_database
         finally:
@@ -239,7 +313,9 @@ def serving(*, port=0, log=None, under=(), **settings):
             yield server
 
 
-def working(server, log=None, **variables):
+def working(server, log=None, under=(), **variables):
     """A `certmark worker` process for the server's cluster."""
     settings = {name: value for name, value in server.settings.items() if name != "api_key"}
-    return running([*CERTMARK, "worker"], env=environment(**settings) | variables, stderr=log)
+    return running(
+        [*under, *CERTMARK, "worker"], env=environment(**settings) | variables, stderr=log
+    )

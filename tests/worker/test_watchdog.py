@@ -30,7 +30,7 @@ class Watched:
         self.database.migrate()
         with self.database.write() as session:
             jobs.enqueue(session, api_keys.ensure_project(session), ReadUpload()).seconds = spent
-        self.claim = queue.claim(self.database, ["cpu"], settings.lease_seconds)
+        self.claim = queue.claim(self.database, queue.Claimant(["cpu"]), settings.lease_seconds)
 
     def read(self, column):
         with self.database.read() as session:
@@ -65,7 +65,7 @@ def test_it_keeps_a_lease_beyond_its_end_and_only_while_it_watches(tmp_path, exi
         until(lambda: shard.read(Shard.leased_until) > first_end + 0.4)
 
     assert shard.read(Shard.attempt) == 1
-    assert until(lambda: queue.claim(shard.database, ["cpu"], 600)).attempt == 2
+    assert until(lambda: queue.claim(shard.database, queue.Claimant(["cpu"]), 600)).attempt == 2
     assert (exits, shard.read(Job.error)) == ([], None)
 
 
@@ -115,7 +115,7 @@ def test_a_shard_that_is_no_longer_wanted_ends_the_process(tmp_path, exits, monk
     if how == "cancelled":
         shard.cancel()
     else:
-        until(lambda: queue.claim(shard.database, ["cpu"], 600))
+        until(lambda: queue.claim(shard.database, queue.Claimant(["cpu"]), 600))
 
     with shard.dog.watching(shard.claim):
         until(lambda: exits)

@@ -1,31 +1,40 @@
 """A cluster's worker: Celery's parent process, and the one pool child that does the work."""
 
+import logging
 import os
 import secrets
 import socket
 import tempfile
 import threading
 import time
+from collections.abc import Callable
+from contextlib import suppress
 from functools import cache
 from typing import TYPE_CHECKING
 
 from celery import shared_task
 from celery.signals import setup_logging, worker_process_init, worker_process_shutdown
+from sqlalchemy.exc import OperationalError
 
 from certmark_core.schemas.errors import InputError
 from certmark_store import public_keys
-from certmark_store.broker import LOOK_FOR_WORK, celery_app
-from certmark_store.logs import log_as_json
+from certmark_store.broker import LOOK_FOR_WORK, Broker, celery_app
+from certmark_store.logs import die_with_any_thread, log_as_json
 from certmark_store.settings import Settings, warn_of_unknown_settings
-from certmark_store.store import Store, probing_blobs, require_marker
+from certmark_store.store import Store, installation, probing_blobs, require_marker
 from certmark_worker import TORCH_ENVIRONMENT
 
 if TYPE_CHECKING:
     from certmark_worker.loop import Worker
 
-# A task returns after about this long, so that a request to stop never waits for a whole job.
-_STRETCH_SECONDS = 5
+log = logging.getLogger(__name__)
+
+# A task only wakes the thread that works, so a request to stop waits for no shard. It keeps its
+# slot for a moment, so that a busy worker leaves most messages to idle ones.
+_TASK_SECONDS = 0.1
 _PING_SECONDS = 3
+
+_woken = threading.Event()
 
 
 def _require_cluster(settings: Settings) -> None:
@@ -64,6 +73,9 @@ def run_worker(settings: Settings) -> None:
         from certmark_worker.loop import usable_devices
 
         usable_devices(settings.device)  # Refuse now, and not in a child that Celery restarts.
+    for name in [name for name in os.environ if name.startswith("CELERY_")]:
+        log.warning("%s is ignored: a worker takes only the CERTMARK_ settings.", name)
+        del os.environ[name]
     # Celery imports from the current folder, so make that an empty one.
     with tempfile.TemporaryDirectory(prefix="certmark-") as empty:
         os.chdir(empty)
@@ -73,18 +85,36 @@ def run_worker(settings: Settings) -> None:
         app.worker_main(["--quiet", "worker", *options, *unused])
 
 
+def _hearing(store: Store) -> Callable[[], bool]:
+    """Tells whether the API can wake this worker, and logs each new reason why it cannot."""
+    broker, known = Broker(store.settings), None
+
+    def is_heard() -> bool:
+        nonlocal known
+        with suppress(OperationalError):
+            with store.database.read() as session:
+                ours = installation(session)
+            reason = broker.why_unheard(ours)
+            if reason not in (None, known):
+                log.warning("This worker gets no work. %s Check CERTMARK_BROKER_URL.", reason)
+            known = reason
+        return known is None
+
+    return is_heard
+
+
 @cache
 def _worker() -> "Worker":
     """Only the pool child calls this, so Celery's parent process never loads torch."""
     from certmark_worker.loop import Worker
 
-    return Worker(Store.open(Settings()))
+    store = Store.open(Settings())
+    return Worker(store, is_heard=_hearing(store))
 
 
 def _look_for_work() -> None:
-    deadline = time.monotonic() + _STRETCH_SECONDS
-    while _worker().work() and time.monotonic() < deadline:
-        pass
+    _woken.set()
+    time.sleep(_TASK_SECONDS)
 
 
 def _start_child(**_: object) -> None:
@@ -96,8 +126,9 @@ def _start_child(**_: object) -> None:
             time.sleep(1)
         os._exit(1)
 
+    die_with_any_thread()
     threading.Thread(target=watch, daemon=True).start()
-    _worker()
+    threading.Thread(target=_worker().work_when, args=[_woken], daemon=True).start()
 
 
 def _stop_child(**_: object) -> None:

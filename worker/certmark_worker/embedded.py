@@ -1,25 +1,23 @@
-"""The embedded worker's process, and the supervisor that keeps it alive from the API's.
-
-A byte on the worker's standard input wakes it, and the end of that input stops it.
-"""
+"""A worker's own process, and the supervisor that keeps the embedded one alive from the API's."""
 
 import gc
 import logging
 import os
-import subprocess
 import sys
 import threading
 import time
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 
-from certmark_store.logs import log_as_json
+from certmark_store.logs import die_with_any_thread, log_as_json
 from certmark_store.settings import Settings
 from certmark_worker import TORCH_ENVIRONMENT
+from certmark_worker.calls import CALL_SECONDS, FLAG, Calls
+from certmark_worker.child import Child
 
 log = logging.getLogger(__name__)
 
 _LEAST_SECONDS_BETWEEN_STARTS = 2
-_STOP_SECONDS = 3
+_IDLE_STAND_IN_SECONDS = 60
 
 
 class Supervisor:
@@ -28,50 +26,35 @@ class Supervisor:
         self._start()
 
     def _start(self) -> None:
-        self._started = time.monotonic()
-        # -P keeps the current folder, which may hold anyone's files, off the import path.
-        self._child = subprocess.Popen(
-            [sys.executable, "-P", "-m", "certmark_worker.embedded"],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.DEVNULL,
-            env=self._environment,
-            bufsize=0,
-            start_new_session=True,
-        )
-        assert self._child.stdin is not None
-        self._pipe = self._child.stdin
-        os.set_blocking(self._pipe.fileno(), False)
+        self._started, self._child = time.monotonic(), Child(self._environment)
 
     def is_ready(self) -> bool:
-        return self._child.poll() is None
+        return self._child.is_alive()
 
-    def wake(self, waiting: int) -> None:
+    def wake(self, waiting: int, installation: str) -> None:
         """Replace the worker if it has died, and tell it if there is work."""
         if not self.is_ready() and time.monotonic() > self._started + _LEAST_SECONDS_BETWEEN_STARTS:
-            log.warning("The worker ended with status %s; restarting it.", self._child.returncode)
-            self._pipe.close()
+            log.warning("The worker ended with status %s; restarting it.", self._child.close())
             self._start()
         if waiting:
-            with suppress(BrokenPipeError):
-                self._pipe.write(b".")
+            self._child.tell()
 
     def close(self) -> None:
-        """The worker gets a moment to give its shard back."""
-        self._pipe.close()
-        with suppress(subprocess.TimeoutExpired):
-            self._child.wait(_STOP_SECONDS)
-        self._child.kill()
-        self._child.wait()
+        self._child.close()
 
 
 def main() -> None:
     settings, woken, stopping = Settings(), threading.Event(), ExitStack()
+    calls = Calls() if FLAG in sys.argv else None
     log_as_json(settings)
+    die_with_any_thread()
     stopping.callback(os._exit, 0)  # A half-done shard is safe to drop.
 
     def listen() -> None:
-        with stopping:
-            while os.read(0, 4096):
+        with stopping, open(0, "rb", closefd=False) as lines:
+            for line in lines:
+                if calls:
+                    calls.hear(line)
                 woken.set()
 
     threading.Thread(target=listen, daemon=True).start()
@@ -82,12 +65,18 @@ def main() -> None:
 
     gc.freeze()
     gc.enable()
-    worker = Worker(Store.open(settings))
+    worker = Worker(Store.open(settings), calls=calls)
     stopping.callback(worker.stop)
-    while woken.wait():
-        woken.clear()
-        while worker.work():
-            pass
+    if calls is None:
+        worker.work_when(woken)
+    woken.wait()
+    worked = time.monotonic()
+    while time.monotonic() < worked + _IDLE_STAND_IN_SECONDS:
+        if worker.work():
+            worked = time.monotonic()
+        else:
+            time.sleep(CALL_SECONDS)
+    stopping.close()
 
 
 if __name__ == "__main__":

@@ -79,5 +79,6 @@ class StoredFingerprints:
             is_named_alike = names == {(file["name"], file["sha256"]) for file in upload.files}
             is_read_alike = DatasetOptions(**upload.options) == DatasetOptions(**record.read_as)
             if is_read_alike and (is_named_alike or len(names) == 1):
+                self.uploads.require_intact(upload)
                 return self.uploads.dataset(upload)
         return None

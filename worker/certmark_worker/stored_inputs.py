@@ -64,6 +64,10 @@ class StoredInputs:
                 raise rejection(upload, field)
         return uploads
 
+    def require_intact(self) -> None:
+        for upload in self._rows.values():
+            self.uploads.require_intact(upload)
+
     def dataset_files(self, field: str) -> Sequence[NamedFile]:
         return self.uploads.files(self._rows[field])
 

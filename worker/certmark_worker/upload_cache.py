@@ -5,6 +5,7 @@ from contextlib import suppress
 from typing import Any, TypeVar
 
 from cachetools import LRUCache
+from sqlalchemy import select
 
 from certmark_core.data.dataset import Dataset
 from certmark_core.data.read_dataset import read_dataset
@@ -45,11 +46,23 @@ def read_files(files: Sequence[NamedFile], options: ModelOptions | DatasetOption
 
 
 class UploadCache:
-    def __init__(self, store: Store, work_folder: WorkFolder) -> None:
+    def __init__(self, store: Store, work_folder: WorkFolder, most_bytes: int) -> None:
         self._store, self._work_folder = store, work_folder
         self._recent: LRUCache[str, tuple[Model, int]] = LRUCache(
-            store.settings.model_cache_bytes, getsizeof=lambda entry: _bytes(entry[0])
+            most_bytes, getsizeof=lambda entry: _bytes(entry[0])
         )
+
+    def drop_deleted(self) -> None:
+        if cached := set(self._recent):
+            with self._store.database.read() as session:
+                kept = set(session.scalars(select(Upload.id).where(Upload.id.in_(cached))))
+            for upload_id in cached - kept:
+                del self._recent[upload_id]
+
+    def require_intact(self, upload: Upload) -> None:
+        """A cached reading must not outlast the files that a certificate names."""
+        for file in upload.files:
+            self._work_folder.require_intact(StoredFile.model_validate(file))
 
     def files(self, upload: Upload) -> list[NamedFile]:
         stored = map(StoredFile.model_validate, upload.files)

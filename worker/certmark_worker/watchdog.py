@@ -8,7 +8,7 @@ import logging
 import os
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import copy_context
 from pathlib import Path
@@ -16,6 +16,7 @@ from pathlib import Path
 import psutil
 from sqlalchemy.exc import OperationalError
 
+from certmark_core import solver
 from certmark_core.schemas.errors import Problem
 from certmark_store import queue
 from certmark_store.queue import ClaimedShard, LeaseLostError
@@ -27,22 +28,42 @@ _TICK_SECONDS = 0.05
 _MEMORY_SHARE = 0.8
 _OOM_SCORE = Path("/proc/self/oom_score_adj")
 # How long a shard that nobody wants any more may run on. Most end sooner than a restart would.
-_GRACE_SECONDS = 5
+_GRACE_SECONDS = 2
+# A renewal is also how a worker hears that its job was cancelled.
+_RENEW_SECONDS = 1
+_TRIES_FOR_MEMORY = queue.MOST_STRIKES - 1
+
+Duty = Callable[[ClaimedShard, threading.Event], None]
+
+
+def _held_bytes(process: psutil.Process) -> int:
+    """Mapped files count as shared, and the system can take their pages back."""
+    try:
+        memory = process.memory_info()
+    except psutil.NoSuchProcess:
+        return 0
+    return int(memory.rss - getattr(memory, "shared", 0))
 
 
 class Watchdog:
-    def __init__(self, store: Store) -> None:
+    """`bytes_beside` gives what the processes hold that this one stands in for."""
+
+    def __init__(self, store: Store, bytes_beside: Callable[[], int] = lambda: 0) -> None:
         self._database, self._settings = store.database, store.settings
         share = int(_MEMORY_SHARE * psutil.virtual_memory().total)
-        self._most_bytes = store.settings.max_memory_bytes or share
-        self._process = psutil.Process()
+        self.most_bytes = store.settings.max_memory_bytes or share
+        self._bytes_beside, self._process = bytes_beside, psutil.Process()
+        self._first_job: str | None = None
+        self._has_served_others = False
         with suppress(OSError):  # If Linux must kill for memory, let it be this process.
             _OOM_SCORE.write_text("1000")
 
+    def held_bytes(self) -> int:
+        ours = [self._process, *solver.processes()]
+        return sum(map(_held_bytes, ours)) + self._bytes_beside()
+
     def _is_swollen(self) -> bool:
-        memory = self._process.memory_info()
-        # Mapped files count as shared, and the system can take their pages back.
-        return bool(memory.rss - getattr(memory, "shared", 0) > self._most_bytes)
+        return self.held_bytes() > self.most_bytes
 
     def restart_if_swollen(self) -> None:
         """Call this between shards. What one job left behind would fail each one after it."""
@@ -56,7 +77,7 @@ class Watchdog:
         if self._is_swollen():
             return Problem(
                 code="out_of_memory",
-                detail=f"The job needed more than a worker's limit of {self._most_bytes:,} bytes "
+                detail=f"The job needed more than a worker's limit of {self.most_bytes:,} bytes "
                 "of memory. Use a smaller model or batch, or raise CERTMARK_MAX_MEMORY_BYTES.",
             )
         if claim.spent + claim.seconds > most_seconds:
@@ -67,11 +88,29 @@ class Watchdog:
             )
         return None
 
+    def fail(self, claim: ClaimedShard, problem: Problem) -> None:
+        """Fail the job, unless it may only have lacked the memory that other jobs hold.
+
+        Then the shard is given back, and a new process is to try it.
+        """
+        is_beside = self._bytes_beside() > 0
+        is_crowded = is_beside or (self._has_served_others and claim.strikes < _TRIES_FOR_MEMORY)
+        if problem.code == "out_of_memory" and is_crowded:
+            log.warning("Memory ran out, so the worker restarts and the shard is tried again.")
+            with suppress(OperationalError):
+                queue.release(self._database, claim, is_strike=not is_beside)
+            os._exit(os.EX_TEMPFAIL)
+        queue.fail(self._database, claim, problem)
+        log.info("The job failed.", extra={"code": problem.code})
+
     @contextmanager
-    def watching(self, claim: ClaimedShard) -> Iterator[None]:
+    def watching(self, claim: ClaimedShard, *duties: Duty) -> Iterator[None]:
+        """Each of `duties` runs beside the shard too, until its event says that that is done."""
+        self._first_job = self._first_job or claim.job
+        self._has_served_others |= claim.job != self._first_job
         done = threading.Event()
-        # Two threads, so that a slow database never delays the look at memory.
-        for duty in (self._keep_lease, self._keep_limits):
+        # A thread each, so that a slow database never delays the look at memory.
+        for duty in (self._keep_lease, self._keep_limits, *duties):
             arguments = duty, claim, done
             threading.Thread(target=copy_context().run, args=arguments, daemon=True).start()
         try:
@@ -81,7 +120,7 @@ class Watchdog:
 
     def _keep_lease(self, claim: ClaimedShard, done: threading.Event) -> None:
         lease = self._settings.lease_seconds
-        while not done.wait(lease / 4):
+        while not done.wait(min(lease / 4, _RENEW_SECONDS)):
             with suppress(OperationalError):
                 if not queue.renew(self._database, claim, lease) and not done.wait(_GRACE_SECONDS):
                     log.warning("The shard in hand is no longer wanted, so the worker restarts.")
@@ -96,7 +135,7 @@ class Watchdog:
                 # Memory may still be growing, so the database gets only a moment.
                 threading.Timer(1, os._exit, [1]).start()
             with suppress(LeaseLostError, OperationalError):
-                queue.fail(self._database, claim, problem)
+                self.fail(claim, problem)
             if is_out_of_memory:
                 os._exit(1)
             time.sleep(1)

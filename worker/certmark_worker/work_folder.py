@@ -4,15 +4,14 @@ import secrets
 import shutil
 import tempfile
 import time
-from collections import deque
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
 from filelock import FileLock, Timeout
 
-from certmark_store.blobs import StoredFile
+from certmark_store.blobs import StoredFile, file_stamp
 from certmark_store.store import Store
 
 _KEEP_SECONDS = 600
@@ -20,19 +19,13 @@ _LOCK = "lock"
 
 
 class _Copy(NamedTuple):
+    """`stamp` is that of the file at `path`, and `origin` that of the blob, when it was checked."""
+
     file: StoredFile
     path: Path
-    stamp: tuple[int, ...] | None
+    stamp: Hashable
+    origin: Hashable
     used: float
-
-
-def _stamp(path: Path) -> tuple[int, ...] | None:
-    """Changes whenever the file is written to or replaced."""
-    try:
-        status = path.stat()
-    except FileNotFoundError:
-        return None
-    return status.st_ino, status.st_size, status.st_ctime_ns
 
 
 class WorkFolder:
@@ -60,39 +53,49 @@ class WorkFolder:
     def path(self, file: StoredFile) -> Path:
         """A file with the blob's bytes. Raises DamagedBlobError unless they have its digest."""
         known = self._copies.get(file.key)
-        if known is None or known.stamp is None or known.stamp != _stamp(known.path):
+        if known is None or known.stamp is None or known.stamp != file_stamp(known.path):
             known = self._check(file)
         self._copies[file.key] = known._replace(used=time.monotonic())
         return known.path
 
+    def require_intact(self, file: StoredFile) -> None:
+        """Raise DamagedBlobError if the blob itself is damaged, even if a good copy is here."""
+        known = self._copies.get(file.key)
+        if known is not None and known.origin != self._blobs.backend.stamp(file.key):
+            self._forget(file.key)
+        self.path(file)
+
     def note_written(self, file: StoredFile) -> None:
         """This worker has just hashed the blob while writing it, and need not do so again."""
         if (path := self._blobs.backend.path(file.key)) is not None:
-            self._copies[file.key] = _Copy(file, path, _stamp(path), time.monotonic())
+            stamp = file_stamp(path)
+            self._copies[file.key] = _Copy(file, path, stamp, stamp, time.monotonic())
 
     def blob_at(self, path: Path) -> StoredFile | None:
         """The blob of which `path` is a checked copy, if it is one."""
         copies = (each for each in self._copies.values() if each.path == path)
-        return next((each.file for each in copies if each.stamp == _stamp(path)), None)
+        return next((each.file for each in copies if each.stamp == file_stamp(path)), None)
 
     def _check(self, file: StoredFile) -> _Copy:
+        origin = self._blobs.backend.stamp(file.key)
         if (path := self._blobs.backend.path(file.key)) is not None:
-            stamp = _stamp(path)
-            deque(self._blobs.read(file), maxlen=0)
-            return _Copy(file, path, stamp, 0)
+            self._blobs.require_intact(file)
+            return _Copy(file, path, origin, origin, 0)
         with self.empty_folder() as folder:
             with (folder / "copy").open("wb") as copy:
                 copy.writelines(self._blobs.read(file))
             path = (folder / "copy").replace(self._folder / file.key.rpartition("/")[2])
-        return _Copy(file, path, _stamp(path), 0)
+        return _Copy(file, path, file_stamp(path), origin, 0)
 
     def tidy(self) -> None:
         """Drop what has not been used for a while. Call it only between shards."""
         for key, copy in list(self._copies.items()):
             if copy.used < time.monotonic() - _KEEP_SECONDS:
-                del self._copies[key]
-                if copy.path.parent == self._folder:
-                    copy.path.unlink(missing_ok=True)
+                self._forget(key)
+
+    def _forget(self, key: str) -> None:
+        if (copy := self._copies.pop(key)).path.parent == self._folder:
+            copy.path.unlink(missing_ok=True)
 
     def close(self) -> None:
         shutil.rmtree(self._folder, ignore_errors=True)

@@ -1,6 +1,6 @@
 """What several routes share: the service, the caller, paging parameters and downloads."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import chain
 from typing import Annotated
 from urllib.parse import quote
@@ -15,7 +15,8 @@ from certmark_store.api_keys import Caller
 from certmark_store.blobs import StoredFile
 from certmark_store.errors import NotFoundError
 from certmark_store.lookup import ID_PATTERN
-from certmark_store.store import Store, confirming_damage
+from certmark_store.mending import noting_damage
+from certmark_store.store import Store
 from certmark_store.tables import Json
 
 
@@ -58,18 +59,22 @@ class Download(StreamingResponse):
     media_type = "application/octet-stream"
 
 
+def _read(store: Store, file: StoredFile) -> Iterator[bytes]:
+    with noting_damage(store):
+        yield from store.blobs.read(file)
+
+
 def download(store: Store, files: Sequence[Json], name: str | None) -> Download:
     """The file called `name`, or the first one."""
     for file in map(StoredFile.model_validate, files):
         if name in (None, file.name):
-            chunks = store.blobs.read(file)
+            chunks = _read(store, file)
             headers = {
                 "Content-Length": str(file.size),
                 "Content-Disposition": f"attachment; filename*=utf-8''{quote(file.name, safe='')}",
                 "X-Content-Type-Options": "nosniff",
             }
             # With the first chunk in hand, a missing or small damaged blob gets a clear answer.
-            with confirming_damage(store):
-                return Download(chain([next(chunks)], chunks), headers=headers)
+            return Download(chain([next(chunks)], chunks), headers=headers)
     names = ", ".join(repr(file["name"]) for file in files) or "none"
     raise NotFoundError("not_found", f"There is no file {name!r} here.", f"The files are: {names}.")

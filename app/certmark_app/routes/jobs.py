@@ -43,6 +43,7 @@ def submit_job(
         callbacks.allowed_url(spec.callback_url, settings)
     with service.store.database.write() as session:
         permissions.require_submittable(session, caller, spec)
+        service.require_device(session, spec.device)
         secret = service.signer.seed_secret(session)
         job = jobs.submit(session, caller, spec, idempotency_key, settings.max_queued_jobs, secret)
         service.signer.follow(job)

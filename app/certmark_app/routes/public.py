@@ -11,6 +11,7 @@ from certmark_app.routes.dependencies import TheService
 from certmark_core.certificates.revocations import sign_revocations
 from certmark_core.schemas.views import Readiness, SigningKeys, SigningKeyView
 from certmark_store import heartbeat, public_keys
+from certmark_store.database import require_writable
 from certmark_store.store import require_marker
 from certmark_store.tables import Now
 
@@ -51,6 +52,8 @@ def readyz(service: TheService) -> Readiness:
     with service.store.database.read() as session:
         service.signer.require_usable(session)
         workers = len(heartbeat.live_devices(session))
+        if service.store.settings.is_cluster:
+            require_writable(session)
     service.store.blobs.backend.probe()
     require_marker(service.store)
     if not service.workers.is_ready():

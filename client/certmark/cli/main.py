@@ -55,9 +55,18 @@ def _run() -> int:
     return _ERROR
 
 
+def _hang_up(number: int, _: object) -> None:
+    """The shell and the system may each send one, and the second must not stop the cancelling."""
+    signal.signal(number, signal.SIG_IGN)
+    signal.raise_signal(signal.SIGTERM)
+
+
 def main() -> None:
     # A pipeline stops a command with SIGTERM. As with Ctrl-C, that should cancel its job.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    # So should a closed terminal, except under nohup.
+    if sys.platform != "win32" and signal.getsignal(signal.SIGHUP) == signal.SIG_DFL:
+        signal.signal(signal.SIGHUP, _hang_up)
     # A pipe's encoding may lack ∞, or a letter of a name, and that must not cost the verdict.
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")

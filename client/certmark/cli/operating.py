@@ -33,11 +33,12 @@ from certmark.policy import Policy
 def serve(host: str, port: int, watch: tuple[Path, ...], poll_seconds: float) -> None:
     """Run the service: embedded, or the API of a cluster if its two URLs are set."""
     from certmark import serving
-    from certmark_store.logs import log_as_json
+    from certmark_store.logs import die_with_any_thread, log_as_json
     from certmark_store.settings import Settings, warn_of_unknown_settings
 
     settings = Settings()
     log_as_json(settings)
+    die_with_any_thread()
     warn_of_unknown_settings()
 
     def announce(url: str, key_file: Path | None) -> None:

@@ -27,6 +27,10 @@ class JobSpec(Schema):
         exclude=True,
         description="Gets a signed POST when the job ends. The operator must allow its host.",
     )
+    # It says where the work is done. A result that depends on that states its own `device`.
+    device: Literal["cpu", "cuda"] | None = Field(
+        None, exclude=True, description="Where it must run. Heavy work goes to a GPU if one is up."
+    )
 
     @property
     def needs_graph(self) -> bool:

@@ -23,7 +23,7 @@ Role = Literal["owner", "pipeline"]
 
 UNSETTLED = ("pending", "queued", "running")
 
-Waiting = Annotated[str | None, Field(description="Why nothing is happening, if nothing can.")]
+Waiting = Annotated[str | None, Field(description="Why nothing is happening, if nothing is.")]
 
 
 class UploadView(Schema):
@@ -37,6 +37,7 @@ class UploadView(Schema):
     error: Problem | None
     created_at: datetime
     waiting: Waiting = None
+    damaged: bool = Field(False, description="The service has lost a file. Send it again.")
     format: str | None = None
     classes: int | None = None
     repairs: tuple[Notice, ...] = ()

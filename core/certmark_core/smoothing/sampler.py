@@ -27,13 +27,19 @@ class Draws:
     indices: range
 
 
-def require_version(version: int) -> None:
-    if version != VERSION:
-        raise InputError(
+class UnknownSamplerError(InputError):
+    def __init__(self, version: int) -> None:
+        super().__init__(
             "unknown_sampler",
             f"The job needs sampler version {version}, and this worker has version {VERSION}.",
             "Give the `sampler` that the certificate states, or upgrade the workers.",
         )
+        self.version = version
+
+
+def require_version(version: int) -> None:
+    if version != VERSION:
+        raise UnknownSamplerError(version)
 
 
 def generator(seed: int, purpose: str, index: int) -> np.random.Generator:

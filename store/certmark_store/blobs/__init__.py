@@ -7,7 +7,8 @@ They lie in a folder or an S3 bucket that the API and every worker can reach. A 
 import hashlib
 import os
 import secrets
-from collections.abc import Iterable, Iterator
+from collections import deque
+from collections.abc import Hashable, Iterable, Iterator
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -32,8 +33,11 @@ class DamagedBlobError(InputError):
         super().__init__(
             "damaged_blob",
             f"The service's copy of {file.name!r} {how}.",
-            "Restore the blobs from a backup, or delete the upload and send it again.",
+            "Send the same files again, which mends the upload, or restore the blobs from a backup."
+            if "/uploads/" in file.key
+            else "Restore the blobs from a backup, or submit the job again.",
         )
+        self.owner = owner_of(file.key)
 
 
 class BlobsUnreachableError(Exception):
@@ -49,6 +53,9 @@ class Backend(Protocol):
 
     def path(self, key: str) -> Path | None:
         """Where this machine can open the blob, if it can."""
+
+    def stamp(self, key: str) -> Hashable:
+        """What changes whenever the blob is written to or replaced. None if there is none."""
 
     def remove(self, keys: Iterable[str]) -> None: ...
 
@@ -67,6 +74,14 @@ def _sync(path: Path) -> None:
         os.close(descriptor)
 
 
+def file_stamp(path: Path) -> Hashable:
+    try:
+        status = path.stat()
+    except FileNotFoundError:
+        return None
+    return status.st_ino, status.st_size, status.st_ctime_ns
+
+
 class Folder:
     """A key's last part is a file, and the part before it a folder that goes when it is empty."""
 
@@ -76,6 +91,9 @@ class Folder:
 
     def path(self, key: str) -> Path:
         return self._root / key
+
+    def stamp(self, key: str) -> Hashable:
+        return file_stamp(self.path(key))
 
     def write(self, key: str, chunks: Iterable[bytes]) -> None:
         path = self.path(key)
@@ -132,11 +150,14 @@ class Blobs:
             self.backend = Folder(place)
 
     def put(self, under: str, name: str, source: BinaryIO) -> StoredFile:
+        return self.put_chunks(under, name, iter(partial(source.read, CHUNK_BYTES), b""))
+
+    def put_chunks(self, under: str, name: str, source: Iterable[bytes]) -> StoredFile:
         key, digest, size = f"{under}/{secrets.token_hex(12)}", hashlib.sha256(), 0
 
         def chunks() -> Iterator[bytes]:
             nonlocal size
-            while chunk := source.read(CHUNK_BYTES):
+            for chunk in source:
                 digest.update(chunk)
                 size += len(chunk)
                 yield chunk
@@ -178,6 +199,9 @@ class Blobs:
         if (size, digest.hexdigest()) != (file.size, file.sha256):
             raise DamagedBlobError(file, "no longer matches its SHA-256")
         yield held
+
+    def require_intact(self, file: StoredFile) -> None:
+        deque(self.read(file), maxlen=0)
 
     def remove_under(self, under: str) -> None:
         self.backend.remove([key for key, _ in self.backend.listing(under)])

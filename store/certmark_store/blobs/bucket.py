@@ -1,7 +1,8 @@
 """Blobs in an S3 bucket. The `AWS_` environment variables give the endpoint and credentials."""
 
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Hashable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 
 from obstore.exceptions import BaseError
@@ -37,8 +38,17 @@ class Bucket:
     def path(self, key: str) -> None:
         return None
 
+    def stamp(self, key: str) -> Hashable:
+        with suppress(FileNotFoundError), _reaching():
+            found = self._store.head(key)
+            return found["e_tag"], found["size"], found["last_modified"]
+        return None
+
     def write(self, key: str, chunks: Iterable[bytes]) -> None:
-        with _reaching():
+        # The chunks may come from this bucket, and obstore panics if it is called inside a call.
+        source = iter(chunks)
+        with _reaching(), ThreadPoolExecutor(1) as aside:
+            chunks = iter(lambda: aside.submit(next, source, None).result(), None)
             self._store.put(key, chunks, chunk_size=_PART_BYTES, max_concurrency=_PARTS_AT_ONCE)
 
     def read(self, key: str) -> Iterator[bytes]:

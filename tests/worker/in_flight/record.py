@@ -73,7 +73,7 @@ def stop(folder):
     def stopped_at_a_new_step(spec):
         with store.database.write() as session:
             job = jobs.enqueue(session, api_keys.ensure_project(session), spec).id
-        while claim := queue.claim(store.database, ["cpu"], 600, only=job):
+        while claim := queue.claim(store.database, queue.Claimant(["cpu"]), 600, only=job):
             worker._settle(claim)
             step = sort_of_step(store, job)
             news = {spec, (spec.kind, getattr(spec, "method", None), step)} - seen
