@@ -33,7 +33,7 @@ from benchmarks import (
 from benchmarks.figures import Figure
 from benchmarks.workloads import DEVICE
 from certmark_core.jobs.drafting import versions
-from certmark_worker.loop import usable_devices
+from certmark_worker.devices import usable_devices
 
 _IDLE_PERCENT = 10
 

@@ -61,9 +61,9 @@ def run_worker(settings: Settings) -> None:
     _require_store(settings)
     app = celery_app(settings)
     if settings.device == "cuda":
-        from certmark_worker.loop import usable_devices
+        from certmark_worker.devices import require_gpu
 
-        usable_devices(settings.device)  # Refuse now, and not in a child that Celery restarts.
+        require_gpu()  # Refuse now, and not in a child that Celery restarts.
     # Celery imports from the current folder, so make that an empty one.
     with tempfile.TemporaryDirectory(prefix="certmark-") as empty:
         os.chdir(empty)

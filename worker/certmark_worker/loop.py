@@ -18,6 +18,7 @@ from certmark_store.heartbeat import DRAWS, Heartbeat
 from certmark_store.logs import about
 from certmark_store.queue import ClaimedShard, LeaseLostError
 from certmark_store.store import Store, confirming_damage, require_marker
+from certmark_worker.devices import usable_devices
 from certmark_worker.stored_inputs import StoredInputs
 from certmark_worker.upload_cache import UploadCache
 from certmark_worker.watchdog import Watchdog
@@ -29,24 +30,6 @@ log = logging.getLogger(__name__)
 # steps do not each wait behind a long job's shard.
 _TURN_SECONDS = 1.5 * SHARD_SECONDS
 _OUTAGE_SECONDS = 3
-
-
-def usable_devices(setting: str) -> tuple[str, ...]:
-    """The classes of device that this process can serve, the preferred one first."""
-    if setting == "cpu" or (setting == "auto" and not torch.cuda.is_available()):
-        return ("cpu",)
-    if not torch.cuda.is_available():
-        raise InputError(
-            "no_gpu",
-            "CERTMARK_DEVICE is `cuda`, but PyTorch finds no CUDA device.",
-            "Check the driver and the PyTorch build, or unset CERTMARK_DEVICE.",
-        )
-    # TF32 keeps ten bits of each product, and a certificate states float32.
-    # Setting `fp32_precision` instead would make torch.export and `cudnn.flags` raise.
-    torch.backends.cuda.matmul.allow_tf32 = False
-    torch.backends.cudnn.allow_tf32 = False
-    torch.backends.cudnn.deterministic = True
-    return "cuda", "cpu"
 
 
 class Worker:

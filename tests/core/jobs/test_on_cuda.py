@@ -10,7 +10,7 @@ from certmark_core.schemas.attack import TRAINING_ATTACKS
 from certmark_core.schemas.embed import RecipeName
 from certmark_core.schemas.train_robust import RobustRecipeName
 from certmark_core.smoothing import counting
-from certmark_worker.loop import usable_devices
+from certmark_worker.devices import usable_devices
 from support.devices import NEEDS_CUDA
 from support.local_jobs import LocalInputs, run_request
 
