@@ -1,18 +1,34 @@
 # Put POSTGRES_PASSWORD and CERTMARK_API_KEY in .env; docs/service.md has the commands.
+# Any other CERTMARK_ or AWS_ setting in .env reaches the API and the workers.
 name: certmark
 
 x-cluster: &cluster
-  CERTMARK_DATABASE_URL: postgresql://certmark@postgres/certmark
+  CERTMARK_DATABASE_URL: ${CERTMARK_DATABASE_URL:-postgresql://certmark@postgres/certmark}
   PGPASSWORD: ${POSTGRES_PASSWORD:?Set POSTGRES_PASSWORD in .env}
-  CERTMARK_BROKER_URL: redis://redis
-  CERTMARK_BLOB_URL: /blobs
+  CERTMARK_BROKER_URL: ${CERTMARK_BROKER_URL:-redis://redis}
+  CERTMARK_BLOB_URL: ${CERTMARK_BLOB_URL:-/blobs}
+  # The API's volume is here. Anywhere else, its signing key would go with the container.
+  CERTMARK_DATA: /data
+
+# Workers open users' files, so they get none of the keys in .env. An empty setting is unset.
+x-keyless: &keyless
+  <<: *cluster
+  CERTMARK_API_KEY: ""
+  CERTMARK_SIGNING_KEY: ""
+  CERTMARK_WATCH_API_KEY: ""
+  CERTMARK_MLFLOW_WEBHOOK_SECRET: ""
 
 x-service: &service
   build:
     context: .
     target: cpu
+  env_file:
+    - path: .env
+      required: false
   init: true
   restart: unless-stopped
+  # The API gives requests 20 seconds to end, and a worker needs a few shards' time.
+  stop_grace_period: 30s
   depends_on:
     postgres:
       condition: service_healthy
@@ -22,9 +38,10 @@ x-service: &service
 x-worker: &worker
   <<: *service
   command: [worker]
-  environment: *cluster
+  environment:
+    <<: *keyless
+    CERTMARK_DEVICE: cpu
   volumes: ["blobs:/blobs"]
-  stop_grace_period: 30s
   healthcheck:
     test: [CMD, certmark, worker, --check]
     interval: 60s
@@ -60,7 +77,7 @@ services:
       context: .
       target: cuda
     environment:
-      <<: *cluster
+      <<: *keyless
       CERTMARK_DEVICE: cuda
     deploy:
       resources:
