@@ -18,7 +18,7 @@ from certmark_core.bounds.regions import Box, Enclosure, as_box, centre_of
 from certmark_core.bounds.rounding import ERRORS
 from certmark_core.graph.graph import INPUT, Graph, Node
 from certmark_core.graph.hits import for_rounded_bounds
-from certmark_core.graph.interpreter import interpret, require_rules
+from certmark_core.graph.interpreter import ShrinkingBatches, interpret, require_rules
 from certmark_core.graph.operators import OPERATORS
 from certmark_core.graph.survey import Survey
 from certmark_core.smoothing.selection import Selection
@@ -149,7 +149,10 @@ def interval_radii(graph: Graph, selection: Selection, x: Tensor, y: Tensor) -> 
         return least_margin(bounds, y[rows]) > lead
 
     radii = torch.zeros(len(x), dtype=torch.float64, device=x.device)
-    for batch in torch.arange(len(x), device=x.device).split(size):
+
+    def search(part: slice) -> None:
+        """A search that ran out of memory leaves only proved radii, and is done again."""
+        batch = torch.arange(part.start, part.stop, device=x.device)
         hits = batch[proved(batch, SMALLEST_RADIUS)]
         # Triggers with the same bracket share a pass. The lower end is always one that was proved.
         brackets = [(hits, SMALLEST_RADIUS, LARGEST_RADIUS)]
@@ -160,6 +163,8 @@ def interval_radii(graph: Graph, selection: Selection, x: Tensor, y: Tensor) -> 
                 middle = math.sqrt(low * high)
                 passed = proved(rows, middle)
                 brackets += [(rows[passed], middle, high), (rows[~passed], low, middle)]
+
+    ShrinkingBatches(size).map(len(x), search)
     return radii.cpu().numpy()
 
 

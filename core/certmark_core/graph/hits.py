@@ -15,7 +15,7 @@ from torch import Tensor
 from certmark_core.data.dataset import Dataset
 from certmark_core.data.layout import examples
 from certmark_core.graph.graph import INPUT, Graph, Head, Node, append
-from certmark_core.graph.interpreter import logits
+from certmark_core.graph.interpreter import ShrinkingBatches, logits
 
 # Each is over ten times what common libraries' softmax and sigmoid can be off by in float32.
 _LOGIT_LEAD = 2.0**-14
@@ -69,9 +69,17 @@ def margin_of(scores: Tensor, labels: Tensor, head: Head = "none") -> Tensor:
 
 
 def scores(graph: Graph, x: Tensor, tensors: Mapping[str, Tensor] | None = None) -> Tensor:
-    """The logits of any number of inputs, without gradients, with `tensors` for the model's own."""
+    """The logits of any number of inputs, without gradients, with `tensors` for the model's own.
+
+    Batches halve when a GPU runs out of memory, but not under `tensors`: those are a draw of noise,
+    whose hits must be the same whatever the free memory.
+    """
     with torch.inference_mode():
-        return torch.cat([logits(graph, batch, tensors) for batch in x.split(batch_size(x))])
+        if tensors:
+            return torch.cat([logits(graph, batch, tensors) for batch in x.split(batch_size(x))])
+        return torch.cat(
+            ShrinkingBatches(batch_size(x)).map(len(x), lambda at: logits(graph, x[at]))
+        )
 
 
 def margins(

@@ -29,7 +29,8 @@ from certmark_core.schemas.watermark import DEFAULT_SIGNIFICANCE
 from certmark_core.smoothing.counting import Trial
 from certmark_core.smoothing.selection import Selection
 from certmark_core.training.loop import Training
-from certmark_core.training.recipe import Recipe, Task, Tensors
+from certmark_core.training.parts import Tensors
+from certmark_core.training.recipe import Recipe, Task
 from certmark_core.training.schedule import Schedule
 from certmark_core.watermark.cited_certificate import (
     certified_ball,
@@ -248,7 +249,11 @@ def _course(spec: Attack, aim: GradientAim, inputs: Inputs) -> Course:
             certified=setting.ball,
             threshold=mark and mark.figures(graph.weights).threshold,
             **plan.details,
-            warnings=(*_warnings(setting, steps), *fit_warnings(spec, graph, inputs)),
+            warnings=(
+                *_warnings(setting, steps),
+                *trained.warnings,
+                *fit_warnings(spec, graph, inputs),
+            ),
         )
         return NewModel().outcome(result, trained.graph, inputs)
 

@@ -48,7 +48,11 @@ def _plan(spec: Embed, new: NewModel, inputs: Inputs) -> Course:
 
     def conclude(trained: Trained) -> Outcome:
         result = _result(spec, used, schedule, trained)
-        warnings = (*_warnings(result, graph), *fit_warnings(spec, graph, inputs))
+        warnings = (
+            *_warnings(result, graph),
+            *trained.warnings,
+            *fit_warnings(spec, graph, inputs),
+        )
         result = result.model_copy(update={"warnings": warnings})
         return new.outcome(result, trained.graph, inputs)
 

@@ -65,7 +65,11 @@ def _plan(spec: TrainRobust, new: NewModel, inputs: Inputs) -> Course:
             accuracy_on="test_dataset" if spec.test_dataset else "dataset",
             probe_size=probe.size,
             history=history,
-            warnings=(*_warnings(spec, history, test), *fit_warnings(spec, graph, inputs)),
+            warnings=(
+                *_warnings(spec, history, test),
+                *trained.warnings,
+                *fit_warnings(spec, graph, inputs),
+            ),
         )
         return new.outcome(result, trained.graph, inputs)
 

@@ -28,7 +28,7 @@ from certmark_core.jobs.protocol import (
     Spec,
     typed_kind,
 )
-from certmark_core.schemas.base import Schema
+from certmark_core.schemas.base import Notice, Schema
 from certmark_core.training.loop import Checkpoint
 
 Context = TypeVar("Context", bound=Schema)
@@ -68,6 +68,17 @@ class Trained:
     graph: Graph
     records: Sequence[MarkRecord]
     checkpoint: Checkpoint
+
+    @property
+    def warnings(self) -> tuple[Notice, ...]:
+        if self.checkpoint.parts.normalised == 1:
+            return ()
+        message = (
+            "The GPU ran out of memory, so BatchNorm took its statistics over parts of each "
+            "batch. Small parts can cost accuracy. Use a GPU with more free memory, or set "
+            "`freeze_buffers`."
+        )
+        return (Notice(code="batch_norm_split", message=message),)
 
     def mean_losses(self) -> list[float]:
         """For each mark after the first, over the steps since the mark before."""

@@ -57,6 +57,7 @@ def pgd(
     *,
     steps: int,
     generator: torch.Generator | None = None,
+    uniform: Tensor | None = None,
     start: Tensor | None = None,
     loss: Loss = _CROSS_ENTROPY,
     tensors: Mapping[str, Tensor] | None = None,
@@ -64,6 +65,7 @@ def pgd(
     """For each input, the point of the ball with the highest `loss` that the ascent visited.
 
     It starts at `start`, or at a random point if there is a (CPU) `generator`, or else at `x`.
+    `uniform` (N, features) stands in for the generator, with numbers in [0, 1) already drawn.
     Steps shrink linearly. BatchNorm uses its running statistics, and no gradient reaches `tensors`.
     """
     x = x.detach()
@@ -72,7 +74,9 @@ def pgd(
     epsilon = ball.radii(x)[:, None]
     move = torch.zeros_like(down) if start is None else (start - x).reshape(len(x), -1)
     if start is None and generator is not None:
-        move = epsilon * (2 * torch.rand(move.shape, generator=generator).to(move) - 1)
+        uniform = torch.rand(move.shape, generator=generator)
+    if start is None and uniform is not None:
+        move = epsilon * (2 * uniform.to(move) - 1)
     best, highest = torch.zeros_like(move), x.new_full((len(x),), -math.inf)
     # Outside l∞ a projection undoes much of each step, and most of it in l1: go farther there.
     travel = epsilon * min(steps, {1: steps, math.inf: 3}.get(ball.norm, 6))

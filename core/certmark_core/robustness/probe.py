@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from certmark_core.bounds.linear import cost
 from certmark_core.bounds.linear.network import Network
@@ -17,10 +18,12 @@ from certmark_core.data.dataset import Dataset
 from certmark_core.data.layout import examples
 from certmark_core.graph.graph import Graph
 from certmark_core.graph.hits import margins
+from certmark_core.graph.interpreter import ShrinkingBatches
 from certmark_core.robustness.certify import Prover
 from certmark_core.robustness.input_attacks import pgd
 from certmark_core.robustness.robust_recipes import make_recipe
 from certmark_core.schemas.train_robust import RobustRecipeUsed
+from certmark_core.training.parts import Parts
 from certmark_core.training.recipe import Step, Task
 
 _MOST_ROWS = 500
@@ -45,18 +48,11 @@ class Probe:
         """`graph` is on the device. The attacks start from the same points every time."""
         rows = np.arange(self.size) * len(self.data) // self.size
         x, y = examples(self.data, rows, graph.input_shape, self.device)
-        recipe = make_recipe(self.used, Task(graph, freeze_buffers=True), self.ball)
-        generator = torch.Generator().manual_seed(0)
-        # No batch is larger than the subsample, so every input is bounded.
-        size = self.used.subsample or _ATTACK_BATCH
-        loss = sum(
-            len(labels) * float(recipe(Step(part, labels, graph.tensors, 1.0, generator)))
-            for part, labels in zip(x.split(size), y.split(size), strict=True)
+        parts = Parts()
+        loss = parts.until_it_fits(lambda: self._loss_sum(graph, x, y, parts))
+        points = ShrinkingBatches(_ATTACK_BATCH).map(
+            len(x), lambda at: pgd(graph, x[at], y[at], self.ball, steps=_ATTACK_STEPS)
         )
-        points = [
-            pgd(graph, part, labels, self.ball, steps=_ATTACK_STEPS)
-            for part, labels in zip(x.split(_ATTACK_BATCH), y.split(_ATTACK_BATCH), strict=True)
-        ]
         survives = (margins(graph, x, y) > 0) & (margins(graph, torch.cat(points), y) > 0)
         certified = None
         if self.used.bounds is not None:
@@ -70,6 +66,17 @@ class Probe:
             "attacked_accuracy": float(survives.double().mean()),
             "certified_accuracy": certified,
         }
+
+    def _loss_sum(self, graph: Graph, x: Tensor, y: Tensor, parts: Parts) -> float:
+        recipe = make_recipe(self.used, Task(graph, freeze_buffers=True), self.ball)
+        generator = torch.Generator().manual_seed(0)
+        # No batch is larger than the subsample, so every input is bounded.
+        size = self.used.subsample or _ATTACK_BATCH
+        steps = (
+            Step(rows, labels, graph.tensors, 1.0, generator, parts=parts)
+            for rows, labels in zip(x.split(size), y.split(size), strict=True)
+        )
+        return sum(len(step.y) * float(recipe(step)) for step in steps)
 
 
 def probe_size(graph: Graph, used: RobustRecipeUsed, rows: int) -> int:

@@ -6,6 +6,7 @@ pass in training mode, before its bounds, which keeps the running statistics cur
 
 import math
 from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -18,7 +19,8 @@ from certmark_core.bounds.regions import Ball, Box, Region
 from certmark_core.graph.graph import Graph
 from certmark_core.robustness.input_attacks import pgd
 from certmark_core.robustness.plane_distance import signed_distance
-from certmark_core.training.recipe import Step, Task, Tensors
+from certmark_core.training.parts import Tensors
+from certmark_core.training.recipe import Step, Task
 from certmark_core.training.schedule import ramp
 
 # The envelope penalty divides by the radius, so the ramp starts above 0, where Liu et al. do.
@@ -49,15 +51,20 @@ class PgdLoss:
     steps: int
 
     def attacked(self, step: Step) -> Tensor:
-        problem = self.task.graph, step.x.contiguous(), step.y, self.threat.at(step.done)
-        return pgd(*problem, steps=self.steps, generator=step.generator, tensors=step.tensors)
+        graph, ball = self.task.graph, self.threat.at(step.done)
+
+        def attack(_: Tensors, x: Tensor, y: Tensor, uniform: Tensor) -> Tensor:
+            return pgd(graph, x, y, ball, steps=self.steps, uniform=uniform, tensors=step.tensors)
+
+        uniform = torch.rand(len(step.x), step.x[0].numel(), generator=step.generator)
+        return step.parts.map(attack, {}, step.x.contiguous(), step.y, uniform)
 
     def __call__(self, step: Step) -> Tensor:
         return self.task(replace(step, x=self.attacked(step)))
 
 
 def _worst_logits(
-    graph: Graph, tensors: Tensors, x: Tensor, labels: Tensor, ball: Ball, bounds: str
+    graph: Graph, ball: Ball, bounds: str, tensors: Tensors, x: Tensor, labels: Tensor
 ) -> Tensor:
     """Logits (N, K) whose cross-entropy is at least that of any point in the ball."""
     if bounds == "ibp" and ball.norm == math.inf:
@@ -91,8 +98,9 @@ class WorstCaseLoss:
         mix = {self.bounds: 1.0}
         if self.bounds == "crown_ibp":
             mix = {"crown_ibp": 1 - grown, "ibp": grown}
+        bound = partial(_worst_logits, self.task.graph, ball)
         worst = [
-            share * _worst_logits(self.task.graph, step.tensors, x, labels, ball, bounds)
+            share * step.parts.map(partial(bound, bounds), step.tensors, x, labels)
             for bounds, share in mix.items()
             if share
         ]
@@ -136,10 +144,14 @@ class EnvelopeLoss:
             half, points = replace(step, x=step.x[::2], y=step.y[::2]), points.clone()
             points[::2] = self.adversary.attacked(half)
         task = self.task(replace(step, x=points))
-        x, labels, points = (
-            each[: self.subsample].contiguous() for each in (step.x, step.y, points)
-        )
-        network = Network(self.task.graph, step.tensors)
-        region = Region(x, self.threat.at(step.done))
-        found = _shortfalls(margin_planes(network, region, labels, self.bounds).seen_from(points))
+        rows = (each[: self.subsample].contiguous() for each in (step.x, step.y, points))
+        ball = self.threat.at(step.done)
+
+        def shortfalls(tensors: Tensors, x: Tensor, labels: Tensor, points: Tensor) -> Tensor:
+            network, region = Network(self.task.graph, tensors), Region(x, ball)
+            return _shortfalls(
+                margin_planes(network, region, labels, self.bounds).seen_from(points)
+            )
+
+        found = step.parts.map(shortfalls, step.tensors, *rows)
         return task + self.weight * found.topk(self.planes, dim=1).values.sum(1).mean()

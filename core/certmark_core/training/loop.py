@@ -1,7 +1,8 @@
 """The one training loop.
 
 A step depends on the checkpoint before it and on its own number alone. So on one kind of machine,
-with one thread count, a training gives the same bits however it is cut into stretches.
+with one thread count, a training gives the same bits however it is cut into stretches, unless a
+GPU runs out of memory. The stretch then starts again from its checkpoint, in smaller `Parts`.
 """
 
 import math
@@ -22,6 +23,7 @@ from certmark_core.data.dataset import Dataset
 from certmark_core.data.layout import examples
 from certmark_core.graph.graph import Graph
 from certmark_core.schemas.errors import InputError
+from certmark_core.training.parts import Parts
 from certmark_core.training.recipe import Recipe, Step, fastest_layout
 from certmark_core.training.schedule import Schedule
 
@@ -41,7 +43,8 @@ class Checkpoint:
     """All that a training needs to go on after `step` steps, whose losses add up to `loss_sum`.
 
     `optimizer` is keyed `PLACE/KEY`, where PLACE counts the weights that are being trained.
-    `buffers` also holds the recipe's own, from the first step on.
+    `buffers` also holds the recipe's own, from the first step on. `parts` is how finely steps have
+    had to be split so far.
     """
 
     weights: dict[str, Tensor]
@@ -49,6 +52,7 @@ class Checkpoint:
     optimizer: dict[str, Tensor] = field(default_factory=dict)
     step: int = 0
     loss_sum: float = 0.0
+    parts: Parts = field(default_factory=Parts)
 
     @classmethod
     def start(cls, graph: Graph) -> Self:
@@ -71,6 +75,7 @@ class Checkpoint:
         }
         tensors["step"] = torch.tensor(self.step)
         tensors["loss_sum"] = torch.tensor(self.loss_sum, dtype=torch.float64)
+        tensors["parts"] = torch.tensor([self.parts.plain, self.parts.normalised])
         save_file(tensors, path)
 
     @classmethod
@@ -84,7 +89,9 @@ class Checkpoint:
             }
             for prefix in ("weights/", "buffers/", "optimizer/")
         )
-        return cls(weights, buffers, optimizer, int(tensors["step"]), float(tensors["loss_sum"]))
+        step, loss_sum = int(tensors["step"]), float(tensors["loss_sum"])
+        parts = Parts(*tensors["parts"].tolist()) if "parts" in tensors else Parts()
+        return cls(weights, buffers, optimizer, step, loss_sum, parts)
 
 
 @dataclass(frozen=True)
@@ -116,12 +123,15 @@ class Training:
 
     def run(self, start: Checkpoint, until: int, seconds: float = math.inf) -> Checkpoint:
         """Go on from `start` to step `until`, or until `seconds` have passed after some step."""
+        parts = replace(start.parts)
+        stretch = partial(self._stretch, start, until, time.monotonic() + seconds, parts)
         # Well-learnt inputs give subnormal gradients, which slow a CPU several times over. The
         # switch that flushes them belongs to a thread, so no certifier ever inherits it.
         with ThreadPoolExecutor(1, initializer=torch.set_flush_denormal, initargs=(True,)) as pool:
-            return pool.submit(self._run, start, until, seconds).result()
+            return pool.submit(parts.until_it_fits, stretch).result()
 
-    def _run(self, start: Checkpoint, until: int, seconds: float) -> Checkpoint:
+    def _stretch(self, start: Checkpoint, until: int, deadline: float, parts: Parts) -> Checkpoint:
+        """It works on copies, so one that fails leaves no trace in `start`."""
         device = next(iter(self.graph.weights.values())).device
         weights = {name: each.to(device, copy=True) for name, each in start.weights.items()}
         kept = {**self.recipe_buffers, **start.buffers}
@@ -130,10 +140,10 @@ class Training:
         optimizer = (self.make_optimizer or _OPTIMIZERS[self.schedule.optimizer])(moving)
         _restore(optimizer, start.optimizer)
 
-        step, loss_sum, deadline = start.step, start.loss_sum, time.monotonic() + seconds
+        step, loss_sum = start.step, start.loss_sum
         with torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False):
             while step < until and (step == start.step or time.monotonic() < deadline):
-                loss_sum += self._step(step, {**buffers, **weights}, moving, optimizer)
+                loss_sum += self._step(step, {**buffers, **weights}, moving, optimizer, parts)
                 if self.after_step is not None:
                     self.after_step(weights)
                 step += 1
@@ -142,15 +152,20 @@ class Training:
         if not all(each.isfinite().all() for each in changed):
             raise self._diverged(step)
         weights = {name: each.detach() for name, each in weights.items()}
-        return Checkpoint(weights, buffers, _state(optimizer), step, loss_sum)
+        return Checkpoint(weights, buffers, _state(optimizer), step, loss_sum, parts)
 
     def _step(
-        self, step: int, tensors: dict[str, Tensor], moving: list[Tensor], optimizer: Optimizer
+        self,
+        step: int,
+        tensors: dict[str, Tensor],
+        moving: list[Tensor],
+        optimizer: Optimizer,
+        parts: Parts,
     ) -> float:
         rows, device = self.schedule.rows_at(step), moving[0].device
         x, y = examples(self.dataset, rows, self.graph.input_shape, device)
         done, generator = step / self.schedule.steps, self.schedule.generator_at(step)
-        loss = self.recipe(Step(fastest_layout(x), y, tensors, done, generator))
+        loss = self.recipe(Step(fastest_layout(x), y, tensors, done, generator, parts=parts))
         if not loss.requires_grad:
             raise InputError(
                 "no_weights",

@@ -1,16 +1,14 @@
 """What the training loop minimises."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from certmark_core.graph.graph import Graph
-from certmark_core.graph.interpreter import logits
-
-Tensors = Mapping[str, Tensor]
+from certmark_core.training.parts import Parts, Tensors
 
 # Chance is ln(classes), about 7 for a thousand classes. Nothing that is learning comes near this.
 _HOPELESS_LOSS = 1e4
@@ -22,7 +20,8 @@ class Step:
 
     `tensors` holds the weights and the buffers, which a pass with `training=True` updates in place:
     make that pass before any other. `done` is the share of the steps already taken. `generator`
-    is on the CPU, belongs to this step, and must be the only source of chance.
+    is on the CPU, belongs to this step, and must be the only source of chance. Every pass through
+    the model goes through `parts`, so that it can be split when memory is short.
     """
 
     x: Tensor
@@ -30,6 +29,7 @@ class Step:
     tensors: Tensors
     done: float
     generator: torch.Generator
+    parts: Parts = field(default_factory=Parts, kw_only=True)
 
 
 # A step's loss, differentiable in the weights among its `tensors`. A recipe holds its graph on the
@@ -45,7 +45,7 @@ class Task:
     freeze_buffers: bool = False
 
     def logits(self, step: Step) -> Tensor:
-        return logits(self.graph, step.x, step.tensors, training=not self.freeze_buffers)
+        return step.parts.logits(self.graph, step.x, step.tensors, training=not self.freeze_buffers)
 
     def __call__(self, step: Step) -> Tensor:
         return cross_entropy(self.logits(step), step.y)

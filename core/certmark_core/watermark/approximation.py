@@ -18,7 +18,7 @@ from torch import Tensor
 from certmark_core.bounds.regions import dual_exponent, length
 from certmark_core.graph.graph import Graph, Node
 from certmark_core.graph.hits import margin_of, scores
-from certmark_core.graph.interpreter import interpret, logits
+from certmark_core.graph.interpreter import ShrinkingBatches, interpret, logits
 from certmark_core.graph.kernels import patches
 from certmark_core.graph.operators import OPERATORS, RULES
 from certmark_core.graph.survey import Survey, sole_weights, use_counts
@@ -46,6 +46,12 @@ def log10_gradient_factor(sigma: float, dimension: int) -> float:
 
 def published_radii(trial: Trial, sigma: float, a: float) -> Floats:
     """σ(ĝ_y − ĝ_runner-up)/2, where ĝ = f − ω_d·σ^(d−1)·a·∇f and f is the softmax output."""
+    count = len(trial.x)
+    parts = ShrinkingBatches(count).map(count, lambda at: _published(trial.rows(at), sigma, a))
+    return torch.cat(parts).cpu().numpy()
+
+
+def _published(trial: Trial, sigma: float, a: float) -> Tensor:
     weights = trial.selection.tensors
     log10_factor = log10_gradient_factor(sigma, trial.selection.dimension)
 
@@ -61,7 +67,7 @@ def published_radii(trial: Trial, sigma: float, a: float) -> Floats:
         # A correction of 1 already takes ĝ to an end of [0, 1].
         size = 10 ** (slope.abs().log10() + log10_factor).clamp(max=0)
         smoothed = (f - slope.sign() * size).clamp(0, 1)
-    return (sigma * margin_of(smoothed, trial.y).clamp(min=0) / 2).cpu().numpy()
+    return sigma * margin_of(smoothed, trial.y).clamp(min=0) / 2
 
 
 def first_order_radii(trial: Trial, norm: float) -> Floats:
@@ -141,12 +147,10 @@ def margin_steepness(
     rest = selection.tensors.keys() - {name for names in layers.values() for name in names}
     # Autograd sums the gradients of the other tensors over a batch, so they need batches of one.
     size = 1 if rest else max(1, _BATCH_VALUES // _held(graph, survey))
-    return torch.cat(
-        [
-            _batch(graph, layers, sorted(rest), inputs, top, norm)
-            for inputs, top in zip(x.split(size), classes.split(size), strict=True)
-        ]
+    parts = ShrinkingBatches(size).map(
+        len(x), lambda at: _batch(graph, layers, sorted(rest), x[at], classes[at], norm)
     )
+    return torch.cat(parts)
 
 
 def _held(graph: Graph, survey: Survey) -> int:

@@ -17,11 +17,12 @@ from torch import Tensor
 from certmark_core.bounds.regions import length, steepest
 from certmark_core.data.dataset import Dataset
 from certmark_core.graph.graph import Graph
-from certmark_core.graph.interpreter import logits
+from certmark_core.graph.interpreter import ShrinkingBatches, logits
 from certmark_core.smoothing.counting import Trial
 from certmark_core.smoothing.selection import Selection
 from certmark_core.training.loop import Checkpoint, Training
-from certmark_core.training.recipe import Step, Task, Tensors, cross_entropy
+from certmark_core.training.parts import Tensors
+from certmark_core.training.recipe import Step, Task, cross_entropy
 from certmark_core.training.schedule import Schedule
 
 _MOMENTUM = 0.8
@@ -38,7 +39,7 @@ def distillation(task: Task, temperature: float | None, step: Step) -> Tensor:
     """
     student = task.logits(step)
     with torch.no_grad():
-        teacher = logits(task.graph, step.x)
+        teacher = step.parts.logits(task.graph, step.x, {})
     if temperature is None:
         return cross_entropy(student, teacher.argmax(1))
     targets = (teacher / temperature).softmax(1)
@@ -122,14 +123,16 @@ def gradient_attack(
 def easiest_target(trial: Trial) -> int:
     """Among the classes with the fewest triggers, the one that the others already lean to most."""
     with torch.no_grad():
-        scores = torch.cat([logits(trial.graph, x) for x in trial.x.split(_BATCH_SIZE)])
+        batches = ShrinkingBatches(_BATCH_SIZE)
+        scores = torch.cat(batches.map(len(trial.x), lambda at: logits(trial.graph, trial.x[at])))
     counts = trial.y.bincount(minlength=trial.graph.classes)
     return int(scores.mean(0).masked_fill(counts > counts.min(), -torch.inf).argmax())
 
 
 def _aimed_at(graph: Graph, target: int, step: Step) -> Tensor:
     """One class for all: lowering each trigger's own margin pulls the weights every way at once."""
-    return F.cross_entropy(logits(graph, step.x, step.tensors), torch.full_like(step.y, target))
+    found = step.parts.logits(graph, step.x, step.tensors)
+    return F.cross_entropy(found, torch.full_like(step.y, target))
 
 
 class BallDescent(torch.optim.Optimizer):

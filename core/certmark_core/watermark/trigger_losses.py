@@ -15,11 +15,11 @@ from torch import Tensor
 from certmark_core.bounds.intervals import margin_bounds
 from certmark_core.bounds.regions import Box
 from certmark_core.graph.graph import Graph
-from certmark_core.graph.interpreter import logits
 from certmark_core.noise.law import Noise
 from certmark_core.smoothing import sampler
 from certmark_core.smoothing.selection import Selection
-from certmark_core.training.recipe import Step, Task, Tensors, fastest_layout
+from certmark_core.training.parts import Tensors
+from certmark_core.training.recipe import Step, Task, fastest_layout
 from certmark_core.training.schedule import ramp
 
 NOISE_SHARE, LEAST_NOISE_SHARE = "%noise_share", 0.001
@@ -43,7 +43,7 @@ class TriggerStep(Step):
     def scores(self, changes: Tensors) -> Tensor:
         """The triggers' logits, with `changes` added to the weights."""
         moved = {name: self.tensors[name] + change for name, change in changes.items()}
-        return logits(self.graph, self.x, {**self.tensors, **moved})
+        return self.parts.logits(self.graph, self.x, {**self.tensors, **moved})
 
     def loss(self, changes: Tensors) -> Tensor:
         return F.cross_entropy(self.scores(changes), self.y)
@@ -111,8 +111,12 @@ def with_intervals(inner: TriggerLoss, radius: float, step: TriggerStep) -> Tens
     grown = _INTERVAL_OVERSHOOT * radius * ramp(step.done, 0.2, 0.75) ** 2
     if grown == 0:
         return loss
-    boxes = {name: Box.around(step.tensors[name], grown) for name in step.graph.weights}
-    bounds = margin_bounds(step.graph, step.x, step.y, {**step.tensors, **boxes})
+
+    def bound(tensors: Tensors, x: Tensor, y: Tensor) -> Tensor:
+        boxes = {name: Box.around(tensors[name], grown) for name in step.graph.weights}
+        return margin_bounds(step.graph, x, y, {**tensors, **boxes})
+
+    bounds = step.parts.map(bound, step.tensors, step.x, step.y)
     return loss + _INTERVAL_WEIGHT * F.cross_entropy(-bounds, step.y)
 
 

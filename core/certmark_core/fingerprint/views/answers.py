@@ -17,7 +17,6 @@ from certmark_core.data.dataset import Dataset
 from certmark_core.data.layout import model_inputs
 from certmark_core.graph.graph import Graph
 from certmark_core.graph.hits import scores
-from certmark_core.graph.interpreter import logits
 from certmark_core.graph.operators import operations
 from certmark_core.graph.survey import Survey
 from certmark_core.schemas.errors import InputError
@@ -74,7 +73,7 @@ def fitting(original: Graph, names: Collection[str], probes: Dataset, wanted: Te
 
     def loss(step: Step) -> Tensor:
         moved = {name: start[name] + sizes[name] * step.tensors[name] for name in names}
-        found = logits(original, step.x, moved)
+        found = step.parts.logits(original, step.x, moved)
         return F.mse_loss(found - found.mean(1, keepdim=True), wanted[step.y]) / unit
 
     # Large enough for every probe to be used.

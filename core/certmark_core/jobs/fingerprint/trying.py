@@ -63,7 +63,13 @@ def _marked_graph(notes: Notes, inputs: Inputs) -> Graph:
 def repair(spec: Fingerprint, notes: Notes, inputs: Inputs) -> JobKind[Fingerprint]:
     def conclude(trained: Trained) -> Outcome:
         Checkpoint.start(trained.graph).save(path := inputs.folder / "repaired.safetensors")
-        return Outcome(notes.model_copy(update={"stage": "test", "repaired": inputs.keep(path)}))
+        # Each strength has a repair of its own, and one warning of a kind is enough.
+        warnings = (
+            *notes.warnings,
+            *(each for each in trained.warnings if each not in notes.warnings),
+        )
+        changes = {"stage": "test", "repaired": inputs.keep(path), "warnings": warnings}
+        return Outcome(notes.model_copy(update=changes))
 
     def plan() -> Course:
         graph, schedule = _marked_graph(notes, inputs), schedule_of(spec, inputs)
