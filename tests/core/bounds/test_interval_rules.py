@@ -5,6 +5,7 @@ from certmark_core.bounds.interval_rules import INTERVAL_RULES
 from certmark_core.bounds.intervals import FLOAT32_RULES
 from certmark_core.bounds.regions import Box
 from certmark_core.graph.operators import RULES
+from support.fake_cuda import fake_cuda
 
 CURVES = [
     *[(op, {}) for op in ("relu", "sigmoid", "tanh", "erf", "exp", "abs", "silu", "hardswish")],
@@ -103,3 +104,16 @@ def test_nothing_is_known_of_a_quotient_by_a_box_around_zero():
 
     assert out.lower[0].isnan()
     assert (out.lower[1], out.upper[1]) == pytest.approx((1 / 3, 1))
+
+
+@pytest.mark.parametrize(("op", "shapes", "attrs"), OPERATORS)
+def test_a_rule_stays_on_its_operands_device(op, shapes, attrs):
+    centres = [torch.rand(shape).double() + 1 for shape in shapes]
+
+    def lower(device):
+        boxes = [Box.around(each.to(device), 0.25) for each in centres]
+        return FLOAT32_RULES[op](*boxes, **attrs).lower.cpu()
+
+    with fake_cuda():
+        found = lower("cuda")
+    torch.testing.assert_close(found, lower("cpu"))

@@ -19,6 +19,7 @@ from certmark_core.schemas.inputs import CertifyInputs
 from certmark_core.schemas.train_robust import RobustRecipeName, TrainRobust
 from certmark_core.training.recipe import Step, Task
 from support.devices import CUDA, on_each_device
+from support.fake_cuda import fake_cuda
 from support.local_jobs import LocalInputs, run_job
 from support.small_networks import NETWORKS, examples
 
@@ -89,6 +90,14 @@ def test_recipes_name_the_device_of_every_tensor(recipe):
     setting = problem("pooled", "cpu")
     with NoStrayTensors():
         gradients(recipe, *setting)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", NETWORKS)
+def test_a_stand_in_for_cuda_proves_the_same_radii(name):
+    with fake_cuda():
+        found = radii(*problem(name, "cuda"), BALLS[0]).cpu()
+    torch.testing.assert_close(found, radii(*problem(name, "cpu"), BALLS[0]))
 
 
 @pytest.mark.parametrize("other", [CUDA])
