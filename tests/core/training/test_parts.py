@@ -15,6 +15,7 @@ from torch import nn
 
 from certmark_core.bounds.regions import Ball
 from certmark_core.data.dataset import Dataset
+from certmark_core.fingerprint.views.answers import fitting
 from certmark_core.models.aten.capture import capture
 from certmark_core.noise.gaussian import Gaussian
 from certmark_core.robustness.robust_recipes import choose_recipe, make_recipe
@@ -93,6 +94,18 @@ def test_parts_add_up_to_the_whole_batch_with_the_same_draws(setting, name):
     recipe = RECIPES[name](graph)
     found, expected = (trained(graph, data, recipe, Parts(count)) for count in (8, 1))
     assert_same(found, expected, atol=1e-4, rtol=1e-4)  # Float32 sums in another order.
+
+
+def test_a_traces_fit_takes_less_memory_in_parts_and_ends_the_same(setting):
+    _, graph, data = setting
+    wanted, ends, peaks = torch.linspace(0, 9, 3 * ROWS).view(-1, 3).sin(), [], []
+    for count in (4, 1):
+        with fake_cuda() as card:
+            fit = fitting(graph.to("cuda"), ["3.weight"], data, wanted.cuda())
+            ends.append(fit.run(replace(Checkpoint.start(fit.graph), parts=Parts(count)), 2))
+        peaks.append(card.peak)
+    assert peaks[0] < peaks[1]
+    assert_same(*ends)
 
 
 def test_batch_norm_in_parts_is_a_plain_loop_that_adds_up_gradients(setting):
