@@ -70,9 +70,9 @@ def run_worker(settings: Settings) -> None:
     _require_store(settings)
     app = celery_app(settings)
     if settings.device == "cuda":
-        from certmark_worker.loop import usable_devices
+        from certmark_worker.devices import require_gpu
 
-        usable_devices(settings.device)  # Refuse now, and not in a child that Celery restarts.
+        require_gpu()  # Refuse now, and not in a child that Celery restarts.
     for name in [name for name in os.environ if name.startswith("CELERY_")]:
         log.warning("%s is ignored: a worker takes only the CERTMARK_ settings.", name)
         del os.environ[name]

@@ -25,6 +25,7 @@ from certmark_store.mending import noting_damage
 from certmark_store.queue import Claimant, ClaimedShard, LeaseLostError
 from certmark_store.store import Store, require_marker
 from certmark_worker.calls import Calls
+from certmark_worker.devices import is_broken, usable_devices
 from certmark_worker.stand_in import StandIn
 from certmark_worker.stored_inputs import StoredInputs
 from certmark_worker.upload_cache import UploadCache
@@ -40,24 +41,6 @@ _OUTAGE_SECONDS = 3
 _FAILOVER_SECONDS = 60
 # Of the limit on memory, the most that recent models may take.
 _CACHE_SHARE = 1 / 4
-
-
-def usable_devices(setting: str) -> tuple[str, ...]:
-    """The classes of device that this process can serve, the preferred one first."""
-    if setting == "cpu" or (setting == "auto" and not torch.cuda.is_available()):
-        return ("cpu",)
-    if not torch.cuda.is_available():
-        raise InputError(
-            "no_gpu",
-            "CERTMARK_DEVICE is `cuda`, but PyTorch finds no CUDA device.",
-            "Check the driver and the PyTorch build, or unset CERTMARK_DEVICE.",
-        )
-    # TF32 keeps ten bits of each product, and a certificate states float32.
-    # Setting `fp32_precision` instead would make torch.export and `cudnn.flags` raise.
-    torch.backends.cuda.matmul.allow_tf32 = False
-    torch.backends.cudnn.allow_tf32 = False
-    torch.backends.cudnn.deterministic = True
-    return "cuda", "cpu"
 
 
 class Worker:
@@ -166,6 +149,8 @@ class Worker:
         except Exception as error:
             if not isinstance(error, InputError):
                 log.exception("The shard raised an error.")
+            if is_broken(error):
+                self._watchdog.restart_for_gpu(claim)
             return _problem(error)
         return None
 

@@ -32,6 +32,11 @@ _GRACE_SECONDS = 2
 # A renewal is also how a worker hears that its job was cancelled.
 _RENEW_SECONDS = 1
 _TRIES_FOR_MEMORY = queue.MOST_STRIKES - 1
+_GPU_FAILED = Problem(
+    code="gpu_failed",
+    detail="The GPU failed in this job, and a worker had been lost in the same part of it before. "
+    "The worker's log has the details. Check the card, or set the job's `device` to `cpu`.",
+)
 
 Duty = Callable[[ClaimedShard, threading.Event], None]
 
@@ -102,6 +107,16 @@ class Watchdog:
             os._exit(os.EX_TEMPFAIL)
         queue.fail(self._database, claim, problem)
         log.info("The job failed.", extra={"code": problem.code})
+
+    def restart_for_gpu(self, claim: ClaimedShard) -> None:
+        """A broken CUDA context would fail every later job. The shard gets one more try."""
+        log.error("The GPU can no longer be used, so the worker restarts.")
+        with suppress(LeaseLostError, OperationalError):
+            if claim.strikes == 1:
+                queue.release(self._database, claim, is_strike=True)
+            else:
+                queue.fail(self._database, claim, _GPU_FAILED)
+        os._exit(1)
 
     @contextmanager
     def watching(self, claim: ClaimedShard, *duties: Duty) -> Iterator[None]:

@@ -1,4 +1,4 @@
-"""Size shards by what their work costs on this machine. No result depends on the size."""
+"""Size shards by what their work costs on this machine. No count or proof depends on the size."""
 
 import time
 from collections.abc import Callable
