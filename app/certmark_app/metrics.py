@@ -6,6 +6,7 @@ No label names a project, a key or an upload.
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import accumulate
+from typing import Any
 
 from prometheus_client.core import (
     CounterMetricFamily,
@@ -15,12 +16,30 @@ from prometheus_client.core import (
 )
 from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
-from sqlalchemy import func, select
+from sqlalchemy import Select, func, literal, select
 from sqlalchemy.orm import Session
 
 from certmark_store import heartbeat, queue
 from certmark_store.jobs import LIVE
-from certmark_store.tables import Job, Tally
+from certmark_store.tables import DELETED, DeletedJobs, Job, Tally
+
+
+def _summed(kept: Select[Any], deleted: Select[Any]) -> Select[Any]:
+    """Add up the last column by the others. In one query, a job counts once even as it goes."""
+    *labels, count = kept.union_all(deleted).subquery().c
+    return select(*labels, func.sum(count)).group_by(*labels)
+
+
+_BY_STATUS = _summed(
+    select(Job.status, Job.kind, func.count())
+    .where(Job.status != DELETED)
+    .group_by(Job.status, Job.kind),
+    select(DeletedJobs.status, DeletedJobs.kind, DeletedJobs.total),
+)
+_BY_CODE = _summed(
+    select(Job.error["code"].as_string().label("code"), literal(1)).filter_by(status="failed"),
+    select(DeletedJobs.code, DeletedJobs.total).filter_by(status="failed"),
+)
 
 
 @dataclass
@@ -48,14 +67,11 @@ class Metrics(Collector):
         labels = ["status", "kind"]
         live = GaugeMetricFamily("certmark_jobs_unfinished", "Jobs under way.", labels=labels)
         ended = CounterMetricFamily("certmark_jobs_ended", "Jobs that have ended.", labels=labels)
-        by_status = select(Job.status, Job.kind, func.count()).group_by(Job.status, Job.kind)
-        for status, kind, count in self.session.execute(by_status):
-            (live if status in LIVE else ended).add_metric([status, kind], count)
+        for status, kind, count in self.session.execute(_BY_STATUS):
+            (live if status in LIVE else ended).add_metric([status, kind], int(count))
         failures = CounterMetricFamily("certmark_failures", "Failed jobs.", labels=["code"])
-        codes = select(Job.error["code"].as_string().label("code")).filter_by(status="failed")
-        code = codes.subquery().c.code
-        for name, count in self.session.execute(select(code, func.count()).group_by(code)):
-            failures.add_metric([name], count)
+        for code, count in self.session.execute(_BY_CODE):
+            failures.add_metric([code], int(count))
         yield from (live, ended, failures)
 
     def _tallies(self) -> Iterator[Metric]:

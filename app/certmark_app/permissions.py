@@ -1,6 +1,5 @@
 """What a pipeline's key may do and see. An owner's key may do anything within its project."""
 
-from sqlalchemy import select
 from sqlalchemy.orm import Session
 
 from certmark_core.claims.registry import CERTIFICATES
@@ -9,7 +8,7 @@ from certmark_core.schemas.spec import JobSpec
 from certmark_store.api_keys import Caller
 from certmark_store.errors import ForbiddenError
 from certmark_store.lookup import find_upload
-from certmark_store.tables import Job, JobInput, Json, Upload
+from certmark_store.tables import Json, Upload, UsedAsTriggers
 
 PIPELINE_KINDS = tuple(CERTIFICATES)
 
@@ -60,9 +59,7 @@ def require_submittable(session: Session, caller: Caller, spec: JobSpec) -> None
 
 def _served_as_triggers(session: Session, upload: Upload) -> bool:
     """Nothing else tells triggers with uploaded labels from other data."""
-    jobs = select(Job.id).join(JobInput).where(JobInput.upload_id == upload.id)
-    as_triggers = jobs.where(Job.spec["triggers"].as_string() == upload.id)
-    return session.scalar(as_triggers.limit(1)) is not None
+    return session.get(UsedAsTriggers, upload.id) is not None
 
 
 def upload_as_seen(caller: Caller, upload: Upload, fields: Json) -> Json:

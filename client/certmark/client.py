@@ -211,6 +211,10 @@ class Client:
     def cancel(self, job_id: str) -> Job:
         return self._transport.view(Job, "POST", route("jobs", job_id, "cancel"))
 
+    def delete_job(self, job_id: str, *, force: bool = False) -> None:
+        """With its outputs. Its certificate, fingerprint, model or data set stays."""
+        self._transport.send("DELETE", route("jobs", job_id), params={"force": force})
+
     def wait(self, job_id: str, *, timeout: float = float("inf")) -> Job:
         """The job once it has ended, however it ended, or as it stands after `timeout` seconds."""
         deadline = time.monotonic() + timeout

@@ -47,8 +47,8 @@ def claim(database: Database, most: int, lease_seconds: float) -> list[Delivery]
 
 def settle(database: Database, delivery: Delivery, *, delivered: bool, retry: bool) -> None:
     with database.write() as session:
-        job = session.get_one(Job, delivery.job, with_for_update=True)
-        if job.callback != "pending":
+        job = session.get(Job, delivery.job, with_for_update=True)
+        if job is None or job.callback != "pending":
             return
         if not delivered and retry and delivery.attempt <= len(RETRY_SECONDS):
             wait = RETRY_SECONDS[delivery.attempt - 1]

@@ -5,12 +5,13 @@ Only this database's own projects are looked at, so a wrong database URL deletes
 
 import time
 from collections.abc import Collection, Iterator
+from contextlib import suppress
 from itertools import islice
 
 from sqlalchemy import select
 from sqlalchemy.orm import Session
 
-from certmark_store.blobs import Area, owner_of
+from certmark_store.blobs import Area, BlobsUnreachableError, owner_of
 from certmark_store.jobs import LIVE, Ending
 from certmark_store.store import Store
 from certmark_store.tables import Job, Project, Upload
@@ -19,6 +20,12 @@ from certmark_store.tables import Job, Project, Upload
 GRACE_SECONDS = 6 * 3600
 
 _BATCH = 500
+
+
+def remove_blobs(store: Store, under: str) -> None:
+    """Those of a row that was just deleted, or that was never made."""
+    with suppress(BlobsUnreachableError):  # Then they are orphans, which the sweep collects.
+        store.blobs.remove_under(under)
 
 
 def _batches(store: Store, area: Area, before: float) -> Iterator[list[str]]:

@@ -14,12 +14,23 @@ from certmark_core.schemas.folders import weights_sha256
 from certmark_core.schemas.spec import JobSpec
 from certmark_core.schemas.statement import Draft
 from certmark_core.schemas.views import UploadKind
-from certmark_store import fingerprints, seeds
+from certmark_store import fingerprints, seeds, sizes
 from certmark_store.api_keys import Caller
 from certmark_store.blobs import StoredFile
 from certmark_store.errors import ConflictError, QueueFullError
 from certmark_store.lookup import find_upload, standing_certificate
-from certmark_store.tables import Job, JobInput, Json, Now, Project, Shard, Upload, new_id
+from certmark_store.tables import (
+    DeletedJobs,
+    Job,
+    JobInput,
+    Json,
+    Now,
+    Project,
+    Shard,
+    Upload,
+    UsedAsTriggers,
+    new_id,
+)
 
 LIVE = ("queued", "running", "signing")
 
@@ -119,6 +130,8 @@ def submit(
         callback=spec.callback_url and "pending",
     )
     session.add_all(JobInput(job_id=job.id, upload_id=upload_id) for upload_id in uploads)
+    if triggers := job.spec.get("triggers"):
+        session.merge(UsedAsTriggers(upload_id=triggers))
     if isinstance(spec, Fingerprint):
         fingerprints.draw(session, job, weights_sha256(session.get_one(Upload, spec.model).files))
     session.refresh(job)
@@ -175,6 +188,7 @@ def insert_upload(session: Session, project: str, new: NewUpload) -> Upload:
             f"This project already has a data set named {new.name!r}.",
             "Choose another name, or delete that data set first.",
         ) from error
+    sizes.record(session, upload)
     return upload
 
 
@@ -205,6 +219,7 @@ def succeed(session: Session, job: Job, ending: Ending) -> bool:
             session.flush()
             seeds.after_reading(session, upload)
     job.outputs, job.progress = [file.model_dump() for file in ending.outputs], 1.0
+    sizes.record(session, job)
     _end(session, job, "succeeded")
     return True
 
@@ -225,5 +240,7 @@ def cancel(session: Session, job: Job) -> None:
 
 
 def count_succeeded(session: Session, project: str, kind: str) -> int:
-    where = Job.project_id == project, Job.kind == kind, Job.status == "succeeded"
-    return session.scalars(select(func.count()).where(*where)).one()
+    """Deleted ones too. It is one query, so a job that is deleted meanwhile counts exactly once."""
+    alike = {"project_id": project, "kind": kind, "status": "succeeded"}
+    kept = select(func.count(Job.id)).filter_by(**alike)
+    return sum(session.scalars(kept.union_all(select(DeletedJobs.total).filter_by(**alike))))

@@ -9,11 +9,14 @@ from sqlalchemy.orm import Session
 
 from certmark_core.schemas.errors import InputError
 from certmark_store.errors import NotFoundError
-from certmark_store.tables import Certificate, Fingerprint, Job, Owned, Upload
+from certmark_store.tables import DELETED, Certificate, Fingerprint, Job, Owned, Upload
 
 Row = TypeVar("Row", bound=Owned)
 
 ID_PATTERN = "^[a-z]+_[0-9a-f]{28}$"
+
+# Neither the service's own job that reads an upload, nor the remains of a deleted one.
+IS_USERS_JOB = Job.reads.is_(None) & (Job.status != DELETED)
 
 
 def _find(
@@ -46,7 +49,7 @@ def find_upload(
 
 
 def find_job(session: Session, project: str, job_id: str, *, lock: bool = False) -> Job:
-    return _find(session, Job, "job", project, job_id, Job.reads.is_(None), lock=lock)
+    return _find(session, Job, "job", project, job_id, IS_USERS_JOB, lock=lock)
 
 
 def find_certificate(session: Session, project: str, certificate_id: str) -> Certificate:

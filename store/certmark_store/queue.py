@@ -138,14 +138,14 @@ def release(database: Database, claim: ClaimedShard, after_seconds: float = 0) -
 
 
 class LeaseLostError(Exception):
-    """The job was cancelled, or another worker has the shard now."""
+    """The job was cancelled or deleted, or another worker has the shard now."""
 
 
 @contextmanager
 def _holding(database: Database, claim: ClaimedShard) -> Iterator[tuple[Session, Job, Shard]]:
     with database.write() as session:
-        job = session.get_one(Job, claim.job, with_for_update=True)
-        if (shard := session.scalar(select(Shard).where(_is_held(claim)))) is None:
+        job = session.get(Job, claim.job, with_for_update=True)
+        if job is None or (shard := session.scalar(select(Shard).where(_is_held(claim)))) is None:
             raise LeaseLostError
         job.seconds += claim.seconds
         yield session, job, shard

@@ -22,6 +22,9 @@ from sqlalchemy.sql.functions import FunctionElement
 
 Json = dict[str, Any]
 
+# The status of what remains of a deleted job, if a certificate or a fingerprint refers to it.
+DELETED = "deleted"
+
 
 class Now(FunctionElement[float]):
     """The one clock that all processes share."""
@@ -293,3 +296,49 @@ class CertificateSubject(Base):
 
     sha256: Mapped[str] = mapped_column(primary_key=True)
     certificate_id: Mapped[str] = mapped_column(ForeignKey("certificates.id"), primary_key=True)
+
+
+class DeletedJobs(Base):
+    """How many jobs were deleted, by how they had ended. `code` is their error's, or empty."""
+
+    __tablename__ = "deleted_jobs"
+
+    project_id: Mapped[str] = mapped_column(ForeignKey("projects.id"), primary_key=True)
+    kind: Mapped[str] = mapped_column(primary_key=True)
+    status: Mapped[str] = mapped_column(primary_key=True)
+    code: Mapped[str] = mapped_column(primary_key=True)
+    total: Mapped[int] = mapped_column(BigInteger)
+
+
+class UsedAsTriggers(Base):
+    """A data set that some job has named as its `triggers`. This outlasts the job."""
+
+    __tablename__ = "used_as_triggers"
+
+    upload_id: Mapped[str] = mapped_column(
+        ForeignKey("uploads.id", ondelete="CASCADE"), primary_key=True
+    )
+
+
+class StoredSize(Base):
+    """The bytes of an upload's files and cache, or of a job's outputs if it has any.
+
+    `kind` is the upload's, or `outputs`.
+    """
+
+    __tablename__ = "stored_sizes"
+    __table_args__ = (Index(None, "project_id", "kind", "size"),)
+
+    owner_id: Mapped[str] = mapped_column(primary_key=True)
+    project_id: Mapped[str] = mapped_column(ForeignKey("projects.id"))
+    kind: Mapped[str]
+    size: Mapped[int] = mapped_column(BigInteger)
+
+
+class Quota(Base):
+    """A project's own limit on stored bytes, in place of the default. None is no limit."""
+
+    __tablename__ = "quotas"
+
+    project_id: Mapped[str] = mapped_column(ForeignKey("projects.id"), primary_key=True)
+    size: Mapped[int | None] = mapped_column(BigInteger)

@@ -1,7 +1,6 @@
 """Adding and removing models and data sets."""
 
 from collections.abc import Iterable
-from contextlib import suppress
 from typing import BinaryIO
 
 from sqlalchemy import ColumnElement, select, update
@@ -11,13 +10,14 @@ from sqlalchemy.orm import Session
 from certmark_core.schemas.base import Schema
 from certmark_core.schemas.reading import ReadUpload
 from certmark_core.schemas.views import UploadKind
-from certmark_store import jobs
+from certmark_store import deleting, jobs, leftovers, sizes
 from certmark_store.api_keys import Caller
-from certmark_store.blobs import BlobsUnreachableError, prefix
+from certmark_store.blobs import prefix
+from certmark_store.cleanup import remove_blobs
 from certmark_store.errors import ConflictError, is_disk_full
 from certmark_store.lookup import find_upload
 from certmark_store.store import Store
-from certmark_store.tables import Job, JobInput, Upload, new_id
+from certmark_store.tables import DELETED, Job, JobInput, Upload, new_id
 
 
 def add(
@@ -49,7 +49,7 @@ def add(
     except Exception as error:
         # After a lost connection the row may exist all the same, so the sweep decides then.
         if not isinstance(error, OperationalError) or is_disk_full(error):
-            _remove_blobs(store, under)
+            remove_blobs(store, under)
         raise
 
 
@@ -63,13 +63,10 @@ def record_cache(store: Store, upload: Upload) -> None:
         if upload.status == "ready":
             change = change.values(info=upload.info)
         is_deleted = session.scalar(change.returning(Upload.id)) is None
+        if not is_deleted:
+            sizes.record(session, upload)
     if is_deleted:
-        _remove_blobs(store, prefix(upload.project_id, "uploads", upload.id))
-
-
-def _remove_blobs(store: Store, under: str) -> None:
-    with suppress(BlobsUnreachableError):  # Then they are orphans, which the sweep collects.
-        store.blobs.remove_under(under)
+        remove_blobs(store, prefix(upload.project_id, "uploads", upload.id))
 
 
 def _needed_by_fingerprint(
@@ -77,7 +74,7 @@ def _needed_by_fingerprint(
 ) -> str | None:
     """A `fingerprint` job whose original or probes it is."""
     field = Job.spec["model" if upload.kind == "model" else "probes"].as_string()
-    made = select(Job.id).filter_by(kind="fingerprint", status="succeeded")
+    made = select(Job.id).where(Job.kind == "fingerprint", Job.status.in_(("succeeded", DELETED)))
     return session.scalar(made.where(uses, field == upload.id).limit(1))
 
 
@@ -108,7 +105,14 @@ def remove(store: Store, project: str, kind: UploadKind, upload_id: str, *, forc
                 "Delete it with `force=true`: certificates stay valid but can no longer be "
                 "replayed, and unfinished jobs are cancelled.",
             )
+        holding = leftovers.holders(session, upload)
+        if not force:
+            leftovers.require_no_evidence(holding)
         for job in (*reading, *running):
             jobs.cancel(session, job)
+        leftovers.forget(session, upload, holding)
+        sizes.forget(session, upload)
         session.delete(upload)
-    _remove_blobs(store, prefix(project, "uploads", upload_id))
+    remove_blobs(store, prefix(project, "uploads", upload_id))
+    for job in (*running, *holding):
+        deleting.remove_outputs(store, job)

@@ -23,6 +23,7 @@ OWNERS_ONLY = {
     "DELETE /v1/models/{id}",
     "DELETE /v1/datasets/{id}",
     "POST /v1/jobs/{id}/cancel",
+    "DELETE /v1/jobs/{id}",
     "GET /v1/jobs/{id}/outputs/{name}",
     "POST /v1/certificates/{id}/revoke",
     "GET /v1/callback-secret",

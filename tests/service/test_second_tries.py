@@ -85,7 +85,15 @@ def test_an_upgrade_computes_an_unsigned_job_again_with_its_seed(tiny, tmp_path)
 
     database = Database(Settings(data=tmp_path))
     with database.write() as session:
-        session.execute(text("DROP TABLE seeds"))
+        for table in (
+            "seeds",
+            "fingerprints",
+            "deleted_jobs",
+            "used_as_triggers",
+            "stored_sizes",
+            "quotas",
+        ):
+            session.execute(text(f"DROP TABLE {table}"))
         session.execute(text("UPDATE alembic_version SET version_num = '0001'"))
         row = session.get_one(Job, job)
         # An older worker's result, for a request that lacks a newer optional setting.

@@ -12,7 +12,7 @@ from certmark_store import api_keys, queue
 from certmark_store.database import Database
 from certmark_store.jobs import LIVE
 from certmark_store.settings import Settings
-from certmark_store.tables import Job, Shard
+from certmark_store.tables import Job, Shard, StoredSize, Upload, UsedAsTriggers
 from support.servers import environment
 
 RESTARTED = ("certify_watermark", "certify_inputs", "verify_ownership")
@@ -67,6 +67,36 @@ def test_0002_restarts_the_live_jobs_that_sign_for_a_model_and_no_others(empty_d
         first = queue.claim(database, ["cpu"], 600, only=job)
         assert (first.is_advance, first.payload, first.attempt) == (True, None, 1)
         assert first.seed == int(old_jobs[job]["seed"])
+
+
+def test_0004_notes_triggers_and_sizes_and_drops_what_deleted_data_left(empty_database):
+    database, files = empty_database, [{"size": 3}, {"size": 40}]
+    database.migrate("0003")
+    with database.write() as session:
+        usual = {"project_id": api_keys.ensure_project(session)}
+        for name, cache in (("triggers", {"files": [{"size": 500}]}), ("data", None)):
+            read = {"kind": "dataset", "status": "ready", "sha256": "", "options": {}}
+            session.add(Upload(id=name, files=files, cache=cache, **usual | read))
+        usual |= {"status": "succeeded", "seed": "7", "outputs": files}
+        for data in ("triggers", "deleted"):
+            for kind, spec, result in (
+                ("make_triggers", {}, {"dataset": data}),
+                ("certify_inputs", {"dataset": data}, {}),
+                ("verify_ownership", {"triggers": data}, {}),
+            ):
+                session.add(Job(id=f"{kind} {data}", kind=kind, spec=spec, result=result, **usual))
+    expected = rows(database, Job)
+    expected["make_triggers deleted"] |= {"outputs": [], "seed": ""}
+    expected["certify_inputs deleted"] |= {"outputs": []}
+
+    database.migrate("0004")
+
+    assert rows(database, Job) == expected
+    with database.read() as session:
+        assert session.scalars(select(UsedAsTriggers.upload_id)).all() == ["triggers"]
+        sizes = {row.owner_id: row.size for row in session.scalars(select(StoredSize))}
+    with_outputs = [job for job, row in expected.items() if row["outputs"]]
+    assert sizes == {"triggers": 543, "data": 43} | dict.fromkeys(with_outputs, 43)
 
 
 def test_a_new_sqlite_database_is_what_the_migrations_would_make(tmp_path):

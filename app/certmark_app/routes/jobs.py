@@ -1,4 +1,4 @@
-"""Submitting, polling and cancelling jobs."""
+"""Submitting, polling, cancelling and deleting jobs."""
 
 from typing import Annotated, Any
 
@@ -21,7 +21,7 @@ from certmark_app.views import Views, viewing
 from certmark_core.schemas.base import Name
 from certmark_core.schemas.jobs import AnyJobSpec
 from certmark_core.schemas.views import CallbackSecret, JobStatus, JobView, Page
-from certmark_store import jobs, lookup
+from certmark_store import deleting, jobs, lookup
 from certmark_store.tables import Job, Project
 
 AnyJob = JobView[dict[str, Any]]
@@ -63,7 +63,7 @@ def list_jobs(
     cursor: Cursor = None,
     limit: Limit = DEFAULT_LIMIT,
 ) -> Page[AnyJob]:
-    where = [Job.reads.is_(None), *([Job.kind == kind] if kind else [])]
+    where = [lookup.IS_USERS_JOB, *([Job.kind == kind] if kind else [])]
     if status is not None:
         where.append(Job.status.in_((status, "signing") if status == "running" else (status,)))
     if not caller.is_owner:
@@ -93,6 +93,15 @@ def cancel_job(id: str, caller: TheCaller, service: TheService) -> AnyJob:
             permissions.owners_only(caller, "cancel a job that another key submitted")
         jobs.cancel(session, job)
         return Views(service, caller, session).job(job)
+
+
+@router.delete("/jobs/{id}", status_code=204)
+def delete_job(id: str, project: OwnedProject, service: TheService, force: bool = False) -> None:
+    """Remove a job and its outputs. Its certificate, fingerprint, model or data set stays.
+
+    Refused with 409, unless forced, until the job has ended and its callback is settled.
+    """
+    deleting.remove_job(service.store, project, id, force=force)
 
 
 @router.get("/jobs/{id}/outputs/{name}", response_class=Download)

@@ -98,11 +98,18 @@ def download(row_id: str, out: str) -> None:
 
 @click.command()
 @click.argument("row_id", metavar="ID")
-@click.option("--force", is_flag=True, help="Even if a certificate or an unfinished job uses it.")
+@click.option("--force", is_flag=True, help="Even if it is in use, or is a job that has not ended.")
 def delete(row_id: str, force: bool) -> None:
-    """Delete a model or a data set."""
+    """Delete a model, a data set, or a job with its outputs. Certificates stay."""
+    kind = references.kind_of_id(row_id)
+    if kind in ("certificate", "fingerprint"):
+        remedy = " Take it back with `certmark revoke`." if kind == "certificate" else ""
+        raise click.UsageError(f"A {kind} is never deleted.{remedy}")
     with connect() as client:
-        client.delete(_upload(client, row_id), force=force)
+        if kind == "job":
+            client.delete_job(row_id, force=force)
+        else:
+            client.delete(_upload(client, row_id), force=force)
 
 
 @click.command()

@@ -1,0 +1,50 @@
+"""What jobs hold of an upload, and which therefore goes when the upload is deleted.
+
+Outputs repeat data: a trigger set's `inputs.zip`, the set itself inside ownership evidence, and
+counterexamples, which lie next to their inputs. So a job's outputs go with the data set that it
+made, or if it made none, with any that it read. No output holds a model.
+"""
+
+from collections.abc import Sequence
+
+from sqlalchemy import and_, or_, select
+from sqlalchemy.orm import Session, defer
+
+from certmark_store import deleting, sizes
+from certmark_store.errors import ConflictError
+from certmark_store.tables import Job, JobInput, Upload
+
+
+def holders(session: Session, upload: Upload) -> Sequence[Job]:
+    """The jobs whose outputs go with the upload, locked."""
+    if upload.kind != "dataset":
+        return []
+    read_it = Job.id.in_(select(JobInput.job_id).filter_by(upload_id=upload.id))
+    makers = select(Job.id).filter_by(project_id=upload.project_id, kind="make_triggers")
+    made_it = Job.id.in_(makers.where(Job.result["dataset"].as_string() == upload.id))
+    holds = or_(made_it, and_(read_it, Job.kind != "make_triggers"))
+    found = select(Job).filter_by(project_id=upload.project_id).where(holds, sizes.HAS_OUTPUTS)
+    locked = found.options(defer(Job.result), defer(Job.spec)).order_by(Job.id).with_for_update()
+    return session.scalars(locked).all()
+
+
+def require_no_evidence(holding: Sequence[Job]) -> None:
+    """Evidence is signed, and may be the only copy, so it takes `force` to remove it."""
+    if test := next((job.id for job in holding if job.kind == "verify_ownership"), None):
+        raise ConflictError(
+            "in_use",
+            f"The evidence of {test} holds this trigger set, and would be deleted with it.",
+            "Download the evidence if you need it, and delete the set with `force=true`.",
+        )
+
+
+def forget(session: Session, upload: Upload, holding: Sequence[Job]) -> None:
+    """Drop those jobs' outputs, and the ended job that read the upload: its error may quote it."""
+    for job in holding:
+        job.outputs = []
+        sizes.forget(session, job)
+        if job.kind == "make_triggers":
+            job.seed = ""  # The whole set could be drawn again from it.
+    ours = {"project_id": upload.project_id, "kind": "read_upload", "reads": upload.id}
+    for job in session.scalars(select(Job).filter_by(**ours).with_for_update()).all():
+        deleting.forget_job(session, job)
