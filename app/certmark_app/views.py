@@ -20,7 +20,7 @@ from certmark_store.api_keys import Caller
 from certmark_store.tables import Certificate, Job, Json, Upload
 
 _UPLOAD_COLUMNS = ("id", "name", "sha256", "files", "options", "status", "error", "created_at")
-_JOB_COLUMNS = ("id", "kind", "progress", "stage", "error", "result", "outputs", "callback")
+_JOB_COLUMNS = ("id", "kind", "progress", "stage", "error", "outputs", "callback")
 _UNTRUSTED = {
     "code": "untrusted_commitment",
     "message": "This file carries a commitment, but its data was changed, or its signer is not "
@@ -70,9 +70,10 @@ class Views:
             fields["warnings"] = [*fields["warnings"], _UNTRUSTED]
         return DatasetView.model_validate(fields, extra="ignore")
 
-    def job(self, job: Job) -> JobView[dict[str, Any]]:
+    def job(self, job: Job, *, with_result: bool = True) -> JobView[dict[str, Any]]:
         fields = {name: getattr(job, name) for name in _JOB_COLUMNS} | {
             "settings": job.spec,
+            "result": job.result if with_result else None,
             "status": "running" if job.status == "signing" else job.status,
             "waiting": self._waiting(job.device) if job.status in ("queued", "running") else None,
             "certificate": job.certificate_id,
@@ -81,7 +82,7 @@ class Views:
         }
         if job.status == "signing":
             fields["waiting"] = self.service.signer.why_unsigned(self.session, job)
-        if self._is_revoked(job):
+        if with_result and self._is_revoked(job):
             fields["result"] = (job.result or {}) | {"verdict": None}
         seen = permissions.job_as_seen(self.caller, fields)
         return JobView[dict[str, Any]].model_validate(seen, extra="ignore")

@@ -33,6 +33,12 @@ from certmark_core.schemas.issued import FingerprintFile, FingerprintView
 from certmark_core.schemas.models import NO_GRAPH, ModelOptions
 from certmark_core.schemas.ownership import OwnershipResult, VerifyOwnership
 from certmark_core.schemas.spec import JobSpec, Verdict
+from certmark_core.schemas.summaries import (
+    CertificateSummary,
+    DatasetSummary,
+    JobSummary,
+    ModelSummary,
+)
 from certmark_core.schemas.train_robust import TrainRobust, TrainRobustResult
 from certmark_core.schemas.triggers import MakeTriggers, TriggersResult
 from certmark_core.schemas.views import (
@@ -153,11 +159,11 @@ class Client:
             raise UploadRejectedError(upload.error.code, f"{files[0].name}: {upload.error.detail}")
         return upload
 
-    def _pages(self, schema: type[R], collection: str, **filters: str | None) -> Iterator[R]:
+    def _pages(self, schema: type[R], *path: str, **filters: str | None) -> Iterator[R]:
         page_of: type[Page[R]] = Page[schema]  # type: ignore[valid-type]
         cursor = None
         while True:
-            page = self._transport.get(page_of, route(collection), cursor=cursor, **filters)
+            page = self._transport.get(page_of, route(*path), cursor=cursor, **filters)
             yield from page.items
             if (cursor := page.next) is None:
                 return
@@ -278,6 +284,28 @@ class Client:
         self, *, verdict: Verdict | None = None, sha256: str | None = None
     ) -> Iterator[CertificateView]:
         return self._pages(CertificateView, "certificates", verdict=verdict, sha256=sha256)
+
+    def model_summaries(
+        self, *, name: str | None = None, sha256: str | None = None
+    ) -> Iterator[ModelSummary]:
+        """As `models`, in the short form that each list has."""
+        return self._pages(ModelSummary, "summaries", "models", name=name, sha256=sha256)
+
+    def dataset_summaries(
+        self, *, name: str | None = None, sha256: str | None = None
+    ) -> Iterator[DatasetSummary]:
+        return self._pages(DatasetSummary, "summaries", "datasets", name=name, sha256=sha256)
+
+    def job_summaries(
+        self, *, status: JobStatus | None = None, kind: str | None = None
+    ) -> Iterator[JobSummary]:
+        return self._pages(JobSummary, "summaries", "jobs", status=status, kind=kind)
+
+    def certificate_summaries(
+        self, *, verdict: Verdict | None = None, sha256: str | None = None
+    ) -> Iterator[CertificateSummary]:
+        filters = {"verdict": verdict, "sha256": sha256}
+        return self._pages(CertificateSummary, "summaries", "certificates", **filters)
 
     def envelope(self, certificate_id: str) -> bytes:
         """The signed bytes. A `fail` is signed too, so a valid signature is not a pass."""

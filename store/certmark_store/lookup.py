@@ -76,10 +76,10 @@ def page(
     cursor: str | None,
     limit: int,
     *where: ColumnElement[bool],
-) -> tuple[Sequence[Row], str | None]:
-    """The newest rows that are older than `cursor`, and the cursor that follows them."""
-    query = select(table).where(table.project_id == project, *where)
+) -> tuple[Sequence[str], str | None]:
+    """The ids of the newest rows that are older than `cursor`, and the cursor that follows them."""
+    query = select(table.id).where(table.project_id == project, *where)
     if cursor is not None:
         query = query.where(table.id < cursor)
-    rows = session.scalars(query.order_by(table.id.desc()).limit(limit + 1)).all()
-    return rows[:limit], rows[limit - 1].id if len(rows) > limit else None
+    ids = session.scalars(query.order_by(table.id.desc()).limit(limit + 1)).all()
+    return ids[:limit], ids[limit - 1] if len(ids) > limit else None

@@ -28,6 +28,7 @@ OWNERS_ONLY = {
     "POST /v1/certificates/{id}/revoke",
     "GET /v1/callback-secret",
     "GET /v1/fingerprints",
+    "GET /v1/summaries/fingerprints",
     "POST /v1/fingerprints",
     "GET /v1/fingerprints/{id}/secret",
 }

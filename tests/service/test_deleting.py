@@ -30,7 +30,7 @@ def falsified(client, ids):
     return job
 
 
-def test_a_job_goes_with_its_outputs_and_its_certificate_stays(own, ids):
+def test_a_job_goes_with_its_outputs_and_its_certificate_stays(own, ids, tmp_path):
     client = own.client
     job, totals = falsified(client, ids), job_totals(own)
     shown = client.certificate(job.certificate)
@@ -49,6 +49,8 @@ def test_a_job_goes_with_its_outputs_and_its_certificate_stays(own, ids):
     assert job.certificate.encode() in client.report(job.certificate)
     assert job.certificate in problem(own.http.delete(f"/v1/models/{ids['model']}"), 409)
     assert "never deleted" in own.command("delete", job.certificate).stderr
+    (saved := tmp_path / "certificate.json").write_bytes(client.envelope(job.certificate))
+    assert job.certificate in own.command("revoke", saved, "--reason", "a test").stdout
 
 
 def test_a_failed_job_leaves_no_row_and_still_counts(own, ids):

@@ -1,19 +1,25 @@
 """Reading and revoking certificates."""
 
-from fastapi import APIRouter, Response
+from typing import Annotated
+
+from fastapi import APIRouter, Depends, Response
 from sqlalchemy import select
 
+from certmark_app import summaries
 from certmark_app.routes.dependencies import (
     DEFAULT_LIMIT,
     Cursor,
     Limit,
     OwnedProject,
     Sha256,
+    TheCaller,
     TheProject,
     TheService,
 )
+from certmark_app.routes.listing import Listing
 from certmark_app.views import certificate_view
 from certmark_core.schemas.spec import Verdict
+from certmark_core.schemas.summaries import CertificateSummary
 from certmark_core.schemas.views import CertificateView, Page, Revocation
 from certmark_store import lookup
 from certmark_store.tables import Certificate, CertificateSubject, Now
@@ -21,23 +27,34 @@ from certmark_store.tables import Certificate, CertificateSubject, Now
 router = APIRouter(prefix="/v1", tags=["certificates"])
 
 
-@router.get("/certificates")
-def list_certificates(
-    project: TheProject,
+async def _listing(
+    caller: TheCaller,
     service: TheService,
     verdict: Verdict | None = None,
     sha256: Sha256 = None,
     cursor: Cursor = None,
     limit: Limit = DEFAULT_LIMIT,
-) -> Page[CertificateView]:
-    """`sha256` is the digest of any one of the model's files. A revoked one has no verdict."""
+) -> Listing[Certificate]:
     where = [Certificate.verdict == verdict, Certificate.revoked.is_(None)] if verdict else []
     if sha256 is not None:
         about = select(CertificateSubject.certificate_id).filter_by(sha256=sha256.lower())
         where.append(Certificate.id.in_(about))
-    with service.store.database.read() as session:
-        found, following = lookup.page(session, Certificate, project, cursor, limit, *where)
-        return Page(items=tuple(map(certificate_view, found)), next=following)
+    return Listing(service, caller, Certificate, cursor, limit, where)
+
+
+Certificates = Annotated[Listing[Certificate], Depends(_listing)]
+
+
+@router.get("/certificates", response_model=Page[CertificateView])
+def list_certificates(listing: Certificates) -> Response:
+    """`sha256` is the digest of any one of the model's files. A revoked one has no verdict."""
+    return listing.page(lambda _, row: certificate_view(row))
+
+
+@router.get("/summaries/certificates", response_model=Page[CertificateSummary])
+def summarise_certificates(listing: Certificates) -> Response:
+    """The same list without the statements."""
+    return listing.page(summaries.certificate)
 
 
 @router.get("/certificates/{id}")

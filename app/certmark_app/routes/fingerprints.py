@@ -10,8 +10,10 @@ from certmark_app.routes.dependencies import (
     Limit,
     OwnedProject,
     Sha256,
+    TheCaller,
     TheService,
 )
+from certmark_app.routes.listing import Listing
 from certmark_core.certificates.envelope import (
     CheckError,
     read_pems,
@@ -23,7 +25,7 @@ from certmark_core.claims.fingerprint.commitment import open_file
 from certmark_core.schemas.errors import InputError
 from certmark_core.schemas.issued import FingerprintFile, FingerprintView
 from certmark_core.schemas.views import Page
-from certmark_store import fingerprints, jobs, lookup, public_keys
+from certmark_store import fingerprints, jobs, public_keys
 from certmark_store.tables import Fingerprint
 
 router = APIRouter(prefix="/v1", tags=["fingerprints"])
@@ -38,20 +40,24 @@ def _view(row: Fingerprint, trusted: Collection[str]) -> FingerprintView:
     return FingerprintView.model_validate(fields | {"status": status, "job": row.job_id})
 
 
-@router.get("/fingerprints")
+@router.get(
+    "/summaries/fingerprints", name="summarise_fingerprints", response_model=Page[FingerprintView]
+)
+@router.get("/fingerprints", response_model=Page[FingerprintView])
 def list_fingerprints(
-    project: OwnedProject,
+    _: OwnedProject,
+    caller: TheCaller,
     service: TheService,
     original_sha256: Sha256 = None,
     cursor: Cursor = None,
     limit: Limit = DEFAULT_LIMIT,
-) -> Page[FingerprintView]:
+) -> Response:
     """Without their secrets."""
     where = [Fingerprint.original_sha256 == original_sha256.lower()] if original_sha256 else []
     with service.store.database.read() as session:
-        found, following = lookup.page(session, Fingerprint, project, cursor, limit, *where)
         trusted = [key.id for key in public_keys.oldest_first(session) if key.revoked_at is None]
-        return Page(items=tuple(_view(row, trusted) for row in found), next=following)
+    listing = Listing(service, caller, Fingerprint, cursor, limit, where)
+    return listing.page(lambda _, row: _view(row, trusted))
 
 
 @router.get("/fingerprints/{id}/secret")

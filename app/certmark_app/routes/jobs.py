@@ -2,9 +2,10 @@
 
 from typing import Annotated, Any
 
-from fastapi import APIRouter, Body, Header, Query, Response
+from fastapi import APIRouter, Body, Depends, Header, Query, Response
+from sqlalchemy.orm import defer
 
-from certmark_app import callbacks, permissions
+from certmark_app import callbacks, permissions, summaries
 from certmark_app.long_polls import Wait
 from certmark_app.routes.dependencies import (
     DEFAULT_LIMIT,
@@ -16,10 +17,12 @@ from certmark_app.routes.dependencies import (
     TheService,
     download,
 )
+from certmark_app.routes.listing import Listing
 from certmark_app.signing import needs_signature
 from certmark_app.views import Views, viewing
 from certmark_core.schemas.base import Name
 from certmark_core.schemas.jobs import AnyJobSpec
+from certmark_core.schemas.summaries import JobSummary
 from certmark_core.schemas.views import CallbackSecret, JobStatus, JobView, Page
 from certmark_store import deleting, jobs, lookup
 from certmark_store.tables import Job, Project
@@ -54,23 +57,34 @@ def submit_job(
     return view
 
 
-@router.get("/jobs")
-def list_jobs(
+async def _listing(
     caller: TheCaller,
     service: TheService,
     status: JobStatus | None = None,
     kind: Annotated[Name | None, Query()] = None,
     cursor: Cursor = None,
     limit: Limit = DEFAULT_LIMIT,
-) -> Page[AnyJob]:
+) -> Listing[Job]:
     where = [lookup.IS_USERS_JOB, *([Job.kind == kind] if kind else [])]
     if status is not None:
         where.append(Job.status.in_((status, "signing") if status == "running" else (status,)))
     if not caller.is_owner:
         where.append(Job.kind.in_(permissions.PIPELINE_KINDS))
-    with viewing(service, caller) as views:
-        found, following = lookup.page(views.session, Job, caller.project, cursor, limit, *where)
-        return Page(items=tuple(map(views.job, found)), next=following)
+    return Listing(service, caller, Job, cursor, limit, where)
+
+
+Jobs = Annotated[Listing[Job], Depends(_listing)]
+
+
+@router.get("/jobs", response_model=Page[AnyJob])
+def list_jobs(listing: Jobs) -> Response:
+    return listing.page(Views.job)
+
+
+@router.get("/summaries/jobs", response_model=Page[JobSummary])
+def summarise_jobs(listing: Jobs) -> Response:
+    """The same list without settings, results and outputs."""
+    return listing.page(summaries.job, defer(Job.result))
 
 
 @router.get("/jobs/{id}")

@@ -3,9 +3,10 @@
 from collections.abc import Callable
 from typing import Annotated, TypeVar
 
-from fastapi import APIRouter, File, Query, UploadFile
+from fastapi import APIRouter, Depends, File, Query, Response, UploadFile
 from pydantic import Field, TypeAdapter, field_validator
 
+from certmark_app import summaries
 from certmark_app.long_polls import Wait
 from certmark_app.routes.dependencies import (
     DEFAULT_LIMIT,
@@ -18,11 +19,13 @@ from certmark_app.routes.dependencies import (
     TheService,
     download,
 )
+from certmark_app.routes.listing import Listing
 from certmark_app.service import Service
 from certmark_app.views import Views, viewing
 from certmark_core.schemas.base import Name, Schema
 from certmark_core.schemas.datasets import DatasetOptions
 from certmark_core.schemas.models import ModelOptions
+from certmark_core.schemas.summaries import DatasetSummary, ModelSummary, UploadSummary
 from certmark_core.schemas.views import DatasetView, ModelView, Page, UploadKind, UploadView
 from certmark_store import lookup, uploads
 from certmark_store.api_keys import Caller
@@ -90,25 +93,40 @@ def upload_dataset(
 
 
 def _collection(
-    kind: UploadKind, schema: type[View], view: Callable[[Views, Upload], View]
+    kind: UploadKind,
+    schema: type[View],
+    view: Callable[[Views, Upload], View],
+    short: type[UploadSummary],
+    summary: Callable[[Views, Upload], UploadSummary],
 ) -> None:
     routes = APIRouter(prefix=f"/{kind}s", tags=[f"{kind}s"])
 
-    @routes.get("", name=f"list_{kind}s", response_model=Page[schema])  # type: ignore[valid-type]
-    def list_(
+    async def asked(
         caller: TheCaller,
         service: TheService,
         name: Annotated[Name | None, Query()] = None,
         sha256: Sha256 = None,
         cursor: Cursor = None,
         limit: Limit = DEFAULT_LIMIT,
-    ) -> dict[str, object]:
+    ) -> Listing[Upload]:
         where = [Upload.kind == kind]
         where += [Upload.name == name] if name else []
         where += [Upload.sha256 == sha256.lower()] if sha256 else []
-        with viewing(service, caller) as views:
-            found, after = lookup.page(views.session, Upload, caller.project, cursor, limit, *where)
-            return {"items": [view(views, upload) for upload in found], "next": after}
+        return Listing(service, caller, Upload, cursor, limit, where)
+
+    @routes.get("", name=f"list_{kind}s", response_model=Page[schema])  # type: ignore[valid-type]
+    def list_(listing: Annotated[Listing[Upload], Depends(asked)]) -> Response:
+        return listing.page(view)
+
+    @router.get(
+        f"/summaries/{kind}s",
+        name=f"summarise_{kind}s",
+        tags=routes.tags,
+        response_model=Page[short],  # type: ignore[valid-type]
+    )
+    def summarise(listing: Annotated[Listing[Upload], Depends(asked)]) -> Response:
+        """The same list without each one's files, options and the names in it."""
+        return listing.page(summary)
 
     @routes.get("/{id}", name=f"get_{kind}", response_model=schema)
     async def get(id: str, caller: TheCaller, service: TheService, wait: Wait = 0) -> UploadView:
@@ -135,5 +153,5 @@ def _collection(
     router.include_router(routes)
 
 
-_collection("model", ModelView, Views.model)
-_collection("dataset", DatasetView, Views.dataset)
+_collection("model", ModelView, Views.model, ModelSummary, summaries.model)
+_collection("dataset", DatasetView, Views.dataset, DatasetSummary, summaries.dataset)

@@ -6,6 +6,7 @@ from pathlib import Path
 import click
 
 from certmark.client import Client
+from certmark.errors import ServiceError
 from certmark.local_files import model_files
 from certmark_core.certificates.envelope import CheckError, read_unverified
 from certmark_core.schemas.datasets import DatasetOptions
@@ -84,7 +85,15 @@ def resolve(
 
 def _certificate_in(client: Client, path: Path) -> str:
     try:
-        job = read_unverified(path.read_bytes()).predicate["job"]
+        statement = read_unverified(path.read_bytes())
+        job = statement.predicate["job"]
     except (CheckError, KeyError) as error:
         raise click.UsageError(f"{path} is not a certificate's envelope.") from error
-    return client.job(job).certificate or job
+    try:
+        return client.job(job).certificate or job
+    except ServiceError as error:
+        if error.code == "not_found":  # A certificate outlasts its job.
+            for each in client.certificate_summaries(sha256=statement.subject[0].digest["sha256"]):
+                if each.job == job:
+                    return each.id
+        raise

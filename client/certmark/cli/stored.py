@@ -47,19 +47,19 @@ upload_data = _upload_command("upload-data", "data set", DatasetOptions, Client.
 
 def _rows(client: Client, what: str) -> Iterator[tuple[Any, ...]]:
     if what == "jobs":
-        return ((job.id, job.created_at, job.status, job.kind) for job in client.jobs())
+        return ((job.id, job.created_at, job.status, job.kind) for job in client.job_summaries())
     if what == "certificates":
         return (
-            (c.id, c.created_at, "revoked" if c.revoked else c.verdict or "-", c.subject[0].name)
-            for c in client.certificates()
+            (c.id, c.created_at, "revoked" if c.revoked else c.verdict or "-", c.file)
+            for c in client.certificate_summaries()
         )
     if what == "fingerprints":
         return (
             (f.id, f.created_at, f.status, f"{f.recipient}  (original: {f.original_sha256})")
             for f in client.fingerprints()
         )
-    uploads = client.models() if what == "models" else client.datasets()
-    return ((u.id, u.created_at, u.status, u.name or u.files[0].name) for u in uploads)
+    uploads = client.model_summaries() if what == "models" else client.dataset_summaries()
+    return ((u.id, u.created_at, u.status, u.name or u.file) for u in uploads)
 
 
 @click.command("list")

@@ -1,4 +1,4 @@
-// The newest items of one of the service's collections, and their rows on the page.
+// The newest items of one of the service's collections, as summaries, and their rows on the page.
 
 import { json } from "./api.js";
 import { find, setChildren } from "./dom.js";
@@ -22,7 +22,8 @@ export class Collection {
     const items = [];
     let next = null;
     for (let at = 0; at < this.#pages && (at === 0 || next); at++) {
-      const page = await json(`${this.name}?limit=${this.pageSize}${next ? `&cursor=${next}` : ""}`);
+      const query = `limit=${this.pageSize}${next ? `&cursor=${next}` : ""}`;
+      const page = await json(`summaries/${this.name}?${query}`);
       items.push(...page.items);
       next = page.next;
     }

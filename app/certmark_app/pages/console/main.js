@@ -19,7 +19,7 @@ const collections = [jobs, certificates, models, datasets];
 
 const ticked = () => [...certificates.section.querySelectorAll(":checked")].map((box) => box.value);
 
-function modelOf({ settings: { model: id } }) {
+function modelOf({ model: id }) {
   const model = models.items.find((each) => each.id === id);
   return model ? nameOf(model) : id && `model ${tailOf(id)}`;
 }
@@ -56,7 +56,7 @@ async function update(action) {
 
 const cancel = (id) => update(() => json(`jobs/${id}/cancel`, { method: "POST" }).then(load));
 
-/** Lists can be large, so between loads only what is unsettled is fetched. */
+/** Between loads only what is unsettled is fetched. */
 async function poll() {
   try {
     const settled = await Promise.all(collections.map((collection) => collection.follow()));
@@ -88,7 +88,7 @@ async function enter() {
 onSubmit(find("#sign-in"), async (fields) => {
   try {
     keepKey(new Map(fields).get("key") ?? "");
-    await json("models?limit=1");
+    await json("summaries/models?limit=1");
   } catch (error) {
     forgetKey();
     throw error.status === 401 ? new Error("This key is not known here, or was revoked.") : error;

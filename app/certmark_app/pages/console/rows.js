@@ -33,7 +33,7 @@ const BADGES = {
 };
 const TIME = new Intl.DateTimeFormat(undefined, { dateStyle: "medium", timeStyle: "short" });
 
-export const nameOf = (upload) => upload.name ?? upload.files[0].name;
+export const nameOf = ({ name, file }) => name ?? file;
 export const tailOf = (id) => `…${id.slice(-6)}`;
 
 const counted = (count, what) => `${count.toLocaleString("en")} ${what}`;
@@ -94,17 +94,17 @@ export function jobRow(job, model, { cancel, openReport }) {
 }
 
 export function certificateRow(certificate, { openReport }) {
-  const { id, predicate: signed, revoked } = certificate;
-  const title = nameOf(signed.model);
-  const about = [signed.settings.kind.replace(/^certify_/, ""), signed.method?.replace("_", " ")];
+  const { id, kind, method, norm, labels, revoked } = certificate;
+  const title = nameOf(certificate);
+  const about = [kind.replace(/^certify_/, ""), method?.replace("_", " ")];
   return row(certificate, {
     lead: element("input", { type: "checkbox", value: id, disabled: Boolean(revoked), ariaLabel: `Compare ${title}` }),
     title,
     facts: [
       tailOf(id),
       about.filter(Boolean).join(", "),
-      signed.norm === "inf" ? "ℓ∞" : `ℓ${signed.norm}`,
-      signed.labels === "uploaded" && "uploaded labels",
+      norm && `ℓ${norm === "inf" ? "∞" : norm}`,
+      labels === "uploaded" && "uploaded labels",
     ],
     ends: [badge(revoked ? "revoked" : certificate.verdict ?? "none"), button("Report", () => openReport(id))],
   });

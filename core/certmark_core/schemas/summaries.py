@@ -1,0 +1,67 @@
+"""The short form of each list's rows: enough to pick one out, and nothing that grows with data."""
+
+from datetime import datetime
+from typing import Literal
+
+from pydantic import Field
+
+from certmark_core.schemas.base import Norm, Notice, Schema
+from certmark_core.schemas.errors import Problem
+from certmark_core.schemas.spec import Verdict
+from certmark_core.schemas.views import JobStatus, Revoked, UploadStatus, Waiting
+from certmark_core.schemas.watermark import Labels
+
+
+class UploadSummary(Schema):
+    id: str
+    name: str | None
+    file: str = Field(description="The name of its first file.")
+    sha256: str
+    size: int = Field(description="Of all its files, in bytes.")
+    status: UploadStatus
+    error: Problem | None
+    created_at: datetime
+    waiting: Waiting
+    format: str | None
+    repairs: tuple[Notice, ...]
+    warnings: tuple[Notice, ...]
+
+
+class ModelSummary(UploadSummary):
+    architecture: str | None
+    dimension: int | None
+    assumptions: tuple[Notice, ...]
+
+
+class DatasetSummary(UploadSummary):
+    count: int | None
+    labels: Labels | None
+
+
+class JobSummary(Schema):
+    id: str
+    kind: str
+    model: str | None = Field(description="The id of the model in its settings.")
+    status: JobStatus
+    progress: float = Field(description="From 0 to 1.")
+    stage: str | None
+    error: Problem | None
+    certificate: str | None
+    created_at: datetime
+    finished_at: datetime | None
+    waiting: Waiting
+    callback: Literal["pending", "delivered", "failed"] | None
+
+
+class CertificateSummary(Schema):
+    id: str
+    job: str
+    kind: str = Field(description="Its job's.")
+    name: str | None = Field(description="The name that its model was uploaded under.")
+    file: str = Field(description="The name of its model's first file.")
+    method: str | None
+    norm: Norm | None
+    labels: Labels | None
+    verdict: Verdict | None = Field(description="Null once it is revoked.")
+    created_at: datetime
+    revoked: Revoked | None
