@@ -9,7 +9,7 @@ from fastapi_offline import FastAPIOffline
 from certmark_app.housekeeping import housekeeping
 from certmark_app.middleware import Admission, RequestLog
 from certmark_app.problems import MEDIA_TYPE, ProblemDocument, answer_with_problems
-from certmark_app.routes import certificates, fingerprints, jobs, pages, public, uploads
+from certmark_app.routes import certificates, fingerprints, jobs, pages, public, uploads, usage
 from certmark_app.service import Service
 from certmark_core import __version__
 
@@ -33,6 +33,6 @@ def create_app(service: Service) -> FastAPI:
     app.add_middleware(Admission, service=service)
     app.add_middleware(RequestLog)
     answer_with_problems(app)
-    for routes in (uploads, jobs, certificates, fingerprints, pages, public):
+    for routes in (uploads, jobs, certificates, fingerprints, usage, pages, public):
         app.include_router(routes.router)
     return app

@@ -13,6 +13,9 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from certmark_app.problems import Refusal, answer_to
 from certmark_app.service import CALLER, Service
+from certmark_core.schemas.usage import Usage
+from certmark_store import quotas
+from certmark_store.errors import OverQuotaError
 from certmark_store.logs import about
 from certmark_store.lookup import ID_PATTERN
 
@@ -23,6 +26,8 @@ MAX_JSON_SECONDS = 60
 
 OPEN_PATHS = ("/v1/signing-keys", "/v1/revocations")
 _UPLOAD_PATHS = ("/v1/models", "/v1/datasets")
+# A form's own lines take less than this. The exact check of the quota comes once it is parsed.
+_FORM_BYTES = 1 << 20
 _HEADER = "x-request-id"
 
 
@@ -33,6 +38,7 @@ class _Body:
         settings = service.store.settings
         self._receive, self._is_upload, self._received = receive, is_upload, 0
         self._most_bytes = settings.max_upload_bytes if is_upload else MAX_JSON_BYTES
+        self.usage: Usage | None = None
         self._most_seconds = settings.max_body_seconds
         if not is_upload:
             self._most_seconds = min(self._most_seconds, MAX_JSON_SECONDS)
@@ -46,6 +52,10 @@ class _Body:
     def require_room(self, size: int) -> None:
         if size > self._most_bytes:
             raise self._refusal("too_large", f"{self._most_bytes:,} bytes", "MAX_UPLOAD_BYTES")
+        try:
+            quotas.require_room(self.usage, max(size - _FORM_BYTES, 1))
+        except OverQuotaError as error:
+            raise Refusal(413, error.code, str(error), Connection="close") from error
 
     async def __call__(self) -> Message:
         try:
@@ -68,6 +78,10 @@ class Admission:
     app: ASGIApp
     service: Service
 
+    def _usage(self, project: str) -> Usage | None:
+        with self.service.store.database.read() as session:
+            return quotas.if_limited(session, self.service.store.settings, project)
+
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             await self.app(scope, receive, send)
@@ -78,6 +92,8 @@ class Admission:
             scheme, _, key = headers.get("authorization", "").partition(" ")
             key = key.strip() if scheme.lower() == "bearer" else ""
             scope[CALLER] = await run_in_threadpool(self.service.caller, key)
+        if path in _UPLOAD_PATHS and scope["method"] == "POST":
+            body.usage = await run_in_threadpool(self._usage, scope[CALLER].project)
         body.require_room(int(headers.get("content-length", 0)))
         await self.app(scope, body if scope["method"] == "POST" else receive, send)
 

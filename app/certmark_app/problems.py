@@ -18,6 +18,7 @@ from certmark_store.errors import (
     ConflictError,
     ForbiddenError,
     NotFoundError,
+    OverQuotaError,
     QueueFullError,
     is_disk_full,
 )
@@ -30,6 +31,7 @@ _STATUSES: dict[type[Exception], int] = {
     ForbiddenError: 403,
     NotFoundError: 404,
     ConflictError: 409,
+    OverQuotaError: 413,
     QueueFullError: 429,
     DamagedBlobError: 500,
 }

@@ -41,6 +41,7 @@ from certmark_core.schemas.summaries import (
 )
 from certmark_core.schemas.train_robust import TrainRobust, TrainRobustResult
 from certmark_core.schemas.triggers import MakeTriggers, TriggersResult
+from certmark_core.schemas.usage import Usage
 from certmark_core.schemas.views import (
     UNSETTLED,
     CallbackSecret,
@@ -331,6 +332,10 @@ class Client:
     def revocations(self) -> bytes:
         """The signed list of revoked keys and certificates, for `check_certificate`."""
         return self._transport.send("GET", route("revocations"), repeat=True)
+
+    def usage(self) -> Usage:
+        """The bytes that this project stores, beside its quota."""
+        return self._transport.get(Usage, route("usage"))
 
     def callback_secret(self) -> str:
         """What this project's callbacks are signed with."""

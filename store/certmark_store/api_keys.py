@@ -55,6 +55,18 @@ def project_names(session: Session) -> Sequence[str]:
     return session.scalars(select(Project.name).order_by(Project.name)).all()
 
 
+def find_project(session: Session, name: str) -> str:
+    """Its id. As when a key is made, the name's case does not matter."""
+    for project in projects(session):
+        if project.name.casefold() == name.strip().casefold():
+            return project.id
+    raise NotFoundError("not_found", f"There is no project {name!r}.", "See `certmark quota list`.")
+
+
+def projects(session: Session) -> Sequence[Project]:
+    return session.scalars(select(Project).order_by(Project.name)).all()
+
+
 def find(session: Session, key: str) -> ApiKey | None:
     """A revoked key is found too."""
     return session.scalar(select(ApiKey).filter_by(sha256=key_hash(key)))

@@ -22,6 +22,10 @@ class QueueFullError(InputError):
     """The project has as many unfinished jobs as it may have."""
 
 
+class OverQuotaError(InputError):
+    """The project's files would take more space than it may use."""
+
+
 def is_disk_full(error: BaseException | None) -> bool:
     """Whether a file, SQLite or Postgres ran out of space, here or among the error's causes."""
     return error is not None and (

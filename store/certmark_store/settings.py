@@ -38,6 +38,7 @@ class Settings(BaseSettings):
     model_cache_bytes: Bytes = ByteSize(512 << 20)
 
     max_upload_bytes: Bytes = ByteSize(4 << 30)
+    max_project_bytes: Bytes | None = None
     max_body_seconds: float = Field(3600, gt=0)
     max_queued_jobs: int = Field(1000, ge=1)
     max_job_seconds: float = Field(24 * 3600, gt=0)

@@ -10,7 +10,7 @@ from sqlalchemy.orm import Session
 from certmark_core.schemas.base import Schema
 from certmark_core.schemas.reading import ReadUpload
 from certmark_core.schemas.views import UploadKind
-from certmark_store import deleting, jobs, leftovers, sizes
+from certmark_store import deleting, jobs, leftovers, quotas, sizes
 from certmark_store.api_keys import Caller
 from certmark_store.blobs import prefix
 from certmark_store.cleanup import remove_blobs
@@ -42,6 +42,7 @@ def add(
         with store.database.write() as session:
             upload = jobs.insert_upload(session, project, new)
             upload.submitted_by = caller.key
+            quotas.require_within(session, store.settings, project)
             reading = ReadUpload.model_validate({kind: upload_id})
             jobs.enqueue(session, project, reading, reads=upload_id)
             session.refresh(upload)

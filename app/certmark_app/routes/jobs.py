@@ -24,7 +24,7 @@ from certmark_core.schemas.base import Name
 from certmark_core.schemas.jobs import AnyJobSpec
 from certmark_core.schemas.summaries import JobSummary
 from certmark_core.schemas.views import CallbackSecret, JobStatus, JobView, Page
-from certmark_store import deleting, jobs, lookup
+from certmark_store import deleting, jobs, lookup, quotas
 from certmark_store.tables import Job, Project
 
 AnyJob = JobView[dict[str, Any]]
@@ -47,7 +47,10 @@ def submit_job(
     with service.store.database.write() as session:
         permissions.require_submittable(session, caller, spec)
         secret = service.signer.seed_secret(session)
+        is_repeat = lookup.has_job_with_key(session, caller.project, idempotency_key)
         job = jobs.submit(session, caller, spec, idempotency_key, settings.max_queued_jobs, secret)
+        if not is_repeat:
+            quotas.require_room_for(session, settings, job)
         service.signer.follow(job)
         if job.status in jobs.LIVE and needs_signature(session, caller.project, spec):
             service.signer.require_signer(session, job)

@@ -25,7 +25,8 @@ _NAME = TypeAdapter(Name)
 
 
 @contextmanager
-def _transaction() -> Iterator[tuple["Settings", "Session"]]:
+def transaction() -> Iterator[tuple["Settings", "Session"]]:
+    """For an operator's command: the service's settings, and a transaction in its database."""
     from certmark_store.database import Database
     from certmark_store.settings import Settings
 
@@ -68,7 +69,7 @@ def create_key(name: str, project: str, role: Role) -> None:
 
     name, project = (_NAME.validate_python(text.strip()) for text in (name, project))
     key = api_keys.new_key()
-    with _transaction() as (settings, session):
+    with transaction() as (settings, session):
         names = api_keys.project_names(session)
         project = next((n for n in names if n.casefold() == project.casefold()), project)
         row = api_keys.add(session, api_keys.ensure_project(session, project), name, role, key)
@@ -83,7 +84,7 @@ def list_keys() -> None:
     """Show each key's id, day, role, project and name."""
     from certmark_store import api_keys
 
-    with _transaction() as (_, session):
+    with transaction() as (_, session):
         for project, key in api_keys.by_project(session):
             role = "revoked" if key.revoked_at else key.role
             say(f"{key.id}  {_day(key.created_at)}  {role:<8}  {project}  {key.name}")
@@ -95,7 +96,7 @@ def revoke_key(key: str) -> None:
     """Refuse a key from now on. Give its id, or the key itself."""
     from certmark_store import api_keys
 
-    with _transaction() as (_, session):
+    with transaction() as (_, session):
         row = api_keys.revoke(session, key.strip())
     click.echo(f"Revoked {row.id}")
 
@@ -110,7 +111,7 @@ def list_signing_keys() -> None:
     """Show every key that this service has signed with, oldest first."""
     from certmark_store import public_keys
 
-    with _transaction() as (_, session):
+    with transaction() as (_, session):
         for key in public_keys.own(session):
             say(f"{key.id}  {_day(key.created_at)}  {'revoked' if key.revoked_at else 'valid'}")
 
@@ -123,7 +124,7 @@ def add_signing_key() -> None:
     """
     from certmark_app import signing_key
 
-    with _transaction() as (settings, session):
+    with transaction() as (settings, session):
         added = key_id(signing_key.register(settings, session).public_key())
     click.echo(f"{added}, in {signing_key.path_of(settings)}, is a signing key of this service.")
     click.echo("Give verifiers the output of `certmark public-key` again.")
@@ -134,7 +135,7 @@ def rotate() -> None:
     """Sign with a new key from now on. Earlier certificates stay valid."""
     from certmark_app import signing_key
 
-    with _transaction() as (settings, session):
+    with transaction() as (settings, session):
         new = signing_key.rotate(settings, session)
     click.echo(f"Signing with {new}. Give verifiers the output of `certmark public-key` again.")
 
@@ -146,7 +147,7 @@ def revoke_signing_key(key: str) -> None:
     from certmark_app import live_servers, signing_key
     from certmark_store import public_keys
 
-    with _transaction() as (settings, session):
+    with transaction() as (settings, session):
         public_keys.revoke_key(session, key := key.strip().lower())
         has_another = any(not each.revoked_at for each in public_keys.own(session))
     click.echo(f"Revoked {key}, all that it signed, and certificates on labels that it committed.")
@@ -172,7 +173,7 @@ def add(pem: Path) -> None:
     """Trust the public keys in a PEM file. Their holder could commit to labels that it chose."""
     from certmark_store import public_keys
 
-    with _transaction() as (_, session):
+    with transaction() as (_, session):
         for key in read_public_keys(pem.read_bytes()):
             row = public_keys.remember(session, key_id(key), public_pem(key), own=False)
             click.echo(f"{'Still revoked:' if row.revoked_at else 'Trusted'} {row.id}")
@@ -184,7 +185,7 @@ def remove(key: str) -> None:
     """Stop trusting the key with this id."""
     from certmark_store import public_keys
 
-    with _transaction() as (_, session):
+    with transaction() as (_, session):
         if not public_keys.forget_peer(session, key):
             raise InputError(
                 "not_found",
@@ -198,7 +199,7 @@ def list_trusted() -> None:
     """Show the id of every trusted key."""
     from certmark_store import public_keys
 
-    with _transaction() as (_, session):
+    with transaction() as (_, session):
         for key in public_keys.oldest_first(session):
             if key.revoked_at is None:
                 click.echo(f"{key.id}  {'own' if key.is_own else 'peer'}")

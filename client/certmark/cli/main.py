@@ -9,7 +9,7 @@ import traceback
 import click
 from pydantic import ValidationError
 
-from certmark.cli import checks, jobs, keys, operating, signed, stored
+from certmark.cli import checks, jobs, keys, operating, quotas, signed, stored
 from certmark.cli.demo import demo
 from certmark.cli.gate import gate
 from certmark.errors import CertmarkError, full_package_needed
@@ -32,7 +32,7 @@ def certmark() -> None:
 
 certmark.add_command(demo)
 certmark.add_command(gate)
-for module in (operating, keys, jobs, checks, stored, signed):
+for module in (operating, keys, jobs, checks, stored, signed, quotas):
     for command in module.COMMANDS:
         certmark.add_command(command)
 
