@@ -8,6 +8,7 @@ from importlib import import_module
 
 from sqlalchemy import select
 
+from certmark_app import retention
 from certmark_app.callbacks import deliver_due
 from certmark_app.service import Service
 from certmark_app.signing import sign_next
@@ -57,6 +58,9 @@ def housekeeping(service: Service) -> Iterator[None]:
             log.info("Orphans are collected.", extra={"blobs": collect_orphans(service.store)})
             stop.wait(_COLLECT_SECONDS)
 
+    def expire() -> None:
+        retention.expire(service.store, stop)
+
     def call_back() -> None:
         if not deliver_due(service.store):
             stop.wait(_IDLE_SECONDS / 2)
@@ -73,6 +77,9 @@ def housekeeping(service: Service) -> Iterator[None]:
     chores = [wake, sign, sweep, collect]
     if service.store.settings.callback_hosts:
         chores.append(call_back)
+    # A command would race with it for the uploads that it has just looked up.
+    if service.store.settings.retention_days and not service.is_private:
+        chores.append(expire)
     threads = [threading.Thread(target=repeat, args=[chore], daemon=True) for chore in chores]
     for thread in threads:
         thread.start()

@@ -6,7 +6,6 @@ No label names a project, a key or an upload.
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import accumulate
-from typing import Any
 
 from prometheus_client.core import (
     CounterMetricFamily,
@@ -16,7 +15,7 @@ from prometheus_client.core import (
 )
 from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
-from sqlalchemy import Select, func, literal, select
+from sqlalchemy import Executable, SelectBase, func, literal, select, union_all
 from sqlalchemy.orm import Session
 
 from certmark_store import heartbeat, queue
@@ -24,9 +23,9 @@ from certmark_store.jobs import LIVE
 from certmark_store.tables import DELETED, DeletedJobs, Job, Tally
 
 
-def _summed(kept: Select[Any], deleted: Select[Any]) -> Select[Any]:
+def _summed(kept: SelectBase, deleted: SelectBase) -> Executable:
     """Add up the last column by the others. In one query, a job counts once even as it goes."""
-    *labels, count = kept.union_all(deleted).subquery().c
+    *labels, count = union_all(kept, deleted).subquery().c
     return select(*labels, func.sum(count)).group_by(*labels)
 
 

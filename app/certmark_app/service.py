@@ -42,7 +42,7 @@ class Service:
         *,
         is_private: bool = False,
     ) -> None:
-        self.store, self.workers = store, workers
+        self.store, self.workers, self.is_private = store, workers, is_private
         self.signer = (CommandSigner if is_private else Signer)(store.settings)
         self.long_polls = LongPolls(store.database)
         self.has_new_work = threading.Event()

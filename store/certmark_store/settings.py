@@ -35,6 +35,7 @@ class Settings(BaseSettings):
     device: Literal["auto", "cpu", "cuda"] = "auto"
     log_level: Literal["debug", "info", "warning", "error"] = "info"
     lease_seconds: float = Field(15, ge=1)
+    retention_days: float | None = Field(None, gt=0, allow_inf_nan=False)
     model_cache_bytes: Bytes = ByteSize(512 << 20)
 
     max_upload_bytes: Bytes = ByteSize(4 << 30)
