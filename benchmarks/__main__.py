@@ -28,6 +28,7 @@ from benchmarks import (
     jobs,
     lists,
     reading,
+    retention,
     service,
     watermarking,
 )
@@ -65,6 +66,7 @@ BENCHMARKS: dict[str, Callable[[], object]] = {
     "service": service.measure,
     "storage": service.storage,
     "lists": lists.measure,
+    "retention": retention.measure,
     "auto": partial(_served, watermarking.auto_noise),
     "mnist": partial(_served, watermarking.mnist),
     "cifar10": partial(_served, watermarking.cifar10),
