@@ -5,6 +5,7 @@ There are two runs: of jobs that sign nothing, and of certifications, whose cert
 """
 
 import json
+import os
 import sys
 import tempfile
 import time
@@ -63,9 +64,11 @@ def _sizes(server: servers.Server) -> dict[str, float]:
     """Megabytes, but for the count of folders."""
     data = server.settings["data"]
 
-    def on_disk(pattern: str) -> float:
+    def on_disk(name: str) -> float:
+        # Unlike a glob, this walk passes over a folder that is removed meanwhile.
+        inside = [Path(top, n) for top, dirs, files in os.walk(data / name) for n in dirs + files]
         total = 0
-        for path in data.glob(pattern):
+        for path in (data / name, *inside):
             with suppress(FileNotFoundError):
                 total += path.stat().st_blocks * 512
         return total / 1e6
@@ -73,9 +76,9 @@ def _sizes(server: servers.Server) -> dict[str, float]:
     return {
         "database": on_disk("certmark.db"),
         "WAL": on_disk("certmark.db-wal"),
-        "blobs": on_disk("blobs/**/*"),
-        "work": on_disk("work/**/*"),
-        "folders": sum(path.is_dir() for path in data.rglob("*")),
+        "blobs": on_disk("blobs"),
+        "work": on_disk("work"),
+        "folders": len([*os.walk(data)]),
         "API": _own_memory(psutil.Process(server.process.pid)),
         "worker": _own_memory(server.embedded_worker()),
     }
