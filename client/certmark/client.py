@@ -33,8 +33,15 @@ from certmark_core.schemas.issued import FingerprintFile, FingerprintView
 from certmark_core.schemas.models import NO_GRAPH, ModelOptions
 from certmark_core.schemas.ownership import OwnershipResult, VerifyOwnership
 from certmark_core.schemas.spec import JobSpec, Verdict
+from certmark_core.schemas.summaries import (
+    CertificateSummary,
+    DatasetSummary,
+    JobSummary,
+    ModelSummary,
+)
 from certmark_core.schemas.train_robust import TrainRobust, TrainRobustResult
 from certmark_core.schemas.triggers import MakeTriggers, TriggersResult
+from certmark_core.schemas.usage import Usage
 from certmark_core.schemas.views import (
     UNSETTLED,
     CallbackSecret,
@@ -156,11 +163,11 @@ class Client:
             raise UploadRejectedError(upload.error.code, f"{files[0].name}: {upload.error.detail}")
         return upload
 
-    def _pages(self, schema: type[R], collection: str, **filters: str | None) -> Iterator[R]:
+    def _pages(self, schema: type[R], *path: str, **filters: str | None) -> Iterator[R]:
         page_of: type[Page[R]] = Page[schema]  # type: ignore[valid-type]
         cursor = None
         while True:
-            page = self._transport.get(page_of, route(collection), cursor=cursor, **filters)
+            page = self._transport.get(page_of, route(*path), cursor=cursor, **filters)
             yield from page.items
             if (cursor := page.next) is None:
                 return
@@ -212,6 +219,10 @@ class Client:
 
     def cancel(self, job_id: str) -> Job:
         return self._transport.view(Job, "POST", route("jobs", job_id, "cancel"))
+
+    def delete_job(self, job_id: str, *, force: bool = False) -> None:
+        """With its outputs. Its certificate, fingerprint, model or data set stays."""
+        self._transport.send("DELETE", route("jobs", job_id), params={"force": force})
 
     def wait(self, job_id: str, *, timeout: float = float("inf")) -> Job:
         """The job once it has ended, however it ended, or as it stands after `timeout` seconds."""
@@ -277,6 +288,28 @@ class Client:
     ) -> Iterator[CertificateView]:
         return self._pages(CertificateView, "certificates", verdict=verdict, sha256=sha256)
 
+    def model_summaries(
+        self, *, name: str | None = None, sha256: str | None = None
+    ) -> Iterator[ModelSummary]:
+        """As `models`, in the short form that each list has."""
+        return self._pages(ModelSummary, "summaries", "models", name=name, sha256=sha256)
+
+    def dataset_summaries(
+        self, *, name: str | None = None, sha256: str | None = None
+    ) -> Iterator[DatasetSummary]:
+        return self._pages(DatasetSummary, "summaries", "datasets", name=name, sha256=sha256)
+
+    def job_summaries(
+        self, *, status: JobStatus | None = None, kind: str | None = None
+    ) -> Iterator[JobSummary]:
+        return self._pages(JobSummary, "summaries", "jobs", status=status, kind=kind)
+
+    def certificate_summaries(
+        self, *, verdict: Verdict | None = None, sha256: str | None = None
+    ) -> Iterator[CertificateSummary]:
+        filters = {"verdict": verdict, "sha256": sha256}
+        return self._pages(CertificateSummary, "summaries", "certificates", **filters)
+
     def envelope(self, certificate_id: str) -> bytes:
         """The signed bytes. A `fail` is signed too, so a valid signature is not a pass."""
         path = route("certificates", certificate_id, "envelope")
@@ -301,6 +334,10 @@ class Client:
     def revocations(self) -> bytes:
         """The signed list of revoked keys and certificates, for `check_certificate`."""
         return self._transport.send("GET", route("revocations"), repeat=True)
+
+    def usage(self) -> Usage:
+        """The bytes that this project stores, beside its quota."""
+        return self._transport.get(Usage, route("usage"))
 
     def callback_secret(self) -> str:
         """What this project's callbacks are signed with."""

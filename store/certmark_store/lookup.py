@@ -9,11 +9,14 @@ from sqlalchemy.orm import Session
 
 from certmark_core.schemas.errors import InputError
 from certmark_store.errors import NotFoundError
-from certmark_store.tables import Certificate, Fingerprint, Job, Owned, Upload
+from certmark_store.tables import DELETED, Certificate, Fingerprint, Job, Owned, Upload
 
 Row = TypeVar("Row", bound=Owned)
 
 ID_PATTERN = "^[a-z]+_[0-9a-f]{28}$"
+
+# Neither the service's own job that reads an upload, nor the remains of a deleted one.
+IS_USERS_JOB = Job.reads.is_(None) & (Job.status != DELETED)
 
 
 def _find(
@@ -46,7 +49,12 @@ def find_upload(
 
 
 def find_job(session: Session, project: str, job_id: str, *, lock: bool = False) -> Job:
-    return _find(session, Job, "job", project, job_id, Job.reads.is_(None), lock=lock)
+    return _find(session, Job, "job", project, job_id, IS_USERS_JOB, lock=lock)
+
+
+def has_job_with_key(session: Session, project: str, idempotency_key: str | None) -> bool:
+    earlier = select(Job.id).filter_by(project_id=project, idempotency_key=idempotency_key)
+    return idempotency_key is not None and session.scalar(earlier) is not None
 
 
 def find_certificate(session: Session, project: str, certificate_id: str) -> Certificate:
@@ -73,10 +81,10 @@ def page(
     cursor: str | None,
     limit: int,
     *where: ColumnElement[bool],
-) -> tuple[Sequence[Row], str | None]:
-    """The newest rows that are older than `cursor`, and the cursor that follows them."""
-    query = select(table).where(table.project_id == project, *where)
+) -> tuple[Sequence[str], str | None]:
+    """The ids of the newest rows that are older than `cursor`, and the cursor that follows them."""
+    query = select(table.id).where(table.project_id == project, *where)
     if cursor is not None:
         query = query.where(table.id < cursor)
-    rows = session.scalars(query.order_by(table.id.desc()).limit(limit + 1)).all()
-    return rows[:limit], rows[limit - 1].id if len(rows) > limit else None
+    ids = session.scalars(query.order_by(table.id.desc()).limit(limit + 1)).all()
+    return ids[:limit], ids[limit - 1] if len(ids) > limit else None

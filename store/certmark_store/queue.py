@@ -190,7 +190,7 @@ def renew(database: Database, claim: ClaimedShard, lease_seconds: float) -> bool
 
 
 class LeaseLostError(Exception):
-    """The job was cancelled, or another worker has the shard now."""
+    """The job was cancelled or deleted, or another worker has the shard now."""
 
 
 @contextmanager

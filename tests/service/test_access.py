@@ -23,10 +23,12 @@ OWNERS_ONLY = {
     "DELETE /v1/models/{id}",
     "DELETE /v1/datasets/{id}",
     "POST /v1/jobs/{id}/cancel",
+    "DELETE /v1/jobs/{id}",
     "GET /v1/jobs/{id}/outputs/{name}",
     "POST /v1/certificates/{id}/revoke",
     "GET /v1/callback-secret",
     "GET /v1/fingerprints",
+    "GET /v1/summaries/fingerprints",
     "POST /v1/fingerprints",
     "GET /v1/fingerprints/{id}/secret",
 }

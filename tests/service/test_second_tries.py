@@ -12,6 +12,7 @@ from certmark_store.settings import Settings
 from certmark_store.tables import Job
 from support import servers
 from support.gating import WATERMARK_CHECK
+from support.old_databases import drop_later_columns
 from support.requests import finished, job_body, upload_tiny
 
 pytestmark = pytest.mark.slow
@@ -85,12 +86,21 @@ def test_an_upgrade_computes_an_unsigned_job_again_with_its_seed(tiny, tmp_path)
 
     database = Database(Settings(data=tmp_path))
     with database.write() as session:
-        session.execute(text("DROP TABLE seeds"))
+        for table in (
+            "seeds",
+            "fingerprints",
+            "deleted_jobs",
+            "used_as_triggers",
+            "stored_sizes",
+            "quotas",
+        ):
+            session.execute(text(f"DROP TABLE {table}"))
         session.execute(text("UPDATE alembic_version SET version_num = '0001'"))
         row = session.get_one(Job, job)
         # An older worker's result, for a request that lacks a newer optional setting.
         row.ending = row.ending | {"result": {"samples": "stale"}}
         row.spec = {name: value for name, value in row.spec.items() if name != "radii"}
+    drop_later_columns(database, "jobs", "uploads", "workers")
     database.engine.dispose()
 
     with servers.serving(data=tmp_path) as server:

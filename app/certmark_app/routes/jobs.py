@@ -1,10 +1,11 @@
-"""Submitting, polling and cancelling jobs."""
+"""Submitting, polling, cancelling and deleting jobs."""
 
 from typing import Annotated, Any
 
-from fastapi import APIRouter, Body, Header, Query, Response
+from fastapi import APIRouter, Body, Depends, Header, Query, Response
+from sqlalchemy.orm import defer
 
-from certmark_app import callbacks, permissions
+from certmark_app import callbacks, permissions, summaries
 from certmark_app.long_polls import Wait
 from certmark_app.routes.dependencies import (
     DEFAULT_LIMIT,
@@ -16,12 +17,14 @@ from certmark_app.routes.dependencies import (
     TheService,
     download,
 )
+from certmark_app.routes.listing import Listing
 from certmark_app.signing import needs_signature
 from certmark_app.views import Views, viewing
 from certmark_core.schemas.base import Name
 from certmark_core.schemas.jobs import AnyJobSpec
+from certmark_core.schemas.summaries import JobSummary
 from certmark_core.schemas.views import CallbackSecret, JobStatus, JobView, Page
-from certmark_store import jobs, lookup
+from certmark_store import deleting, jobs, lookup, quotas
 from certmark_store.tables import Job, Project
 
 AnyJob = JobView[dict[str, Any]]
@@ -45,7 +48,10 @@ def submit_job(
         permissions.require_submittable(session, caller, spec)
         service.require_device(session, spec.device)
         secret = service.signer.seed_secret(session)
+        is_repeat = lookup.has_job_with_key(session, caller.project, idempotency_key)
         job = jobs.submit(session, caller, spec, idempotency_key, settings.max_queued_jobs, secret)
+        if not is_repeat:
+            quotas.require_room_for(session, settings, job)
         service.signer.follow(job)
         if job.status in jobs.LIVE and needs_signature(session, caller.project, spec):
             service.signer.require_signer(session, job)
@@ -55,23 +61,34 @@ def submit_job(
     return view
 
 
-@router.get("/jobs")
-def list_jobs(
+async def _listing(
     caller: TheCaller,
     service: TheService,
     status: JobStatus | None = None,
     kind: Annotated[Name | None, Query()] = None,
     cursor: Cursor = None,
     limit: Limit = DEFAULT_LIMIT,
-) -> Page[AnyJob]:
-    where = [Job.reads.is_(None), *([Job.kind == kind] if kind else [])]
+) -> Listing[Job]:
+    where = [lookup.IS_USERS_JOB, *([Job.kind == kind] if kind else [])]
     if status is not None:
         where.append(Job.status.in_((status, "signing") if status == "running" else (status,)))
     if not caller.is_owner:
         where.append(Job.kind.in_(permissions.PIPELINE_KINDS))
-    with viewing(service, caller) as views:
-        found, following = lookup.page(views.session, Job, caller.project, cursor, limit, *where)
-        return Page(items=tuple(map(views.job, found)), next=following)
+    return Listing(service, caller, Job, cursor, limit, where)
+
+
+Jobs = Annotated[Listing[Job], Depends(_listing)]
+
+
+@router.get("/jobs", response_model=Page[AnyJob])
+def list_jobs(listing: Jobs) -> Response:
+    return listing.page(Views.job)
+
+
+@router.get("/summaries/jobs", response_model=Page[JobSummary])
+def summarise_jobs(listing: Jobs) -> Response:
+    """The same list without settings, results and outputs."""
+    return listing.page(summaries.job, defer(Job.result))
 
 
 @router.get("/jobs/{id}")
@@ -94,6 +111,15 @@ def cancel_job(id: str, caller: TheCaller, service: TheService) -> AnyJob:
             permissions.owners_only(caller, "cancel a job that another key submitted")
         jobs.cancel(session, job)
         return Views(service, caller, session).job(job)
+
+
+@router.delete("/jobs/{id}", status_code=204)
+def delete_job(id: str, project: OwnedProject, service: TheService, force: bool = False) -> None:
+    """Remove a job and its outputs. Its certificate, fingerprint, model or data set stays.
+
+    Refused with 409, unless forced, until the job has ended and its callback is settled.
+    """
+    deleting.remove_job(service.store, project, id, force=force)
 
 
 @router.get("/jobs/{id}/outputs/{name}", response_class=Download)

@@ -47,19 +47,19 @@ upload_data = _upload_command("upload-data", "data set", DatasetOptions, Client.
 
 def _rows(client: Client, what: str) -> Iterator[tuple[Any, ...]]:
     if what == "jobs":
-        return ((job.id, job.created_at, job.status, job.kind) for job in client.jobs())
+        return ((job.id, job.created_at, job.status, job.kind) for job in client.job_summaries())
     if what == "certificates":
         return (
-            (c.id, c.created_at, "revoked" if c.revoked else c.verdict or "-", c.subject[0].name)
-            for c in client.certificates()
+            (c.id, c.created_at, "revoked" if c.revoked else c.verdict or "-", c.file)
+            for c in client.certificate_summaries()
         )
     if what == "fingerprints":
         return (
             (f.id, f.created_at, f.status, f"{f.recipient}  (original: {f.original_sha256})")
             for f in client.fingerprints()
         )
-    uploads = client.models() if what == "models" else client.datasets()
-    return ((u.id, u.created_at, u.status, u.name or u.files[0].name) for u in uploads)
+    uploads = client.model_summaries() if what == "models" else client.dataset_summaries()
+    return ((u.id, u.created_at, u.status, u.name or u.file) for u in uploads)
 
 
 @click.command("list")
@@ -98,11 +98,18 @@ def download(row_id: str, out: str) -> None:
 
 @click.command()
 @click.argument("row_id", metavar="ID")
-@click.option("--force", is_flag=True, help="Even if a certificate or an unfinished job uses it.")
+@click.option("--force", is_flag=True, help="Even if it is in use, or is a job that has not ended.")
 def delete(row_id: str, force: bool) -> None:
-    """Delete a model or a data set."""
+    """Delete a model, a data set, or a job with its outputs. Certificates stay."""
+    kind = references.kind_of_id(row_id)
+    if kind in ("certificate", "fingerprint"):
+        remedy = " Take it back with `certmark revoke`." if kind == "certificate" else ""
+        raise click.UsageError(f"A {kind} is never deleted.{remedy}")
     with connect() as client:
-        client.delete(_upload(client, row_id), force=force)
+        if kind == "job":
+            client.delete_job(row_id, force=force)
+        else:
+            client.delete(_upload(client, row_id), force=force)
 
 
 @click.command()
