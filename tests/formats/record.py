@@ -52,6 +52,10 @@ def fill(client, scratch, target):
         client.trace(model=copy, original=original).id, "evidence.zip", target / "trace.zip"
     )
 
+    deleted = client.certify_inputs(model=model, dataset=data, epsilon=0.6, device="cpu")
+    for job in (deleted, client.inspect(model=model)):
+        client.delete_job(job.id)
+
     client.download_output(test.id, "evidence.zip", target / "evidence.zip")
     (target / "revocations.json").write_bytes(client.revocations())
     (target / "public-keys.pem").write_bytes(client.public_keys())

@@ -60,7 +60,8 @@ def test_each_released_format_opens_whole(record, settings, tmp_path):
 
     with servers.serving(**settings) as server, Client(server.url, "key-of-the-record") as client:
         assert keys in client.public_keys()
-        assert len([*client.jobs()]) == sum(job["reads"] is None for job in rows["jobs"])
+        listed = [job for job in rows["jobs"] if not job["reads"] and job["status"] != "deleted"]
+        assert len([*client.jobs()]) == len(listed)
         for row in rows["uploads"]:
             upload = getattr(client, row["kind"])(row["id"])
             content = client.download(upload, tmp_path / "content").read_bytes()
