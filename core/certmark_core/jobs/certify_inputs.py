@@ -7,6 +7,7 @@ counterexamples file numbers rows as the data set does.
 import math
 import time
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -256,9 +257,12 @@ def _right(opinion: SecondOpinion, shard: BoundShard, x: Tensor, labels: Tensor)
     return (opinion.answers(x) == labels).nonzero()[:, 0]
 
 
-def _compare_corners(opinion: SecondOpinion, x: Tensor, ball: Ball, seed: int) -> None:
-    """A proof covers the whole ball, so our reading must hold away from the data too."""
-    x = x[spread(len(x), _CORNERS)]
+def _compare_corners(
+    opinion: SecondOpinion, x: Tensor, ball: Ball, radii: Tensor, seed: int
+) -> None:
+    """A proof covers a whole ball, so our reading must hold away from the data too."""
+    few = spread(len(x), _CORNERS)
+    x, ball = x[few], replace(ball, epsilon=radii[few])
     signs = torch.randn(x.shape, generator=torch.Generator().manual_seed(seed)).sign().to(x)
     opinion.answers(confined(x + signs * ball.radii(x).view(-1, *[1] * (x.ndim - 1)), x, ball))
 
@@ -281,8 +285,8 @@ def _bound(spec: CertifyInputs, shard: BoundShard, inputs: Inputs) -> Findings:
     statuses: list[Status] = ["misclassified"] * len(x)
     for row, certified in zip(hits.tolist(), proofs.certified.tolist(), strict=True):
         statuses[row] = "certified" if certified else "unknown"
-    if proofs.certified.any():
-        _compare_corners(opinion, x[hits[proofs.certified]], ball, seed)
+    if (proved := radii > 0).any():
+        _compare_corners(opinion, x[proved], ball, radii[proved], seed)
     files = []
     left = hits[~proofs.certified]
     if spec.attack != "none" and len(left):
@@ -315,6 +319,11 @@ def _solve(spec: CertifyInputs, shard: SolveShard, inputs: Inputs) -> Findings:
     x, label = (each.cpu() for each in _rows(spec, inputs, row, row + 1))
     status, point = settle(inputs.model("model").graph, x, label, ball, spec.exact or 0)
     radius = spec.epsilon if status == "certified" else shard.radius
+    if status == "certified":
+        again, whole = x.repeat_interleave(_CORNERS, 0), torch.full((_CORNERS,), spec.epsilon)
+        _compare_corners(
+            SecondOpinion.of(inputs, x), again, ball, whole, (inputs.seed + row) % 2**63
+        )
     files = []
     if point is not None:
         proved = torch.tensor([radius], dtype=torch.float64)

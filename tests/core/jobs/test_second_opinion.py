@@ -305,3 +305,57 @@ def test_float32_refuses_constants_that_depend_on_the_order_of_a_sum(tmp_path):
 
     assert outcome("inputs", inputs).result.counts["certified"] == 1
     assert refusal("float32", inputs) == "unsupported_operator"
+
+
+def test_a_radius_below_epsilon_is_compared_away_from_the_data_too(tmp_path, monkeypatch):
+    monkeypatch.setitem(TRANSLATIONS, "Relu", TRANSLATIONS["Identity"])
+    inputs = inputs_of(onnx_file(tmp_path, shift=-0.09))
+
+    assert refusal("inputs", inputs, epsilon=0.9, search=True) == "runtime_disagrees"
+
+
+def test_a_ball_that_the_solver_proves_is_compared_too(tmp_path, monkeypatch):
+    # The twins cancel, which only the solver sees. At the data itself, no bound proves any radius.
+    monkeypatch.setitem(TRANSLATIONS, "Abs", TRANSLATIONS["Identity"])
+    ending = "a = Gemm(x, u, v) r = Relu(a) t = MatMul(r, d) c = Abs(z) y = Add(c, t)"
+    twins = {"u": np.eye(3)[:, [0, 0]], "v": [-0.9, -0.9], "d": [[99, 0, 0], [-99, 0, 0]]}
+    inputs = inputs_of(onnx_file(tmp_path, ending, shift=-0.09, **twins), X[:1], Y[:1])
+    settings = {"epsilon": 0.05, "bounds": "ibp"}
+
+    assert outcome("inputs", inputs, **settings).result.inputs[0].radius == 0
+    assert refusal("inputs", inputs, **settings, exact=60) == "runtime_disagrees"
+
+
+@pytest.mark.parametrize("unused", ["NoSuchOperator(x)", "Reshape(x, seven)"])
+def test_an_unused_node_that_stops_the_runtime_is_a_departure(tmp_path, unused):
+    ending = f"seven = Constant<value_ints=[7]>() j = {unused} y = Relu(z)"
+    file = onnx_file(tmp_path, ending)
+    with pytest.raises(Exception, match=r"NoSuchOperator|Reshape"):
+        onnxruntime.InferenceSession(file).run(None, {"x": X})
+
+    assert codes(outcome("inputs", inputs_of(file)).result.basis.departures) == {"no_runtime"}
+
+
+TURNED = (
+    "s = Constant<value_ints=[-1, 3, 3]>() u = Reshape(x, s) t = Transpose<perm=[0, 2, 1]>(u) "
+    "i = Identity(t) m = MatMul(i, k) y = Flatten(m)"
+)
+NORMED = (
+    "a = Constant<value_ints=[-1]>() m = ReduceMean(x, a) d = Sub(x, m) p = Pow(d, k) "
+    "v = ReduceMean(p, a) w = Add(v, one) s = Sqrt(w) n = Div(d, s) y = MatMul(n, last)"
+)
+
+
+@pytest.mark.parametrize(
+    ("body", "refused", "taken"), [(TURNED, np.ones(3), np.ones((3, 1))), (NORMED, 4, 2)]
+)
+def test_what_the_runtime_fuses_wrongly_is_refused_and_its_twin_is_not(
+    tmp_path, body, refused, taken
+):
+    def read(k):
+        file = save_onnx(tmp_path / "m.onnx", body, 9, 3, k=k, one=1, last=np.eye(9, 3))
+        return inputs_of(file, np.random.default_rng(0).random((3, 9), "f"))
+
+    with pytest.raises(InputError, match="ONNX Runtime may compute otherwise"):
+        read(refused)
+    assert outcome("smoothing", read(taken)).result.basis.departures == ()

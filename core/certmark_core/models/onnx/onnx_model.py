@@ -16,6 +16,7 @@ from certmark_core.graph.graph import Graph
 from certmark_core.graph.refusals import refusing
 from certmark_core.graph.trace import Operand, Trace
 from certmark_core.models.model import Model
+from certmark_core.models.onnx.fusions import require_no_wrong_fusion
 from certmark_core.models.onnx.protobuf import (
     REALS,
     load,
@@ -71,6 +72,7 @@ def _read_proto(
         scope = Scope(trace, tensors, roles)
         scope.define(source.name, trace.input)
         scope.run(nodes, opset)
+        require_no_wrong_fusion(nodes, scope.get)
         repairs.extend(scope.repairs)
         return scope.get(output.name)
 

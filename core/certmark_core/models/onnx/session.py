@@ -1,12 +1,12 @@
 """Run an ONNX file in ONNX Runtime, once our reader has accepted it.
 
 The runtime gets only the operators that the reader knows, with their tensors inside the model, so
-it opens no path and loads no library that the file names.
+it opens no path and loads no library that the file names. It gets the nodes that no output needs
+too, since they change what its optimiser does to the others.
 """
 
 import os
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
 
 import numpy as np
 import onnx
@@ -14,8 +14,9 @@ import torch
 from onnx import TensorProto, helper, numpy_helper
 from torch import Tensor
 
+from certmark_core.data.messages import listing
 from certmark_core.models.onnx.protobuf import locate, parse_model, stored_tensors
-from certmark_core.models.onnx.translate import needed_nodes, opset_of
+from certmark_core.models.onnx.translate import unknown_operators
 from certmark_core.schemas.files import NamedFile
 
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
@@ -25,6 +26,7 @@ import onnxruntime
 NAME = f"ONNX Runtime {onnxruntime.__version__}"
 
 _FATAL_ONLY = 4
+_MAY_NAME_FILES = {"g", "graphs", "tensors", "sparse_tensor", "sparse_tensors"}
 
 
 def open_session(
@@ -34,7 +36,7 @@ def open_session(
 
     `weights` stand in for the stored tensors of their names.
     """
-    model = _needed_part(parse_model(main.path), others)
+    model = _self_contained(parse_model(main.path), others)
     for name, proto in stored_tensors(model.graph).items():
         if name in weights:
             like = helper.tensor_dtype_to_np_dtype(proto.data_type)
@@ -60,30 +62,19 @@ def open_session(
     return run, batch if batch > 0 else None
 
 
-def _needed_part(model: onnx.ModelProto, others: Sequence[NamedFile]) -> onnx.ModelProto:
-    graph, nodes = model.graph, needed_nodes(model)
-    stored = stored_tensors(graph)
-    used = {name for node in nodes for name in node.input}
+def _self_contained(model: onnx.ModelProto, others: Sequence[NamedFile]) -> onnx.ModelProto:
+    if unknown := unknown_operators(model, model.graph.node):
+        raise ValueError(f"it has unused operators that certmark does not run: {listing(unknown)}")
+    stored = stored_tensors(model.graph)
     for name, extent in locate(stored, others).items():
-        if name in used:
-            with extent.file.path.open("rb") as data:
-                data.seek(extent.offset)
-                stored[name].raw_data = data.read(extent.length)
-            stored[name].ClearField("external_data")
-            stored[name].data_location = TensorProto.DEFAULT
-    constants = [n for n in graph.node if n.op_type == "Constant" and used & {*n.output}]
-    known = used | {name for node in nodes for name in node.output}
-
-    def among(items: Sequence[Any]) -> list[Any]:
-        return [each for each in items if each.name in known]
-
-    part = helper.make_graph(
-        [*constants, *nodes],
-        "model",
-        among(graph.input),
-        graph.output,
-        among(graph.initializer),
-        value_info=among(graph.value_info),
-    )
-    opsets = [helper.make_opsetid("", opset_of(model))]
-    return helper.make_model(part, ir_version=model.ir_version, opset_imports=opsets)
+        with extent.file.path.open("rb") as data:
+            data.seek(extent.offset)
+            stored[name].raw_data = data.read(extent.length)
+        stored[name].ClearField("external_data")
+        stored[name].data_location = TensorProto.DEFAULT
+    for attribute in (each for node in model.graph.node for each in node.attribute):
+        held = {field.name for field, _ in attribute.ListFields()}
+        if held & _MAY_NAME_FILES or attribute.t.data_location == TensorProto.EXTERNAL:
+            raise ValueError(f"an unused node's `{attribute.name}` could name another file")
+    opsets = model.opset_import
+    return helper.make_model(model.graph, ir_version=model.ir_version, opset_imports=opsets)

@@ -64,12 +64,14 @@ def needed_nodes(model: onnx.ModelProto) -> list[onnx.NodeProto]:
         if needed.intersection(node.output):
             needed.update(name for name in node.input if name)
             nodes.append(node)
-    known = {"Constant", *TRANSLATIONS} - {
-        function.name for function in model.functions if function.domain in _STANDARD
-    }
-    if missing := {_operator(node) for node in nodes} - known:
+    if missing := unknown_operators(model, nodes):
         raise unsupported_operators(missing)
     return [node for node in reversed(nodes) if node.op_type != "Constant"]
+
+
+def unknown_operators(model: onnx.ModelProto, nodes: Sequence[onnx.NodeProto]) -> list[str]:
+    redefined = {function.name for function in model.functions if function.domain in _STANDARD}
+    return sorted({_operator(node) for node in nodes} - ({"Constant", *TRANSLATIONS} - redefined))
 
 
 def _require_single_names(graph: onnx.GraphProto) -> None:
