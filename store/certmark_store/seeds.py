@@ -54,28 +54,27 @@ def for_job(
 
 def _same_device(session: Session, asked: str | None, first: str | None) -> str | None:
     """A seed draws other noise on a GPU, so a choice of device would be a second try."""
-    if asked != "cuda" and "cuda" not in live_devices(session):
-        return asked
-    if asked not in (None, first):
+    is_idle = asked == "cpu" and first is None and "cuda" not in live_devices(session)
+    if asked not in (None, first) and not is_idle:
         raise ConflictError(
             "device_fixed",
             "This question was asked before with another `device`, or with none. A change of "
             "device would draw new noise for the same verdict.",
             "Leave `device` out.",
         )
-    return first
+    return asked or first
 
 
 def after_reading(session: Session, triggers: Upload) -> None:
-    """Settle the seeds of the ownership tests that have waited for these triggers to be read.
+    """Settle the seeds and devices of the ownership tests that waited for these triggers' reading.
 
     Only now is it known which committed set the file holds. None of those jobs has started.
     """
     uses = Job.id.in_(select(JobInput.job_id).filter_by(upload_id=triggers.id))
     waiting = select(Job).where(uses).filter_by(kind="verify_ownership", status="queued")
     for job in session.scalars(waiting.order_by(Job.id).with_for_update()).all():
-        spec = VerifyOwnership.model_validate(job.spec)
-        job.seed = _first_seed(session, job.project_id, spec, job.seed, None)[0]
+        spec = VerifyOwnership.model_validate(job.spec | {"device": job.device})
+        job.seed, job.device = _first_seed(session, job.project_id, spec, job.seed, None)
 
 
 def _first_seed(

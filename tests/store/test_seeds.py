@@ -250,4 +250,6 @@ def test_another_device_buys_no_second_try(project, database):
 
     assert device_for("cuda", alpha=0.02) == device_for(None, alpha=0.02) == "cuda"
     gpu.stop()
-    assert (device_for(None, alpha=0.02), device_for("cpu", alpha=0.01)) == (None, "cpu")
+    assert (device_for(None, alpha=0.02), device_for("cpu", alpha=0.01)) == ("cuda", "cpu")
+    with pytest.raises(ConflictError):
+        device_for("cpu", alpha=0.02)
