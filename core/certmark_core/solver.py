@@ -21,6 +21,10 @@ _TICK_SECONDS = 0.02
 _TIME_IS_UP = 3
 
 
+class SolverKilledError(Exception):
+    """A signal ended it: `stop`, or the system for lack of memory. The problem may be fine."""
+
+
 class Budget:
     """Seconds for this process and its solver, which count only while they get a core."""
 
@@ -47,6 +51,13 @@ def processes() -> list[psutil.Process]:
     return [_child()] if _child.cache_info().currsize else []
 
 
+def stop() -> None:
+    """End any solve, from another thread."""
+    for process in processes():
+        with suppress(psutil.NoSuchProcess):
+            process.kill()
+
+
 def solve(problem: dict[str, Any], budget: Budget) -> Any:
     """What `scipy.optimize.milp` makes of these arguments, or None if the budget runs out."""
     if (seconds := budget.left) <= 0:
@@ -59,13 +70,15 @@ def solve(problem: dict[str, Any], budget: Budget) -> Any:
         child.stdin.flush()
         answer, cpu_seconds = pickle.load(child.stdout)
     except BaseException as error:
+        if not (has_ended := isinstance(error, EOFError | BrokenPipeError | pickle.PickleError)):
+            stop()
         _child.cache_clear()
-        with suppress(psutil.NoSuchProcess):
-            child.kill()
-        with suppress(BrokenPipeError), child:
+        with suppress(BrokenPipeError), child:  # This closes its pipes, and waits for it.
             pass
-        if not isinstance(error, EOFError | BrokenPipeError):
+        if not has_ended:
             raise
+        if child.returncode < 0:
+            raise SolverKilledError from error
         if child.returncode != _TIME_IS_UP:
             raise RuntimeError(f"the solver ended with status {child.returncode}") from error
         answer, cpu_seconds = None, seconds

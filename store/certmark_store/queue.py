@@ -4,6 +4,7 @@ The attempt number fences that write, so a worker that wakes late changes nothin
 """
 
 import time
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
@@ -58,7 +59,7 @@ class Claimant:
     """Which jobs a worker takes. `devices[0]` is the class of device that it prefers.
 
     One that works `beside` long shards, given as (job, project), takes only jobs that no worker is
-    serving. Beside several, it leaves their projects alone, so that no project fills a worker.
+    serving. Their projects come last, and one that has two of them gets no third.
     """
 
     devices: Sequence[str]
@@ -73,9 +74,13 @@ class Claimant:
         where = [_has_claimable_shard(), is_open | Job.device.in_(self.devices), has_sampler]
         if self.beside:
             where += [~_is_served(), Job.id.not_in([job for job, _ in self.beside])]
-        if len(self.beside) > 1:
-            where.append(Job.project_id.not_in([project for _, project in self.beside]))
+            full = [project for project, count in Counter(self.busy_projects).items() if count > 1]
+            where.append(Job.project_id.not_in(full))
         return where
+
+    @property
+    def busy_projects(self) -> list[str]:
+        return [project for _, project in self.beside]
 
 
 def _has_worker(able: ColumnElement[bool]) -> ColumnElement[bool]:
@@ -139,11 +144,12 @@ def claim(
 
     A job stays on the class of device that first served it. `only` names the one job to consider.
     """
+    is_busy = [Job.project_id.in_(claimant.busy_projects)] if claimant.beside else []
     fairest = (
         select(Job)
         .join(Project)
         .where(*claimant.takes(), *([Job.id == only] if only else []))
-        .order_by(Project.served_at, Job.served_at, Job.id)
+        .order_by(*is_busy, Project.served_at, Job.served_at, Job.id)
         .limit(1)
         .with_for_update(of=Job, skip_locked=True)
     )

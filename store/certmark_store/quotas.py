@@ -13,7 +13,7 @@ from certmark_store import jobs
 from certmark_store.errors import OverQuotaError
 from certmark_store.settings import Settings
 from certmark_store.sizes import OUTPUTS
-from certmark_store.tables import Job, JobInput, Quota, StoredSize
+from certmark_store.tables import Job, JobInput, Quota, StoredSize, Upload
 
 _MAKE_MODELS = ("embed", "attack", "train_robust", "fingerprint")
 _STORE_NO_FILE = ("certify_watermark", "certify_fingerprint", "inspect", "recheck")
@@ -57,8 +57,11 @@ def usage(session: Session, settings: Settings, project: str) -> Usage:
 
 
 def if_limited(session: Session, settings: Settings, project: str) -> Usage | None:
-    """The project's usage, or None if it has no limit."""
-    return None if limit(session, settings, project) is None else usage(session, settings, project)
+    """The usage to hold a body against. None with no limit, or if the body may mend an upload."""
+    damaged = select(Upload.id).filter_by(project_id=project, is_damaged=True).limit(1)
+    if limit(session, settings, project) is None or session.scalar(damaged):
+        return None
+    return usage(session, settings, project)
 
 
 def require_room(used: Usage | None, more: int) -> None:

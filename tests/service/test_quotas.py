@@ -3,6 +3,7 @@
 import json
 import socket
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import httpx
 import pytest
@@ -69,6 +70,19 @@ def test_an_upload_may_fill_the_quota_but_not_pass_it(own, server):
     ]
     own.client.delete(own.client.model(filling))
     assert send(own, 1).is_success
+
+
+def test_a_full_project_can_mend_an_upload(own, tiny):
+    data = own.client.upload_dataset(tiny / "data.npz")
+    set_quota(own, own.client.usage().total)
+    blobs = Path(own.settings.get("blob_url") or own.settings["data"] / "blobs")
+    for path in blobs.glob(f"*/uploads/{data.id}/*"):
+        path.unlink()
+    problem(own.http.get(f"/v1/datasets/{data.id}/content"), 500)
+
+    assert own.client.upload_dataset(tiny / "data.npz").id == data.id
+    assert own.http.get(f"/v1/datasets/{data.id}/content").is_success
+    assert send(own, 1).json()["code"] == "over_quota"
 
 
 def test_uploads_that_race_share_the_room(own):

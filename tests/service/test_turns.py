@@ -68,17 +68,42 @@ def test_endless_solves_leave_room_for_others_and_end_when_told(
         assert (first in waiting, server.client.job(third).status) == (True, "queued")
 
         server.client.cancel(third)
-        server.client.cancel(second)
+        server.client.cancel(first)
         servers.until(lambda: len(solvers(worker)) == 1)
-        assert shard_of(server, first)[:3] == (1, 1, True)
+        assert finished(other, body)["certificate"]
+        assert shard_of(server, second)[:3] == (1, 1, True)
 
-        spent, children = shard_of(server, first)[3], psutil.Process(worker.pid).children(True)
+        spent, children = shard_of(server, second)[3], psutil.Process(worker.pid).children(True)
         worker.terminate()
         assert worker.wait(60) == 0
         servers.until(lambda: all(map(has_ended, children)))
-        *_, strikes, is_held, charged = shard_of(server, first)
+        *_, strikes, is_held, charged = shard_of(server, second)
         assert (strikes, is_held) == (0, False)
-        assert charged > spent + 3  # No second process starts sooner than that.
+        assert charged > spent + 3  # No further process starts sooner than that.
+
+
+def test_a_small_limit_leaves_room_for_a_small_job_and_a_killed_solver_starts_again(tiny, tmp_path):
+    with (
+        servers.serving(data=tmp_path / "data", max_memory_bytes="800MiB") as server,
+        server.new_project() as other,
+    ):
+        job = solving(server, tmp_path)
+        servers.until(lambda: solvers(server.process))[0].kill()
+        servers.until(lambda: shard_of(server, job)[1:3] == (2, True))
+        assert finished(other, job_body(upload_tiny(other.client, tiny)))["certificate"]
+        assert server.client.job(job).status == "running"
+
+
+def test_a_worker_that_cannot_start_tries_again(new_cluster, tiny, tmp_path):
+    (tmp_path / "work").write_text("A file, where its folder belongs.")
+    with (
+        new_cluster() as server,
+        (tmp_path / "log").open("w") as log,
+        servers.working(server, log, CERTMARK_DATA=str(tmp_path)),
+    ):
+        servers.until(lambda: "could not start" in (tmp_path / "log").read_text())
+        (tmp_path / "work").unlink()
+        assert server.client.upload_dataset(tiny / "data.npz").status == "ready"
 
 
 def test_closing_the_terminal_cancels_a_commands_job(tmp_path):

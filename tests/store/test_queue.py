@@ -163,4 +163,11 @@ def test_a_stand_in_takes_only_jobs_that_nobody_serves(database):
     assert claim(database, beside=beside) is None
     short = new_job(database)
     assert claim(database, beside=[*beside, ("another", held.project)]) is None
-    assert claim(database, beside=beside).job == short
+    assert claim(database, beside=[*beside, ("another", "project")]).job == short
+
+    with database.write() as session:
+        other = api_keys.ensure_project(session, "other")
+    new_job(database, other)
+    claim(database)  # That project is now the most recently served.
+    _, theirs = new_job(database), new_job(database, other)
+    assert claim(database, beside=beside).job == theirs

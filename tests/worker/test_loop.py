@@ -1,4 +1,3 @@
-import os
 import subprocess
 import sys
 
@@ -78,7 +77,7 @@ def test_a_broken_gpu_restarts_the_worker_and_fails_only_a_job_that_breaks_it_tw
 @pytest.mark.slow
 def test_only_a_worker_that_served_no_other_job_blames_this_one_for_its_memory(tmp_path):
     waiting = Waiting(tmp_path, 2)
-    assert waiting.work("KeyError", "MemoryError") == (os.EX_TEMPFAIL, "internal_error", "running")
+    assert waiting.work("KeyError", "MemoryError") == (1, "internal_error", "running")
     assert waiting.work("MemoryError") == (0, "internal_error", "out_of_memory")
 
 

@@ -33,6 +33,7 @@ log = logging.getLogger(__name__)
 # slot for a moment, so that a busy worker leaves most messages to idle ones.
 _TASK_SECONDS = 0.1
 _PING_SECONDS = 3
+_RETRY_SECONDS = 2
 
 _woken = threading.Event()
 
@@ -128,7 +129,13 @@ def _start_child(**_: object) -> None:
 
     die_with_any_thread()
     threading.Thread(target=watch, daemon=True).start()
-    threading.Thread(target=_worker().work_when, args=[_woken], daemon=True).start()
+    try:
+        worker = _worker()
+    except Exception:  # Celery would log it, and keep a child that never works.
+        log.exception("The worker could not start, and will try again.")
+        time.sleep(_RETRY_SECONDS)
+        os._exit(1)
+    threading.Thread(target=worker.work_when, args=[_woken], daemon=True).start()
 
 
 def _stop_child(**_: object) -> None:

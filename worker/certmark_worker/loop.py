@@ -16,6 +16,7 @@ from certmark_core.jobs.protocol import SHARD_SECONDS, Finished, Round, load_job
 from certmark_core.schemas.errors import InputError, Problem
 from certmark_core.smoothing import sampler
 from certmark_core.smoothing.sampler import UnknownSamplerError
+from certmark_core.solver import SolverKilledError
 from certmark_store import queue
 from certmark_store.blobs import BlobsUnreachableError
 from certmark_store.errors import is_disk_full
@@ -57,7 +58,7 @@ class Worker:
         self._calls, self._is_stand_in, self._is_heard = calls or Calls(), bool(calls), is_heard
         self._claimant = Claimant(usable_devices(store.settings.device), sampler.VERSION)
         self._lease = store.settings.lease_seconds
-        self._watchdog = dog = Watchdog(store, lambda: self._calls.last.held_bytes)
+        self._watchdog = dog = Watchdog(store, calls)
         self._stand_in = StandIn(store, self._claimant, self._calls, dog.held_bytes, dog.most_bytes)
         self._work_folder = WorkFolder(store)
         cache_bytes = min(store.settings.model_cache_bytes, int(_CACHE_SHARE * dog.most_bytes))
@@ -143,6 +144,8 @@ class Worker:
         except BlobsUnreachableError as error:
             log.warning("The blobs are out of reach: %s", error)
             queue.release(self._database, claim, _OUTAGE_SECONDS)
+        except SolverKilledError:
+            queue.release(self._database, claim, is_strike=True)
         except UnknownSamplerError as error:
             if not queue.leave_to_sampler(self._database, claim, error.version):
                 return error.problem

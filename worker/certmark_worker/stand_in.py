@@ -8,7 +8,6 @@ shares the cores and the limit on memory. A stand-in may need a stand-in in turn
 import logging
 import os
 import threading
-import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -26,9 +25,9 @@ log = logging.getLogger(__name__)
 _OVERSTAY_SECONDS = 3
 # A job that an idle worker would have taken by now.
 _NEGLECT_SECONDS = 1
-_MOST_DEPTH = 7
-_START_BYTES = 300 << 20
-_REST_SECONDS = 30
+# A stand-in's libraries, about 350 MB, are outside the limit on memory, so a small one allows few.
+_LIMIT_BYTES_FOR_EACH = 2 << 30
+_MOST_STAND_INS = 7
 
 
 @dataclass
@@ -41,7 +40,6 @@ class StandIn:
     held_bytes: Callable[[], int]
     most_bytes: int
     _child: Child | None = None
-    _rests_until: float = 0
 
     def attend(self, claim: ClaimedShard, done: threading.Event) -> None:
         """Run this beside each shard."""
@@ -51,7 +49,8 @@ class StandIn:
                 continue
             call = Call((*self.calls.last.beside, (claim.job, claim.project)), self.held_bytes())
             if self._child is not None and not self._child.is_alive():
-                self._bury(self._child)
+                self._child.close()
+                self._child = None
             if self._child is None and self._is_needed(call):
                 log.info("The shard in hand runs long, so a second process serves other jobs.")
                 # Threads that spin while they wait would keep the other process off the cores.
@@ -59,14 +58,10 @@ class StandIn:
             if self._child is not None:
                 self._child.tell(call.line())
 
-    def _bury(self, child: Child) -> None:
-        if child.close() == os.EX_TEMPFAIL:
-            self._rests_until = time.monotonic() + _REST_SECONDS
-        self._child = None
-
     def _is_needed(self, call: Call) -> bool:
-        has_room = call.held_bytes + _START_BYTES < self.most_bytes
-        if not has_room or len(call.beside) > _MOST_DEPTH or time.monotonic() < self._rests_until:
+        if len(call.beside) > min(
+            _MOST_STAND_INS, max(1, self.most_bytes // _LIMIT_BYTES_FOR_EACH)
+        ):
             return False
         with suppress(OperationalError), self.store.database.read() as session:
             claimant = replace(self.claimant, beside=call.beside)

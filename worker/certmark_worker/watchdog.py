@@ -21,6 +21,7 @@ from certmark_core.schemas.errors import Problem
 from certmark_store import queue
 from certmark_store.queue import ClaimedShard, LeaseLostError
 from certmark_store.store import Store
+from certmark_worker.calls import Calls
 
 log = logging.getLogger(__name__)
 
@@ -31,11 +32,12 @@ _OOM_SCORE = Path("/proc/self/oom_score_adj")
 _GRACE_SECONDS = 2
 # A renewal is also how a worker hears that its job was cancelled.
 _RENEW_SECONDS = 1
+_CROWDED_SECONDS = 60
 _TRIES_FOR_MEMORY = queue.MOST_STRIKES - 1
 _GPU_FAILED = Problem(
     code="gpu_failed",
     detail="The GPU failed in this job, and a worker had been lost in the same part of it before. "
-    "The worker's log has the details. Check the card, or set the job's `device` to `cpu`.",
+    "The worker's log has the details. Check the card, or stop the workers that use it.",
 )
 
 Duty = Callable[[ClaimedShard, threading.Event], None]
@@ -51,21 +53,22 @@ def _held_bytes(process: psutil.Process) -> int:
 
 
 class Watchdog:
-    """`bytes_beside` gives what the processes hold that this one stands in for."""
+    """A stand-in's limit covers what its `calls` say that others hold, and its own growth."""
 
-    def __init__(self, store: Store, bytes_beside: Callable[[], int] = lambda: 0) -> None:
+    def __init__(self, store: Store, calls: Calls | None = None) -> None:
         self._database, self._settings = store.database, store.settings
         share = int(_MEMORY_SHARE * psutil.virtual_memory().total)
         self.most_bytes = store.settings.max_memory_bytes or share
-        self._bytes_beside, self._process = bytes_beside, psutil.Process()
+        self._calls, self._process = calls, psutil.Process()
+        self._start_bytes = _held_bytes(self._process)
         self._first_job: str | None = None
         self._has_served_others = False
         with suppress(OSError):  # If Linux must kill for memory, let it be this process.
             _OOM_SCORE.write_text("1000")
 
     def held_bytes(self) -> int:
-        ours = [self._process, *solver.processes()]
-        return sum(map(_held_bytes, ours)) + self._bytes_beside()
+        ours = sum(map(_held_bytes, [self._process, *solver.processes()]))
+        return ours + (self._calls.last.held_bytes - self._start_bytes if self._calls else 0)
 
     def _is_swollen(self) -> bool:
         return self.held_bytes() > self.most_bytes
@@ -98,13 +101,14 @@ class Watchdog:
 
         Then the shard is given back, and a new process is to try it.
         """
-        is_beside = self._bytes_beside() > 0
+        is_beside = self._calls is not None
         is_crowded = is_beside or (self._has_served_others and claim.strikes < _TRIES_FOR_MEMORY)
         if problem.code == "out_of_memory" and is_crowded:
             log.warning("Memory ran out, so the worker restarts and the shard is tried again.")
             with suppress(OperationalError):
-                queue.release(self._database, claim, is_strike=not is_beside)
-            os._exit(os.EX_TEMPFAIL)
+                rest = _CROWDED_SECONDS * is_beside  # Or it would end the next stand-in too.
+                queue.release(self._database, claim, rest, is_strike=not is_beside)
+            os._exit(1)
         queue.fail(self._database, claim, problem)
         log.info("The job failed.", extra={"code": problem.code})
 
@@ -137,7 +141,10 @@ class Watchdog:
         lease = self._settings.lease_seconds
         while not done.wait(min(lease / 4, _RENEW_SECONDS)):
             with suppress(OperationalError):
-                if not queue.renew(self._database, claim, lease) and not done.wait(_GRACE_SECONDS):
+                if queue.renew(self._database, claim, lease) or done.is_set():
+                    continue
+                solver.stop()  # That spares a restart, which would end the stand-in's shard too.
+                if not done.wait(_GRACE_SECONDS):
                     log.warning("The shard in hand is no longer wanted, so the worker restarts.")
                     os._exit(1)
 
