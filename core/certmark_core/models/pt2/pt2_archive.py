@@ -45,6 +45,7 @@ DTYPES = {
 }
 STRIDED = 7
 
+_TORCH_VERSION = re.compile(rb'"torch_version": ?"([0-9][\w.+-]{0,40})"')
 _TENSORS = re.compile(r"data/(weights/weight|constants/tensor)_[0-9]+")
 _MEMBERS = re.compile(
     r"archive_format|archive_version|byteorder|\.data/(version|serialization_id)|extra/.*"
@@ -98,6 +99,7 @@ class Archive:
     def __init__(self, file: zipfile.ZipFile) -> None:
         self._file = file
         self._members = {record_name(member): member for member in file.infolist()}
+        _refuse_older_layouts(file, self._members)
         if "models/model.json" not in self._members:
             raise unsupported("The archive does not hold exactly one program in today's layout.")
         if fault := disagreement(file):
@@ -185,6 +187,30 @@ class Archive:
         if not content:
             return torch.empty(0, dtype=torch.uint8)
         return torch.frombuffer(content, dtype=torch.uint8)
+
+
+def _refuse_older_layouts(file: zipfile.ZipFile, members: dict[str, zipfile.ZipInfo]) -> None:
+    """Before 2.9, PyTorch pickled the weights. Before 2.8, its archive had no folders either."""
+    if "serialized_exported_program.json" in file.namelist():
+        program, era = file.getinfo("serialized_exported_program.json"), "2.7 or earlier"
+    elif (
+        members.keys() >= {"models/model.json", "data/weights/model.pt"}
+        and "data/weights/model_weights_config.json" not in members
+    ):
+        program, era = members["models/model.json"], "2.8"
+    else:
+        return
+    found = None
+    if not record_fault(program):
+        with file.open(program) as stream:
+            found = _TORCH_VERSION.search(stream.read(MAX_JSON_BYTES))
+    raise InputError(
+        "unsupported_pt2",
+        f"The file is from PyTorch {found[1].decode() if found else era}, whose layout keeps the "
+        "weights in a pickle and is not read.",
+        f"{EXPORT_AGAIN} If you trust the file and it is from 2.7 or 2.8, "
+        "`program = torch.export.load('old.pt2')` can replace the first step.",
+    )
 
 
 def _refuse_members(names: list[str]) -> None:

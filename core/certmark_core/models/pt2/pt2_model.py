@@ -48,7 +48,12 @@ def read_pt2(file: NamedFile, input_shape: tuple[int, ...] | None) -> Model:
         archive = Archive(zipped)
         program = archive.document("models/model.json")
         if (major := program["schema_version"]["major"]) != _SCHEMA_MAJOR:
-            raise unsupported(f"The file has schema {printable(major)}, not {_SCHEMA_MAJOR}.")
+            raise InputError(
+                "unsupported_pt2",
+                f"The file is from PyTorch {printable(program.get('torch_version', '?'), 40)}, "
+                f"and has schema {printable(major)}, not {_SCHEMA_MAJOR}.",
+                "Export it with a PyTorch from 2.9 to 2.14, or as ONNX.",
+            )
         graph, signature = program["graph_module"]["graph"], program["graph_module"]["signature"]
         require_within(len(graph["nodes"]), MAX_NODES, "operators")
         require_lowerings([target(node) for node in graph["nodes"]])

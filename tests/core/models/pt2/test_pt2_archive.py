@@ -9,8 +9,14 @@ import pytest
 import torch
 
 from certmark_core.graph.interpreter import logits
+from certmark_core.models.stored.opening import read_tensors
+from certmark_core.schemas.errors import InputError
+from certmark_core.schemas.files import NamedFile
+from certmark_core.schemas.models import ModelOptions
 from support.pt2_files import (
     CONSTANTS,
+    PROGRAM,
+    SAMPLES,
     WEIGHTS,
     Net,
     X,
@@ -115,6 +121,53 @@ def test_a_tensor_marked_as_a_folder_is_refused(refusal, sound):
 
 def test_another_version_of_the_archive_is_refused(refusal, sound):
     assert "version 0" in refusal(edited(sound, "archive_version", b"1"))
+
+
+def in_older_layout(content, has_folders, version):
+    """With the members that PyTorch 2.8 writes, or without folders as 2.7 and earlier do."""
+    program = json.loads(member(content, PROGRAM)) | {"torch_version": version}
+    loaded = torch.export.load(io.BytesIO(content))
+    parts = json.dumps(program), saved(loaded.state_dict), saved(loaded.constants)
+    if has_folders:
+        names = PROGRAM, "data/weights/model.pt", "data/constants/model.pt"
+        kept = SAMPLES, "archive_format", "archive_version", ".data/version", "byteorder"
+        members = dict(zip(names, parts, strict=True)) | {n: member(content, n) for n in kept}
+    else:
+        names = "exported_program.json", "state_dict.pt", "constants.pt", "example_inputs.pt"
+        parts = *parts, member(content, SAMPLES)
+        members = {f"serialized_{name}": part for name, part in zip(names, parts, strict=True)}
+        members["version"] = "8.7"
+    result = io.BytesIO()
+    with zipfile.ZipFile(result, "w") as archive:
+        for name, part in members.items():
+            archive.writestr("model/" * has_folders + name, part)
+    return result.getvalue()
+
+
+@pytest.mark.parametrize(
+    ("has_folders", "version", "named"),
+    [
+        (True, "2.8.0+cu128", "2.8.0+cu128"),
+        (True, "\x1b[2J", "2.8"),
+        (False, "2.7.1", "2.7.1"),
+        (False, "", "2.7 or earlier"),
+    ],
+)
+def test_an_older_layout_is_refused_with_its_version_and_a_remedy_that_works(
+    read, refusal, sound, tmp_path, has_folders, version, named
+):
+    old = in_older_layout(sound, has_folders, version)
+    (path := tmp_path / "old.pt2").write_bytes(old)
+
+    words = refusal(old)
+    assert f"is from PyTorch {named}," in words
+    assert "torch.export.load('old.pt2')" in words
+    with pytest.raises(InputError) as as_tensors:
+        read_tensors([NamedFile(path.name, path)], ModelOptions())
+    assert str(as_tensors.value) == words
+
+    torch.export.save(torch.export.load(path), new := io.BytesIO())
+    torch.testing.assert_close(logits(read(new.getvalue()).graph, X[:2]), in_pytorch(sound))
 
 
 def test_a_name_for_both_a_weight_and_a_constant_is_refused(refusal, sound):
