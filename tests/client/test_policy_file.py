@@ -99,3 +99,10 @@ def test_the_digest_follows_what_is_asked_and_not_how_it_was_saved(load):
     assert load(POLICY.replace('method = "mollifier"', 'name = "ours"')).digest == usual
     assert load(POLICY.replace("0.5 }", "0.4 }")).digest != usual
     assert load(POLICY.replace('"mine"', '"yours"')).digest != usual
+
+
+@pytest.mark.parametrize("more", ["", "take_back_revoked = true"])
+def test_taking_back_leaves_the_released_digest_so_that_nothing_is_gated_again(load, more):
+    policy = load(POLICY + more)
+    assert policy.mlflow.take_back_revoked == bool(more)
+    assert policy.digest == "f6554869af7d03ef9b2571378342d2122c2db8643e6f807c8d1a13a3278082f2"

@@ -12,6 +12,7 @@ import pytest
 from safetensors.numpy import save_file
 
 from certmark import Client, InputError, JobFailedError, Policy, RegistryError, ServiceError
+from certmark.registry.model_versions import open_registry
 from certmark.registry.promotion import is_gated
 from support import gating, servers
 from support.versions import holder, register_onnx, register_pytorch, write_policy
@@ -103,7 +104,7 @@ def test_a_version_over_the_upload_limit_is_not_left_for_the_next_poll(owner, re
         policy.gate("models:/large/1", server.client)
     version = registry.get_model_version("large", "1")
     assert version.tags["certmark.verdict"] == "error"
-    assert is_gated(policy, version)
+    assert is_gated(policy, open_registry(), version)
 
 
 @pytest.mark.parametrize("uri", ["models:/absent/1", "models:/absent@alias", "models:/absent"])

@@ -1,8 +1,10 @@
-"""A real MLflow server on a free loopback port."""
+"""A real MLflow server on a free loopback port, and models in S3."""
 
+import os
 import subprocess
 import sys
 from contextlib import contextmanager, suppress
+from unittest.mock import patch
 
 import httpx
 
@@ -32,3 +34,22 @@ def mlflow_server(folder):
 
         servers.until(answers)
         yield url
+
+
+def boto3_variables(s3):
+    """The variables of `servers.s3`, with which boto3 asks no other host."""
+    return s3 | {
+        "AWS_EC2_METADATA_DISABLED": "true",
+        "MLFLOW_S3_ENDPOINT_URL": s3["AWS_ENDPOINT_URL"],
+    }
+
+
+def copy_to_s3(folder, prefix, s3):
+    """Returns the folder's `s3://` address."""
+    import boto3
+
+    with patch.dict(os.environ, boto3_variables(s3)):
+        bucket = boto3.Session().resource("s3", endpoint_url=s3["AWS_ENDPOINT_URL"]).Bucket("blobs")
+        for path in folder.iterdir():
+            bucket.put_object(Key=f"{prefix}/{path.name}", Body=path.read_bytes())
+    return f"s3://blobs/{prefix}"

@@ -73,8 +73,8 @@ def gate(
     """Run every check of a policy on a model, and save the certificates and their reports.
 
     MODEL is a file, several joined by commas, an MLflow model's folder, or models:/NAME/VERSION in
-    the registry at MLFLOW_TRACKING_URI. The exit status is 0 for a pass, 1 for a fail, and 2 if
-    there is no verdict.
+    the registry at MLFLOW_TRACKING_URI or MLFLOW_REGISTRY_URI. The exit status is 0 for a pass,
+    1 for a fail, and 2 if there is no verdict.
     """
     with _reporting(model, junit, markdown) as report:
         for earlier in out.glob("check-*"):

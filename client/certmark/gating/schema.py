@@ -64,6 +64,9 @@ class Promotion(Schema):
 
     alias: Name | None = Field(None, description="Moved to a version that passes.")
     models: Names = Field((), description="The registered models that `serve --watch` gates.")
+    take_back_revoked: StrictBool = Field(
+        False, description="Whether it takes the verdict and the alias back after a revocation."
+    )
 
     @field_validator("alias")
     @classmethod

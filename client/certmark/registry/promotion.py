@@ -9,11 +9,11 @@ from certmark.client import Client
 from certmark.errors import CertmarkError, JobFailedError, RegistryError, ServiceError
 from certmark.gating.rules import Decision, Rules
 from certmark.local_files import network_file
-from certmark.registry.model_versions import ModelVersion, Registry, uri_of
+from certmark.registry.model_versions import ModelVersion, Registry, open_registry, uri_of
 from certmark_core.schemas.errors import InputError
 from certmark_core.schemas.spec import JobSpec
 
-_GATED = "certmark.gated"
+REVOKED = "revoked"
 
 
 def _stamp(policy: Rules, version: ModelVersion) -> str:
@@ -22,8 +22,10 @@ def _stamp(policy: Rules, version: ModelVersion) -> str:
     return hashlib.sha256(json.dumps(facts).encode()).hexdigest()
 
 
-def is_gated(policy: Rules, version: ModelVersion) -> bool:
-    return bool(version.tags.get(_GATED) == _stamp(policy, version))
+def is_gated(policy: Rules, registry: Registry, version: ModelVersion) -> bool:
+    """A version that was taken back stays so, even under a changed policy, until someone asks."""
+    tags = registry.tags(version)
+    return tags.get("gated") == _stamp(policy, version) or tags.get("verdict") == REVOKED
 
 
 def _reason(error: Exception) -> str:
@@ -50,11 +52,11 @@ def _tags(policy: Rules, result: Decision | Exception) -> dict[str, str | None]:
     # Whoever sees the new verdict sees its grounds too.
     tags["policy"] = policy.digest
     tags["verdict"] = result.verdict if isinstance(result, Decision) else "error"
-    return {f"certmark.{key}": value for key, value in tags.items()}
+    return tags
 
 
 def gate_uri(policy: Rules, uri: str, client: Client) -> Decision:
-    registry = Registry()
+    registry = open_registry()
     version = registry.version(uri)
     return gate_version(
         policy, policy.requests(client), registry, version, client, may_go_back=True
@@ -71,18 +73,20 @@ def gate_version(
     may_go_back: bool,
 ) -> Decision:
     """Safe to repeat. The stamp comes last, so a version left half done is taken up again."""
-    stamp: dict[str, str | None] = {_GATED: _stamp(policy, version)}
+    stamp: dict[str, str | None] = {"gated": _stamp(policy, version)}
     try:
         with registry.downloaded(version) as folder:
             decision = policy.certify(network_file(folder), requests, client)
     except (InputError, CertmarkError) as error:
         if not _is_outage(error):
-            registry.tag(registry.unchanged(version), _tags(policy, error) | stamp)
+            with registry.recording:
+                registry.tag(registry.unchanged(version), _tags(policy, error) | stamp)
         raise
-    version = registry.unchanged(version)
-    registry.tag(version, _tags(policy, decision))
-    note = _promote(registry, version, policy.mlflow.alias, decision.passed, may_go_back)
-    registry.tag(version, stamp)
+    with registry.recording:
+        version = registry.unchanged(version)
+        registry.tag(version, _tags(policy, decision))
+        note = _promote(registry, version, policy.mlflow.alias, decision.passed, may_go_back)
+        registry.tag(version, stamp)
     return replace(decision, model=uri_of(version), registry_note=f"Tagged the version. {note}")
 
 

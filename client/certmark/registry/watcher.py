@@ -14,11 +14,14 @@ from standardwebhooks.webhooks import Webhook, WebhookVerificationError
 from certmark.client import Client
 from certmark.errors import CertmarkError
 from certmark.gating.rules import Rules
-from certmark.registry.model_versions import Registry, uri_of
+from certmark.registry.model_versions import ModelVersion, open_registry, uri_of
 from certmark.registry.promotion import gate_version, is_gated
+from certmark.registry.taking_back import RevokedCertificates, take_back_if_revoked
 from certmark_core.schemas.errors import InputError
 
 log = logging.getLogger(__name__)
+
+_UNCHECKED = "was not checked for revocations"
 
 
 class RegistryWatcher:
@@ -40,7 +43,7 @@ class RegistryWatcher:
             cause = f"Several policies watch {shared[0]!r}, and a version holds one verdict."
             raise InputError("bad_policy", cause, "Put all of that model's checks in one policy.")
         self._policies = {name: policy for policy in policies for name in policy.mlflow.models}
-        self._registry = Registry()
+        self._registry = open_registry()
         self._poll_seconds, self._secret = poll_seconds, secret
         self.passing_key = None if api_key else secrets.token_urlsafe(32)
         self._key = api_key or self.passing_key
@@ -54,6 +57,8 @@ class RegistryWatcher:
         url = url.replace("//0.0.0.0:", "//127.0.0.1:").replace("//[::]:", "//[::1]:")
         client = Client(url, self._key, use_proxies=False)
         threading.Thread(target=self._run, args=[client], daemon=True).start()
+        # Gating one version can take hours, and a revocation does not wait for it.
+        threading.Thread(target=self._watch_revocations, args=[url], daemon=True).start()
         try:
             yield
         finally:
@@ -73,20 +78,18 @@ class RegistryWatcher:
 
     def _poll(self, client: Client) -> None:
         """Try each waiting version once. Models take turns, and the newest version goes first."""
-        tried: set[str] = set()
+        seen: set[str] = set()
         busy = list(self._policies)
         while busy and not self._stop.is_set():
-            busy = [name for name in busy if self._gate_next(name, tried, client)]
+            busy = [name for name in busy if self._gate_next(name, seen, client)]
 
-    def _gate_next(self, name: str, tried: set[str], client: Client) -> bool:
+    def _gate_next(self, name: str, seen: set[str], client: Client) -> bool:
         """False once nothing more can be done for this model until the next poll."""
         policy, registry = self._policies[name], self._registry
         with _logged(name):
-            waiting = (v for v in registry.versions(name) if not is_gated(policy, v))
-            if version := next((v for v in waiting if uri_of(v) not in tried), None):
+            if version := self._next_waiting(name, seen, client):
                 requests = policy.requests(client)
-                tried.add(uri := uri_of(version))
-                with _logged(uri):
+                with _logged(uri := uri_of(version)):
                     done = gate_version(
                         policy, requests, registry, version, client, may_go_back=False
                     )
@@ -94,16 +97,52 @@ class RegistryWatcher:
                 return True
         return False
 
+    def _next_waiting(self, name: str, seen: set[str], client: Client) -> ModelVersion | None:
+        """The newest version that is to be gated. Each one that it looks at is added to `seen`."""
+        policy, registry = self._policies[name], self._registry
+        for listed in registry.versions(name):
+            if (uri := uri_of(listed)) in seen:
+                continue
+            seen.add(uri)
+            with _logged(uri):
+                if is_gated(policy, registry, version := registry.with_tags(listed)):
+                    continue
+                # A changed policy would certify it afresh, so no remembered answer will do.
+                if not policy.mlflow.take_back_revoked or not take_back_if_revoked(
+                    policy, registry, version, client, RevokedCertificates()
+                ):
+                    return version
+        return None
+
+    def _watch_revocations(self, url: str) -> None:
+        names = [name for name, p in self._policies.items() if p.mlflow.take_back_revoked]
+        known = RevokedCertificates()
+        while names and not self._stop.is_set():
+            # A client that has had an answer would wait a minute for a list that cannot be signed.
+            with _logged(url, _UNCHECKED), Client(url, self._key, use_proxies=False) as client:
+                known.refresh(client)
+                for name in names:
+                    self._take_back(name, client, known)
+            self._stop.wait(self._poll_seconds)
+
+    def _take_back(self, name: str, client: Client, known: RevokedCertificates) -> None:
+        policy, registry = self._policies[name], self._registry
+        with _logged(name, _UNCHECKED):
+            for listed in registry.versions(name):
+                with _logged(uri_of(listed), _UNCHECKED):
+                    version = registry.with_tags(listed)
+                    take_back_if_revoked(policy, registry, version, client, known)
+
 
 @contextmanager
-def _logged(subject: str) -> Iterator[None]:
-    """Nothing may end the watcher's thread."""
+def _logged(subject: str, failure: str = "was not gated") -> Iterator[None]:
+    """Nothing may end one of the watcher's threads."""
     try:
         yield
     except (CertmarkError, InputError, OSError) as error:
-        log.warning("%r was not gated. %s", subject, error)
+        log.warning("%r %s. %s", subject, failure, error)
     except Exception:
-        log.exception("%r was not gated.", subject)
+        log.exception("%r %s.", subject, failure)
 
 
 # MLflow signs as Standard Webhooks do, under names of its own.
