@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
+from certmark.systems import portable, visible_entries
 from certmark_core.data.messages import listing, refusing_damage
 from certmark_core.schemas.errors import InputError
 from certmark_core.schemas.files import NamedFile
@@ -36,7 +37,7 @@ class HubFolder:
 
     @classmethod
     def at(cls, folder: Path) -> Self | None:
-        paths = {path.relative_to(folder).as_posix(): path for path in _visible(folder)}
+        paths = {portable(path.relative_to(folder).as_posix()): path for path in _visible(folder)}
         top = [name for name in paths if "/" not in name]
         if not is_folder(top):
             return None
@@ -54,7 +55,7 @@ class HubFolder:
 
 
 def _visible(folder: Path) -> Iterator[Path]:
-    for path in sorted(path for path in folder.iterdir() if not path.name.startswith(".")):
+    for path in visible_entries(folder):
         if path.is_file():
             yield path
         elif path.is_dir() and not path.is_symlink():

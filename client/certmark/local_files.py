@@ -13,6 +13,7 @@ import yaml
 
 from certmark.errors import UploadRejectedError
 from certmark.hub_folders import HubFolder
+from certmark.systems import portable, visible_entries
 from certmark_core.schemas.errors import InputError
 from certmark_core.schemas.files import NamedFile, base_name, file_sha256, protobuf_fields
 from certmark_core.schemas.folders import CONFIG
@@ -22,6 +23,7 @@ Paths = PathLike | Sequence[PathLike]
 
 MANIFEST = "MLmodel"
 
+_UNIX = 3  # A zip records the system that made each entry.
 _MAX_MANIFEST_BYTES = 1 << 20
 _DATA_FIELDS = {"pytorch": "model_data", "onnx": "data"}
 _HARMLESS_OPTIONS = {
@@ -144,7 +146,8 @@ def _locations(path: Path) -> set[str]:
         for entry in protobuf_fields(graph, *numbers)
     ]
     entries = [(protobuf_fields(each, 1), protobuf_fields(each, 2)) for each in external]
-    return {os.fsdecode(v) for keys, values in entries if b"location" in keys for v in values}
+    found = (value for keys, values in entries if b"location" in keys for value in values)
+    return {value.decode(errors="surrogateescape") for value in found}
 
 
 def _require_same_weights(graph: Path, files: Sequence[NamedFile]) -> None:
@@ -152,7 +155,10 @@ def _require_same_weights(graph: Path, files: Sequence[NamedFile]) -> None:
     for location in sorted(_locations(graph)):
         named = [file.path for file in files if file.name == base_name(location)]
         opened = graph.parent / location
-        if not named or not opened.is_file() or any(map(opened.samefile, named)):
+        # A path with a drive is refused later. To look at it, Windows might call another host.
+        if not named or Path(location).drive or not opened.is_file():
+            continue
+        if any(map(opened.samefile, named)):
             continue
         if file_sha256(opened) not in map(file_sha256, named):
             raise UploadRejectedError(
@@ -164,9 +170,10 @@ def _require_same_weights(graph: Path, files: Sequence[NamedFile]) -> None:
 
 def _external_weights(path: Path) -> list[NamedFile]:
     # A file must not be able to make us upload anything from outside its own folder.
-    beside = {file.name: file for file in path.parent.iterdir() if file.is_file()}
+    listed = {portable(file.name): file for file in path.parent.iterdir() if file.is_file()}
     names = {location.removeprefix("./") for location in _locations(path)}
-    sent = names & beside.keys() - {path.name}
+    beside = {name: listed[portable(name)] for name in names if portable(name) in listed}
+    sent = beside.keys() - {path.name}
     # The service goes by base names, so `w.bin` must not be sent where the graph has `sub/w.bin`.
     if clashes := sorted(name for name in names - beside.keys() if base_name(name) in sent):
         raise UploadRejectedError(
@@ -179,7 +186,7 @@ def _external_weights(path: Path) -> list[NamedFile]:
 
 @contextmanager
 def dataset_files(paths: Paths) -> Iterator[list[NamedFile]]:
-    """The given files. Each folder is zipped, the same way each time, so that its digest lasts."""
+    """The given files. Each folder is zipped, the same way on any system, so its digest lasts."""
     with tempfile.TemporaryDirectory() as scratch:
         yield [
             _zipped(file.path, Path(scratch, f"{number}.zip")) if file.path.is_dir() else file
@@ -193,11 +200,12 @@ def _zipped(folder: Path, target: Path) -> NamedFile:
         raise InputError("no_data", f"{folder} is empty.", "Name a folder that holds the data.")
     with zipfile.ZipFile(target, "w") as archive:
         for path in contents:
-            name = path.relative_to(folder).as_posix()
-            if path.is_dir():
-                archive.writestr(zipfile.ZipInfo(f"{name}/"), b"")
+            name = portable(path.relative_to(folder).as_posix())
+            entry = zipfile.ZipInfo(f"{name}/" if path.is_dir() else name)
+            entry.create_system = _UNIX
+            if entry.is_dir():
+                archive.writestr(entry, b"")
                 continue
-            entry = zipfile.ZipInfo(name)
             entry.file_size = path.stat().st_size
             with path.open("rb") as source, archive.open(entry, "w") as member:
                 shutil.copyfileobj(source, member)
@@ -210,7 +218,7 @@ def _contents(folder: Path, above: frozenset[Path]) -> Iterator[Path]:
     """Files and empty folders, through links. A class that was left out would renumber the rest."""
     if folder.resolve() in above:
         raise InputError("bad_link", f"{folder} links to a folder above it.", "Remove the link.")
-    visible = sorted(path for path in folder.iterdir() if not path.name.startswith("."))
+    visible = visible_entries(folder)
     if not visible:
         yield folder
     for path in visible:

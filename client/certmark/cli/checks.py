@@ -11,6 +11,7 @@ from certmark.cli import decisions, summaries
 from certmark.cli.output import say
 from certmark.cli.references import local_paths
 from certmark.policy import Policy
+from certmark.systems import read_redirected
 from certmark_core.certificates.envelope import CheckError
 from certmark_core.claims.departures import basis_of
 from certmark_core.claims.fingerprint.evidence import is_trace_evidence
@@ -28,14 +29,14 @@ _public_keys = click.option(
     type=_FILE,
     multiple=True,
     required=True,
-    callback=lambda _, __, paths: b"\n".join(path.read_bytes() for path in paths),
+    callback=lambda _, __, paths: b"\n".join(map(read_redirected, paths)),
     help="The signer's PEM file, from `certmark public-key`. May be repeated.",
 )
 
 _revocations = click.option(
     "--revocations",
     type=_FILE,
-    callback=lambda _, __, path: path and path.read_bytes(),
+    callback=lambda _, __, path: path and read_redirected(path),
     help="The signer's list, from `certmark revocations`. What it names is refused.",
 )
 

@@ -13,6 +13,7 @@ from pydantic import BaseModel
 
 from certmark.cli.references import kind_of_id
 from certmark.client import Client
+from certmark.systems import identity, storable
 from certmark_core.schemas.files import file_sha256
 from certmark_core.schemas.folders import is_folder
 from certmark_core.schemas.ownership import EVIDENCE_FILE
@@ -68,10 +69,10 @@ def of_job(client: Client, job: JobView[Any]) -> Iterator[Saveable]:
 
 
 def _plain_name(item: Saveable) -> str:
-    """A file's name came from a user, and must not lead out of the folder."""
+    """A file's name came from a user, and must not lead out of the folder or to a device."""
     if item.may_nest and re.fullmatch(r"(\w[\w .-]*/)+\w[\w .-]*", item.name):
-        return item.name
-    return re.split(r"[/\\:]", item.name)[-1].lstrip(".") or "file"
+        return "/".join(map(storable, item.name.split("/")))
+    return storable(re.split(r"[/\\:]", item.name)[-1].lstrip(".") or "file")
 
 
 def _targets(items: list[Saveable], out: str) -> list[Path]:
@@ -85,9 +86,10 @@ def _targets(items: list[Saveable], out: str) -> list[Path]:
 
 def _obstacle(items: list[Saveable], targets: list[Path]) -> str | None:
     # A name that misleads could get a secret shared, such as a trigger set called queries.zip.
-    if targets[0].suffix.lower() != Path(items[0].name).suffix.lower():
+    suffixes = {Path(name).suffix.lower() for name in (items[0].name, _plain_name(items[0]))}
+    if targets[0].suffix.lower() not in suffixes:
         return f"{targets[0]} has the wrong suffix for {items[0].name}."
-    if len(set(targets)) < len(targets):
+    if len(set(map(identity, targets))) < len(targets):
         return "Two of its files would get the same name."
     for item, target in zip(items, targets, strict=True):
         if item.sha256 and target.exists() and file_sha256(target) != item.sha256:
