@@ -27,7 +27,7 @@ x-service: &service
       required: false
   init: true
   restart: unless-stopped
-  # The API gives requests 20 seconds to end, and a worker needs a few shards' time.
+  # The API gives requests 20 seconds to end, and a worker needs less.
   stop_grace_period: 30s
   depends_on:
     postgres:

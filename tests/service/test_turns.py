@@ -64,8 +64,8 @@ def test_endless_solves_leave_room_for_others_and_end_when_told(
         assert shard_of(server, first)[:3] == shard_of(server, second)[:3] == (1, 1, True)
         assert server.http.get("/readyz").json()["workers"] == 1
         # One project gets two processes, and its other jobs are told what they wait for.
-        waiting = servers.until(lambda: server.client.job(third).waiting)
-        assert (first in waiting, server.client.job(third).status) == (True, "queued")
+        servers.until(lambda: first in (server.client.job(third).waiting or ""))
+        assert server.client.job(third).status == "queued"
 
         server.client.cancel(third)
         server.client.cancel(first)

@@ -1,14 +1,17 @@
 import subprocess
 import sys
+import threading
 
 import pytest
 
 from certmark_core.schemas.reading import ReadUpload
-from certmark_store import api_keys, jobs
+from certmark_store import api_keys, jobs, queue
 from certmark_store.database import Database
 from certmark_store.heartbeat import Heartbeat
 from certmark_store.settings import Settings
-from certmark_store.tables import Job
+from certmark_store.store import Store
+from certmark_store.tables import Job, Shard
+from certmark_worker.loop import Worker
 from support.servers import environment
 
 A_COLD_CERTIFY = """
@@ -88,3 +91,24 @@ def test_a_worker_fails_a_job_for_its_sampler_only_if_no_other_has_that(tmp_path
     assert waiting.work("UnknownSamplerError(99)") == (0, "running")
     newer.stop()
     assert waiting.work("UnknownSamplerError(99)") == (0, "unknown_sampler")
+
+
+def test_a_worker_that_is_stopped_while_it_claims_harms_no_job(tmp_path, monkeypatch):
+    waiting, claim = Waiting(tmp_path), queue.claim
+    worker, has_stopped = Worker(Store.open(Settings(data=tmp_path))), threading.Event()
+
+    def stop():
+        worker.stop()
+        has_stopped.set()
+
+    def slow_claim(*arguments):
+        threading.Thread(target=stop).start()
+        has_stopped.wait(0.3)  # It would be done by now, if it did not wait for the claim.
+        return claim(*arguments)
+
+    monkeypatch.setattr(queue, "claim", slow_claim)
+    monkeypatch.setattr(Worker, "_call", lambda *_: has_stopped.wait())
+    worker.work()
+
+    with waiting.database.read() as session:
+        assert session.query(Job.error, Shard.strikes).join(Shard).one() == (None, 0)

@@ -39,6 +39,7 @@ log = logging.getLogger(__name__)
 # steps do not each wait behind a long job's shard.
 _TURN_SECONDS = 1.5 * SHARD_SECONDS
 _OUTAGE_SECONDS = 3
+_CLAIM_SECONDS = 1
 _FAILOVER_SECONDS = 60
 # Of the limit on memory, the most that recent models may take.
 _CACHE_SHARE = 1 / 4
@@ -66,7 +67,8 @@ class Worker:
         device = self._claimant.devices[0]
         self._heartbeat = Heartbeat(self._database, device, sampler.VERSION, self._lease)
         self._in_hand: ClaimedShard | None = None
-        self._working, self._stopped = threading.Lock(), threading.Event()
+        self._working, self._claiming = threading.Lock(), threading.Lock()
+        self._stopped = threading.Event()
         threading.Thread(target=self._beat_and_tidy, daemon=True).start()
 
     def _beat_and_tidy(self) -> None:
@@ -84,12 +86,16 @@ class Worker:
 
     def stop(self) -> None:
         """Call this just before the process ends. The shard in hand is free for others at once."""
+        # No shard may start in a folder that has been removed, nor be claimed and left.
         self._stopped.set()
+        is_settled = self._claiming.acquire(timeout=_CLAIM_SECONDS)
         if (claim := self._in_hand) is not None:
             with suppress(OperationalError):
                 queue.release(self._database, claim)
-        else:
+        elif is_settled:
             self._work_folder.close()
+        if is_settled:
+            self._claiming.release()
         self._heartbeat.stop()
         self._stand_in.close()
 
@@ -118,13 +124,14 @@ class Worker:
         return job is not None
 
     def _claim(self, only: str | None) -> ClaimedShard | None:
-        if self._stopped.is_set() or not self._calls.is_wanted:
-            return None
-        claimant = replace(self._claimant, beside=self._calls.last.beside)
-        return queue.claim(self._database, claimant, self._lease, only)
+        with self._claiming:
+            if self._stopped.is_set() or not self._calls.is_wanted:
+                return None
+            claimant = replace(self._claimant, beside=self._calls.last.beside)
+            self._in_hand = queue.claim(self._database, claimant, self._lease, only)
+            return self._in_hand
 
     def _settle(self, claim: ClaimedShard) -> None:
-        self._in_hand = claim
         watching = self._watchdog.watching(claim, self._stand_in.attend)
         try:
             with about(job=claim.job), suppress(LeaseLostError), watching:

@@ -65,7 +65,7 @@ def main() -> None:
     # A pipeline stops a command with SIGTERM. As with Ctrl-C, that should cancel its job.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     # So should a closed terminal, except under nohup.
-    if sys.platform != "win32" and signal.getsignal(signal.SIGHUP) == signal.SIG_DFL:
+    if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) == signal.SIG_DFL:
         signal.signal(signal.SIGHUP, _hang_up)
     # A pipe's encoding may lack ∞, or a letter of a name, and that must not cost the verdict.
     if isinstance(sys.stdout, io.TextIOWrapper):
