@@ -17,6 +17,7 @@ from benchmarks.service import sized_jobs
 from benchmarks.watermarking import RESNET, SHARED
 from benchmarks.workloads import workload
 from certmark import Client, ModelOptions
+from certmark_core.jobs.make_triggers import MOST_VALUES
 from certmark_core.schemas.jobs import parse_spec
 from certmark_core.schemas.training import MAX_BATCH_SIZE, MAX_EPOCHS
 from certmark_core.schemas.watermark import MAX_SAMPLES, MAX_TRIGGERS
@@ -32,10 +33,10 @@ def _requests(client: Client, folder: Path) -> Iterator[tuple[str, dict[str, Any
         np.savez(folder / "many.npz", x=file["x"][rows], y=file["y"][rows])
     data = client.upload_dataset(folder / "many.npz").id
     triggers = client.make_triggers(model=model, count=MAX_TRIGGERS).result.dataset
-    workload("resnet18", folder, 200)
-    options = ModelOptions(architecture="resnet18")
-    large = client.upload_model(folder / "resnet18.safetensors", options).id
-    photos = client.upload_dataset(folder / "resnet18-200.npz").id
+    workload("torchvision:resnet18", folder, 200)
+    options = ModelOptions(architecture="torchvision:resnet18")
+    large = client.upload_model(folder / "torchvision:resnet18.safetensors", options).id
+    photos = client.upload_dataset(folder / "torchvision:resnet18-200.npz").id
     marked = client.fingerprint(model=model, recipient="a", probes=data).result
     mark = {"model": model, "triggers": triggers}
     training = {"model": model, "dataset": data, "batch_size": MAX_BATCH_SIZE, "epochs": MAX_EPOCHS}
@@ -55,13 +56,18 @@ def _requests(client: Client, folder: Path) -> Iterator[tuple[str, dict[str, Any
     gradient = {"kind": "attack", "attack": "gradient", "radius": 1, "iterations": 100_000}
     yield "gradient attack", mark | gradient
     yield "verify_ownership", mark | {"kind": "verify_ownership"}
-    yield "make_triggers", {"kind": "make_triggers", "model": large, "count": 1000}
+    most = MOST_VALUES // (3 * 224 * 224)
+    yield "make_triggers", {"kind": "make_triggers", "model": large, "count": most}
     yield "inspect", {"kind": "inspect", "model": large, "dataset": photos}
     yield "fingerprint", training | {"kind": "fingerprint", "recipient": "b"}
     yield "certify_fingerprint", {"kind": "certify_fingerprint", "model": marked.model}
     yield "trace", {"kind": "trace", "model": marked.model, "original": model}
-    certificate = client.certify_fingerprint(model=marked.model).certificate
-    yield "recheck", {"kind": "recheck", "model": marked.model, "certificate": certificate}
+    proof = {"model": model, "dataset": data, "epsilon": 1e-9, "limit": 500}
+    certificate = client.certify_inputs(**proof, bounds="ibp", attack="none").certificate
+    yield (
+        "recheck",
+        {"kind": "recheck", "model": model, "dataset": data, "certificate": certificate},
+    )
 
 
 def _until_idle(worker: psutil.Process) -> None:
