@@ -88,9 +88,9 @@ class WorkFolder:
         return _Copy(file, path, file_stamp(path), origin, 0)
 
     def tidy(self) -> None:
-        """Drop what has not been used for a while. Call it only between shards."""
+        """Drop what is gone, or has not been used for a while. Call it only between shards."""
         for key, copy in list(self._copies.items()):
-            if copy.used < time.monotonic() - _KEEP_SECONDS:
+            if copy.used < time.monotonic() - _KEEP_SECONDS or not copy.path.exists():
                 self._forget(key)
 
     def _forget(self, key: str) -> None:
