@@ -73,7 +73,7 @@ def graph_of(name):
     return capture(build().eval(), shape)
 
 
-@pytest.mark.parametrize("name", NETWORKS.keys() - {"exported", "convolutional"})
+@pytest.mark.parametrize("name", sorted(NETWORKS.keys() - {"exported", "convolutional"}))
 def test_a_disguise_keeps_the_function_and_moves_the_weights(name):
     graph = NETWORKS[name](0)
     hidden, x = disguised(graph, seed=1), torch.rand(20, *graph.input_shape)
