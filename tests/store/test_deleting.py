@@ -31,7 +31,7 @@ def new_job(store, *, has_ended=True, **columns):
 
 def test_a_worker_finds_its_lease_lost(store):
     job = new_job(store, has_ended=False)
-    claim = queue.claim(store.database, ["cpu"], 600)
+    claim = queue.claim(store.database, queue.Claimant(["cpu"]), 600)
     deleting.remove_job(store, *job, force=True)
     with pytest.raises(queue.LeaseLostError):
         queue.finish(store.database, claim, jobs.Ending(result={}))

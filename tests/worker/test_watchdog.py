@@ -8,6 +8,7 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
+from certmark_core import solver
 from certmark_core.schemas.reading import ReadUpload
 from certmark_store import api_keys, jobs, queue
 from certmark_store.settings import Settings
@@ -70,6 +71,9 @@ def test_it_keeps_a_lease_beyond_its_end_and_only_while_it_watches(tmp_path, exi
 
 
 def test_growing_past_the_memory_limit_fails_the_job_and_ends_the_process(tmp_path, exits):
+    for earlier in solver.processes():  # Another test's solver would count towards the limit.
+        solver.stop()
+        earlier.wait()
     gc.collect()
     memory = psutil.Process().memory_info()
     limit = memory.rss - memory.shared + (40 << 20)
