@@ -52,10 +52,10 @@ class Views:
 
     @cached_property
     def _busy(self) -> str | None:
-        if not queue.served(self.session):
+        if not (served := queue.served(self.session)):
             return None
         # Only the slow ones are named, so that the text does not change with every turn.
-        slow = queue.served(self.session, _PATIENT_SECONDS)
+        slow = [job for job, seconds in served if seconds >= _PATIENT_SECONDS]
         ours = [job for job in slow if job.project_id == self.caller.project and not job.reads]
         seen = [
             job for job in ours if self.caller.is_owner or job.kind in permissions.PIPELINE_KINDS

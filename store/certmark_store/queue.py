@@ -121,10 +121,10 @@ def neglected(session: Session, seconds: float, by: Claimant | None = None) -> s
     return set(session.scalars(ids))
 
 
-def served(session: Session, seconds: float = 0) -> Sequence[Job]:
-    """The jobs that some worker has had in hand for so long."""
-    held = select(Job).where(_is_served(), Job.served_at <= Now() - seconds)
-    return session.scalars(held.order_by(Job.id)).all()
+def served(session: Session) -> Sequence[tuple[Job, float]]:
+    """The jobs that some worker has in hand, each with the seconds since it last took one up."""
+    held = select(Job, Now() - Job.served_at).where(_is_served()).order_by(Job.id)
+    return [(job, seconds) for job, seconds in session.execute(held)]
 
 
 def waiting(session: Session) -> int:

@@ -59,9 +59,8 @@ class StandIn:
                 self._child.tell(call.line())
 
     def _is_needed(self, call: Call) -> bool:
-        if len(call.beside) > min(
-            _MOST_STAND_INS, max(1, self.most_bytes // _LIMIT_BYTES_FOR_EACH)
-        ):
+        allowed = max(1, self.most_bytes // _LIMIT_BYTES_FOR_EACH)
+        if len(call.beside) > min(allowed, _MOST_STAND_INS):
             return False
         with suppress(OperationalError), self.store.database.read() as session:
             claimant = replace(self.claimant, beside=call.beside)
