@@ -61,6 +61,7 @@ class ModelInfo(Schema):
     `fixes_input_shape` is true if the file takes no other shape.
     `external_data` takes each path at which an ONNX graph keeps weights, as the graph spells it,
     to the name of the uploaded file that was read for it.
+    `class_names` are the model's own, in the order of its outputs, if its files give any.
     """
 
     format: str
@@ -77,6 +78,7 @@ class ModelInfo(Schema):
     assumptions: tuple[Notice, ...] = ()
     fixes_input_shape: bool = False
     external_data: dict[str, str] | None = Field(None, exclude_if=is_unset)
+    class_names: tuple[str, ...] | None = Field(None, exclude_if=is_unset)
 
 
 class TensorsInfo(Schema):
