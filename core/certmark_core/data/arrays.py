@@ -8,8 +8,8 @@ import math
 import re
 import struct
 from collections import defaultdict
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -29,6 +29,8 @@ from certmark_core.data.messages import (
     shape_text,
 )
 from certmark_core.data.splits import choose_split, split_words, unknown_split, words
+from certmark_core.data.texts import stored_texts
+from certmark_core.data.tokens import PADDING, is_text
 from certmark_core.schemas.datasets import DatasetOptions
 from certmark_core.schemas.errors import InputError
 
@@ -41,6 +43,8 @@ _ROLES = (
     ("x", {"data", "samples"}),
 )
 _ENDING = re.compile(r"\.npy$|[-._]idx\d[-._]\w+$|\.idx$", re.IGNORECASE)
+
+_OF_TOKENIZERS = ("input_ids", "attention_mask", "token_type_ids")
 
 _HEADER_BYTES = 4096
 _CHUNK_BYTES = 2**20
@@ -59,6 +63,9 @@ def read_arrays(
 ) -> Dataset:
     """`is_packed` says that the arrays came in an archive, as those of an `.npz` do."""
     require_only(options, {"resize", "split"}, "arrays")
+    named = {_ENDING.sub("", array.name): array for array in arrays}
+    if ids := named.get("input_ids"):
+        arrays = [replace(ids, name="x"), *(named[n] for n in named if n not in _OF_TOKENIZERS)]
     inputs, labels = _pair_arrays(arrays, options.split, report)
     x_header, y_header = _read_header(inputs), _read_header(labels)
     if x_header.shape[0] != y_header.shape[0]:
@@ -70,6 +77,10 @@ def read_arrays(
         )
     found = _read_labels(labels, y_header, report)
     x = _read_inputs(inputs, x_header, report)
+    if ids:
+        x = _with_padding(x, named)
+    if is_text(x) or ids:
+        require_only(options, {"split"}, "texts")
     if options.resize:
         from certmark_core.data.pixels import resize_rows
 
@@ -95,8 +106,7 @@ def _read_labels(member: Member, header: _ArrayHeader, report: Report) -> Labels
 
 def _read_inputs(member: Member, header: _ArrayHeader, report: Report) -> NDArray[Any]:
     if header.dtype.kind in "US":
-        cause = f"The inputs in {quoted(member.name)} are text."
-        raise InputError("not_numbers", cause, "Save an array of numbers.")
+        return _read_texts(member, header)
     x = _read_array(member, header, np.dtype(np.uint8 if header.dtype == np.uint8 else np.float32))
     x = x.reshape(-1, 1) if x.ndim == 1 else x
     if x.dtype == np.uint8:
@@ -112,6 +122,33 @@ def _read_inputs(member: Member, header: _ArrayHeader, report: Report) -> NDArra
         message = f"The {header.dtype.name} inputs were stored as float32, and not scaled."
         report.repair("converted_to_float32", message)
     return x
+
+
+def _read_texts(member: Member, header: _ArrayHeader) -> NDArray[Any]:
+    if len(header.shape) > 1:
+        cause = f"The inputs in {quoted(member.name)} are text, shaped {shape_text(header.shape)}."
+        raise InputError("not_numbers", cause, "Save an array of numbers, or one text to a row.")
+    with refusing_damage(member.name):
+        cells = _read_array(member, header, header.dtype).tolist()
+        texts = [cell.decode() if isinstance(cell, bytes) else cell for cell in cells]
+    return stored_texts(texts, lambda row: f"Row {row} of {quoted(member.name)}")
+
+
+def _with_padding(ids: NDArray[Any], named: Mapping[str, Member]) -> NDArray[Any]:
+    """`input_ids` with PADDING wherever the tokenizer's `attention_mask` beside them is 0."""
+    mask, types = (
+        _read_array(named[name], _read_header(named[name]), np.dtype(np.float32))
+        if name in named
+        else np.full(ids.shape, usual)
+        for name, usual in zip(_OF_TOKENIZERS[1:], (1, 0), strict=True)
+    )
+    if mask.shape != ids.shape or not np.isin(mask, (0, 1)).all() or types.any():
+        raise InputError(
+            "bad_token_ids",
+            "`attention_mask` is not a 0 or 1 for each id, or `token_type_ids` are not all 0.",
+            "Save what the tokenizer gives for single texts, with `padding=True`.",
+        )
+    return np.where(mask == 1, ids, np.float32(PADDING))
 
 
 def _require_finite(x: NDArray[Any], name: str) -> None:

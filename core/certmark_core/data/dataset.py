@@ -9,13 +9,14 @@ from numpy.typing import NDArray
 
 from certmark_core.data.class_numbers import Labels
 from certmark_core.data.messages import Report
+from certmark_core.data.tokens import is_text
 from certmark_core.schemas.datasets import DatasetInfo
 from certmark_core.schemas.inputs import CertifyInputs, Coverage
 
 
 @dataclass(frozen=True)
 class Dataset:
-    """`x` is uint8 pixels or finite float32 values, one row per input; `y` is a class for each."""
+    """`x` is uint8 pixels, finite float32 values or texts, one row per input; `y` is its class."""
 
     x: NDArray[Any]
     y: NDArray[np.int64]
@@ -34,7 +35,7 @@ class Dataset:
             format=format,
             count=len(x),
             shape=x.shape[1:],
-            dtype=x.dtype.name,
+            dtype="text" if is_text(x) else x.dtype.name,
             classes=labels.classes,
             class_names=labels.names,
             feature_names=feature_names,

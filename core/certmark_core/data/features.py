@@ -14,6 +14,7 @@ from certmark_core.data.members import IMAGE_SUFFIXES, Member, suffix
 from certmark_core.data.messages import Report, listed, printable, quoted, require_only
 from certmark_core.data.numbers import Mark, is_number, readings
 from certmark_core.data.table import LABEL_NAMES, Column, Row, Table, read_table
+from certmark_core.data.texts import TEXT_NAMES, read_text_table
 from certmark_core.schemas.datasets import DatasetOptions
 from certmark_core.schemas.errors import InputError
 
@@ -25,11 +26,13 @@ _PLAIN = {"point": re.compile(r"[0-9eE.+-]*"), "comma": re.compile(r"[0-9eE,+-]*
 
 def read_features(member: Member, options: DatasetOptions, report: Report) -> Dataset:
     require_only(options, set(DatasetOptions.model_fields) - {"resize"}, "a table of features")
-    known = [*LABEL_NAMES, *([options.label_column] if options.label_column else [])]
+    known = [*LABEL_NAMES, *TEXT_NAMES, *filter(None, (options.label_column, options.text_column))]
     table = read_table(
         member.read(limits.TABLE_BYTES), member.name, known=known, header=options.header
     )
     report.repairs += table.repairs
+    if (texts := read_text_table(table, options, report)) is not None:
+        return texts
     label, features = _choose_columns(table, options, report)
     mark = options.decimal or _decimal_mark(table, features)
     if mark == "comma":

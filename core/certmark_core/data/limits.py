@@ -46,3 +46,6 @@ TABLE_BYTES = Limit(256 * 2**20, "bytes in a table", _AS_ARRAYS)
 TABLES = Limit(20, "tables beside images", "Keep only the table to be read.")
 ROW_LENGTH = Limit(4 * 2**20, "characters in one row", _AS_ARRAYS)
 COLUMNS = Limit(200_000, "columns", _AS_ARRAYS)
+
+TEXT_BYTES = Limit(100_000, "bytes in one text", "Shorten it: a model reads 512 tokens at most.")
+TEXT_COLUMNS = Limit(100, "fields in its records", "Keep only the texts and the labels.")

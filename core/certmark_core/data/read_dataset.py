@@ -6,9 +6,10 @@ from certmark_core.data.archives import Contents, open_upload
 from certmark_core.data.arrays import read_arrays
 from certmark_core.data.dataset import Dataset
 from certmark_core.data.features import read_features
-from certmark_core.data.members import Kind, without_suffix
+from certmark_core.data.members import Kind, suffix, without_suffix
 from certmark_core.data.messages import Report, listed
 from certmark_core.data.splits import choose_split
+from certmark_core.data.texts import JSON_SUFFIXES, read_json_lines
 from certmark_core.schemas.datasets import DatasetOptions
 from certmark_core.schemas.errors import InputError
 from certmark_core.schemas.files import NamedFile
@@ -48,15 +49,17 @@ def _read(upload: Contents, options: DatasetOptions, report: Report) -> Dataset:
         return read_arrays(arrays, options, report, is_packed=bool(upload.archives))
 
     lone_text = upload.of(Kind.TEXT) if len(upload.members) == 1 else []
-    tables = upload.of(Kind.TABLE) or lone_text
+    records = [member for member in upload.members if suffix(member.name) in JSON_SUFFIXES]
+    tables = upload.of(Kind.TABLE) or lone_text or records
     if not tables:
         raise _nothing_to_read(upload)
-    others = [member for member in upload.members if member.kind is not tables[0].kind]
+    others = [member for member in upload.members if member not in tables]
     report.skipped("ignored_files", "files that are not tables", [m.name for m in others])
     parts = {without_suffix(table.name): table for table in tables}
     if len(parts) < len(tables):
         parts = {table.name: table for table in tables}
-    return read_features(parts[choose_split(parts, options.split, report)], options, report)
+    read = read_json_lines if tables == records else read_features
+    return read(parts[choose_split(parts, options.split, report)], options, report)
 
 
 def _nothing_to_read(upload: Contents) -> InputError:
@@ -67,6 +70,6 @@ def _nothing_to_read(upload: Contents) -> InputError:
         "archives are not opened."
         if names
         else "The upload holds no files.",
-        "Upload an `.npz` with `x` and `y`, a pair of `.npy` or IDX files, a CSV table, or a zip "
-        "or tar of images.",
+        "Upload an `.npz` with `x` and `y`, a pair of `.npy` or IDX files, a CSV table, JSON "
+        "Lines of texts, or a zip or tar of images.",
     )

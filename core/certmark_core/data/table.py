@@ -207,19 +207,25 @@ def read_table(
     return Table(source, columns, has_header, first_line, count, tuple(report.repairs))
 
 
-def _read_delimited(data: bytes, name: str) -> Delimited:
+def decoded(data: bytes, name: str) -> str:
+    """The text of a UTF-8 file, which the user calls `name`."""
     limits.TABLE_BYTES.require(len(data), quoted(name))
     limits.ROWS.require(data.count(b"\n") + data.count(b"\r") - data.count(b"\r\n"), quoted(name))
     try:
-        source = Delimited(name, data.decode("utf-8-sig"))
+        text = data.decode("utf-8-sig")
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
         cause = f"Line {line} of {quoted(name)} is not UTF-8 text."
         raise InputError("not_utf8", cause, _SAVE_AS_UTF8) from error
     if (nul := data.find(b"\0")) >= 0:
-        place = source.place(data.count(b"\n", 0, nul) + 1)
+        place = Delimited(name, text).place(data.count(b"\n", 0, nul) + 1)
         cause = f"{place} holds a NUL character, as UTF-16 text and binary files do."
         raise InputError("not_utf8", cause, _SAVE_AS_UTF8)
+    return text
+
+
+def _read_delimited(data: bytes, name: str) -> Delimited:
+    source = Delimited(name, decoded(data, name))
     if declared := _SEP_LINE.match(source.text):
         return replace(source, separator=declared[1], start=declared.end())
     fits = {mark: _fit(replace(source, separator=mark)) for mark in _SEPARATORS if mark != " "}

@@ -25,6 +25,8 @@ _PLAINLY_CLOSE = 2e-5
 _RUNS, _TIMES_THE_JITTER = 4, 8
 # The square of a larger value overflows float32.
 _HUGE = 1e18
+# Token ids and masks go through these, and must stay whole.
+_EXACT_ON_WHOLES = ("add", "sub", "mul", "abs", "clamp", "minimum", "maximum", "sum", "cumsum")
 
 
 def _base_tolerance(ours: Tensor, share: float = _PLAINLY_CLOSE) -> Tensor:
@@ -72,6 +74,10 @@ def unexplained_gap(
     return max(gaps, default=None)
 
 
+def _is_whole(x: Tensor | None) -> bool:
+    return x is not None and bool(((x % 1 == 0) & (x.abs() <= 2**24)).all())
+
+
 class _Shaken:
     """Rules that jitter every operand. `overflows` once any value was too large for float32."""
 
@@ -85,8 +91,11 @@ class _Shaken:
 
     def _rule(self, op: str) -> Callable[..., Tensor]:
         def apply(first: Tensor, *rest: Tensor | None, **attrs: object) -> Tensor:
+            if op in _EXACT_ON_WHOLES and all(map(_is_whole, (first, *rest))):
+                return RULES[op](first, *rest, **attrs)
             result = RULES[op](first * (1 + self._noise(first)), *rest, **attrs)
             self.overflows |= bool((result.abs() > _HUGE).any())
-            return result + self._noise(result) * (result.abs() + OPERATORS[op].absolute_error)
+            size = result.abs().nan_to_num(0, 0) + OPERATORS[op].absolute_error
+            return result + self._noise(result) * size
 
         return apply

@@ -7,12 +7,15 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from certmark_core.data.tokens import PADDING
 from certmark_core.graph.graph import INPUT, Graph
 from certmark_core.graph.operators import RULES, TRAINING_RULES
 from certmark_core.schemas.errors import InputError
 
 T = TypeVar("T")
 Rules = Mapping[str, Callable[..., Any]]
+
+_TOKENS_AT_ONCE = 2048
 
 
 def require_rules(graph: Graph, rules: Rules, purpose: str, remedy: str) -> None:
@@ -42,8 +45,25 @@ def logits(
     Out of training, each row depends on its own input alone. In training, BatchNorm uses the
     batch's statistics and updates its running ones in place.
     """
-    result: Tensor = interpret(graph, TRAINING_RULES if training else RULES, x, tensors or {})
+    rules = TRAINING_RULES if training else RULES
+    if graph.tokens is not None:
+        return _by_length(graph, rules, x, tensors or {})
+    result: Tensor = interpret(graph, rules, x, tensors or {})
     return result
+
+
+def _by_length(graph: Graph, rules: Rules, x: Tensor, tensors: Mapping[str, Tensor]) -> Tensor:
+    """Run each text at the least of the graph's lengths that holds it."""
+    groups: dict[int, list[int]] = {}
+    for row, used in enumerate((x != PADDING).sum(1).tolist()):
+        groups.setdefault(min(n for n in graph.lengths if n >= used), []).append(row)
+    parts = [
+        interpret(graph.at_length(length), rules, part, tensors)
+        for length, rows in groups.items()
+        for part in x[rows, :length].split(max(1, _TOKENS_AT_ONCE // length))
+    ]
+    order = torch.tensor([row for rows in groups.values() for row in rows], device=x.device)
+    return torch.cat(parts)[order.argsort()]
 
 
 @dataclass

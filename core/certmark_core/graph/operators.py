@@ -176,6 +176,19 @@ OPERATORS: dict[str, Operator] = {
     "div": _elementwise(torch.div, rounds_once=True),
     "maximum": _elementwise(torch.maximum, rounds_once=True),
     "minimum": _elementwise(torch.minimum, rounds_once=True),
+    # A condition is 0 or 1.
+    "where": _elementwise(lambda test, yes, no: torch.where(test != 0, yes, no), moves=True),
+    "is_nan": _elementwise(lambda x: x.isnan().to(x.dtype), moves=True),
+    "cumsum": Operator(torch.cumsum, along_dim),
+    # Each id, which has a last axis of one to itself, gives way to that row of the table.
+    "embedding": Operator(
+        lambda ids, table: F.embedding(ids.squeeze(-1).long(), table),
+        lambda *_: {-1},
+        shape=lambda attrs, ids, table: (*ids[:-1], table[1]),
+        parameters=("weight",),
+        layer="table of embeddings",
+        moves=True,
+    ),
     "linear": Operator(
         F.linear,
         lambda *_: {-1},

@@ -77,6 +77,8 @@ class Trace:
         # Weights that the file holds once for each example of its batch, and along which axis.
         self.repeated: dict[str, int] = {}
         self.steps = [Step("The model")]
+        # In a text model: the largest size of each value that is known to hold whole numbers.
+        self.wholes: dict[str, float] = {}
         self._folded = 0
         self._shapes: dict[str, tuple[int, ...]] = {}
         self.input = self._declare(INPUT, shape, varies=True)

@@ -46,7 +46,7 @@ class SecondOpinion:
             # In training mode the runtime computes something else, as the claim says.
             runtime = None if "evaluation_mode" in codes else open_runtime(files, model.graph)
             if runtime is not None:
-                runtime.outputs(x[:2])
+                runtime.ways[0].outputs(x[:2])
             self._runtime = runtime
         except CannotRunError as error:
             message = f"its own runtime could not run the file, to confirm our reading ({error})"
@@ -70,9 +70,9 @@ class SecondOpinion:
             raise kernel_error(gap)
         best = ours.argmax(1)
         wins = margin_of(ours, best, self._graph.head) > 0
-        if self._runtime is not None:
-            theirs = self._outputs(self._runtime, x)
-            self._require_agreement(self._runtime.name, x, ours.double(), theirs)
+        for runtime in self._runtime.ways if self._runtime else ():
+            theirs = self._outputs(runtime, x)
+            self._require_agreement(runtime.name, x, ours.double(), theirs)
             # A class that has no chance at all has the logarithm −∞.
             wins &= margin_of(theirs.clamp(min=torch.finfo().min), best) > 0
         return torch.where(wins, best, -1)
@@ -102,9 +102,9 @@ class SecondOpinion:
                 self._runtime.name, f"it fails on other weights ({error})"
             ) from error
         assert runtime is not None
-        other._require_agreement(
-            runtime.name, x, scores(other._graph, x).double(), other._outputs(runtime, x)
-        )
+        ours = scores(other._graph, x).double()
+        for way in runtime.ways:
+            other._require_agreement(way.name, x, ours, other._outputs(way, x))
 
     def _outputs(self, runtime: Runtime, x: Tensor) -> Tensor:
         try:
@@ -117,7 +117,7 @@ class SecondOpinion:
 
     def _exact(self, x: Tensor, rules: Rules) -> Tensor:
         with torch.inference_mode():
-            wide = self._graph.to(x.device, torch.float64)
+            wide = self._graph.sized_for(x).to(x.device, torch.float64)
             result: Tensor = interpret(wide, rules, x.double(), {})
             return result
 

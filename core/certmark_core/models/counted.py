@@ -48,6 +48,7 @@ def without_unused(model: Model) -> Model:
 
 def require_counted(graph: Graph) -> tuple[Notice, ...]:
     """Refuse a model that holds weights outside `graph.weights`, and warn of lesser fixed ones."""
+    graph = graph.smallest
     varying, tensors = downstream(graph.nodes, [INPUT]), dict(graph.tensors)
     # For each value that does not depend on the input, the stored tensors that it comes from.
     sources: dict[str | None, set[str]] = {name: {name} for name in tensors}
@@ -178,7 +179,7 @@ def read_elements(graph: Graph) -> dict[str, Tensor]:
     Gradients trace the paths. No activation can shut, and each node's values and gradients are
     drawn afresh, so that paths neither cancel each other nor fade away.
     """
-    generator, graph = torch.Generator().manual_seed(0), graph.to("cpu")
+    generator, graph = torch.Generator().manual_seed(0), graph.smallest.to("cpu")
 
     def redrawn(rule: Callable[..., Tensor]) -> Callable[..., Tensor]:
         return lambda *parts, **attrs: _Redraw.apply(rule(*parts, **attrs), generator)
@@ -237,6 +238,7 @@ def _each_channel(x: Tensor, *parts: Tensor | None, **_: Any) -> Tensor:
 _ALWAYS_OPEN: Rules = {
     **dict.fromkeys(ELEMENTWISE.difference(_ARITHMETIC), lambda *parts, **_: 1 + sum(parts)),
     "amax": torch.mean,
+    "embedding": lambda ids, table: ids * table.sum(0),
     "batch_norm": _each_channel,
     "max_pool2d": _window_sums,
 }

@@ -10,7 +10,7 @@ from torch import nn
 
 from certmark_core.data.limits import CLASSES
 from certmark_core.data.messages import shape_text
-from certmark_core.graph.graph import Graph, Node
+from certmark_core.graph.graph import Graph, Node, at_each_length
 from certmark_core.graph.interpreter import logits
 from certmark_core.graph.operators import ELEMENTWISE
 from certmark_core.graph.refusals import MAX_STORED_ELEMENTS, require_within
@@ -95,6 +95,10 @@ def with_new_head(graph: Graph, classes: int, seed: int) -> Graph:
     with `graph`, which is unchanged.
     """
     _check_classes(classes)
+    return at_each_length(graph, lambda one: _with_new_head(one, classes, seed))
+
+
+def _with_new_head(graph: Graph, classes: int, seed: int) -> Graph:
     nodes = [node for node in graph.nodes if node.name != TWO_CLASSES]
     while len(nodes) > 1 and nodes[-1].op == "reshape" and nodes[-1].inputs[0] == nodes[-2].name:
         nodes.pop()

@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 
 from certmark_core.models.counted import without_unused
+from certmark_core.models.folder.files import Folder
 from certmark_core.models.formats import ModelFiles, sort_files
 from certmark_core.models.model import Model, with_normalisation
 from certmark_core.models.single_output import with_two_classes
@@ -11,25 +12,38 @@ from certmark_core.models.weights.read_weights import read_weights
 from certmark_core.schemas.base import Notice
 from certmark_core.schemas.errors import InputError
 from certmark_core.schemas.files import NamedFile
-from certmark_core.schemas.folders import is_bare
-from certmark_core.schemas.models import ModelOptions
+from certmark_core.schemas.folders import is_folder
+from certmark_core.schemas.models import NO_GRAPH, ModelOptions
 
 _FOR_BARE_WEIGHTS = ("architecture", "activation", "checkpoint_key")
+_ONE_TEXT = Notice(
+    code="one_text_at_a_time",
+    message="Results are about each text when it is sent by itself. Padded batches are compared "
+    "with that on the job's own texts, and are not covered by any proof.",
+)
 
 
 def read_model(files: Sequence[NamedFile], options: ModelOptions) -> Model:
     """The model from raw inputs to the logits of two classes or more, or else an `InputError`."""
-    if is_bare(files, options):
+    if options.architecture == NO_GRAPH:
         raise InputError(
             "no_graph",
             "This needs to run the model, and it was uploaded as tensors with no graph.",
-            "Upload it with its `architecture`, or as ONNX or .pt2. Tensors alone can be "
+            "Upload it with its `architecture`, as ONNX or .pt2, or as a Hugging Face folder with no "
+            "`architecture`. Tensors alone can be "
             "fingerprinted with no data, certified for that, and traced.",
         )
-    upload = sort_files(files)
-    network = without_unused(_read_network(upload, options))
+    if is_folder(file.name for file in files):
+        from certmark_core.models.folder.reading import read_folder
+
+        network, options = read_folder(Folder.of(files), options)
+    else:
+        network = _read_network(sort_files(files), options)
+    network = without_unused(network)
+    if network.graph.tokens:
+        network = _as_text_model(network, options)
     _check_input_range(network.graph.input_shape, options)
-    graph, holds_graph = network.graph, upload.format in ("onnx", "pt2")
+    graph, holds_graph = network.graph, network.info.format in ("onnx", "pt2")
     repairs: tuple[Notice, ...] = ()
     warnings = network.info.warnings
     if graph.classes == 1:
@@ -39,7 +53,7 @@ def read_model(files: Sequence[NamedFile], options: ModelOptions) -> Model:
         warnings += (Notice(code="option_unused", message=message),)
     graph = with_normalisation(graph, options)
     unused = [f"`{field}`" for field in _FOR_BARE_WEIGHTS if getattr(options, field)]
-    if unused and holds_graph:
+    if unused and (holds_graph or network.info.library):
         message = f"The file holds its own graph, so this has no effect: {', '.join(unused)}."
         warnings += (Notice(code="option_unused", message=message),)
     return network.revised(graph, *repairs, warnings=warnings)
@@ -58,6 +72,14 @@ def _read_network(upload: ModelFiles, options: ModelOptions) -> Model:
             return read_reweighted(upload.main, upload.others[0], options.input_shape)
         return read_pt2(upload.main, options.input_shape)
     return read_weights(upload.main, upload.format, options)
+
+
+def _as_text_model(network: Model, options: ModelOptions) -> Model:
+    if given := [f"`{name}`" for name in ("mean", "std", "input_shape") if getattr(options, name)]:
+        cause = f"The model takes text, to which this does not apply: {', '.join(given)}."
+        raise InputError("bad_option", cause, "Leave it out.")
+    warnings = (*network.info.warnings, _ONE_TEXT)
+    return network.revised(network.graph, warnings=warnings, takes_text=True)
 
 
 def _check_input_range(input_shape: tuple[int, ...], options: ModelOptions) -> None:

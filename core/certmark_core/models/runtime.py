@@ -1,19 +1,24 @@
 """Run a model's file in ONNX Runtime or PyTorch, to check our own reading of it against."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from certmark_core.data.messages import printable
+from certmark_core.data.tokens import PADDING
 from certmark_core.graph.graph import Graph
+from certmark_core.models.folder.files import Folder
 from certmark_core.models.formats import sort_files
 from certmark_core.models.model import normalised
 from certmark_core.models.single_output import cut_of
 from certmark_core.schemas.files import NamedFile
+from certmark_core.schemas.folders import is_folder
 
 _BATCH_VALUES, _MOST_ROWS = 1 << 20, 256
+_TEXTS_TOGETHER = 8
 
 
 class CannotRunError(Exception):
@@ -22,12 +27,22 @@ class CannotRunError(Exception):
 
 @dataclass
 class Runtime:
-    """`graph` is our reading of the file. It gives the normalisation and any threshold."""
+    """`graph` is our reading of the file. It gives the normalisation and any threshold.
+
+    For a text model, `run` takes ids and a mask.
+    """
 
     name: str
     graph: Graph
-    run: Callable[[Tensor], Tensor]
+    run: Callable[..., Tensor]
     batch: int | None
+
+    @property
+    def ways(self) -> list["Runtime"]:
+        """A text is sent alone or is padded to the longest of a batch, and both must agree."""
+        if self.graph.tokens is None or self.batch is not None:
+            return [self]
+        return [replace(self, batch=1), replace(self, batch=_TEXTS_TOGETHER)]
 
     def outputs(self, x: Tensor) -> Tensor:
         """Float64 outputs for raw inputs, after any softmax or sigmoid.
@@ -45,17 +60,26 @@ class Runtime:
             self.batch = 1
             return self.outputs(x)
         if (cut := cut_of(self.graph)) is not None:
-            rows = torch.nn.functional.pad(rows, (1, 0), value=cut)
+            rows = F.pad(rows, (1, 0), value=cut)
         return rows.to(x.device)
 
     def _batch(self, part: Tensor) -> Tensor:
         filled = part[torch.arange(self.batch or len(part)) % len(part)]
         try:
-            return self.run(filled).double().reshape(len(filled), -1)[: len(part)]
+            return self.run(*self._arguments(filled)).double().reshape(len(filled), -1)[: len(part)]
         except MemoryError:
             raise
         except Exception as error:
             raise _cannot_run(error) from error
+
+    def _arguments(self, x: Tensor) -> tuple[Tensor, ...]:
+        if self.graph.tokens is None:
+            return (x,)
+        longest, lengths = int((x != PADDING).sum(1).max()), self.graph.lengths
+        # Triggers are all of one length, so a batch of them is given some padding to show.
+        wanted = max(lengths) if len(lengths) == 1 else longest + (len(x) > 1)
+        x = F.pad(x, (0, min(wanted, max(lengths)) - x.shape[1]), value=PADDING).long()
+        return x.where(x != PADDING, self.graph.tokens.pad), (x != PADDING).long()
 
 
 def open_runtime(
@@ -65,8 +89,15 @@ def open_runtime(
 
     `with_its_weights` runs the file with the graph's weights in place of those that it stores.
     """
-    upload, weights = sort_files(files), graph.weights if with_its_weights else {}
+    weights = graph.weights if with_its_weights else {}
+    folder = Folder.of(files) if is_folder(file.name for file in files) else None
     try:
+        if folder and not folder.is_onnx:
+            from certmark_core.models.folder.reading import open_library
+
+            name, run = open_library(folder, graph, weights)
+            return Runtime(name, graph, run, None)
+        upload = sort_files(folder.weights if folder else files)
         if upload.format == "onnx":
             from certmark_core.models.onnx.session import NAME, open_session
 

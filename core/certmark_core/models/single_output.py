@@ -85,6 +85,8 @@ def _told_by(graph: Graph) -> Output | None:
     last = _source(graph, graph.nodes[-1].name)
     if last is None:
         return None
+    if graph.tokens:  # No random text drives an output to its ends.
+        return "logit" if last.op == "linear" and _is_plain_before(graph, last) else None
     ends: list[Any] = [last.attrs.get("min"), last.attrs.get("max")]
     if last.op == "clamp" and None not in ends and ends[0] != -ends[1]:
         return "probability" if 0 <= ends[0] < 0.5 < ends[1] <= 1 else None
@@ -101,6 +103,12 @@ def _told_by(graph: Graph) -> Output | None:
     is_no_probability = low < -_STRETCH or (low < 0 and high > 1 + _STRETCH)
     is_negative = last.op in (*_LAYERS, "tanh") and is_no_probability and not is_squashed
     return "logit" if is_unbounded or is_negative else None
+
+
+def _is_plain_before(graph: Graph, layer: Node) -> bool:
+    """Whether nothing that could make probabilities comes straight before a layer."""
+    before = _source(graph, layer.inputs[0])
+    return before is not None and before.op in ("tanh", "relu", "gelu", "layer_norm")
 
 
 @torch.no_grad()

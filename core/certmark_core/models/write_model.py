@@ -10,6 +10,8 @@ from torch import Tensor
 from certmark_core.data.messages import listing
 from certmark_core.graph.graph import Graph
 from certmark_core.graph.interpreter import logits
+from certmark_core.models.folder.files import Folder
+from certmark_core.models.folder.writing import write_folder
 from certmark_core.models.formats import ModelFiles, sort_files
 from certmark_core.models.model import Model
 from certmark_core.models.read_model import read_model
@@ -19,6 +21,7 @@ from certmark_core.models.weights.state_dict import open_state_dict
 from certmark_core.schemas.base import Notice
 from certmark_core.schemas.errors import InputError
 from certmark_core.schemas.files import NamedFile
+from certmark_core.schemas.folders import is_folder
 from certmark_core.schemas.models import ModelOptions
 
 _OLD_PROGRAM_SUFFIX = ".old-weights.pt2"
@@ -32,22 +35,32 @@ OLD_WEIGHTS = Notice(
 
 
 def write_model(
-    files: Sequence[NamedFile], options: ModelOptions, graph: Graph, folder: Path
+    files: Sequence[NamedFile],
+    options: ModelOptions,
+    graph: Graph,
+    folder: Path,
+    new_classes: Sequence[str] | None = None,
 ) -> tuple[list[NamedFile], ModelOptions]:
     """New files in `folder` with `graph`'s tensors, and the options that read them.
 
-    `graph` is what `files` and `options` gave, trained and perhaps with a new last layer. ONNX
-    stays ONNX. Anything else becomes safetensors for a strict `load_state_dict`, followed for a
+    `graph` is what `files` and `options` gave, trained and perhaps with a new last layer, whose
+    classes are `new_classes`. ONNX stays ONNX, and a Hugging Face folder such a folder. Anything else becomes safetensors for a strict `load_state_dict`, followed for a
     `.pt2` by a copy of it, which holds the graph and is named for its old weights. The files are
     read back as a check.
     """
-    upload, graph = sort_files(files), graph.to("cpu")
-    original = read_model(files, options)
+    graph = graph.to("cpu")
     trained = {name: t.detach() for name, t in {**graph.weights, **graph.buffers}.items()}
+    hub = Folder.of(files) if is_folder(file.name for file in files) else None
+    if hub and not hub.is_onnx:
+        written = write_folder(hub, trained, new_classes, folder)
+        _check_reading(read_model(written, options), graph)
+        return written, options
+    upload, original = sort_files(hub.weights if hub else files), read_model(files, options)
     if trained.keys() != {*original.graph.weights, *original.graph.buffers}:
         raise ValueError("the graph's tensors are not those of these files")
     if upload.format == "onnx":
         written = _write_onnx(upload, original, graph, folder)
+        written += [file for file in files if hub and file not in hub.weights]
     elif upload.format == "pt2":
         from certmark_core.models.pt2.pt2_model import tied_names
 
@@ -112,6 +125,8 @@ def _check_reading(reread: Model, graph: Graph) -> None:
     """Refuse a written model whose logits differ from `graph`'s by more than rounding."""
     rounded = any(repair.code == "precision_changed" for repair in reread.info.repairs)
     x = torch.rand(2, *graph.input_shape, generator=torch.Generator().manual_seed(0))
+    if graph.tokens:
+        x = (x[:, : min(graph.lengths)] * graph.tokens.vocabulary).floor()
     with torch.no_grad():
         got, wanted = logits(reread.graph, x), logits(graph, x)
     # A half-precision ONNX file rounds its weights, by an amount that the logits do not bound.

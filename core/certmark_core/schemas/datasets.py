@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, Field, PositiveInt
 
-from certmark_core.schemas.base import Name, Notice, Schema
+from certmark_core.schemas.base import Name, Notice, Schema, is_unset
 from certmark_core.schemas.typed_lists import split_shape
 
 
@@ -36,6 +36,9 @@ class DatasetOptions(Schema):
     )
     label_column: Name | None = Field(
         None, description="A table's labels: a column's name, its number from 1, `first` or `last`."
+    )
+    text_column: Name | None = Field(
+        None, exclude_if=is_unset, description="The texts of a table or of JSON Lines, by name."
     )
     ignore_columns: Annotated[tuple[Name, ...] | None, BeforeValidator(_split_names)] = Field(
         None, description="Columns of a table that are not features, by name or number."

@@ -7,6 +7,10 @@ from certmark_core.schemas.files import NamedFile, base_name, joint_sha256
 from certmark_core.schemas.models import NO_GRAPH, ModelOptions
 
 CONFIG, INDEX_SUFFIX = "config.json", ".index.json"
+PROCESSOR = "preprocessor_config.json"
+TOKENIZER_SETTINGS = {"tokenizer_config.json", "special_tokens_map.json"}
+# A tokenizer needs one of the first three.
+VOCABULARIES = ("tokenizer.json", "vocab.txt", "vocab.json", "merges.txt", "added_tokens.json")
 
 _WEIGHTS = ".safetensors .bin .pt .pth .th .ckpt .pt2 .onnx .onnx_data .data .ort .gguf"
 _FOREIGN_WEIGHTS = ".h5 .keras .msgpack .ot .tflite .pb .npz .mlmodel .engine .pkl .joblib"
@@ -23,7 +27,7 @@ def is_folder(names: Iterable[str]) -> bool:
 
 
 def is_bare(files: Sequence[NamedFile], options: ModelOptions) -> bool:
-    """Whether the upload is read as tensors alone."""
+    """Whether jobs that need no graph take it as tensors alone. A folder may still have one."""
     if options.architecture is None:
         return is_folder(file.name for file in files)
     return options.architecture == NO_GRAPH

@@ -9,6 +9,7 @@ from certmark_core.schemas.typed_lists import split_numbers, split_range, split_
 
 Activation = Literal["relu", "sigmoid", "tanh"]
 Output = Literal["logit", "probability"]
+Library = Literal["transformers", "timm"]
 
 # The `architecture` of tensors that are read with no graph.
 NO_GRAPH: Final = "none"
@@ -62,6 +63,8 @@ class ModelInfo(Schema):
     `external_data` takes each path at which an ONNX graph keeps weights, as the graph spells it,
     to the name of the uploaded file that was read for it.
     `class_names` are the model's own, in the order of its outputs, if its files give any.
+    `library` built the network of a Hugging Face folder. A model that `takes_text` has the most
+    tokens of a text as its `input_shape`.
     """
 
     format: str
@@ -79,6 +82,8 @@ class ModelInfo(Schema):
     fixes_input_shape: bool = False
     external_data: dict[str, str] | None = Field(None, exclude_if=is_unset)
     class_names: tuple[str, ...] | None = Field(None, exclude_if=is_unset)
+    library: Library | None = Field(None, exclude_if=is_unset)
+    takes_text: Literal[True] | None = Field(None, exclude_if=is_unset)
 
 
 class TensorsInfo(Schema):

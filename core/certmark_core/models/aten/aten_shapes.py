@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from certmark_core.graph import shaping
+from certmark_core.graph import shaping, whole_numbers
 from certmark_core.graph.refusals import MAX_NODES, UnsupportedVariantError, require_within
 from certmark_core.graph.trace import Operand, Trace, Value
 
@@ -67,9 +67,11 @@ def convert(trace: Trace, x: Operand, dtype: torch.dtype | None = None, **placem
     if not isinstance(x, Value):
         trace.reserve(x.shape)
         return x.to(dtype)
-    if not dtype.is_floating_point:
+    if dtype.is_floating_point:
+        return x
+    if not whole_numbers.is_whole(trace, x) or dtype not in (torch.bool, torch.int32, torch.int64):
         raise UnsupportedVariantError(f"a conversion to {dtype}")
-    return x
+    return whole_numbers.truth(trace, x) if dtype == torch.bool else x
 
 
 @VIEWS.lowers("squeeze", "squeeze.dim", "squeeze.dims")
@@ -142,8 +144,10 @@ def _stack(trace: Trace, tensors: Sequence[Operand], dim: int = 0) -> Operand:
 @TABLE.lowers("index.Tensor")
 def _index(trace: Trace, x: Operand, indices: Sequence[Operand | None]) -> Operand:
     given = [(dim, index) for dim, index in enumerate(indices) if index is not None]
+    if len(given) == len(indices) > 1:
+        return whole_numbers.at_indices(trace, x, [index for _, index in given])
     if len(given) != 1:
-        raise UnsupportedVariantError("indices for several axes")
+        raise UnsupportedVariantError("indices for several axes that do not come first")
     return shaping.take(trace, x, *given[0])
 
 

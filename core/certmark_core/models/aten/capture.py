@@ -1,6 +1,8 @@
 """Capture a module that we built as a graph. Nothing from an upload is ever run here."""
 
 import operator
+from collections.abc import Callable
+from types import BuiltinFunctionType
 from typing import Any
 
 import torch
@@ -9,12 +11,14 @@ from torch import fx, nn
 from certmark_core.data.messages import printable
 from certmark_core.graph.batching import batched_graph
 from certmark_core.graph.graph import INPUT, Graph
+from certmark_core.graph.refusals import refusing
 from certmark_core.graph.trace import Operand, Trace
+from certmark_core.graph.whole_numbers import text_inputs
 from certmark_core.models.aten.lowering import Call, Ref, lower, require_lowerings
 from certmark_core.schemas.errors import InputError
 
 # With one example, export could not tell the batch from any other axis of size one.
-_BATCH = 2
+_BATCH, _TOKENS = 2, 7
 # The call that each layer of a plain network makes, and the attributes that it passes on.
 _PLAIN_CALLS: dict[type, tuple[str, tuple[str, ...]]] = {
     nn.Conv2d: ("conv2d.default", ("stride", "padding")),
@@ -33,7 +37,28 @@ def capture(module: nn.Module, input_shape: tuple[int, ...]) -> Graph:
     share memory with the module's own, which is left in evaluation mode.
     """
     trace = Trace((_BATCH, *input_shape), _BATCH)
-    program = _export(module.eval(), trace.input.shape)
+    return _lowered(trace, module, _export(module.eval(), trace.input.shape), [trace.input])
+
+
+def capture_text(module: nn.Module, most: int, pad: int) -> Callable[[int], Graph]:
+    """For a module of `input_ids` and `attention_mask`: its graph at any length up to `most`."""
+    length = {1: torch.export.Dim("tokens", min=2, max=most)}
+    examples = tuple(torch.ones(1, min(most, _TOKENS), dtype=torch.int64) for _ in range(2))
+    with refusing("The architecture"):
+        program = torch.export.export(module.eval(), examples, dynamic_shapes=(length, length))
+
+    def at_length(tokens: int) -> Graph:
+        trace = Trace((1, tokens), 1)
+        given = text_inputs(trace, pad)
+        return _lowered(trace, module, program, [given.ids, given.mask])
+
+    return at_length
+
+
+def _lowered(
+    trace: Trace, module: nn.Module, program: torch.export.ExportedProgram, given: list[Operand]
+) -> Graph:
+    """`given` are the arguments of the module's `forward`."""
     stored: dict[int, Operand] = {
         id(tensor): trace.weight(name, tensor.detach())
         for name, tensor in module.named_parameters()
@@ -48,7 +73,7 @@ def capture(module: nn.Module, input_shape: tuple[int, ...]) -> Graph:
     }
     inputs: dict[str, Any] = {}
     for spec in program.graph_signature.input_specs:
-        tensor = trace.input if spec.target is None else by_name[spec.target]
+        tensor = given.pop(0) if spec.target is None else by_name[spec.target]
         inputs[spec.arg.name] = stored.get(id(tensor), tensor)
     outputs = program.graph_signature.user_outputs
     if len(outputs) != 1:
@@ -96,11 +121,14 @@ def _export(module: nn.Module, shape: tuple[int, ...]) -> torch.export.ExportedP
 
 
 def _target(node: fx.Node) -> str:
+    if isinstance(node.target, BuiltinFunctionType):
+        return f"operator.{node.target.__name__}"
     return str(node.target).removeprefix("aten.")
 
 
 def _call(node: Any) -> Call:
-    names = [argument.name for argument in node.target._schema.arguments]
+    schema = getattr(node.target, "_schema", None)
+    names = [argument.name for argument in schema.arguments] if schema else ["a", "b"]
     arguments = dict(zip(names, node.args, strict=False)) | node.kwargs
     outputs: tuple[str | None, ...] = (node.name,)
     if isinstance(node.meta.get("val"), list | tuple):

@@ -7,9 +7,10 @@ from typing import Any
 from certmark_core.graph import open_batch
 from certmark_core.graph.refusals import UnsupportedVariantError, refusing, unsupported_operators
 from certmark_core.graph.trace import Operand, Trace, Value
-from certmark_core.models.aten import aten_arithmetic, aten_layers, aten_shapes
+from certmark_core.models.aten import aten_arithmetic, aten_layers, aten_shapes, aten_wholes
 
 LOWERINGS = aten_arithmetic.TABLE | aten_layers.TABLE | aten_shapes.TABLE | aten_shapes.VIEWS
+LOWERINGS |= aten_wholes.TABLE
 
 # The arguments in which an open batch's size may end up, and the operators that it may pass.
 _SHAPES = ("size", "sizes", "shape", "repeats")
@@ -59,7 +60,7 @@ def in_training_mode(call: Call) -> bool:
 
 def _pure(target: str) -> str:
     """`add_.Tensor` computes what `add.Tensor` does."""
-    return target.replace("_.", ".", 1)
+    return target if target.startswith("__") else target.replace("_.", ".", 1)
 
 
 class _Scope:

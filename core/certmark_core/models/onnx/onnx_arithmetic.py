@@ -14,6 +14,7 @@ from certmark_core.models.onnx.onnx_shapes import (
     Wholes,
     fold,
     is_whole,
+    may_be_whole,
     number,
     wholes,
 )
@@ -47,7 +48,7 @@ def _reduce(
     noop_with_empty_axes: int = 0,
 ) -> Operand:
     dims = [] if axes is None else wholes(axes)
-    if is_whole(x) and op in ("mean", "l2"):
+    if may_be_whole(c, x) and op in ("mean", "l2"):
         raise UnsupportedVariantError("whole numbers")
     if not dims and noop_with_empty_axes:
         return c.trace.add("abs", x) if op == "l2" else x
@@ -87,6 +88,8 @@ TABLE.update(
 def _div(c: Context, left: Operand, right: Operand) -> Operand:
     if is_whole(left):
         return fold(_truncated_quotient, c, left, right)
+    if may_be_whole(c, left) and may_be_whole(c, right):
+        raise UnsupportedVariantError("token ids or masks")
     return c.trace.add("div", left, right)
 
 
@@ -99,7 +102,7 @@ def _truncated_quotient(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor
 
 @TABLE.translates("Pow")
 def _pow(c: Context, x: Operand, exponent: Operand) -> Operand:
-    if is_whole(x) or math.prod(exponent.shape) != 1:
+    if may_be_whole(c, x) or math.prod(exponent.shape) != 1:
         raise UnsupportedVariantError("whole numbers, or several exponents")
     power = c.trace.add("pow", x, exponent=number(exponent, "an exponent"))
     return shaping.expand(c.trace, power, exponent.shape)

@@ -9,8 +9,8 @@ import torch
 from certmark_core.graph import canonical, shaping
 from certmark_core.graph.file_graph import EVALUATION_MODE
 from certmark_core.graph.refusals import UnsupportedVariantError
-from certmark_core.graph.trace import Operand
-from certmark_core.models.onnx.onnx_shapes import Context, Translations
+from certmark_core.graph.trace import Operand, Value
+from certmark_core.models.onnx.onnx_shapes import Context, Translations, may_be_whole
 
 TABLE = Translations(
     MatMul=lambda c, left, right: canonical.matmul(c.trace, left, right),
@@ -116,6 +116,8 @@ def _attention(
         raise UnsupportedVariantError("a cache or a window")
     if query.ndim != 4 or query.shape[:2] != key.shape[:2]:
         raise UnsupportedVariantError("packed or grouped heads")
+    if isinstance(mask, Value) and may_be_whole(c, mask):
+        raise UnsupportedVariantError("a boolean mask")
     if mask is not None and mask.shape[-1] != key.shape[2]:
         raise UnsupportedVariantError("a short mask")
     return canonical.attention(c.trace, query, key, value, mask, scale)

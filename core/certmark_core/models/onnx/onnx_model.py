@@ -14,9 +14,12 @@ from certmark_core.data.messages import listing
 from certmark_core.graph.file_graph import PRECISION, FileGraph, read_graph
 from certmark_core.graph.graph import Graph
 from certmark_core.graph.refusals import refusing
+from certmark_core.graph.text_graph import LENGTHS, TextSettings, read_text_graph
 from certmark_core.graph.trace import Operand, Trace
+from certmark_core.graph.whole_numbers import text_inputs
 from certmark_core.models.model import Model
 from certmark_core.models.onnx.fusions import require_no_wrong_fusion
+from certmark_core.models.onnx.onnx_text import fixed_sizes, text_inputs_of
 from certmark_core.models.onnx.protobuf import (
     REALS,
     load,
@@ -34,25 +37,36 @@ from certmark_core.schemas.models import ModelInfo
 
 
 def read_onnx(
-    main: NamedFile, others: Sequence[NamedFile], input_shape: tuple[int, ...] | None
+    main: NamedFile,
+    others: Sequence[NamedFile],
+    input_shape: tuple[int, ...] | None,
+    text: TextSettings | None = None,
 ) -> Model:
-    """`others` hold external data. `input_shape` is needed only where sizes are left open."""
+    """`others` hold external data. `input_shape` is needed only where sizes are left open.
+
+    `text` is what its folder says, should it be a text model.
+    """
     with refusing(main.name):
-        reading, info = _read_proto(parse_model(main.path), others, input_shape)
+        reading, info = _read_proto(parse_model(main.path), others, input_shape, text)
     return Model(reading.graph, info)
 
 
 def _read_proto(
-    model: onnx.ModelProto, others: Sequence[NamedFile], input_shape: tuple[int, ...] | None
+    model: onnx.ModelProto,
+    others: Sequence[NamedFile],
+    input_shape: tuple[int, ...] | None,
+    text: TextSettings | None = None,
 ) -> tuple[FileGraph, ModelInfo]:
     if not model.HasField("graph"):
         raise ValueError("it holds no graph")
     nodes, opset = needed_nodes(model), opset_of(model)
     stored = stored_tensors(model.graph)
     extents = locate(stored, others)
-    source = _only([each for each in model.graph.input if each.name not in stored], "input")
+    inputs = [each for each in model.graph.input if each.name not in stored]
+    of_text = text_inputs_of(inputs)
+    source = of_text["ids"] if of_text else _only(inputs, "input")
     output = _only(model.graph.output, "output")
-    declared = _declared_shape(source, input_shape)
+    declared = list(fixed_sizes(source)) if of_text else _declared_shape(source, input_shape)
     used = {name for node in nodes for name in node.input}
     tensors = {}
     for name, proto in stored.items():
@@ -63,20 +77,30 @@ def _read_proto(
     roles = assign_roles(model.graph, nodes, tensors, source.name, input_size)
     # A float64 constant is folded as such, and changes nothing.
     folded = {name for name in tensors if roles[name] in (Role.SCALAR, Role.SETTING)}
-    types = {source.type.tensor_type.elem_type}
+    types = {each.type.tensor_type.elem_type for each in inputs}
     types |= {stored[name].data_type for name in folded} - {TensorProto.DOUBLE}
     types |= {stored[name].data_type for name in tensors.keys() - folded}
     repairs = [PRECISION] if types & REALS != {TensorProto.FLOAT} else []
 
+    settings = text or TextSettings()
+
     def translate(trace: Trace) -> Operand:
         scope = Scope(trace, tensors, roles)
-        scope.define(source.name, trace.input)
+        if of_text:
+            given = text_inputs(trace, settings.pad)
+            for role, each in of_text.items():
+                scope.define(each.name, getattr(given, role))
+        else:
+            scope.define(source.name, trace.input)
         scope.run(nodes, opset)
         require_no_wrong_fusion(nodes, scope.get)
         repairs.extend(scope.repairs)
         return scope.get(output.name)
 
-    reading = read_graph(translate, declared, input_shape)
+    if of_text:
+        reading = read_text_graph(translate, declared, settings, has_mask="mask" in of_text)
+    else:
+        reading = read_graph(translate, declared, input_shape)
     info = reading.describe("onnx", repairs, role_warnings(model.graph, roles))
     external = {extent.location: extent.file.name for extent in extents.values()}
     return reading, info.model_copy(update={"external_data": external or None})
@@ -114,7 +138,7 @@ def write_onnx(
     """
     with refusing(main.name):
         model = parse_model(main.path)
-        original, _ = _read_proto(model, others, graph.input_shape)
+        original, _ = _read_proto(model, others, graph.input_shape, TextSettings(LENGTHS[0]))
     tensors = {**graph.weights, **graph.buffers}
     expected = {**original.graph.weights, **original.graph.buffers}
     if _shapes(tensors) != _shapes(expected):

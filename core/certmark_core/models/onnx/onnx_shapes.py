@@ -13,7 +13,7 @@ import torch
 from onnx import TensorProto
 from torch import Tensor
 
-from certmark_core.graph import shaping
+from certmark_core.graph import shaping, whole_numbers
 from certmark_core.graph.file_graph import EVALUATION_MODE, PRECISION
 from certmark_core.graph.refusals import MAX_NODES, UnsupportedVariantError, require_within
 from certmark_core.graph.trace import Operand, Trace, Value
@@ -25,6 +25,7 @@ _T = TypeVar("_T", bound=Translation)
 Wholes = Operand | Sequence[int]
 
 _PAD_MODES = {"edge": "replicate", "wrap": "circular"}
+_WIDE_WHOLES = (TensorProto.BOOL, TensorProto.INT32, TensorProto.INT64)
 _FLOATS: dict[int, torch.dtype] = {
     TensorProto.FLOAT: torch.float32,
     TensorProto.DOUBLE: torch.float64,
@@ -80,11 +81,17 @@ def is_whole(operand: Operand) -> bool:
     return isinstance(operand, Tensor) and not operand.is_floating_point()
 
 
+def may_be_whole(c: Context, operand: Operand) -> bool:
+    """Whether the file may hold it as integers, whose quotients and means are cut short."""
+    return is_whole(operand) or (
+        isinstance(operand, Value) and whole_numbers.is_whole(c.trace, operand)
+    )
+
+
 TABLE = Translations(
     Identity=lambda c, x: x,
     Concat=lambda c, *parts, axis: shaping.cat(c.trace, parts, axis),
     Expand=lambda c, x, shape: shaping.expand(c.trace, x, wholes(shape)),
-    Gather=lambda c, x, indices, axis=0: shaping.take(c.trace, x, axis, indices),
     Tile=lambda c, x, repeats: shaping.tile(c.trace, x, wholes(repeats)),
     Unsqueeze=lambda c, x, axes: shaping.unsqueeze(c.trace, x, wholes(axes)),
 )
@@ -188,11 +195,6 @@ def fold(compute: Callable[..., Tensor], c: Context, *operands: Operand) -> Tens
 
 
 TABLE.update(
-    Equal=partial(fold, torch.eq),
-    Less=partial(fold, torch.lt),
-    Greater=partial(fold, torch.gt),
-    Not=partial(fold, torch.logical_not),
-    Where=partial(fold, torch.where),
     Floor=partial(fold, torch.floor),
     Ceil=partial(fold, torch.ceil),
     Shape=lambda c, x, start=0, end=None: torch.tensor(x.shape[start:end], dtype=torch.int64),
@@ -230,6 +232,8 @@ def _range(c: Context, *ends: Operand, stash_type: int = 1) -> Tensor:
 
 @TABLE.translates("Cast")
 def _cast(c: Context, x: Operand, to: int, saturate: int = 1, round_mode: str = "up") -> Operand:
+    if isinstance(x, Value) and to in _WIDE_WHOLES and whole_numbers.is_whole(c.trace, x):
+        return whole_numbers.truth(c.trace, x) if to == TensorProto.BOOL else x
     if to not in _FLOATS and (isinstance(x, Value) or to not in WHOLES):
         raise UnsupportedVariantError(f"the type {type_name(to)}")
     if isinstance(x, Value):
@@ -253,5 +257,7 @@ def _cast(c: Context, x: Operand, to: int, saturate: int = 1, round_mode: str = 
 def _cast_like(
     c: Context, x: Operand, like: Operand, saturate: int = 1, round_mode: str = "up"
 ) -> Operand:
+    if isinstance(like, Value) and whole_numbers.is_whole(c.trace, like):
+        raise UnsupportedVariantError("the type of a token id or a mask")
     dtype = torch.float32 if isinstance(like, Value) else like.dtype
     return _cast(c, x, next(code for code, each in (_FLOATS | WHOLES).items() if each == dtype))

@@ -7,14 +7,17 @@ too, since they change what its optimiser does to the others.
 
 import os
 from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import onnx
 import torch
+from numpy.typing import NDArray
 from onnx import TensorProto, helper, numpy_helper
 from torch import Tensor
 
 from certmark_core.data.messages import listing
+from certmark_core.models.onnx.onnx_text import text_inputs_of
 from certmark_core.models.onnx.protobuf import locate, parse_model, stored_tensors
 from certmark_core.models.onnx.translate import unknown_operators
 from certmark_core.schemas.files import NamedFile
@@ -31,10 +34,10 @@ _MAY_NAME_FILES = {"g", "graphs", "tensors", "sparse_tensor", "sparse_tensors"}
 
 def open_session(
     main: NamedFile, others: Sequence[NamedFile], weights: Mapping[str, Tensor]
-) -> tuple[Callable[[Tensor], Tensor], int | None]:
+) -> tuple[Callable[..., Tensor], int | None]:
     """The file's function on a CPU, and its batch size if that is fixed.
 
-    `weights` stand in for the stored tensors of their names.
+    For a text model it takes ids and a mask. `weights` stand in for the stored tensors of their names.
     """
     model = _self_contained(parse_model(main.path), others)
     for name, proto in stored_tensors(model.graph).items():
@@ -42,9 +45,9 @@ def open_session(
             like = helper.tensor_dtype_to_np_dtype(proto.data_type)
             proto.CopyFrom(numpy_helper.from_array(weights[name].numpy().astype(like), proto.name))
     stored = {proto.name for proto in model.graph.initializer}
-    (source,) = (each for each in model.graph.input if each.name not in stored)
-    declared = source.type.tensor_type
-    dtype = helper.tensor_dtype_to_np_dtype(declared.elem_type)
+    inputs = [each for each in model.graph.input if each.name not in stored]
+    of_text = text_inputs_of(inputs)
+    declared = (of_text["ids"] if of_text else inputs[0]).type.tensor_type
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = torch.get_num_threads()
     options.log_severity_level = _FATAL_ONLY
@@ -54,12 +57,21 @@ def open_session(
         model.SerializeToString(), options, ["CPUExecutionProvider"], read_config_from_model=0
     )
 
-    def run(x: Tensor) -> Tensor:
-        (output,) = session.run(None, {source.name: x.numpy().astype(dtype, copy=False)})
+    def run(x: Tensor, mask: Tensor | None = None) -> Tensor:
+        fed = [(inputs[0], x)]
+        if mask is not None:
+            given = {"ids": x, "mask": mask, "types": torch.zeros_like(x)}
+            fed = [(each, given[role]) for role, each in of_text.items()]
+        (output,) = session.run(None, {each.name: _as_declared(each, t) for each, t in fed})
         return torch.from_numpy(np.asarray(output, np.float64))
 
     batch = declared.shape.dim[0].dim_value if declared.shape.dim else 0
     return run, batch if batch > 0 else None
+
+
+def _as_declared(declared: onnx.ValueInfoProto, x: Tensor) -> NDArray[Any]:
+    dtype = helper.tensor_dtype_to_np_dtype(declared.type.tensor_type.elem_type)
+    return x.numpy().astype(dtype, copy=False)
 
 
 def _self_contained(model: onnx.ModelProto, others: Sequence[NamedFile]) -> onnx.ModelProto:

@@ -18,13 +18,13 @@ from certmark_core.graph.refusals import (
     unsupported_operators,
 )
 from certmark_core.graph.trace import Operand, Trace
-from certmark_core.models.onnx import onnx_arithmetic, onnx_layers, onnx_shapes
+from certmark_core.models.onnx import onnx_arithmetic, onnx_layers, onnx_shapes, onnx_text
 from certmark_core.models.onnx.onnx_shapes import Context
 from certmark_core.models.onnx.tensor_roles import BUFFERS, Role
 from certmark_core.schemas.base import Notice
 from certmark_core.schemas.errors import InputError
 
-TRANSLATIONS = onnx_arithmetic.TABLE | onnx_layers.TABLE | onnx_shapes.TABLE
+TRANSLATIONS = onnx_arithmetic.TABLE | onnx_layers.TABLE | onnx_shapes.TABLE | onnx_text.TABLE
 
 # The newest is the last whose changes to these operators are checked by the tests.
 OPSETS = range(9, 30)

@@ -43,7 +43,9 @@ def require_unambiguous(files: Sequence[NamedFile]) -> None:
     Weights can spell what other loaders look for. So a suspect is not held to this, and nothing
     that `open_tensors` decides depends on a weight's value.
     """
-    for part in ([each] for each in _weight_files(files)) if _is_folder(files) else [files]:
+    weights = _weight_files(files) if _is_folder(files) else files
+    is_sharded = _is_folder(files) and not named_graph(weights)
+    for part in ([each] for each in weights) if is_sharded else [weights]:
         require_named_graph(sort_files(part))
 
 
@@ -115,6 +117,10 @@ def _open_folder(files: Sequence[NamedFile], key: str | None, or_first: bool) ->
             f"None of these files holds weights: {listing(file.name for file in files)}.",
             "Upload the safetensors too.",
         )
+    if [file.name.lower().endswith(".onnx") for file in weights].count(True) == 1 and not indexes:
+        upload = named_graph(weights) or sort_files(weights, is_checked=True)
+        if upload.format == "onnx":
+            return locating.in_onnx(upload.main, upload.others)
     for file in weights:
         if format_of(file) is None:
             sort_files([file])  # It says what the file is instead.

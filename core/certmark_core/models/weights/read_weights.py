@@ -32,7 +32,7 @@ def read_weights(file: NamedFile, kind: Format, options: ModelOptions) -> Model:
     module = fit.build()
     tied = _fill(module, {our: tensors[their] for our, their in fit.names.items()}, fit.names)
     captured = capture_plain if options.architecture in PLAIN else capture
-    graph = _renamed(captured(module, fit.input_shape), fit.names, tensors)
+    graph = under_file_names(captured(module, fit.input_shape), fit.names, tensors)
     repairs = (*unwrapping, *conversions, *name_repairs(fit.names), *fit.repairs)
     if tied:
         message = f"These are other tensors under a second name, and count once: {listing(tied)}."
@@ -121,7 +121,9 @@ def _fill(
     return {name: first for name, first in held.items() if name != first}
 
 
-def _renamed(graph: Graph, names: Mapping[str, str], tensors: Mapping[str, Tensor]) -> Graph:
+def under_file_names(
+    graph: Graph, names: Mapping[str, str], tensors: Mapping[str, Tensor]
+) -> Graph:
     """The graph under the file's names. Buffers that the file does not hold become constants."""
     counters = {counter_beside(our): counter_beside(their) for our, their in names.items()}
     known = {**{our: their for our, their in counters.items() if their in tensors}, **names}

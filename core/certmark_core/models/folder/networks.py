@@ -1,0 +1,208 @@
+"""Build a folder's network with the installed `transformers` or timm.
+
+A library gets checked settings and tensors that we loaded. It gets no name and no path, so it has
+nothing to download or to open.
+"""
+
+import re
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from certmark_core.data.limits import CLASSES
+from certmark_core.data.messages import listed, listing, printable, quoted
+from certmark_core.graph.refusals import MAX_FOLDED_ELEMENTS
+from certmark_core.models.folder.files import OR_ONNX, Folder, Json, require_modest
+from certmark_core.models.weights.layer_matching import is_counter
+from certmark_core.models.weights.safetensors_file import identity
+from certmark_core.schemas.errors import InputError
+from certmark_core.schemas.folders import CONFIG
+
+# The types are listed, since some others load kernels or backbones from the hub as they are built.
+_TEXT = "albert bert camembert deberta-v2 distilbert electra mobilebert mpnet roberta xlm-roberta"
+TEXT_TYPES = tuple(_TEXT.split())
+_IMAGE = (
+    "beit bit convnext convnextv2 cvt deit dinov2 efficientnet levit mobilenet_v1 mobilenet_v2 "
+    "poolformer regnet resnet swin vit"
+)
+IMAGE_TYPES = tuple(_IMAGE.split())
+
+_MOST_SIZE = 2**21
+_TIMM_ARGUMENTS = (
+    "act_layer class_token depth depths dims drop_path_rate drop_rate embed_dim global_pool "
+    "img_size in_chans init_values mlp_ratio num_classes num_heads patch_size qkv_bias reg_tokens"
+)
+
+
+@dataclass(frozen=True)
+class Network:
+    """`module` takes pixels, or ids and a mask, and gives logits.
+
+    `names` takes each tensor of its state to its name in the files.
+    """
+
+    module: nn.Module
+    names: dict[str, str]
+
+
+class _Logits(nn.Module):
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, x: Tensor, mask: Tensor | None = None) -> Any:
+        given = {"pixel_values": x} if mask is None else {"input_ids": x, "attention_mask": mask}
+        return self.model(**given, return_dict=True).logits
+
+
+def is_timm(config: Json) -> bool:
+    return "architecture" in config and "pretrained_cfg" in config
+
+
+def require_classifier(config: Json) -> None:
+    """Refuse any other model quickly, before a library is imported or a weight is read."""
+    if is_timm(config):
+        return
+    kind, classes = config.get("model_type"), config.get("architectures")
+    saved = str(classes[0]) if isinstance(classes, list) and classes else "unnamed"
+    ending = "ForSequenceClassification" if kind in TEXT_TYPES else "ForImageClassification"
+    if not re.search("For(Sequence|Image)Classification$", saved) or (
+        config.get("problem_type") == "regression"
+    ):
+        raise InputError(
+            "not_a_classifier",
+            f"The folder's model is {quoted(saved)}, which does not classify a text or an image.",
+            "It can be fingerprinted with no data. Any other job needs a folder that was saved "
+            "from `AutoModelForSequenceClassification` or `AutoModelForImageClassification`.",
+        )
+    if kind not in (*TEXT_TYPES, *IMAGE_TYPES) or not saved.endswith(ending):
+        raise InputError(
+            "unsupported_folder",
+            f"Models of the type {quoted(str(kind))} are not built from a folder. These are: "
+            f"{', '.join((*TEXT_TYPES, *IMAGE_TYPES))}.",
+            OR_ONNX,
+        )
+
+
+def build(folder: Folder, tensors: Mapping[str, Tensor], *, as_deployed: bool = False) -> Network:
+    """With `tensors` for its weights. It is in float32 with plain attention unless `as_deployed`."""
+    config = folder.document(CONFIG)
+    require_classifier(config)
+    require_modest(config, _MOST_SIZE, CONFIG)
+    try:
+        if is_timm(config):
+            return _from_timm(config, tensors)
+        return _from_transformers(folder.settings(CONFIG), tensors, as_deployed)
+    except (InputError, MemoryError):
+        raise
+    except Exception as error:  # The libraries refuse settings with errors of any type.
+        reason = printable(str(error).strip().partition("\n")[0])
+        raise _misfit(f"The network in {CONFIG} cannot be built ({reason}).") from error
+
+
+def _misfit(cause: str) -> InputError:
+    remedy = f"Check that {CONFIG} and the weights were saved together, by `save_pretrained`."
+    return InputError("wrong_architecture", cause, remedy)
+
+
+def _from_transformers(settings: Json, tensors: Mapping[str, Tensor], as_deployed: bool) -> Network:
+    import transformers
+
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    CLASSES.require(settings.get("num_labels") or 0, f"`num_labels` in {CONFIG}")
+    config = transformers.CONFIG_MAPPING[settings["model_type"]].from_dict(settings)
+    kind = getattr(transformers, settings["architectures"][0])
+    if kind.config_class is not type(config):
+        raise _misfit(f"The `architectures` and `model_type` of {CONFIG} are of different models.")
+    _require_no_larger(lambda: kind(config), tensors)
+    ours = {} if as_deployed else {"dtype": torch.float32, "attn_implementation": "eager"}
+    model, found = kind.from_pretrained(
+        None,
+        config=config,
+        state_dict=dict(tensors),
+        local_files_only=True,
+        use_kernels=False,
+        output_loading_info=True,
+        ignore_mismatched_sizes=True,
+        **ours,
+    )
+    if misshapen := [name for name, *_ in found["mismatched_keys"]]:
+        raise _misfit(f"These tensors have other shapes in {CONFIG}: {listing(sorted(misshapen))}.")
+    if missing := [name for name in found["missing_keys"] if not is_counter(name)]:
+        raise _misfit(f"These tensors would be left at random: {listing(sorted(missing))}.")
+    # It renames tensors as it loads them, and keeps their memory.
+    by_memory = {identity(tensor): name for name, tensor in tensors.items()}
+    module = _Logits(model).eval()
+    state = {name: by_memory.get(identity(each)) for name, each in module.state_dict().items()}
+    remade = [name for name, theirs in state.items() if not (theirs or is_counter(name))]
+    if remade and not as_deployed:
+        raise _misfit(f"These tensors are not loaded as they are stored: {listing(remade)}.")
+    return Network(module, {ours: theirs for ours, theirs in state.items() if theirs})
+
+
+def timm_input_shape(config: Json) -> tuple[int, ...]:
+    arguments = config.get("model_args") or {}
+    channels, *sides = config["pretrained_cfg"].get("input_size") or (3, 224, 224)
+    size = arguments.get("img_size") or sides
+    return arguments.get("in_chans") or channels, *([size] * 2 if isinstance(size, int) else size)
+
+
+def _from_timm(config: Json, tensors: Mapping[str, Tensor]) -> Network:
+    import timm
+
+    name, published = config["architecture"], config["pretrained_cfg"]
+    arguments = dict(config.get("model_args") or {})
+    if not (re.fullmatch("[a-z0-9_]+", name) and timm.is_model(name)):
+        raise _misfit(f"The installed timm has no architecture {quoted(name)}.")
+    if odd := sorted(arguments.keys() - set(_TIMM_ARGUMENTS.split())):
+        cause = f"The `model_args` of {CONFIG} set {listed(odd)}, which is not passed on to timm."
+        raise InputError("unsupported_folder", cause, OR_ONNX)
+    shape = timm_input_shape(config)
+    classes = config.get("num_classes", published.get("num_classes"))
+    if not classes:
+        cause = "The folder's model has no last layer, so it gives features and not classes."
+        raise InputError("not_a_classifier", cause, "Give it one, train it, and save it again.")
+    size = {"img_size": shape[1:]} if published.get("fixed_input_size") else {}
+    arguments = {"num_classes": classes, "in_chans": shape[0], **size, **arguments}
+
+    def make() -> nn.Module:
+        module: nn.Module = timm.create_model(name, pretrained=False, **arguments)
+        return module
+
+    _require_no_larger(make, tensors)
+    module = make().eval()
+    module.load_state_dict(tensors)
+    return Network(module, {name: name for name in module.state_dict() if name in tensors})
+
+
+def _require_no_larger(make: Callable[[], nn.Module], tensors: Mapping[str, Tensor]) -> None:
+    """A few bytes of settings can ask for any amount of memory, so build an outline first."""
+    with _counting(tensors), torch.device("meta"):
+        make()
+
+
+@contextmanager
+def _counting(tensors: Mapping[str, Tensor]) -> Iterator[None]:
+    thread, hooks = threading.get_ident(), nn.modules.module
+    # A library may register a tensor again, or compute a table that the files leave out.
+    count = 4 * len(tensors) + 100
+    elements = 2 * sum(each.numel() for each in tensors.values()) + MAX_FOLDED_ELEMENTS
+
+    def spend(_module: nn.Module, _name: str, tensor: Tensor | None) -> None:
+        nonlocal count, elements
+        if tensor is not None and threading.get_ident() == thread:
+            count, elements = count - 1, elements - tensor.numel()
+            if min(count, elements) < 0:
+                raise _misfit(f"The network in {CONFIG} is far larger than the folder's weights.")
+
+    with (
+        hooks.register_module_parameter_registration_hook(spend),
+        hooks.register_module_buffer_registration_hook(spend),
+    ):
+        yield

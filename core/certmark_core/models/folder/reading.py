@@ -1,0 +1,139 @@
+"""Read a Hugging Face folder as a model, and run it in its own library."""
+
+import re
+from collections.abc import Callable, Mapping
+from importlib.metadata import version
+
+import torch
+from torch import Tensor
+
+from certmark_core.data.messages import listing, printable, shape_text
+from certmark_core.graph.file_graph import PRECISION
+from certmark_core.graph.graph import Graph
+from certmark_core.graph.refusals import refusing
+from certmark_core.graph.text_graph import text_graph
+from certmark_core.models.aten.capture import capture, capture_text
+from certmark_core.models.folder import networks
+from certmark_core.models.folder.files import Folder, Json
+from certmark_core.models.folder.preprocessing import Images, images_of, text_settings
+from certmark_core.models.formats import format_of, sort_files
+from certmark_core.models.model import Model, sizes_of
+from certmark_core.models.stored.opening import require_unambiguous
+from certmark_core.models.weights.read_weights import under_file_names
+from certmark_core.models.weights.state_dict import checked_copies
+from certmark_core.schemas.base import Notice
+from certmark_core.schemas.folders import CONFIG, PROCESSOR
+from certmark_core.schemas.models import Library, ModelInfo, ModelOptions
+
+_USUAL_SHAPE = (3, 224, 224)
+
+
+def read_folder(folder: Folder, options: ModelOptions) -> tuple[Model, ModelOptions]:
+    """The network alone, and `options` with the folder's normalisation where they give none."""
+    config, images = folder.document(CONFIG), Images()
+    if not folder.is_onnx:
+        networks.require_classifier(config)
+    is_image = networks.is_timm(config) or config.get("model_type") in networks.IMAGE_TYPES
+    if is_image or (folder.is_onnx and PROCESSOR in folder.beside):
+        images = images_of(folder, needs_normalisation=not (options.mean and options.std))
+    require_unambiguous(folder.files)
+    shape = options.input_shape or images.shape
+    if folder.is_onnx:
+        from certmark_core.models.onnx.onnx_model import read_onnx
+
+        upload, text = sort_files(folder.weights), None if is_image else text_settings(folder)
+        model = read_onnx(upload.main, upload.others, shape, text)
+    else:
+        model = _read_weights(folder, (shape or _USUAL_SHAPE) if is_image else None)
+    with refusing(CONFIG):
+        found: Json = {"class_names": _class_names(config, model.graph.classes)}
+        taken = {"mean": options.mean or images.mean, "std": options.std or images.std}
+        filled = ModelOptions.model_validate(dict(options) | taken)
+    if not model.graph.tokens:
+        found["assumptions"] = tuple(_assumptions(options, images, model.graph.input_shape))
+    return model.revised(model.graph, *_repairs(options, images), **found), filled
+
+
+def _library(folder: Folder) -> Library:
+    return "timm" if networks.is_timm(folder.document(CONFIG)) else "transformers"
+
+
+def _read_weights(folder: Folder, image_shape: tuple[int, ...] | None) -> Model:
+    tensors, conversions = checked_copies(folder.tensors())
+    network, config = networks.build(folder, tensors), folder.document(CONFIG)
+    if image_shape is not None:
+        graph = under_file_names(capture(network.module, image_shape), network.names, tensors)
+    else:
+        text = text_settings(folder)
+        at_length = capture_text(network.module, text.lengths[-1], text.pad)
+        graph = text_graph(
+            lambda n: under_file_names(at_length(n), network.names, tensors), text, text.lengths
+        )
+    repairs = list(conversions)
+    # `from_pretrained` converts the weights to the type that the configuration names.
+    if not repairs and (config.get("dtype") or config.get("torch_dtype")) not in (None, "float32"):
+        repairs.append(PRECISION)
+    if idle := [name for name in tensors if name not in network.names.values()]:
+        message = f"Left out tensors that the network does not load: {listing(idle)}."
+        repairs.append(Notice(code="extras_ignored", message=message))
+    info = ModelInfo(
+        format=next(filter(None, map(format_of, folder.weights))),
+        library=_library(folder),
+        architecture=None,
+        activation=None,
+        input_shape=graph.input_shape,
+        repairs=tuple(repairs),
+        fixes_input_shape=image_shape is None,
+        **sizes_of(graph),
+    )
+    return Model(graph, info)
+
+
+def _class_names(config: Json, classes: int) -> tuple[str, ...] | None:
+    """None for the names that `transformers` makes up, such as LABEL_0."""
+    given = config.get("id2label") or config.get("label_names") or {}
+    by_number = {str(at): each for at, each in enumerate(given)} if type(given) is list else given
+    names = [by_number.get(str(number)) for number in range(classes)]
+    is_named = all(isinstance(n, str) and not re.fullmatch(r"LABEL_\d+", n) for n in names)
+    return tuple(printable(name, 100) for name in names) if is_named and classes > 1 else None
+
+
+def _repairs(options: ModelOptions, images: Images) -> list[Notice]:
+    taken = [
+        f"`{field}` {','.join(f'{each:.9g}' for each in values)}"
+        for field, values in (("mean", images.mean), ("std", images.std))
+        if values and not getattr(options, field)
+    ]
+    message = f"Took {' and '.join(taken)} from the folder."
+    return [Notice(code="folder_normalisation", message=message)] if taken else []
+
+
+def _assumptions(options: ModelOptions, images: Images, shape: tuple[int, ...]) -> list[Notice]:
+    found = []
+    if not (options.input_shape or images.shape):
+        message = f"The folder gives no size, so inputs are {shape_text(shape)}."
+        found.append(Notice(code="input_shape", message=message))
+    if not (options.mean or options.std or images.mean or images.std):
+        message = (
+            "The folder gives no normalisation, so none is applied. Save the image processor in "
+            "it, or give `mean` and `std`."
+        )
+        found.append(Notice(code="normalisation", message=message))
+    return found
+
+
+def open_library(
+    folder: Folder, graph: Graph, weights: Mapping[str, Tensor]
+) -> tuple[str, Callable[..., Tensor]]:
+    """The library's name, and the model as it loads it, with `weights` for those of their names."""
+    tensors, library = folder.tensors(), _library(folder)
+    tensors |= {name: each.to(tensors[name].dtype) for name, each in weights.items()}
+    module = networks.build(folder, tensors, as_deployed=True).module
+    dtype = next(module.parameters()).dtype
+
+    @torch.inference_mode()
+    def run(x: Tensor, *mask: Tensor) -> Tensor:
+        result: Tensor = module(x if graph.tokens else x.to(dtype), *mask)
+        return result
+
+    return f"{library} {version(library)}", run
