@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from certmark_core.data.dataset import Dataset
 from certmark_core.data.messages import listed, quoted, shape_text
+from certmark_core.data.tokens import is_text
 from certmark_core.schemas.base import Notice
 from certmark_core.schemas.errors import InputError
 
@@ -24,6 +25,12 @@ def model_inputs(x: NDArray[Any], input_shape: tuple[int, ...]) -> torch.Tensor:
 
     uint8 pixels are divided by 255, and other numbers are taken as they are.
     """
+    if is_text(x):
+        raise InputError(
+            "shape_mismatch",
+            f"The data is text, and the model takes numbers shaped {shape_text(input_shape)}.",
+            "Give a text model, such as a Hugging Face folder with its tokenizer.",
+        )
     positions = _positions(x.shape[1:], tuple(input_shape))
     rows = np.asarray(x).reshape(len(x), math.prod(x.shape[1:]))
     values = rows.take(positions, axis=1).astype(np.float32, copy=False)
@@ -42,9 +49,21 @@ def examples(
 
 def require_fit(dataset: Dataset, input_shape: tuple[int, ...], classes: int) -> tuple[Notice, ...]:
     """Refuse data whose shape or labels the model cannot take, and warn of doubtful fits."""
-    _positions(dataset.x.shape[1:], tuple(input_shape))
+    model_inputs(dataset.x[:0], input_shape)
+    return (*require_labels(dataset, classes), *_doubts(dataset, tuple(input_shape)))
+
+
+def require_labels(dataset: Dataset, classes: int) -> tuple[Notice, ...]:
+    """The part of `require_fit` that holds for any kind of input."""
     _require_labels(dataset, classes)
-    return tuple(_doubts(dataset, tuple(input_shape), classes))
+    names = dataset.info.class_names
+    if not names or len(names) == classes:
+        return ()
+    message = (
+        f"The data names {len(names):,} classes and the model has {classes:,}, so numbering the "
+        "names in order may not give the model's numbers. Label by number."
+    )
+    return (Notice(code="class_count", message=message),)
 
 
 def _require_labels(dataset: Dataset, classes: int) -> None:
@@ -65,7 +84,7 @@ def _require_labels(dataset: Dataset, classes: int) -> None:
     )
 
 
-def _doubts(dataset: Dataset, input_shape: Shape, classes: int) -> Iterator[Notice]:
+def _doubts(dataset: Dataset, input_shape: Shape) -> Iterator[Notice]:
     stored = dataset.x.shape[1:]
     if math.prod(input_shape) > math.prod(stored):
         yield Notice(
@@ -96,13 +115,6 @@ def _doubts(dataset: Dataset, input_shape: Shape, classes: int) -> Iterator[Noti
             code="feature_order",
             message=f"The model gets the columns in the table's order: {listed(features)}. It has "
             "no names for its inputs, so check that it was trained on this order.",
-        )
-    names = dataset.info.class_names
-    if names and len(names) != classes:
-        yield Notice(
-            code="class_count",
-            message=f"The data names {len(names):,} classes and the model has {classes:,}, so "
-            "numbering the names in order may not give the model's numbers. Label by number.",
         )
 
 

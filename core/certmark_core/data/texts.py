@@ -1,4 +1,4 @@
-"""A data set of labelled texts, from a table or from JSON Lines. A model's tokenizer comes later."""
+"""Labelled texts, from a table or from JSON Lines. Each job uses its own model's tokenizer."""
 
 import json
 from collections.abc import Sequence

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from certmark_core.data.dataset import Dataset
-from certmark_core.data.layout import examples
+from certmark_core.graph.feeding import examples_for
 from certmark_core.graph.graph import INPUT, Graph, Head, Node, append
 from certmark_core.graph.interpreter import ShrinkingBatches, logits
 
@@ -90,4 +90,4 @@ def margins(
 
 def count_hits(graph: Graph, dataset: Dataset, rows: NDArray[Any], device: torch.device) -> int:
     """How many of these rows get their label. `graph` is on `device`."""
-    return int((margins(graph, *examples(dataset, rows, graph.input_shape, device)) > 0).sum())
+    return int((margins(graph, *examples_for(graph, dataset, rows, device)) > 0).sum())

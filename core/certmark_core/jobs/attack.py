@@ -31,7 +31,7 @@ from certmark_core.smoothing.selection import Selection
 from certmark_core.training.loop import Training
 from certmark_core.training.parts import Tensors
 from certmark_core.training.recipe import Recipe, Task
-from certmark_core.training.schedule import Schedule
+from certmark_core.training.schedule import TEXT_BATCH_SIZE, Schedule
 from certmark_core.watermark.cited_certificate import (
     certified_ball,
     movement,
@@ -210,9 +210,9 @@ def _retraining(setting: _Setting, inputs: Inputs) -> _Plan:
     schedule = Schedule.of(
         spec,
         len(data),
-        epochs=5,
-        batch_size=128,
-        learning_rate=1e-4,
+        epochs=1 if graph.tokens else 5,
+        batch_size=TEXT_BATCH_SIZE if graph.tokens else 128,
+        learning_rate=2e-5 if graph.tokens else 1e-4,
         seed=inputs.seed,
         one_cycle=False,
     )

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from certmark_core.bounds.intervals import require_interval_rules
 from certmark_core.bounds.linear import cost
 from certmark_core.bounds.linear.network import Network
-from certmark_core.data.layout import examples, require_fit
+from certmark_core.graph.feeding import examples_for, require_fit_for
 from certmark_core.graph.graph import Graph
 from certmark_core.graph.hits import count_hits
 from certmark_core.jobs.diagnosis import diagnose
@@ -84,7 +84,7 @@ def advance(
         return Outcome(InspectionResult(model=model.info, methods=tuple(_methods(model.graph))))
 
     data, rows = inputs.dataset("dataset"), _rows(inputs, spec.limit)
-    warnings: tuple[Notice, ...] = require_fit(data, graph.input_shape, graph.classes)
+    warnings: tuple[Notice, ...] = require_fit_for(graph, data)
     done = correct = 0
     if finished is not None:
         done = finished.state.done
@@ -98,7 +98,7 @@ def advance(
         return Round(shards, state, state.done / len(rows), "classifying")
 
     most = max(_BATCH, min(_SAMPLE_ROWS, _SAMPLE_VALUES // math.prod(graph.input_shape)))
-    sample = examples(data, _rows(inputs, most), graph.input_shape, inputs.device)
+    sample = examples_for(graph, data, _rows(inputs, most), inputs.device)
     warnings += diagnose(graph, inputs.model_source("model")[1], *sample, correct / done)
     return Outcome(
         InspectionResult(

@@ -26,6 +26,7 @@ from certmark_core.fingerprint.scoring import scores
 from certmark_core.fingerprint.views import answers
 from certmark_core.fingerprint.views.alignment import Alignment, align
 from certmark_core.fingerprint.views.vectors import Source, by_name, open_suspect, plain_views
+from certmark_core.graph.feeding import input_values
 from certmark_core.graph.graph import Graph
 from certmark_core.graph.refusals import refusing
 from certmark_core.jobs.drafting import versions
@@ -131,6 +132,8 @@ class _Group:
             if any(file.name.endswith(INDEX_SUFFIX) for file in given):
                 return list(given)  # Shards hold the same tensors under any names.
             given = [file for file in given if holds_weights(file.name)]
+        if is_folder(file.name for file in recorded):
+            recorded = tuple(file for file in recorded if holds_weights(file.name))
         if len(given) == 1:
             return [NamedFile("the original", given[0].path)]
         # Two files may have the same bytes, and each needs a path of its own.
@@ -157,7 +160,19 @@ class _Group:
 
     @cached_property
     def original_graph(self) -> Graph:
-        return read_model(self._files, self._options).graph.to(self.inputs.device)
+        return read_model(self._network_files(), self._options).graph.to(self.inputs.device)
+
+    def _network_files(self) -> list[NamedFile]:
+        """A folder is known by its weights alone, but its network also rests on the other files."""
+        recorded = self.made.model.files
+        if not is_folder(file.name for file in recorded):
+            return self._files
+        given = {file_sha256(f.path): f.path for f in self.inputs.model_source("original")[0]}
+        needed = [file for file in recorded if not file.name.lower().endswith(".md")]
+        if changed := [file.name for file in needed if file.sha256 not in given]:
+            cause = f"The original's folder has changed since, in: {listing(changed)}."
+            raise InputError("other_files", cause, "Give it as it was.")
+        return [NamedFile(file.name, given[file.sha256]) for file in needed]
 
     def suspect_graph(self) -> Graph:
         """Raises InputError unless it can answer as the original does."""
@@ -173,7 +188,7 @@ class _Group:
     def probe_rows(self) -> list[slice]:
         assert self.probes is not None
         count = len(self.probes)
-        parts = math.ceil(self.probes.x.size / _PROBE_VALUES_PER_SHARD)
+        parts = math.ceil(count * input_values(self.original_graph) / _PROBE_VALUES_PER_SHARD)
         size = math.ceil(count / min(parts, SHARDS_PER_ROUND))
         return [slice(start, start + size) for start in range(0, count, size)]
 

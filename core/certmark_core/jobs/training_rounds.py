@@ -13,6 +13,7 @@ from typing import Protocol, TypeVar
 import numpy as np
 
 from certmark_core.data.dataset import Dataset
+from certmark_core.graph.feeding import input_values
 from certmark_core.graph.graph import Graph
 from certmark_core.graph.hits import count_hits
 from certmark_core.jobs.protocol import (
@@ -198,7 +199,7 @@ def _shards(course: Course, state: CourseState) -> list[CourseShard]:
     if course.test is None or (course.tested is not None and mark not in course.tested):
         return [measure]
     count = min(len(course.test), MAX_TEST_ROWS)
-    size = _TEST_VALUES_PER_SHARD // math.prod(course.process.graph.input_shape)
+    size = _TEST_VALUES_PER_SHARD // input_values(course.process.graph)
     spans = Span.split(0, count, max(size, math.ceil(count / (SHARDS_PER_ROUND - 1))))
     return [measure, *(AccuracyShard(**dict(measure), **dict(span)) for span in spans)]
 

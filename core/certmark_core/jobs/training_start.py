@@ -5,8 +5,8 @@ from pathlib import Path
 from tempfile import mkdtemp
 
 from certmark_core.data.dataset import Dataset
-from certmark_core.data.layout import require_fit
 from certmark_core.data.messages import quoted
+from certmark_core.graph.feeding import require_fit_for
 from certmark_core.graph.graph import Graph, load_graph, save_graph
 from certmark_core.jobs.protocol import Inputs, Outcome, Product
 from certmark_core.models.fresh import fresh_model, with_new_head
@@ -52,7 +52,11 @@ class NewModel(Schema):
         else:
             files = [NamedFile(name, inputs.fetch(key)) for name, key in self.files.items()]
             options = self.options
-        written = write_model(files, options, trained, _folder(inputs))
+        names = None
+        if self.graph:
+            numbered = [f"LABEL_{number}" for number in range(trained.classes)]
+            names = inputs.dataset("dataset").info.class_names or numbered
+        written = write_model(files, options, trained, _folder(inputs), names)
         return Outcome(result, products={"model": Product(*written)})
 
 
@@ -72,6 +76,9 @@ def _new_model(spec: TrainingSpec, inputs: Inputs) -> NewModel:
             return NewModel()
         graph = with_new_head(inputs.model("model").graph, data.classes, seed)
         return NewModel(graph=_keep_graph(graph, inputs))
+    if data.dtype == "text":
+        cause = "The data is text, and no `architecture` takes text."
+        raise InputError("shape_mismatch", cause, "Give a Hugging Face folder as the `model`.")
     shape = _channels_first(data.shape)
     files, options = fresh_model(spec.new_model_options, shape, data.classes, seed, _folder(inputs))
     graph, kept = read_model(files, options).graph, {f.name: inputs.keep(f.path) for f in files}
@@ -96,7 +103,7 @@ def fit_warnings(spec: JobSpec, graph: Graph, inputs: Inputs) -> list[Notice]:
 def _fit(spec: JobSpec, field: str, data: Dataset, graph: Graph) -> tuple[Notice, ...]:
     """A job has up to three data sets, so a refusal says which one it means."""
     try:
-        return require_fit(data, graph.input_shape, graph.classes)
+        return require_fit_for(graph, data)
     except InputError as error:
         remedy = str(error)
         if error.code == "label_out_of_range" and isinstance(spec, TrainingSpec):

@@ -29,9 +29,9 @@ def read_model(files: Sequence[NamedFile], options: ModelOptions) -> Model:
         raise InputError(
             "no_graph",
             "This needs to run the model, and it was uploaded as tensors with no graph.",
-            "Upload it with its `architecture`, as ONNX or .pt2, or as a Hugging Face folder with no "
-            "`architecture`. Tensors alone can be "
-            "fingerprinted with no data, certified for that, and traced.",
+            "Upload it with its `architecture`, as ONNX or .pt2, or as a Hugging Face folder with "
+            "no `architecture`. Tensors alone can be fingerprinted "
+            "with no data, certified for that, and traced.",
         )
     if is_folder(file.name for file in files):
         from certmark_core.models.folder.reading import read_folder

@@ -44,9 +44,9 @@ def write_model(
     """New files in `folder` with `graph`'s tensors, and the options that read them.
 
     `graph` is what `files` and `options` gave, trained and perhaps with a new last layer, whose
-    classes are `new_classes`. ONNX stays ONNX, and a Hugging Face folder such a folder. Anything else becomes safetensors for a strict `load_state_dict`, followed for a
-    `.pt2` by a copy of it, which holds the graph and is named for its old weights. The files are
-    read back as a check.
+    classes are `new_classes`. ONNX stays ONNX, and a Hugging Face folder such a folder. Anything
+    else becomes safetensors for a strict `load_state_dict`, followed for a `.pt2` by a copy of it,
+    which holds the graph and is named for its old weights. The files are read back as a check.
     """
     graph = graph.to("cpu")
     trained = {name: t.detach() for name, t in {**graph.weights, **graph.buffers}.items()}

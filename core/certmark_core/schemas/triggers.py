@@ -8,7 +8,7 @@ from certmark_core.schemas.base import Name, Notice, Schema
 from certmark_core.schemas.spec import Id, JobSpec, Referent
 from certmark_core.schemas.watermark import DEFAULT_SIGNIFICANCE, MAX_TRIGGERS, Significance
 
-Scheme = Literal["content", "noise", "unrelated", "pattern"]
+Scheme = Literal["content", "noise", "unrelated", "pattern", "tokens"]
 
 TRIGGERS_FILE = "triggers.npz"
 INPUTS_FILE = "inputs.zip"
@@ -20,7 +20,7 @@ class MakeTriggers(JobSpec):
     refers: ClassVar[dict[str, Referent]] = {"source": "dataset", "model": "model"}
 
     kind: Literal["make_triggers"] = "make_triggers"
-    scheme: Scheme = "pattern"
+    scheme: Scheme = Field("pattern", description="For a text model, `pattern` means `tokens`.")
     count: int | None = Field(
         None, ge=1, le=MAX_TRIGGERS, description="By default, enough for the number of classes."
     )

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from certmark_core.data.dataset import Dataset
-from certmark_core.data.layout import model_inputs
+from certmark_core.graph.feeding import inputs_for
 from certmark_core.graph.graph import Graph
 from certmark_core.graph.hits import margin_of, margins
 from certmark_core.graph.prepared import PreparedGraph, cached_batch_size, fits_one_batch
@@ -52,7 +52,7 @@ class Control:
         """How many of this turn's inputs land on the label, and how many there are."""
         # A stride, not a block: data sets are often sorted by class.
         rows = self._rows[turn % self.turns :: self.turns]
-        x = model_inputs(self._x[rows], graph.input_shape).to(device)
+        x = inputs_for(graph, self._x[rows]).to(device)
         labels = torch.full((len(x),), self._label, device=device)
         return int((margins(graph, x, labels, tensors) > 0).sum()), len(x)
 

@@ -20,7 +20,7 @@ from torch import Tensor
 from torch.optim import SGD, Adam, AdamW, Optimizer
 
 from certmark_core.data.dataset import Dataset
-from certmark_core.data.layout import examples
+from certmark_core.graph.feeding import examples_for
 from certmark_core.graph.graph import Graph
 from certmark_core.schemas.errors import InputError
 from certmark_core.training.parts import Parts
@@ -163,7 +163,7 @@ class Training:
         parts: Parts,
     ) -> float:
         rows, device = self.schedule.rows_at(step), moving[0].device
-        x, y = examples(self.dataset, rows, self.graph.input_shape, device)
+        x, y = examples_for(self.graph, self.dataset, rows, device)
         done, generator = step / self.schedule.steps, self.schedule.generator_at(step)
         loss = self.recipe(Step(fastest_layout(x), y, tensors, done, generator, parts=parts))
         if not loss.requires_grad:

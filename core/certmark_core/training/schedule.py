@@ -9,12 +9,25 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from certmark_core.graph.graph import Graph
 from certmark_core.schemas.errors import InputError
 from certmark_core.schemas.training import MAX_STEPS, OptimizerName, SettingsUsed, TrainingSettings
 from certmark_core.smoothing import sampler
 
+TEXT_BATCH_SIZE = 16
+
 _WARM_UP_SHARE = 0.3
 _FIRST_RATE_SHARE = 0.04
+
+
+def highest_rate(graph: Graph) -> float:
+    """The most that a trained transformer takes without forgetting: 1e-4 at BERT's width of 768.
+
+    Adam moves each weight by about the rate, so a layer's output moves in step with its width.
+    """
+    widths = [node.attrs["shape"][-1] for node in graph.nodes if node.op == "layer_norm"]
+    attends = any(node.op == "softmax" for node in graph.nodes)
+    return 0.08 / max(widths) if widths and attends else math.inf
 
 
 def steps_per_epoch(rows: int, batch_size: int) -> int:

@@ -15,10 +15,11 @@ from certmark_core.graph.operators import OPERATORS
 from certmark_core.noise.families import FAMILIES
 from certmark_core.schemas.embed import Embed, RecipeName, RecipeUsed
 from certmark_core.smoothing.selection import Selection
-from certmark_core.training.schedule import Schedule, steps_per_epoch
+from certmark_core.training.schedule import TEXT_BATCH_SIZE, Schedule, highest_rate, steps_per_epoch
 from certmark_core.watermark import trigger_losses as losses
 
 _MOST_SHALLOW_LAYERS = 5
+_TEXT_STEPS = 200
 
 
 def is_shallow(graph: Graph) -> bool:
@@ -52,8 +53,12 @@ def choose_schedule(
     if is_shallow(graph):
         steps, batch_size = (2400 if recipe == "interval" else 1500), 64
         rate = 0.01 if recipe in ("noise", "interval") else 0.002
+    elif graph.tokens:
+        steps, batch_size = _TEXT_STEPS, TEXT_BATCH_SIZE
+        rate = two_digits(min(highest_rate(graph), 0.01))
     else:
-        batch_size, rate = 32, two_digits(0.02 * _scale(Selection.of(graph)))
+        batch_size = 32
+        rate = two_digits(min(0.02 * _scale(Selection.of(graph)), highest_rate(graph)))
         steps = 10 * steps_per_epoch(rows, spec.batch_size or batch_size)
         # Many passes over a small data set wear a trained model's features away.
         steps = max(steps, 1200) if spec.model is None else min(max(steps, 200), 1200)

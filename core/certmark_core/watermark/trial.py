@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from certmark_core.data.dataset import Dataset
-from certmark_core.data.layout import examples
+from certmark_core.graph.feeding import examples_for
 from certmark_core.graph.graph import Graph
 from certmark_core.models.counted import read_elements
 from certmark_core.schemas.commitment import Commitment
@@ -30,11 +30,13 @@ def make_trial(
             f"The trigger set has {len(triggers):,} inputs, and the limit is {MAX_TRIGGERS:,}.",
             "Check that this is the trigger set and not the training data.",
         )
-    graph = graph.to(device)
+    x, y = examples_for(graph, triggers, slice(None), device)
+    graph = graph.sized_for(x).to(device)
     return Trial(
         graph,
         Selection.of(graph, parameters),
-        *examples(triggers, slice(None), graph.input_shape, device),
+        x,
+        y,
         None if control is None else Control(control, int(np.bincount(triggers.y).argmax())),
     )
 

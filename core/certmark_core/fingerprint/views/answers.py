@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from certmark_core.data.dataset import Dataset
-from certmark_core.data.layout import model_inputs
+from certmark_core.graph.feeding import inputs_for
 from certmark_core.graph.graph import Graph
 from certmark_core.graph.hits import scores
 from certmark_core.graph.operators import operations
@@ -31,7 +31,7 @@ _BATCH_SIZE, _RATE, _SEED = 32, 0.01, 0
 
 def centred_scores(graph: Graph, probes: Dataset, rows: slice, device: torch.device) -> Tensor:
     """A softmax hides a shift of all logits, so none is compared."""
-    found = scores(graph.to(device), model_inputs(probes.x[rows], graph.input_shape).to(device))
+    found = scores(graph.to(device), inputs_for(graph, probes.x[rows]).to(device))
     found = found.double().nan_to_num(0, 0, 0)
     return (found - found.mean(1, keepdim=True)).cpu()
 

@@ -4,7 +4,7 @@ from typing import Any
 
 from certmark_core.claims.watermark.figures import Radii, figures, with_ownership
 from certmark_core.claims.watermark.statement import draft_certificate
-from certmark_core.data.layout import require_fit
+from certmark_core.graph.feeding import require_fit_for
 from certmark_core.graph.hits import margin_of, scores
 from certmark_core.jobs.drafting import option_prices, versions
 from certmark_core.jobs.protocol import Inputs, Outcome
@@ -37,7 +37,7 @@ def _input_warnings(spec: CertifyWatermark, inputs: Inputs) -> list[Notice]:
     if spec.parameters is None:
         found += require_counted(inputs.model("model").graph)
     for field in ("triggers", "control") if spec.control else ("triggers",):
-        found += require_fit(inputs.dataset(field), info.input_shape, info.classes)
+        found += require_fit_for(inputs.model("model").graph, inputs.dataset(field))
     return found
 
 

@@ -10,9 +10,12 @@ from torch import Tensor
 
 from certmark_core.claims.ownership.false_claims import two_digits
 from certmark_core.data.dataset import Dataset
-from certmark_core.data.layout import examples
 from certmark_core.fingerprint.key import Key
 from certmark_core.fingerprint.marking import Anchor, marked_weights, trainable
+from certmark_core.graph.feeding import (
+    examples_for,
+    input_values,
+)
 from certmark_core.graph.graph import Graph
 from certmark_core.graph.hits import margin_of, scores
 from certmark_core.jobs.fingerprint.notes import STRENGTHS, Notes, Tested, accuracy_field
@@ -25,7 +28,7 @@ from certmark_core.schemas.fingerprint import Fingerprint
 from certmark_core.smoothing.selection import Selection
 from certmark_core.training.loop import Checkpoint, Training
 from certmark_core.training.recipe import Recipe, Task
-from certmark_core.training.schedule import Schedule, steps_per_epoch
+from certmark_core.training.schedule import TEXT_BATCH_SIZE, Schedule, highest_rate, steps_per_epoch
 from certmark_core.watermark.trial import make_trial
 from certmark_core.watermark.trigger_losses import Embedding, plain
 
@@ -37,13 +40,15 @@ _TEST_VALUES_PER_SHARD = 1 << 20
 
 
 def schedule_of(spec: Fingerprint, inputs: Inputs) -> Schedule:
-    rows, size = len(inputs.dataset("dataset")), Selection.of(inputs.model("model").graph).rms
+    rows, graph = len(inputs.dataset("dataset")), inputs.model("model").graph
+    rate = min(_RATE, _RATE_SHARE * Selection.of(graph).rms, highest_rate(graph) / 2)
+    batch_size = TEXT_BATCH_SIZE if graph.tokens else _BATCH_SIZE
     return Schedule.of(
         spec,
         rows,
-        epochs=_STEPS / steps_per_epoch(rows, spec.batch_size or _BATCH_SIZE),
-        batch_size=_BATCH_SIZE,
-        learning_rate=two_digits(min(_RATE, _RATE_SHARE * size)),
+        epochs=_STEPS / steps_per_epoch(rows, spec.batch_size or batch_size),
+        batch_size=batch_size,
+        learning_rate=two_digits(rate),
         seed=inputs.seed,
     )
 
@@ -93,7 +98,7 @@ def repair(spec: Fingerprint, notes: Notes, inputs: Inputs) -> JobKind[Fingerpri
 
 def _test_rows(spec: Fingerprint, inputs: Inputs) -> list[tuple[str, np.ndarray]]:
     """For each shard, a data set's field and some of its rows, spread evenly over it."""
-    size, shards = math.prod(inputs.model("model").graph.input_shape), []
+    size, shards = input_values(inputs.model("model").graph), []
     for field in filter(None, (accuracy_field(spec), spec.triggers and "triggers")):
         count = min(total := len(inputs.dataset(field)), MAX_TEST_ROWS)
         parts = min(count, SHARDS_PER_ROUND, math.ceil(count * size / _TEST_VALUES_PER_SHARD))
@@ -106,7 +111,7 @@ def _test_rows(spec: Fingerprint, inputs: Inputs) -> list[tuple[str, np.ndarray]
 def _compared(
     original: Graph, copy: Graph, data: Dataset, rows: np.ndarray, inputs: Inputs
 ) -> Tested:
-    x, labels = examples(data, rows, original.input_shape, inputs.device)
+    x, labels = examples_for(original, data, rows, inputs.device)
     before, after = scores(original.to(inputs.device), x), scores(copy.to(inputs.device), x)
 
     def right(found: Tensor) -> int:

@@ -1,1 +1,1 @@
-"""Hugging Face folders, built by the installed `transformers` or timm and never by their own code."""
+"""Hugging Face folders, built by the installed `transformers` or timm, never by their own code."""

@@ -90,7 +90,7 @@ def require_classifier(config: Json) -> None:
 
 
 def build(folder: Folder, tensors: Mapping[str, Tensor], *, as_deployed: bool = False) -> Network:
-    """With `tensors` for its weights. It is in float32 with plain attention unless `as_deployed`."""
+    """With `tensors` for its weights. It has float32 and plain attention unless `as_deployed`."""
     config = folder.document(CONFIG)
     require_classifier(config)
     require_modest(config, _MOST_SIZE, CONFIG)

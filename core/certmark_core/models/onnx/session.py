@@ -37,7 +37,8 @@ def open_session(
 ) -> tuple[Callable[..., Tensor], int | None]:
     """The file's function on a CPU, and its batch size if that is fixed.
 
-    For a text model it takes ids and a mask. `weights` stand in for the stored tensors of their names.
+    For a text model it takes ids and a mask. `weights` stand in for the stored tensors of their
+    names.
     """
     model = _self_contained(parse_model(main.path), others)
     for name, proto in stored_tensors(model.graph).items():
