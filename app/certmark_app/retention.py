@@ -18,6 +18,7 @@ from certmark_core.schemas.folders import weights_sha256
 from certmark_store import deleting, sizes
 from certmark_store.blobs import prefix
 from certmark_store.cleanup import remove_blobs
+from certmark_store.made_models import IS_MADE
 from certmark_store.store import Store
 from certmark_store.tables import Fingerprint, Job, JobInput, Now, Upload, UsedAsTriggers
 
@@ -39,12 +40,14 @@ _JOB_MAY_GO = and_(
     or_(Job.kind.not_in(_LASTING_OUTPUTS), ~sizes.HAS_OUTPUTS),
 )
 _IS_TRIGGERS = Upload.seal.is_not(None) | exists().where(UsedAsTriggers.upload_id == Upload.id)
+# A name keeps an upload only if a user chose it.
+_IS_NAMED = Upload.name.is_not(None) & ~IS_MADE
 # A deleted job still names the uploads of its certificate, and its fingerprint's original.
 _UPLOAD_MAY_GO = and_(
     ~exists().where(JobInput.upload_id == Upload.id),
     or_(
         Upload.status == "rejected",
-        and_(Upload.status == "ready", Upload.name.is_(None), ~_IS_TRIGGERS),
+        and_(Upload.status == "ready", ~_IS_NAMED, ~_IS_TRIGGERS),
     ),
 )
 

@@ -34,6 +34,11 @@ class Caller:
         return self.role == "owner"
 
 
+def is_owners(session: Session, key: str | None) -> bool:
+    """Whether a `submitted_by` stands for an owner. The registry watcher is none."""
+    return key == COMMAND or session.scalar(select(ApiKey.role).filter_by(id=key)) == "owner"
+
+
 def new_key() -> str:
     return f"certmark_{secrets.token_urlsafe(32)}"
 

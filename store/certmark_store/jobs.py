@@ -6,7 +6,7 @@ from sqlalchemy import delete, func, select
 from sqlalchemy.exc import IntegrityError
 from sqlalchemy.orm import Session
 
-from certmark_core.schemas.base import Schema
+from certmark_core.schemas.base import Notice, Schema
 from certmark_core.schemas.errors import InputError, Problem
 from certmark_core.schemas.files import joint_sha256
 from certmark_core.schemas.fingerprint import Fingerprint
@@ -14,7 +14,7 @@ from certmark_core.schemas.folders import weights_sha256
 from certmark_core.schemas.spec import JobSpec
 from certmark_core.schemas.statement import Draft
 from certmark_core.schemas.views import UploadKind
-from certmark_store import fingerprints, seeds, sizes
+from certmark_store import fingerprints, made_models, seeds, sizes
 from certmark_store.api_keys import Caller
 from certmark_store.blobs import StoredFile
 from certmark_store.errors import ConflictError, QueueFullError
@@ -61,6 +61,17 @@ class Ending(Schema):
             keys |= {file.key for file in product.files}
             keys |= {file["key"] for file in (product.cache or {}).get("files", ())}
         return keys
+
+    def with_warning(self, notice: Notice) -> "Ending":
+        """With `notice` first, wherever its result or its statement lists warnings."""
+
+        def warned(fields: Json) -> Json:
+            if "warnings" not in fields:
+                return fields
+            return fields | {"warnings": [notice.model_dump(), *fields["warnings"]]}
+
+        draft = self.draft and self.draft.model_copy(update={"claims": warned(self.draft.claims)})
+        return self.model_copy(update={"result": warned(self.result), "draft": draft})
 
 
 def rejection(upload: Upload, field: str) -> InputError:
@@ -207,7 +218,9 @@ def succeed(session: Session, job: Job, ending: Ending) -> bool:
     try:
         with session.begin_nested():
             for product in ending.products.values():
-                insert_upload(session, job.project_id, product)
+                made = insert_upload(session, job.project_id, product)
+                if made.kind == "model" and made.name is None:
+                    made.name = made_models.new_name(session, job, product.files)
     except ConflictError as error:
         fail(session, job, error.problem)
         return False
@@ -216,6 +229,7 @@ def succeed(session: Session, job: Job, ending: Ending) -> bool:
     elif upload := session.get(Upload, job.reads):
         upload.status = "ready"
         upload.info, upload.seal = ending.result["info"], ending.result["seal"]
+        made_models.warn(session, upload)
         if upload.seal is not None:
             # This waits for any submission that holds the upload, so that its job is seen below.
             session.flush()
@@ -229,8 +243,11 @@ def succeed(session: Session, job: Job, ending: Ending) -> bool:
 def fail(session: Session, job: Job, problem: Problem) -> None:
     # It may quote a file. Postgres stores a NUL or a surrogate in JSON, but then cannot query it.
     detail = problem.detail.replace("\0", "?").encode(errors="replace").decode()
+    upload = None if job.reads is None else session.get(Upload, job.reads)
+    if upload and (other := made_models.other_reading(session, upload)):
+        detail = f"{other.message} As it was sent, it cannot be read: {detail}"
     job.error = problem.model_dump() | {"detail": detail}
-    if job.reads is not None and (upload := session.get(Upload, job.reads)):
+    if upload:
         upload.status, upload.error = "rejected", job.error
     _end(session, job, "failed")
 

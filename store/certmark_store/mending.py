@@ -36,16 +36,17 @@ def mend_with(store: Store, project: str, new: NewUpload) -> Upload | None:
     with store.database.read() as session:
         found = session.scalars(alike.order_by(Upload.is_damaged.is_(None), Upload.id.desc())).all()
     mended = [upload for upload in found if _mend(store, upload, new)]
+    return next((upload for upload in mended if repeats(new, upload)), None)
+
+
+def repeats(new: NewUpload, upload: Upload) -> bool:
+    """Whether it has the same files and options, and asks for no other name."""
     sent = [(file.name, file.sha256) for file in new.files]
-    for upload in mended:
-        is_same = [(file["name"], file["sha256"]) for file in upload.files] == sent
-        if (
-            is_same
-            and new.name in (None, upload.name)
-            and _given(upload.options) == _given(new.options)
-        ):
-            return upload
-    return None
+    return (
+        [(file["name"], file["sha256"]) for file in upload.files] == sent
+        and new.name in (None, upload.name)
+        and _given(upload.options) == _given(new.options)
+    )
 
 
 def _given(options: dict[str, object]) -> dict[str, object]:

@@ -13,7 +13,8 @@ from sqlalchemy import ColumnElement, case, delete, exists, func, select, true, 
 from sqlalchemy.orm import InstrumentedAttribute, Session
 
 from certmark_core.schemas.errors import Problem
-from certmark_store import jobs
+from certmark_store import jobs, made_models
+from certmark_store.api_keys import is_owners
 from certmark_store.database import Database
 from certmark_store.tables import Job, JobInput, Json, LiveWorker, Now, Project, Shard, Upload
 
@@ -266,6 +267,13 @@ def start_round(
 def finish(database: Database, claim: ClaimedShard, ending: jobs.Ending) -> None:
     """End the job, or leave it for the API if it has a statement to sign."""
     with _holding(database, claim) as (session, job, advance):
+        if other := made_models.other_reading_in(session, job):
+            # A pipeline's policy says how the model is deployed, so its `fail` is a true answer.
+            is_fail = ending.result.get("verdict") == "fail"
+            if is_fail and other.is_oversight and is_owners(session, job.submitted_by):
+                jobs.fail(session, job, other.in_place_of_fail)
+                return
+            ending = ending.with_warning(other.notice)
         if ending.draft is None:
             jobs.succeed(session, job, ending)
         else:

@@ -8,15 +8,16 @@ from sqlalchemy.exc import OperationalError
 from sqlalchemy.orm import Session
 
 from certmark_core.schemas.base import Schema
+from certmark_core.schemas.files import joint_sha256
 from certmark_core.schemas.reading import ReadUpload
 from certmark_core.schemas.views import UploadKind
-from certmark_store import deleting, jobs, leftovers, quotas, sizes
+from certmark_store import deleting, jobs, leftovers, made_models, quotas, sizes
 from certmark_store.api_keys import Caller
 from certmark_store.blobs import prefix
 from certmark_store.cleanup import remove_blobs
 from certmark_store.errors import ConflictError, is_disk_full
 from certmark_store.lookup import find_upload
-from certmark_store.mending import mend_with
+from certmark_store.mending import mend_with, repeats
 from certmark_store.store import Store
 from certmark_store.tables import DELETED, Job, JobInput, Upload, new_id
 
@@ -29,7 +30,11 @@ def add(
     streams: Iterable[tuple[str, BinaryIO]],
     options: Schema,
 ) -> Upload:
-    """Store the files, and queue the job that reads them. They may mend an upload instead."""
+    """Store the files, and queue the job that reads them. They may mend an upload instead.
+
+    Made weights that take their remembered options are not stored twice: a client cannot tell that
+    the service has them already, so it sends them with every command.
+    """
     project, upload_id = caller.project, new_id(kind)
     under = prefix(project, "uploads", upload_id)
     try:
@@ -40,9 +45,10 @@ def add(
             files=tuple(store.blobs.put(under, *stream) for stream in streams),
             options=options.model_dump(mode="json"),
         )
-        if mended := mend_with(store, project, new):
+        new, stored = _as_made(store, project, new) if kind == "model" else (new, None)
+        if earlier := mend_with(store, project, new) or stored:
             remove_blobs(store, under)
-            return mended
+            return earlier
         with store.database.write() as session:
             upload = jobs.insert_upload(session, project, new)
             upload.submitted_by = caller.key
@@ -58,6 +64,21 @@ def add(
         raise
 
 
+def _as_made(
+    store: Store, project: str, new: jobs.NewUpload
+) -> tuple[jobs.NewUpload, Upload | None]:
+    """A model with any options that are remembered for it, and the upload that it then repeats."""
+    with store.database.read() as session:
+        options = made_models.remembered_options(session, project, new.files, new.options)
+        if options is None:
+            return new, None
+        new = new.model_copy(update={"options": options})
+        digest = joint_sha256([file.sha256 for file in new.files])
+        alike = select(Upload).filter_by(project_id=project, kind="model", sha256=digest)
+        usable = session.scalars(alike.where(Upload.status != "rejected").order_by(Upload.id))
+        return new, next((upload for upload in usable.all() if repeats(new, upload)), None)
+
+
 def record_cache(store: Store, upload: Upload) -> None:
     """Store a new reading, with its `info`, so that statements name the reading that they used.
 
@@ -66,6 +87,7 @@ def record_cache(store: Store, upload: Upload) -> None:
     with store.database.write() as session:
         change = update(Upload).filter_by(id=upload.id).values(cache=upload.cache)
         if upload.status == "ready":
+            made_models.warn(session, upload)
             change = change.values(info=upload.info)
         is_deleted = session.scalar(change.returning(Upload.id)) is None
         if not is_deleted:

@@ -12,11 +12,11 @@ from certmark_core.schemas.folders import weights_sha256
 from certmark_core.schemas.issued import Drawn, FingerprintCommitment, Issued, Opening
 from certmark_core.schemas.statement import UploadRecord
 from certmark_store import fingerprints
-from certmark_store.api_keys import COMMAND
+from certmark_store.api_keys import is_owners
 from certmark_store.lookup import find_fingerprint
 from certmark_store.queue import ClaimedShard
 from certmark_store.store import Store
-from certmark_store.tables import ApiKey, Fingerprint, Job, Upload
+from certmark_store.tables import Fingerprint, Job, Upload
 from certmark_worker.upload_cache import UploadCache
 
 
@@ -36,9 +36,7 @@ class StoredFingerprints:
     def may_score(self) -> bool:
         """The registry watcher may not, since it certifies whatever anyone registers."""
         with self.store.database.read() as session:
-            submitter = session.get_one(Job, self.claim.job).submitted_by
-            role = session.scalar(select(ApiKey.role).filter_by(id=submitter))
-        return submitter == COMMAND or role == "owner"
+            return is_owners(session, session.get_one(Job, self.claim.job).submitted_by)
 
     def own(self) -> Drawn:
         with self.store.database.read() as session:
