@@ -2,8 +2,9 @@
 
 import logging
 import secrets
+import tempfile
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack, suppress
 from functools import lru_cache
 from pathlib import Path
@@ -13,7 +14,7 @@ from pydantic import BaseModel
 
 from certmark.errors import JobFailedError, ServiceError, UploadRejectedError
 from certmark.local_files import PathLike, Paths, dataset_files, hub_folder, model_files
-from certmark.transport import Transport, route
+from certmark.transport import Transport, form_fields, route
 from certmark_core.data.messages import listing
 from certmark_core.schemas.attack import Attack, AttackResult
 from certmark_core.schemas.datasets import DatasetOptions
@@ -30,7 +31,7 @@ from certmark_core.schemas.fingerprint import (
 from certmark_core.schemas.inputs import CertifyInputs, InputsResult
 from certmark_core.schemas.inspection import Inspect, InspectionResult, Recheck, RecheckResult
 from certmark_core.schemas.issued import FingerprintFile, FingerprintView
-from certmark_core.schemas.models import NO_GRAPH, ModelOptions
+from certmark_core.schemas.models import NO_GRAPH, ModelOptions, Part
 from certmark_core.schemas.ownership import OwnershipResult, VerifyOwnership
 from certmark_core.schemas.spec import JobSpec, Verdict
 from certmark_core.schemas.summaries import (
@@ -133,6 +134,30 @@ class Client:
         with dataset_files(paths) as files:
             return self._upload(DatasetView, files, options or DatasetOptions(), name)
 
+    def feature_options(
+        self,
+        source: Paths | DatasetView,
+        options: ModelOptions | None = None,
+        *,
+        take: Collection[Part] | None = None,
+        data: DatasetOptions | None = None,
+    ) -> ModelOptions:
+        """`options`, with feature names, a range or a normalisation from a data set or a file.
+
+        The files are read here, with the options in `data`. An upload is fetched for that.
+        """
+        from certmark_core.data.feature_options import with_features  # It imports every reader.
+
+        if not isinstance(source, DatasetView):
+            with dataset_files(source) as files:
+                return with_features(options or ModelOptions(), files, take, data)
+        with tempfile.TemporaryDirectory() as folder:
+            fetched = [
+                NamedFile(f.name, self.download(source, Path(folder, str(at)), file=f.name))
+                for at, f in enumerate(source.files)
+            ]
+            return with_features(options or ModelOptions(), fetched, take, source.options)
+
     def _upload(
         self, schema: type[Upload], files: Sequence[NamedFile], options: BaseModel, name: str | None
     ) -> Upload:
@@ -150,7 +175,7 @@ class Client:
                     schema,
                     "POST",
                     route(collection),
-                    data={field: value for field, value in given.items() if value is not None},
+                    data=form_fields(given),
                     files=[
                         ("file", (f.name, stack.enter_context(f.path.open("rb")))) for f in files
                     ],

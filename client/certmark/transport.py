@@ -1,7 +1,7 @@
 """HTTP for the client: errors become exceptions, and what is safe to repeat is repeated."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
@@ -16,10 +16,24 @@ View = TypeVar("View", bound=BaseModel)
 
 _PATIENCE_SECONDS = 60
 _PASSING_STATUSES = (None, 502, 503, 504)
+# A form takes 1,000 fields of 1 MiB each. This many numbers fit in one.
+_ITEMS_PER_FIELD = 20_000
 
 
 def route(*parts: str) -> str:
     return "/v1/" + "/".join(quote(part, safe="") for part in parts)
+
+
+def form_fields(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Without what is None, and with long lists in a few fields, which the service joins."""
+    fields = {name: value for name, value in values.items() if value is not None}
+    for name, items in fields.items():
+        if name == "feature_names":
+            fields[name] = ",".join('"' + item.replace('"', '""') + '"' for item in items)
+        elif isinstance(items, list):
+            starts = range(0, len(items), _ITEMS_PER_FIELD)
+            fields[name] = [",".join(map(str, items[at : at + _ITEMS_PER_FIELD])) for at in starts]
+    return fields
 
 
 class Transport:

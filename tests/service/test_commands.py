@@ -122,3 +122,17 @@ def test_neither_the_client_nor_the_api_loads_torch():
     )
     code = f"import sys, {modules}; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "embed m --dataset d --triggers a --triggers=b",
+        "certify-inputs m d --epsilon 0.1 --epsilon 0.2",
+        "certify-inputs m d --epsilon 0.1 --search --no-search",
+        "keys create --project a --project b",
+    ],
+)
+def test_a_repeated_single_flag_is_refused(line, tmp_path):
+    done = servers.command(*line.split(), cwd=tmp_path, data=tmp_path)
+    assert (done.returncode, "is given 2 times" in done.stderr) == (2, True)

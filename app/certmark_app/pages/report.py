@@ -136,7 +136,7 @@ def render_comparison(certificates: Sequence[CertificateView]) -> str:
         raise InputError(
             "not_comparable",
             f"These radii measure different things: changes to {listed}.",
-            "Choose certificates of one kind and one norm.",
+            "Choose certificates of one kind, one norm and one unit.",
         )
     axis = axis_for([curve.levels for *_, curve in rows])
     return render("comparison.html", rows=rows, axis=axis, kind=kind.name)

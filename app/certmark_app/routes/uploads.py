@@ -26,6 +26,7 @@ from certmark_core.schemas.base import Name, Schema
 from certmark_core.schemas.datasets import DatasetOptions
 from certmark_core.schemas.models import ModelOptions
 from certmark_core.schemas.summaries import DatasetSummary, ModelSummary, UploadSummary
+from certmark_core.schemas.typed_lists import split_names
 from certmark_core.schemas.views import DatasetView, ModelView, Page, UploadKind, UploadView
 from certmark_store import lookup, uploads
 from certmark_store.api_keys import Caller
@@ -54,7 +55,11 @@ class _Files(Schema):
 
 
 class ModelForm(ModelOptions, _Files):
-    pass
+    @field_validator("feature_names", mode="before")
+    @classmethod
+    def _as_one_row(cls, occurrences: list[str] | None) -> object:
+        """Each occurrence of the field is a row of CSV, and together they are one list."""
+        return split_names(",".join(occurrences)) if occurrences else None
 
 
 class DatasetForm(DatasetOptions, _Files):

@@ -1,6 +1,7 @@
 """Command-line flags made from a schema's fields, so that the two never differ."""
 
-from collections.abc import Collection, Iterator, Mapping
+from collections import Counter
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, Literal, get_args, get_origin
 
 import click
@@ -22,7 +23,9 @@ def _nested(field: FieldInfo) -> type[BaseModel] | None:
 
 
 def _is_list(field: FieldInfo) -> bool:
-    return any(get_origin(part) is tuple for part in _parts(field.annotation))
+    """One that may also be a single number is not, or a repeated flag would make it a list."""
+    has_tuple = any(get_origin(part) is tuple for part in _parts(field.annotation))
+    return has_tuple and float not in get_args(field.annotation)
 
 
 def flag_name(field: str) -> str:
@@ -73,3 +76,17 @@ def given(schema: type[BaseModel], values: Mapping[str, Any], prefix: str = "") 
         if value is not None:
             found[name] = value
     return found
+
+
+def refuse_repeats(command: click.Command, arguments: Sequence[str], parent: click.Context) -> None:
+    """Click keeps only the last value of a repeated flag, and says nothing of the others."""
+    context = click.Context(command, parent, command.name, **command.context_settings)
+    _, rest, order = command.make_parser(context).parse_args(list(arguments))
+    for option, count in Counter(order).items():
+        if count > 1 and isinstance(option, click.Option) and not option.multiple:
+            if option.is_flag and not option.secondary_opts:
+                continue
+            flag = "/".join((*option.opts, *option.secondary_opts))
+            raise click.UsageError(f"{flag} takes one value, and is given {count} times.", context)
+    if isinstance(command, click.Group) and rest and (inner := command.commands.get(rest[0])):
+        refuse_repeats(inner, rest[1:], context)

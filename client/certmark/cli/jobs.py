@@ -19,11 +19,15 @@ from certmark_core.schemas.datasets import DatasetOptions
 from certmark_core.schemas.embed import Embed, EmbedResult
 from certmark_core.schemas.fingerprint import Fingerprint, FingerprintResult, Trace, TraceResult
 from certmark_core.schemas.inspection import Inspect, InspectionResult
-from certmark_core.schemas.models import ModelOptions
+from certmark_core.schemas.models import FeatureSource, ModelOptions
 from certmark_core.schemas.ownership import OwnershipResult, VerifyOwnership
 from certmark_core.schemas.spec import JobSpec
 from certmark_core.schemas.train_robust import TrainRobust, TrainRobustResult
+from certmark_core.schemas.training import TrainingSpec
 from certmark_core.schemas.triggers import MakeTriggers, TriggersResult
+
+# What a model that a job builds can take from `--features`.
+_OF_NEW_MODEL = ("mean", "std", "input_range")
 
 _PREDICTIONS = click.Option(
     ["--predictions"],
@@ -47,6 +51,7 @@ def _parameters(spec: type[JobSpec], arguments: Sequence[str]) -> list[click.Par
         *([_PREDICTIONS] if "predictions" in fields else []),
         *flags(spec, skip={"kind", "predictions", *spec.refers, *ModelOptions.model_fields}),
         *flags(ModelOptions),
+        *flags(FeatureSource),
         *flags(DatasetOptions),
         click.Option(["--out"], type=click.Path(), help=saving.OUT_HELP),
         click.Option(["--json", "as_json"], is_flag=True, help="Print the job as JSON."),
@@ -118,7 +123,11 @@ def _command(
         request = spec(**fields | dict.fromkeys(typed, "-")).model_copy(update=typed)
         model = ModelOptions(**given(ModelOptions, values))
         data = DatasetOptions(**given(DatasetOptions, values))
+        features = FeatureSource(**given(FeatureSource, values))
         with connect() as client:
+            model = references.with_features(client, model, features, data)
+            if features.features and isinstance(request, TrainingSpec) and request.model is None:
+                request = request.model_copy(update={f: getattr(model, f) for f in _OF_NEW_MODEL})
             with progress_bar(client):
                 job = client.run(_with_ids(client, request, model, data), result)
             if as_json:

@@ -11,6 +11,7 @@ from pydantic import ValidationError
 
 from certmark.cli import checks, jobs, keys, operating, quotas, signed, stored
 from certmark.cli.demo import demo
+from certmark.cli.flags import refuse_repeats
 from certmark.cli.gate import gate
 from certmark.errors import CertmarkError, full_package_needed
 from certmark_core import __version__
@@ -20,7 +21,20 @@ from certmark_core.schemas.errors import InputError, invalid_fields
 _ERROR, _INTERRUPTED = 2, 130
 
 
-@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
+class _Commands(click.Group):
+    def resolve_command(
+        self, ctx: click.Context, args: list[str]
+    ) -> tuple[str | None, click.Command | None, list[str]]:
+        name, command, rest = super().resolve_command(ctx, args)
+        if command is not None and not ctx.resilient_parsing:
+            refuse_repeats(command, rest, ctx)
+        return name, command, rest
+
+
+@click.group(
+    cls=_Commands,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
 @click.version_option(__version__)
 def certmark() -> None:
     """Certify neural networks.

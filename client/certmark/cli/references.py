@@ -11,7 +11,7 @@ from certmark.local_files import model_files
 from certmark_core.certificates.envelope import CheckError, read_unverified
 from certmark_core.schemas.datasets import DatasetOptions
 from certmark_core.schemas.files import file_sha256, joint_sha256
-from certmark_core.schemas.models import NO_GRAPH, ModelOptions
+from certmark_core.schemas.models import NO_GRAPH, FeatureSource, ModelOptions
 from certmark_core.schemas.spec import Referent
 
 HELP = {
@@ -46,6 +46,18 @@ def for_trace(client: Client, text: str) -> str:
         if upload.status == "ready" and sorted((f.name, f.sha256) for f in upload.files) == files:
             return upload.id
     return client.upload_model(paths, ModelOptions(architecture=NO_GRAPH)).id
+
+
+def with_features(
+    client: Client, options: ModelOptions, source: FeatureSource, data: DatasetOptions
+) -> ModelOptions:
+    """`options`, with what `--features` gives: from files, or from an uploaded data set."""
+    if source.features is None:
+        return options
+    found = local_paths(source.features) or client.dataset(
+        resolve(client, "dataset", source.features, options, data)
+    )
+    return client.feature_options(found, options, take=source.take, data=data)
 
 
 def resolve(

@@ -20,19 +20,26 @@ from certmark_core.certificates.formatting import visible
 from certmark_core.schemas.base import Schema
 from certmark_core.schemas.datasets import DatasetOptions
 from certmark_core.schemas.issued import FingerprintFile
-from certmark_core.schemas.models import ModelOptions
+from certmark_core.schemas.models import FeatureSource, ModelOptions
 from certmark_core.schemas.views import DatasetView, ModelView
 
 
 def _upload_command(
     name: str, noun: str, schema: type[Schema], send: Callable[..., ModelView | DatasetView]
 ) -> click.Command:
-    @click.command(name, params=[*flags(schema)], help=f"Upload a {noun}, and print its id.")
+    params: list[click.Parameter] = [*flags(schema)]
+    if schema is ModelOptions:
+        params += flags(FeatureSource)
+
+    @click.command(name, params=params, help=f"Upload a {noun}, and print its id.")
     @click.argument("files", nargs=-1, required=True, type=click.Path(exists=True))
     @click.option("--name", help="Other commands take it in place of a file.")
     def command(files: tuple[str, ...], name: str | None, **values: Any) -> None:
         options = schema(**given(schema, values))
+        features = FeatureSource(**given(FeatureSource, values))
         with connect() as client:
+            if isinstance(options, ModelOptions):
+                options = references.with_features(client, options, features, DatasetOptions())
             upload = send(client, files, options, name=name)
             for notice in (*upload.repairs, *upload.warnings):
                 click.echo(visible(f"{notice.code}: {notice.message}"), err=True)

@@ -13,6 +13,7 @@ from certmark.gating.schema import Check, DataSource
 from certmark.local_files import dataset_files
 from certmark_core.claims.departures import basis_of
 from certmark_core.claims.registry import certificate_kind
+from certmark_core.data.messages import printable
 from certmark_core.schemas.datasets import DatasetOptions
 from certmark_core.schemas.errors import InputError
 from certmark_core.schemas.files import file_sha256, joint_sha256
@@ -132,7 +133,7 @@ def _differences(theirs: Mapping[str, Any], ours: Mapping[str, Any]) -> Iterator
     def shown(value: Any) -> Any:
         if isinstance(value, dict):
             return ", ".join(f"{k} {v}" for k, v in value.items() if v is not None)
-        return "left out" if value is None else value
+        return "left out" if value is None else printable(value)
 
     for field, value in ours.items():
         if (given := theirs.get(field)) != value:

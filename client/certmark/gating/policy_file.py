@@ -11,10 +11,16 @@ from typing import Any, TypeVar, get_args
 
 from pydantic import BaseModel, ValidationError
 
-from certmark.gating.schema import Check, CheckExtras, DataSource, PolicyFields, Promotion
+from certmark.gating.schema import (
+    Check,
+    CheckExtras,
+    DataSource,
+    ModelSource,
+    PolicyFields,
+    Promotion,
+)
 from certmark_core.claims.registry import CERTIFICATES
 from certmark_core.schemas.errors import InputError, invalid_fields
-from certmark_core.schemas.models import ModelOptions
 
 S = TypeVar("S", bound=BaseModel)
 Place = tuple[str | int, ...]
@@ -170,7 +176,7 @@ def _unknown_field(place: Place, valid: Iterable[str]) -> _Mistake:
     data = [name for spec in specs for name, kind in spec.refers.items() if kind == "dataset"]
     fields_of: dict[str, Container[str]] = {
         "at the top, above any [heading]": ("allow_repairs",),
-        "under [model]": ModelOptions.model_fields,
+        "under [model]": ModelSource.model_fields,
         "under [mlflow]": Promotion.model_fields,
         "in a check's `require = { … }`": required,
         "in a [[check]]": ("kind", "require", *data),

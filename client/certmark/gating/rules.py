@@ -14,9 +14,9 @@ from certmark.client import Client
 from certmark.errors import CertmarkError
 from certmark.gating.matching import Wanted, mismatches, objections
 from certmark.gating.policy_file import read_policy
-from certmark.gating.schema import Check, Promotion
+from certmark.gating.schema import Check, ModelSource, Promotion
 from certmark.gating.submitting import certify, find_dataset, first_copy
-from certmark.local_files import PathLike, Paths, model_files
+from certmark.local_files import PathLike, Paths, dataset_files, model_files
 from certmark_core.certificates.envelope import CheckError, read_public_keys
 from certmark_core.certificates.revocations import Revocations
 from certmark_core.claims.departures import basis_of
@@ -95,7 +95,8 @@ class Rules:
     def load(cls, path: PathLike) -> Self:
         """Raises InputError, with the line, for a policy that is misspelt or proves nothing."""
         fields, checks = read_policy(Path(path))
-        return cls(fields.model, checks, fields.mlflow, Path(path).absolute().parent)
+        folder = Path(path).absolute().parent
+        return cls(_model_options(fields.model, folder), checks, fields.mlflow, folder)
 
     @property
     def digest(self) -> str:
@@ -199,6 +200,19 @@ class Rules:
             doubts = (*doubts, _NOT_COMPARED)
         objected = tuple(objections(genuine[name], check))
         return Outcome(check, name, envelopes[name], genuine[name], doubts, objected)
+
+
+def _model_options(source: ModelSource, folder: Path) -> ModelOptions:
+    """With what `features` gives, so that certificates are held to the names and numbers in it."""
+    if source.features is None:
+        return source.options
+    from certmark_core.data.feature_options import with_features  # It imports every reader.
+
+    if not (path := folder / Path(source.features).expanduser()).exists():
+        cause = f"The policy's `features`, {path}, does not exist."
+        raise InputError("bad_policy", cause, "Paths start at the policy's folder.")
+    with dataset_files(path) as files:
+        return with_features(source.options, files, source.take)
 
 
 def _require_usable(revocations: bytes, public_keys: bytes) -> None:

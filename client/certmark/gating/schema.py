@@ -14,7 +14,7 @@ from pydantic import (
 
 from certmark_core.schemas.base import Name, Schema
 from certmark_core.schemas.datasets import DatasetOptions
-from certmark_core.schemas.models import ModelOptions
+from certmark_core.schemas.models import FeatureSource, ModelOptions
 from certmark_core.schemas.spec import JobSpec
 from certmark_core.schemas.statement import Repair
 
@@ -59,6 +59,14 @@ class DataSource(DatasetOptions):
         return self.id or self.name or ", ".join(self.path)
 
 
+class ModelSource(FeatureSource, ModelOptions):
+    """A policy's [model]. `features` is a path."""
+
+    @property
+    def options(self) -> ModelOptions:
+        return ModelOptions(**self.model_dump(exclude_unset=True, exclude={"features", "take"}))
+
+
 class Promotion(Schema):
     """What to do in an MLflow registry."""
 
@@ -89,7 +97,7 @@ class CheckExtras(Schema):
 class PolicyFields(Schema):
     allow_uploaded_labels: StrictBool = False
     allow_repairs: Annotated[tuple[Repair, ...], BeforeValidator(_listed)] = ()
-    model: ModelOptions = ModelOptions()
+    model: ModelSource = ModelSource()
     mlflow: Promotion = Promotion()
     check: tuple[dict[str, Any], ...] = Field((), max_length=MAX_CHECKS)
 

@@ -82,12 +82,20 @@ class Ball:
 
     `low` and `high` hold one number, or one for each feature of the flattened input, and may be
     infinite. A tensor gives each input its own: (N,) for `epsilon`, and (N, features) for an end.
+
+    In l∞, `scale` gives each feature a unit of its own: feature k moves by up to
+    epsilon · scale[k], so not at all where that is 0. Every radius is then in those units.
     """
 
     norm: float
     epsilon: float | Tensor
     low: tuple[float, ...] | Tensor = (0.0,)
     high: tuple[float, ...] | Tensor = (1.0,)
+    scale: tuple[float, ...] | None = None
+
+    def __post_init__(self) -> None:
+        if self.scale is not None and self.norm != math.inf:
+            raise ValueError("only an l∞ ball has a scale for each feature")
 
     @classmethod
     def within(
@@ -114,6 +122,20 @@ class Ball:
         """Each input's epsilon, as (N,)."""
         return torch.as_tensor(self.epsilon, dtype=x.dtype, device=x.device).expand(len(x))
 
+    def units(self, x: Tensor) -> Tensor:
+        """`scale` in the type of `x`, as (features,), or else (1,) holding 1."""
+        return torch.as_tensor(self.scale or (1.0,), dtype=x.dtype, device=x.device)
+
+    def widths(self, x: Tensor) -> Tensor:
+        """The most that each feature moves if no range is in the way, as (N, features or 1)."""
+        epsilon = self.radii(x)[:, None]
+        return epsilon if self.scale is None else epsilon * self.units(x)
+
+    def distance(self, points: Tensor, x: Tensor) -> Tensor:
+        """From each input to its point in float64, as (N,). Infinite if a fixed feature moved."""
+        move = (points.double() - x.double()).reshape(len(x), -1)
+        return length((move / self.units(move)).masked_fill(move == 0, 0), self.norm)
+
     def room(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """How far each feature may fall and rise inside the range, each as (N, features)."""
         flat = x.reshape(len(x), -1)
@@ -123,10 +145,9 @@ class Ball:
         return flat - low, high - flat
 
     def reach(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        """`room`, cut to epsilon: the smallest box around the set. For l∞ it is the set."""
-        down, up = self.room(x)
-        epsilon = self.radii(x)[:, None]
-        return down.minimum(epsilon), up.minimum(epsilon)
+        """`room`, cut to `widths`: the smallest box around the set. For l∞ it is the set."""
+        (down, up), widths = self.room(x), self.widths(x)
+        return down.minimum(widths), up.minimum(widths)
 
     def in_range(self, x: Tensor) -> Tensor:
         """Whether each input lies in the range, as (N,). NaN does not."""

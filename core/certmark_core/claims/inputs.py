@@ -3,6 +3,7 @@
 Workers and the offline check share the code that derives its figures from each input's radius.
 """
 
+import hashlib
 import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -32,6 +33,7 @@ from certmark_core.schemas.inputs import (
     InputFinding,
     InputsResult,
     Status,
+    full_radius,
 )
 from certmark_core.schemas.models import ModelOptions
 from certmark_core.schemas.spec import Verdict
@@ -56,6 +58,20 @@ class InputsCertificate(_Drafted, Provenance):
     """The predicate of a signed input certificate."""
 
 
+def widths_of(spec: CertifyInputs, deviations: Sequence[float] | None) -> tuple[float, ...] | None:
+    """How far each channel or feature moves at `epsilon`. None if that is one plain number."""
+    if isinstance(spec.epsilon, tuple):
+        return spec.epsilon
+    return None if deviations is None else tuple(spec.epsilon * each for each in deviations)
+
+
+def _unit_name(job: CertifyInputs | InputsResult) -> str | None:
+    """What a radius counts, unless that is the input's own unit."""
+    if isinstance(job.epsilon, tuple):
+        return "shares of each feature's own epsilon"
+    return "standard deviations" if job.unit else None
+
+
 def _is_possible(finding: InputFinding, epsilon: float) -> bool:
     if finding.status == "certified":
         return finding.radius == epsilon
@@ -70,17 +86,18 @@ def accuracy_at(findings: Sequence[InputFinding], radius: float) -> float:
 
 def required_radius(spec: CertifyInputs) -> float:
     radius = spec.require.radius if spec.require else None
-    return spec.epsilon if radius is None else radius
+    return full_radius(spec.epsilon) if radius is None else radius
 
 
 def input_figures(
     spec: CertifyInputs, findings: Sequence[InputFinding], coverage: Coverage | None = None
 ) -> InputFigures:
     """Raises ValueError if there are no findings, or a radius contradicts its status."""
-    if not findings or not all(_is_possible(each, spec.epsilon) for each in findings):
+    epsilon = full_radius(spec.epsilon)
+    if not findings or not all(_is_possible(each, epsilon) for each in findings):
         raise ValueError("the radii do not fit their statuses and epsilon")
     total, counts = len(findings), Counter(each.status for each in findings)
-    radii = {float(f"{spec.epsilon * at / _CURVE_STEPS:.12g}") for at in range(_CURVE_STEPS)}
+    radii = {float(f"{epsilon * at / _CURVE_STEPS:.12g}") for at in range(_CURVE_STEPS)}
     verdict: Verdict | None = None
     if spec.require is not None:
         required = required_radius(spec)
@@ -92,11 +109,11 @@ def input_figures(
         clean_accuracy=(total - counts["misclassified"]) / total,
         certified_accuracy=counts["certified"] / total,
         attacked_accuracy=(counts["certified"] + counts["unknown"]) / total if attacked else None,
-        mean_radius=min(spec.epsilon, math.fsum(each.radius for each in findings) / total),
+        mean_radius=min(epsilon, math.fsum(each.radius for each in findings) / total),
         counts={status: counts[status] for status in get_args(Status)},
         curve=tuple(
             InputCurvePoint(radius=radius, accuracy=accuracy_at(findings, radius))
-            for radius in sorted({*radii, spec.epsilon})
+            for radius in sorted({*radii, epsilon})
         ),
         verdict=verdict,
     )
@@ -111,6 +128,13 @@ def _limits(spec: CertifyInputs, result: InputsResult) -> Iterator[str]:
             f"{whole.classes:,} classes"
         )
     yield f"It covers only {rows}, and only points within the stated input range."
+    if result.unit:
+        yield (
+            "The standard deviations are those of the whole named data set: of each channel if it "
+            "holds images, and otherwise of each feature."
+        )
+    if fixed := (result.widths or ()).count(0):
+        yield f"It covers no change at all where the width is 0, as {fixed:,} of the widths are."
     yield SIGNATURE_LIMIT
     yield FLOAT32_LIMIT if spec.arithmetic == "float32" else ARITHMETIC_LIMIT
     if result.certified_by_solver:
@@ -170,6 +194,12 @@ def warnings(
         yield Notice(code="tied_outputs", message=message)
 
 
+def _units(spec: CertifyInputs) -> str:
+    if (name := _unit_name(spec)) is None:
+        return "the norm of the change to one input, before normalisation; pixels run from 0 to 1"
+    return f"{name}; `widths` gives each channel's or feature's change before normalisation"
+
+
 def draft_certificate(spec: CertifyInputs, result: InputsResult, versions: dict[str, str]) -> Draft:
     # In the data set's order, the statuses would tell which labels the model's answers match.
     findings = sorted(result.inputs, key=lambda each: (each.radius, each.status))
@@ -177,14 +207,38 @@ def draft_certificate(spec: CertifyInputs, result: InputsResult, versions: dict[
     coverage = result.coverage and result.coverage.model_copy(update={"labels_taken": None})
     is_format_2 = bool(spec.sample or (coverage and coverage.is_easy))
     signed = {"inputs": tuple(findings), "coverage": coverage if is_format_2 else None}
+    # A checker that knows nothing of `widths` or `matching` refuses them as unknown fields.
+    is_format_2 |= bool(result.widths or result.matching)
     claims = _Drafted(
         **dict(result) | signed | {"basis": None},
         settings=spec,
-        units="the norm of the change to one input, before normalisation; pixels run from 0 to 1",
+        units=_units(spec),
         limits=tuple(_limits(spec, result)),
         versions=versions,
     )
     return draft(INPUTS_CERTIFICATE, claims, result.basis, 2 if is_format_2 else 1)
+
+
+def _recheck_widths(claimed: InputsCertificate, read_as: Json) -> None:
+    spec, widths = claimed.settings, claimed.widths
+    expect(
+        claimed.unit == spec.unit
+        and (claimed.deviations is None) == (spec.unit is None)
+        and widths == widths_of(spec, claimed.deviations),
+        "Its widths do not follow from its epsilon, its unit and its standard deviations.",
+    )
+    if widths is not None:
+        shape = read_as.get("input_shape") or (0,)
+        counts = (1, shape[0], shape[-1], math.prod(shape))
+        expect(any(widths) and len(widths) in counts, "Its widths do not fit its model's input.")
+
+
+def _recheck_columns(claimed: InputsCertificate, read_as: Json) -> None:
+    if claimed.matching is not None and (columns := claimed.matching.columns) is not None:
+        expect(
+            len(set(columns)) == len(columns) == len(read_as.get("feature_names") or ()),
+            "Its columns are not one for each of its model's feature names.",
+        )
 
 
 def recheck(predicate: Json) -> str:
@@ -205,6 +259,8 @@ def recheck(predicate: Json) -> str:
         claimed.input_range == options.input_range,
         "Its input range is not the one that its model was read with.",
     )
+    _recheck_widths(claimed, read_as)
+    _recheck_columns(claimed, read_as)
     try:
         ours = input_figures(spec, claimed.inputs, claimed.coverage)
     except ValueError as error:
@@ -216,6 +272,21 @@ def recheck(predicate: Json) -> str:
         "It credits the solver with more inputs than it can have certified.",
     )
     return "accuracies and verdict follow from the radii, which cannot be recomputed offline"
+
+
+def _change(result: InputsResult) -> str:
+    """How large a change is covered, in words that follow "any change of"."""
+    if (widths := result.widths) is None:
+        return (
+            f"at most {figure(full_radius(result.epsilon), digits=6)} in {norm_name(result.norm)}"
+        )
+    if isinstance(result.epsilon, tuple):
+        ends = dict.fromkeys(figure(each, digits=6) for each in (min(widths), max(widths)))
+        size = f"each feature by at most its own epsilon ({' to '.join(ends)})"
+    else:
+        size = f"each feature by at most {figure(result.epsilon, digits=6)} standard deviations"
+    fixed = widths.count(0)
+    return size + (f", which allows none in {fixed:,} of the {len(widths):,}" if fixed else "")
 
 
 class InputsClaim(Certificate[CertifyInputs, InputsResult, InputsCertificate]):
@@ -231,21 +302,26 @@ class InputsClaim(Certificate[CertifyInputs, InputsResult, InputsCertificate]):
         solver = f" Of those proofs, {solved:,} rest on a floating-point solver." if solved else ""
         return (
             f"With certainty, {which_model(result.basis)} gets {result.counts['certified']:,} of "
-            f"these {len(result.inputs):,} inputs right under any change of at most "
-            f"{figure(result.epsilon, digits=6)} in {norm_name(result.norm)}{within}, in "
-            f"{arithmetic}.{solver}{caveat(result.basis)}"
+            f"these {len(result.inputs):,} inputs right under any change of {_change(result)}"
+            f"{within}, in {arithmetic}.{solver}{caveat(result.basis)}"
         )
 
     def summary(self, result: InputsResult) -> Summary:
         counts = ", ".join(f"{count:,} {status}" for status, count in result.counts.items())
+        unit = _unit_name(result)
         return Summary(
-            (f"{norm_name(result.norm)} radius", "certified accuracy"),
+            (unit or f"{norm_name(result.norm)} radius", "certified accuracy"),
             [(figure(point.radius), percent(point.accuracy)) for point in result.curve],
-            f"{counts}. The mean radius is {figure(result.mean_radius)}.",
+            f"{counts}. The mean radius is {figure(result.mean_radius)}"
+            f"{f', in {unit}' if unit else ''}.",
         )
 
     def required(self, spec: CertifyInputs) -> str:
         share = f"{spec.require.accuracy * 100:g}%" if spec.require else "nothing"
+        if isinstance(spec.epsilon, tuple):
+            return f"{share} at each feature's own epsilon"
+        if spec.unit:
+            return f"{share} at {required_radius(spec):g} standard deviations"
         return f"{share} at radius {required_radius(spec):g} in {norm_name(spec.norm)}"
 
     def proved(self, signed: InputsCertificate) -> str:
@@ -262,4 +338,9 @@ class InputsClaim(Certificate[CertifyInputs, InputsResult, InputsCertificate]):
         if require := signed.settings.require:
             target = Target(radius, require.accuracy, accuracy_at(signed.inputs, radius))
         levels = falling(each.radius for each in signed.inputs)
-        return Curve(f"inputs in {norm_name(signed.norm)}", levels, target, (signed.epsilon,))
+        measure = f"inputs in {_unit_name(signed) or norm_name(signed.norm)}"
+        if signed.widths is not None:
+            # Two such radii can be compared only if one unit is the same change in both.
+            scale = repr(signed.deviations or signed.widths).encode()
+            measure += f" (scale {hashlib.sha256(scale).hexdigest()[:12]})"
+        return Curve(measure, levels, target, (full_radius(signed.epsilon),))

@@ -23,6 +23,7 @@ _NO_LABEL = re.compile(r"|[-–—?]|nan?|n/a|<na>|null|#n/a|#[\w/]+[!?]", re.IG
 _MARKUP = re.compile(r"</?[a-z][^<>]*>|&nbsp;")
 _TOTALS = ("total", "totals", "grand total", "sum")
 _FEWEST_ROWS_FOR_RARITY = 10
+_SIGNS = (-1, 1)
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,8 @@ def labels_from_numbers(values: NDArray[Any], place: Place, report: Report) -> L
     if values.size != len(values):
         return _from_one_hot(values, place, report)
     numbers = values.reshape(-1).astype(np.float64)
+    if np.array_equal(np.unique(numbers), _SIGNS):
+        return _from_signs(numbers > 0, report)
     valid = (numbers >= 0) & (numbers < limits.CLASSES.most) & (numbers == np.floor(numbers))
     if not valid.all():
         row = int(valid.argmin())
@@ -60,6 +63,9 @@ def labels_from_text(
         _require_distinct_names(first_rows, place)
         names = [unicodedata.normalize("NFC", cell) for cell in cells]
         return labels_from_names(names, set(names), report)
+    if {whole_number(cell, mark) for cell in first_rows} == set(_SIGNS):
+        is_positive = {cell: whole_number(cell, mark) == 1 for cell in first_rows}
+        return _from_signs(np.array([is_positive[cell] for cell in cells]), report)
     numbers = {}
     for cell, row in first_rows.items():
         number = whole_number(cell, mark)
@@ -101,6 +107,12 @@ def labels_from_names(names: Sequence[str], classes: Collection[str], report: Re
     )
     y = np.array([numbers[name] for name in names], np.int64)
     return Labels(y, len(numbers), tuple(printable(name, 100) for name in numbers))
+
+
+def _from_signs(is_positive: NDArray[np.bool_], report: Report) -> Labels:
+    """−1 and 1 are the usual names of a linear classifier's two classes."""
+    report.repair("class_names", "The labels -1 and 1 were read as the classes 0 and 1.")
+    return Labels(is_positive.astype(np.int64), 2, tuple(map(str, _SIGNS)))
 
 
 def _not_a_class(place: str, label: str) -> InputError:

@@ -9,17 +9,25 @@ from numpy.typing import NDArray
 
 from certmark_core.data.class_numbers import Labels
 from certmark_core.data.messages import Report
-from certmark_core.schemas.datasets import DatasetInfo
+from certmark_core.schemas.base import Notice
+from certmark_core.schemas.datasets import DatasetInfo, Matching
 from certmark_core.schemas.inputs import CertifyInputs, Coverage
 
 
 @dataclass(frozen=True)
 class Dataset:
-    """`x` is uint8 pixels or finite float32 values, one row per input; `y` is a class for each."""
+    """`x` is uint8 pixels or finite float32 values, one row per input; `y` is a class for each.
+
+    The other fields are set once it is `matched` to a model: whether its "columns" and its
+    "classes" were `compared` with the model's names, what that changed, and what it has to say.
+    """
 
     x: NDArray[Any]
     y: NDArray[np.int64]
     info: DatasetInfo
+    compared: frozenset[str] = frozenset()
+    matching: Matching | None = None
+    notices: tuple[Notice, ...] = ()
 
     @classmethod
     def of(

@@ -1,8 +1,10 @@
 """A data set from a table: one row for each input, with its features and its label."""
 
+import math
 import re
 from collections.abc import Sequence
 from contextlib import suppress
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,13 +13,13 @@ from certmark_core.data import limits
 from certmark_core.data.class_numbers import column_labels
 from certmark_core.data.dataset import Dataset
 from certmark_core.data.members import IMAGE_SUFFIXES, Member, suffix
-from certmark_core.data.messages import Report, listed, printable, quoted, require_only
+from certmark_core.data.messages import Report, listed, printable, quoted, require_only, shape_text
 from certmark_core.data.numbers import Mark, is_number, readings
 from certmark_core.data.table import LABEL_NAMES, Column, Row, Table, read_table
 from certmark_core.schemas.datasets import DatasetOptions
 from certmark_core.schemas.errors import InputError
+from certmark_core.schemas.models import MAX_FEATURE_NAMES
 
-_MOST_NAMES_KEPT = 1000
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
 _DIGIT = re.compile(r"\d")
 _PLAIN = {"point": re.compile(r"[0-9eE.+-]*"), "comma": re.compile(r"[0-9eE,+-]*")}
@@ -42,9 +44,38 @@ def read_features(member: Member, options: DatasetOptions, report: Report) -> Da
         lines.append(row.line)
         cells.append(row.cells[label.index])
     labels = column_labels(table, lines, cells, options.header, report, mark)
-    names = tuple(printable(column.name, 100) for column in features[: _MOST_NAMES_KEPT + 1])
-    keep_names = table.has_header and len(names) <= _MOST_NAMES_KEPT
-    return Dataset.of("csv", x, labels, report, names if keep_names else None)
+    names = tuple(printable(column.name, 100) for column in features[: MAX_FEATURE_NAMES + 1])
+    keep_names = table.has_header and len(names) <= MAX_FEATURE_NAMES
+    stored = _as_pixels(table, x, lines, features) if options.pixels else x
+    if options.image_shape:
+        return Dataset.of("csv", _as_images(stored, options.image_shape), labels, report)
+    return Dataset.of("csv", stored, labels, report, names if keep_names else None)
+
+
+def _as_pixels(
+    table: Table, x: NDArray[np.float32], lines: Sequence[int], features: Sequence[Column]
+) -> NDArray[np.uint8]:
+    pixels = x.clip(0, 255).astype(np.uint8)
+    if (is_other := pixels != x).any():
+        row, column = divmod(int(is_other.argmax()), x.shape[1])
+        raise InputError(
+            "not_a_pixel",
+            f"{table.source.place(lines[row])} has {x[row, column]:g} in "
+            f"{features[column].label}, where a whole number from 0 to 255 belongs.",
+            "Leave `pixels` out if the values are already as the model takes them.",
+        )
+    return pixels
+
+
+def _as_images(x: NDArray[Any], shape: tuple[int, ...]) -> NDArray[Any]:
+    if math.prod(shape) != x.shape[1]:
+        raise InputError(
+            "shape_mismatch",
+            f"An image of {shape_text(shape)} has {math.prod(shape):,} values, and each row of the "
+            f"table has {x.shape[1]:,} beside its label.",
+            "Correct `image_shape`, or name any other columns in `ignore_columns`.",
+        )
+    return x.reshape(len(x), *shape)
 
 
 def _choose_columns(

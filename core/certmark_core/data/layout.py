@@ -44,7 +44,7 @@ def require_fit(dataset: Dataset, input_shape: tuple[int, ...], classes: int) ->
     """Refuse data whose shape or labels the model cannot take, and warn of doubtful fits."""
     _positions(dataset.x.shape[1:], tuple(input_shape))
     _require_labels(dataset, classes)
-    return tuple(_doubts(dataset, tuple(input_shape), classes))
+    return (*dataset.notices, *_doubts(dataset, tuple(input_shape), classes))
 
 
 def _require_labels(dataset: Dataset, classes: int) -> None:
@@ -76,7 +76,14 @@ def _doubts(dataset: Dataset, input_shape: Shape, classes: int) -> Iterator[Noti
         yield Notice(
             code="flat_colour",
             message=f"Flat rows were read as {shape_text(input_shape)}: all of the first channel, "
-            "then the second, then the third. Rows stored pixel by pixel need reshaping first.",
+            "then the second, then the third. For a table stored pixel by pixel, set "
+            "`image_shape`.",
+        )
+    elif _is_flat(stored) and len(input_shape) == 3 and input_shape[2] == 3:
+        yield Notice(
+            code="flat_colour",
+            message=f"Flat rows were read as {shape_text(input_shape)}: pixel by pixel, with three "
+            "values each. For a table stored channel by channel, set `image_shape`.",
         )
     if _is_flat(input_shape) and not _is_flat(stored) and len(stored) == 3 and stored[2] == 3:
         yield Notice(
@@ -89,13 +96,15 @@ def _doubts(dataset: Dataset, input_shape: Shape, classes: int) -> Iterator[Noti
         yield Notice(
             code="unscaled_pixels",
             message="The values look like pixels from 0 to 255, but only uint8 is divided by 255. "
-            "If the model takes pixels from 0 to 1, store them as uint8 or divide them first.",
+            "If the model takes pixels from 0 to 1, set `pixels` for a table, or store arrays as "
+            "uint8.",
         )
-    if features := dataset.info.feature_names:
+    if (features := dataset.info.feature_names) and "columns" not in dataset.compared:
         yield Notice(
             code="feature_order",
             message=f"The model gets the columns in the table's order: {listed(features)}. It has "
-            "no names for its inputs, so check that it was trained on this order.",
+            "no names for its inputs, so check that it was trained on this order, or give it "
+            "`feature_names`.",
         )
     names = dataset.info.class_names
     if names and len(names) != classes:
@@ -145,8 +154,6 @@ def _arrangements(stored: Shape, wanted: Shape) -> Iterator[Positions]:
         yield positions
     if _is_flat(stored) and math.prod(wanted) == size:
         yield positions
-        if len(wanted) == 3 and wanted[2] == 3 and wanted[0] not in (1, 3):
-            yield positions.reshape(3, *wanted[:2]).transpose(1, 2, 0)
         return
     for image in _as_channels_first(positions):
         if _is_flat(wanted) and math.prod(wanted) == size:

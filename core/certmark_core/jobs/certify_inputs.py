@@ -17,14 +17,16 @@ from torch import Tensor
 from certmark_core.bounds.linear import cost
 from certmark_core.bounds.linear.forward import METHODS, ROUNDING
 from certmark_core.bounds.linear.network import Network, require_stored_constants
-from certmark_core.bounds.regions import Ball, length
-from certmark_core.claims.inputs import draft_certificate, input_figures, warnings
+from certmark_core.bounds.regions import Ball
+from certmark_core.claims.inputs import draft_certificate, input_figures, warnings, widths_of
 from certmark_core.data.dataset import Dataset, coverage, taken_rows
 from certmark_core.data.layout import examples, model_inputs, require_fit
 from certmark_core.graph.graph import Graph
 from certmark_core.graph.hits import for_rounded_bounds, margin_of, scores
 from certmark_core.graph.interpreter import ShrinkingBatches
 from certmark_core.jobs.drafting import versions
+from certmark_core.jobs.input_balls import ball_of, keep_deviations, kept_deviations, range_error
+from certmark_core.jobs.matched_data import for_model
 from certmark_core.jobs.protocol import (
     SHARD_SECONDS,
     SHARDS_PER_ROUND,
@@ -50,6 +52,7 @@ from certmark_core.schemas.inputs import (
     InputFinding,
     InputsResult,
     Status,
+    full_radius,
 )
 from certmark_core.schemas.statement import Basis
 from certmark_core.smoothing.cross_check import spread
@@ -64,6 +67,7 @@ _CORNERS = 16
 class BoundShard(Span):
     methods: list[str]
     basis: Basis
+    deviations: str | None = None
 
 
 class SolveShard(Schema):
@@ -71,6 +75,7 @@ class SolveShard(Schema):
 
     row: int
     radius: float
+    deviations: str | None = None
 
 
 class Findings(Schema):
@@ -94,17 +99,21 @@ class ShardFindings(Findings):
 
 
 class InputsState(Findings):
-    """`count` rows are taken. The solver has looked at those before `next`."""
+    """`count` rows are taken. The solver has looked at those before `next`.
+
+    `deviations` is the key of the data's standard deviations, if the job has a `unit`.
+    """
 
     count: int
     methods: list[str]
     notices: list[Notice]
     basis: Basis
     next: int = 0
+    deviations: str | None = None
 
 
-def _ball(spec: CertifyInputs, inputs: Inputs) -> Ball:
-    return Ball.within(inputs.model_source("model")[1].input_range, spec.norm, spec.epsilon)
+def _data(inputs: Inputs) -> Dataset:
+    return for_model(inputs.dataset("dataset"), inputs)
 
 
 def _taken(spec: CertifyInputs, inputs: Inputs) -> NDArray[np.int64]:
@@ -113,7 +122,7 @@ def _taken(spec: CertifyInputs, inputs: Inputs) -> NDArray[np.int64]:
 
 def _rows(spec: CertifyInputs, inputs: Inputs, start: int, stop: int) -> tuple[Tensor, Tensor]:
     shape, rows = inputs.model("model").graph.input_shape, _taken(spec, inputs)[start:stop]
-    return examples(inputs.dataset("dataset"), rows, shape, inputs.device)
+    return examples(_data(inputs), rows, shape, inputs.device)
 
 
 def _bounded(spec: CertifyInputs, graph: Graph) -> tuple[Graph, float]:
@@ -136,19 +145,6 @@ def first_outside_range(
     return None
 
 
-def _range_error(ball: Ball, row: int, x: Tensor) -> InputError:
-    down, up = ball.room(x.double())
-    feature = int((~((down >= 0) & (up >= 0))).nonzero()[0, 1])
-    low, high = (end[feature % len(end)] for end in (ball.low, ball.high))
-    return InputError(
-        "outside_input_range",
-        f"Row {row} of the data (counting from 0) holds {x[0, feature]:.9g} at feature {feature}, "
-        f"outside the model's input range, {low:g} to {high:g}.",
-        "Upload the data before normalisation, or upload the model with an `input_range` that "
-        "holds it, or `none`.",
-    )
-
-
 def _require_crown(network: Network, field: str) -> None:
     if "crown" not in cost.affordable(network, "best"):
         cause = f"`{field}` starts from `crown` bounds, and this model is too large for them."
@@ -157,7 +153,7 @@ def _require_crown(network: Network, field: str) -> None:
 
 def _begin(spec: CertifyInputs, inputs: Inputs) -> tuple[InputsState, int]:
     """Refuse what cannot be certified. Returns the first state, and the first shards' size."""
-    graph, dataset = inputs.model("model").graph, inputs.dataset("dataset")
+    graph, dataset = inputs.model("model").graph, _data(inputs)
     network = Network(_bounded(spec, graph)[0])
     methods = cost.affordable(network, spec.bounds)
     if spec.exact:
@@ -171,12 +167,14 @@ def _begin(spec: CertifyInputs, inputs: Inputs) -> tuple[InputsState, int]:
         *inputs.model("model").info.warnings,
         *require_fit(dataset, graph.input_shape, graph.classes),
     ]
-    rows, ball = _taken(spec, inputs), _ball(spec, inputs)
+    rows = _taken(spec, inputs)
     if (count := len(rows)) > MAX_INPUTS:
         cause = f"The data set has {count:,} inputs, and one job takes {MAX_INPUTS:,}."
         raise InputError("too_large", cause, "Set `sample` or `limit`, or split the data set.")
+    deviations = keep_deviations(inputs, dataset) if spec.unit else None
+    ball = ball_of(spec, inputs, deviations)
     if outside := first_outside_range(ball, dataset, rows, graph.input_shape):
-        raise _range_error(ball, *outside)
+        raise range_error(ball, dataset, *outside)
     tries = (spec.search_steps if spec.search else 1) * (1 + tune_steps)
     work = tries * sum(cost.work(network, name) for name in methods)
     # Any input may be left to the attack, whose step costs about what one pass of intervals does.
@@ -184,7 +182,14 @@ def _begin(spec: CertifyInputs, inputs: Inputs) -> tuple[InputsState, int]:
     work += steps * cost.work(network, "ibp")
     basis = SecondOpinion.of(inputs, _rows(spec, inputs, 0, 2)[0]).basis
     state = InputsState(
-        count=count, methods=methods, notices=notices, basis=basis, radii=[], statuses=[], files=[]
+        count=count,
+        methods=methods,
+        notices=notices,
+        basis=basis,
+        deviations=deviations,
+        radii=[],
+        statuses=[],
+        files=[],
     )
     return state, int(SHARD_SECONDS * _WORK_PER_SECOND / work)
 
@@ -220,12 +225,14 @@ def advance(
     if done < count:
         size = max(1, min(size, _most_rows(inputs.model("model").graph.input_shape)))
         spans = Span.split(done, count if done else min(count, _FIRST_SHARDS * size), size)
-        shards = [BoundShard(methods=state.methods, basis=state.basis, **dict(s)) for s in spans]
+        shared = state.model_dump(include={"methods", "basis", "deviations"})
+        shards = [BoundShard(**shared, **dict(span)) for span in spans]
         return Round(shards, state, share * spans[-1].stop / count, "bounding")
     waiting = [row for row in range(state.next, count) if state.statuses[row] == "unknown"]
     if spec.exact and waiting:
         chosen = [
-            SolveShard(row=row, radius=state.radii[row]) for row in waiting[:SHARDS_PER_ROUND]
+            SolveShard(row=row, radius=state.radii[row], deviations=state.deviations)
+            for row in waiting[:SHARDS_PER_ROUND]
         ]
         reached = chosen[-1].row + 1 if len(chosen) < len(waiting) else count
         state = state.model_copy(update={"next": reached})
@@ -239,7 +246,7 @@ def _kept(
     """Store counterexamples, after checking that none of them contradicts a proved radius."""
     if not len(index):
         return []
-    if (length((points.double() - x.double()).reshape(len(x), -1), ball.norm) < radii).any():
+    if (ball.distance(points, x) < radii).any():
         raise RuntimeError("a counterexample lies inside a proved radius, so nothing is certified")
     path = inputs.folder / counterexamples.FILE_NAME
     counterexamples.save_part(path, index, points, y)
@@ -264,11 +271,13 @@ def _compare_corners(
     few = spread(len(x), _CORNERS)
     x, ball = x[few], replace(ball, epsilon=radii[few])
     signs = torch.randn(x.shape, generator=torch.Generator().manual_seed(seed)).sign().to(x)
-    opinion.answers(confined(x + signs * ball.radii(x).view(-1, *[1] * (x.ndim - 1)), x, ball))
+    corners = x + (signs.reshape(len(x), -1) * ball.widths(x)).view(x.shape)
+    opinion.answers(confined(corners, x, ball))
 
 
 def _bound(spec: CertifyInputs, shard: BoundShard, inputs: Inputs) -> Findings:
-    graph, ball = inputs.model("model").graph.to(inputs.device), _ball(spec, inputs)
+    graph = inputs.model("model").graph.to(inputs.device)
+    ball = ball_of(spec, inputs, shard.deviations)
     x, labels = _rows(spec, inputs, shard.start, shard.stop)
     opinion, seed = SecondOpinion.of(inputs, x), (inputs.seed + shard.start) % 2**63
     hits = _right(opinion, shard, x, labels)
@@ -315,12 +324,12 @@ def _bound(spec: CertifyInputs, shard: BoundShard, inputs: Inputs) -> Findings:
 
 
 def _solve(spec: CertifyInputs, shard: SolveShard, inputs: Inputs) -> Findings:
-    row, ball = shard.row, _ball(spec, inputs)
+    row, ball = shard.row, ball_of(spec, inputs, shard.deviations)
     x, label = (each.cpu() for each in _rows(spec, inputs, row, row + 1))
     status, point = settle(inputs.model("model").graph, x, label, ball, spec.exact or 0)
-    radius = spec.epsilon if status == "certified" else shard.radius
+    radius = full_radius(spec.epsilon) if status == "certified" else shard.radius
     if status == "certified":
-        again, whole = x.repeat_interleave(_CORNERS, 0), torch.full((_CORNERS,), spec.epsilon)
+        again, whole = x.repeat_interleave(_CORNERS, 0), torch.full((_CORNERS,), radius)
         _compare_corners(
             SecondOpinion.of(inputs, x), again, ball, whole, (inputs.seed + row) % 2**63
         )
@@ -347,7 +356,8 @@ def _outcome(spec: CertifyInputs, inputs: Inputs, state: InputsState) -> Outcome
         InputFinding(radius=radius, status=status)
         for radius, status in zip(state.radii, state.statuses, strict=True)
     )
-    labels, rows = inputs.dataset("dataset").y, _taken(spec, inputs)
+    data, deviations = _data(inputs), kept_deviations(inputs, state.deviations)
+    labels, rows = data.y, _taken(spec, inputs)
     covered = coverage(spec, labels, rows) if len(rows) < len(labels) else None
     figures = input_figures(spec, findings, covered)
     if state.ties and not figures.clean_accuracy and inputs.model("model").graph.head != "none":
@@ -358,6 +368,9 @@ def _outcome(spec: CertifyInputs, inputs: Inputs, state: InputsState) -> Outcome
         guarantee="deterministic",
         norm=spec.norm,
         epsilon=spec.epsilon,
+        unit=spec.unit,
+        deviations=deviations,
+        widths=widths_of(spec, deviations),
         input_range=inputs.model_source("model")[1].input_range,
         bounds=state.methods,
         bound_calls=state.calls,
@@ -368,6 +381,7 @@ def _outcome(spec: CertifyInputs, inputs: Inputs, state: InputsState) -> Outcome
         precision="float64",
         coverage=covered,
         seed=inputs.seed if spec.sample else None,
+        matching=data.matching,
         basis=state.basis,
         warnings=(*state.notices, *warnings(spec, figures, skipped, covered, state.ties)),
     )

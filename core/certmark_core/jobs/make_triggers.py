@@ -7,12 +7,15 @@ import numpy as np
 from certmark_core.claims.ownership.commitment import digest, write_triggers
 from certmark_core.data.dataset import Dataset
 from certmark_core.data.layout import model_inputs
+from certmark_core.graph.graph import INPUT
+from certmark_core.jobs.matched_data import for_model
 from certmark_core.jobs.protocol import Inputs, Json, Outcome, Product, one_step_kind
 from certmark_core.schemas.base import Notice
 from certmark_core.schemas.commitment import CommitmentClaims
 from certmark_core.schemas.datasets import DatasetOptions
 from certmark_core.schemas.errors import InputError
 from certmark_core.schemas.files import NamedFile
+from certmark_core.schemas.models import ModelOptions
 from certmark_core.schemas.statement import TRIGGER_COMMITMENT, Draft
 from certmark_core.schemas.triggers import INPUTS_FILE, TRIGGERS_FILE, MakeTriggers, TriggersResult
 from certmark_core.statistics import Floats
@@ -27,10 +30,56 @@ _KEEP_SECRET = Notice(
     message="The watermark is only as secret as this data set. Whoever sees its labels can teach "
     "them to any model, and whoever sees its inputs can train the mark away.",
 )
+_RANGE_ASSUMED = Notice(
+    code="range_assumed",
+    message="Nothing says how large the model's features are, so the triggers are zeros and ones. "
+    "Unless its data is such, make them again with that data as the `source`.",
+)
+
+
+def _has_no_range(options: ModelOptions) -> bool:
+    return options.input_range in ("none", ModelOptions().input_range)
+
+
+def _knows_the_scale(spec: MakeTriggers, inputs: Inputs, source: Dataset) -> bool:
+    """Whether the source says more than the model's range does of what its inputs look like."""
+    own = Canvas.like(source)
+    if own.is_table and spec.scheme == "pattern":
+        return True
+    is_beyond = not own.as_pixels and (own.low.min() < 0 or own.high.max() > 1)
+    fits = source.x[0].size == math.prod(inputs.model("model").graph.input_shape)
+    return bool(is_beyond and fits and _has_no_range(inputs.model_source("model")[1]))
+
+
+def _scale_warnings(inputs: Inputs, canvas: Canvas) -> list[Notice]:
+    """With no source, refuse to make zeros and ones for a model that plainly takes other values."""
+    graph, options = inputs.model("model").graph, inputs.model_source("model")[1]
+    if not _has_no_range(options):
+        return []
+    # A scaler's first step, whether the file holds it or `mean` gives it.
+    means = [
+        graph.tensors[node.inputs[1]]
+        for node in graph.nodes
+        if node.op == "sub" and node.inputs[0] == INPUT and node.inputs[1] in graph.tensors
+    ]
+    is_scaled = any(mean.min() < 0 or mean.max() > 1 for mean in means)
+    is_flat = len(canvas.shape) == 1
+    is_table = options.feature_names or (options.input_range == "none" and not canvas.picture)
+    if is_table or (is_flat and is_scaled):
+        raise InputError(
+            "unknown_scale",
+            "The model's features do not run from 0 to 1, and nothing says what they look like.",
+            "Give its training data as the `source`, or give the model an `input_range`.",
+        )
+    return [] if canvas.picture else [_RANGE_ASSUMED]
 
 
 def _canvas(spec: MakeTriggers, inputs: Inputs, source: Dataset | None) -> Canvas:
-    if source is None or (spec.model is not None and spec.scheme in ("unrelated", "pattern")):
+    if source is None or (
+        spec.model is not None
+        and spec.scheme in ("unrelated", "pattern")
+        and not _knows_the_scale(spec, inputs, source)
+    ):
         shape = inputs.model("model").graph.input_shape
         return Canvas.for_model(shape, inputs.model_source("model")[1])
     if spec.model is not None:
@@ -65,6 +114,8 @@ def _draw(
     spec: MakeTriggers, source: Dataset | None, canvas: Canvas, count: int, seed: int
 ) -> Floats:
     rng = np.random.default_rng(int.from_bytes(secret(seed, "inputs")))
+    if spec.scheme == "pattern" and source is not None and canvas.is_table:
+        return canvas.unit(schemes.mixed_rows(source.x, count, rng))
     if spec.scheme == "pattern":
         return schemes.pattern(count, canvas.size, rng)
     if canvas.picture is None and (spec.scheme == "content" or source is None):
@@ -80,7 +131,7 @@ def _draw(
 
 
 def _classes(spec: MakeTriggers, inputs: Inputs) -> tuple[int, tuple[str, ...] | None]:
-    """The number of classes, and their names where the source is the task's own data."""
+    """The number of classes, and their names: the model's, or those of the task's own data."""
     source = None if spec.source is None else inputs.dataset("source").info
     if source is not None and spec.model is None:
         if source.classes < 2:
@@ -91,13 +142,18 @@ def _classes(spec: MakeTriggers, inputs: Inputs) -> tuple[int, tuple[str, ...] |
             )
         return source.classes, source.class_names
     classes = inputs.model("model").graph.classes
+    if names := inputs.model("model").info.class_names:
+        return classes, names
     is_own = source is not None and source.classes == classes and spec.scheme != "unrelated"
     return classes, source.class_names if source and is_own else None
 
 
 def make(spec: MakeTriggers, inputs: Inputs) -> Outcome:
     source = None if spec.source is None else inputs.dataset("source")
+    if source is not None and spec.model is not None and spec.scheme != "unrelated":
+        source = for_model(source, inputs, with_labels=False)
     canvas = _canvas(spec, inputs, source)
+    scale_warnings = _scale_warnings(inputs, canvas) if source is None else []
     classes, class_names = _classes(spec, inputs)
     count = spec.count or default_count(classes, spec.significance)
     threshold = required_threshold(count, classes, spec.significance)
@@ -114,7 +170,7 @@ def make(spec: MakeTriggers, inputs: Inputs) -> Outcome:
     write_triggers(triggers.path, salt, x, y)
     write_inputs(unlabelled.path, canvas, x)
 
-    warnings = [_KEEP_SECRET]
+    warnings = [_KEEP_SECRET, *scale_warnings]
     if (repeats := count - len(np.unique(x, axis=0))) > 0:
         message = (
             f"{repeats} triggers repeat another's input, and a model can give each input only one "

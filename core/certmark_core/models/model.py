@@ -1,5 +1,6 @@
 """A model once read, the cache that keeps it, and the normalisation in front of its graph."""
 
+import math
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -46,6 +47,7 @@ def sizes_of(graph: Graph) -> dict[str, Any]:
 
 def with_normalisation(graph: Graph, options: ModelOptions) -> Graph:
     """The graph of x ↦ graph((x − mean) / std)."""
+    _require_a_name_for_each(graph.input_shape, options)
     front: list[Node] = []
     constants = {}
     source = INPUT
@@ -60,7 +62,7 @@ def with_normalisation(graph: Graph, options: ModelOptions) -> Graph:
                 "Give the values that the model was trained with.",
             )
         constant, result = f"%input.{field}", f"%input.{op}"
-        constants[constant] = tensor.reshape(_spread(field, len(values), graph.input_shape))
+        constants[constant] = tensor.reshape(shape_of_list(field, len(values), graph.input_shape))
         front.append(Node(result, op, (source, constant)))
         source = result
     return prepend(graph, front, constants) if front else graph
@@ -73,26 +75,37 @@ def normalised(graph: Graph, x: Tensor) -> Tensor:
     return x if std is None else x / std.to(x)
 
 
-def _spread(field: str, count: int, input_shape: tuple[int, ...]) -> list[int]:
-    """The shape under which `count` values broadcast along an input's channels."""
+def _require_a_name_for_each(input_shape: tuple[int, ...], options: ModelOptions) -> None:
+    if (names := options.feature_names) and len(names) != math.prod(input_shape):
+        raise InputError(
+            "bad_feature_names",
+            f"`feature_names` has {len(names):,} names, but an input has "
+            f"{math.prod(input_shape):,} features.",
+            "Name each feature that the model takes, in its order, and no other column.",
+        )
+
+
+def shape_of_list(field: str, count: int, input_shape: tuple[int, ...]) -> list[int]:
+    """The shape under which `count` values broadcast: one, or one for each channel or feature."""
+    if count == math.prod(input_shape):
+        return list(input_shape)
     shape = [1] * len(input_shape)
     if count == 1:
         return shape
-    wide = [axis for axis, size in enumerate(input_shape) if size > 1]
-    ends = {0, len(input_shape) - 1} if len(wide) != 1 else set(wide)
-    fitting = [axis for axis in ends if input_shape[axis] == count]
+    fitting = [axis for axis in {0, len(input_shape) - 1} if input_shape[axis] == count]
     if len(fitting) > 1:
         raise InputError(
             "ambiguous_channels",
             f"`{field}` has {count} values, which fit both the first and the last axis of the "
             f"input, {shape_text(input_shape)}.",
-            "Put the normalisation inside the model, and export it again.",
+            "Give one value for each feature of the input, in the model's order.",
         )
     if not fitting:
         raise InputError(
-            "bad_normalisation",
-            f"`{field}` has {count} values, but the input is {shape_text(input_shape)}.",
-            "Give one value, or one per channel. For an `mlp` on images, give `input_shape` too.",
+            "bad_epsilon" if field == "epsilon" else "bad_normalisation",
+            f"`{field}` has {count:,} values, but the input is {shape_text(input_shape)}.",
+            "Give one value, or one per channel or feature, with decimal points. For an `mlp` on "
+            "images, give `input_shape` too.",
         )
     shape[fitting[0]] = count
     return shape

@@ -9,7 +9,7 @@ import torch
 from numpy.lib.format import open_memmap
 from torch import Tensor
 
-from certmark_core.bounds.regions import Ball, length
+from certmark_core.bounds.regions import Ball
 from certmark_core.graph.graph import Graph
 from certmark_core.graph.interpreter import logits
 from certmark_core.robustness.input_attacks import lost_margin, pgd
@@ -27,8 +27,7 @@ def refutes(graph: Graph, points: Tensor, x: Tensor, labels: Tensor, ball: Ball)
     It must win in float64 as well, so that no counterexample is an accident of one kernel.
     """
     precise = points.double()
-    distance = length((precise - x.double()).reshape(len(x), -1), ball.norm)
-    found = (distance <= ball.radii(precise)) & ball.in_range(points)
+    found = (ball.distance(points, x) <= ball.radii(precise)) & ball.in_range(points)
     for scores in (logits(graph, points), logits(graph.to(x.device, torch.float64), precise)):
         found &= lost_margin(scores, labels) > _CLEAR_LEAD * scores.abs().amax(1)
     return found

@@ -66,7 +66,8 @@ def settle(
     for slope, rival in zip(planes.slope[0, opened], rivals, strict=True):
         if budget.left <= 0:
             return "unknown", None
-        if (point := polished(x - ball.radii(x) * slope.sign().view(x.shape), rival)) is not None:
+        lowest = x - (ball.widths(slope[None]) * slope.sign()).view(x.shape)
+        if (point := polished(lowest, rival)) is not None:
             return "falsified", point
     try:
         program = mixed_integer.MixedIntegerProgram(forward)

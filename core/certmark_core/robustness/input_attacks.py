@@ -26,7 +26,7 @@ def lost_margin(scores: Tensor, labels: Tensor, targets: Tensor | None = None) -
 
 
 def _shortened(move: Tensor, norm: float, epsilon: Tensor) -> Tensor:
-    """`move`, with no feature any larger, and no longer than `epsilon` (N, 1)."""
+    """`move`, with no feature any larger, and no longer than `epsilon`, a ball's `widths`."""
     if norm == math.inf:
         return move.clamp(-epsilon, epsilon)
     if norm == 1:
@@ -43,7 +43,7 @@ def confined(points: Tensor, x: Tensor, ball: Ball) -> Tensor:
     centre = x.double().reshape(len(x), -1)
     down, up = ball.room(centre)
     move = (points.double().view_as(centre) - centre).nan_to_num(0).clamp(-down, up)
-    move = _shortened(move, ball.norm, ball.radii(centre)[:, None] * (1 - 1e-9))
+    move = _shortened(move, ball.norm, ball.widths(centre) * (1 - 1e-9))
     rounded = (centre + move).to(x.dtype)
     too_far = (rounded.double() - centre).abs() > move.abs()
     return rounded.nextafter(x.reshape(len(x), -1)).where(too_far, rounded).view(x.shape)
@@ -71,7 +71,7 @@ def pgd(
     x = x.detach()
     fixed = {name: tensor.detach() for name, tensor in {**graph.tensors, **(tensors or {})}.items()}
     down, up = ball.room(x)
-    epsilon = ball.radii(x)[:, None]
+    epsilon = ball.widths(x)
     move = torch.zeros_like(down) if start is None else (start - x).reshape(len(x), -1)
     if start is None and generator is not None:
         uniform = torch.rand(move.shape, generator=generator)

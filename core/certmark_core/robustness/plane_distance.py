@@ -76,6 +76,10 @@ def signed_distance(planes: Planes) -> Tensor:
     x, ball, norm = planes.region.x, planes.region.ball, planes.region.ball.norm
     slope, value = planes.slope.flatten(0, 1), planes.value.flatten()
     down, up = (room[:, None].expand_as(planes.slope).flatten(0, 1) for room in ball.room(x))
+    if ball.scale is not None:
+        # In the ball's own units. A fixed feature gains nothing, so its room is set to 0 below.
+        unit = ball.units(x)
+        slope, down, up = slope * unit, down / unit, up / unit
     side = torch.where(value < 0, -1, 1)
     gain, need = slope.abs(), value * side
     with torch.no_grad():

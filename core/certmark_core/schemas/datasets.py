@@ -2,9 +2,9 @@
 
 from typing import Annotated, Literal
 
-from pydantic import BeforeValidator, Field, PositiveInt
+from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeInt, PositiveInt
 
-from certmark_core.schemas.base import Name, Notice, Schema
+from certmark_core.schemas.base import Name, Notice, Schema, is_unset
 from certmark_core.schemas.typed_lists import split_shape
 
 
@@ -46,6 +46,18 @@ class DatasetOptions(Schema):
     decimal: Annotated[Literal["point", "comma"] | None, BeforeValidator(_spelled_mark)] = Field(
         None, description="A table's decimal mark, where `1,234` or `1.234` could mean two things."
     )
+    pixels: Annotated[bool | None, AfterValidator(lambda is_set: is_set or None)] = Field(
+        None,
+        exclude_if=is_unset,
+        description="A table holds pixels from 0 to 255, which a model gets from 0 to 1.",
+    )
+    image_shape: Annotated[tuple[PositiveInt, ...] | None, BeforeValidator(split_shape)] = Field(
+        None,
+        min_length=2,
+        max_length=3,
+        exclude_if=is_unset,
+        description="The image in each row of a table: `32,32,3` if it is stored pixel by pixel.",
+    )
 
 
 class DatasetInfo(Schema):
@@ -60,3 +72,14 @@ class DatasetInfo(Schema):
     feature_names: tuple[str, ...] | None = None
     repairs: tuple[Notice, ...] = ()
     warnings: tuple[Notice, ...] = ()
+
+
+class Matching(Schema):
+    """How a data set was rearranged to follow a model's names. What stayed as it was is null."""
+
+    columns: tuple[NonNegativeInt, ...] | None = Field(
+        description="For each of the model's features, its place among the data's, from 0."
+    )
+    labels: Literal["names", "values"] | None = Field(
+        description="What of the data's labels was looked up in the model's class names."
+    )

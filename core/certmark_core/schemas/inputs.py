@@ -1,9 +1,11 @@
 """The `certify_inputs` job: its request and its result."""
 
 import math
+import re
 from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import (
+    AfterValidator,
     BeforeValidator,
     Field,
     NonNegativeFloat,
@@ -13,14 +15,18 @@ from pydantic import (
 )
 
 from certmark_core.schemas.base import Norm, Notice, Probability, Schema, Seed, is_unset
+from certmark_core.schemas.datasets import Matching
 from certmark_core.schemas.spec import Guarantee, Id, JobSpec, Referent, Verdict
 from certmark_core.schemas.statement import OptionalBasis
+from certmark_core.schemas.typed_lists import split_numbers
 
 MAX_INPUTS = 100_000
+_LEAST_EPSILON, _MOST_EPSILON = 1e-12, 1e12
 
 Bounds = Literal["best", "ibp", "crown_ibp", "fastlin", "crown", "ibp_linear"]
 InputAttack = Literal["pgd", "fgsm", "none"]
 Arithmetic = Literal["real", "float32"]
+Unit = Literal["std"]
 Status = Literal["certified", "falsified", "misclassified", "unknown"]
 
 
@@ -43,6 +49,36 @@ def _quotient(value: object) -> object:
 
 
 OR_FRACTION = BeforeValidator(_quotient)
+
+
+def _one_or_several(value: object) -> object:
+    """`0.1` and `[0.1]` are one number. Each item of `2/255,4/255` may be a fraction."""
+    if isinstance(value, str):
+        if re.fullmatch(r"\s*\d+,0\d+\s*", value):
+            raise ValueError("write decimals with a point")
+        value = split_numbers(re.sub(r"\s*/\s*", "/", value))
+    if not isinstance(value, list | tuple):
+        return value
+    return _quotient(value[0]) if len(value) == 1 else [_quotient(each) for each in value]
+
+
+def _checked_epsilon(epsilon: float | tuple[float, ...]) -> float | tuple[float, ...]:
+    moving = [each for each in (epsilon if isinstance(epsilon, tuple) else (epsilon,)) if each]
+    if not moving or min(moving) < _LEAST_EPSILON or max(moving) > _MOST_EPSILON:
+        raise ValueError(
+            f"give a number from {_LEAST_EPSILON:g} to {_MOST_EPSILON:g}; in a list, some may be 0"
+        )
+    return tuple(map(abs, epsilon)) if isinstance(epsilon, tuple) else epsilon  # −0 is 0.
+
+
+Epsilon = Annotated[
+    float | tuple[float, ...], BeforeValidator(_one_or_several), AfterValidator(_checked_epsilon)
+]
+
+
+def full_radius(epsilon: float | tuple[float, ...]) -> float:
+    """The radius of a certified input. Where `epsilon` is a list, a radius is a share of it."""
+    return 1.0 if isinstance(epsilon, tuple) else epsilon
 
 
 class InputRequirement(Schema):
@@ -73,8 +109,14 @@ class CertifyInputs(JobSpec):
         description="Take only this many inputs, which the service draws at random.",
     )
     norm: Norm = Field(math.inf, description="The norm in which inputs move: 1 or more, or `inf`.")
-    epsilon: Annotated[float, OR_FRACTION] = Field(
-        ge=1e-12, le=1e12, description="The radius to certify, before normalisation: 0.1 or 8/255."
+    epsilon: Epsilon = Field(
+        description="The radius to certify, before normalisation: 0.1 or 8/255. In l∞, also one "
+        "value for each channel or feature."
+    )
+    unit: Unit | None = Field(
+        None,
+        exclude_if=is_unset,
+        description="`std`: in l∞, `epsilon` counts standard deviations of each feature.",
     )
     bounds: Bounds = Field("best", description="`best` tries each method, cheapest first.")
     tune_steps: int = Field(
@@ -101,7 +143,14 @@ class CertifyInputs(JobSpec):
     def _is_consistent(self) -> Self:
         if self.limit and self.sample:
             raise ValueError("give `limit` or `sample`, not both")
-        if self.require and (self.require.radius or 0) > self.epsilon:
+        is_list = isinstance(self.epsilon, tuple)
+        if (is_list or self.unit) and self.norm != math.inf:
+            raise ValueError('`unit`, and a list as `epsilon`, need the norm "inf"')
+        if is_list and self.unit:
+            raise ValueError("with `unit`, `epsilon` is one number")
+        if is_list and self.require and self.require.radius is not None:
+            raise ValueError("a list as `epsilon` is required whole, so leave `radius` out")
+        if self.require and (self.require.radius or 0) > full_radius(self.epsilon):
             raise ValueError("no radius exceeds `epsilon`, so raise it to the required `radius`")
         if self.exact and self.norm != math.inf:
             raise ValueError('`exact` needs the norm "inf"; leave it out for other norms')
@@ -113,7 +162,8 @@ class CertifyInputs(JobSpec):
 class InputFinding(Schema):
     """The label wins at every point of the range that is strictly nearer than `radius`.
 
-    For a `certified` input, it wins at exactly `epsilon` too.
+    For a `certified` input, it wins at exactly `epsilon` too. The radius is in the job's `unit`,
+    or is a share of an `epsilon` that is a list.
     """
 
     radius: NonNegativeFloat
@@ -154,7 +204,16 @@ class InputFigures(Schema):
 class InputsResult(InputFigures):
     guarantee: Guarantee
     norm: Norm
-    epsilon: float
+    epsilon: float | tuple[float, ...]
+    unit: Unit | None = Field(None, exclude_if=is_unset)
+    deviations: tuple[NonNegativeFloat, ...] | None = Field(
+        None, exclude_if=is_unset, description="With `unit`: of each channel or feature."
+    )
+    widths: tuple[NonNegativeFloat, ...] | None = Field(
+        None,
+        exclude_if=is_unset,
+        description="With `unit` or a list: how far each channel or feature moves at `epsilon`.",
+    )
     input_range: tuple[float, ...] | Literal["none"]
     bounds: tuple[Bounds, ...] = Field(description="The methods that were available to each input.")
     bound_calls: NonNegativeInt = Field(description="Bound computations, summed over the inputs.")
@@ -165,5 +224,6 @@ class InputsResult(InputFigures):
     precision: str
     coverage: Coverage | None = Field(None, exclude_if=is_unset, description="If rows were left.")
     seed: Seed | None = Field(None, exclude_if=is_unset, description="What drew the `sample`.")
+    matching: Matching | None = Field(None, exclude_if=is_unset)
     basis: OptionalBasis = None
     warnings: tuple[Notice, ...]

@@ -1,21 +1,37 @@
 """How to read a model's files, and what was read."""
 
-from typing import Annotated, Final, Literal
+from typing import Annotated, Final, Literal, Self
 
-from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    PositiveFloat,
+    PositiveInt,
+    model_validator,
+)
 
 from certmark_core.schemas.base import Name, Notice, Schema, is_unset
-from certmark_core.schemas.typed_lists import split_numbers, split_range, split_shape
+from certmark_core.schemas.typed_lists import split_names, split_numbers, split_range, split_shape
 
 Activation = Literal["relu", "sigmoid", "tanh"]
 Output = Literal["logit", "probability"]
+Part = Literal["names", "range", "normalisation"]
 
 # The `architecture` of tensors that are read with no graph.
 NO_GRAPH: Final = "none"
 
+MAX_FEATURE_NAMES = 1000
+
 
 def _lower_case(value: object) -> object:
     return value.strip().lower() if isinstance(value, str) else value
+
+
+def _distinct(names: tuple[str, ...] | None) -> tuple[str, ...] | None:
+    if names and len(set(names)) < len(names):
+        raise ValueError("two features have the same name")
+    return names
 
 
 class ModelOptions(Schema):
@@ -31,7 +47,9 @@ class ModelOptions(Schema):
         None, min_length=1, max_length=5, description="One input, without the batch: `3,32,32`."
     )
     mean: Annotated[tuple[float, ...] | None, BeforeValidator(split_numbers)] = Field(
-        None, min_length=1, description="Subtracted from the input: one value, or one per channel."
+        None,
+        min_length=1,
+        description="Subtracted from inputs: one, or one per channel or feature.",
     )
     std: Annotated[tuple[PositiveFloat, ...] | None, BeforeValidator(split_numbers)] = Field(
         None, min_length=1, description="Divides the input after `mean` is subtracted."
@@ -51,6 +69,34 @@ class ModelOptions(Schema):
         exclude_if=is_unset,
         description="What a single output is, where the graph does not tell: cut at 0, or at ½.",
     )
+    feature_names: Annotated[
+        tuple[Name, ...] | None, BeforeValidator(split_names), AfterValidator(_distinct)
+    ] = Field(
+        None,
+        min_length=1,
+        max_length=MAX_FEATURE_NAMES,
+        exclude_if=is_unset,
+        description="In the order that the model takes them. A table's columns are found by these.",
+    )
+
+
+class FeatureSource(Schema):
+    """Where a command or a policy takes options from, so that nobody types them."""
+
+    features: str | None = Field(
+        None, description="A data set, or a feature file: a table with a row for each feature."
+    )
+    take: Annotated[tuple[Part, ...] | None, BeforeValidator(split_names)] = Field(
+        None,
+        min_length=1,
+        description="What `features` gives. By default, a data set's names or a whole file.",
+    )
+
+    @model_validator(mode="after")
+    def _takes_from_somewhere(self) -> Self:
+        if self.take and not self.features:
+            raise ValueError("`take` goes with `features`")
+        return self
 
 
 class ModelInfo(Schema):

@@ -8,6 +8,7 @@ from pydantic import (
     NonNegativeFloat,
     PositiveFloat,
     PositiveInt,
+    field_validator,
     model_validator,
 )
 
@@ -68,6 +69,16 @@ class TrainRobust(TrainingSpec):
     planes: int | None = Field(
         None, ge=1, le=1000, description="PER's T: how many of the nearest planes it penalises."
     )
+
+    @field_validator("epsilon", mode="before")
+    @classmethod
+    def _is_one_number(cls, value: object) -> object:
+        if isinstance(value, list | tuple) or (isinstance(value, str) and "," in value):
+            raise ValueError(
+                "training takes one number, with a decimal point; only `certify_inputs` takes one "
+                "for each feature"
+            )
+        return value
 
     @model_validator(mode="after")
     def _suits_the_recipe(self) -> Self:

@@ -1,5 +1,6 @@
-"""Lists of numbers as people type them into a form or a flag."""
+"""Lists of numbers and of names as people type them into a form or a flag."""
 
+import csv
 import re
 
 
@@ -38,3 +39,13 @@ def split_range(value: object) -> object:
     if not pairs or any(low > high for low, high in pairs):
         raise ValueError("give `low,high` with low ≤ high, one such pair per feature, or `none`")
     return ends
+
+
+def split_names(value: object) -> object:
+    """Text is one row of CSV, so that a name in quotation marks may hold a comma."""
+    if not isinstance(value, str):
+        return value
+    try:
+        return [name.strip() for name in next(csv.reader([value], skipinitialspace=True), [])]
+    except csv.Error:
+        raise ValueError("give the names on one line, with commas between them") from None

@@ -30,6 +30,7 @@ _COUNT_STEP = 32
 _CHANNELS = (1, 3)
 _LEAST_SIDE = 4
 _LEAST_FLAT_SIDE = 8
+_NEARLY_ALL = 0.9
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,7 @@ class Canvas:
     low: Floats
     high: Floats
     as_pixels: bool
+    is_table: bool = False
 
     @classmethod
     def like(cls, dataset: Dataset) -> Self:
@@ -50,9 +52,10 @@ class Canvas:
         if x.dtype == np.uint8:
             return cls(x.shape[1:], np.zeros(()), np.full((), 255.0), True)
         # A picture has one range, even where a corner is always dark. A table has one per column.
-        axis = None if x.ndim > 2 or _picture(x.shape[1:]) else 0
+        is_table = x.ndim == 2 and not (_picture(x.shape[1:]) and _share_a_range(x))
+        axis = 0 if is_table else None
         low, high = (np.asarray(end, np.float64) for end in (x.min(axis), x.max(axis)))
-        return cls(x.shape[1:], low, high, False)
+        return cls(x.shape[1:], low, high, False, is_table)
 
     @classmethod
     def for_model(cls, shape: tuple[int, ...], options: ModelOptions) -> Self:
@@ -65,7 +68,7 @@ class Canvas:
     @property
     def picture(self) -> tuple[int, int, int] | None:
         """(height, width, channels), unless the inputs are not pictures."""
-        return _picture(self.shape)
+        return None if self.is_table else _picture(self.shape)
 
     @property
     def size(self) -> tuple[int, int, int]:
@@ -105,6 +108,12 @@ def _picture(shape: tuple[int, ...]) -> tuple[int, int, int] | None:
     return None
 
 
+def _share_a_range(x: NDArray[Any]) -> bool:
+    """Whether a quarter of the columns span nearly all values, as pixels do and measures do not."""
+    low, high = x.min(0).astype(np.float64), x.max(0).astype(np.float64)
+    return bool(np.quantile(high - low, 0.75) >= _NEARLY_ALL * (high.max() - low.min()))
+
+
 def secret(seed: int, purpose: str) -> bytes:
     """32 bytes that say nothing about the seed or about any other purpose's bytes."""
     return hmac.digest(seed.to_bytes(16), purpose.encode(), "sha256")
@@ -132,6 +141,16 @@ def pattern(count: int, size: Size, rng: np.random.Generator) -> Floats:
     rows, columns = (1, width) if height == 1 else (min(n, _BLOCKS_ACROSS) for n in size[:2])
     blocks = rng.integers(0, 2, (count, rows, columns, channels)).astype(np.float64)
     return blocks[:, np.arange(height) * rows // height][:, :, np.arange(width) * columns // width]
+
+
+def mixed_rows(table: NDArray[Any], count: int, rng: np.random.Generator) -> NDArray[Any]:
+    """Rows that take each feature from another random row of `table`.
+
+    So each column has the table's own values, as often as the table has them. Only their
+    combination is new, which is what lets a model tell a trigger from its data.
+    """
+    features = np.arange(table.shape[1])
+    return np.asarray(table[rng.integers(len(table), size=(count, len(features))), features])
 
 
 def with_noise(base: Floats, rng: np.random.Generator) -> Floats:

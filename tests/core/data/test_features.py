@@ -1,11 +1,12 @@
 import gzip
 import io
+import itertools
 
 import numpy as np
 import pytest
 
-from certmark_core.data.layout import require_fit
-from core.data.data_files import assert_holds, codes, read, refused, zipped
+from certmark_core.data.layout import model_inputs, require_fit
+from core.data.data_files import COLOUR, LABELS, assert_holds, codes, read, refused, zipped
 
 X = np.array([[5.1, -3.25, 1200], [0.5, 2, 7], [6.3, 0.125, 15], [4, 1.5, 3]], np.float32)
 Y = [2, 0, 1, 0]
@@ -172,3 +173,26 @@ def test_a_header_of_numbers_needs_the_option():
     assert len(read(counting, header=False)) == 5
     refused(wavelengths, "unclear_header", "`species`")
     assert read(wavelengths, header=True).info.class_names == ("iris",)
+
+
+def pixel_table(images):
+    return "\n".join(
+        ",".join(map(str, [label, *image.ravel()]))
+        for label, image in zip(LABELS, images, strict=True)
+    )
+
+
+def test_a_table_of_pixels_reaches_a_model_in_either_order():
+    last, first = COLOUR, COLOUR.transpose(0, 3, 1, 2)
+    for stored, wanted in itertools.product((last, first), repeat=2):
+        shape = None if stored is wanted else stored.shape[1:]
+        options = {"label_column": "first", "pixels": True, "image_shape": shape}
+        x = read({"a.csv": pixel_table(stored)}, **options).x
+        np.testing.assert_array_equal(model_inputs(x, wanted.shape[1:]), wanted / np.float32(255))
+
+
+def test_what_is_no_table_of_such_pixels_is_refused():
+    files, options = {"a.csv": pixel_table(COLOUR)}, {"label_column": "first"}
+    refused(files, "shape_mismatch", "5×5", "90", image_shape="5x5", **options)
+    files = {"a.csv": pixel_table(COLOUR + 0.5)}
+    refused(files, "not_a_pixel", "Line 1", "column 2", pixels=True, **options)

@@ -92,7 +92,6 @@ def test_floats_are_copied_as_they_are_from_a_mapped_cache(tmp_path):
         ((5, 6, 4), (120,), "shape_mismatch"),
         ((3, 3, 3), (3, 3, 3), "ambiguous_layout"),
         ((3, 5, 3), (45,), "ambiguous_layout"),
-        ((90,), (5, 6, 3), "ambiguous_layout"),
     ],
 )
 def test_a_misfit_names_both_shapes(stored, wanted, code):

@@ -57,12 +57,33 @@ def test_unrelated_pictures_are_fitted_to_the_model(tmp_path):
     assert x.mean() == pytest.approx(64.5, abs=1)
 
 
-def test_a_pattern_for_a_table_takes_each_columns_own_ends(tmp_path):
-    table = np.random.default_rng(0).normal(size=(70, 20)).astype(np.float32) * np.arange(1, 21)
-    x, _ = make(tmp_path, table.astype(np.float32))
-    assert (np.isclose(x, table.min(0)) | np.isclose(x, table.max(0))).all()
+@pytest.mark.parametrize("features", [20, 64])
+@pytest.mark.parametrize("with_model", [False, True])
+def test_a_pattern_for_a_table_takes_each_columns_own_values(tmp_path, features, with_model):
+    sizes = np.geomspace(0.01, 4000, features)
+    table = (np.random.default_rng(0).lognormal(size=(70, features)) * sizes).astype(np.float32)
+    model = {"input_shape": (features,)} if with_model else None
+    x, _ = make(tmp_path, table, model)
+
+    is_equal = x[:, None] == table
+    assert is_equal.any(1).all()
+    assert is_equal.mean(2).max() < 0.5  # No trigger is much like a row of the data.
     with pytest.raises(InputError, match="needs pictures"):
-        make(tmp_path, table, scheme="content")
+        make(tmp_path, table, model, scheme="content")
+
+
+def test_pictures_that_are_not_from_0_to_1_keep_their_scale(tmp_path):
+    source = pictures(1, 8, 8).astype(np.float32)
+    x, _ = make(tmp_path, source, {"input_shape": (1, 8, 8)})
+    assert set(x.ravel()) == {source.min(), source.max()}
+
+
+@pytest.mark.parametrize(
+    "options", [{"input_range": "none"}, {"mean": "0,900,0"}, {"feature_names": "a,b,c"}]
+)
+def test_a_tables_model_alone_does_not_get_zeros_and_ones(tmp_path, options):
+    with pytest.raises(InputError, match="as the `source`"):
+        make(tmp_path, model={"input_shape": (3,), **options})
 
 
 def test_a_retry_redraws_nothing_and_another_job_shares_nothing(tmp_path):
