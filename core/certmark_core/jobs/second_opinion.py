@@ -75,7 +75,21 @@ class SecondOpinion:
             self._require_agreement(self._runtime.name, x, ours.double(), theirs)
             # A class that has no chance at all has the logarithm −∞.
             wins &= margin_of(theirs.clamp(min=torch.finfo().min), best) > 0
+            wins &= self._labelled(self._runtime, x, theirs, best)
         return torch.where(wins, best, -1)
+
+    def _labelled(self, runtime: Runtime, x: Tensor, theirs: Tensor, best: Tensor) -> Tensor:
+        """Where the file's label output, if it has one, gives `best`. It must follow the scores."""
+        try:
+            labels = runtime.labels(x)
+        except CannotRunError as error:
+            raise _disagreement(runtime.name, f"its label output fails ({error})") from error
+        if labels is None:
+            return torch.ones_like(best, dtype=torch.bool)
+        chosen = theirs.gather(1, labels[:, None])[:, 0]
+        if (theirs.amax(1) - chosen > _MOST_ROUNDING * theirs.abs().amax(1).clamp(min=1)).any():
+            raise _disagreement(runtime.name, "its label is not the class with the best score")
+        return labels == best
 
     def require_same_weights(self, x: Tensor) -> None:
         """Compare again after moving every weight, as a claim about other weights needs.

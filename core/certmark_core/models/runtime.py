@@ -28,30 +28,39 @@ class Runtime:
     graph: Graph
     run: Callable[[Tensor], Tensor]
     batch: int | None
+    run_labels: Callable[[Tensor], Tensor] | None = None
 
     def outputs(self, x: Tensor) -> Tensor:
         """Float64 outputs for raw inputs, after any softmax or sigmoid.
 
         A single output y becomes (t, y), where t is the value above which class 1 wins.
         """
+        rows = self._rows(self.run, x)
+        if (cut := cut_of(self.graph)) is not None:
+            rows = torch.nn.functional.pad(rows, (1, 0), value=cut)
+        return rows
+
+    def labels(self, x: Tensor) -> Tensor | None:
+        """The class that the file's label output gives each raw input, if it has one."""
+        return self._rows(self.run_labels, x)[:, 0].long() if self.run_labels else None
+
+    def _rows(self, run: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
         taken = normalised(self.graph, x.cpu())
         size = self.batch or max(1, min(_MOST_ROWS, _BATCH_VALUES // x[0].numel()))
         try:
-            rows = torch.cat([self._batch(part) for part in taken.split(size)])
+            rows = torch.cat([self._batch(run, part) for part in taken.split(size)])
         except CannotRunError:
             if self.batch is not None:
                 raise
             # The reader accepts a file that calls its batch open, yet runs at size one alone.
             self.batch = 1
-            return self.outputs(x)
-        if (cut := cut_of(self.graph)) is not None:
-            rows = torch.nn.functional.pad(rows, (1, 0), value=cut)
+            return self._rows(run, x)
         return rows.to(x.device)
 
-    def _batch(self, part: Tensor) -> Tensor:
+    def _batch(self, run: Callable[[Tensor], Tensor], part: Tensor) -> Tensor:
         filled = part[torch.arange(self.batch or len(part)) % len(part)]
         try:
-            return self.run(filled).double().reshape(len(filled), -1)[: len(part)]
+            return run(filled).double().reshape(len(filled), -1)[: len(part)]
         except MemoryError:
             raise
         except Exception as error:

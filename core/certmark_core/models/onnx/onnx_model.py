@@ -17,6 +17,8 @@ from certmark_core.graph.refusals import refusing
 from certmark_core.graph.trace import Operand, Trace
 from certmark_core.models.model import Model
 from certmark_core.models.onnx.fusions import require_no_wrong_fusion
+from certmark_core.models.onnx.labels import labels_of
+from certmark_core.models.onnx.ml_operators import held_lists, in_standard_operators, replace_lists
 from certmark_core.models.onnx.protobuf import (
     REALS,
     load,
@@ -47,6 +49,9 @@ def _read_proto(
 ) -> tuple[FileGraph, ModelInfo]:
     if not model.HasField("graph"):
         raise ValueError("it holds no graph")
+    labels = labels_of(model)
+    has_scalers = model.producer_name == "skl2onnx" or bool(held_lists(model))
+    model = in_standard_operators(labels.scored if labels else model)
     nodes, opset = needed_nodes(model), opset_of(model)
     stored = stored_tensors(model.graph)
     extents = locate(stored, others)
@@ -60,13 +65,16 @@ def _read_proto(
             with refusing(f"The tensor {name}"):
                 tensors[name] = load(proto, extents.get(name))
     input_size = math.prod(size or 1 for size in input_shape or declared[1:])
-    roles = assign_roles(model.graph, nodes, tensors, source.name, input_size)
+    roles = assign_roles(
+        model.graph, nodes, tensors, source.name, input_size, has_scalers=has_scalers
+    )
     # A float64 constant is folded as such, and changes nothing.
     folded = {name for name in tensors if roles[name] in (Role.SCALAR, Role.SETTING)}
     types = {source.type.tensor_type.elem_type}
     types |= {stored[name].data_type for name in folded} - {TensorProto.DOUBLE}
     types |= {stored[name].data_type for name in tensors.keys() - folded}
     repairs = [PRECISION] if types & REALS != {TensorProto.FLOAT} else []
+    repairs += [labels.notice] if labels else []
 
     def translate(trace: Trace) -> Operand:
         scope = Scope(trace, tensors, roles)
@@ -74,12 +82,15 @@ def _read_proto(
         scope.run(nodes, opset)
         require_no_wrong_fusion(nodes, scope.get)
         repairs.extend(scope.repairs)
+        if labels:
+            labels.require_fitting(tuple(scope.get(output.name).shape))
         return scope.get(output.name)
 
     reading = read_graph(translate, declared, input_shape)
     info = reading.describe("onnx", repairs, role_warnings(model.graph, roles))
     external = {extent.location: extent.file.name for extent in extents.values()}
-    return reading, info.model_copy(update={"external_data": external or None})
+    found = {"external_data": external or None, "class_names": labels and labels.class_names}
+    return reading, info.model_copy(update=found)
 
 
 def _only(values: Collection[onnx.ValueInfoProto], noun: str) -> onnx.ValueInfoProto:
@@ -126,6 +137,8 @@ def write_onnx(
         shutil.copyfile(file.path, copy.path)
     stored = stored_tensors(model.graph)
     extents = locate(stored, others)
+    for name in replace_lists(model, tensors):
+        del tensors[name]
     for name, tensor in tensors.items():
         if name in original.repeated:
             # The graph reads, and so trains, only the first copy; the file reads them all.

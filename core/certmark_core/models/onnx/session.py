@@ -7,6 +7,7 @@ too, since they change what its optimiser does to the others.
 
 import os
 from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import onnx
@@ -15,6 +16,8 @@ from onnx import TensorProto, helper, numpy_helper
 from torch import Tensor
 
 from certmark_core.data.messages import listing
+from certmark_core.models.onnx.labels import LINEAR, LOOKUP, Labels, labels_of
+from certmark_core.models.onnx.ml_operators import SCALER, replace_lists
 from certmark_core.models.onnx.protobuf import locate, parse_model, stored_tensors
 from certmark_core.models.onnx.translate import unknown_operators
 from certmark_core.schemas.files import NamedFile
@@ -27,13 +30,18 @@ NAME = f"ONNX Runtime {onnxruntime.__version__}"
 
 _FATAL_ONLY = 4
 _MAY_NAME_FILES = {"g", "graphs", "tensors", "sparse_tensor", "sparse_tensors"}
+# Beside those that the reader translates: what turns scores into a label and probabilities.
+_AFTER_SCORES = {"ArgMax", "ai.onnx.ml.ZipMap", "ai.onnx.ml.Normalizer", LINEAR, LOOKUP, SCALER}
+
+Run = Callable[[Tensor], Tensor]
 
 
 def open_session(
     main: NamedFile, others: Sequence[NamedFile], weights: Mapping[str, Tensor]
-) -> tuple[Callable[[Tensor], Tensor], int | None]:
-    """The file's function on a CPU, and its batch size if that is fixed.
+) -> tuple[Run, int | None, Run | None]:
+    """The file's scores on a CPU, its batch size if that is fixed, and its label output if any.
 
+    Labels come from the file as it stands, as the numbers of their classes.
     `weights` stand in for the stored tensors of their names.
     """
     model = _self_contained(parse_model(main.path), others)
@@ -41,6 +49,33 @@ def open_session(
         if name in weights:
             like = helper.tensor_dtype_to_np_dtype(proto.data_type)
             proto.CopyFrom(numpy_helper.from_array(weights[name].numpy().astype(like), proto.name))
+    replace_lists(model, weights)
+    labels = labels_of(model)
+    outputs, batch = _started(labels.scored if labels else model)
+
+    def scores(x: Tensor) -> Tensor:
+        (output,) = outputs(x, None)
+        return torch.from_numpy(np.asarray(output, np.float64))
+
+    return scores, batch, _labelling(model, labels) if labels else None
+
+
+def _labelling(model: onnx.ModelProto, labels: Labels) -> Run:
+    outputs, _ = _started(model)
+    numbers = {name: at for at, name in enumerate(labels.names or ())}
+
+    def run(x: Tensor) -> Tensor:
+        given = np.asarray(outputs(x, [labels.output])[0]).flatten().tolist()
+        names = [each if isinstance(each, str) else str(int(each)) for each in given]
+        return torch.tensor([numbers[name] if numbers else int(name) for name in names])
+
+    return run
+
+
+def _started(
+    model: onnx.ModelProto,
+) -> tuple[Callable[[Tensor, list[str] | None], Any], int | None]:
+    """A function from inputs to the named outputs, and the batch size if that is fixed."""
     stored = {proto.name for proto in model.graph.initializer}
     (source,) = (each for each in model.graph.input if each.name not in stored)
     declared = source.type.tensor_type
@@ -54,16 +89,15 @@ def open_session(
         model.SerializeToString(), options, ["CPUExecutionProvider"], read_config_from_model=0
     )
 
-    def run(x: Tensor) -> Tensor:
-        (output,) = session.run(None, {source.name: x.numpy().astype(dtype, copy=False)})
-        return torch.from_numpy(np.asarray(output, np.float64))
+    def run(x: Tensor, names: list[str] | None) -> Any:
+        return session.run(names, {source.name: x.numpy().astype(dtype, copy=False)})
 
     batch = declared.shape.dim[0].dim_value if declared.shape.dim else 0
     return run, batch if batch > 0 else None
 
 
 def _self_contained(model: onnx.ModelProto, others: Sequence[NamedFile]) -> onnx.ModelProto:
-    if unknown := unknown_operators(model, model.graph.node):
+    if unknown := sorted({*unknown_operators(model, model.graph.node)} - _AFTER_SCORES):
         raise ValueError(f"it has unused operators that certmark does not run: {listing(unknown)}")
     stored = stored_tensors(model.graph)
     for name, extent in locate(stored, others).items():

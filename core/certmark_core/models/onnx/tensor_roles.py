@@ -50,8 +50,13 @@ def assign_roles(
     tensors: Mapping[str, Tensor],
     input_name: str,
     input_size: int,
+    *,
+    has_scalers: bool = False,
 ) -> dict[str, Role]:
-    """A role for each tensor. One with several uses is a weight if any of them makes it one."""
+    """A role for each tensor. One with several uses is a weight if any of them makes it one.
+
+    With `has_scalers`, the input may be scaled and shifted by a fixed number for each feature.
+    """
     kinds = {
         value.name: entry.value
         for value in (*graph.value_info, *graph.input)
@@ -76,11 +81,13 @@ def assign_roles(
                 origins[node.output[0]] = origins[name]
                 continue
             role = _role(node, at, tensor, kinds.get(origins[name]), raw, products)
+            if has_scalers and tensor.numel() > 1 and _on_input(node, raw):
+                role = Role.PREPROCESSING
             # Prototypes are subtracted from the input too, but there is one for each class.
             if role is Role.PREPROCESSING and tensor.numel() > input_size:
                 role = Role.WEIGHT
             uses[origins[name]].add(role)
-            if role is not Role.WEIGHT and node.op_type in _ARITHMETIC and raw & {*node.input}:
+            if role is not Role.WEIGHT and _on_input(node, raw):
                 raw.add(node.output[0])
         if node.op_type in _RELABELS and first in raw:
             raw.add(node.output[0])
@@ -113,10 +120,13 @@ def _role(
         return Role.WEIGHT if is_bias else Role.SCALAR
     if kind in ("BUFFER", "CONSTANT_TENSOR"):
         return Role.DECLARED_BUFFER
-    on_input = node.op_type in _ARITHMETIC and raw & {*node.input}
-    if on_input and (node.op_type in ("Sub", "Div") or tensor.numel() <= _MAX_CHANNELS):
+    if _on_input(node, raw) and (node.op_type in ("Sub", "Div") or tensor.numel() <= _MAX_CHANNELS):
         return Role.PREPROCESSING
     return Role.WEIGHT
+
+
+def _on_input(node: onnx.NodeProto, raw: set[str]) -> bool:
+    return node.op_type in _ARITHMETIC and not raw.isdisjoint(node.input)
 
 
 def _refuse_quantised(node: onnx.NodeProto, name: str, tensor: Tensor) -> None:

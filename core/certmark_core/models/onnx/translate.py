@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from graphlib import TopologicalSorter
 from typing import Any
 
 import onnx
@@ -20,6 +21,7 @@ from certmark_core.graph.refusals import (
 from certmark_core.graph.trace import Operand, Trace
 from certmark_core.models.onnx import onnx_arithmetic, onnx_layers, onnx_shapes
 from certmark_core.models.onnx.onnx_shapes import Context
+from certmark_core.models.onnx.other_models import refusal_of
 from certmark_core.models.onnx.tensor_roles import BUFFERS, Role
 from certmark_core.schemas.base import Notice
 from certmark_core.schemas.errors import InputError
@@ -57,21 +59,53 @@ def opset_of(model: onnx.ModelProto) -> int:
 
 def needed_nodes(model: onnx.ModelProto) -> list[onnx.NodeProto]:
     """The nodes that the outputs depend on, but for Constants. Refuses unknown operators."""
-    require_within(len(model.graph.node), MAX_NODES, "operators")
-    _require_single_names(model.graph)
     needed, nodes = {output.name for output in model.graph.output}, []
-    for node in reversed(model.graph.node):
+    for node in reversed(sorted_nodes(model)):
         if needed.intersection(node.output):
             needed.update(name for name in node.input if name)
             nodes.append(node)
     if missing := unknown_operators(model, nodes):
-        raise unsupported_operators(missing)
+        raise refusal_of(missing)
     return [node for node in reversed(nodes) if node.op_type != "Constant"]
+
+
+def sorted_nodes(model: onnx.ModelProto) -> list[onnx.NodeProto]:
+    """Each node after those that it reads, since the runtime sorts them too.
+
+    A sorted file keeps its order.
+    """
+    require_within(len(model.graph.node), MAX_NODES, "operators")
+    _require_single_names(model.graph)
+    nodes = list(model.graph.node)
+    places = {name: at for at, node in enumerate(nodes) for name in node.output if name}
+    reads = {
+        at: [places[name] for name in node.input if name in places] for at, node in enumerate(nodes)
+    }
+    if all(source < at for at, sources in reads.items() for source in sources):
+        return nodes
+    return [nodes[at] for at in TopologicalSorter(reads).static_order()]
+
+
+def producers_of(model: onnx.ModelProto) -> dict[str, onnx.NodeProto]:
+    """The node that yields each value, in a graph that has no cycle."""
+    return {name: node for node in sorted_nodes(model) for name in node.output if name}
+
+
+def operator_of(node: onnx.NodeProto) -> str:
+    """Its name, after its domain unless that is the standard one."""
+    return str(node.op_type) if node.domain in _STANDARD else f"{node.domain}.{node.op_type}"
+
+
+def attributes_of(node: onnx.NodeProto) -> dict[str, Any]:
+    attrs = {each.name: _attribute(each) for each in node.attribute}
+    if len(attrs) < len(node.attribute):
+        raise ValueError(f"a {node.op_type} gives one attribute twice")
+    return attrs
 
 
 def unknown_operators(model: onnx.ModelProto, nodes: Sequence[onnx.NodeProto]) -> list[str]:
     redefined = {function.name for function in model.functions if function.domain in _STANDARD}
-    return sorted({_operator(node) for node in nodes} - ({"Constant", *TRANSLATIONS} - redefined))
+    return sorted({operator_of(node) for node in nodes} - ({"Constant", *TRANSLATIONS} - redefined))
 
 
 def _require_single_names(graph: onnx.GraphProto) -> None:
@@ -82,10 +116,6 @@ def _require_single_names(graph: onnx.GraphProto) -> None:
     made = Counter(name for node in graph.node for name in node.output if name)
     if doubled := [name for name, count in made.items() if count + (name in given) > 1]:
         raise ValueError(f"{doubled[0]} is defined twice")
-
-
-def _operator(node: onnx.NodeProto) -> str:
-    return str(node.op_type) if node.domain in _STANDARD else f"{node.domain}.{node.op_type}"
 
 
 class Scope:

@@ -1,0 +1,26 @@
+"""Say what kind of model an ONNX file is, where it is one that no export would make a network."""
+
+from collections.abc import Collection
+
+from certmark_core.graph.refusals import unsupported_operators
+from certmark_core.schemas.errors import InputError
+
+_NO_NETWORKS = {
+    "ai.onnx.ml.TreeEnsemble": "made of decision trees",
+    "ai.onnx.ml.SVM": "a support vector machine that keeps its support vectors",
+    "ai.onnx.ml.LinearRegressor": "a regression",
+}
+
+
+def refusal_of(operators: Collection[str]) -> InputError:
+    """For a model that needs these operators, which have no translation."""
+    for start, what in _NO_NETWORKS.items():
+        if any(name.startswith(start) for name in operators):
+            return InputError(
+                "unsupported_operator",
+                f"The model is {what}, and certmark reads only linear classifiers and neural "
+                "networks. No other export of it would be read.",
+                "From scikit-learn, these are read: LogisticRegression, LinearSVC, "
+                "RidgeClassifier, SGDClassifier and MLPClassifier.",
+            )
+    return unsupported_operators(operators)
