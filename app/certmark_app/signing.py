@@ -61,6 +61,7 @@ _READ_AS = (
     "repairs",
     "assumptions",
     "external_data",
+    "library",
 )
 
 

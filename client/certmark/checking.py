@@ -60,6 +60,8 @@ def _require_weights_in_place(signed: Json, digests: Mapping[NamedFile, str]) ->
     places = {at: by_name[name] for at, name in signed["read_as"].get("external_data", {}).items()}
     known = {file.path: digest for file, digest in digests.items()}
     graphs = [path for path, digest in known.items() if digest not in places.values()]
+    if is_folder(by_name):
+        graphs = [path for path in graphs if path.suffix.lower() == ".onnx"]
     for graph, (location, digest) in product(graphs, places.items()):
         path = graph.parent / location
         expect(

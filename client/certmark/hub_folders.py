@@ -1,8 +1,8 @@
 """Which files of a Hugging Face folder are the model."""
 
 import json
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -53,6 +53,11 @@ class HubFolder:
         taken = (*chosen, *(name for name in rest if name not in left_out))
         return cls([NamedFile(name, paths[name]) for name in taken], left_out, others)
 
+    def with_files_of(self, other: Path, names: Collection[str]) -> Self:
+        """With `other`'s files of these `names` in the place of any that it has itself."""
+        theirs = [NamedFile(p.name, p) for p in visible_entries(other) if p.name in names]
+        return replace(self, files=[*(f for f in self.files if f.name not in names), *theirs])
+
 
 def _visible(folder: Path) -> Iterator[Path]:
     for path in visible_entries(folder):
@@ -62,7 +67,7 @@ def _visible(folder: Path) -> Iterator[Path]:
             yield from _visible(path)
 
 
-def _document(path: Path) -> dict[str, Any]:
+def document(path: Path) -> dict[str, Any]:
     with refusing_damage(path.name):
         return dict(json.loads(path.read_bytes()))
 
@@ -71,19 +76,21 @@ def _weights(folder: Path, names: list[str]) -> list[str]:
     """The main file comes first. Other libraries use other names, so a lone one of any will do."""
     lone = [name for name in names if name.endswith(INDEX_SUFFIX)]
     lone = lone or [name for name in names if name.endswith(".safetensors")]
+    lone = lone or [name for name in names if name.endswith(".onnx")]
     usual = [name for name in _USUAL if name in names]
-    named = _document(folder / CONFIG).get("transformers_weights") if CONFIG in names else None
+    named = document(folder / CONFIG).get("transformers_weights") if CONFIG in names else None
     main = named or next(iter(usual), None) or (lone[0] if len(lone) == 1 else None)
     if main not in names:
         raise InputError(
             "no_weights",
-            f"{folder} has no {named or 'model.safetensors, pytorch_model.bin or index'}.",
+            f"{folder} has no {named or 'model.safetensors, pytorch_model.bin, index or ONNX'}.",
             "Download the weights too, or name the model's file.",
         )
     if not str(main).endswith(INDEX_SUFFIX):
-        return [str(main)]
+        # Where PyTorch's and Optimum's exporters put an ONNX model's external data.
+        return [str(main), *(name for name in names if name in (f"{main}.data", f"{main}_data"))]
     with refusing_damage(str(main)):
-        shards = sorted(set(map(str, _document(folder / main)["weight_map"].values())))
+        shards = sorted(set(map(str, document(folder / main)["weight_map"].values())))
     if missing := [name for name in shards if name not in names]:
         cause = f"{main} names shards that are not in {folder}: {listing(missing)}."
         raise InputError("missing_file", cause, "Download them too.")

@@ -14,6 +14,7 @@ import yaml
 from certmark.errors import UploadRejectedError
 from certmark.hub_folders import HubFolder
 from certmark.systems import portable, visible_entries
+from certmark.transformers_flavor import as_hub_folder
 from certmark_core.schemas.errors import InputError
 from certmark_core.schemas.files import NamedFile, base_name, file_sha256, protobuf_fields
 from certmark_core.schemas.folders import CONFIG
@@ -26,6 +27,7 @@ MANIFEST = "MLmodel"
 _UNIX = 3  # A zip records the system that made each entry.
 _MAX_MANIFEST_BYTES = 1 << 20
 _DATA_FIELDS = {"pytorch": "model_data", "onnx": "data"}
+_FLAVORS = "`pytorch`, `onnx` or `transformers`"
 _HARMLESS_OPTIONS = {
     "inter_op_num_threads",
     "intra_op_num_threads",
@@ -51,10 +53,10 @@ def model_files(paths: Paths) -> list[NamedFile]:
     An MLflow model's folder stands for the network in it, and a Hugging Face folder for its files.
     """
     files = _named(paths)
+    if hub := hub_folder(paths):
+        return hub.files
     if len(files) == 1 and (files[0].path / MANIFEST).is_file():
         files = _named(network_file(files[0].path))
-    elif hub := hub_folder(paths):
-        return hub.files
     if folder := next((file.path for file in files if file.path.is_dir()), None):
         raise InputError(
             "unknown_format",
@@ -70,11 +72,16 @@ def model_files(paths: Paths) -> list[NamedFile]:
 
 
 def hub_folder(paths: Paths) -> HubFolder | None:
-    """The Hugging Face folder that `paths` names, if it names one."""
+    """The Hugging Face folder that `paths` names, if it names one or an MLflow model of one."""
     files = _named(paths)
-    if len(files) != 1 or not files[0].path.is_dir() or (files[0].path / MANIFEST).is_file():
+    if len(files) != 1 or not (folder := files[0].path).is_dir():
         return None
-    return HubFolder.at(files[0].path)
+    if not (folder / MANIFEST).is_file():
+        return HubFolder.at(folder)
+    flavors = _flavors(folder)
+    served = flavors.pop("python_function", {})
+    is_transformers = flavors.keys() == {"transformers"}
+    return as_hub_folder(folder, flavors["transformers"], served) if is_transformers else None
 
 
 def _refusal(cause: str) -> InputError:
@@ -95,12 +102,17 @@ def _flavors(folder: Path) -> dict[str, dict[str, Any]]:
 
 
 def network_file(folder: Path) -> Path:
-    """The `.pt2` or ONNX file that MLflow would load. Refuses a folder that may serve another."""
+    """The `.pt2` or ONNX file that MLflow would load, or for `transformers` the folder itself.
+
+    Refuses a folder that may serve another model.
+    """
+    if (folder / MANIFEST).is_file() and hub_folder(folder):
+        return folder
     flavors = _flavors(folder)
     served = flavors.pop("python_function", None)
     if len(flavors) != 1 or not flavors.keys() <= _DATA_FIELDS.keys():
         names = [str(name)[:40] for name in flavors][:8] or ["python_function"]
-        raise _refusal(f"must have the one flavour `pytorch` or `onnx`, but has {names}")
+        raise _refusal(f"must have the one flavour {_FLAVORS}, but has {names}")
     ((flavor, settings),) = flavors.items()
     data = settings.get(_DATA_FIELDS[flavor])
     if not isinstance(data, str) or data not in {path.name for path in folder.iterdir()}:

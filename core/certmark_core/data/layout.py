@@ -58,12 +58,12 @@ def require_labels(dataset: Dataset, classes: int) -> tuple[Notice, ...]:
     _require_labels(dataset, classes)
     names = dataset.info.class_names
     if not names or len(names) == classes:
-        return ()
+        return dataset.notices
     message = (
         f"The data names {len(names):,} classes and the model has {classes:,}, so numbering the "
         "names in order may not give the model's numbers. Label by number."
     )
-    return (Notice(code="class_count", message=message),)
+    return *dataset.notices, Notice(code="class_count", message=message)
 
 
 def _require_labels(dataset: Dataset, classes: int) -> None:
@@ -95,7 +95,14 @@ def _doubts(dataset: Dataset, input_shape: Shape) -> Iterator[Notice]:
         yield Notice(
             code="flat_colour",
             message=f"Flat rows were read as {shape_text(input_shape)}: all of the first channel, "
-            "then the second, then the third. Rows stored pixel by pixel need reshaping first.",
+            "then the second, then the third. For a table stored pixel by pixel, set "
+            "`image_shape`.",
+        )
+    elif _is_flat(stored) and len(input_shape) == 3 and input_shape[2] == 3:
+        yield Notice(
+            code="flat_colour",
+            message=f"Flat rows were read as {shape_text(input_shape)}: pixel by pixel, with three "
+            "values each. For a table stored channel by channel, set `image_shape`.",
         )
     if _is_flat(input_shape) and not _is_flat(stored) and len(stored) == 3 and stored[2] == 3:
         yield Notice(
@@ -108,13 +115,15 @@ def _doubts(dataset: Dataset, input_shape: Shape) -> Iterator[Notice]:
         yield Notice(
             code="unscaled_pixels",
             message="The values look like pixels from 0 to 255, but only uint8 is divided by 255. "
-            "If the model takes pixels from 0 to 1, store them as uint8 or divide them first.",
+            "If the model takes pixels from 0 to 1, set `pixels` for a table, or store arrays as "
+            "uint8.",
         )
-    if features := dataset.info.feature_names:
+    if (features := dataset.info.feature_names) and "columns" not in dataset.compared:
         yield Notice(
             code="feature_order",
             message=f"The model gets the columns in the table's order: {listed(features)}. It has "
-            "no names for its inputs, so check that it was trained on this order.",
+            "no names for its inputs, so check that it was trained on this order, or give it "
+            "`feature_names`.",
         )
 
 
@@ -157,8 +166,6 @@ def _arrangements(stored: Shape, wanted: Shape) -> Iterator[Positions]:
         yield positions
     if _is_flat(stored) and math.prod(wanted) == size:
         yield positions
-        if len(wanted) == 3 and wanted[2] == 3 and wanted[0] not in (1, 3):
-            yield positions.reshape(3, *wanted[:2]).transpose(1, 2, 0)
         return
     for image in _as_channels_first(positions):
         if _is_flat(wanted) and math.prod(wanted) == size:

@@ -1,0 +1,63 @@
+"""The Hugging Face folder that MLflow's `transformers` flavour keeps in several parts."""
+
+from pathlib import Path
+from typing import Any
+
+from certmark.hub_folders import HubFolder, document
+from certmark_core.schemas.errors import InputError
+from certmark_core.schemas.folders import CONFIG, PROCESSOR, TOKENIZER_SETTINGS, VOCABULARIES
+
+_MODEL, _COMPONENTS = "model", "components"
+_PIPELINES = {
+    "text-classification": "TextClassificationPipeline",
+    "sentiment-analysis": "TextClassificationPipeline",
+    "image-classification": "ImageClassificationPipeline",
+}
+# The file in which each component names its own class, and the key.
+_CLASS_AT = {
+    "tokenizer": ("tokenizer_config.json", "tokenizer_class"),
+    "image_processor": (PROCESSOR, "image_processor_type"),
+}
+_ELSEWHERE = ("peft_adaptor", "local_base_model_path", "processor_type", "code", "config")
+
+
+def as_hub_folder(folder: Path, settings: dict[str, Any], served: dict[str, Any]) -> HubFolder:
+    """The model's files and its components' as one folder, if MLflow serves just what they say.
+
+    `settings` and `served` are the flavours `transformers` and `python_function`.
+    """
+    is_whole = settings.get("model_binary") == _MODEL and (folder / _MODEL / CONFIG).is_file()
+    if not is_whole or (hub := HubFolder.at(folder / _MODEL)) is None:
+        raise _refusal("does not hold its weights, and would download them")
+    extras = [key for key in _ELSEWHERE if settings.get(key) or served.get(key)]
+    if extras or (folder / _COMPONENTS / "inference_config.txt").exists():
+        raise _refusal(f"has a `{(*extras, 'config')[0]}`, which could change its answers")
+    pipeline = _PIPELINES.get(str(settings.get("task")), "")
+    if settings.get("instance_type") != pipeline or (
+        served and served.get("loader_module") != "mlflow.transformers"
+    ):
+        raise _refusal("would not be served by a pipeline that classifies texts or images")
+    config = document(folder / _MODEL / CONFIG)
+    dtype = f"torch.{config.get('dtype') or config.get('torch_dtype') or 'float32'}"
+    is_as_saved = [settings.get("pipeline_model_type")] == config.get("architectures")
+    if not is_as_saved or settings.get("torch_dtype") not in (None, dtype):
+        raise _refusal(f"would be loaded as another class or type than its {CONFIG} names")
+    parts = settings.get(_COMPONENTS)
+    if parts not in [[name] for name in _CLASS_AT]:
+        raise _refusal("does not have exactly one tokenizer or image processor")
+    place, (file, key) = folder / _COMPONENTS / parts[0], _CLASS_AT[parts[0]]
+    own = document(place / file).get(key) if (place / file).is_file() else None
+    kinds = {str(each).removesuffix("Fast") for each in (own, settings.get(f"{parts[0]}_type"))}
+    if own is None or len(kinds) > 1 or (place / CONFIG).exists():
+        raise _refusal(f"would load its {parts[0]} as another class than it was saved from")
+    # MLflow never reads such files where they lie beside the weights.
+    return hub.with_files_of(place, {PROCESSOR, *TOKENIZER_SETTINGS, *VOCABULARIES})
+
+
+def _refusal(cause: str) -> InputError:
+    return InputError(
+        "unsupported_mlflow_model",
+        f"The MLflow model {cause}.",
+        "Log a pipeline that classifies texts or images with `mlflow.transformers.log_model`, and "
+        "leave out `code_paths`, `model_config`, `processor`, `torch_dtype` and `save_pretrained`.",
+    )
