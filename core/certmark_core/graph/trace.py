@@ -64,11 +64,14 @@ class Step:
 
 
 class Trace:
-    """Collects nodes. `shape` is the whole input's, for `batch` examples along axis 0."""
+    """Collects nodes. `shape` is the whole input's, for `batch` examples along axis 0.
 
-    def __init__(self, shape: Sequence[int], batch: int) -> None:
+    `folds_all` works out every operator on constants, as may be done where PyTorch is the runtime.
+    """
+
+    def __init__(self, shape: Sequence[int], batch: int, *, folds_all: bool = False) -> None:
         require_within(batch, refusals.MAX_BATCH, "examples in its batch")
-        self.batch = batch
+        self.batch, self._folds_all = batch, folds_all
         self.nodes: dict[str, Node] = {}
         self.values: dict[str, Value] = {}
         self.weights: dict[str, Tensor] = {}
@@ -111,7 +114,7 @@ class Trace:
             shapes = [tuple(each.shape) for each in operands if each is not None]
             self.reserve([operations(op, attrs, shapes, shape) - math.prod(shape)])
             result = RULES[op](*operands, **attrs)
-            if _is_reproducible(op, operands, attrs, result):
+            if self._folds_all or _is_reproducible(op, operands, attrs, result):
                 return result
             if result.dtype != torch.float32:
                 raise UnsupportedVariantError("constants whose result hangs on their rounding")

@@ -175,6 +175,12 @@ def running_sum(trace: Trace, x: Operand, dim: int) -> Operand:
 
 def look_up(trace: Trace, table: Operand, dim: int, index: Operand) -> Operand:
     """`shaping.take`, which for the rows of a fixed matrix also takes indices that vary."""
+    if isinstance(index, Tensor) and trace.wholes and _counts_up(index):
+        first = shaping.narrow(trace, table, dim, 0, index.numel())
+        at = shaping.axis(dim, table.ndim)
+        return shaping.reshape(
+            trace, first, (*table.shape[:at], *index.shape, *table.shape[at + 1 :])
+        )
     if isinstance(index, Tensor):
         return shaping.take(trace, table, dim, index)
     is_varying = isinstance(table, Value) and table.varies
@@ -183,15 +189,29 @@ def look_up(trace: Trace, table: Operand, dim: int, index: Operand) -> Operand:
     return trace.add("embedding", shaping.unsqueeze(trace, index, [-1]), table)
 
 
+def _counts_up(index: Tensor) -> bool:
+    """Whether it is 0, 1, 2 and so on, as positions are."""
+    is_whole = index.dtype in (torch.int32, torch.int64)
+    return is_whole and index.numel() > 1 and index.flatten().equal(torch.arange(index.numel()))
+
+
 def elements(trace: Trace, x: Operand, dim: int, index: Operand) -> Operand:
-    """PyTorch's `gather`, from a constant. One number throughout needs no indices."""
+    """PyTorch's `gather`. Indices may vary only where `x` is one number throughout."""
     if isinstance(x, Tensor) and isinstance(index, Tensor):
         trace.reserve(index.shape)
         return x.gather(dim, index.long())
-    if isinstance(x, Value) or (x != x.flatten()[0]).any():
-        raise UnsupportedVariantError("values or indices that are not constant")
-    trace.reserve(index.shape)
-    return x.flatten()[0].expand(index.shape)
+    if isinstance(x, Tensor) and (x == x.flatten()[0]).all():
+        trace.reserve(index.shape)
+        return x.flatten()[0].expand(index.shape)
+    # Attention with relative positions picks the same entries of every head's matrix.
+    is_last = x.ndim > 1 and shaping.axis(dim, x.ndim) == x.ndim - 1
+    if not (isinstance(index, Tensor) and is_last and index.shape[:-1] == x.shape[:-1]):
+        raise UnsupportedVariantError("indices that vary, or that are not along the last axis")
+    one, (rows, columns) = index.reshape(-1, *index.shape[-2:])[0].long(), x.shape[-2:]
+    if (index != one).any() or one.min() < 0 or one.max() >= columns:
+        raise UnsupportedVariantError("indices that differ between matrices, or are out of range")
+    flat = shaping.reshape(trace, x, (*x.shape[:-2], rows * columns))
+    return shaping.take(trace, flat, -1, one + columns * torch.arange(rows)[:, None])
 
 
 def at_indices(trace: Trace, x: Operand, indices: Sequence[Operand]) -> Operand:
@@ -205,6 +225,6 @@ def at_indices(trace: Trace, x: Operand, indices: Sequence[Operand]) -> Operand:
     if any(((each < -size) | (each >= size)).any() for each, size in pairs):
         raise IndexError("an index lies outside its axis")
     flat = reduce(lambda at, pair: at * pair[1] + pair[0] % pair[1], pairs, torch.tensor(0))
-    if flat.numel() == math.prod(sizes) and (flat.flatten() == torch.arange(flat.numel())).all():
+    if flat.numel() == math.prod(sizes) and _counts_up(flat):
         return shaping.reshape(trace, x, (*flat.shape, *rest))
     return shaping.take(trace, shaping.reshape(trace, x, (math.prod(sizes), *rest)), 0, flat)

@@ -1,12 +1,16 @@
 """The `make_triggers` job: fix the inputs, then draw the labels and commit to both."""
 
 import math
+from pathlib import Path
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from certmark_core.claims.ownership.commitment import digest, write_triggers
 from certmark_core.data.dataset import Dataset
 from certmark_core.data.layout import model_inputs
+from certmark_core.data.tokens import is_text
 from certmark_core.graph.graph import INPUT
 from certmark_core.jobs.matched_data import for_model
 from certmark_core.jobs.protocol import Inputs, Json, Outcome, Product, one_step_kind
@@ -22,6 +26,7 @@ from certmark_core.statistics import Floats
 from certmark_core.watermark import schemes
 from certmark_core.watermark.advice import required_threshold
 from certmark_core.watermark.schemes import Canvas, default_count, draw_labels, secret, write_inputs
+from certmark_core.watermark.sentences import sentences, write_sentences
 
 MOST_VALUES = 100_000_000
 
@@ -110,10 +115,14 @@ def _base(source: Dataset | None, canvas: Canvas, count: int, rng: np.random.Gen
     return schemes.resized(base, canvas.size)
 
 
+def _generator(seed: int) -> np.random.Generator:
+    return np.random.default_rng(int.from_bytes(secret(seed, "inputs")))
+
+
 def _draw(
     spec: MakeTriggers, source: Dataset | None, canvas: Canvas, count: int, seed: int
 ) -> Floats:
-    rng = np.random.default_rng(int.from_bytes(secret(seed, "inputs")))
+    rng = _generator(seed)
     if spec.scheme == "pattern" and source is not None and canvas.is_table:
         return canvas.unit(schemes.mixed_rows(source.x, count, rng))
     if spec.scheme == "pattern":
@@ -148,15 +157,29 @@ def _classes(spec: MakeTriggers, inputs: Inputs) -> tuple[int, tuple[str, ...] |
     return classes, source.class_names if source and is_own else None
 
 
-def make(spec: MakeTriggers, inputs: Inputs) -> Outcome:
+def _texts(
+    spec: MakeTriggers, inputs: Inputs, count: int, path: Path
+) -> tuple[NDArray[Any], list[Notice]]:
+    tokens = inputs.model("model").graph.tokens if spec.model else None
+    if tokens is None or spec.scheme not in ("pattern", "tokens"):
+        raise InputError(
+            "wrong_scheme",
+            "Triggers for text are made by the `tokens` scheme, from a text model's vocabulary.",
+            "Give such a `model`, and leave `scheme` out.",
+        )
+    x = sentences(tokens, count, _generator(inputs.seed))
+    write_sentences(path, x)
+    return x, []
+
+
+def _numbers(
+    spec: MakeTriggers, inputs: Inputs, count: int, path: Path
+) -> tuple[NDArray[Any], list[Notice]]:
     source = None if spec.source is None else inputs.dataset("source")
     if source is not None and spec.model is not None and spec.scheme != "unrelated":
         source = for_model(source, inputs, with_labels=False)
     canvas = _canvas(spec, inputs, source)
     scale_warnings = _scale_warnings(inputs, canvas) if source is None else []
-    classes, class_names = _classes(spec, inputs)
-    count = spec.count or default_count(classes, spec.significance)
-    threshold = required_threshold(count, classes, spec.significance)
     if count * math.prod(canvas.shape) > MOST_VALUES:
         raise InputError(
             "triggers_too_large",
@@ -165,19 +188,34 @@ def make(spec: MakeTriggers, inputs: Inputs) -> Outcome:
         )
 
     x = canvas.stored(_draw(spec, source, canvas, count, inputs.seed))
-    y, salt = draw_labels(inputs.seed, count, classes), secret(inputs.seed, "salt")
-    triggers, unlabelled = (NamedFile(n, inputs.folder / n) for n in (TRIGGERS_FILE, INPUTS_FILE))
-    write_triggers(triggers.path, salt, x, y)
-    write_inputs(unlabelled.path, canvas, x)
+    write_inputs(path, canvas, x)
+    return x, scale_warnings
 
-    warnings = [_KEEP_SECRET, *scale_warnings]
+
+def _is_text(spec: MakeTriggers, inputs: Inputs) -> bool:
+    if spec.model is not None:
+        return spec.scheme == "tokens" or inputs.model("model").graph.tokens is not None
+    return spec.scheme == "tokens" or is_text(inputs.dataset("source").x)
+
+
+def make(spec: MakeTriggers, inputs: Inputs) -> Outcome:
+    classes, class_names = _classes(spec, inputs)
+    count = spec.count or default_count(classes, spec.significance)
+    threshold = required_threshold(count, classes, spec.significance)
+    triggers, unlabelled = (NamedFile(n, inputs.folder / n) for n in (TRIGGERS_FILE, INPUTS_FILE))
+    scheme, draw = ("tokens", _texts) if _is_text(spec, inputs) else (spec.scheme, _numbers)
+    x, doubts = draw(spec, inputs, count, unlabelled.path)
+    y, salt = draw_labels(inputs.seed, count, classes), secret(inputs.seed, "salt")
+    write_triggers(triggers.path, salt, x, y)
+
+    warnings = [_KEEP_SECRET, *doubts]
     if (repeats := count - len(np.unique(x, axis=0))) > 0:
         message = (
             f"{repeats} triggers repeat another's input, and a model can give each input only one "
             "label. Try the `noise` scheme, with a `source`."
         )
         warnings.append(Notice(code="repeated_inputs", message=message))
-    facts: Json = {"count": count, "classes": classes, "scheme": spec.scheme}
+    facts: Json = {"count": count, "classes": classes, "scheme": scheme}
     claims = CommitmentClaims(digest=digest(salt, x, y), class_names=class_names, **facts)
     return Outcome(
         TriggersResult(threshold=threshold, warnings=tuple(warnings), **facts),

@@ -75,10 +75,13 @@ def _read_network(upload: ModelFiles, options: ModelOptions) -> Model:
 
 
 def _as_text_model(network: Model, options: ModelOptions) -> Model:
-    if given := [f"`{name}`" for name in ("mean", "std", "input_shape") if getattr(options, name)]:
+    if given := [f"`{name}`" for name in ("mean", "std") if getattr(options, name)]:
         cause = f"The model takes text, to which this does not apply: {', '.join(given)}."
         raise InputError("bad_option", cause, "Leave it out.")
     warnings = (*network.info.warnings, _ONE_TEXT)
+    if options.input_shape not in (None, network.graph.input_shape):
+        message = "Each text has a length of its own, so `input_shape` has no effect."
+        warnings += (Notice(code="option_unused", message=message),)
     return network.revised(network.graph, warnings=warnings, takes_text=True)
 
 

@@ -74,3 +74,14 @@ def _full_like(
     trace.reserve(x.shape)
     like = torch.float32 if isinstance(x, Value) else x.dtype
     return torch.full(x.shape, fill_value, dtype=dtype or like)
+
+
+def _of_constant(compute: Callable[[Tensor], Tensor], trace: Trace, x: Operand) -> Tensor:
+    if isinstance(x, Value):
+        raise UnsupportedVariantError("an operand that is not a constant")
+    trace.reserve(x.shape)
+    return compute(x)
+
+
+TABLE.lowers("ceil")(partial(_of_constant, torch.ceil))
+TABLE.lowers("sign")(partial(_of_constant, torch.sign))

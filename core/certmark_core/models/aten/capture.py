@@ -30,25 +30,26 @@ _PLAIN_CALLS: dict[type, tuple[str, tuple[str, ...]]] = {
 }
 
 
-def capture(module: nn.Module, input_shape: tuple[int, ...]) -> Graph:
+def capture(module: nn.Module, input_shape: tuple[int, ...], batch: int = _BATCH) -> Graph:
     """`module` in evaluation mode, for any batch size. A lone logit gives (N, 1) and one class.
 
     Tensors keep their `state_dict` names and order, a shared one under its first name. They
-    share memory with the module's own, which is left in evaluation mode.
+    share memory with the module's own, which is left in evaluation mode. A `batch` of one skips the
+    proof that inputs are independent, for a network that is known to keep them so.
     """
-    trace = Trace((_BATCH, *input_shape), _BATCH)
+    trace = Trace((batch, *input_shape), batch)
     return _lowered(trace, module, _export(module.eval(), trace.input.shape), [trace.input])
 
 
 def capture_text(module: nn.Module, most: int, pad: int) -> Callable[[int], Graph]:
     """For a module of `input_ids` and `attention_mask`: its graph at any length up to `most`."""
-    length = {1: torch.export.Dim("tokens", min=2, max=most)}
+    length = {1: torch.export.Dim("tokens", min=min(most - 1, 4), max=most)}
     examples = tuple(torch.ones(1, min(most, _TOKENS), dtype=torch.int64) for _ in range(2))
     with refusing("The architecture"):
         program = torch.export.export(module.eval(), examples, dynamic_shapes=(length, length))
 
     def at_length(tokens: int) -> Graph:
-        trace = Trace((1, tokens), 1)
+        trace = Trace((1, tokens), 1, folds_all=True)
         given = text_inputs(trace, pad)
         return _lowered(trace, module, program, [given.ids, given.mask])
 

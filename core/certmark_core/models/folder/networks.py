@@ -27,7 +27,7 @@ from certmark_core.schemas.folders import CONFIG
 _TEXT = "albert bert camembert deberta-v2 distilbert electra mobilebert mpnet roberta xlm-roberta"
 TEXT_TYPES = tuple(_TEXT.split())
 _IMAGE = (
-    "beit bit convnext convnextv2 cvt deit dinov2 efficientnet levit mobilenet_v1 mobilenet_v2 "
+    "bit convnext convnextv2 cvt deit dinov2 efficientnet levit mobilenet_v1 mobilenet_v2 "
     "poolformer regnet resnet swin vit"
 )
 IMAGE_TYPES = tuple(_IMAGE.split())

@@ -62,7 +62,10 @@ def _read_weights(folder: Folder, image_shape: tuple[int, ...] | None) -> Model:
     tensors, conversions = checked_copies(folder.tensors())
     network, config = networks.build(folder, tensors), folder.document(CONFIG)
     if image_shape is not None:
-        graph = under_file_names(capture(network.module, image_shape), network.names, tensors)
+        # Only the listed types of `transformers` are built, and any of timm's.
+        batch = 1 if _library(folder) == "transformers" else 2
+        captured = capture(network.module, image_shape, batch)
+        graph = under_file_names(captured, network.names, tensors)
     else:
         text = text_settings(folder)
         at_length = capture_text(network.module, text.lengths[-1], text.pad)
