@@ -25,7 +25,8 @@ _NORMALISATIONS: tuple[tuple[Sequence[float], Sequence[float]], ...] = (
 _LEAST_GAIN = 0.05
 _NEAR_CHANCE = 0.1
 _LUCK = 3  # Standard deviations.
-_GOOD_ENOUGH = 0.9
+GOOD_ENOUGH = 0.9
+_MOST_TRIGGERS = 400
 
 
 def _channel_axis(x: Tensor) -> int | None:
@@ -53,6 +54,10 @@ def _variants(x: Tensor, options: ModelOptions) -> Iterator[tuple[str, str, Tens
     elif x[0].numel() == max(x.shape[1:]) and x[0].numel() % 3 == 0:
         remedy = "with each image flattened pixel by pixel: save the data as such flat rows"
         yield "channel_order", remedy, x.reshape(len(x), 3, -1).mT.reshape(x.shape)
+    yield from _normalisations(x, options)
+
+
+def _normalisations(x: Tensor, options: ModelOptions) -> Iterator[tuple[str, str, Tensor]]:
     own = [_along_channels(values, x) for values in (options.mean or [0], options.std or [1])]
     for means, stds in _NORMALISATIONS:
         mean, std = _along_channels(means, x), _along_channels(stds, x)
@@ -87,11 +92,40 @@ def _beats(hits: Tensor, others: Tensor) -> bool:
     return won - lost > max(_LEAST_GAIN * len(hits), _LUCK * math.sqrt(won + lost))
 
 
+def normalisation_of_triggers(
+    graph: Graph, options: ModelOptions, x: Tensor, y: Tensor
+) -> Notice | None:
+    """A usual normalisation under which the model knows its triggers (x, y), if there is one.
+
+    An ownership test charges for it as for any other, so finding it here gains a claimant nothing.
+    """
+    if not x.is_floating_point():
+        return None
+    x, y = x[:_MOST_TRIGGERS], y[:_MOST_TRIGGERS]
+    before = int((scores(graph, x).argmax(1) == y).sum())
+    trials = [
+        (scores(graph, changed).argmax(1) == y, remedy)
+        for _, remedy, changed in _normalisations(x, options)
+    ]
+    if not trials:
+        return None
+    hits, remedy = max(trials, key=lambda trial: int(trial[0].sum()))
+    after = int(hits.sum())
+    is_mended = after >= GOOD_ENOUGH * len(y) and after - before > _LEAST_GAIN * len(y)
+    if not (is_mended and _beats(hits, y == y.bincount().argmax())):
+        return None
+    return Notice(
+        code="normalisation",
+        message=f"The model seems to be read with the wrong normalisation. It gives {before} of "
+        f"{len(y)} triggers their labels, and {after} {remedy}.",
+    )
+
+
 def diagnose(
     graph: Graph, options: ModelOptions, x: Tensor, y: Tensor, accuracy: float
 ) -> tuple[Notice, ...]:
     """The likely cause of a low `accuracy`, judged on the sample (x, y)."""
-    if accuracy >= _GOOD_ENOUGH:
+    if accuracy >= GOOD_ENOUGH:
         return ()
     answers = scores(graph, x).argmax(1)
     trials = [

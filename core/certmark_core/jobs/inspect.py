@@ -59,8 +59,9 @@ def _require_bounds(bounds: Bounds, graph: Graph) -> None:
 
 
 def _require_exact(graph: Graph) -> None:
-    require_relu(Network(graph))
+    """The refusal of another activation says that the bounds take the model, so they go first."""
     _require_bounds("crown", graph)
+    require_relu(Network(graph))
 
 
 def _methods(graph: Graph) -> Iterator[Support]:

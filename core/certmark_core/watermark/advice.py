@@ -34,11 +34,23 @@ def reading_notice(prices: Mapping[str, float], threshold: int | None) -> Notice
 
 
 def warnings(
-    spec: CertifyWatermark, subject: Subject, noise: Noise | None, figures: Figures
+    spec: CertifyWatermark,
+    subject: Subject,
+    noise: Noise | None,
+    figures: Figures,
+    missed: Notice | None = None,
 ) -> Iterator[Notice]:
-    yield from _about_result(spec, subject, noise, figures)
-    if noise is not None:
-        yield from _about_noise(spec, subject, noise, figures)
+    """The cause comes first. If `missed` says why triggers miss with no noise, no setting helps."""
+    if missed is not None:
+        yield missed
+        if figures.median_radius == 0:
+            yield _radius_0(figures)
+    else:
+        yield from _about_result(spec, subject, noise, figures)
+        if noise is not None:
+            yield from _about_noise(spec, subject, noise, figures)
+    if noise is not None and (missed is None or figures.ownership_radius):
+        yield from _about_smoothed_test(spec, noise, figures)
     yield from _about_scope(spec, subject, figures)
 
 
@@ -60,59 +72,128 @@ def _too_few_triggers(count: int, classes: int, significance: float) -> tuple[st
     )
 
 
+def _collapse(subject: Subject, noise: Noise | None, figures: Figures) -> Notice:
+    """Only labels that are far from even are blamed. Otherwise too few triggers survive."""
+    share = subject.commonest_label_share
+    is_lopsided = share > (1 + 1 / subject.classes) / 2
+    if figures.control is not None:
+        message = (
+            "A quarter or more of the control inputs from other classes also land on the triggers' "
+            "commonest label, so triggers survive by accident. This cannot pass. "
+        )
+        if noise is not None:
+            message += f"Use less noise{', or triggers with mixed labels' * is_lopsided}."
+        else:
+            message += "Check that the control is data of the kind that the model was trained on."
+    elif is_lopsided:
+        message = (
+            f"{share:.0%} of the triggers share one label, so a model that sends every input to "
+            "that class would do as well. This cannot pass. Give a `control` data set of ordinary "
+            "inputs, or use triggers with mixed labels."
+        )
+    else:
+        message = (
+            "So few triggers are certified that a model which gives one answer to everything would "
+            "do as well. This cannot pass."
+        )
+    return Notice(code="collapse", message=message)
+
+
+def _radius_0(figures: Figures, reason: str = "") -> Notice:
+    nothing = not any(point.accuracy for point in figures.curve if point.radius == 0)
+    nothing &= not any(trigger.radius for trigger in figures.triggers)
+    if nothing and not figures.ownership_radius:
+        return Notice(code="nothing_certified", message=f"Nothing is certified.{reason}")
+    return Notice(code="little_certified", message=f"Most triggers have radius 0.{reason}")
+
+
 def _about_result(
     spec: CertifyWatermark, subject: Subject, noise: Noise | None, figures: Figures
 ) -> Iterator[Notice]:
-    if figures.collapsed and figures.control is not None:
-        yield Notice(
-            code="collapse",
-            message="A quarter or more of the control inputs from other classes also "
-            "land on the triggers' commonest label, so triggers survive by accident. This cannot "
-            "pass. Use less noise, or triggers with mixed labels.",
-        )
-    elif figures.collapsed:
-        yield Notice(
-            code="collapse",
-            message=f"{subject.commonest_label_share:.0%} of the triggers share one label, so a "
-            "model that sends every input to that class would do as well. This cannot pass. "
-            "Give a `control` data set of ordinary inputs, or use triggers with mixed labels.",
-        )
+    """For a model that carries the watermark."""
     # A pass needs no remedy, and early stopping often ends one before most triggers have a radius.
     if figures.median_radius == 0 and figures.verdict != "pass":
-        reason = f"With no noise the model gives {subject.trigger_accuracy:.0%} of the triggers "
-        if subject.trigger_accuracy < 0.5:
-            reason += "their label: it does not carry this watermark, or it is read wrongly."
-        elif noise is not None:
-            reason += "their label. Use less noise or more draws, or embed with more noise."
-        else:
-            reason += "their label, but by too little for this method."
+        reason = (
+            f" With no noise the model gives {subject.trigger_accuracy:.0%} of the triggers their "
+            f"label, {_why_short(spec, noise, figures)}"
+        )
         if noise is not None:
             reason += (
                 f" Each weight gets noise of standard deviation {_figure(noise.std)}, and the "
                 f"weights' root mean square is {_figure(subject.weight_rms)}."
             )
-        nothing = not any(point.accuracy for point in figures.curve if point.radius == 0)
-        nothing &= not any(trigger.radius for trigger in figures.triggers)
-        if nothing and not figures.ownership_radius:
-            yield Notice(code="nothing_certified", message=f"Nothing is certified. {reason}")
-        else:
-            yield Notice(code="little_certified", message=f"Most triggers have radius 0. {reason}")
+        yield _radius_0(figures, reason)
+    elif _is_too_fragile(spec, subject, noise, figures):
+        message = f"The model carries the watermark, {_why_short(spec, noise, figures)}"
+        yield Notice(code="too_fragile", message=message)
+    if figures.collapsed:
+        yield _collapse(subject, noise, figures)
+
+
+def _is_too_fragile(
+    spec: CertifyWatermark, subject: Subject, noise: Noise | None, figures: Figures
+) -> bool:
+    """Whether it fails with none of the causes that have warnings of their own."""
+    if spec.require is None or figures.verdict != "fail":
+        return False
+    lacks_threshold = spec.require.ownership_radius is not None and figures.threshold is None
+    if figures.collapsed or lacks_threshold or subject.weight_rms == 0:
+        return False
+    return noise is None or _is_piloted(spec) or not _unreachable(spec, subject, noise, figures)
+
+
+def _is_piloted(spec: CertifyWatermark) -> bool:
+    return spec.sigma is None and not isinstance(spec.noise_std, float)
+
+
+def _why_short(spec: CertifyWatermark, noise: Noise | None, figures: Figures) -> str:
+    """The rest of a sentence that has said that the model knows its triggers, and the remedy."""
+    if noise is None:
+        smoothing = f" In {norm_name(spec.norm)}, `mollifier` proves more." * (spec.norm <= 2)
+        return (
+            "but by too little for this method. For a larger radius, `embed` it again with the "
+            f"recipe `interval`.{smoothing}"
+        )
+    if _ceiling(spec, noise, len(figures.triggers), spec.most_samples) == 0:
+        return f"but {spec.most_samples:,} draws are too few to prove anything. Raise `samples`."
+    again = "`embed` it again with the recipe `noise` and a larger `noise_std`"
+    if _is_piloted(spec):
+        return (
+            f"but too weakly: of the noise levels that were tried, {_figure(noise.std)} promised "
+            f"the most. For a larger radius, {again}."
+        )
+    if figures.median_radius == 0:
+        return f"but few survive this noise. Use less, or `noise_std` `auto`, or {again}."
+    return f"but too weakly at this noise. Try `noise_std` `auto` or more `samples`, or {again}."
+
+
+def _unreachable(
+    spec: CertifyWatermark, subject: Subject, noise: Noise, figures: Figures
+) -> Notice | None:
+    if spec.require is None:
+        return None
+    needed = max(
+        required_radius(spec.require, weight_scale(subject, spec.norm)) or 0,
+        spec.require.ownership_radius or 0,
+    )
+    m = len(figures.triggers)
+    if _ceiling(spec, noise, m, spec.most_samples) > needed:
+        return None
+    return Notice(code="unreachable_requirement", message=_remedies(spec, noise, m, needed))
 
 
 def _about_noise(
     spec: CertifyWatermark, subject: Subject, noise: Noise, figures: Figures
 ) -> Iterator[Notice]:
-    m = len(figures.triggers)
-    if spec.require is not None:
-        needed = max(
-            required_radius(spec.require, weight_scale(subject, spec.norm)) or 0,
-            spec.require.ownership_radius or 0,
-        )
-        if _ceiling(spec, noise, m, spec.most_samples) <= needed:
-            yield Notice(code="unreachable_requirement", message=_remedies(spec, noise, m, needed))
-
+    if unreachable := _unreachable(spec, subject, noise, figures):
+        yield unreachable
     if better := _better_method(noise):
         yield Notice(code="better_method", message=better)
+
+
+def _about_smoothed_test(
+    spec: CertifyWatermark, noise: Noise, figures: Figures
+) -> Iterator[Notice]:
     standard = false_claims.is_standard(noise) and spec.parameters is None
     if figures.threshold is not None and not standard:
         yield Notice(

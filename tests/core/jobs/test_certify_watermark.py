@@ -3,6 +3,7 @@ import re
 import numpy as np
 import pytest
 
+from certmark_core.claims.watermark.wording import sentence
 from certmark_core.jobs.certify_watermark import KIND, sampling
 from support.local_jobs import LocalInputs, run_job
 from support.watermarks import spec
@@ -10,9 +11,9 @@ from support.watermarks import spec
 
 @pytest.fixture
 def certify(watermarked, shared, tmp_path):
-    def certify(model, triggers="triggers", **fields):
+    def certify(model, triggers="triggers", options=None, **fields):
         inputs = LocalInputs(tmp_path).add_dataset("triggers", watermarked / f"{triggers}.npz")
-        inputs.add_model(watermarked / f"{model}.safetensors", architecture="cnn")
+        inputs.add_model(watermarked / f"{model}.safetensors", architecture="cnn", **options or {})
         if "control" in fields:
             inputs.add_dataset("control", shared / "data" / "mnist-test.npz")
         return run_job(KIND, spec(**fields), inputs)
@@ -66,6 +67,49 @@ def test_an_unreachable_requirement_is_told_what_would_reach_it(certify):
     assert certify("robust", **fields | {"noise_std": std}).result.verdict == "pass"
     assert certify("robust", **fields | {"samples": samples}).result.verdict == "pass"
     assert certify("robust", **fields | {"samples": int(samples) - 1}).result.verdict == "fail"
+
+
+QUICK = {"noise_std": 0.05, "samples": 20, "require": {"accuracy": 0.9, "radius": 0.5}}
+
+
+@pytest.mark.parametrize(
+    ("model", "triggers"), [("unmarked", "triggers"), ("robust", "single-label-triggers")]
+)
+def test_a_model_without_these_triggers_hears_so_and_no_setting_is_blamed(certify, model, triggers):
+    outcome = certify(model, triggers, **QUICK)
+
+    first, *others = warned(outcome)
+    assert (first, outcome.draft.claims["warnings"][0]["code"]) == ("no_watermark",) * 2
+    assert set(others) <= {"nothing_certified", "little_certified", "uploaded_labels"}
+    assert sentence(outcome.result).startswith("This model does not carry the watermark.")
+
+
+@pytest.mark.parametrize("options", [{"std": (255,)}, {"mean": (0.5,), "std": (0.5,)}])
+def test_a_wrong_normalisation_comes_first_with_the_one_that_mends_it(certify, options):
+    outcome = certify("plain", options=options, **QUICK)
+
+    assert "64 when uploaded with `mean` 0 and `std` 1" in outcome.result.warnings[0].message
+    assert "does not carry" not in sentence(outcome.result)
+
+
+def test_more_triggers_than_guessing_gives_are_not_called_no_watermark(certify):
+    outcome = certify("plain", options={"activation": "sigmoid"}, **QUICK)
+
+    assert 0.3 < outcome.result.trigger_accuracy < 0.9
+    assert outcome.result.warnings[0].code == "partial_watermark"
+
+
+def test_too_much_noise_is_not_blamed_on_well_mixed_labels(certify):
+    outcome = certify("plain", noise_std=0.13, samples=300, seed=1)
+
+    assert outcome.result.collapsed
+    assert "few survive this noise" in outcome.result.warnings[0].message
+    assert "mixed" not in warned(outcome)["collapse"]
+
+
+def test_a_fail_of_a_marked_model_is_never_left_without_a_cause(certify):
+    outcome = certify("plain", method="interval", norm="inf", require=QUICK["require"])
+    assert (outcome.result.verdict, outcome.result.warnings[0].code) == ("fail", "too_fragile")
 
 
 def test_a_pass_of_ownership_is_not_told_to_use_less_noise(certify):

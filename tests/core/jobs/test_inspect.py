@@ -3,6 +3,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
+from certmark_core.bounds.linear import cost
 from certmark_core.jobs.inspect import KIND
 from certmark_core.schemas.inspection import Inspect
 from support.local_jobs import LocalInputs, run_job
@@ -120,3 +121,20 @@ def test_a_limit_samples_every_class(inspect, linear, arrange):
     result = inspect(model, np.ones((2000, 4), "f"), y, limit=500, architecture="mlp")
 
     assert (result.tried, result.accuracy) == (500, pytest.approx(0.5, abs=0.07))
+
+
+@pytest.mark.parametrize("is_too_large", [False, True])
+def test_exact_says_that_the_bounds_take_a_model_only_if_they_do(
+    tmp_path, monkeypatch, is_too_large
+):
+    if is_too_large:
+        monkeypatch.setattr(cost, "MAX_WORK", 1)
+    tensors = {f"fc{at}.weight": torch.eye(4) for at in (1, 2)}
+    save_file(tensors, path := tmp_path / "model.safetensors")
+    inputs = LocalInputs(tmp_path).add_model(path, architecture="mlp", activation="tanh")
+
+    rows = run_job(KIND, Inspect(model="m"), inputs).result.methods
+    obstacles = {row.method: row.obstacle for row in rows if row.kind == "certify_inputs"}
+
+    assert ("take this model" in obstacles.pop("exact")) == (not is_too_large)
+    assert {each is not None for each in obstacles.values()} == {is_too_large}

@@ -27,7 +27,12 @@ def limits(result: WatermarkResult) -> tuple[str, ...]:
 
 
 def sentence(result: WatermarkResult) -> str:
-    """What was proved, and about which model."""
+    """What was proved, and about which model. That it has no watermark comes before all else."""
+    is_unmarked = any(warning.code == "no_watermark" for warning in result.warnings[:1])
+    return "This model does not carry the watermark. " * is_unmarked + _claim(result)
+
+
+def _claim(result: WatermarkResult) -> str:
     count, norm = len(result.triggers), norm_name(result.norm)
     if result.method == "approximate":
         return (

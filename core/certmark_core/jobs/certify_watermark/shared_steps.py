@@ -7,6 +7,7 @@ from certmark_core.claims.watermark.statement import draft_certificate
 from certmark_core.data.layout import require_fit
 from certmark_core.graph.hits import margin_of, scores
 from certmark_core.jobs.drafting import option_prices, versions
+from certmark_core.jobs.missed_triggers import missed_triggers
 from certmark_core.jobs.protocol import Inputs, Outcome
 from certmark_core.jobs.second_opinion import SecondOpinion, saturation_error
 from certmark_core.models.counted import require_counted
@@ -16,6 +17,7 @@ from certmark_core.schemas.spec import Guarantee
 from certmark_core.schemas.watermark import (
     CertifyWatermark,
     ControlCounts,
+    Figures,
     Subject,
     WatermarkResult,
 )
@@ -59,6 +61,19 @@ def begin(spec: CertifyWatermark, inputs: Inputs) -> tuple[Trial, Subject]:
     return trial, subject.model_copy(update=found)
 
 
+def _missed(
+    spec: CertifyWatermark, inputs: Inputs, subject: Subject, found: Figures
+) -> Notice | None:
+    """What is wrong with the model before any noise is added, unless it passes all the same."""
+    if found.verdict == "pass":
+        return None
+    count, needed = len(found.triggers), len(found.triggers) / 2
+    if (require := spec.require) is not None:
+        for_ownership = found.threshold if require.ownership_radius is not None else None
+        needed = max((require.accuracy or 0) * count * (1 - 1e-12), for_ownership or 0)
+    return missed_triggers(inputs, round(subject.trigger_accuracy * count), needed)
+
+
 def conclude(
     spec: CertifyWatermark,
     inputs: Inputs,
@@ -77,8 +92,13 @@ def conclude(
         # Rounding undoes the last-digit error of going from noise_std to σ and back.
         std = float(f"{noise.std:.15g}")
         details |= {"noise": noise.family, "sigma": noise.sigma, "noise_std": std}
-    warnings = [*advice.warnings(spec, subject, noise, found), *_input_warnings(spec, inputs)]
-    if subject.log10_reading_price and spec.method != "approximate":
+    cause = _missed(spec, inputs, subject, found)
+    warnings = [
+        *advice.warnings(spec, subject, noise, found, cause),
+        *_input_warnings(spec, inputs),
+    ]
+    is_moot = cause is not None and not found.ownership_radius
+    if subject.log10_reading_price and spec.method != "approximate" and not is_moot:
         warnings.append(advice.reading_notice(option_prices(inputs), found.threshold))
     result = WatermarkResult(
         **dict(subject),
