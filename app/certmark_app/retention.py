@@ -15,9 +15,8 @@ from sqlalchemy.orm import defer
 
 from certmark_core.certificates.envelope import read_unverified
 from certmark_core.schemas.folders import weights_sha256
-from certmark_store import deleting, sizes
-from certmark_store.blobs import prefix
-from certmark_store.cleanup import remove_blobs
+from certmark_store import deleting, sizes, uploads
+from certmark_store.errors import NotFoundError
 from certmark_store.made_models import IS_MADE
 from certmark_store.store import Store
 from certmark_store.tables import Fingerprint, Job, JobInput, Now, Upload, UsedAsTriggers
@@ -60,9 +59,9 @@ def expire(store: Store, stop: threading.Event) -> None:
         before = session.scalars(select(Now())).one() - age
     # Jobs first, since an upload stays while any job names it.
     jobs = sum(_paced(_expire_jobs(store, before), stop))
-    uploads = sum(_paced(_expire_uploads(store, before), stop))
-    if jobs or uploads:
-        log.info("Old jobs and uploads are removed.", extra={"jobs": jobs, "uploads": uploads})
+    files = sum(_paced(_expire_uploads(store, before), stop))
+    if jobs or files:
+        log.info("Old jobs and uploads are removed.", extra={"jobs": jobs, "uploads": files})
     stop.wait(min(max(age / 10, 1), _MOST_SECONDS_BETWEEN))
 
 
@@ -106,7 +105,7 @@ def _expire_uploads(store: Store, before: float) -> Iterator[bool]:
         yield (
             upload is not None
             and traced(upload.project_id).isdisjoint({upload.sha256, weights_sha256(upload.files)})
-            and _remove_if_unused(store, upload_id)
+            and _remove_if_unused(store, upload)
         )
 
 
@@ -127,14 +126,9 @@ def _traced_digests(store: Store, project: str) -> set[str]:
     return digests
 
 
-def _remove_if_unused(store: Store, upload_id: str) -> bool:
-    with store.database.write() as session:
-        upload = session.get(Upload, upload_id, with_for_update=True)
-        # A query of its own, which sees the job of a submission that held the lock.
-        unused = select(Upload.id).filter_by(id=upload_id).where(_UPLOAD_MAY_GO)
-        if upload is None or session.scalar(unused) is None:
-            return False
-        sizes.forget(session, upload)
-        session.delete(upload)
-    remove_blobs(store, prefix(upload.project_id, "uploads", upload_id))
-    return True
+def _remove_if_unused(store: Store, upload: Upload) -> bool:
+    ours = upload.project_id, upload.kind, upload.id
+    try:
+        return uploads.remove(store, *ours, force=False, only_if=_UPLOAD_MAY_GO)
+    except NotFoundError:  # Another process came first.
+        return False

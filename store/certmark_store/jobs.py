@@ -1,6 +1,6 @@
 """A job's start and its end. Every change to a job is made with its row locked."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from sqlalchemy import delete, func, select
 from sqlalchemy.exc import IntegrityError
@@ -111,8 +111,12 @@ def submit(
     idempotency_key: str | None,
     most_live: int,
     seed_secret: bytes | None = None,
+    admit: Callable[[Job], None] = lambda _: None,
 ) -> Job:
-    """Queue a user's job, or return the one that the same key and request made before."""
+    """Queue a user's job, or return the one that the same key and request made before.
+
+    `admit` sees a new job, and never an earlier one. It refuses the job by raising.
+    """
     project = caller.project
     if earlier := _earlier(session, project, spec, idempotency_key):
         return earlier
@@ -148,6 +152,7 @@ def submit(
     if isinstance(spec, Fingerprint):
         fingerprints.draw(session, job, weights_sha256(session.get_one(Upload, spec.model).files))
     session.refresh(job)
+    admit(job)
     return job
 
 

@@ -52,11 +52,6 @@ def find_job(session: Session, project: str, job_id: str, *, lock: bool = False)
     return _find(session, Job, "job", project, job_id, IS_USERS_JOB, lock=lock)
 
 
-def has_job_with_key(session: Session, project: str, idempotency_key: str | None) -> bool:
-    earlier = select(Job.id).filter_by(project_id=project, idempotency_key=idempotency_key)
-    return idempotency_key is not None and session.scalar(earlier) is not None
-
-
 def find_certificate(session: Session, project: str, certificate_id: str) -> Certificate:
     return _find(session, Certificate, "certificate", project, certificate_id)
 

@@ -38,6 +38,10 @@ def limit(session: Session, settings: Settings, project: str) -> int | None:
 
 
 def usage(session: Session, settings: Settings, project: str) -> Usage:
+    return _usage(session, project, limit(session, settings, project))
+
+
+def _usage(session: Session, project: str, quota: int | None) -> Usage:
     total = func.sum(StoredSize.size)
     making = select(total).join(JobInput, JobInput.upload_id == StoredSize.owner_id).join(Job)
     making = making.where(Job.project_id == project, Job.status.in_(jobs.LIVE))
@@ -52,16 +56,16 @@ def usage(session: Session, settings: Settings, project: str) -> Usage:
         outputs=stored.get(OUTPUTS, 0),
         reserved=reserved,
         total=sum(stored.values()) + reserved,
-        quota=limit(session, settings, project),
+        quota=quota,
     )
 
 
 def if_limited(session: Session, settings: Settings, project: str) -> Usage | None:
     """The usage to hold a body against. None with no limit, or if the body may mend an upload."""
     damaged = select(Upload.id).filter_by(project_id=project, is_damaged=True).limit(1)
-    if limit(session, settings, project) is None or session.scalar(damaged):
+    if (quota := limit(session, settings, project)) is None or session.scalar(damaged):
         return None
-    return usage(session, settings, project)
+    return _usage(session, project, quota)
 
 
 def require_room(used: Usage | None, more: int) -> None:
@@ -76,9 +80,9 @@ def require_room(used: Usage | None, more: int) -> None:
 
 def require_within(session: Session, settings: Settings, project: str, more: int = 0) -> None:
     """For a transaction that has just added to the project. Those that race take turns."""
-    if limit(session, settings, project) is not None:
+    if (quota := limit(session, settings, project)) is not None:
         jobs.lock_project(session, project)
-        require_room(usage(session, settings, project), more)
+        require_room(_usage(session, project, quota), more)
 
 
 def require_room_for(session: Session, settings: Settings, job: Job) -> None:

@@ -105,8 +105,19 @@ def _needed_by_fingerprint(
     return session.scalar(made.where(uses, field == upload.id).limit(1))
 
 
-def remove(store: Store, project: str, kind: UploadKind, upload_id: str, *, force: bool) -> None:
-    """Delete an upload and its files. Forcing cancels its jobs, and leaves its certificates."""
+def remove(
+    store: Store,
+    project: str,
+    kind: str,
+    upload_id: str,
+    *,
+    force: bool,
+    only_if: ColumnElement[bool] | None = None,
+) -> bool:
+    """Delete an upload and its files. Forcing cancels its jobs, and leaves its certificates.
+
+    False, with nothing deleted, if `only_if` does not hold of the upload once it is locked.
+    """
     with store.database.write() as session:
         find_upload(session, project, kind, upload_id)
         uses = Job.id.in_(select(JobInput.job_id).where(JobInput.upload_id == upload_id))
@@ -114,6 +125,11 @@ def remove(store: Store, project: str, kind: UploadKind, upload_id: str, *, forc
         # Workers lock a job and then its upload, so take the locks in that order.
         reading = session.scalars(live.where(Job.reads == upload_id)).all()
         upload = find_upload(session, project, kind, upload_id, lock=True)
+        if only_if is not None:
+            # A query of its own, which sees the job of a submission that held the lock.
+            holds = select(Upload.id).filter_by(id=upload_id).where(only_if)
+            if session.scalar(holds) is None:
+                return False
         running = session.scalars(live.where(uses)).all()
         cited = session.scalar(
             select(Job.certificate_id).where(uses, Job.certificate_id.is_not(None))
@@ -141,3 +157,4 @@ def remove(store: Store, project: str, kind: UploadKind, upload_id: str, *, forc
     remove_blobs(store, prefix(project, "uploads", upload_id))
     for job in (*running, *holding):
         deleting.remove_outputs(store, job)
+    return True

@@ -184,6 +184,24 @@ def test_committed_triggers_keep_their_seed_in_another_file(project, database, i
     assert seed(b"zip", "a") == seed(b"zip with a comment", "a") != seed(b"other labels", "b")
 
 
+def test_a_test_that_waited_for_its_triggers_takes_the_device_of_their_first(project, database):
+    def device_after_reading(content, asked):
+        spec = project.spec(OWNERSHIP | {"device": asked}, data={"triggers.npz": content})
+        ending = jobs.Ending(result={"info": {}, "seal": {"digest": "a", "envelope": "signed"}})
+        with database.write() as session:
+            job = jobs.submit(session, Caller(project.id, "owner", "key"), spec, None, 10)
+            assert job.device == asked  # So far nothing shows that the question is an old one.
+        with database.write() as session:
+            reading = ReadUpload(dataset=spec.triggers)
+            jobs.succeed(
+                session, jobs.enqueue(session, project.id, reading, reads=spec.triggers), ending
+            )
+            return session.get_one(Job, job.id).device
+
+    tries = ((b"zip", "cuda"), (b"with a comment", "cpu"), (b"with another", None))
+    assert [device_after_reading(*each) for each in tries] == ["cuda"] * 3
+
+
 def test_a_job_with_no_verdict_draws_afresh_and_leaves_no_entry(project, database):
     for fields in ({"kind": "certify_watermark"}, WATERMARK | {"seed": 1}):
         assert project.seed(fields) != project.seed(fields)

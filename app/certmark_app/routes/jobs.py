@@ -1,5 +1,6 @@
 """Submitting, polling, cancelling and deleting jobs."""
 
+from functools import partial
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Body, Depends, Header, Query, Response
@@ -48,10 +49,9 @@ def submit_job(
         permissions.require_submittable(session, caller, spec)
         service.require_device(session, spec.device)
         secret = service.signer.seed_secret(session)
-        is_repeat = lookup.has_job_with_key(session, caller.project, idempotency_key)
-        job = jobs.submit(session, caller, spec, idempotency_key, settings.max_queued_jobs, secret)
-        if not is_repeat:
-            quotas.require_room_for(session, settings, job)
+        most_live = settings.max_queued_jobs
+        admit = partial(quotas.require_room_for, session, settings)
+        job = jobs.submit(session, caller, spec, idempotency_key, most_live, secret, admit)
         service.signer.follow(job)
         if job.status in jobs.LIVE and needs_signature(session, caller.project, spec):
             service.signer.require_signer(session, job)
