@@ -1,9 +1,12 @@
 """From the paths that a user names to the files that are uploaded."""
 
+import gzip
 import os
 import shutil
 import tempfile
+import weakref
 import zipfile
+import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -24,6 +27,8 @@ Paths = PathLike | Sequence[PathLike]
 MANIFEST = "MLmodel"
 
 _UNIX = 3  # A zip records the system that made each entry.
+# ONNX itself allows no larger file.
+_MAX_UNPACKED_BYTES = 2**31 - 1
 _MAX_MANIFEST_BYTES = 1 << 20
 _DATA_FIELDS = {"pytorch": "model_data", "onnx": "data"}
 _HARMLESS_OPTIONS = {
@@ -49,8 +54,11 @@ def model_files(paths: Paths) -> list[NamedFile]:
     """The given files, and the external weights that a lone ONNX file names beside itself.
 
     An MLflow model's folder stands for the network in it, and a Hugging Face folder for its files.
+    A `.onnx.gz` stands for the file in it.
     """
     files = _named(paths)
+    if len(files) == 1 and files[0].name.lower().endswith(".onnx.gz") and files[0].path.is_file():
+        return [_unpacked(files[0])]
     if len(files) == 1 and (files[0].path / MANIFEST).is_file():
         files = _named(network_file(files[0].path))
     elif hub := hub_folder(paths):
@@ -67,6 +75,32 @@ def model_files(paths: Paths) -> list[NamedFile]:
     for graph in graphs:
         _require_same_weights(graph.path, files)
     return files
+
+
+def _unpacked(packed: NamedFile) -> NamedFile:
+    """A temporary file, which lasts as long as the result does.
+
+    Digests and seeds then go by the model, and packing it anew changes neither.
+    """
+    folder, name = tempfile.mkdtemp(), packed.name[: -len(".gz")]
+    file = NamedFile(name, Path(folder, name))
+    weakref.finalize(file, shutil.rmtree, folder, ignore_errors=True)
+    with packed.open() as stream, file.path.open("wb") as target:
+        # A browser may unpack a download and leave its name.
+        source = gzip.GzipFile(fileobj=stream) if stream.read(2) == b"\x1f\x8b" else stream
+        stream.seek(0)
+        try:
+            while target.write(source.read(1 << 20)):
+                if target.tell() > _MAX_UNPACKED_BYTES:
+                    cause = f"{packed.name} unpacks to over {_MAX_UNPACKED_BYTES:,} bytes."
+                    raise InputError("too_large", cause, "No ONNX file is that large.")
+        except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+            cause = f"{packed.name} is cut short or damaged."
+            raise InputError("damaged_file", cause, "Download or copy it again.") from error
+    if _locations(file.path):
+        cause = f"The model in {packed.name} keeps its weights in other files."
+        raise InputError("missing_file", cause, f"Unpack it beside them, and name {name}.")
+    return file
 
 
 def hub_folder(paths: Paths) -> HubFolder | None:

@@ -1,5 +1,6 @@
 """A folder must read as the same data set that `ImageFolder`, or a zip of it, would give."""
 
+import gzip
 import os
 from pathlib import Path
 
@@ -75,3 +76,20 @@ def test_a_folder_keeps_its_digest_through_new_times_and_hidden_files(pets, monk
 def test_a_folder_is_not_a_model(pets):
     with pytest.raises(InputError, match="Name the model's file"):
         model_files(pets)
+
+
+def test_a_packed_model_is_unpacked_within_a_limit_and_cleared_away(tmp_path, monkeypatch):
+    path, content = tmp_path / "net.onnx.gz", bytes(range(256)) * 9
+    path.write_bytes(packed := gzip.compress(content))
+    (file,) = model_files(path)
+    assert (file.name, file.path.read_bytes()) == ("net.onnx", content)
+    unpacked = file.path
+    del file
+    assert not unpacked.exists()
+    path.write_bytes(packed[:-9])
+    with pytest.raises(InputError, match="cut short"):
+        model_files(path)
+    path.write_bytes(packed)
+    monkeypatch.setattr("certmark.local_files._MAX_UNPACKED_BYTES", len(content) - 1)
+    with pytest.raises(InputError, match="unpacks to over"):
+        model_files(path)

@@ -74,7 +74,7 @@ def read_graph(
 ) -> FileGraph:
     """`declared` is the file's input shape, batch first, with None for each size left open."""
     batch, *sizes = declared
-    shape = _settled(sizes, input_shape)
+    shape = settled_shape(sizes, input_shape)
     trace = Trace((batch or 1, *shape), batch or 1)
     steps = trace.steps
     trace, output = single_example(trace, varying(translate(trace)), batch_first=True)
@@ -112,7 +112,7 @@ def _needs_float64(number: object) -> bool:
     return bool((number.float() != number).any())
 
 
-def _settled(sizes: Sequence[int | None], given: tuple[int, ...] | None) -> tuple[int, ...]:
+def settled_shape(sizes: Sequence[int | None], given: tuple[int, ...] | None) -> tuple[int, ...]:
     shown = ",".join(str(size or "?") for size in sizes)
     if not sizes:
         raise InputError(

@@ -6,16 +6,27 @@ from certmark_core.claims.ownership.commitment import read_seal
 from certmark_core.data.dataset import Dataset
 from certmark_core.jobs.protocol import Inputs, Outcome, one_step_kind
 from certmark_core.models.model import Model
+from certmark_core.schemas.base import Notice
 from certmark_core.schemas.files import NamedFile
 from certmark_core.schemas.folders import is_bare
 from certmark_core.schemas.models import ModelOptions
-from certmark_core.schemas.reading import Reading, ReadUpload
+from certmark_core.schemas.quantised import is_quantised
+from certmark_core.schemas.reading import QuantisedInfo, Reading, ReadUpload
+
+_QUANTISED = Notice(
+    code="quantised",
+    message="The model is quantised, so it is read as tensors with no graph. `verify-ownership` "
+    "runs it in ONNX Runtime; no other job can run it.",
+)
 
 
 def bare_reading(files: Sequence[NamedFile], options: ModelOptions) -> Reading:
     from certmark_core.models.stored.opening import read_tensors
 
-    return Reading(info=read_tensors(files, options))
+    info = read_tensors(files, options)
+    if options.architecture is None and is_quantised(files):
+        return Reading(info=QuantisedInfo(**dict(info), warnings=(_QUANTISED,)))
+    return Reading(info=info)
 
 
 def reading_of(read: Model | Dataset, files: Sequence[NamedFile]) -> Reading:

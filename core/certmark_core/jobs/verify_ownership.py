@@ -1,15 +1,18 @@
 """The `verify_ownership` job: the plain test, and the smoothed one where it is available."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
+from certmark_core.claims.departures import departures_of
 from certmark_core.claims.ownership import false_claims
 from certmark_core.claims.ownership.evidence import draft_evidence
-from certmark_core.claims.ownership.reading_price import network_price
+from certmark_core.claims.ownership.reading_price import network_price, prices
+from certmark_core.graph.refusals import require_within
 from certmark_core.jobs.drafting import option_prices, read_as, versions
 from certmark_core.jobs.pacing import draws_per_shard
-from certmark_core.jobs.protocol import Finished, Inputs, Outcome, Round, Span, typed_kind
+from certmark_core.jobs.protocol import Finished, Inputs, Json, Outcome, Round, Span, typed_kind
 from certmark_core.jobs.second_opinion import SecondOpinion
 from certmark_core.noise.families import FAMILIES
 from certmark_core.noise.law import Noise
@@ -22,8 +25,9 @@ from certmark_core.schemas.ownership import (
     SmoothedTest,
     VerifyOwnership,
 )
+from certmark_core.schemas.quantised import is_quantised
 from certmark_core.schemas.statement import Basis
-from certmark_core.schemas.watermark import WatermarkResult
+from certmark_core.schemas.watermark import MAX_TRIGGERS, WatermarkResult
 from certmark_core.smoothing import sampler
 from certmark_core.smoothing.counting import Trial
 from certmark_core.smoothing.sampler import Draws
@@ -50,8 +54,8 @@ _CHOSEN_NETWORK = Notice(
 )
 _PLAIN_ONLY = Notice(
     code="plain_test_only",
-    message="Only the plain test was run. The smoothed test needs the suspect's weights, and a "
-    "smoothing certificate with a standard noise setting on all weights.",
+    message="Only the plain test was run. The smoothed test needs the suspect's weights as "
+    "real numbers, and a smoothing certificate with a standard noise setting on all weights.",
 )
 
 
@@ -65,9 +69,22 @@ class MatchCounts(Schema):
     histogram: Sequence[int]
 
 
+class _Answers(NamedTuple):
+    """A suspect's classes, how it was read for them, and what each option of that reading costs."""
+
+    given: list[int | None]
+    basis: Basis | None
+    reading: Json
+    prices: dict[str, float]
+
+
 def _trial(inputs: Inputs) -> Trial:
     """The suspect as it is, with its own buffers and preprocessing."""
     return make_trial(inputs.model("model").graph, inputs.dataset("triggers"), inputs.device)
+
+
+def _has_graph(spec: VerifyOwnership, inputs: Inputs) -> bool:
+    return spec.model is not None and not is_quantised(inputs.model_source("model")[0])
 
 
 def _noise(spec: VerifyOwnership, inputs: Inputs) -> Noise | None:
@@ -82,7 +99,7 @@ def _noise(spec: VerifyOwnership, inputs: Inputs) -> Noise | None:
             "Give the certificate of a `certify_watermark` job, or none.",
         )
     stated = WatermarkResult.model_validate(predicate, extra="ignore")
-    if spec.model is None or stated.noise is None or stated.noise_std is None:
+    if not _has_graph(spec, inputs) or stated.noise is None or stated.noise_std is None:
         return None
     dimension = inputs.model("model").info.dimension
     noise = FAMILIES[stated.noise].with_std(stated.noise_std, stated.norm, dimension)
@@ -90,16 +107,33 @@ def _noise(spec: VerifyOwnership, inputs: Inputs) -> Noise | None:
     return noise if on_all_weights and false_claims.is_standard(noise) else None
 
 
-def _answers(spec: VerifyOwnership, inputs: Inputs) -> tuple[list[int | None], Basis | None]:
-    if spec.predictions is None:
+def _answers(spec: VerifyOwnership, inputs: Inputs) -> _Answers:
+    if _has_graph(spec, inputs):
         x = _trial(inputs).x
         opinion = SecondOpinion.of(inputs, x)
-        return [None if each < 0 else each for each in opinion.answers(x).tolist()], opinion.basis
+        given = [None if each < 0 else each for each in opinion.answers(x).tolist()]
+        return _Answers(given, opinion.basis, read_as(inputs), option_prices(inputs))
+    if spec.predictions is None:
+        return _from_runtime(inputs)
     triggers, commitment = inputs.dataset("triggers"), inputs.commitment("triggers")
     # Uploaded labels do not say how many classes there are.
     classes = _ANY_CLASS if commitment is None else commitment.classes
     names = (commitment or triggers.info).class_names
-    return answers.from_predictions(spec.predictions, len(triggers), classes, names), None
+    given = answers.from_predictions(spec.predictions, len(triggers), classes, names)
+    return _Answers(given, None, {}, {})
+
+
+def _from_runtime(inputs: Inputs) -> _Answers:
+    from certmark_core.models.onnx.quantised_suspect import answers_of
+    from certmark_core.models.onnx.runtime_process import NAME
+
+    triggers, commitment = inputs.dataset("triggers"), inputs.commitment("triggers")
+    require_within(len(triggers), MAX_TRIGGERS, "triggers to answer")
+    found = answers_of(*inputs.model_source("model"), triggers, inputs.folder)
+    committed = commitment.model.read_as if commitment and commitment.model else None
+    paid = prices(found.read_as, committed, triggers.x.shape[1:]) if commitment else {}
+    basis = Basis(compared_with=(NAME,), departures=departures_of(found.read_as))
+    return _Answers(found.classes, basis, found.read_as, paid)
 
 
 def _answerable(trial: Trial) -> Trial:
@@ -146,7 +180,7 @@ def run(spec: VerifyOwnership, shard: OwnershipShard, inputs: Inputs) -> MatchCo
     return MatchCounts(histogram=_answerable(_trial(inputs)).count(draws).histogram)
 
 
-def _network_price(spec: VerifyOwnership, inputs: Inputs) -> float:
+def _network_price(spec: VerifyOwnership, inputs: Inputs, reading: Json) -> float:
     commitment = inputs.commitment("triggers")
     if (
         spec.model is None
@@ -155,15 +189,14 @@ def _network_price(spec: VerifyOwnership, inputs: Inputs) -> float:
     ):
         return 0.0
     digests = [file_sha256(file.path) for file in files]
-    return network_price(read_as(inputs), digests, commitment.model)
+    return network_price(reading, digests, commitment.model)
 
 
 def _conclude(spec: VerifyOwnership, inputs: Inputs, test: SmoothedTest | None) -> Outcome:
     labels, commitment = inputs.dataset("triggers").y.tolist(), inputs.commitment("triggers")
-    given, basis = _answers(spec, inputs)
-    prices = option_prices(inputs) if spec.model else {}
-    for_network = _network_price(spec, inputs)
-    price = float(sum(prices.values())) + for_network
+    given, basis, reading, paid = _answers(spec, inputs)
+    for_network = _network_price(spec, inputs, reading)
+    price = float(sum(paid.values())) + for_network
     plain = false_claims.count_matches(given, labels)
     matches = max(plain, test.matches if test else 0)
     classes = threshold = p = None
@@ -175,10 +208,13 @@ def _conclude(spec: VerifyOwnership, inputs: Inputs, test: SmoothedTest | None) 
     warnings = [UPLOADED_LABELS if commitment is None else _SPENDS_TRIGGERS]
     if spec.model is None:
         warnings.append(_CLAIMANTS_WORD)
+    if how := reading.get("run_in"):
+        message = f"The suspect is quantised, so its answers come from {how}. A tie is a miss."
+        warnings.append(Notice(code="runtime_only", message=message))
     if for_network:
         warnings.append(_CHOSEN_NETWORK)
-    elif prices:
-        warnings.append(reading_notice(prices, threshold))
+    elif paid:
+        warnings.append(reading_notice(paid, threshold))
     if spec.certificate is not None and test is None:
         warnings.append(_PLAIN_ONLY)
     result = OwnershipResult(
@@ -202,7 +238,6 @@ def _conclude(spec: VerifyOwnership, inputs: Inputs, test: SmoothedTest | None) 
         return Outcome(result)
     file = NamedFile(EVIDENCE_FILE, inputs.folder / EVIDENCE_FILE)
     triggers = inputs.dataset_files("triggers")[0].path
-    reading = read_as(inputs) if spec.model else {}
     draft = draft_evidence(result, given, commitment, versions(), file.path, triggers, reading)
     return Outcome(result, draft, outputs=[file])
 

@@ -33,7 +33,6 @@ _LOOKALIKES = {
     b"<!doctype html": "a web page, as a failed download leaves",
     b"<html": "a web page, as a failed download leaves",
     b"\x89hdf": "HDF5, as Keras writes",
-    b"\x1f\x8b": "compressed with gzip",
     b"pk\x03\x04": "a zip archive that neither torch.save nor torch.export wrote",
 }
 
@@ -162,6 +161,13 @@ def format_of(file: NamedFile) -> Format | None:
 
 def _unknown_format(file: NamedFile) -> InputError:
     start = _start(file).lower()
+    if start.startswith(b"\x1f\x8b"):
+        return InputError(
+            "unknown_format",
+            f"{printable(file.name)} is compressed with gzip.",
+            "Unpack it with `gunzip`. The command line and the Python client unpack a lone "
+            "NAME.onnx.gz by themselves.",
+        )
     known = (what for mark, what in _LOOKALIKES.items() if start.startswith(mark))
     what = next(known, "not a model in a known format") if start else "empty"
     return InputError(

@@ -13,12 +13,21 @@ from certmark_core.schemas.errors import InputError
 from certmark_core.schemas.files import NamedFile
 from certmark_core.schemas.folders import is_bare
 from certmark_core.schemas.models import ModelOptions
+from certmark_core.schemas.quantised import is_quantised
 
 _FOR_BARE_WEIGHTS = ("architecture", "activation", "checkpoint_key")
 
 
 def read_model(files: Sequence[NamedFile], options: ModelOptions) -> Model:
     """The model from raw inputs to the logits of two classes or more, or else an `InputError`."""
+    if is_quantised(files):
+        raise InputError(
+            "no_graph",
+            "The model is quantised. This needs a graph over real numbers, which cannot stand for "
+            "its rounding to integers.",
+            "Use the model from before quantisation. As it is, it can be the suspect of "
+            "`verify-ownership` or `trace`.",
+        )
     if is_bare(files, options):
         raise InputError(
             "no_graph",

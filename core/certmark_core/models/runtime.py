@@ -77,7 +77,8 @@ def open_runtime(
     upload, weights = sort_files(files), graph.weights if with_its_weights else {}
     try:
         if upload.format == "onnx":
-            from certmark_core.models.onnx.session import NAME, open_session
+            from certmark_core.models.onnx.runtime_process import NAME
+            from certmark_core.models.onnx.session import open_session
 
             return Runtime(NAME, graph, *open_session(upload.main, upload.others, weights))
         if upload.format == "pt2" and not upload.others:

@@ -13,7 +13,7 @@ from certmark_core.schemas.models import Output
 
 TWO_CLASSES = "%two_classes"
 
-_CUTS = {"logit": 0.0, "probability": 0.5}
+CUTS = {"logit": 0.0, "probability": 0.5}
 _READINGS = {
     "logit": "Read the single logit z as the two classes (0, z).",
     "probability": "Read the single output as the probability of class 1, which wins above ½.",
@@ -52,17 +52,21 @@ def with_two_classes(
     read_as = "logit" if is_stripped else kind
     notices = [Notice(code=f"single_{read_as}", message=_READINGS[read_as])]
     if kind != shown:
-        message = f"The single output is taken to be a {kind} on the word of the `output` option."
-        notices.append(Notice(code="output_stated", message=message))
-    pad = Node(TWO_CLASSES, "pad", (INPUT,), {"pad": [1, 0], "value": _CUTS[read_as]})
+        notices.append(stated_notice(kind))
+    pad = Node(TWO_CLASSES, "pad", (INPUT,), {"pad": [1, 0], "value": CUTS[read_as]})
     return append(graph, [pad], {}, classes=2), tuple(notices)
+
+
+def stated_notice(kind: str) -> Notice:
+    message = f"The single output is taken to be a {kind} on the word of the `output` option."
+    return Notice(code="output_stated", message=message)
 
 
 def cut_of(graph: Graph) -> float | None:
     """What the file's own output must exceed for class 1, if it is a single one."""
     if graph.nodes[-1].name != TWO_CLASSES:
         return None
-    return _CUTS["probability"] if graph.head == "sigmoid" else graph.nodes[-1].attrs["value"]
+    return CUTS["probability"] if graph.head == "sigmoid" else graph.nodes[-1].attrs["value"]
 
 
 def _source(graph: Graph, name: str | None) -> Node | None:

@@ -5,6 +5,7 @@ from typing import Any
 
 from certmark_core.schemas.files import NamedFile, base_name, joint_sha256
 from certmark_core.schemas.models import NO_GRAPH, ModelOptions
+from certmark_core.schemas.quantised import is_quantised
 
 CONFIG, INDEX_SUFFIX = "config.json", ".index.json"
 
@@ -25,7 +26,7 @@ def is_folder(names: Iterable[str]) -> bool:
 def is_bare(files: Sequence[NamedFile], options: ModelOptions) -> bool:
     """Whether the upload is read as tensors alone."""
     if options.architecture is None:
-        return is_folder(file.name for file in files)
+        return is_folder(file.name for file in files) or is_quantised(files)
     return options.architecture == NO_GRAPH
 
 

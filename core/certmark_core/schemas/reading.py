@@ -2,7 +2,7 @@
 
 from typing import ClassVar, Literal
 
-from certmark_core.schemas.base import Schema
+from certmark_core.schemas.base import Notice, Schema
 from certmark_core.schemas.commitment import Seal
 from certmark_core.schemas.datasets import DatasetInfo
 from certmark_core.schemas.models import ModelInfo, TensorsInfo
@@ -17,6 +17,12 @@ class ReadUpload(JobSpec):
     dataset: Id | None = None
 
 
+class QuantisedInfo(TensorsInfo):
+    """Tensors alone, with a warning that says why there is no graph."""
+
+    warnings: tuple[Notice, ...]
+
+
 class Reading(Schema):
-    info: ModelInfo | DatasetInfo | TensorsInfo
+    info: ModelInfo | DatasetInfo | TensorsInfo | QuantisedInfo
     seal: Seal | None = None

@@ -60,6 +60,11 @@ class Labels:
                 "a label that is not the best of one score for each class"
             )
 
+    def number_of(self, label: str | float) -> int:
+        """The class for which the output gives `label`."""
+        name = label if isinstance(label, str) else str(int(label))
+        return self.names.index(name) if self.names else int(name)
+
     @property
     def class_names(self) -> tuple[str, ...] | None:
         is_numbering = all(name == str(at) for at, name in enumerate(self.names or ()))

@@ -3,6 +3,7 @@
 import math
 import shutil
 from collections.abc import Collection, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +12,7 @@ from onnx import TensorProto, helper, numpy_helper
 from torch import Tensor
 
 from certmark_core.data.messages import listing
-from certmark_core.graph.file_graph import PRECISION, FileGraph, read_graph
+from certmark_core.graph.file_graph import PRECISION, FileGraph, read_graph, settled_shape
 from certmark_core.graph.graph import Graph
 from certmark_core.graph.refusals import refusing
 from certmark_core.graph.trace import Operand, Trace
@@ -91,6 +92,26 @@ def _read_proto(
     external = {extent.location: extent.file.name for extent in extents.values()}
     found = {"external_data": external or None, "class_names": labels and labels.class_names}
     return reading, info.model_copy(update=found)
+
+
+@dataclass(frozen=True)
+class Signature:
+    """How a file with one output is fed. `copies` fill its batch, and are None if it has none."""
+
+    input_shape: tuple[int, ...]
+    input_type: int
+    is_fixed: bool
+    copies: int | None
+
+
+def signature_of(model: onnx.ModelProto, input_shape: tuple[int, ...] | None) -> Signature:
+    stored = {proto.name for proto in model.graph.initializer}
+    source = _only([each for each in model.graph.input if each.name not in stored], "input")
+    _only(model.graph.output, "output")
+    declared = _declared_shape(source, input_shape)
+    sizes, copies = (declared[1:], declared[0] or 1) if len(declared) > 1 else (declared, None)
+    shape = settled_shape(sizes, input_shape)
+    return Signature(shape, source.type.tensor_type.elem_type, None not in sizes, copies)
 
 
 def _only(values: Collection[onnx.ValueInfoProto], noun: str) -> onnx.ValueInfoProto:

@@ -5,7 +5,6 @@ it opens no path and loads no library that the file names. It gets the nodes tha
 too, since they change what its optimiser does to the others.
 """
 
-import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -19,19 +18,13 @@ from certmark_core.data.messages import listing
 from certmark_core.models.onnx.labels import LINEAR, LOOKUP, Labels, labels_of
 from certmark_core.models.onnx.ml_operators import SCALER, replace_lists
 from certmark_core.models.onnx.protobuf import locate, parse_model, stored_tensors
+from certmark_core.models.onnx.runtime_process import new_session
 from certmark_core.models.onnx.translate import unknown_operators
 from certmark_core.schemas.files import NamedFile
 
-os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
-
-import onnxruntime
-
-NAME = f"ONNX Runtime {onnxruntime.__version__}"
-
-_FATAL_ONLY = 4
 _MAY_NAME_FILES = {"g", "graphs", "tensors", "sparse_tensor", "sparse_tensors"}
 # Beside those that the reader translates: what turns scores into a label and probabilities.
-_AFTER_SCORES = {"ArgMax", "ai.onnx.ml.ZipMap", "ai.onnx.ml.Normalizer", LINEAR, LOOKUP, SCALER}
+AFTER_SCORES = {"ArgMax", "ai.onnx.ml.ZipMap", "ai.onnx.ml.Normalizer", LINEAR, LOOKUP, SCALER}
 
 Run = Callable[[Tensor], Tensor]
 
@@ -62,12 +55,10 @@ def open_session(
 
 def _labelling(model: onnx.ModelProto, labels: Labels) -> Run:
     outputs, _ = _started(model)
-    numbers = {name: at for at, name in enumerate(labels.names or ())}
 
     def run(x: Tensor) -> Tensor:
         given = np.asarray(outputs(x, [labels.output])[0]).flatten().tolist()
-        names = [each if isinstance(each, str) else str(int(each)) for each in given]
-        return torch.tensor([numbers[name] if numbers else int(name) for name in names])
+        return torch.tensor([labels.number_of(each) for each in given])
 
     return run
 
@@ -80,14 +71,7 @@ def _started(
     (source,) = (each for each in model.graph.input if each.name not in stored)
     declared = source.type.tensor_type
     dtype = helper.tensor_dtype_to_np_dtype(declared.elem_type)
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = torch.get_num_threads()
-    options.log_severity_level = _FATAL_ONLY
-    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-    options.add_session_config_entry("session.load_model_format", "ONNX")
-    session = onnxruntime.InferenceSession(
-        model.SerializeToString(), options, ["CPUExecutionProvider"], read_config_from_model=0
-    )
+    session = new_session(model.SerializeToString(), torch.get_num_threads())
 
     def run(x: Tensor, names: list[str] | None) -> Any:
         return session.run(names, {source.name: x.numpy().astype(dtype, copy=False)})
@@ -97,8 +81,13 @@ def _started(
 
 
 def _self_contained(model: onnx.ModelProto, others: Sequence[NamedFile]) -> onnx.ModelProto:
-    if unknown := sorted({*unknown_operators(model, model.graph.node)} - _AFTER_SCORES):
+    if unknown := sorted({*unknown_operators(model, model.graph.node)} - AFTER_SCORES):
         raise ValueError(f"it has unused operators that certmark does not run: {listing(unknown)}")
+    return with_tensors_inside(model, others)
+
+
+def with_tensors_inside(model: onnx.ModelProto, others: Sequence[NamedFile]) -> onnx.ModelProto:
+    """A model that names no file, and brings no functions or settings for the runtime."""
     stored = stored_tensors(model.graph)
     for name, extent in locate(stored, others).items():
         with extent.file.path.open("rb") as data:
@@ -109,6 +98,6 @@ def _self_contained(model: onnx.ModelProto, others: Sequence[NamedFile]) -> onnx
     for attribute in (each for node in model.graph.node for each in node.attribute):
         held = {field.name for field, _ in attribute.ListFields()}
         if held & _MAY_NAME_FILES or attribute.t.data_location == TensorProto.EXTERNAL:
-            raise ValueError(f"an unused node's `{attribute.name}` could name another file")
+            raise ValueError(f"a node's `{attribute.name}` could name another file")
     opsets = model.opset_import
     return helper.make_model(model.graph, ir_version=model.ir_version, opset_imports=opsets)

@@ -1,0 +1,135 @@
+"""A quantised ONNX file's answers, which ONNX Runtime gives since certmark has no graph for it.
+
+Dynamic quantisation scales each value by its batch's extremes. So every input is run alone, and its
+answer hangs on nothing that a claimant could arrange.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import onnx
+import torch
+from onnx import helper, numpy_helper
+
+from certmark_core.data.dataset import Dataset
+from certmark_core.data.layout import examples
+from certmark_core.data.messages import listing, printable
+from certmark_core.graph import refusals
+from certmark_core.graph.graph import Graph
+from certmark_core.graph.refusals import refusing, require_within
+from certmark_core.models.formats import sort_files
+from certmark_core.models.model import normalised, with_normalisation
+from certmark_core.models.onnx.labels import labels_of
+from certmark_core.models.onnx.onnx_model import Signature, signature_of
+from certmark_core.models.onnx.protobuf import parse_model, stored_tensors
+from certmark_core.models.onnx.runtime_process import NAME, RunFailedError, run_apart
+from certmark_core.models.onnx.session import AFTER_SCORES, with_tensors_inside
+from certmark_core.models.onnx.translate import operator_of
+from certmark_core.models.single_output import CUTS, stated_notice
+from certmark_core.schemas.base import Notice
+from certmark_core.schemas.errors import InputError
+from certmark_core.schemas.files import NamedFile
+from certmark_core.schemas.models import ModelOptions, Output
+
+HOW = f"{NAME} on a CPU, one input at a time"
+
+# Each try would give other answers.
+_RANDOM = ("Random", "Bernoulli", "Multinomial")
+# The runtime's own, which its quantisers and optimiser write. Some that are not here load files.
+_CONTRIBUTED = """
+    QuantizeLinear DequantizeLinear DynamicQuantizeMatMul DynamicQuantizeLSTM MatMulIntegerToFloat
+    MatMulNBits QGemm QAttention QLinearAdd QLinearMul QLinearConcat QLinearConv QLinearLeakyRelu
+    QLinearSigmoid QLinearSoftmax QLinearWhere QLinearAveragePool QLinearGlobalAveragePool
+    FusedConv FusedGemm FusedMatMul Gelu BiasGelu FastGelu QuickGelu SkipLayerNormalization
+"""
+_BEYOND_STANDARD = {f"com.microsoft.{name}" for name in _CONTRIBUTED.split()} | AFTER_SCORES
+
+
+@dataclass(frozen=True)
+class Answered:
+    """`classes` has None for a tie. `read_as` is what a statement says of how they were got."""
+
+    classes: list[int | None]
+    read_as: dict[str, Any]
+
+
+def answers_of(
+    files: Sequence[NamedFile], options: ModelOptions, data: Dataset, folder: Path
+) -> Answered:
+    upload = sort_files(files)
+    with refusing(upload.main.name):
+        model = with_tensors_inside(_runnable(parse_model(upload.main.path)), upload.others)
+        labels = labels_of(model)
+        signature = signature_of(labels.scored if labels else model, options.input_shape)
+        content = model.SerializeToString()
+    x = _inputs(signature, options, data)
+    try:
+        given = run_apart(content, x, signature.copies, labels.output if labels else None, folder)
+    except RunFailedError as error:
+        raise _cannot_run(printable(str(error), 300)) from error
+    repairs: list[Notice] = []
+    if labels:
+        given, repairs = [labels.number_of(each) for each in given], [labels.notice]
+    elif any(isinstance(each, float) for each in given):
+        given, repairs = _of_two_classes(given, options.output)
+    found = {
+        "architecture": None,
+        "input_shape": signature.input_shape,
+        "fixes_input_shape": signature.is_fixed,
+        "repairs": [each.model_dump() for each in repairs],
+        "run_in": HOW,
+    }
+    return Answered(given, options.model_dump(mode="json") | found)
+
+
+def _runnable(model: onnx.ModelProto) -> onnx.ModelProto:
+    stored = stored_tensors(model.graph)
+    unknown = set()
+    for node in model.graph.node:
+        name = operator_of(node)
+        is_standard = name == node.op_type and onnx.defs.has(name)
+        mode = "".join(node.input[2:]) if name == "Dropout" else ""
+        is_inline = mode in stored and not stored[mode].external_data
+        may_drop = mode and (not is_inline or numpy_helper.to_array(stored[mode]).any())
+        if may_drop or name.startswith(_RANDOM):
+            raise _cannot_run(f"its {printable(name)} may give other answers each time")
+        has_graph = any(each.HasField("g") for each in node.attribute)
+        if has_graph or not (is_standard or name in _BEYOND_STANDARD):
+            unknown.add(name)
+    if unknown:
+        raise _cannot_run(
+            f"the service runs no branch, loop or custom operator: {listing(unknown)}"
+        )
+    return model
+
+
+def _inputs(signature: Signature, options: ModelOptions, data: Dataset) -> Any:
+    shape = signature.input_shape
+    x, _ = examples(data, slice(None), shape, torch.device("cpu"))
+    batch = (signature.copies or 1) * x[0].numel()
+    require_within(batch, refusals.MAX_LIVE_ELEMENTS, "elements in one batch")
+    x = normalised(with_normalisation(Graph((), shape, 0, {}), options), x)
+    return x.numpy().astype(helper.tensor_dtype_to_np_dtype(signature.input_type))
+
+
+def _of_two_classes(
+    outputs: Sequence[float | None], stated: Output | None
+) -> tuple[list[int | None], list[Notice]]:
+    """Outputs that all lie within 0 to 1 are probabilities. The labels play no part in that."""
+    is_bounded = all(each is None or 0 <= each <= 1 for each in outputs)
+    seen: Output = "probability" if is_bounded else "logit"
+    kind = stated or seen
+    cut = CUTS[kind]
+    notices = [Notice(code=f"single_{kind}", message=f"Class 1 wins above {cut:g}.")]
+    notices += [stated_notice(kind)] * (kind != seen)
+    return [None if each is None or each == cut else int(each > cut) for each in outputs], notices
+
+
+def _cannot_run(why: str) -> InputError:
+    return InputError(
+        "cannot_run",
+        f"Only ONNX Runtime can give a quantised model's answers, and not this one's: {why}.",
+        "Run it yourself on the triggers' inputs.zip, and give its answers as `predictions`.",
+    )
