@@ -51,13 +51,6 @@ IMAGE_SIZES = {
         "num_heads": [2, 2],
         "window_size": 4,
     },
-    "cvt": {"embed_dim": [8, 8, 8], "num_heads": [1, 1, 1], "depth": [1, 2, 3]},
-    "levit": {
-        "image_size": 64,
-        "hidden_sizes": [32] * 3,
-        "num_attention_heads": [2] * 3,
-        "depths": [1] * 3,
-    },
     "poolformer": {"hidden_sizes": [8] * 4, "depths": [1] * 4},
     "efficientnet": {"width_coefficient": 0.1, "depth_coefficient": 0.1, "hidden_dim": 128},
     **{f"mobilenet_v{n}": {"depth_multiplier": 0.25} for n in (1, 2)},
@@ -96,9 +89,8 @@ def image_folder(folder, kind="resnet", seed=0, **settings):
     """Saves the model with an image processor, and returns both."""
     auto = transformers.AutoModelForImageClassification
     model = _built(auto, kind, seed, {"num_labels": 3} | IMAGE_SIZES[kind] | settings)
-    side = 64 if kind == "levit" else 32
     processor = transformers.ViTImageProcessor(
-        size={"height": side, "width": side}, image_mean=[0.4, 0.5, 0.6], image_std=[0.2, 0.3, 0.25]
+        size={"height": 32, "width": 32}, image_mean=[0.4, 0.5, 0.6], image_std=[0.2, 0.3, 0.25]
     )
     model.save_pretrained(folder)
     processor.save_pretrained(folder)

@@ -14,6 +14,7 @@ from certmark_core.schemas.errors import InputError
 from certmark_core.schemas.files import NamedFile
 from certmark_core.schemas.folders import is_folder
 from certmark_core.schemas.models import NO_GRAPH, ModelOptions
+from certmark_core.schemas.quantised import is_quantised
 
 _FOR_BARE_WEIGHTS = ("architecture", "activation", "checkpoint_key")
 _ONE_TEXT = Notice(
@@ -25,6 +26,14 @@ _ONE_TEXT = Notice(
 
 def read_model(files: Sequence[NamedFile], options: ModelOptions) -> Model:
     """The model from raw inputs to the logits of two classes or more, or else an `InputError`."""
+    if is_quantised(files):
+        raise InputError(
+            "no_graph",
+            "The model is quantised. This needs a graph over real numbers, which cannot stand for "
+            "its rounding to integers.",
+            "Use the model from before quantisation. As it is, it can be the suspect of "
+            "`verify-ownership` or `trace`.",
+        )
     if options.architecture == NO_GRAPH:
         raise InputError(
             "no_graph",

@@ -108,7 +108,8 @@ def open_runtime(
             return Runtime(name, graph, run, None)
         upload = sort_files(folder.weights if folder else files)
         if upload.format == "onnx":
-            from certmark_core.models.onnx.session import NAME, open_session
+            from certmark_core.models.onnx.runtime_process import NAME
+            from certmark_core.models.onnx.session import open_session
 
             return Runtime(NAME, graph, *open_session(upload.main, upload.others, weights))
         if upload.format == "pt2" and not upload.others:

@@ -27,11 +27,11 @@ _TOKENIZERS = re.compile(
     "|Roberta|XLMRoberta)Tokenizer(Fast)?|TokenizersBackend"
 )
 _PROCESSORS = re.compile(
-    "(Beit|Bit|CLIP|ConvNext|DeiT|EfficientNet|Levit|MobileNetV1|MobileNetV2|PoolFormer|ViT)"
+    "(Beit|Bit|CLIP|ConvNext|DeiT|EfficientNet|MobileNetV1|MobileNetV2|PoolFormer|ViT)"
     "(FeatureExtractor|ImageProcessor(Fast|Pil)?)"
 )
 _USUAL_PROCESSORS = {
-    **dict.fromkeys(("convnext", "convnextv2", "cvt", "regnet", "resnet"), "ConvNext"),
+    **dict.fromkeys(("convnext", "convnextv2", "regnet", "resnet"), "ConvNext"),
     **dict.fromkeys(("swin", "vit"), "ViT"),
     **dict.fromkeys(("bit", "dinov2"), "Bit"),
     "deit": "DeiT",
