@@ -11,11 +11,10 @@ from certmark_core.certificates.envelope import read_pems, read_unverified
 from certmark_core.claims.ownership.commitment import trusted_commitment
 from certmark_core.data.dataset import Dataset
 from certmark_core.jobs.protocol import Outcome, Product
-from certmark_core.jobs.read_upload import bare_reading, reading_of
+from certmark_core.jobs.read_upload import model_reading, reading_of
 from certmark_core.models.model import Model
 from certmark_core.schemas.commitment import Commitment, Seal
 from certmark_core.schemas.files import NamedFile
-from certmark_core.schemas.folders import is_bare
 from certmark_core.schemas.models import ModelOptions
 from certmark_core.schemas.spec import JobSpec
 from certmark_core.schemas.views import UploadKind
@@ -121,11 +120,12 @@ class StoredInputs:
         kind: UploadKind = "model" if isinstance(product.options, ModelOptions) else "dataset"
         upload_id, (files, options) = new_id(kind), (product.files, product.options)
         under = prefix(self.claim.project, "uploads", upload_id)
-        if isinstance(options, ModelOptions) and is_bare(files, options):
-            reading, cache = bare_reading(files, options), None
+        read: Model | Dataset | None
+        if isinstance(options, ModelOptions):
+            reading, read = model_reading(files, options, lambda: read_files(files, options))
         else:
-            read = read_files(files, options)
-            reading, cache = reading_of(read, files), self.uploads.store_cache(under, read)
+            reading = reading_of(read := read_files(files, options), files)
+        cache = None if read is None else self.uploads.store_cache(under, read)
         return NewUpload(
             id=upload_id,
             kind=kind,
