@@ -126,3 +126,28 @@ def library_logits(folder, texts):
     split = transformers.AutoTokenizer.from_pretrained(folder)
     with torch.no_grad():
         return torch.cat([model(**split(text, return_tensors="pt")).logits for text in texts])
+
+
+class _Exported(torch.nn.Module):
+    def __init__(self, model):
+        super().__init__()
+        self.model = model
+
+    def forward(self, input_ids, attention_mask, token_type_ids=None):
+        types = {} if token_type_ids is None else {"token_type_ids": token_type_ids}
+        return self.model(input_ids=input_ids, attention_mask=attention_mask, **types).logits
+
+
+def export_text(source, target, *, dynamo, tokens=None, with_types=False, attention="sdpa", **more):
+    """A folder like Optimum's: model.onnx, with the configuration and the tokenizer."""
+    auto = transformers.AutoModelForSequenceClassification
+    model = auto.from_pretrained(source, attn_implementation=attention)
+    model.config.save_pretrained(target)
+    transformers.AutoTokenizer.from_pretrained(source).save_pretrained(target)
+    names = ["input_ids", "attention_mask", "token_type_ids"][: 2 + with_types]
+    examples = tuple(torch.ones(2, tokens or 7, dtype=torch.int64) for _ in names)
+    axes = dict.fromkeys(names, {} if tokens else {0: "batch", 1: "tokens"})
+    more["dynamic_shapes" if dynamo else "dynamic_axes"] = axes
+    module, path = _Exported(model).eval(), target / "model.onnx"
+    torch.onnx.export(module, examples, path, dynamo=dynamo, input_names=names, **more)
+    return target

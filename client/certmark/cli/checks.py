@@ -65,9 +65,8 @@ _model = click.option(
 
 def _say_reading(read_as: dict[str, Any], remedy: str | None) -> None:
     """Every option in full. `remedy` is for a missing second opinion, if the claim needs one."""
-    options = (
-        f"{k} {read_as[k]}" for k in ("format", *ModelOptions.model_fields) if read_as.get(k)
-    )
+    fields = "format", "library", *ModelOptions.model_fields
+    options = (f"{k} {read_as[k]}" for k in fields if read_as.get(k))
     say(f"  read with    {', '.join(options)}")
     for location, name in read_as.get("external_data", {}).items():
         say(f"  weights      {name} must lie at {location}, from the graph's folder")

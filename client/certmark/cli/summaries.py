@@ -128,9 +128,11 @@ def ownership(result: OwnershipResult) -> None:
 
 def inspection(result: InspectionResult) -> None:
     model, data = result.model, result.dataset
+    network, takes = model.architecture or model.library, shape_text(model.input_shape)
     say(
-        f"Model: {model.format}{f' as {model.architecture}' if model.architecture else ''}, from "
-        f"{shape_text(model.input_shape)} to {model.classes} classes, "
+        f"Model: {model.format}{f' as {network}' if network else ''}, from "
+        f"{f'texts of up to {takes} tokens' if model.takes_text else takes} "
+        f"to {model.classes} classes, "
         f"with {model.dimension:,} weights."
     )
     tensors = [(name, shape_text(shape or (1,)), "weight") for name, shape in model.weights.items()]
@@ -145,10 +147,8 @@ def inspection(result: InspectionResult) -> None:
     notices("Repaired", model.repairs)
     notices("Warning", model.warnings)
     if data is not None:
-        say(
-            f"Data: {data.format}, {data.count:,} inputs of {shape_text(data.shape)} {data.dtype}, "
-            f"in {data.classes} classes."
-        )
+        held = f"inputs of {shape_text(data.shape)} {data.dtype}" if data.shape else "texts"
+        say(f"Data: {data.format}, {data.count:,} {held}, in {data.classes} classes.")
         notices("Repaired", data.repairs)
         notices("Warning", data.warnings)
         say(

@@ -21,6 +21,7 @@ from certmark_core.bounds.regions import Ball
 from certmark_core.claims.inputs import draft_certificate, input_figures, warnings, widths_of
 from certmark_core.data.dataset import Dataset, coverage, taken_rows
 from certmark_core.data.layout import examples, model_inputs, require_fit
+from certmark_core.graph.feeding import require_numbers
 from certmark_core.graph.graph import Graph
 from certmark_core.graph.hits import for_rounded_bounds, margin_of, scores
 from certmark_core.graph.interpreter import ShrinkingBatches
@@ -154,6 +155,7 @@ def _require_crown(network: Network, field: str) -> None:
 def _begin(spec: CertifyInputs, inputs: Inputs) -> tuple[InputsState, int]:
     """Refuse what cannot be certified. Returns the first state, and the first shards' size."""
     graph, dataset = inputs.model("model").graph, _data(inputs)
+    require_numbers(graph)
     network = Network(_bounded(spec, graph)[0])
     methods = cost.affordable(network, spec.bounds)
     if spec.exact:

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from certmark_core.graph.graph import Graph
 from certmark_core.graph.hits import scores
+from certmark_core.models.model import normalisation_of
 from certmark_core.schemas.base import Notice
-from certmark_core.schemas.models import ModelOptions
 
 _NORMALISATIONS: tuple[tuple[Sequence[float], Sequence[float]], ...] = (
     ((0.0,), (1.0,)),
@@ -43,8 +43,10 @@ def _along_channels(values: Sequence[float], x: Tensor) -> Tensor | None:
     return torch.tensor(values, device=x.device).reshape(shape)
 
 
-def _variants(x: Tensor, options: ModelOptions) -> Iterator[tuple[str, str, Tensor]]:
+def _variants(x: Tensor, graph: Graph) -> Iterator[tuple[str, str, Tensor]]:
     """(code, what to do, the inputs that have the same effect on the model as it was read)."""
+    if graph.tokens:
+        return
     if (axis := _channel_axis(x)) is not None:
         remedy = "with red and blue swapped: reverse the order of the data's channels"
         yield "channel_order", remedy, x.flip(axis)
@@ -54,11 +56,11 @@ def _variants(x: Tensor, options: ModelOptions) -> Iterator[tuple[str, str, Tens
     elif x[0].numel() == max(x.shape[1:]) and x[0].numel() % 3 == 0:
         remedy = "with each image flattened pixel by pixel: save the data as such flat rows"
         yield "channel_order", remedy, x.reshape(len(x), 3, -1).mT.reshape(x.shape)
-    yield from _normalisations(x, options)
+    yield from _normalisations(x, graph)
 
 
-def _normalisations(x: Tensor, options: ModelOptions) -> Iterator[tuple[str, str, Tensor]]:
-    own = [_along_channels(values, x) for values in (options.mean or [0], options.std or [1])]
+def _normalisations(x: Tensor, graph: Graph) -> Iterator[tuple[str, str, Tensor]]:
+    own = [_along_channels(values, x) for values in normalisation_of(graph)]
     for means, stds in _NORMALISATIONS:
         mean, std = _along_channels(means, x), _along_channels(stds, x)
         if not (mean is None or std is None or own[0] is None or own[1] is None):
@@ -92,20 +94,18 @@ def _beats(hits: Tensor, others: Tensor) -> bool:
     return won - lost > max(_LEAST_GAIN * len(hits), _LUCK * math.sqrt(won + lost))
 
 
-def normalisation_of_triggers(
-    graph: Graph, options: ModelOptions, x: Tensor, y: Tensor
-) -> Notice | None:
+def normalisation_of_triggers(graph: Graph, x: Tensor, y: Tensor) -> Notice | None:
     """A usual normalisation under which the model knows its triggers (x, y), if there is one.
 
     An ownership test charges for it as for any other, so finding it here gains a claimant nothing.
     """
-    if not x.is_floating_point():
+    if graph.tokens:
         return None
     x, y = x[:_MOST_TRIGGERS], y[:_MOST_TRIGGERS]
     before = int((scores(graph, x).argmax(1) == y).sum())
     trials = [
         (scores(graph, changed).argmax(1) == y, remedy)
-        for _, remedy, changed in _normalisations(x, options)
+        for _, remedy, changed in _normalisations(x, graph)
     ]
     if not trials:
         return None
@@ -121,16 +121,14 @@ def normalisation_of_triggers(
     )
 
 
-def diagnose(
-    graph: Graph, options: ModelOptions, x: Tensor, y: Tensor, accuracy: float
-) -> tuple[Notice, ...]:
+def diagnose(graph: Graph, x: Tensor, y: Tensor, accuracy: float) -> tuple[Notice, ...]:
     """The likely cause of a low `accuracy`, judged on the sample (x, y)."""
     if accuracy >= GOOD_ENOUGH:
         return ()
     answers = scores(graph, x).argmax(1)
     trials = [
         (scores(graph, changed).argmax(1) == y, code, remedy)
-        for code, remedy, changed in _variants(x, options)
+        for code, remedy, changed in _variants(x, graph)
     ]
     reorder = "with its classes renumbered: label the data in the order of the model's outputs"
     trials.append((_renumbered(answers, y) == y, "class_order", reorder))
@@ -143,10 +141,11 @@ def diagnose(
         return (Notice(code=code, message=message),)
     chance = 1 / graph.classes
     if accuracy < chance + _NEAR_CHANCE:
+        usual = "normalisation (`mean`, `std`), the channel order, the `activation`"
         message = (
             f"Accuracy is near chance ({chance:.1%}), and no usual mistake explains it by itself. "
-            "Check the normalisation (`mean`, `std`), the channel order, the class order and the "
-            "`activation`, and that the model was trained on data like this."
+            f"Check the {'tokenizer' if graph.tokens else usual} and the class order, and that the "
+            "model was trained on data like this."
         )
         return (Notice(code="near_chance", message=message),)
     return ()

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from certmark_core.bounds.intervals import require_interval_rules
 from certmark_core.bounds.linear import cost
 from certmark_core.bounds.linear.network import Network
-from certmark_core.graph.feeding import examples_for, require_fit_for
+from certmark_core.graph.feeding import examples_for, require_fit_for, require_numbers
 from certmark_core.graph.graph import Graph
 from certmark_core.graph.hits import count_hits
 from certmark_core.jobs.diagnosis import diagnose
@@ -55,6 +55,7 @@ def _obstacle(check: Callable[[Graph], object], graph: Graph) -> str | None:
 
 
 def _require_bounds(bounds: Bounds, graph: Graph) -> None:
+    require_numbers(graph)
     cost.affordable(Network(graph), bounds)
 
 
@@ -100,7 +101,7 @@ def advance(
 
     most = max(_BATCH, min(_SAMPLE_ROWS, _SAMPLE_VALUES // math.prod(graph.input_shape)))
     sample = examples_for(graph, data, _rows(inputs, most), inputs.device)
-    warnings += diagnose(graph, inputs.model_source("model")[1], *sample, correct / done)
+    warnings += diagnose(graph, *sample, correct / done)
     return Outcome(
         InspectionResult(
             model=model.info,

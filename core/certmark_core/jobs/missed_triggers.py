@@ -26,7 +26,7 @@ def missed_triggers(
     if runs_model and matches < GOOD_ENOUGH * count:
         trial = make_trial(inputs.model("model").graph, triggers, inputs.device)
         options = inputs.model_source("model")[1]
-        if misread := normalisation_of_triggers(trial.graph, options, trial.x, trial.y):
+        if misread := normalisation_of_triggers(trial.graph, trial.x, trial.y):
             return misread
     found = f"it gives {matches:,} of the {count:,} triggers their labels"
     reading = f" {_about_reading(inputs)}" if runs_model else ""

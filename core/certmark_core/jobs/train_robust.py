@@ -7,6 +7,7 @@ import numpy as np
 
 from certmark_core.bounds.regions import Ball
 from certmark_core.data.dataset import Dataset
+from certmark_core.graph.feeding import require_numbers
 from certmark_core.jobs.certify_inputs import first_outside_range
 from certmark_core.jobs.protocol import Inputs, Outcome
 from certmark_core.jobs.training_rounds import Course, Trained, course_kind
@@ -32,6 +33,7 @@ def _ball(spec: TrainRobust, inputs: Inputs) -> Ball:
 def _begin(spec: TrainRobust, inputs: Inputs) -> NewModel:
     new = begin_training(spec, inputs)
     graph, ball = new.starting_graph(inputs), _ball(spec, inputs)
+    require_numbers(graph)
     for field in ("dataset", "test_dataset") if spec.test_dataset else ("dataset",):
         data = inputs.dataset(field)
         if outside := first_outside_range(ball, data, np.arange(len(data)), graph.input_shape):

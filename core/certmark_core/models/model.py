@@ -68,6 +68,15 @@ def with_normalisation(graph: Graph, options: ModelOptions) -> Graph:
     return prepend(graph, front, constants) if front else graph
 
 
+def normalisation_of(graph: Graph) -> tuple[list[float], list[float]]:
+    """The mean and the deviation that the graph applies first, from the options or a folder."""
+    mean, std = (graph.constants.get(f"%input.{field}") for field in ("mean", "std"))
+    return (
+        [0.0] if mean is None else mean.flatten().tolist(),
+        [1.0] if std is None else std.flatten().tolist(),
+    )
+
+
 def normalised(graph: Graph, x: Tensor) -> Tensor:
     """Raw inputs as the model's own file takes them."""
     mean, std = (graph.constants.get(f"%input.{field}") for field in ("mean", "std"))

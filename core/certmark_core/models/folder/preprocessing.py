@@ -18,6 +18,7 @@ from certmark_core.models.folder.files import OR_ONNX, Folder, Json, require_mod
 from certmark_core.models.folder.networks import TEXT_TYPES, is_timm, timm_input_shape
 from certmark_core.schemas.errors import InputError
 from certmark_core.schemas.folders import CONFIG, PROCESSOR, TOKENIZER_SETTINGS, VOCABULARIES
+from certmark_core.schemas.models import ModelOptions
 
 Numbers = tuple[float, ...]
 
@@ -44,10 +45,10 @@ _PROBES = ["A café, at 5:30 — OK? 你好", " two  spaces\tand\nlines ", "word
 
 
 @dataclass(frozen=True)
-class Images:
+class _Images:
     """For raw pixels from 0 to 1. Each is None where the folder does not say."""
 
-    shape: tuple[int, ...] | None = None
+    input_shape: tuple[int, ...] | None = None
     mean: Numbers | None = None
     std: Numbers | None = None
 
@@ -96,21 +97,29 @@ def _tokenizer(folder: Folder, config: Json) -> Any:
         )
 
 
-def images_of(folder: Folder, *, needs_normalisation: bool) -> Images:
+def with_folders_own(folder: Folder, options: ModelOptions) -> ModelOptions:
+    """`options`, with the size and normalisation of the folder's images where they give none."""
+    images = _images_of(folder, needs_normalisation=not (options.mean and options.std))
+    taken = {field: getattr(options, field) or value for field, value in vars(images).items()}
+    with refusing(PROCESSOR):
+        return ModelOptions.model_validate(dict(options) | taken)
+
+
+def _images_of(folder: Folder, *, needs_normalisation: bool) -> _Images:
     config = folder.document(CONFIG)
     if is_timm(config):
         with refusing(CONFIG):
             mean, std = (config["pretrained_cfg"].get(name) for name in ("mean", "std"))
-            return Images(timm_input_shape(config), mean and _numbers(mean), std and _numbers(std))
+            return _Images(timm_input_shape(config), mean and _numbers(mean), std and _numbers(std))
     if PROCESSOR not in folder.beside:
         side = config.get("image_size")
         is_stated = isinstance(side, int) and isinstance(config.get("num_channels"), int)
-        return Images((config["num_channels"], side, side) if is_stated else None)  # type: ignore[arg-type]
+        return _Images((config["num_channels"], side, side) if is_stated else None)  # type: ignore[arg-type]
     with refusing(PROCESSOR):
         return _processed(folder.settings(PROCESSOR), config, needs_normalisation)
 
 
-def _processed(settings: Json, config: Json, needs_normalisation: bool) -> Images:
+def _processed(settings: Json, config: Json, needs_normalisation: bool) -> _Images:
     """The image processor's own numbers, once it is seen to do no more than apply them."""
     import transformers
 
@@ -137,7 +146,7 @@ def _processed(settings: Json, config: Json, needs_normalisation: bool) -> Image
                 "`image_mean`, `image_std` and `rescale_factor`.",
                 "Give the `mean` and `std` that it comes to, for pixels from 0 to 1.",
             )
-    return Images(pixels.shape if processor.do_resize else None, mean, std)
+    return _Images(pixels.shape if processor.do_resize else None, mean, std)
 
 
 def _numbers(values: Any) -> Numbers:

@@ -15,7 +15,7 @@ from certmark_core.graph.text_graph import text_graph
 from certmark_core.models.aten.capture import capture, capture_text
 from certmark_core.models.folder import networks
 from certmark_core.models.folder.files import Folder, Json
-from certmark_core.models.folder.preprocessing import Images, images_of, text_settings
+from certmark_core.models.folder.preprocessing import text_settings, with_folders_own
 from certmark_core.models.formats import format_of, sort_files
 from certmark_core.models.model import Model, sizes_of
 from certmark_core.models.stored.opening import require_unambiguous
@@ -30,14 +30,14 @@ _USUAL_SHAPE = (3, 224, 224)
 
 def read_folder(folder: Folder, options: ModelOptions) -> tuple[Model, ModelOptions]:
     """The network alone, and `options` with the folder's normalisation where they give none."""
-    config, images = folder.document(CONFIG), Images()
+    config = folder.document(CONFIG)
     if not folder.is_onnx:
         networks.require_classifier(config)
     is_image = networks.is_timm(config) or config.get("model_type") in networks.IMAGE_TYPES
-    if is_image or (folder.is_onnx and PROCESSOR in folder.beside):
-        images = images_of(folder, needs_normalisation=not (options.mean and options.std))
+    is_image |= folder.is_onnx and PROCESSOR in folder.beside
+    filled = with_folders_own(folder, options) if is_image else options
     require_unambiguous(folder.files)
-    shape = options.input_shape or images.shape
+    shape = filled.input_shape
     if folder.is_onnx:
         from certmark_core.models.onnx.onnx_model import read_onnx
 
@@ -47,11 +47,9 @@ def read_folder(folder: Folder, options: ModelOptions) -> tuple[Model, ModelOpti
         model = _read_weights(folder, (shape or _USUAL_SHAPE) if is_image else None)
     with refusing(CONFIG):
         found: Json = {"class_names": _class_names(config, model.graph.classes)}
-        taken = {"mean": options.mean or images.mean, "std": options.std or images.std}
-        filled = ModelOptions.model_validate(dict(options) | taken)
     if not model.graph.tokens:
-        found["assumptions"] = tuple(_assumptions(options, images, model.graph.input_shape))
-    return model.revised(model.graph, *_repairs(options, images), **found), filled
+        found["assumptions"] = tuple(_assumptions(filled, model))
+    return model.revised(model.graph, *_repairs(options, filled), **found), filled
 
 
 def _library(folder: Folder) -> Library:
@@ -101,22 +99,22 @@ def _class_names(config: Json, classes: int) -> tuple[str, ...] | None:
     return tuple(printable(name, 100) for name in names) if is_named and classes > 1 else None
 
 
-def _repairs(options: ModelOptions, images: Images) -> list[Notice]:
+def _repairs(options: ModelOptions, filled: ModelOptions) -> list[Notice]:
     taken = [
         f"`{field}` {','.join(f'{each:.9g}' for each in values)}"
-        for field, values in (("mean", images.mean), ("std", images.std))
+        for field, values in (("mean", filled.mean), ("std", filled.std))
         if values and not getattr(options, field)
     ]
     message = f"Took {' and '.join(taken)} from the folder."
     return [Notice(code="folder_normalisation", message=message)] if taken else []
 
 
-def _assumptions(options: ModelOptions, images: Images, shape: tuple[int, ...]) -> list[Notice]:
+def _assumptions(filled: ModelOptions, model: Model) -> list[Notice]:
     found = []
-    if not (options.input_shape or images.shape):
-        message = f"The folder gives no size, so inputs are {shape_text(shape)}."
+    if not (filled.input_shape or model.info.fixes_input_shape):
+        message = f"The folder gives no size, so inputs are {shape_text(model.info.input_shape)}."
         found.append(Notice(code="input_shape", message=message))
-    if not (options.mean or options.std or images.mean or images.std):
+    if not (filled.mean or filled.std):
         message = (
             "The folder gives no normalisation, so none is applied. Save the image processor in "
             "it, or give `mean` and `std`."

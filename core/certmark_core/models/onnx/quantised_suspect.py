@@ -9,28 +9,36 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import onnx
 import torch
+from numpy.typing import NDArray
 from onnx import helper, numpy_helper
 
 from certmark_core.data.dataset import Dataset
 from certmark_core.data.layout import examples
 from certmark_core.data.messages import listing, printable
+from certmark_core.data.tokens import MAX_VOCABULARY, PADDING, Tokens
 from certmark_core.graph import refusals
 from certmark_core.graph.graph import Graph
 from certmark_core.graph.refusals import refusing, require_within
+from certmark_core.graph.text_graph import TextSettings
+from certmark_core.models.folder.files import Folder
+from certmark_core.models.folder.preprocessing import text_settings, with_folders_own
 from certmark_core.models.formats import sort_files
 from certmark_core.models.model import normalised, with_normalisation
 from certmark_core.models.onnx.labels import labels_of
 from certmark_core.models.onnx.onnx_model import Signature, signature_of
+from certmark_core.models.onnx.onnx_text import fixed_sizes, text_inputs_of
 from certmark_core.models.onnx.protobuf import parse_model, stored_tensors
 from certmark_core.models.onnx.runtime_process import NAME, RunFailedError, run_apart
-from certmark_core.models.onnx.session import AFTER_SCORES, with_tensors_inside
+from certmark_core.models.onnx.session import AFTER_SCORES, as_declared, with_tensors_inside
 from certmark_core.models.onnx.translate import operator_of
 from certmark_core.models.single_output import CUTS, stated_notice
 from certmark_core.schemas.base import Notice
 from certmark_core.schemas.errors import InputError
 from certmark_core.schemas.files import NamedFile
+from certmark_core.schemas.folders import is_folder
 from certmark_core.schemas.models import ModelOptions, Output
 
 HOW = f"{NAME} on a CPU, one input at a time"
@@ -58,15 +66,22 @@ class Answered:
 def answers_of(
     files: Sequence[NamedFile], options: ModelOptions, data: Dataset, folder: Path
 ) -> Answered:
-    upload = sort_files(files)
+    hub = Folder.of(files) if is_folder(file.name for file in files) else None
+    upload, given_as = sort_files(hub.weights if hub else files), options.model_dump(mode="json")
     with refusing(upload.main.name):
         model = with_tensors_inside(_runnable(parse_model(upload.main.path)), upload.others)
-        labels = labels_of(model)
-        signature = signature_of(labels.scored if labels else model, options.input_shape)
-        content = model.SerializeToString()
-    x = _inputs(signature, options, data)
+        labels, content = labels_of(model), model.SerializeToString()
+        stored = {proto.name for proto in model.graph.initializer}
+        inputs = [each for each in model.graph.input if each.name not in stored]
+        if text_inputs_of(inputs):
+            signature, rows = _texts(inputs, text_settings(hub) if hub else TextSettings(), data)
+        else:
+            options = with_folders_own(hub, options) if hub else options
+            signature = signature_of(labels.scored if labels else model, options.input_shape)
+            rows = [[row] for row in _inputs(signature, options, data)]
+    label = labels.output if labels else None
     try:
-        given = run_apart(content, x, signature.copies, labels.output if labels else None, folder)
+        given = run_apart(content, rows, signature.copies, label, folder)
     except RunFailedError as error:
         raise _cannot_run(printable(str(error), 300)) from error
     repairs: list[Notice] = []
@@ -81,7 +96,7 @@ def answers_of(
         "repairs": [each.model_dump() for each in repairs],
         "run_in": HOW,
     }
-    return Answered(given, options.model_dump(mode="json") | found)
+    return Answered(given, given_as | found)
 
 
 def _runnable(model: onnx.ModelProto) -> onnx.ModelProto:
@@ -112,6 +127,23 @@ def _inputs(signature: Signature, options: ModelOptions, data: Dataset) -> Any:
     require_within(batch, refusals.MAX_LIVE_ELEMENTS, "elements in one batch")
     x = normalised(with_normalisation(Graph((), shape, 0, {}), options), x)
     return x.numpy().astype(helper.tensor_dtype_to_np_dtype(signature.input_type))
+
+
+def _texts(
+    inputs: Sequence[onnx.ValueInfoProto], text: TextSettings, data: Dataset
+) -> tuple[Signature, list[list[NDArray[Any]]]]:
+    """Each text with no padding, unless the file fixes its number of tokens."""
+    roles = text_inputs_of(inputs)
+    copies, length = fixed_sizes(roles["ids"])
+    most = length or text.lengths[-1]
+    require_within((copies or 1) * most, MAX_VOCABULARY, "tokens in one batch")
+    rows = []
+    for row in Tokens(MAX_VOCABULARY, text.pad, text.tokenizer).rows(data.x, [most]):
+        used = row != PADDING
+        given = {"ids": np.where(used, row, text.pad), "mask": used, "types": np.zeros_like(row)}
+        by_name = {each.name: given[role][: length or used.sum()] for role, each in roles.items()}
+        rows.append([as_declared(each, by_name[each.name]) for each in inputs])
+    return Signature((most,), roles["ids"].type.tensor_type.elem_type, True, copies or 1), rows
 
 
 def _of_two_classes(

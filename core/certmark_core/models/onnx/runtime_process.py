@@ -9,6 +9,7 @@ import os
 import subprocess
 import sys
 import threading
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -24,13 +25,13 @@ import onnxruntime
 NAME = f"ONNX Runtime {onnxruntime.__version__}"
 
 MOST_SECONDS = 600
-# Beyond the inputs, and a few copies of the file.
+# Beyond a few copies of the file.
 MOST_BYTES = 2 * 2**30
 
 _COPIES = 4
 _FATAL_ONLY = 4
 _TICK_SECONDS = 0.02
-_MODEL, _INPUTS, _ANSWERS = "run.onnx", "run.npy", "run.json"
+_MODEL, _INPUTS, _ANSWERS = "run.onnx", "run.npz", "run.json"
 
 
 class RunFailedError(Exception):
@@ -49,16 +50,22 @@ def new_session(model: bytes, threads: int) -> onnxruntime.InferenceSession:
 
 
 def run_apart(
-    model: bytes, x: NDArray[Any], copies: int | None, label: str | None, folder: Path
+    model: bytes,
+    rows: Sequence[Sequence[NDArray[Any]]],
+    copies: int | None,
+    label: str | None,
+    folder: Path,
 ) -> list[Any]:
-    """Run each row of `x` alone, in a batch of its own `copies`, or with None in no batch.
+    """Run each row alone, in a batch of its own `copies`, or with None in no batch.
+
+    A row has an array for each of the model's inputs, in their order.
 
     The answer is the output named `label`. Without that it is a single output as a float, or else
     the class with the best score, which is None after a tie.
     """
     (folder / _MODEL).write_bytes(model)
-    np.save(folder / _INPUTS, x)
-    most = MOST_BYTES + x.nbytes + _COPIES * len(model)
+    np.savez(folder / _INPUTS, *(each for row in rows for each in row))
+    most = MOST_BYTES + _COPIES * len(model)
     line = [sys.executable, "-P", "-m", __name__, str(folder), json.dumps([copies, label])]
     with psutil.Popen(line, stdin=subprocess.PIPE, stderr=subprocess.DEVNULL) as child:
         try:
@@ -87,10 +94,12 @@ def _require_within(child: psutil.Process, most_bytes: int) -> None:
 def _answers(folder: Path, copies: int | None, label: str | None) -> list[Any]:
     # With one thread, the answers do not hang on the worker's settings.
     session = new_session((folder / _MODEL).read_bytes(), threads=1)
-    (source,), answers = session.get_inputs(), []
-    for row in np.load(folder / _INPUTS):
-        batch = row if copies is None else np.stack([row] * copies)
-        (output,) = session.run(label and [label], {source.name: batch})
+    names, answers = [each.name for each in session.get_inputs()], []
+    stored = np.load(folder / _INPUTS)
+    for start in range(0, len(stored), len(names)):
+        row = (stored[f"arr_{start + at}"] for at in range(len(names)))
+        batch = (each if copies is None else np.stack([each] * copies) for each in row)
+        (output,) = session.run(label and [label], dict(zip(names, batch, strict=True)))
         first = np.asarray(output).reshape(copies or 1, -1)[0]
         if first.size not in (1, *np.shape(output)) or (label and first.size > 1):
             raise ValueError(f"its output has the shape {np.shape(output)}")

@@ -81,15 +81,15 @@ def _started(
         if mask is not None:
             given = {"ids": x, "mask": mask, "types": torch.zeros_like(x)}
             fed = [(each, given[role]) for role, each in of_text.items()]
-        return session.run(names, {each.name: _as_declared(each, t) for each, t in fed})
+        return session.run(names, {each.name: as_declared(each, t.numpy()) for each, t in fed})
 
     batch = declared.shape.dim[0].dim_value if declared.shape.dim else 0
     return run, batch if batch > 0 else None
 
 
-def _as_declared(declared: onnx.ValueInfoProto, x: Tensor) -> NDArray[Any]:
+def as_declared(declared: onnx.ValueInfoProto, x: NDArray[Any]) -> NDArray[Any]:
     dtype = helper.tensor_dtype_to_np_dtype(declared.type.tensor_type.elem_type)
-    return x.numpy().astype(dtype, copy=False)
+    return x.astype(dtype, copy=False)
 
 
 def _self_contained(model: onnx.ModelProto, others: Sequence[NamedFile]) -> onnx.ModelProto:
