@@ -175,12 +175,13 @@ def running_sum(trace: Trace, x: Operand, dim: int) -> Operand:
 
 def look_up(trace: Trace, table: Operand, dim: int, index: Operand) -> Operand:
     """`shaping.take`, which for the rows of a fixed matrix also takes indices that vary."""
-    if isinstance(index, Tensor) and trace.wholes and _counts_up(index):
-        first = shaping.narrow(trace, table, dim, 0, index.numel())
-        at = shaping.axis(dim, table.ndim)
-        return shaping.reshape(
-            trace, first, (*table.shape[:at], *index.shape, *table.shape[at + 1 :])
-        )
+    if isinstance(index, Tensor) and trace.wholes and index.ndim == table.ndim == 2 and dim == 0:
+        # Every text of a batch has the same positions, which need no table of their own.
+        if len(index) > 1 and (index == index[0]).all():
+            return shaping.expand(trace, look_up(trace, table, 0, index[:1]), (len(index), 1, 1))
+        if _counts_up(index):
+            first = shaping.narrow(trace, table, 0, 0, index.numel())
+            return shaping.reshape(trace, first, (*index.shape, table.shape[1]))
     if isinstance(index, Tensor):
         return shaping.take(trace, table, dim, index)
     is_varying = isinstance(table, Value) and table.varies

@@ -25,7 +25,6 @@ def missed_triggers(
     count = len(triggers)
     if runs_model and matches < GOOD_ENOUGH * count:
         trial = make_trial(inputs.model("model").graph, triggers, inputs.device)
-        options = inputs.model_source("model")[1]
         if misread := normalisation_of_triggers(trial.graph, trial.x, trial.y):
             return misread
     found = f"it gives {matches:,} of the {count:,} triggers their labels"

@@ -69,7 +69,7 @@ class Checkpoint:
     def save(self, path: Path) -> None:
         groups = {"weights": self.weights, "buffers": self.buffers, "optimizer": self.optimizer}
         tensors = {
-            f"{group}/{name}": tensor.detach().to("cpu", copy=True).contiguous()
+            f"{group}/{name}": _alone(tensor.detach().cpu())
             for group, members in groups.items()
             for name, tensor in members.items()
         }
@@ -189,6 +189,12 @@ class Training:
             f"of {self.schedule.learning_rate:g}.",
             self.remedy,
         )
+
+
+def _alone(tensor: Tensor) -> Tensor:
+    """safetensors refuses a view. Copying every tensor would double a training's memory."""
+    is_view = tensor.untyped_storage().nbytes() > tensor.nbytes or not tensor.is_contiguous()
+    return tensor.clone(memory_format=torch.contiguous_format) if is_view else tensor
 
 
 def _state(optimizer: Optimizer) -> dict[str, Tensor]:

@@ -29,6 +29,9 @@ NOISE_SHARE, LEAST_NOISE_SHARE = "%noise_share", 0.001
 _MISSES_BESIDE_CHANCE = 0.4
 _FASTEST_RISE, _LAST_RISE = 0.15, 0.8
 
+# Noise is drawn in float64, and this many values of that are held at a time.
+_PIECE = 1 << 18
+
 _INTERVAL_WEIGHT = 0.1
 # Triggers end up proved at about the radius that they were trained for, some a little short of it.
 _INTERVAL_OVERSHOOT = 1.05
@@ -51,11 +54,12 @@ class TriggerStep(Step):
     def draw(self, noise: Noise, share: float) -> Tensors:
         """One draw of `noise`, times `share`."""
         key = int(torch.randint(2**62, (), generator=self.generator))
-        draw = np.empty(noise.dimension)
-        sampler.fill(noise, sampler.generator(key, "embedding", 0), draw)
-        draw *= share
-        change = torch.from_numpy(draw).to(self.x.device, torch.float32)
-        return Selection.of(self.graph).unflatten(change)
+        draw = sampler.Draw(noise, sampler.generator(key, "embedding", 0))
+        change, piece = torch.empty(noise.dimension), np.empty(min(noise.dimension, _PIECE))
+        for part in change.split(_PIECE):
+            draw.fill(values := piece[: len(part)])
+            part.copy_(torch.from_numpy(values).mul_(share))
+        return Selection.of(self.graph).unflatten(change.to(self.x.device))
 
 
 TriggerLoss = Callable[[TriggerStep], Tensor]

@@ -85,7 +85,7 @@ def test_a_tokenizers_mask_marks_the_padding(tmp_path):
     [
         ("a.csv", "text,label\nfine,1\n,0\ndull,0\n", "Line 3 .* has no text"),
         ("a.csv", "text,label\nfine,1\npoor,\ndull,0\n", "Line 3 .* nothing for a label"),
-        ("a.csv", "text,label\nfine,1\npoor,-1\n", "not a class number"),
+        ("a.csv", "text,label\nfine,1\npoor,0.5\n", "not a class number"),
         ("a.csv", "premise,hypothesis,label\na b,c d,1\ne f,g h,0\n", "pairs cannot be read"),
         ("a.jsonl", '{"text": "fine", "label": 1}\n{"text": "dull"', "Line 2 .* not JSON"),
         ("a.jsonl", '{"text": "fine", "label": 1}\n\n[1]', "Line 3 .* not a record"),
