@@ -97,7 +97,7 @@ def conclude(
         *advice.warnings(spec, subject, noise, found, cause),
         *_input_warnings(spec, inputs),
     ]
-    is_moot = cause is not None and not found.ownership_radius
+    is_moot = cause is not None and cause.code == "no_watermark" and not found.ownership_radius
     if subject.log10_reading_price and spec.method != "approximate" and not is_moot:
         warnings.append(advice.reading_notice(option_prices(inputs), found.threshold))
     result = WatermarkResult(
