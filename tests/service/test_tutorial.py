@@ -3,21 +3,29 @@
 import re
 from pathlib import Path
 
+import numpy as np
+import onnxruntime
 import pytest
 
-from support import servers
+from certmark_core.certificates.envelope import read_unverified
+from support import manual, servers
 from support.versions import holder
 
 pytestmark = pytest.mark.slow
 
 TUTORIAL = (Path(__file__).parents[2] / "docs" / "tutorial.md").read_text()
+TABLE = "A model of a table"
+
+
+def save_listings(steps, folder):
+    for listing, name in re.findall(r"```(?:python|toml)\n(# (\S+)\n.*?)```", steps, re.DOTALL):
+        (folder / name).write_text(listing)
 
 
 def test_the_tutorial_leads_to_an_alias_and_to_proof_of_ownership(embedded, registry, tmp_path):
     # Step 1 starts the two servers, which are running already.
-    steps = TUTORIAL[TUTORIAL.index("\n## 2.") :]
-    for listing, name in re.findall(r"```(?:python|toml)\n(# (\S+)\n.*?)```", steps, re.DOTALL):
-        (tmp_path / name).write_text(listing)
+    steps = TUTORIAL[TUTORIAL.index("\n## 2.") : TUTORIAL.index(f"\n## {TABLE}")]
+    save_listings(steps, tmp_path)
     quicker = " ".join(re.search(r"Add `([^`]+)` to `embed`", steps)[1].split())
     script = "".join(re.findall(r"```sh\n(.*?)```", steps, re.DOTALL))
     script = script.replace("certmark embed", f"certmark embed {quicker}")
@@ -30,3 +38,21 @@ def test_the_tutorial_leads_to_an_alias_and_to_proof_of_ownership(embedded, regi
     assert not (tmp_path / "marked" / "model.pt2").exists()
     assert int(re.search(r"from (\d+) draws", said)[1]) < 1000
     assert "Watermark detected" in said.split("evidence.zip: genuine")[1]
+
+
+def test_the_tabular_path_certifies_what_onnx_runtime_confirms(embedded, tmp_path):
+    save_listings(TUTORIAL.split(f"\n## {TABLE}")[1].split("\n## ")[0], tmp_path)
+    [script] = manual.blocks("tutorial.md", TABLE)
+
+    said = servers.shell(script, tmp_path, url=embedded.url, api_key=embedded.key)
+
+    assert re.findall(r"\d[\d.]*", script) == ["0.05"]
+    assert "at most 0.05 standard deviations" in " ".join(said.split("genuine")[1].split())
+    signed = read_unverified((tmp_path / "cancer.json").read_bytes()).predicate
+    table = np.loadtxt(tmp_path / "test.csv", delimiter=",", skiprows=1)
+    x, y = table[:, :-1], table[:, -1]
+    assert signed["widths"] == pytest.approx(0.05 * x.std(0), rel=1e-5)  # It is stored as float32.
+    session, rng = onnxruntime.InferenceSession(tmp_path / "cancer.onnx"), np.random.default_rng(0)
+    corners = x + rng.choice((-1, 1), (200, *x.shape)) * signed["widths"]
+    labels = session.run(None, {"X": corners.reshape(-1, 30).astype("f")})[0].reshape(200, -1)
+    assert 0.85 < signed["certified_accuracy"] <= (labels == y).all(0).mean()

@@ -12,11 +12,11 @@ from numpy.typing import NDArray
 
 from certmark_core.data import limits
 from certmark_core.data.dataset import Dataset
-from certmark_core.data.messages import listed, quoted
+from certmark_core.data.messages import listed, printable, quoted
 from certmark_core.data.moments import Moments, blocks
-from certmark_core.data.numbers import Mark, readings
+from certmark_core.data.numbers import Mark, is_number, readings
 from certmark_core.data.read_dataset import read_dataset
-from certmark_core.data.table import LABEL_NAMES, Table, column_key, read_table
+from certmark_core.data.table import LABEL_NAMES, Column, Table, column_key, read_table
 from certmark_core.schemas.datasets import DatasetOptions
 from certmark_core.schemas.errors import InputError
 from certmark_core.schemas.files import NamedFile
@@ -31,15 +31,16 @@ _FIELDS: dict[Part, tuple[str, ...]] = {
     "range": ("input_range",),
     "normalisation": ("mean", "std"),
 }
+_OF_A_DATASET: tuple[Part, ...] = ("names",)
 _HEADINGS = {
-    **dict.fromkeys(("name", "feature", "featurename", "column"), "name"),
+    **dict.fromkeys(("name", "feature", "featurename", "column", "variable"), "name"),
     **dict.fromkeys(("mean",), "mean"),
     **dict.fromkeys(("std", "sd", "scale"), "std"),
     **dict.fromkeys(("low", "min"), "low"),
     **dict.fromkeys(("high", "max"), "high"),
 }
-# What else pandas' `describe` writes, and what people add to such a list.
-_IDLE_HEADINGS = ("count", "25%", "50%", "75%", "median", "unit", "description", "notes")
+# What else pandas' `describe` writes.
+_IDLE_HEADINGS = ("count", "25%", "50%", "75%")
 _LAYOUT = "Give it a row for each feature, under any of `name`, `mean`, `std`, `low` and `high`."
 
 
@@ -56,7 +57,7 @@ def with_features(
     """
     listing = _feature_file(files[0]) if len(files) == 1 else None
     if listing is None:
-        take = take or ("names",)
+        take = take or _OF_A_DATASET
         found = _of_dataset(read_dataset(files, data or DatasetOptions()), take)
     else:
         found = _of_file(files[0].name, listing)
@@ -107,8 +108,10 @@ def _feature_file(file: NamedFile) -> Cells | None:
         return None
     try:
         table = read_table(file.path.read_bytes(), file.name, known=_HEADINGS)
-    except InputError:
-        return None  # Whatever is wrong with it, the reader of data sets says.
+    except InputError as error:
+        if error.code == "no_data":
+            raise
+        return None  # Whatever else is wrong with it, the reader of data sets says.
     if not table.has_header:
         return None
     if (listing := next(_listings(table), None)) is not None:
@@ -126,17 +129,24 @@ def _listings(table: Table) -> Iterator[Cells]:
     """The table with a row for each feature, or with a column for each, where either fits."""
     first, *rest = columns = [column for column in table.columns if not column.empty]
     # pandas writes the features' names under no heading.
-    down = [column.key or ("name" if column == first else "") for column in columns]
-    if _are_headings(down):
+    down = {column: column.key or ("name" if column == first else "") for column in columns}
+    if "name" in map(_HEADINGS.get, down.values()):
+        # Beside the names, a column with no number holds units or remarks.
+        down = {c: key for c, key in down.items() if key in _HEADINGS or _has_a_number(table, c)}
+    if _are_headings(list(down.values())):
         rows = list(table.rows())
-        lines = [[(row.line, row.cells[column.index]) for row in rows] for column in columns]
-        yield _by_heading(down, lines)
+        lines = [[(row.line, row.cells[column.index]) for row in rows] for column in down]
+        yield _by_heading(list(down.values()), lines)
     elif table.count <= len(_HEADINGS):
         rows = list(table.rows())
         if _are_headings(across := ["name", *(column_key(row.cells[first.index]) for row in rows)]):
             names = [(table.first_line - 1, column.name) for column in rest]
             lines = [[(row.line, row.cells[column.index]) for column in rest] for row in rows]
             yield _by_heading(across, [names, *lines])
+
+
+def _has_a_number(table: Table, column: Column) -> bool:
+    return any(is_number(row.cells[column.index]) for row in table.rows())
 
 
 def _are_headings(keys: Sequence[str]) -> bool:
@@ -154,9 +164,12 @@ def _of_file(file: str, cells: Cells) -> Options:
     # A summary of a whole table describes its labels too. `y` may well be a feature.
     labels = {at for at, name in enumerate(names) if column_key(name) in set(LABEL_NAMES) - {"y"}}
     cells = {key: [c for at, c in enumerate(row) if at not in labels] for key, row in cells.items()}
-    names = [name for _, name in cells.pop("name", ())]
+    names = [printable(name, 100) for _, name in cells.pop("name", ())]
     numbers = _numbers(file, cells)
     found: Options = {key: numbers[key] for key in ("mean", "std") if key in numbers}
+    if names[1:] and column_key(names[-1]) in ("total", "sum") and _ends_in_sums(numbers):
+        cause = f"The last row of {quoted(file)} adds up the others, so it seems to be no feature."
+        raise InputError("bad_features", cause, "Remove it.")
     if "std" in found:
         found["std"] = [each or 1.0 for each in found["std"]]
     if ("low" in numbers) != ("high" in numbers):
@@ -169,6 +182,12 @@ def _of_file(file: str, cells: Cells) -> Options:
     if are_names and len(names) <= MAX_FEATURE_NAMES:
         found["feature_names"] = names
     return found
+
+
+def _ends_in_sums(numbers: dict[str, list[float]]) -> bool:
+    """A feature may be a total too, but standard deviations and extremes do not add up."""
+    are_sums = (np.isclose(row[-1], sum(row[:-1])) for row in numbers.values())
+    return bool(numbers.keys() - {"mean"}) and all(are_sums)
 
 
 def _numbers(file: str, cells: Cells) -> dict[str, list[float]]:

@@ -30,7 +30,7 @@ def split_range(value: object) -> object:
     ends = split_numbers(value)
     if not isinstance(ends, list | tuple):
         return ends
-    if [str(end).lower() for end in ends] == ["none"]:
+    if len(ends) == 1 and str(ends[0]).lower() == "none":
         return "none"
     try:
         pairs = [(float(low), float(high)) for low, high in zip(ends[::2], ends[1::2], strict=True)]

@@ -63,6 +63,7 @@ def test_images_give_one_value_for_each_channel(tmp_path):
     "text",
     [
         FILE,
+        FILE.replace("\n", ",Remarks\n"),
         "Features\n\nMax;Min;Feature;SD;Mean\n90;18;age;12;40,5\n\n9000,25;0;pay, net;0;2500\n",
     ],
 )
@@ -83,6 +84,7 @@ def test_what_is_typed_stays_and_only_what_is_asked_for_is_taken(tmp_path):
         (FILE.replace("12", "n/a"), {}, "Line 2 .* `n/a` as a `std`"),
         ("name;mean\na;1,500\n", {}, "decimals or for thousands"),
         ("name;mean\na;1,5\nb;2.5\n", {}, "both decimal points and decimal commas"),
+        ("name,std\na,1\nb,2\nTotal,3\n", {}, "adds up the others"),
         ("name,low\na,1\n", {}, "only one end"),
         (FILE.replace("std", "stdd"), {}, "`stdd`"),
         ("name,mean\na,1\n", {"take": ["range"]}, "gives no range"),
