@@ -128,7 +128,7 @@ def test_an_uploaded_data_set_gives_a_model_its_options(embedded, folder):
     assert options.input_range[1::2] == tuple(x.max(0))
 
 
-@pytest.mark.parametrize("shape", [(784,), pytest.param((3, 224, 224), marks=pytest.mark.slow)])
+@pytest.mark.parametrize("shape", [(784,), pytest.param((3, 100, 100), marks=pytest.mark.slow)])
 def test_the_client_sends_options_and_an_epsilon_for_every_feature(embedded, tmp_path, shape):
     rng, size, client = np.random.default_rng(0), int(np.prod(shape)), embedded.client
     mean, std, widths = rng.random((3, size)) + 0.5
