@@ -28,7 +28,7 @@ def batched_graph(trace: Trace, output: Operand) -> Graph:
         raise InputError(
             "not_a_classifier",
             f"The model's output for one input has shape {output.shape}.",
-            "Export a model whose output is one score for each class.",
+            "certmark reads only classifiers, whose output is one score for each class.",
         )
     _require_affordable(trace, output)
     input_shape = trace.input.shape[1:]

@@ -10,11 +10,13 @@ from dataclasses import dataclass, replace
 import torch
 
 from certmark_core.data.messages import listing
+from certmark_core.graph import shaping
 from certmark_core.graph.batching import batched_graph
 from certmark_core.graph.graph import Graph, Head
 from certmark_core.graph.independence import single_example
 from certmark_core.graph.open_batch import Translate, require_any_batch_alike
-from certmark_core.graph.trace import Trace, Value, varying
+from certmark_core.graph.refusals import WITH_THE_FILE_ALONE
+from certmark_core.graph.trace import Operand, Trace, Value, varying
 from certmark_core.schemas.base import Notice
 from certmark_core.schemas.errors import InputError
 from certmark_core.schemas.models import ModelInfo
@@ -28,6 +30,10 @@ PRECISION = Notice(
     code="precision_changed",
     message="The model holds half- or double-precision numbers. It runs in float32, and a "
     "certificate is about that model.",
+)
+_BATCH_ADDED = Notice(
+    code="batch_added",
+    message="The file takes one example, with no batch axis. It now takes any number of inputs.",
 )
 
 _HEADS: dict[str, Head] = {
@@ -72,7 +78,49 @@ class FileGraph:
 def read_graph(
     translate: Translate, declared: Sequence[int | None], input_shape: tuple[int, ...] | None
 ) -> FileGraph:
-    """`declared` is the file's input shape, batch first, with None for each size left open."""
+    """`declared` is the file's input shape, with None for each size left open.
+
+    Its first axis is the batch, unless the file can only be read as taking one example.
+    """
+    if not declared:
+        cause = "The model's input is a single number with no axis."
+        raise InputError("wrong_input_shape", cause, WITH_THE_FILE_ALONE)
+    if len(declared) == 1:
+        return _read_unbatched(translate, declared, input_shape)
+    if None in declared or declared[0] == 1:
+        return _read_batched(translate, declared, input_shape)
+    # No option may choose between two readings, so the shape is held against the one that works.
+    try:
+        reading, sizes = _read_batched(translate, declared, None), declared[1:]
+    except InputError as refusal:
+        try:
+            reading, sizes = _read_unbatched(translate, declared, None), declared
+        except InputError:
+            raise refusal from None
+    settled_shape(sizes, input_shape)
+    return reading
+
+
+def _read_unbatched(
+    translate: Translate, declared: Sequence[int | None], input_shape: tuple[int, ...] | None
+) -> FileGraph:
+    def of_one_example(trace: Trace) -> Operand:
+        batch = trace.input
+        trace.input = varying(shaping.reshape(trace, batch, batch.shape[1:]))
+        output = translate(trace)
+        trace.input = batch
+        if len(declared) > 1 and output.ndim > 1 and output.shape[0] > 1:
+            raise InputError("not_a_classifier", "The model's output has several rows.", "")
+        return output
+
+    reading = _read_batched(of_one_example, (1, *declared), input_shape)
+    repairs = (_BATCH_ADDED, *(each for each in reading.repairs if each.code != "batch_freed"))
+    return replace(reading, repairs=repairs)
+
+
+def _read_batched(
+    translate: Translate, declared: Sequence[int | None], input_shape: tuple[int, ...] | None
+) -> FileGraph:
     batch, *sizes = declared
     shape = settled_shape(sizes, input_shape)
     trace = Trace((batch or 1, *shape), batch or 1)
@@ -114,12 +162,6 @@ def _needs_float64(number: object) -> bool:
 
 def settled_shape(sizes: Sequence[int | None], given: tuple[int, ...] | None) -> tuple[int, ...]:
     shown = ",".join(str(size or "?") for size in sizes)
-    if not sizes:
-        raise InputError(
-            "wrong_input_shape",
-            "The model's input has no axis besides the batch.",
-            "Export it with an input of shape (batch, features, ...).",
-        )
     if given is None:
         if None in sizes:
             raise InputError(

@@ -140,5 +140,6 @@ def _mixing(node: Node, how: str) -> InputError:
     return InputError(
         "batch_dependent",
         f"One input's logits may depend on the rest of its batch: a {node.op} {how}.",
-        "Export the model in evaluation mode, with a batch of one as its input's first axis.",
+        "A certificate is about one input alone. If you have the model's source, export it in "
+        "evaluation mode, with a batch of one as its input's first axis, and deploy that.",
     )

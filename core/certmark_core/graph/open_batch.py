@@ -138,7 +138,8 @@ def _dependent(how: str) -> InputError:
     return InputError(
         "batch_dependent",
         f"One input's logits may depend on the size of its batch: {how}.",
-        "Export the model with a fixed batch of one, or without this use of the batch's size.",
+        "Deploy it with a fixed batch of one. For ONNX, `python -m "
+        "onnxruntime.tools.make_dynamic_shape_fixed` makes that from the file alone.",
     )
 
 

@@ -136,6 +136,12 @@ def _slice(x: Tensor, *, dim: int, start: int | None, end: int | None, step: int
     return x[(slice(None),) * dim + (slice(start, end, step),)]
 
 
+def _resample(x: Tensor, index: Tensor, shares: Tensor, *, dim: int) -> Tensor:
+    """Along `dim`, element i becomes the sum over j of shares[i, j] · x[index[i, j]]."""
+    taken = x.index_select(dim, index.flatten()).unflatten(dim, index.shape)
+    return (taken * shares.reshape(*index.shape, *[1] * (x.ndim - dim - 1))).sum(dim + 1)
+
+
 def _expand_batch(fixed: Tensor, like: Tensor) -> Tensor:
     """`fixed` (1, ...), once for each input. Only the length of `like` is read."""
     return fixed.expand(like.shape[0], *fixed.shape[1:])
@@ -236,6 +242,13 @@ OPERATORS: dict[str, Operator] = {
         along_dim,
         parameters=("index",),
         moves=True,
+    ),
+    "resample": Operator(
+        _resample,
+        along_dim,
+        cost=lambda attrs, x, index, shares: index[1],
+        scratch=lambda x, index, shares, result: 2 * index[1] * math.prod(result),
+        parameters=("index", "shares"),
     ),
     "pad": Operator(F.pad, lambda attrs, *_: set(range(-len(attrs["pad"]) // 2, 0)), moves=True),
     "cat": Operator(lambda *parts, dim: torch.cat(parts, dim), along_dim, aligned=True, moves=True),

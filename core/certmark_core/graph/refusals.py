@@ -18,7 +18,13 @@ MAX_VALUE_ELEMENTS = 2**26
 MAX_LIVE_ELEMENTS = 2**28
 MAX_OPERATIONS = 10**12
 
-_SUPPORTED = "Export the model without it; docs/operators.md lists what is supported."
+WITH_THE_FILE_ALONE = (
+    "The file as it is can still be fingerprinted and traced, and `verify-ownership` takes its "
+    "answers as `predictions`."
+)
+_SUPPORTED = (
+    f"To be run, the network must be built from what docs/operators.md lists. {WITH_THE_FILE_ALONE}"
+)
 
 
 class UnsupportedVariantError(Exception):
@@ -38,7 +44,7 @@ def unsupported_operators(names: Iterable[str]) -> InputError:
     return InputError(
         "unsupported_operator",
         f"The model needs operators that are not supported: {listing(sorted(set(names)), 50)}.",
-        "Export the model without them; docs/operators.md lists what is supported.",
+        _SUPPORTED,
     )
 
 
@@ -60,5 +66,6 @@ def refusing(subject: str) -> Iterator[None]:
         raise InputError(
             "damaged_model",
             f"{printable(subject)} cannot be read ({type(error).__name__}: {reason}).",
-            "Check that the file is complete and the input shape right, or export it again.",
+            "Check that the file is complete and runs in its own library, and that any "
+            "`input_shape` is right.",
         ) from error

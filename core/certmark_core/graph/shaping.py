@@ -99,6 +99,14 @@ def cat(trace: Trace, parts: Sequence[Operand], dim: int) -> Operand:
     return trace.add("cat", *parts, dim=axis(dim, parts[0].ndim))
 
 
+def with_part(trace: Trace, x: Operand, part: Operand, dim: int, start: int) -> Operand:
+    """`x` with `part` in the place of its elements from `start` on, along `dim`."""
+    end = start + part.shape[dim]
+    before = [narrow(trace, x, dim, 0, start)] if start else []
+    after = [narrow(trace, x, dim, end, None)] if end < x.shape[dim] else []
+    return cat(trace, [*before, part, *after], dim)
+
+
 def expand(trace: Trace, x: Operand, shape: Sequence[int]) -> Operand:
     """Broadcast `x` against `shape`."""
     full = tuple(torch.broadcast_shapes(x.shape, tuple(shape)))

@@ -199,7 +199,7 @@ def varying(output: Operand) -> Value:
         raise InputError(
             "not_a_classifier",
             "The model's output does not depend on its input.",
-            "Export a model that maps inputs to one score for each class.",
+            "certmark reads only classifiers, which map an input to one score for each class.",
         )
     return output
 

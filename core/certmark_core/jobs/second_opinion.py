@@ -177,6 +177,7 @@ def _disagreement(runtime: str, how: str) -> InputError:
         "runtime_disagrees",
         f"On this job's inputs, the file does not run in {runtime} as certmark reads it: {how}. "
         "Nothing is certified.",
-        "Export the model again in float32, with a fixed batch of one. If that changes nothing, "
-        "the model's outputs hang on rounding, or certmark misreads it: please report the file.",
+        "Either the model's outputs hang on rounding, as they can in half precision, or certmark "
+        "misreads it: please report the file. `verify-ownership` also takes a suspect's answers "
+        "as `predictions`.",
     )

@@ -42,6 +42,13 @@ EXPORT_LINES = (
     '  torch.export.save(program, "model.pt2")\n'
     "Then upload model.pt2."
 )
+# torch.export takes no scripted module.
+_SCRIPT_LINES = (
+    "Where you trust the file, convert it:\n"
+    '  model = torch.jit.load("model.pt").eval()\n'
+    '  torch.onnx.export(model, (example_batch,), "model.onnx", dynamo=False)\n'
+    "Then upload model.onnx."
+)
 OR_EXPORT = "Any other network can be uploaded as ONNX, or as .pt2 from torch.export."
 
 
@@ -190,7 +197,7 @@ def _zip_format(file: NamedFile) -> Format | None:
     if records & {"archive_format", "serialized_exported_program.json"}:
         return "pt2"
     if "constants.pkl" in records:
-        raise runs_code(file.name, "TorchScript")
+        raise runs_code(file.name, "TorchScript", _SCRIPT_LINES)
     return "checkpoint" if "data.pkl" in records else None
 
 
@@ -206,9 +213,9 @@ def record_fault(record: zipfile.ZipInfo) -> str | None:
     return "is marked as a folder" if record.file_size and is_folder else None
 
 
-def runs_code(name: str, what: str) -> InputError:
+def runs_code(name: str, what: str, remedy: str = EXPORT_LINES) -> InputError:
     return InputError(
         "unsafe_file",
         f"{printable(name)} is {what}, and loading it would run code from the file.",
-        EXPORT_LINES,
+        remedy,
     )

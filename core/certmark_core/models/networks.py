@@ -36,15 +36,20 @@ def seeded(seed: int) -> Iterator[None]:
 
 
 def plain_network(
-    channels: Sequence[int], widths: Sequence[int], activation: Activation, *, bias: bool = True
+    channels: Sequence[int],
+    widths: Sequence[int],
+    activation: Activation,
+    *,
+    bias: bool = True,
+    padding: int = 1,
 ) -> nn.Module:
     """Convolutions `conv1`… through `channels`, then linear layers `fc1`… through `widths`.
 
-    Each convolution is 4×4 with stride 2 and padding 1, so it halves a side, rounding down.
+    Each convolution is 4×4 with stride 2. With `padding` 1 it halves a side, rounding down.
     """
     layers: OrderedDict[str, nn.Module] = OrderedDict()
     for at, (before, after) in enumerate(pairwise(channels), 1):
-        layers[f"conv{at}"] = nn.Conv2d(before, after, KERNEL, stride=2, padding=1, bias=bias)
+        layers[f"conv{at}"] = nn.Conv2d(before, after, KERNEL, stride=2, padding=padding, bias=bias)
         layers[f"conv{at}_activation"] = _ACTIVATIONS[activation]()
     layers["flatten"] = nn.Flatten()
     for at, (before, after) in enumerate(pairwise(widths), 1):
@@ -54,10 +59,11 @@ def plain_network(
     return nn.Sequential(layers)
 
 
-def flat_features(channels: Sequence[int], height: int, width: int) -> int:
+def flat_features(channels: Sequence[int], height: int, width: int, padding: int = 1) -> int:
     """How many numbers the convolutions hand to the first linear layer."""
-    halvings = len(channels) - 1
-    return channels[-1] * (height >> halvings) * (width >> halvings)
+    for _ in channels[1:]:
+        height, width = (max(side // 2 - 1 + padding, 0) for side in (height, width))
+    return channels[-1] * height * width
 
 
 class _PaddedShortcut(nn.Module):

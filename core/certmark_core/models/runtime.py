@@ -75,17 +75,18 @@ def open_runtime(
     `with_its_weights` runs the file with the graph's weights in place of those that it stores.
     """
     upload, weights = sort_files(files), graph.weights if with_its_weights else {}
+    rank = len(graph.input_shape)
     try:
         if upload.format == "onnx":
             from certmark_core.models.onnx.runtime_process import NAME
             from certmark_core.models.onnx.session import open_session
 
-            return Runtime(NAME, graph, *open_session(upload.main, upload.others, weights))
+            return Runtime(NAME, graph, *open_session(upload.main, upload.others, weights, rank))
         if upload.format == "pt2" and not upload.others:
             from certmark_core.models.pt2.replay import open_program
 
             name = f"the operators of PyTorch {torch.__version__}"
-            return Runtime(name, graph, *open_program(upload.main, weights))
+            return Runtime(name, graph, *open_program(upload.main, weights, rank))
     except (MemoryError, OSError, ImportError):
         raise
     except Exception as error:  # Each runtime has error types of its own.

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Generic, Literal, TypeVar
 
 from pydantic import Field
 
-from certmark_core.schemas.base import Name, Notice, Schema
+from certmark_core.schemas.base import Name, Notice, Schema, is_unset
 from certmark_core.schemas.datasets import DatasetOptions
 from certmark_core.schemas.errors import Problem
 from certmark_core.schemas.files import FileRecord
@@ -53,6 +53,7 @@ class ModelView(UploadView):
     weights: dict[str, tuple[int, ...]] | None = None
     buffers: dict[str, tuple[int, ...]] | None = None
     tied: dict[str, str] | None = None
+    class_names: tuple[str, ...] | None = Field(None, exclude_if=is_unset)
     assumptions: tuple[Notice, ...] = ()
 
 

@@ -1,9 +1,9 @@
 """ATen's layers: products, convolutions, normalisation, pooling and attention."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 
-from certmark_core.graph import canonical
+from certmark_core.graph import canonical, resampling, shaping
 from certmark_core.graph.refusals import UnsupportedVariantError
 from certmark_core.graph.trace import Operand, Trace, Value
 from certmark_core.models.aten.aten_shapes import Lowerings
@@ -41,19 +41,40 @@ def _convolution(
     transposed: bool = False,
     output_padding: Sequence[int] = (),
 ) -> Operand:
-    if transposed:
-        raise UnsupportedVariantError("transposition")
     count = weight.ndim - 2
     stride, dilation = _each(stride, count), _each(dilation, count)
+    steps = {"stride": stride, "dilation": dilation, "groups": groups}
     if isinstance(padding, str):
         share = {"valid": 0, "same": 1}[padding]
         spans = [share * d * (k - 1) for d, k in zip(dilation, weight.shape[2:], strict=True)]
         widths = [(span // 2, span - span // 2) for span in spans]
     else:
         widths = [(width, width) for width in _each(padding, count)]
-    return canonical.convolution(
-        trace, x, weight, bias, widths, stride=stride, dilation=dilation, groups=groups
-    )
+    if transposed:
+        extra = _each(output_padding or 0, count)
+        widths = [(a, b - more) for (a, b), more in zip(widths, extra, strict=True)]
+    slide = resampling.transposed_convolution if transposed else canonical.convolution
+    return _batched(trace, x, count, lambda x: slide(trace, x, weight, bias, widths, **steps))
+
+
+TABLE.lowers("conv_transpose1d", "conv_transpose2d.input", "conv_transpose3d.input")(
+    partial(_convolution, transposed=True)
+)
+
+
+def _batched(trace: Trace, x: Operand, count: int, layer: Callable[[Operand], Operand]) -> Operand:
+    """A layer that slides along `count` axes also takes one example with no batch axis."""
+    if x.ndim != count + 1:
+        return layer(x)
+    return shaping.squeeze(trace, layer(shaping.unsqueeze(trace, x, [0])), [0])
+
+
+@TABLE.lowers("_weight_norm")
+def _weight_norm(trace: Trace, v: Operand, g: Operand, dim: int = 0) -> Operand:
+    """With `dim` at -1, PyTorch takes the norm of the whole tensor."""
+    others = [at for at in range(v.ndim) if dim == -1 or at != shaping.axis(dim, v.ndim)]
+    norm = canonical.l2_norm(trace, v, others, keep=True) if others else trace.add("abs", v)
+    return trace.add("mul", v, trace.add("div", g, norm))
 
 
 @TABLE.lowers("batch_norm", "_native_batch_norm_legit_no_training")
@@ -154,7 +175,8 @@ def _max_pool(
     ceil_mode: bool = False,
 ) -> Operand:
     window = _window(count, kernel_size, stride, padding) | {"dilation": _each(dilation, count)}
-    return canonical.pool(trace, "max_pool2d", x, **window, ceil_mode=ceil_mode)
+    pool = partial(resampling.pool, trace, "max_pool2d", **window, ceil_mode=ceil_mode)
+    return _batched(trace, x, count, pool)
 
 
 def _avg_pool(
@@ -171,9 +193,9 @@ def _avg_pool(
     if divisor_override is not None:
         raise UnsupportedVariantError("its own divisor")
     window = _window(count, kernel_size, stride, padding)
-    return canonical.pool(
-        trace, "avg_pool2d", x, **window, ceil_mode=ceil_mode, count_include_pad=count_include_pad
-    )
+    options = {"ceil_mode": ceil_mode, "count_include_pad": count_include_pad}
+    pool = partial(resampling.pool, trace, "avg_pool2d", **window, **options)
+    return _batched(trace, x, count, pool)
 
 
 def _adaptive_pool(
@@ -189,7 +211,7 @@ def _adaptive_pool(
     return trace.add("adaptive_avg_pool2d", x, output_size=sizes)
 
 
-for _count in (1, 2):
+for _count in (1, 2, 3):
     TABLE.lowers(f"max_pool{_count}d", f"max_pool{_count}d_with_indices")(
         partial(_max_pool, _count)
     )

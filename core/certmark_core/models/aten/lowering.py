@@ -4,12 +4,19 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from certmark_core.graph import open_batch
+from certmark_core.graph import open_batch, shaping
 from certmark_core.graph.refusals import UnsupportedVariantError, refusing, unsupported_operators
 from certmark_core.graph.trace import Operand, Trace, Value
-from certmark_core.models.aten import aten_arithmetic, aten_layers, aten_shapes
+from certmark_core.models.aten import (
+    aten_arithmetic,
+    aten_assignments,
+    aten_layers,
+    aten_resampling,
+    aten_shapes,
+)
 
 LOWERINGS = aten_arithmetic.TABLE | aten_layers.TABLE | aten_shapes.TABLE | aten_shapes.VIEWS
+LOWERINGS = aten_assignments.TABLE | aten_resampling.TABLE | LOWERINGS
 
 # The arguments in which an open batch's size may end up, and the operators that it may pass.
 _SHAPES = ("size", "sizes", "shape", "repeats")
@@ -66,7 +73,8 @@ class _Scope:
     """Values by name, and which of them may share memory.
 
     Our operators change nothing in place. That matches PyTorch as long as no other view of the
-    changed memory is read afterwards, so such a read is refused.
+    changed memory is read afterwards, so such a read is refused. Only a change to a plain slice is
+    carried over to the tensor that it was cut from.
     """
 
     def __init__(self, inputs: Mapping[str, Operand]) -> None:
@@ -76,6 +84,10 @@ class _Scope:
             name for name, each in inputs.items() if not (isinstance(each, Value) and each.varies)
         }
         self.stale: set[str] = set()
+        # Results with memory of their own, in which no two elements can be one.
+        self.owners: set[str] = set()
+        # For each slice of an owner, or of such a slice: its source, its axis and its start.
+        self.slices: dict[str, tuple[str, int, int]] = {}
 
     def resolve(self, argument: Any) -> Any:
         if isinstance(argument, list):
@@ -103,8 +115,13 @@ class _Scope:
             return
         if pure != call.target:
             sharing = self._overwrite(arguments["x"].name, result)
+            sharing |= self._carry_over(trace, arguments["x"].name)
         elif pure in aten_shapes.VIEWS:
             sharing = self.sharing[arguments["x"].name]
+            if pure == "slice.Tensor":
+                self._note_slice(call.outputs[0], arguments["x"].name, given)
+        else:
+            self.owners.update(filter(None, call.outputs))
         # Outputs past those that a lowering gives stay undefined, so reading one is refused.
         for name, value in zip(call.outputs, results, strict=False):
             if name in self.values:
@@ -113,6 +130,22 @@ class _Scope:
                 self.values[name] = value
                 self.sharing[name] = sharing or set()
                 self.sharing[name].add(name)
+
+    def _note_slice(self, name: str | None, source: str, given: Mapping[str, Any]) -> None:
+        if name and given.get("step", 1) == 1 and (source in self.owners or source in self.slices):
+            dim = given.get("dim", 0)
+            kept = range(given["x"].shape[dim])[given.get("start") : given.get("end")]
+            self.slices[name] = source, dim, kept.start
+
+    def _carry_over(self, trace: Trace, name: str) -> set[str]:
+        """Put a changed slice back into its sources, and name them. They can be read again."""
+        sources = set()
+        while name in self.slices:
+            part, (name, dim, start) = self.values[name], self.slices[name]
+            self.values[name] = shaping.with_part(trace, self.values[name], part, dim, start)
+            sources.add(name)
+        self.stale -= sources
+        return sources
 
     def _is_counter(self, name: str) -> bool:
         """BatchNorm counts its batches in training. That is harmless while nothing reads it."""

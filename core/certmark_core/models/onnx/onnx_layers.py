@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from certmark_core.graph import canonical, shaping
+from certmark_core.graph import canonical, resampling, shaping
 from certmark_core.graph.file_graph import EVALUATION_MODE
 from certmark_core.graph.refusals import UnsupportedVariantError
 from certmark_core.graph.trace import Operand
@@ -51,7 +51,10 @@ def _batch_norm(
     epsilon: float = 1e-5,
     momentum: float = 0.9,
     training_mode: int = 0,
+    spatial: int = 1,
 ) -> Operand:
+    if spatial != 1:
+        raise UnsupportedVariantError("statistics for each position")
     if training_mode or c.outputs > 1:
         c.repairs.append(EVALUATION_MODE)
     # ONNX's momentum weighs the old statistics, and PyTorch's the new.
@@ -214,7 +217,7 @@ def _max_pool(
         # A window that reaches into the padding also holds the edge, so its copies change nothing.
         x = shaping.pad(c.trace, x, window.widths, "replicate")
     options = {"dilation": window.dilation, "ceil_mode": bool(ceil_mode)}
-    return canonical.pool(c.trace, "max_pool2d", x, **window.attrs(padded=padded), **options)
+    return resampling.pool(c.trace, "max_pool2d", x, **window.attrs(padded=padded), **options)
 
 
 @TABLE.translates("AveragePool")
@@ -229,7 +232,7 @@ def _average_pool(
     def average(operand: Operand) -> Operand:
         operand = shaping.pad(c.trace, operand, window.widths) if padded else operand
         options = {"ceil_mode": bool(ceil_mode), "count_include_pad": bool(count_include_pad)}
-        return canonical.pool(
+        return resampling.pool(
             c.trace, "avg_pool2d", operand, **window.attrs(padded=padded), **options
         )
 

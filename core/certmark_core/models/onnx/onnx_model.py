@@ -14,7 +14,7 @@ from torch import Tensor
 from certmark_core.data.messages import listing
 from certmark_core.graph.file_graph import PRECISION, FileGraph, read_graph, settled_shape
 from certmark_core.graph.graph import Graph
-from certmark_core.graph.refusals import refusing
+from certmark_core.graph.refusals import WITH_THE_FILE_ALONE, refusing
 from certmark_core.graph.trace import Operand, Trace
 from certmark_core.models.model import Model
 from certmark_core.models.onnx.fusions import require_no_wrong_fusion
@@ -34,6 +34,13 @@ from certmark_core.models.onnx.translate import Scope, needed_nodes, opset_of
 from certmark_core.schemas.errors import InputError
 from certmark_core.schemas.files import NamedFile
 from certmark_core.schemas.models import ModelInfo
+
+_ONE_EACH = {
+    "input": "To be run, it must hold its weights and take one array. skl2onnx exports that from "
+    f"an array, and not from a data frame. {WITH_THE_FILE_ALONE}",
+    "output": "Keep the one that holds the scores: `onnx.utils.extract_model(path, new_path, "
+    "[input_name], [output_name])`.",
+}
 
 
 def read_onnx(
@@ -65,7 +72,7 @@ def _read_proto(
         if name in used:
             with refusing(f"The tensor {name}"):
                 tensors[name] = load(proto, extents.get(name))
-    input_size = math.prod(size or 1 for size in input_shape or declared[1:])
+    input_size = math.prod(size or 1 for size in input_shape or declared[1:] or declared)
     roles = assign_roles(
         model.graph, nodes, tensors, source.name, input_size, has_scalers=has_scalers
     )
@@ -119,7 +126,7 @@ def _only(values: Collection[onnx.ValueInfoProto], noun: str) -> onnx.ValueInfoP
         raise InputError(
             "not_a_classifier",
             f"The model has {len(values)} {noun}s: {listing(each.name for each in values)}.",
-            "Export it with its weights, one input, and its logits as the only output.",
+            _ONE_EACH[noun],
         )
     return next(iter(values))
 
@@ -130,7 +137,7 @@ def _declared_shape(source: onnx.ValueInfoProto, given: tuple[int, ...] | None) 
         raise InputError(
             "unsupported_input",
             f"The model's input has type {type_name(declared.elem_type)}.",
-            "Export it with a float32 input.",
+            f"To be run, it must take real numbers. {WITH_THE_FILE_ALONE}",
         )
     if not declared.HasField("shape"):
         return [None] * (1 + len(given or (None,)))

@@ -30,12 +30,16 @@ Run = Callable[[Tensor], Tensor]
 
 
 def open_session(
-    main: NamedFile, others: Sequence[NamedFile], weights: Mapping[str, Tensor]
+    main: NamedFile,
+    others: Sequence[NamedFile],
+    weights: Mapping[str, Tensor],
+    rank: int | None = None,
 ) -> tuple[Run, int | None, Run | None]:
     """The file's scores on a CPU, its batch size if that is fixed, and its label output if any.
 
     Labels come from the file as it stands, as the numbers of their classes.
-    `weights` stand in for the stored tensors of their names.
+    `weights` stand in for the stored tensors of their names. `rank` is that of one input, which
+    tells whether the file has a batch axis.
     """
     model = _self_contained(parse_model(main.path), others)
     for name, proto in stored_tensors(model.graph).items():
@@ -44,17 +48,17 @@ def open_session(
             proto.CopyFrom(numpy_helper.from_array(weights[name].numpy().astype(like), proto.name))
     replace_lists(model, weights)
     labels = labels_of(model)
-    outputs, batch = _started(labels.scored if labels else model)
+    outputs, batch = _started(labels.scored if labels else model, rank)
 
     def scores(x: Tensor) -> Tensor:
         (output,) = outputs(x, None)
         return torch.from_numpy(np.asarray(output, np.float64))
 
-    return scores, batch, _labelling(model, labels) if labels else None
+    return scores, batch, _labelling(model, labels, rank) if labels else None
 
 
-def _labelling(model: onnx.ModelProto, labels: Labels) -> Run:
-    outputs, _ = _started(model)
+def _labelling(model: onnx.ModelProto, labels: Labels, rank: int | None) -> Run:
+    outputs, _ = _started(model, rank)
 
     def run(x: Tensor) -> Tensor:
         given = np.asarray(outputs(x, [labels.output])[0]).flatten().tolist()
@@ -64,7 +68,7 @@ def _labelling(model: onnx.ModelProto, labels: Labels) -> Run:
 
 
 def _started(
-    model: onnx.ModelProto,
+    model: onnx.ModelProto, rank: int | None
 ) -> tuple[Callable[[Tensor, list[str] | None], Any], int | None]:
     """A function from inputs to the named outputs, and the batch size if that is fixed."""
     stored = {proto.name for proto in model.graph.initializer}
@@ -73,11 +77,14 @@ def _started(
     dtype = helper.tensor_dtype_to_np_dtype(declared.elem_type)
     session = new_session(model.SerializeToString(), torch.get_num_threads())
 
+    is_unbatched = len(declared.shape.dim) == rank
+
     def run(x: Tensor, names: list[str] | None) -> Any:
+        x = x[0] if is_unbatched else x
         return session.run(names, {source.name: x.numpy().astype(dtype, copy=False)})
 
     batch = declared.shape.dim[0].dim_value if declared.shape.dim else 0
-    return run, batch if batch > 0 else None
+    return run, 1 if is_unbatched else batch if batch > 0 else None
 
 
 def _self_contained(model: onnx.ModelProto, others: Sequence[NamedFile]) -> onnx.ModelProto:

@@ -12,7 +12,7 @@ import onnx
 from torch import Tensor
 
 from certmark_core.data.messages import listing, printable
-from certmark_core.graph.refusals import MAX_RANK
+from certmark_core.graph.refusals import MAX_RANK, WITH_THE_FILE_ALONE
 from certmark_core.models.onnx.protobuf import REALS
 from certmark_core.schemas.base import Notice
 from certmark_core.schemas.errors import InputError
@@ -33,10 +33,11 @@ BUFFERS = {Role.STATISTIC, Role.PREPROCESSING, Role.DECLARED_BUFFER}
 
 _RELABELS = {"Identity", "Cast", "CastLike", "Reshape", "Transpose", "Squeeze", "Unsqueeze"}
 _ARITHMETIC = {"Add", "Sub", "Mul", "Div"}
-_LAYERS = {"Conv", "Gemm", "MatMul", "PRelu"} | {
+_LAYERS = {"Conv", "ConvTranspose", "Gemm", "MatMul", "PRelu"} | {
     f"{kind}Normalization" for kind in ("Batch", "Layer", "Group", "Instance")
 }
-_SETTINGS = {"Clip", "Pad", "Pow", "Dropout", "CastLike"}
+_SETTINGS = {"Clip", "Pad", "Pow", "Dropout", "CastLike", "Resize", "Upsample"}
+_COMPARISONS = {"Equal", "Less", "Greater"}
 _MAX_CHANNELS = 4
 _KIND = "pkg.torch.export.graph_signature.InputSpec.kind"
 _SIGNATURE = "pkg.torch.export.ExportedProgram.graph_signature"
@@ -63,12 +64,14 @@ def assign_roles(
         for entry in value.metadata_props
         if entry.key == _KIND
     }
+    parameters = {name for name, kind in kinds.items() if kind == "PARAMETER"}
     # The stored tensor that each name is a mere cast or view of.
     origins = {name: name for name in tensors}
     # The input, and what fixed shifts and scales have made of it.
     raw = {input_name}
     products: set[str] = set()
     uses: defaultdict[str, set[Role]] = defaultdict(set)
+    compared = _compared(nodes)
     for node in nodes:
         first = node.input[0] if node.input else ""
         for at, name in enumerate(node.input):
@@ -86,7 +89,8 @@ def assign_roles(
             # Prototypes are subtracted from the input too, but there is one for each class.
             if role is Role.PREPROCESSING and tensor.numel() > input_size:
                 role = Role.WEIGHT
-            uses[origins[name]].add(role)
+            is_mask = not compared.isdisjoint(node.output) and origins[name] not in parameters
+            uses[origins[name]].add(Role.SETTING if is_mask and role is Role.WEIGHT else role)
             if role is not Role.WEIGHT and _on_input(node, raw):
                 raw.add(node.output[0])
         if node.op_type in _RELABELS and first in raw:
@@ -99,6 +103,15 @@ def assign_roles(
         else Role.SETTING
         for name, tensor in tensors.items()
     }
+
+
+def _compared(nodes: Sequence[onnx.NodeProto]) -> set[str]:
+    """The values that `ScatterND` builds on the way to a comparison, as it builds a mask."""
+    found: set[str] = set()
+    for node in reversed(nodes):
+        if node.op_type in _COMPARISONS or (node.op_type != "Shape" and found & {*node.output}):
+            found.update(node.input)
+    return found & {name for node in nodes if node.op_type == "ScatterND" for name in node.output}
 
 
 def _role(
@@ -138,7 +151,7 @@ def _refuse_quantised(node: onnx.NodeProto, name: str, tensor: Tensor) -> None:
         raise InputError(
             "unsupported_operator",
             f"{node.op_type} makes real numbers of {printable(name)}, as in a quantised model.",
-            "Export the model with floating-point weights.",
+            f"Use the model from before quantisation. {WITH_THE_FILE_ALONE}",
         )
 
 

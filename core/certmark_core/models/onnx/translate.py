@@ -19,21 +19,21 @@ from certmark_core.graph.refusals import (
     unsupported_operators,
 )
 from certmark_core.graph.trace import Operand, Trace
-from certmark_core.models.onnx import onnx_arithmetic, onnx_layers, onnx_shapes
+from certmark_core.models.onnx import onnx_arithmetic, onnx_layers, onnx_resampling, onnx_shapes
 from certmark_core.models.onnx.onnx_shapes import Context
 from certmark_core.models.onnx.other_models import refusal_of
 from certmark_core.models.onnx.tensor_roles import BUFFERS, Role
 from certmark_core.schemas.base import Notice
 from certmark_core.schemas.errors import InputError
 
-TRANSLATIONS = onnx_arithmetic.TABLE | onnx_layers.TABLE | onnx_shapes.TABLE
+TRANSLATIONS = onnx_resampling.TABLE | onnx_arithmetic.TABLE | onnx_layers.TABLE | onnx_shapes.TABLE
 
 # The newest is the last whose changes to these operators are checked by the tests.
-OPSETS = range(9, 30)
+OPSETS = range(7, 30)
 _STANDARD = ("", "ai.onnx")
 
 # Where an open batch's size may end up: the position of each operator's shape.
-_SHAPE_AT = {"Reshape": 1, "Expand": 1, "Tile": 1, "ConstantOfShape": 0}
+_SHAPE_AT = {"Reshape": 1, "Expand": 1, "Tile": 1, "ConstantOfShape": 0, "Resize": 3}
 _MOVES = "Shape Identity Gather Slice Split Squeeze Unsqueeze Reshape Expand Abs"
 _ON_SIZES: dict[str, open_batch.Rule] = {
     **dict.fromkeys(_MOVES.split(), open_batch.moved),
@@ -52,7 +52,8 @@ def opset_of(model: onnx.ModelProto) -> int:
         raise InputError(
             "unsupported_opset",
             f"The model's opset is {printable(sorted(versions) or 'missing')}.",
-            f"Export it with one from {OPSETS[0]} to {OPSETS[-1]}.",
+            f"Convert it to one from {OPSETS[0]} to {OPSETS[-1]}, with "
+            "`onnx.version_converter.convert_version(onnx.load(path), 17)`.",
         )
     return int(versions.pop())
 

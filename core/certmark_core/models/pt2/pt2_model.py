@@ -16,7 +16,7 @@ from torch import Tensor
 from certmark_core.data.messages import listing, printable
 from certmark_core.graph.file_graph import EVALUATION_MODE, PRECISION, read_graph
 from certmark_core.graph.graph import Graph
-from certmark_core.graph.refusals import MAX_NODES, refusing, require_within
+from certmark_core.graph.refusals import MAX_NODES, WITH_THE_FILE_ALONE, refusing, require_within
 from certmark_core.graph.trace import Operand, Trace
 from certmark_core.models.aten.lowering import in_training_mode, lower, require_lowerings
 from certmark_core.models.fresh import with_new_head
@@ -105,7 +105,7 @@ def _declared_shape(meta: Any, ranges: Any, given: tuple[int, ...] | None) -> li
         raise InputError(
             "unsupported_input",
             "The model's input is not floating-point.",
-            "Export it with a float32 input.",
+            f"To be run, it must take real numbers. {WITH_THE_FILE_ALONE}",
         )
     declared: list[int | None] = []
     chosen: dict[str, int] = {}

@@ -53,7 +53,7 @@ class _Step:
 
 
 def open_program(
-    file: NamedFile, weights: Mapping[str, Tensor] | None = None
+    file: NamedFile, weights: Mapping[str, Tensor] | None = None, rank: int | None = None
 ) -> tuple[Callable[[Tensor], Tensor], int | None]:
     """The program as a function of a batch, and the batch size that it fixes, if it does.
 
@@ -61,6 +61,7 @@ def open_program(
     program's own output, in its own type and with any final softmax or sigmoid. A program that
     was exported in training mode runs in training mode, from the stored state at every call.
     `weights` are written over the stored tensors of their names, and so over any that share them.
+    `rank` is that of one input, which tells whether the program has a batch axis.
     """
     with refusing(file.name), zipfile.ZipFile(file.path) as zipped:
         archive = Archive(zipped)
@@ -85,8 +86,11 @@ def open_program(
     )
     spent = _last_uses(steps, output_name)
 
+    is_unbatched = len(axes) == rank
+
     @torch.no_grad()
     def run(batch: Tensor) -> Tensor:
+        batch = batch[0] if is_unbatched else batch
         values: dict[str, Any] = copy.deepcopy(stored) if changes_state else dict(stored)
         # A copy, since the program may change its input in place.
         values[input_name] = torch.empty_permuted(batch.shape, axes, dtype=dtype).copy_(batch)
@@ -97,7 +101,7 @@ def open_program(
         output: Tensor = values[output_name]
         return output
 
-    return run, meta["sizes"][0].get("as_int")
+    return run, 1 if is_unbatched else meta["sizes"][0].get("as_int")
 
 
 def _step(node: Any, exported_on_cpu: bool) -> _Step:

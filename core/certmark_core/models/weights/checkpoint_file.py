@@ -155,7 +155,7 @@ def _refuse_code(file: NamedFile, wanted: set[str]) -> None:
         raise InputError(
             "unsupported_tensor",
             f"{printable(file.name)} holds quantised, sparse or meta tensors.",
-            "Save the weights as dense floating-point tensors.",
+            "To be run, the weights must be dense floating-point tensors, as before quantisation.",
         )
     if foreign:
         raise InputError(

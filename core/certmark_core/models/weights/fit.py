@@ -24,6 +24,7 @@ from certmark_core.models.weights.layer_matching import (
     is_counter,
     joined,
     match,
+    name_repairs,
     same_names,
 )
 from certmark_core.schemas.base import Notice
@@ -37,6 +38,8 @@ _MARK = 1013
 
 # Fewer than the smallest of torchvision's classifiers has without its last layer.
 _FEWEST_IN_TORCHVISION = 300_000
+_UNSUPPORTED_IN_TORCHVISION = ("maxvit_t",)
+_USUAL_SIDES = (8, 16, 28, 32, 48, 64, 96, 128, 224, 256)
 _BUFFERS = ("running_mean", "running_var", "relative_position_index", "relative_coords_table")
 
 
@@ -140,9 +143,10 @@ def _fit_plain(name: str, shapes: Shapes, options: ModelOptions, *, ordered: boo
         raise MisfitError(f"Missing: a {'convolution' if linears else 'linear layer'}.")
     channels, widths = _sizes(convolutions), _sizes(linears)
     input_shape = _input_shape(channels, widths[0], options.input_shape)
+    padding = int(not channels or flat_features(channels, *input_shape[1:]) == widths[0])
     activation = options.activation or "relu"
     with torch.device("meta"):
-        module = plain_network(channels, widths, activation, bias=bias).eval()
+        module = plain_network(channels, widths, activation, bias=bias, padding=padding).eval()
     names = {
         joined(our, leaf): joined(their, leaf)
         for (our, leaves), their in zip(
@@ -153,7 +157,7 @@ def _fit_plain(name: str, shapes: Shapes, options: ModelOptions, *, ordered: boo
 
     structure = f"Took the layers to run one after another: {listing(order)}."
     if convolutions:
-        structure += " Each convolution has stride 2 and padding 1, with no pooling."
+        structure += f" Each convolution has stride 2 and padding {padding}, with no pooling."
     assumptions = [Notice(code="structure", message=structure)]
     if options.activation is None and len(order) > 1:
         message = "Took the activation to be relu. Set `activation` if it is sigmoid or tanh."
@@ -215,7 +219,11 @@ def _input_shape(
         side = math.isqrt(features // channels[-1]) << (len(channels) - 1)
         shape = given or (channels[0], side, side)
         fitting = len(shape) == 3 and shape[0] == channels[0]
-        if fitting and flat_features(channels, *shape[1:]) == features:
+        # For one size of input, at most one padding fits.
+        paddings = (1, 0) if given and fitting else (1,) * fitting
+        if any(flat_features(channels, shape[1], shape[2], p) == features for p in paddings):
+            if given is None:
+                _require_one_likely_size(channels, features, side)
             return shape
         takes = f"images of {channels[0]} channels that its convolutions turn into {features:,} "
         takes += "numbers"
@@ -227,17 +235,35 @@ def _input_shape(
     )
 
 
+def _require_one_likely_size(channels: Sequence[int], features: int, side: int) -> None:
+    """Refuse to guess an odd `side` where a usual one fits without padding.
+
+    Data resized to a wrong guess would run, in a network that was never trained.
+    """
+    unpadded = [n for n in _USUAL_SIDES if flat_features(channels, n, n, padding=0) == features]
+    if unpadded and side not in _USUAL_SIDES:
+        raise InputError(
+            "input_shape_needed",
+            f"The weights fit images of {unpadded[0]}×{unpadded[0]} if the convolutions have no "
+            f"padding, and of {side}×{side} if they have.",
+            "Set `input_shape` to the size that the model was trained on, such as "
+            f"{channels[0]},{unpadded[0]},{unpadded[0]}. Do not resize the data to fit.",
+        )
+
+
 def fitting_architectures(shapes: Shapes, *, ordered: bool) -> list[str]:
     """Those of ours that fit, or failing that of torchvision's. timm has too many to try."""
 
     def fits(name: str) -> bool:
         try:
-            fit_architecture(name, shapes, ModelOptions(), ordered=ordered)
+            fit = fit_architecture(name, shapes, ModelOptions(), ordered=ordered)
         except MisfitError:
             return False
         except InputError as error:
-            return error.code in ("ambiguous_layers", "bad_input_shape")
-        return True
+            codes = ("ambiguous_layers", "bad_input_shape", "input_shape_needed")
+            return ":" not in name and error.code in codes
+        # Other libraries have networks of the same shapes that compute something else.
+        return ":" not in name or all(r.code != "layers_matched" for r in name_repairs(fit.names))
 
     if ours := next((name for name in (*PLAIN, *RESNETS) if fits(name)), None):
         return [ours]
@@ -255,5 +281,6 @@ def _same_size_in_torchvision(shapes: Shapes) -> list[str]:
     return [
         f"torchvision:{name}"
         for name in models.list_models(module=models)
-        if next(iter(models.get_model_weights(name))).meta["num_params"] in totals
+        if name not in _UNSUPPORTED_IN_TORCHVISION
+        and next(iter(models.get_model_weights(name))).meta["num_params"] in totals
     ]

@@ -1,7 +1,7 @@
 """Read bare weights into the architecture that the options name."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import torch
@@ -11,7 +11,7 @@ from certmark_core.data.messages import listing
 from certmark_core.graph.graph import Graph
 from certmark_core.graph.refusals import MAX_VALUE_ELEMENTS, require_within
 from certmark_core.models.aten.capture import capture, capture_plain
-from certmark_core.models.catalogue import CHOICES, PLAIN, RESNETS
+from certmark_core.models.catalogue import CHOICES, PLAIN, RESNETS, architecture_named
 from certmark_core.models.formats import OR_EXPORT, Format
 from certmark_core.models.model import Model, sizes_of
 from certmark_core.models.weights.fit import Fit, fit_architecture, fitting_architectures
@@ -67,13 +67,34 @@ def _fit(state: StateDict, options: ModelOptions) -> Fit:
         except MisfitError as misfit:
             code, cause = "wrong_architecture", f"The weights do not fit {name}. {misfit}"
     if fitting := fitting_architectures(state.shapes, ordered=state.ordered):
-        raise InputError(code, cause, f"They fit {' and '.join(fitting)}: set `architecture`.")
+        raise InputError(code, cause, _suggestion(fitting, state, options))
     raise InputError(
         code,
         cause,
         f"Set `architecture` to the one that they were saved from: {CHOICES}. If the network is "
         f"only a part of the file, set `checkpoint_key` to its prefix. {OR_EXPORT}",
     )
+
+
+def _suggestion(fitting: Sequence[str], state: StateDict, options: ModelOptions) -> str:
+    """All that these architectures need to be read, and to be the network that was trained."""
+    name, names = fitting[0], " and ".join(fitting)
+    text = f"They fit {names}: set `architecture` if that is what they were saved from."
+    try:
+        sized = ModelOptions(input_shape=options.input_shape)
+        fit_architecture(name, state.shapes, sized, ordered=state.ordered)
+    except InputError as error:
+        if error.code == "ambiguous_layers":
+            return f"They have the shapes of {names}, but naming it is not enough. {error}"
+        text += f" {error}"
+    if name in PLAIN:
+        between = "convolutions of stride 2 with no pooling, and " * (name == "cnn")
+        text += f" It has {between}ReLU after each hidden layer unless `activation` is set."
+    text += " Set `mean` and `std` as in training, or the answers may be no better than chance"
+    if ":" in name and (usual := architecture_named(name).usual_normalisation):
+        mean, std = (",".join(f"{value:g}" for value in values) for values in usual)
+        text += f": the published weights take {mean} and {std}"
+    return f"{text}. {OR_EXPORT}"
 
 
 def _fill(

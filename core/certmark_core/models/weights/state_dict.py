@@ -71,8 +71,7 @@ def open_state_dict(
 
 
 def _repairs(content: object, state: StateDict) -> tuple[Notice, ...]:
-    assert isinstance(content, dict)
-    top = [key for key in content if isinstance(key, str)]
+    top = list(_entries(content, in_lists=True))
     left = [key for key in top if not f"{state.path}.".startswith(f"{key}.")]
     if not state.path:
         left = [key for key in left if key not in state.whole]
@@ -137,8 +136,10 @@ def _require_affordable(tensors: dict[str, Tensor]) -> None:
 
 
 def dictionaries_in(content: object) -> list[StateDict]:
-    if found := list(islice(_dictionaries(content, (), set()), 100)):
-        return found
+    """Lists are searched only if there is none outside them, since they often hold a history."""
+    for in_lists in (False, True):
+        if found := list(islice(_dictionaries(content, (), set(), in_lists), 100)):
+            return found
     raise InputError(
         "no_weights",
         "The file holds no dictionary of named weights.",
@@ -167,12 +168,23 @@ def choose(content: object, key: str | None) -> StateDict:
     )
 
 
-def _dictionaries(content: Any, path: tuple[str, ...], seen: set[int]) -> Iterator[StateDict]:
-    if not isinstance(content, dict) or id(content) in seen or len(path) > _MAX_DEPTH:
+def _entries(content: Any, in_lists: bool) -> dict[str, Any]:
+    """A list's entries go by their numbers, and are of interest only if they hold further ones."""
+    if in_lists and isinstance(content, list | tuple):
+        nested = dict | list | tuple
+        return {str(at): each for at, each in enumerate(content) if isinstance(each, nested)}
+    # A pickle can set attributes on an OrderedDict, and so hide its methods.
+    keys = content if isinstance(content, dict) else ()
+    return {key: content[key] for key in keys if isinstance(key, str)}
+
+
+def _dictionaries(
+    content: Any, path: tuple[str, ...], seen: set[int], in_lists: bool
+) -> Iterator[StateDict]:
+    if id(content) in seen or len(path) > _MAX_DEPTH:
         return
     seen.add(id(content))
-    # A pickle can set attributes on an OrderedDict, and so hide its methods.
-    entries = {key: content[key] for key in content if isinstance(key, str)}
+    entries = _entries(content, in_lists)
     if "param_groups" in entries:  # An optimiser, whose moments have the weights' shapes.
         return
     tensors = {name: value for name, value in entries.items() if isinstance(value, Tensor)}
@@ -185,7 +197,7 @@ def _dictionaries(content: Any, path: tuple[str, ...], seen: set[int]) -> Iterat
     if any(tensor.dim() >= 2 for tensor in tensors.values()):
         yield StateDict(".".join(path), tensors)
     for name, value in entries.items():
-        yield from _dictionaries(value, (*path, printable(name)), seen)
+        yield from _dictionaries(value, (*path, printable(name)), seen, in_lists)
 
 
 def is_plain_name(name: object) -> bool:
