@@ -1,26 +1,40 @@
-"""Older files and rarer layers give the runtime's answers, and every table of rules is right or refuses."""
+"""Older files and rarer layers give the runtime's answers, and each table is right or refuses."""
 
 import functools
+from itertools import product
 
 import onnx
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.func import functional_call
 from torch.nn.utils.parametrizations import weight_norm
 from torchvision.models import swin_transformer as swin
 
+from certmark_core.bounds.intervals import margin_bounds, require_interval_rules
+from certmark_core.bounds.linear.network import Network
+from certmark_core.bounds.linear.planes import Planes, margin_planes
+from certmark_core.bounds.regions import Ball, Box, Region
+from certmark_core.fingerprint.disguise import disguised
 from certmark_core.graph.interpreter import logits
+from certmark_core.graph.prepared import PreparedGraph
+from certmark_core.graph.survey import Survey
 from certmark_core.jobs.second_opinion import SecondOpinion
+from certmark_core.models.aten.capture import capture
 from certmark_core.models.counted import require_counted
 from certmark_core.models.read_model import read_model
 from certmark_core.schemas.errors import InputError
 from certmark_core.schemas.files import NamedFile
 from certmark_core.schemas.models import ModelOptions
 from support.pt2_files import exported
+from support.small_networks import margins_at
 
 pytestmark = pytest.mark.filterwarnings(
-    "ignore::DeprecationWarning", "ignore::torch.jit.TracerWarning"
+    "ignore::DeprecationWarning",
+    "ignore::torch.jit.TracerWarning",
+    "ignore::UserWarning",
+    "ignore::FutureWarning",
 )
 
 
@@ -50,7 +64,7 @@ FORMS = {
     "transposed-groups": (LINE, lambda: nn.ConvTranspose1d(2, 4, 3, 3, 4, 2, 2, dilation=2)),
     "transposed-3d": (VOLUME, lambda: nn.ConvTranspose3d(2, 1, 2, (1, 2, 1))),
     "convolution-3d": (VOLUME, lambda: nn.Conv3d(2, 3, (2, 3, 2), (2, 1, 1), (0, 1, 1))),
-    "max-3d": (VOLUME, lambda: nn.MaxPool3d((3, 2, 2), 2, (1, 0, 1), ceil_mode=True)),
+    "max-3d": (VOLUME, lambda: nn.MaxPool3d((3, 2, 2), 2, (1, 0, 0), ceil_mode=True)),
     "average-3d": (VOLUME, lambda: nn.AvgPool3d(2)),
     "average-3d-edges": (VOLUME, lambda: nn.AvgPool3d(3, 2, 1, True, count_include_pad=False)),
     "average-3d-padded": (VOLUME, lambda: nn.AvgPool3d(3, 2, 1, ceil_mode=True)),
@@ -70,7 +84,7 @@ def network(form):
     first = getattr(nn, f"Conv{len(shape) - 1}d")(2, 2, 1)
     body = nn.Sequential(first, nn.ReLU(), layer(), nn.ReLU(), nn.Flatten())
     x = torch.rand(3, *shape)
-    return body.append(nn.Linear(body(x).shape[1], 9)).eval(), x
+    return body.extend([nn.Linear(body(x).shape[1], 9), nn.ReLU(), nn.Linear(9, 4)]).eval(), x
 
 
 def read(path, x, **options):
@@ -93,24 +107,49 @@ def as_file(module, example, kind, folder, **options):
     return path
 
 
-@pytest.mark.parametrize("kind", ["pt2", "onnx"])
-@pytest.mark.parametrize("form", FORMS)
+# PyTorch cannot export the last form as ONNX.
+@pytest.mark.parametrize(("form", "kind"), [*product(FORMS, ["pt2", "onnx"])][:-1])
 def test_each_form_gives_what_its_runtime_does(tmp_path, form, kind):
     module, x = network(form)
     path = as_file(module, x[:2], kind, tmp_path, dynamic_axes={"x": {0: "n"}})
-    if (form, kind) == ("assignment", "onnx"):
-        with pytest.raises(InputError, match="one run of rows"):
-            read(path, x)
-        return
     graph = read(path, x).graph
     require_counted(graph)
     if kind == "pt2":
         torch.testing.assert_close(logits(graph, x), module(x))
 
 
+@pytest.mark.parametrize("form", FORMS)
+@torch.no_grad()
+def test_each_table_of_rules_holds_for_each_form_or_refuses_it(form):
+    module, x = network(form)
+    graph, labels = capture(module, x.shape[1:]), module(x).argmax(1)
+    moved = {name: each * 1.1 for name, each in graph.weights.items()}
+    prepared = PreparedGraph(graph, Survey.of(graph, x), x, graph.weights, 2, {})
+    torch.testing.assert_close(prepared(moved), functional_call(module, moved, x))
+    torch.testing.assert_close(logits(disguised(graph, 0), x), module(x))
+    graph, x = graph.to("cpu", torch.float64), x.double()
+    if "linear" in form or "cubic" in form:
+        for require in (Network, require_interval_rules):
+            with pytest.raises(InputError, match="no rule for: resample"):
+                require(graph)
+        return
+    copies = torch.arange(len(x)).repeat(40)
+    # Wide enough for ReLUs to switch; then so narrow that a bound must be the margin itself.
+    for width, slack in ((0.2, torch.inf), (1e-9, 1e-6)):
+        points = x[copies] + width * torch.randn_like(x[copies]).sign()
+        reached = margins_at(graph, points, labels[copies])
+        ball = Ball(torch.inf, torch.full((len(x),), width).double(), (-9.0,), (9.0,))
+        planes = margin_planes(Network(graph), Region(x, ball), labels, "crown")
+        spread = Planes(planes.region.of(copies), planes.slope[copies], planes.value[copies])
+        boxed = margin_bounds(graph, Box(x, torch.full_like(x, width)), labels)[copies]
+        rivals = F.one_hot(labels[copies], graph.classes) == 0
+        for bound in (spread.at(points), boxed[rivals].view(len(copies), -1)):
+            assert -1e-12 <= (reached - bound).min() <= (reached - bound).max() <= slack
+
+
 @pytest.mark.parametrize("opset", [7, 8, 9, 10, 11])
 def test_old_opsets_are_read(tmp_path, opset):
-    layers = nn.Conv2d(2, 3, 2), nn.ReLU6(), nn.BatchNorm2d(3), resized(scale_factor=2.0)
+    layers = nn.Conv2d(2, 3, 2), nn.ReLU6(), nn.BatchNorm2d(3), resized(size=(6, 8))
     module = nn.Sequential(*layers, nn.AvgPool2d(3), nn.Flatten(), nn.Linear(12, 4), nn.Softmax(1))
     x = torch.rand(3, *IMAGE)
     graph = read(as_file(module.eval(), x[:1], "onnx", tmp_path, opset_version=opset), x).graph

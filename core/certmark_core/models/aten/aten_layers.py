@@ -73,8 +73,10 @@ def _batched(trace: Trace, x: Operand, count: int, layer: Callable[[Operand], Op
 def _weight_norm(trace: Trace, v: Operand, g: Operand, dim: int = 0) -> Operand:
     """With `dim` at -1, PyTorch takes the norm of the whole tensor."""
     others = [at for at in range(v.ndim) if dim == -1 or at != shaping.axis(dim, v.ndim)]
-    norm = canonical.l2_norm(trace, v, others, keep=True) if others else trace.add("abs", v)
-    return trace.add("mul", v, trace.add("div", g, norm))
+    # Intervals have a rule for a product, and none for a power.
+    squares = trace.add("mul", v, v)
+    total = canonical.reduce(trace, "sum", squares, others, keep=True) if others else squares
+    return trace.add("mul", v, trace.add("div", g, trace.add("sqrt", total)))
 
 
 @TABLE.lowers("batch_norm", "_native_batch_norm_legit_no_training")

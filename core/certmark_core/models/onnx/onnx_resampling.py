@@ -12,7 +12,7 @@ from torch import Tensor
 from certmark_core.graph import resampling, shaping
 from certmark_core.graph.refusals import UnsupportedVariantError
 from certmark_core.graph.trace import Operand
-from certmark_core.models.onnx.onnx_shapes import Context, Translations, known, wholes
+from certmark_core.models.onnx.onnx_shapes import Context, Translations, known
 
 TABLE = Translations()
 
@@ -125,31 +125,42 @@ def _resized_by_runtime(
     return torch.from_numpy(y)
 
 
+def _rows_named(c: Context, x: Operand, indices: Operand) -> tuple[Operand, Tensor]:
+    """`x` with the axes that `indices` run over as one, and the place of each index along that."""
+    c.trace.reserve(indices.shape)
+    index, depth = known(indices, "an index"), indices.shape[-1]
+    sizes = torch.tensor(x.shape[:depth])
+    if ((index < -sizes) | (index >= sizes)).any():
+        raise IndexError("an index lies outside its axis")
+    strides = torch.tensor([math.prod(x.shape[at + 1 : depth]) for at in range(depth)])
+    rows = shaping.reshape(c.trace, x, (math.prod(x.shape[:depth]), *x.shape[depth:]))
+    return rows, (index % sizes * strides).sum(-1)
+
+
 @TABLE.translates("GatherND")
 def _gather_nd(c: Context, x: Operand, indices: Operand, batch_dims: int = 0) -> Operand:
-    if batch_dims or indices.shape[-1] != 1:
-        raise UnsupportedVariantError("indices for several axes")
-    return shaping.take(c.trace, x, 0, known(indices, "an index")[..., 0])
+    if batch_dims:
+        raise UnsupportedVariantError("batch_dims")
+    rows, places = _rows_named(c, x, indices)
+    return shaping.take(c.trace, rows, 0, places)
 
 
 @TABLE.translates("ScatterND")
 def _scatter_nd(
     c: Context, x: Operand, indices: Operand, updates: Operand, reduction: str = "none"
 ) -> Operand:
-    c.trace.reserve(indices.shape)
-    index, depth = known(indices, "an index"), indices.shape[-1]
-    if updates.shape != (*index.shape[:-1], *x.shape[depth:]):
+    rows, places = _rows_named(c, x, indices)
+    if updates.shape != (*places.shape, *rows.shape[1:]):
         raise ValueError("the updates do not match the indices")
-    rows, sizes = index.reshape(-1, depth), torch.tensor(x.shape[:depth])
-    if ((rows < -sizes) | (rows >= sizes)).any():
-        raise IndexError("an index lies outside its axis")
-    rows = rows % sizes
-    if reduction != "none" or len(rows.unique(dim=0)) < len(rows):
+    places = places.flatten()
+    if reduction != "none" or len(places.unique()) < len(places):
         raise UnsupportedVariantError("a reduction, or two updates for one place")
-    if isinstance(x, Tensor) and isinstance(updates, Tensor):
+    updates = shaping.reshape(c.trace, updates, (len(places), *rows.shape[1:]))
+    if isinstance(rows, Tensor) and isinstance(updates, Tensor):
         c.trace.reserve(x.shape)
-        return x.index_put(tuple(rows.T), updates.reshape(len(rows), *x.shape[depth:]))
-    places = wholes(rows)
-    if index.shape != (len(places), 1) or places != [*range(places[0], places[0] + len(places))]:
+        return rows.index_copy(0, places, updates).reshape(x.shape)
+    if (places.diff() != 1).any():
         raise UnsupportedVariantError("computed values anywhere but in one run of rows")
-    return shaping.with_part(c.trace, x, updates, 0, places[0])
+    c.trace.steps[-1].lengths.append(rows.shape[0])
+    changed = shaping.with_part(c.trace, rows, updates, 0, int(places[0]))
+    return shaping.reshape(c.trace, changed, x.shape)

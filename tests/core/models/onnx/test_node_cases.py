@@ -22,8 +22,19 @@ from certmark_core.models.onnx.tensor_roles import Role, assign_roles
 from certmark_core.models.onnx.translate import OPSETS, TRANSLATIONS, Scope, needed_nodes
 from certmark_core.schemas.errors import InputError
 
-CONSTANTS_ONLY = {"Equal", "Less", "Greater", "Not", "Where", "Floor", "Ceil", "Mod", "Range"}
-IMAGES_FIRST = {"Conv", "MaxPool", "AveragePool"} | {
+CONSTANTS_ONLY = {
+    "Equal",
+    "Less",
+    "Greater",
+    "Not",
+    "Where",
+    "Floor",
+    "Ceil",
+    "Mod",
+    "Range",
+    "ScatterND",
+}
+IMAGES_FIRST = {"Conv", "ConvTranspose", "Resize", "Upsample", "MaxPool", "AveragePool"} | {
     f"{kind}Normalization" for kind in ("Batch", "Instance", "Group")
 }
 

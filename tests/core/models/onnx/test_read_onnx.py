@@ -190,7 +190,7 @@ def test_open_sizes_need_an_input_shape_that_agrees_with_the_file(upload):
         ("y = Relu(w)", {}, "does not depend on its input"),
         ("v = Cast <to = 1> (w) y = MatMul(x, v)", {"w": np.ones((4, 3), "i1")}, "quantised"),
         (PRODUCT, {"w": np.full((4, 3), np.nan, "f")}, "tensor w holds NaN"),
-        (PRODUCT, {"opset": 8}, "opset"),
+        (PRODUCT, {"opset": 6}, "opset"),
         (PRODUCT, {"opset": 99}, "opset"),
         (PRODUCT, {"x": "uint8[N,4]"}, "type uint8"),
         (PRODUCT, {"x": "float[N,4] mask, float[N,4]"}, "2 inputs: mask, x"),
