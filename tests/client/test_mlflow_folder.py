@@ -1,6 +1,9 @@
 """The file that is certified is the one that MLflow would serve, or the folder is refused."""
 
+import shutil
+
 import pytest
+import yaml
 
 from certmark import InputError
 from certmark.local_files import model_files
@@ -68,3 +71,54 @@ def test_only_settings_that_keep_onnx_runtimes_answers_are_taken(tmp_path, setti
     else:
         with pytest.raises(InputError, match=said):
             model_files(tmp_path)
+
+
+@pytest.fixture(scope="module")
+def logged(tmp_path_factory):
+    """A text pipeline as MLflow itself saves it."""
+    import mlflow
+    import transformers
+
+    from support.hub_folders import text_folder
+
+    text_folder(source := tmp_path_factory.mktemp("source"))
+    pipeline = transformers.pipeline("text-classification", str(source))
+    mlflow.transformers.save_model(pipeline, source / "logged", pip_requirements=[])
+    return source / "logged"
+
+
+@pytest.mark.slow
+def test_the_transformers_flavour_stands_for_the_model_with_its_tokenizer(logged):
+    found = {file.name: file.path.parent.name for file in model_files(logged)}
+
+    assert found == {
+        **dict.fromkeys(("model.safetensors", "config.json"), "model"),
+        **dict.fromkeys(("tokenizer.json", "tokenizer_config.json"), "tokenizer"),
+    }
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("flavour", "changes", "said"),
+    [
+        ("transformers", {"model_binary": None}, "would download"),
+        ("transformers", {"peft_adaptor": "peft"}, "`peft_adaptor`"),
+        ("transformers", {"code": "code"}, "`code`"),
+        ("python_function", {"config": {"function_to_apply": "none"}}, "`config`"),
+        ("python_function", {"loader_module": "mine"}, "would not be served"),
+        ("transformers", {"task": "fill-mask"}, "would not be served"),
+        ("transformers", {"torch_dtype": "torch.float16"}, "another class or type"),
+        ("transformers", {"pipeline_model_type": "BertModel"}, "another class or type"),
+        ("transformers", {"tokenizer_type": "GPT2Tokenizer"}, "load its tokenizer as another"),
+    ],
+)
+def test_a_pipeline_that_mlflow_would_serve_otherwise_is_refused(
+    flavour, changes, said, logged, tmp_path
+):
+    shutil.copytree(logged, tmp_path, dirs_exist_ok=True)
+    manifest = yaml.safe_load((tmp_path / "MLmodel").read_text())
+    manifest["flavors"][flavour] |= changes
+    (tmp_path / "MLmodel").write_text(yaml.safe_dump(manifest))
+
+    with pytest.raises(InputError, match=said):
+        model_files(tmp_path)

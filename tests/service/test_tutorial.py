@@ -1,6 +1,8 @@
 """The tutorial's own listings and commands, on the small network that it ends with."""
 
+import csv
 import re
+import zipfile
 from pathlib import Path
 
 import numpy as np
@@ -8,13 +10,13 @@ import onnxruntime
 import pytest
 
 from certmark_core.certificates.envelope import read_unverified
-from support import manual, servers
+from support import hub_folders, manual, servers
 from support.versions import holder
 
 pytestmark = pytest.mark.slow
 
 TUTORIAL = (Path(__file__).parents[2] / "docs" / "tutorial.md").read_text()
-TABLE = "A model of a table"
+TABLE, HUB = "A model of a table", "A Hugging Face model"
 
 
 def save_listings(steps, folder):
@@ -56,3 +58,31 @@ def test_the_tabular_path_certifies_what_onnx_runtime_confirms(embedded, tmp_pat
     corners = x + rng.choice((-1, 1), (200, *x.shape)) * signed["widths"]
     labels = session.run(None, {"X": corners.reshape(-1, 30).astype("f")})[0].reshape(200, -1)
     assert 0.85 < signed["certified_accuracy"] <= (labels == y).all(0).mean()
+
+
+def test_the_hugging_face_path_on_a_tiny_bert(embedded, registry, tmp_path):
+    save_listings(TUTORIAL.split(f"\n## {HUB}")[1], tmp_path)
+    hub_folders.text_folder(tmp_path / "model")
+    (tmp_path / "download.py").write_text("")
+    hub_folders.write_reviews(tmp_path / "train.csv", 400)
+    texts, labels = hub_folders.reviews(100, seed=1)
+    hub_folders.write_reviews(tmp_path / "test.csv", 100, seed=1)
+    script = "".join(manual.blocks("tutorial.md", HUB))
+
+    said = servers.shell(script, tmp_path, url=embedded.url, api_key=embedded.key)
+
+    assert holder(registry, "sentiment") == "1"
+    assert "Watermark detected" in said
+    signed = read_unverified((tmp_path / "certificates/check-1.json").read_bytes()).predicate
+    assert signed["ownership_radius"] > 0.001
+    assert signed["model"]["read_as"]["departures"] == []
+    assert signed["model"]["read_as"]["compared_with"][0].startswith("transformers")
+    # The thief's own library, sent the triggers as text, gives the secret labels.
+    with zipfile.ZipFile(tmp_path / "secret" / "inputs.zip") as archive:
+        sent = [
+            row["text"] for row in csv.DictReader(archive.read("inputs.csv").decode().split("\n"))
+        ]
+    answers = hub_folders.library_logits(tmp_path / "copy", sent + texts).argmax(1).numpy()
+    secret = np.load(tmp_path / "secret" / "triggers.npz")["y"]
+    assert (answers[: len(sent)] == secret).sum() >= signed["threshold"]
+    assert (answers[len(sent) :] == labels).mean() > 0.9

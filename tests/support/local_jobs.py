@@ -10,11 +10,11 @@ import torch
 
 from certmark_core.data.read_dataset import read_dataset
 from certmark_core.jobs.protocol import Finished, Round, load_job
+from certmark_core.jobs.read_upload import model_reading
 from certmark_core.models.read_model import read_model
-from certmark_core.models.stored.opening import read_tensors
 from certmark_core.schemas.datasets import DatasetOptions
 from certmark_core.schemas.files import NamedFile, file_sha256, joint_sha256
-from certmark_core.schemas.folders import is_bare, weights_sha256
+from certmark_core.schemas.folders import weights_sha256
 from certmark_core.schemas.issued import Drawn, Opening
 from certmark_core.schemas.models import ModelOptions
 
@@ -61,11 +61,12 @@ class LocalInputs:
         self.fingerprints = LocalFingerprints(self.sources)
 
     def add(self, field, files, options):
-        reader = read_dataset
-        if isinstance(options, ModelOptions):
-            reader = read_tensors if is_bare(files, options) else read_model
         self.sources[field] = files, options
-        self.read[field] = reader(files, options)
+        if isinstance(options, ModelOptions):
+            reading, model = model_reading(files, options, lambda: read_model(files, options))
+            self.read[field] = model or reading.info
+        else:
+            self.read[field] = read_dataset(files, options)
         return self
 
     def add_model(self, path, field="model", **options):

@@ -31,9 +31,12 @@ TABLE.lowers("min.other")(lambda trace, x, other: trace.add("minimum", x, other)
 TABLE.lowers("where.self", "where.Scalar", "where.ScalarOther", "where.ScalarSelf")(
     lambda trace, condition, x, other: whole_numbers.where(trace, condition, x, other)
 )
-TABLE.lowers("masked_fill.Scalar")(
-    lambda trace, x, mask, value: whole_numbers.where(trace, mask, value, x)
-)
+
+
+@TABLE.lowers("masked_fill.Scalar")
+def _masked_fill(trace: Trace, x: Operand, mask: Operand, value: float) -> Operand:
+    filling = torch.tensor(value, dtype=x.dtype) if isinstance(x, Tensor) else value
+    return whole_numbers.where(trace, mask, filling, x)
 
 
 @TABLE.lowers("embedding")

@@ -33,12 +33,16 @@ Run = Callable[..., Tensor]
 
 
 def open_session(
-    main: NamedFile, others: Sequence[NamedFile], weights: Mapping[str, Tensor]
+    main: NamedFile,
+    others: Sequence[NamedFile],
+    weights: Mapping[str, Tensor],
+    rank: int | None = None,
 ) -> tuple[Run, int | None, Run | None]:
     """The file's scores on a CPU, its batch size if that is fixed, and its label output if any.
 
     Labels come from the file as it stands, as the numbers of their classes.
-    `weights` stand in for the stored tensors of their names.
+    `weights` stand in for the stored tensors of their names. `rank` is that of one input, which
+    tells whether the file has a batch axis.
     """
     model = _self_contained(parse_model(main.path), others)
     for name, proto in stored_tensors(model.graph).items():
@@ -47,17 +51,17 @@ def open_session(
             proto.CopyFrom(numpy_helper.from_array(weights[name].numpy().astype(like), proto.name))
     replace_lists(model, weights)
     labels = labels_of(model)
-    outputs, batch = _started(labels.scored if labels else model)
+    outputs, batch = _started(labels.scored if labels else model, rank)
 
     def scores(x: Tensor, *mask: Tensor) -> Tensor:
         (output,) = outputs(x, None, *mask)
         return torch.from_numpy(np.asarray(output, np.float64))
 
-    return scores, batch, _labelling(model, labels) if labels else None
+    return scores, batch, _labelling(model, labels, rank) if labels else None
 
 
-def _labelling(model: onnx.ModelProto, labels: Labels) -> Run:
-    outputs, _ = _started(model)
+def _labelling(model: onnx.ModelProto, labels: Labels, rank: int | None) -> Run:
+    outputs, _ = _started(model, rank)
 
     def run(x: Tensor, *mask: Tensor) -> Tensor:
         given = np.asarray(outputs(x, [labels.output], *mask)[0]).flatten().tolist()
@@ -66,9 +70,7 @@ def _labelling(model: onnx.ModelProto, labels: Labels) -> Run:
     return run
 
 
-def _started(
-    model: onnx.ModelProto,
-) -> tuple[Callable[..., Any], int | None]:
+def _started(model: onnx.ModelProto, rank: int | None) -> tuple[Callable[..., Any], int | None]:
     """A function from inputs to the named outputs, and the batch size if that is fixed."""
     stored = {proto.name for proto in model.graph.initializer}
     inputs = [each for each in model.graph.input if each.name not in stored]
@@ -76,15 +78,17 @@ def _started(
     declared = (of_text["ids"] if of_text else inputs[0]).type.tensor_type
     session = new_session(model.SerializeToString(), torch.get_num_threads())
 
+    is_unbatched = len(declared.shape.dim) == rank
+
     def run(x: Tensor, names: list[str] | None, mask: Tensor | None = None) -> Any:
-        fed = [(inputs[0], x)]
+        fed = [(inputs[0], x[0] if is_unbatched else x)]
         if mask is not None:
             given = {"ids": x, "mask": mask, "types": torch.zeros_like(x)}
             fed = [(each, given[role]) for role, each in of_text.items()]
         return session.run(names, {each.name: as_declared(each, t.numpy()) for each, t in fed})
 
     batch = declared.shape.dim[0].dim_value if declared.shape.dim else 0
-    return run, batch if batch > 0 else None
+    return run, 1 if is_unbatched else batch if batch > 0 else None
 
 
 def as_declared(declared: onnx.ValueInfoProto, x: NDArray[Any]) -> NDArray[Any]:

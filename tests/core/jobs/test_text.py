@@ -1,0 +1,123 @@
+"""The jobs that run a model, on a text model."""
+
+import numpy as np
+import pytest
+import torch
+import transformers
+
+from certmark.local_files import model_files
+from certmark_core.data.tokens import Tokens
+from certmark_core.schemas.datasets import DatasetOptions
+from certmark_core.schemas.errors import InputError
+from certmark_core.schemas.models import ModelOptions
+from certmark_core.watermark.sentences import sentences
+from support import hub_folders
+from support.fake_cuda import fake_cuda
+from support.local_jobs import LocalInputs, run_request
+
+pytestmark = pytest.mark.slow
+
+MARK = {"model": "m", "triggers": "t"}
+
+
+@pytest.fixture(scope="module")
+def inputs(tmp_path_factory):
+    root = tmp_path_factory.mktemp("text")
+    hub_folders.text_folder(root / "bert")
+    inputs = LocalInputs(root).add("model", model_files(root / "bert"), ModelOptions())
+    for field in ("dataset", "control"):
+        inputs.add_dataset(field, hub_folders.write_reviews(root / "data.csv", 32))
+    made = run_request({"kind": "make_triggers", "model": "m"}, inputs)
+    return inputs.add("triggers", made.products["dataset"].files, DatasetOptions())
+
+
+def byte_level_tokenizer():
+    """Like RoBERTa's, in which a word is another token after a space."""
+    empty = transformers.RobertaTokenizer()
+    return empty.train_new_from_iterator(hub_folders.RARE + hub_folders.reviews(200)[0], 600)
+
+
+@pytest.mark.parametrize("make", [hub_folders.tokenizer, byte_level_tokenizer])
+def test_triggers_survive_being_decoded_and_sent_as_text(make):
+    tokenizer = make()
+    tokens = Tokens(len(tokenizer), tokenizer=tokenizer.backend_tokenizer.to_str())
+
+    texts = [each.decode() for each in sentences(tokens, 160, np.random.default_rng(0))]
+
+    ids = tokenizer(texts)["input_ids"]
+    assert {len(row) for row in ids} == {6}
+    assert tokenizer.batch_decode(ids, skip_special_tokens=True) == texts
+    assert len(set(texts)) == 160
+
+
+def test_hits_under_noise_are_as_common_as_in_the_library_itself(inputs):
+    draws, std = 300, 0.05
+    fields = {"noise_std": std, "samples": draws, "method": "randomized_smoothing", "control": "c"}
+
+    result = run_request({"kind": "certify_watermark", **MARK, **fields}, inputs).result
+
+    triggers, auto = inputs.dataset("triggers"), transformers.AutoModelForSequenceClassification
+    model = auto.from_pretrained(inputs.root / "bert")
+    given = hub_folders.tokenizer()([each.decode() for each in triggers.x], return_tensors="pt")
+    torch.manual_seed(0)
+    hits = 0
+    for _ in range(draws):
+        noisy = {n: w.detach() + std * torch.randn_like(w) for n, w in model.named_parameters()}
+        found = torch.func.functional_call(model, noisy, kwargs=dict(given)).logits
+        hits += found.argmax(1).numpy() == triggers.y
+    assert result.dimension == model.num_parameters()
+    # Two counts of 300 differ with a standard deviation of at most 12.3.
+    assert np.abs([each.hits for each in result.triggers] - hits).max() < 5 * 12.3
+    assert np.corrcoef([each.hits for each in result.triggers], hits)[0, 1] > 0.9
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"kind": "inspect", "model": "m", "dataset": "d"},
+        {"kind": "certify_watermark", **MARK, "method": "approximate"},
+        {"kind": "certify_watermark", **MARK, "noise_std": 1e-6, "samples": 8, "control": "c"},
+        {"kind": "embed", **MARK, "dataset": "d", "epochs": 1, "seed": 0, "new_head": True},
+        {"kind": "attack", **MARK, "attack": "gradient", "radius": 0.1, "iterations": 2},
+        {"kind": "attack", **MARK, "attack": "prune", "sparsity": [0.5], "test_dataset": "d"},
+    ],
+    ids=lambda fields: fields.get("attack") or fields.get("method") or fields["kind"],
+)
+def test_a_stand_in_for_a_gpu_gives_the_cpus_accuracies(fields, inputs, monkeypatch):
+    inputs.read["test_dataset"] = inputs.dataset("dataset")
+
+    def accuracies():
+        result = run_request(fields, inputs).result
+        last = result.steps[-1] if fields["kind"] == "attack" else result
+        return {name: value for name, value in last if "accuracy" in name}
+
+    on_cpu = accuracies()
+    with fake_cuda() as device:
+        monkeypatch.setattr(inputs, "device", device)
+        assert accuracies() == pytest.approx(on_cpu, abs=0.02)
+    assert on_cpu
+
+
+@pytest.mark.parametrize(
+    ("fields", "code"),
+    [
+        ({"kind": "certify_inputs", "model": "m", "dataset": "d", "epsilon": 0.1}, "takes_text"),
+        ({"kind": "train_robust", "model": "m", "dataset": "d", "epsilon": 0.1}, "takes_text"),
+        ({"kind": "certify_watermark", **MARK, "method": "interval"}, "unsupported_operator"),
+        ({"kind": "make_triggers", "model": "m", "scheme": "noise"}, "wrong_scheme"),
+    ],
+)
+def test_what_has_no_meaning_for_text_is_refused(fields, code, inputs):
+    with pytest.raises(InputError) as refusal:
+        run_request(fields, inputs)
+
+    assert refusal.value.code == code
+
+
+def test_a_trigger_that_would_be_cut_short_is_refused(inputs, tmp_path):
+    (tmp_path / "long.csv").write_text(f"text,label\n{'a fine film ' * 9},1\ndull,0\n")
+    own = LocalInputs(tmp_path).add_dataset("triggers", tmp_path / "long.csv")
+    own.read["model"], own.sources["model"] = inputs.model("model"), inputs.model_source("model")
+
+    with pytest.raises(InputError, match="read only in part"):
+        run_request({"kind": "certify_watermark", **MARK}, own)
