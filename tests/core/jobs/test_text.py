@@ -92,8 +92,8 @@ def test_a_stand_in_for_a_gpu_gives_the_cpus_accuracies(fields, inputs, monkeypa
         return {name: value for name, value in last if "accuracy" in name}
 
     on_cpu = accuracies()
-    with fake_cuda() as device:
-        monkeypatch.setattr(inputs, "device", device)
+    with fake_cuda():
+        monkeypatch.setattr(inputs, "device", torch.device("cuda"))
         assert accuracies() == pytest.approx(on_cpu, abs=0.02)
     assert on_cpu
 

@@ -13,6 +13,7 @@ from certmark_core.models.aten import (
     aten_layers,
     aten_resampling,
     aten_shapes,
+    aten_wholes,
 )
 
 LOWERINGS = aten_arithmetic.TABLE | aten_layers.TABLE | aten_shapes.TABLE | aten_shapes.VIEWS
