@@ -183,7 +183,13 @@ def look_up(trace: Trace, table: Operand, dim: int, index: Operand) -> Operand:
             first = shaping.narrow(trace, table, 0, 0, index.numel())
             return shaping.reshape(trace, first, (*index.shape, table.shape[1]))
     if isinstance(index, Tensor):
-        return shaping.take(trace, table, dim, index)
+        # Exporters pick out every element of a mask in order, which only reshapes it.
+        is_every = trace.wholes and dim == 0 and index.numel() == table.shape[0]
+        return (
+            at_indices(trace, table, [index])
+            if is_every
+            else shaping.take(trace, table, dim, index)
+        )
     is_varying = isinstance(table, Value) and table.varies
     if is_varying or table.ndim != 2 or shaping.axis(dim, 2) or not is_whole(trace, index):
         raise UnsupportedVariantError("indices that are neither constants nor token ids")
