@@ -134,6 +134,7 @@ def _command(
                 click.echo(job.model_dump_json(indent=2))
             else:
                 _report(job, summary)
+                summaries.name_of_made(client, job.result)
             items = list(saving.of_job(client, job))
             if out is not None:
                 for path in saving.save(items, out, job.id):

@@ -82,6 +82,8 @@ def list_(what: str, limit: int) -> None:
 
 
 def _upload(client: Client, row_id: str) -> ModelView | DatasetView:
+    if references.kind_of_id(row_id) is None and any(client.model_summaries(name=row_id)):
+        row_id = references.resolve(client, "model", row_id, ModelOptions(), DatasetOptions())
     is_model = references.kind_of_id(row_id) == "model"
     return client.model(row_id) if is_model else client.dataset(row_id)
 

@@ -5,6 +5,7 @@ from decimal import ROUND_CEILING
 from functools import partial
 
 from certmark.cli.output import notices, say, table
+from certmark.client import Client
 from certmark_core.certificates.formatting import figure, percent
 from certmark_core.claims.fingerprint.evidence import sentence as trace_sentence
 from certmark_core.claims.ownership import evidence
@@ -27,6 +28,12 @@ def certified(kind: AnyCertificate, result: Schema) -> None:
     table(summary.headings, summary.rows)
     say(summary.line)
     say(kind.sentence(result), "bold")
+
+
+def name_of_made(client: Client, result: Schema) -> None:
+    made = dict(result).get("model")
+    if isinstance(made, str) and (name := client.model(made).name):
+        say(f"The new model is named {name}. Commands take that in place of a file.")
 
 
 def fingerprint(result: FingerprintResult) -> None:

@@ -11,6 +11,7 @@ from certmark_core.claims.ownership.evidence import draft_evidence
 from certmark_core.claims.ownership.reading_price import network_price, prices
 from certmark_core.graph.refusals import require_within
 from certmark_core.jobs.drafting import option_prices, read_as, versions
+from certmark_core.jobs.missed_triggers import missed_triggers
 from certmark_core.jobs.pacing import draws_per_shard
 from certmark_core.jobs.protocol import Finished, Inputs, Json, Outcome, Round, Span, typed_kind
 from certmark_core.jobs.second_opinion import SecondOpinion
@@ -211,11 +212,19 @@ def _conclude(spec: VerifyOwnership, inputs: Inputs, test: SmoothedTest | None) 
     if how := reading.get("run_in"):
         message = f"The suspect is quantised, so its answers come from {how}. A tie is a miss."
         warnings.append(Notice(code="runtime_only", message=message))
+    missed = None
+    if p is None or p > spec.significance:
+        # Without the reading's price, which has a warning of its own.
+        needed = classes and false_claims.threshold(len(labels), classes, spec.significance)
+        missed = missed_triggers(inputs, matches, needed or 0, runs_model=_has_graph(spec, inputs))
+    if missed:
+        warnings.insert(0, missed)
+    is_unmarked = missed is not None and missed.code == "no_watermark"
     if for_network:
         warnings.append(_CHOSEN_NETWORK)
-    elif paid:
+    elif paid and not is_unmarked:
         warnings.append(reading_notice(paid, threshold))
-    if spec.certificate is not None and test is None:
+    if spec.certificate is not None and test is None and not is_unmarked:
         warnings.append(_PLAIN_ONLY)
     result = OwnershipResult(
         labels="uploaded" if commitment is None else "committed",
