@@ -30,6 +30,7 @@ from benchmarks import (
     reading,
     retention,
     service,
+    text,
     turns,
     watermarking,
 )
@@ -76,6 +77,7 @@ BENCHMARKS: dict[str, Callable[[], object]] = {
     "tracing": partial(_served, fingerprints.tracing),
     "answers": partial(_served, fingerprints.answers),
     "hub": partial(_served, fingerprints.hub),
+    "text": text.measure,
 }
 
 

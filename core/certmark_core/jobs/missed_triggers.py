@@ -67,4 +67,6 @@ def _about_reading(inputs: Inputs) -> str:
             "It may also be misread: the model that the triggers were made for was read with "
             f"another {', '.join(unlike)}."
         )
+    if inputs.model("model").graph.tokens:
+        return "A wrong tokenizer has the same effect: `inspect` it with test data."
     return "A wrong `mean`, `std` or `activation` has the same effect: `inspect` it with test data."

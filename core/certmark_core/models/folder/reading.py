@@ -26,6 +26,11 @@ from certmark_core.schemas.folders import CONFIG, PROCESSOR
 from certmark_core.schemas.models import Library, ModelInfo, ModelOptions
 
 _USUAL_SHAPE = (3, 224, 224)
+_AFTER_RESIZING = Notice(
+    code="after_resizing",
+    message="Results are about the pixels that the network gets. An image processor may resize and "
+    "crop a picture before that, even one of the right size, and no result covers those steps.",
+)
 
 
 def read_folder(folder: Folder, options: ModelOptions) -> tuple[Model, ModelOptions]:
@@ -49,6 +54,7 @@ def read_folder(folder: Folder, options: ModelOptions) -> tuple[Model, ModelOpti
         found: Json = {"class_names": _class_names(config, model.graph.classes)}
     if not model.graph.tokens:
         found["assumptions"] = tuple(_assumptions(filled, model))
+        found["warnings"] = (*model.info.warnings, *[_AFTER_RESIZING] * is_image)
     return model.revised(model.graph, *_repairs(options, filled), **found), filled
 
 
