@@ -66,6 +66,7 @@ SAME_AS_A_CPU = {
         BALL | {"network": "relu", "search": True, "search_steps": 2, "epsilon": 0.02},
         BALL | {"bounds": "ibp", "attack": "fgsm", "limit": None, "sample": 4},
         BALL | {"network": "tanh", "epsilon": 0.02, "tune_steps": 2},
+        BALL | {"network": "relu", "epsilon": 0.1, "unit": "std"},
         BALL | {"network": "half", "arithmetic": "float32"},
         BALL | {"network": "relu", "epsilon": 0.02, "attack": "none", "exact": 60},
     ],
