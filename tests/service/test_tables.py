@@ -149,3 +149,25 @@ def test_the_client_sends_options_and_an_epsilon_for_every_feature(embedded, tmp
     assert job.result.certified_accuracy == 1
     statement = check_certificate(client.envelope(job.certificate), client.public_keys()).statement
     assert statement.predicate["widths"] == epsilon
+
+
+def test_other_jobs_find_their_columns_by_name_too(embedded, folder, signed):
+    client, ids = embedded.client, {f: signed["settings"][f] for f in ("model", "dataset")}
+    certificate = client.job(signed["job"]).certificate
+
+    assert client.inspect(**ids).result.accuracy == 1
+    assert client.recheck(certificate=certificate, **ids).result.doubts == ()
+    assert client.train_robust(**ids, recipe="plain", epochs=1).result.history[0].accuracy == 1
+
+
+def test_names_buy_no_second_seed_for_a_watermarks_verdict(embedded, folder):
+    client = embedded.client
+    np.savez(folder / "triggers.npz", x=np.eye(3, dtype="f"), y=[1, 0, 1])
+    triggers = client.upload_dataset(folder / "triggers.npz").id
+    settings = {"noise_std": 0.001, "samples": 10, "require": {"accuracy": 0.1, "radius": 1e-9}}
+    models = (
+        client.upload_model(folder / "m.onnx", ModelOptions(feature_names=n))
+        for n in (None, "a,b,c")
+    )
+    jobs = [client.certify_watermark(model=m.id, triggers=triggers, **settings) for m in models]
+    assert jobs[0].result.seed == jobs[1].result.seed is not None

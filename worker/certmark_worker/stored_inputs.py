@@ -10,6 +10,7 @@ import torch
 from certmark_core.certificates.envelope import read_pems, read_unverified
 from certmark_core.claims.ownership.commitment import trusted_commitment
 from certmark_core.data.dataset import Dataset
+from certmark_core.jobs.matched_data import for_job
 from certmark_core.jobs.protocol import Outcome, Product
 from certmark_core.jobs.read_upload import model_reading, reading_of
 from certmark_core.models.model import Model
@@ -80,7 +81,7 @@ class StoredInputs:
         return self.uploads.model(self._rows[field])
 
     def dataset(self, field: str) -> Dataset:
-        return self.uploads.dataset(self._rows[field])
+        return for_job(self.uploads.dataset(self._rows[field]), self.spec, field, self)
 
     def commitment(self, field: str) -> Commitment | None:
         if (seal := self._rows[field].seal) is None:
