@@ -110,7 +110,8 @@ def _read_unbatched(
         output = translate(trace)
         trace.input = batch
         if len(declared) > 1 and output.ndim > 1 and output.shape[0] > 1:
-            raise InputError("not_a_classifier", "The model's output has several rows.", "")
+            cause = "The model's output has several rows."
+            raise InputError("not_a_classifier", cause, WITH_THE_FILE_ALONE)
         return output
 
     reading = _read_batched(of_one_example, (1, *declared), input_shape)

@@ -138,7 +138,7 @@ def _slice(x: Tensor, *, dim: int, start: int | None, end: int | None, step: int
 
 def _resample(x: Tensor, index: Tensor, shares: Tensor, *, dim: int) -> Tensor:
     """Along `dim`, element i becomes the sum over j of shares[i, j] · x[index[i, j]]."""
-    taken = x.index_select(dim, index.flatten()).unflatten(dim, index.shape)
+    taken: Tensor = x.index_select(dim, index.flatten()).unflatten(dim, index.shape)
     return (taken * shares.reshape(*index.shape, *[1] * (x.ndim - dim - 1))).sum(dim + 1)
 
 

@@ -44,10 +44,8 @@ EXPORT_LINES = (
 )
 # torch.export takes no scripted module.
 _SCRIPT_LINES = (
-    "Where you trust the file, convert it:\n"
-    '  model = torch.jit.load("model.pt").eval()\n'
-    '  torch.onnx.export(model, (example_batch,), "model.onnx", dynamo=False)\n'
-    "Then upload model.onnx."
+    f"{EXPORT_LINES}\nThat needs the module from before scripting. With only this file, run "
+    '`torch.onnx.export(torch.jit.load("model.pt"), (example_batch,), "model.onnx", dynamo=False)`.'
 )
 OR_EXPORT = "Any other network can be uploaded as ONNX, or as .pt2 from torch.export."
 

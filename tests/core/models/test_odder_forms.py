@@ -207,12 +207,11 @@ def test_unpadded_weights_in_a_list_get_advice_that_leads_to_their_network(tmp_p
     torch.testing.assert_close(logits(graph, x), module(x))
 
 
-def test_the_lines_that_a_torchscript_file_is_given_work(tmp_path, monkeypatch):
+def test_whoever_holds_only_torchscript_is_given_a_line_that_works(tmp_path, monkeypatch):
     module, x = network("weight-norm")
     monkeypatch.chdir(tmp_path)
     torch.jit.trace(module, x).save("model.pt")
     with pytest.raises(InputError) as refusal:
         read(tmp_path / "model.pt", x)
-    lines = [line.strip() for line in str(refusal.value).splitlines() if line.startswith("  ")]
-    exec("\n".join(lines), {"torch": torch, "example_batch": x})
+    exec(str(refusal.value).split("`")[-2], {"torch": torch, "example_batch": x})
     torch.testing.assert_close(logits(read(tmp_path / "model.onnx", x).graph, x), module(x))

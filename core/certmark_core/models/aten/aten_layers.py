@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any
 
 from certmark_core.graph import canonical, resampling, shaping
 from certmark_core.graph.refusals import UnsupportedVariantError
@@ -43,7 +44,7 @@ def _convolution(
 ) -> Operand:
     count = weight.ndim - 2
     stride, dilation = _each(stride, count), _each(dilation, count)
-    steps = {"stride": stride, "dilation": dilation, "groups": groups}
+    steps: dict[str, Any] = {"stride": stride, "dilation": dilation, "groups": groups}
     if isinstance(padding, str):
         share = {"valid": 0, "same": 1}[padding]
         spans = [share * d * (k - 1) for d, k in zip(dilation, weight.shape[2:], strict=True)]
@@ -158,7 +159,7 @@ def _instance_norm(
 
 def _window(
     count: int, kernel: Sequence[int], stride: Sequence[int], padding: Sequence[int]
-) -> dict[str, list[int]]:
+) -> dict[str, Any]:
     return {
         "kernel_size": _each(kernel, count),
         "stride": _each(stride or kernel, count),
@@ -195,7 +196,7 @@ def _avg_pool(
     if divisor_override is not None:
         raise UnsupportedVariantError("its own divisor")
     window = _window(count, kernel_size, stride, padding)
-    options = {"ceil_mode": ceil_mode, "count_include_pad": count_include_pad}
+    options: dict[str, Any] = {"ceil_mode": ceil_mode, "count_include_pad": count_include_pad}
     pool = partial(resampling.pool, trace, "avg_pool2d", **window, **options)
     return _batched(trace, x, count, pool)
 

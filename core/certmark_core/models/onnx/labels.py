@@ -26,16 +26,17 @@ _LABEL_TYPES = {TensorProto.INT32, TensorProto.INT64, TensorProto.FLOAT, TensorP
 _SIGMOIDS = "certmark.sigmoids"
 
 # A pattern is (operator, attributes, *operands), a stored number, or a name for one value.
-_ONE_OF_TWO = ("Sigmoid", {}, "z")
-_BOTH_OF_TWO = ("Concat", {"axis": 1}, ("Sub", {}, 1, _ONE_OF_TWO), _ONE_OF_TWO)
-_EACH = ("Reciprocal", {}, ("Add", {}, ("Exp", {}, ("Mul", {}, "z", -1)), 1))
-_TOTAL = ("ReduceSum", {}, _EACH, 1)
-_IS_ZERO = ("Cast", {"to": 1}, ("Not", {}, ("Cast", {"to": 9}, _TOTAL)))
+Pattern = tuple[Any, ...]
+_ONE_OF_TWO: Pattern = ("Sigmoid", {}, "z")
+_BOTH_OF_TWO: Pattern = ("Concat", {"axis": 1}, ("Sub", {}, 1, _ONE_OF_TWO), _ONE_OF_TWO)
+_EACH: Pattern = ("Reciprocal", {}, ("Add", {}, ("Exp", {}, ("Mul", {}, "z", -1)), 1))
+_TOTAL: Pattern = ("ReduceSum", {}, _EACH, 1)
+_IS_ZERO: Pattern = ("Cast", {"to": 1}, ("Not", {}, ("Cast", {"to": 9}, _TOTAL)))
 
 
-def _shares(classes: int) -> tuple[Any, ...]:
+def _shares(classes: int) -> Pattern:
     """Each class's sigmoid over their sum, which keeps any lead that the sigmoids have."""
-    divisor = ("Add", {}, _TOTAL, ("Mul", {}, _IS_ZERO, classes))
+    divisor: Pattern = ("Add", {}, _TOTAL, ("Mul", {}, _IS_ZERO, classes))
     return "Div", {}, ("Add", {}, _EACH, _IS_ZERO), divisor
 
 

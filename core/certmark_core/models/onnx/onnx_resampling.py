@@ -114,10 +114,10 @@ def _resized_by_runtime(
     node = helper.make_node(
         "Upsample" if opset < 10 else "Resize", ["x", *names], ["y"], **settings
     )
-    ends = ([helper.make_tensor_value_info(name, TensorProto.FLOAT, None)] for name in "xy")
+    takes, gives = ([helper.make_tensor_value_info(name, TensorProto.FLOAT, None)] for name in "xy")
     tensors = [numpy_helper.from_array(array, name) for name, array in arrays.items()]
     model = helper.make_model(
-        helper.make_graph([node], "probe", *ends, tensors),
+        helper.make_graph([node], "probe", takes, gives, tensors),
         opset_imports=[helper.make_opsetid("", opset)],
         ir_version=_ITS_IR_VERSION,
     )

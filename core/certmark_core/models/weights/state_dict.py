@@ -171,7 +171,7 @@ def choose(content: object, key: str | None) -> StateDict:
 def _entries(content: Any, in_lists: bool) -> dict[str, Any]:
     """A list's entries go by their numbers, and are of interest only if they hold further ones."""
     if in_lists and isinstance(content, list | tuple):
-        nested = dict | list | tuple
+        nested = (dict, list, tuple)
         return {str(at): each for at, each in enumerate(content) if isinstance(each, nested)}
     # A pickle can set attributes on an OrderedDict, and so hide its methods.
     keys = content if isinstance(content, dict) else ()
