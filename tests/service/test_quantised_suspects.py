@@ -109,7 +109,7 @@ def test_other_jobs_say_why_they_cannot_and_tensors_are_taken_as_before(marked):
         client.download(client.model(copy), marked.folder / "ada.onnx"), "QDQ", marked.x
     )
     traced = client.trace(model=client.upload_tensors(leak).id, original=original).result
-    assert [each.recipient for each in traced.named] == ["ada"]
+    assert (traced.decision, traced.matches[0].recipient) == ("detected", "ada")
 
 
 def test_a_packed_file_is_the_model_in_it(marked):

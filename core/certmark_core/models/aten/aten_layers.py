@@ -177,7 +177,8 @@ def _max_pool(
     dilation: Sequence[int] = (1,),
     ceil_mode: bool = False,
 ) -> Operand:
-    window = _window(count, kernel_size, stride, padding) | {"dilation": _each(dilation, count)}
+    window = _window(count, kernel_size, stride, padding)
+    window["dilation"] = _each(dilation, count)
     pool = partial(resampling.pool, trace, "max_pool2d", **window, ceil_mode=ceil_mode)
     return _batched(trace, x, count, pool)
 
