@@ -65,7 +65,7 @@ _model = click.option(
 
 def _say_reading(read_as: dict[str, Any], remedy: str | None) -> None:
     """Every option in full. `remedy` is for a missing second opinion, if the claim needs one."""
-    fields = "format", "library", *ModelOptions.model_fields
+    fields = "format", "library", "run_in", *ModelOptions.model_fields
     options = (f"{k} {read_as[k]}" for k in fields if read_as.get(k))
     say(f"  read with    {', '.join(options)}")
     for location, name in read_as.get("external_data", {}).items():

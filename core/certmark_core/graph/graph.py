@@ -167,5 +167,5 @@ def load_graph(folder: Path) -> Graph:
     )
 
 
-def _nodes(stored: Sequence[dict[str, Any]]) -> tuple[Node, ...]:
+def _nodes(stored: Sequence[Any]) -> tuple[Node, ...]:
     return tuple(Node(**node | {"inputs": tuple(node["inputs"])}) for node in stored)

@@ -75,7 +75,7 @@ class SecondOpinion:
             self._require_agreement(runtime.name, x, ours.double(), theirs)
             # A class that has no chance at all has the logarithm −∞.
             wins &= margin_of(theirs.clamp(min=torch.finfo().min), best) > 0
-            wins &= self._labelled(self._runtime, x, theirs, best)
+            wins &= self._labelled(runtime, x, theirs, best)
         return torch.where(wins, best, -1)
 
     def _labelled(self, runtime: Runtime, x: Tensor, theirs: Tensor, best: Tensor) -> Tensor:
