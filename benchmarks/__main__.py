@@ -30,6 +30,7 @@ from benchmarks import (
     reading,
     retention,
     service,
+    tightness,
     turns,
     watermarking,
 )
@@ -64,6 +65,7 @@ SPEED: dict[str, Callable[[Path], Iterable[Figure]]] = {
 BENCHMARKS: dict[str, Callable[[], object]] = {
     "reading": reading.measure,
     "bounds": bounds.measure,
+    "tightness": tightness.measure,
     "service": service.measure,
     "storage": service.storage,
     "turns": turns.measure,

@@ -146,17 +146,23 @@ def _gelu(x: Box, *, approximate: str = "none") -> Box:
     return _turning("gelu", _GELU_LOWEST_AT[approximate], x, approximate=approximate)
 
 
+def softplus_step(beta: float, threshold: float) -> float:
+    """Rounding may move the step a little, so assume that it comes early."""
+    return (threshold - 1e-6 * abs(threshold)) / beta
+
+
 def _softplus(x: Box, *, beta: float = 1.0, threshold: float = 20.0) -> Box:
     """Past its threshold, softplus steps down from the smooth curve to x itself."""
     if beta <= 0:
         return Box.around(x.centre, torch.nan)
     lower, upper = (-F.logsigmoid(-beta * end) / beta for end in (x.lower, x.upper))
-    # Rounding may move the step a little, so assume that it comes early.
-    step = (threshold - 1e-6 * abs(threshold)) / beta
+    step = softplus_step(beta, threshold)
     return Box.between(torch.minimum(lower, x.lower.clamp(min=step)), upper)
 
 
-def _or_plain(op: str, rule: Rule) -> Rule:
+def or_plain(op: str, rule: Rule) -> Rule:
+    """`rule`, or the operator itself if no operand is a Box."""
+
     def apply(*operands: Enclosure | None, **attrs: Any) -> Enclosure:
         moves = any(isinstance(operand, Box) for operand in operands)
         return (rule if moves else RULES[op])(*operands, **attrs)
@@ -190,4 +196,4 @@ _BOX_RULES: dict[str, Rule] = {
     "avg_pool2d": _avg_pool2d,
 }
 
-INTERVAL_RULES: dict[str, Rule] = {op: _or_plain(op, rule) for op, rule in _BOX_RULES.items()}
+INTERVAL_RULES: dict[str, Rule] = {op: or_plain(op, rule) for op, rule in _BOX_RULES.items()}

@@ -13,6 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from certmark_core.bounds.fusing import fused
+from certmark_core.bounds.input_rules import INPUT_RULES
 from certmark_core.bounds.interval_rules import INTERVAL_RULES, Rule, add, product
 from certmark_core.bounds.regions import Box, Enclosure, as_box, centre_of
 from certmark_core.bounds.rounding import ERRORS
@@ -64,10 +66,13 @@ def margin_bounds(
     They hold for every input in `x` and all tensors in `tensors`, and are differentiable. Their
     negatives are worst-case logits for a cross-entropy. NaN proves nothing. With `rounding` they
     hold for float32 evaluation too, and the graph, `x` and `tensors` must be float64.
+    Without it, a box of inputs gets the wider table `INPUT_RULES`.
     """
     if rounding and centre_of(x).dtype != torch.float64:
         raise ValueError("a bound that clears float32 rounding must be computed in float64")
     rules = FLOAT32_RULES if rounding else INTERVAL_RULES
+    if isinstance(x, Box) and not rounding:
+        graph, rules = fused(graph), INPUT_RULES
     at = _last_linear(graph)
     if at is None:
         bounds = _unfolded(interpret(graph, rules, x, tensors or {}), labels)

@@ -7,14 +7,15 @@ cover the float64 arithmetic of the bound itself. docs/intervals.md gives the as
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from certmark_core.bounds.regions import Enclosure, centre_of, magnitude
+from certmark_core.bounds.input_rules import deviations
+from certmark_core.bounds.regions import Box, Enclosure, centre_of, magnitude
 from certmark_core.graph.operators import RULES
 
 _UNIT = 2.0**-24
@@ -103,6 +104,39 @@ def _gate(result: Enclosure, x: Enclosure, **attrs: Any) -> Tensor:
     return _error(1 + magnitude(x) + magnitude(result), _LIBRARY_ROUNDINGS)
 
 
+def _pow(result: Enclosure, x: Enclosure, *, exponent: float) -> Tensor:
+    """Rounding a fractional exponent, or its product with log x, costs |log result| roundings."""
+    return _error(magnitude(result), _LIBRARY_ROUNDINGS * (4 if exponent % 1 else 1))
+
+
+def _logsumexp(result: Enclosure, x: Enclosure, *, dim: int) -> Tensor:
+    """Kernels subtract the largest term first. The sum's relative error is the result's own."""
+    size, terms = magnitude(result), centre_of(x).shape[dim]
+    return _error(torch.ones_like(size), 2 * (terms + _LIBRARY_ROUNDINGS)) + _error(size, 1)
+
+
+def _log_softmax(result: Enclosure, x: Enclosure, *, dim: int) -> Tensor:
+    return _logsumexp(result, x, dim=dim) + _addition(result, result, x)
+
+
+def variance_error(x: Enclosure, terms: int) -> Tensor:
+    """Each element's part in the error of a variance: their mean bounds it.
+
+    A kernel may take the mean of x² less the squared mean, which cancel.
+    """
+    return _error(magnitude(x).square(), 4 * terms)
+
+
+def _standardise(result: Enclosure, x: Box, *, dim: Sequence[int], eps: float) -> Tensor:
+    """If the variance is off by a share r ≤ ½, the inverse of its root is off by at most r."""
+    size, terms = magnitude(x), math.prod(x.centre.shape[axis] for axis in dim)
+    variance = deviations(x, dim)[1].mean(dim, keepdim=True) + eps
+    share = variance_error(x, terms).mean(dim, keepdim=True) / variance
+    shift = _error(size + size.mean(dim, keepdim=True), terms) * (2 / variance).sqrt()
+    scale = magnitude(result) * share.where(share <= 0.5, torch.nan)
+    return shift + scale + _error(magnitude(result), _LIBRARY_ROUNDINGS)
+
+
 # Each takes an enclosure of the exact result, then the node's operands and attributes.
 # Operators that only move elements are exact, and have no entry.
 ERRORS: dict[str, Callable[..., Tensor]] = {
@@ -115,4 +149,8 @@ ERRORS: dict[str, Callable[..., Tensor]] = {
     **{op: partial(_average, op) for op in ("avg_pool2d", "adaptive_avg_pool2d", "mean", "sum")},
     "matmul": _matmul,
     "batch_norm": _batch_norm,
+    "pow": _pow,
+    "logsumexp": _logsumexp,
+    "log_softmax": _log_softmax,
+    "standardise": _standardise,
 }

@@ -1,6 +1,7 @@
 import pytest
 from pydantic import ValidationError
 
+from certmark_core.graph.graph import INPUT
 from certmark_core.robustness.robust_recipes import choose_recipe
 from certmark_core.schemas.errors import InputError
 from certmark_core.schemas.train_robust import TrainRobust
@@ -42,9 +43,10 @@ def test_settings_are_cut_to_the_batch_and_the_classes():
 
 
 def test_an_operator_with_no_rule_is_refused_with_the_recipes_that_take_it():
-    graph = dense(0, "gelu")
+    b = Builder(0, (3,))
+    graph = b.head(b.op("maximum", INPUT, b.linear(INPUT, 3)))
 
-    with pytest.raises(InputError, match=r"gelu.*`at` and `plain`") as refusal:
+    with pytest.raises(InputError, match=r"maximum.*`at` and `plain`") as refusal:
         choose_recipe(spec(recipe="kw"), graph, 8)
 
     assert refusal.value.code == "unsupported_operator"

@@ -7,14 +7,16 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from certmark_core.bounds.linear import lines, transposes
+from certmark_core.bounds.linear import transposes
 from certmark_core.bounds.linear.lines import Line
 from certmark_core.bounds.linear.network import Network
-from certmark_core.bounds.linear.windowed_rows import Origin, Rows, Window
+from certmark_core.bounds.linear.products import ProductPlanes
+from certmark_core.bounds.linear.windowed_rows import Origin, Rows, Shape, Window
 from certmark_core.graph.graph import INPUT, Node
 
 # From rows over an activation's result to rows over its operand, or None if nothing is left.
-Crossing = Callable[[Node, Rows], Rows | None]
+# A product gives rows over each of its two operands.
+Crossing = Callable[[Node, Rows], Rows | tuple[Rows, Rows] | None]
 
 # Elements in the widest value of one batch of rows. On a CPU, it should fit the cache.
 _CPU_ELEMENTS, _GPU_ELEMENTS = 1 << 19, 1 << 25
@@ -25,11 +27,15 @@ class Relaxation:
     """An activation, in distances Δ from the centres of its operand z and its result h:
 
     below.slope · Δz − noise ≤ Δh ≤ above.slope · Δz + noise. Flat lines are None.
+
+    A product has `planes` in place of lines. Wherever `sloped` is false, every slope counts as 0.
     """
 
     noise: Tensor | None
     below: Line | None = None
     above: Line | None = None
+    planes: ProductPlanes | None = None
+    sloped: Tensor | None = None
 
 
 def walk(
@@ -53,11 +59,14 @@ def walk(
         here = waiting.pop(name)
         if watch:
             watch(node, here)
-        for source, edge in network.edges[name]:
-            affine = node.op not in lines.RULES
-            moved = transposes.RULES[node.op](here, edge) if affine else cross(node, here)
-            if moved is not None:
-                waiting[source] = waiting[source].plus(moved) if source in waiting else moved
+        edges = network.edges[name]
+        if name in network.relaxed:
+            crossed = cross(node, here) or ()
+            moved = [crossed] if isinstance(crossed, Rows) else list(crossed)
+        else:
+            moved = [transposes.RULES[node.op](here, edge) for _, edge in edges]
+        for (source, _), part in zip(edges, moved, strict=False):
+            waiting[source] = waiting[source].plus(part) if source in waiting else part
     return waiting.get(end)
 
 
@@ -72,6 +81,11 @@ def _scattered(network: Network, node: Node, rows: Rows, parts: list[tuple[Tenso
     return Rows(total.view(-1, *shape), shape, rows.origin)
 
 
+def _spread(rows: Rows, shape: Shape) -> Rows:
+    """Hand the weight of each sum to all of its terms."""
+    return Rows(rows.dense().weights.expand(-1, *shape), shape, rows.origin)
+
+
 def substitute(
     network: Network, relaxations: Mapping[str, Relaxation], start: str, rows: Rows
 ) -> tuple[Rows | None, Tensor]:
@@ -81,19 +95,25 @@ def substitute(
     """
     slacks = [rows.weights.new_zeros(len(rows.weights))]
 
-    def cross(node: Node, rows: Rows) -> Rows | None:
+    def cross(node: Node, rows: Rows) -> Rows | tuple[Rows, Rows] | None:
         relaxation = relaxations[node.name]
         below, above = relaxation.below, relaxation.above
         if relaxation.noise is not None:
             slacks.append(rows.holding(rows.weights.abs()).dot(relaxation.noise))
+        if relaxation.sloped is not None:
+            rows = rows.times(relaxation.sloped)
+        if relaxation.planes is not None:
+            return relaxation.planes.transposed(rows)
         if below is None or above is None:
             return None
         if below.source is not None:
             rows = rows.dense()
             parts = [(rows.weights.clamp_min(0), below), (rows.weights.clamp_max(0), above)]
             return _scattered(network, node, rows, parts)
+        if below.dim is not None:
+            rows = _spread(rows, below.slope.shape[1:])
         if below.slope is above.slope:
-            return rows.holding(rows.weights * rows.take(below.slope))
+            return rows.times(below.slope)
         rising = rows.weights.relu()
         falling = (rows.weights - rising) * rows.take(above.slope)
         return rows.holding(falling.addcmul(rising, rows.take(below.slope)))
@@ -135,15 +155,20 @@ def row_cost(network: Network, name: str, end: str = INPUT) -> tuple[int, int]:
 
         def watch(node: Node, rows: Rows) -> None:
             sizes.append(rows.weights.numel())
-            layer = node.op in ("linear", "convolution")
-            terms = math.prod(network.fixed[str(node.inputs[1])].shape[1:]) if layer else 1
+            terms = 1
+            if node.op in ("linear", "convolution"):
+                terms = math.prod(network.fixed[str(node.inputs[1])].shape[1:])
+            elif node.op == "matmul":
+                terms = sum(edge.fixed(0).shape[-1] for _, edge in network.edges[node.name])
             work.append(sizes[-1] * terms)
 
-        def cross(node: Node, rows: Rows) -> Rows:
-            shape = network.shapes[str(node.inputs[0])]
-            if node.op != "max_pool2d":
-                return rows
-            return Rows(rows.weights.new_zeros(1, *shape), shape, rows.origin)
+        def cross(node: Node, rows: Rows) -> Rows | tuple[Rows, Rows]:
+            shapes = [edge.shape for _, edge in network.edges[node.name]]
+            if node.op in ("max_pool2d", "matmul") or set(shapes) != {rows.shape}:
+                moved = [Rows(rows.weights.new_zeros(1, *s), s, rows.origin) for s in shapes]
+            else:
+                moved = [rows] * len(shapes)
+            return (moved[0], moved[1]) if moved[1:] else moved[0]
 
         first = torch.zeros(1, dtype=torch.int64, device=network.blank.device)
         last = walk(network, *unit_rows(network, name, first, first), cross, watch, end)

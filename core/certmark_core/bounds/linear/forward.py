@@ -6,19 +6,20 @@ and offsets live there, so back-substitution has only slopes and noise to carry.
 
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import torch
 from torch import Tensor
 
-from certmark_core.bounds.interval_rules import INTERVAL_RULES
+from certmark_core.bounds.input_rules import INPUT_RULES
 from certmark_core.bounds.linear import lines
 from certmark_core.bounds.linear.backward import Relaxation, batches, substitute, unit_rows, walk
 from certmark_core.bounds.linear.network import Network
+from certmark_core.bounds.linear.products import MULTIPLY, ProductPlanes, leaning
 from certmark_core.bounds.linear.windowed_rows import Rows
 from certmark_core.bounds.regions import Box, Region, as_box, dual_exponent, length, magnitude
-from certmark_core.bounds.rounding import ERRORS
+from certmark_core.bounds.rounding import ERRORS, variance_error
 from certmark_core.graph.graph import INPUT, Node
 from certmark_core.graph.operators import RULES
 
@@ -27,6 +28,11 @@ FLOAT64_SLACK = 2.0**-44
 # The share of float32's worst-case error that each operator is allowed. The smaller one is still
 # 2¹⁹ times float64's worst case, so it covers the arithmetic of the bound itself.
 ROUNDING = {"real": 2.0**-10, "float32": 1.0}
+
+# The planes of these stay about as large as their operands' boxes. Those of others need not.
+_TAME = ("relu", "leaky_relu", "clamp", "sigmoid", "tanh", "max_pool2d")
+# An allowance is a share of a box's size, and would not cover the rounding of a far larger centre.
+_FARTHEST_CENTRE = 64
 
 
 @dataclass(frozen=True)
@@ -58,6 +64,8 @@ class ForwardPass:
 
     A value's `drift` bounds what rows cannot see: the rounding since the last activation, and any
     offsets that travel forward. `rounding` is the share of float32's worst case to allow for.
+    The values in the network's `spent` are dropped on the way.
+
     `turns` changes the slopes of the named sigmoid and tanh nodes' lines. `known` holds boxes
     of activations' operands from another pass over the same region, which are used as they are.
     """
@@ -85,21 +93,49 @@ class ForwardPass:
         self.errors: dict[str, Tensor] = {}
         self.relaxations: dict[str, Relaxation] = {}
         self._pooled = {node.inputs[0] for node in network.activations if node.op == "max_pool2d"}
-        for node in network.nodes.values():
-            (self._activation if node.op in lines.RULES else self._affine)(node)
+        self._tight = set(self._known)
+        for name, node in network.nodes.items():
+            (self._activation if name in network.relaxed else self._affine)(node)
+            for spent in network.spent.get(name, ()):
+                for table in (self.boxes, self.centres, self.drift, self.errors):
+                    table.pop(spent, None)
+
+    def _image(self, node: Node) -> tuple[Box, Tensor | None]:
+        """The node's box by intervals, and the allowance for rounding that it includes."""
+        operands = self.network.operands(node, self.boxes)
+        box = as_box(INPUT_RULES[node.op](*operands, **node.attrs))
+        if not (self.rounding and node.op in ERRORS):
+            return box, None
+        error = ERRORS[node.op](box, *operands, **node.attrs)
+        if variance := self.network.variances.get(node.name):
+            error = error + variance_error(self.boxes[variance[0]], variance[1])
+        error = self.rounding * error
+        return Box(box.centre, box.half_width + error), error
 
     def _enclose(self, node: Node) -> Box:
-        operands = self.network.operands(node, self.boxes)
-        box = as_box(INTERVAL_RULES[node.op](*operands, **node.attrs))
-        if self.rounding and node.op in ERRORS:
-            self.errors[node.name] = self.rounding * ERRORS[node.op](box, *operands, **node.attrs)
-            box = Box(box.centre, box.half_width + self.errors[node.name])
+        box, error = self._image(node)
+        if error is not None:
+            self.errors[node.name] = error
         return box
+
+    def _narrowed(self, name: str, box: Box) -> Box:
+        """`box`, cut by what is known of the LayerNorm or softmax that the value is a step of."""
+        if name in self.network.floors and not self.rounding:
+            # With no allowance, rounding a wide box's centre could take its lower end below 0.
+            least = box.half_width * (1 + 4 * torch.finfo(box.centre.dtype).eps)
+            return Box(box.centre.maximum(least + self.network.floors[name]), box.half_width)
+        if name not in self.network.wholes:
+            return box
+        # NaN in `box` says that a step may fail, and stays. In `whole` it cuts nothing.
+        whole = self._image(self.network.wholes[name])[0]
+        lower = whole.lower.where(whole.lower > box.lower, box.lower)
+        upper = whole.upper.where(whole.upper < box.upper, box.upper)
+        return Box.between(lower.minimum(upper), lower.maximum(upper))
 
     def _affine(self, node: Node) -> None:
         name, network = node.name, self.network
         self.boxes[name] = self._enclose(node)
-        sources = [source for source, _ in network.edges[name]]
+        sources = network.sources(name)
         if all(self.centres[source] is self.boxes[source].centre for source in sources):
             self.centres[name] = self.boxes[name].centre
         else:
@@ -108,44 +144,78 @@ class ForwardPass:
         parts = [self.errors[name]] if name in self.errors else []
         if any(source in self.drift for source in sources):
             moved = {s: Box.around(self.centres[s], self.drift.get(s, 0.0)) for s in sources}
-            carried = INTERVAL_RULES[node.op](*network.operands(node, moved), **node.attrs)
+            carried = INPUT_RULES[node.op](*network.operands(node, moved), **node.attrs)
             parts.append(as_box(carried).half_width)
         if parts:
             self.drift[name] = sum(parts[1:], parts[0])
+        self.boxes[name] = self._narrowed(name, self.boxes[name])
 
     def _activation(self, node: Node) -> None:
-        name, source = node.name, str(node.inputs[0])
-        lower, upper = self._tightened(node, source)
-        image = self.boxes[name] = self._enclose(node)
+        name, sources = node.name, self.network.sources(node.name)
+        ends = [self._tightened(node, source) for source in sources]
+        image = self.boxes[name] = self._narrowed(name, self._enclose(node))
         if self.method.style == "flat":
             self.centres[name], self.relaxations[name] = image.centre, Relaxation(image.half_width)
             return
-        turn = {"turn": self._turns[name]} if name in self._turns else {}
-        below, above = lines.RULES[node.op](self.method.style, lower, upper, **node.attrs, **turn)
-        under, over = below.at(self.centres[source]), above.at(self.centres[source])
-        self.centres[name], noise = (under + over) / 2, (over - under) / 2
-        drift = self.drift.get(source)
-        if self.rounding:
-            # The lines' own coefficients were rounded, in float64.
-            own = FLOAT64_SLACK * magnitude(self.boxes[source])
-            drift = own if drift is None else drift + own
-            noise = noise + self.errors[name]
-        if drift is not None:
-            one, two = (line.slope.abs() * line.operand(drift) for line in (below, above))
-            noise = noise + one.maximum(two)
+        centre, noise, relaxation = (
+            self._planes(node, sources) if node.op in MULTIPLY else self._lines(node, *ends[0])
+        )
+        if node.op not in _TAME:
+            # Where the box says more than the planes, use it alone. NaN is never made flat.
+            flat = noise.abs() > image.half_width
+            flat |= centre.abs() > _FARTHEST_CENTRE * magnitude(image)
+            centre = image.centre.where(flat, centre)
+            noise = image.half_width.where(flat | image.half_width.isnan(), noise)
+            relaxation = replace(relaxation, sloped=~flat if flat.any() else None)
         if self.method.offsets == "forward":
             self.drift[name] = noise
-        backward = noise if self.method.offsets == "backward" else None
-        self.relaxations[name] = Relaxation(backward, below, above)
+        else:
+            relaxation = replace(relaxation, noise=noise)
+        self.centres[name], self.relaxations[name] = centre, relaxation
         if self.method.style == "parallel" and node.op == "relu" and name not in self._pooled:
             # Fast-Lin lets a result fall to its lower line. Intervals that do the same contain
             # Fast-Lin's bounds, so skipping the neurons that they find stable changes nothing.
-            self.boxes[name] = Box.between(below.at(lower).minimum(image.lower), image.upper)
+            assert relaxation.below is not None
+            fallen = relaxation.below.at(ends[0][0])
+            self.boxes[name] = Box.between(fallen.minimum(image.lower), image.upper)
+
+    def _operand_drift(self, source: str) -> Tensor | None:
+        """With rounding, it also covers that of the slopes themselves, in float64."""
+        if not self.rounding:
+            return self.drift.get(source)
+        return FLOAT64_SLACK * magnitude(self.boxes[source]) + self.drift.get(source, 0)
+
+    def _lines(self, node: Node, lower: Tensor, upper: Tensor) -> tuple[Tensor, Tensor, Relaxation]:
+        """An activation's centre, its noise, and its slopes."""
+        name, source = node.name, str(node.inputs[0])
+        turn = {"turn": self._turns[name]} if name in self._turns else {}
+        below, above = lines.RULES[node.op](self.method.style, lower, upper, **node.attrs, **turn)
+        under, over = below.at(self.centres[source]), above.at(self.centres[source])
+        noise = (over - under) / 2
+        if self.rounding:
+            noise = noise + self.errors[name]
+        if (drift := self._operand_drift(source)) is not None:
+            noise = noise + below.reach(drift).maximum(above.reach(drift))
+        return (under + over) / 2, noise, Relaxation(None, below, above)
+
+    def _planes(self, node: Node, sources: list[str]) -> tuple[Tensor, Tensor, Relaxation]:
+        """`_lines`, for a product."""
+        left, right = (self.boxes[source] for source in sources)
+        lean = leaning(node.op, left, right) if self.method.style == "adaptive" else None
+        planes = ProductPlanes(node.op, left, right, lean)
+        centres = [self.centres[source] for source in sources]
+        drifts = [
+            torch.zeros_like(centre) if (drift := self._operand_drift(source)) is None else drift
+            for source, centre in zip(sources, centres, strict=True)
+        ]
+        centre, gap = planes.at(*centres)
+        noise = gap + planes.reach(*drifts) + self.errors.get(node.name, 0)
+        return centre, noise, Relaxation(None, planes=planes)
 
     def _tightened(self, node: Node, source: str) -> tuple[Tensor, Tensor]:
         """The bounds of an activation's operand, which also become its box."""
-        if source in self._known:
-            box = self.boxes[source] = self._known[source]
+        if source in self._tight:
+            box = self.boxes[source] = self._known.get(source, self.boxes[source])
             return box.lower, box.upper
         network, box = self.network, self.boxes[source]
         lower, upper = box.lower, box.upper
@@ -154,16 +224,21 @@ class ForwardPass:
             reach = epsilon * self._lengths(source) + self.drift.get(source, 0)
             lower = lower.maximum(self.centres[source] - reach)
             upper = upper.minimum(self.centres[source] + reach)
-        elif self.method.refines and source not in network.exact and source not in self.relaxations:
+        elif self.method.refines and source in network.loose:
             wanted = torch.ones_like(lower, dtype=torch.bool)
             if node.op == "relu":
                 wanted = upper > 0 if node.name in self._pooled else (upper > 0) & (lower < 0)
+            else:
+                self._tight.add(source)
             lower, upper = self._refined(source, wanted, lower, upper)
         else:
             return lower, upper
         # Where the two meet, rounding could make them cross.
         lower, upper = lower.minimum(upper), lower.maximum(upper)
-        self.boxes[source] = Box.between(lower, upper)
+        box = self.boxes[source] = Box.between(lower, upper)
+        if source in network.floors:
+            box = self.boxes[source] = self._narrowed(source, box)
+            return box.lower, box.upper
         return lower, upper
 
     def _by_batch(
@@ -210,7 +285,7 @@ class ForwardPass:
             if network.front in boxes:
                 break
             operands = network.operands(node, boxes)
-            boxes[node.name] = as_box(INTERVAL_RULES[node.op](*operands, **node.attrs))
+            boxes[node.name] = as_box(INPUT_RULES[node.op](*operands, **node.attrs))
         return boxes[network.front].half_width
 
     def _dual_length(self, rows: Rows) -> Tensor:

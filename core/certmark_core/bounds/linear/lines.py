@@ -4,6 +4,7 @@ Each rule takes the `style`, the bounds `lower` and `upper`, and the node's attr
 formula passes NaN on, so that a broken bound can never look like a stable neuron.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -13,20 +14,28 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from certmark_core.bounds.input_rules import power_domain
+from certmark_core.bounds.interval_rules import softplus_step
+from certmark_core.bounds.linear import curves
+from certmark_core.bounds.linear.curves import OVER, UNDER, Curve, Function
+
 # Flat lines make intervals, parallel ones Fast-Lin, and adaptive ones CROWN.
 Style = Literal["flat", "parallel", "adaptive"]
-Function = Callable[[Tensor], Tensor]
 
 _TANGENT_STEPS = 8
 
 
 @dataclass(frozen=True)
 class Line:
-    """slope · z + offset. In a pooling, z is the element at `source` in the flattened map."""
+    """slope · z + offset. In a pooling, z is the element at `source` in the flattened map.
+
+    With a `dim`, the products are summed along that axis, and `offset` is shaped like the sum.
+    """
 
     slope: Tensor
     offset: Tensor
     source: Tensor | None = None
+    dim: int | None = None
 
     def operand(self, z: Tensor) -> Tensor:
         if self.source is None:
@@ -34,7 +43,14 @@ class Line:
         return z.flatten(2).gather(2, self.source.flatten(2)).view_as(self.source)
 
     def at(self, z: Tensor) -> Tensor:
+        if self.dim is not None:
+            return self.offset + (self.slope * z).sum(self.dim, keepdim=True)
         return torch.addcmul(self.offset, self.slope, self.operand(z))
+
+    def reach(self, drift: Tensor) -> Tensor:
+        """The most that the line moves when its operand moves by up to `drift`."""
+        moves = self.slope.abs() * self.operand(drift)
+        return moves if self.dim is None else moves.sum(self.dim, keepdim=True)
 
 
 Lines = tuple[Line, Line]
@@ -137,6 +153,56 @@ def sigmoid(style: Style, lower: Tensor, upper: Tensor, turn: Tensor | None = No
     return below, above
 
 
+def curved(curve: Curve, style: Style, lower: Tensor, upper: Tensor) -> Lines:
+    """Adaptive slopes count as constants in a gradient. `Curve.offset` takes any other slope."""
+    if style == "parallel":
+        under = over = curve.chord(lower, upper)
+    else:
+        under, over = (curve.closest_slope(side, lower, upper) for side in (UNDER, OVER))
+    return (
+        Line(under, curve.offset(UNDER, under, lower, upper)),
+        Line(over, curve.offset(OVER, over, lower, upper)),
+    )
+
+
+def _of_curve(make: Callable[..., Curve]) -> Callable[..., Lines]:
+    return lambda style, lower, upper, **attrs: curved(make(**attrs), style, lower, upper)
+
+
+def power(style: Style, lower: Tensor, upper: Tensor, exponent: float) -> Lines:
+    return curved(curves.power(exponent), style, power_domain(lower, upper, exponent), upper)
+
+
+def softplus(
+    style: Style, lower: Tensor, upper: Tensor, beta: float = 1.0, threshold: float = 20.0
+) -> Lines:
+    """Past its threshold softplus is z itself, which is farthest under the curve at the step."""
+    beta = beta if beta > 0 else math.nan
+    curve, step = curves.smooth_softplus(beta), softplus_step(beta, threshold)
+    below, above = curved(curve, style, lower, upper)
+    drop = curve.function(-lower.clamp(min=step)) * (upper >= step)
+    return Line(below.slope, below.offset - drop), above
+
+
+def logsumexp(style: Style, lower: Tensor, upper: Tensor, dim: int) -> Lines:
+    """It is convex, so the tangent at the middle lies under it.
+
+    For any t, it is at most t − 1 + Σ exp(zⱼ − t). Each term of that less its part of a line is
+    convex in zⱼ, and so largest at an end. This gives the upper offset for any slopes.
+    """
+    middle = (lower + upper) / 2
+    tangent = middle.softmax(dim)
+    height = middle.logsumexp(dim, keepdim=True)
+    below = Line(tangent, height - (tangent * middle).sum(dim, keepdim=True), dim=dim)
+    level = torch.logaddexp(lower, upper).logsumexp(dim, keepdim=True) - math.log(2)
+    low, high = (lower - level).exp(), (upper - level).exp()
+    # The chords' slopes, written so that a narrow range does not cancel.
+    width = (upper - lower).clamp_min(torch.finfo(lower.dtype).eps)
+    slope = tangent if style == "parallel" else (-high * (-width).expm1() / width).detach()
+    gaps = torch.maximum(low - slope * lower, high - slope * upper)
+    return below, Line(slope, level - 1 + gaps.sum(dim, keepdim=True), dim=dim)
+
+
 def _windows(maps: Tensor, out: Sequence[int], attrs: dict[str, Any]) -> Tensor:
     """(windows, kernel) positions in the flattened map. Padding is one past its end."""
     size, count = maps.shape[2:], partial(torch.arange, device=maps.device)
@@ -185,4 +251,16 @@ RULES: dict[str, Callable[..., Lines]] = {
     "sigmoid": sigmoid,
     "tanh": tanh,
     "max_pool2d": max_pool2d,
+    "abs": partial(_kinked, torch.abs, [0.0]),
+    "gelu": _of_curve(curves.gelu),
+    "silu": _of_curve(curves.silu),
+    "hardswish": _of_curve(curves.hardswish),
+    "elu": _of_curve(curves.elu),
+    "erf": _of_curve(curves.erf),
+    "exp": _of_curve(curves.exp),
+    "log": _of_curve(curves.log),
+    "sqrt": partial(power, exponent=0.5),
+    "pow": power,
+    "softplus": softplus,
+    "logsumexp": logsumexp,
 }

@@ -1,14 +1,17 @@
 """A graph, sorted into what is fixed, what is affine, and what needs relaxing."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
+from certmark_core.bounds.fusing import fused
 from certmark_core.bounds.linear import lines, transposes
+from certmark_core.bounds.linear.lowering import LOWERED, lowered
+from certmark_core.bounds.linear.products import MULTIPLY
 from certmark_core.bounds.linear.transposes import Edge
 from certmark_core.bounds.linear.windowed_rows import Shape
 from certmark_core.graph.graph import INPUT, Graph, Node
@@ -18,10 +21,16 @@ from certmark_core.graph.survey import downstream
 from certmark_core.schemas.errors import InputError
 
 _REMEDY = (
-    "Use a model of linear and convolution layers, BatchNorm, additions, pooling and ReLU, leaky "
-    "ReLU, clamp, sigmoid or tanh; docs/inputs.md lists the operators."
+    "Use a model of linear and convolution layers, attention, BatchNorm or LayerNorm, arithmetic, "
+    "pooling and the usual activations, such as ReLU or GELU; docs/inputs.md lists the operators."
 )
-_SUPPORTED = {*transposes.RULES, *lines.RULES, "amax", "expand_batch"}
+_SUPPORTED = {*transposes.RULES, *lines.RULES, *LOWERED, "amax", "expand_batch"}
+_ANY_OPERANDS = ("add", "sub", "mul", "div", "matmul", "layer_norm", "cat", "expand_batch")
+_COMBINING = (*MULTIPLY, "logsumexp")
+_VALUE_RULES: dict[str, Callable[..., Tensor]] = {
+    **RULES,
+    "logsumexp": lambda x, *, dim: x.logsumexp(dim, keepdim=True),
+}
 _SCALINGS = ("add", "sub", "mul", "div", "batch_norm")
 
 Value = TypeVar("Value")
@@ -34,10 +43,7 @@ def _require_linear_rules(graph: Graph, varying: set[str]) -> None:
     rules = {op: rule for op, rule in RULES.items() if op not in unruled}
     require_rules(graph, rules, "Certifying inputs", _REMEDY)
     for node in graph.nodes:
-        moving = [at for at, name in enumerate(node.inputs) if name in varying]
-        free = node.op in ("add", "sub", "cat", "expand_batch")
-        either = node.op in ("mul", "matmul") and len(moving) == 1
-        if any(moving) and not (free or either):
+        if node.op not in _ANY_OPERANDS and varying.intersection(node.inputs[1:]):
             raise InputError(
                 "unsupported_operator",
                 f"There is no rule for {node.op} by a value that depends on the input.",
@@ -89,31 +95,44 @@ def _as_pooling(node: Node, shape: Shape) -> Iterator[Node]:
 class Network:
     """A graph with `tensors` in place of its own. Whatever follows is differentiable in them.
 
-    `nodes` are those that depend on the input, `fixed` is every other value, and `shapes` are for
-    one input. It caches what it derives from the tensors, so make a new one when they change.
+    `nodes` are the steps that depend on the input, and those in `relaxed` are not affine. `fixed`
+    is every other value, and `shapes` are for one input. It caches what it derives from the
+    tensors, so make a new one when they change.
     """
 
     def __init__(self, graph: Graph, tensors: Mapping[str, Tensor] | None = None) -> None:
+        _require_linear_rules(graph, downstream(graph.nodes, [INPUT]))
+        graph = fused(graph)
         varying = downstream(graph.nodes, [INPUT])
-        _require_linear_rules(graph, varying)
         self.classes = graph.classes
         self.fixed: dict[str, Tensor] = {**graph.tensors, **(tensors or {})}
-        self.nodes: dict[str, Node] = {}
-        for node in map(_as_stored, graph.nodes):
-            if node.name in varying:
-                self.nodes[node.name] = node
-            else:
+        nodes = [_as_stored(node) for node in graph.nodes]
+        for node in nodes:
+            if node.name not in varying:
                 self.fixed[node.name] = RULES[node.op](*self.operands(node, {}), **node.attrs)
         self.output = graph.nodes[-1].name
         real = [tensor for tensor in self.fixed.values() if tensor.is_floating_point()]
         self.blank = (real[0] if real else torch.zeros(())).new_zeros(1, *graph.input_shape)
+        steps = lowered((node for node in nodes if node.name in varying), varying)
+        for name, number in steps.numbers.items():
+            self.fixed[name] = self.blank.new_tensor(number, dtype=torch.float64)
+        self.nodes: dict[str, Node] = {node.name: node for node in steps.nodes}
+        self.wholes, self.floors = steps.wholes, steps.floors
         blanks = self._blanks()
         if any(node.op == "amax" for node in self.nodes.values()):
             self.nodes = self._with_maxima_pooled(blanks)
             blanks = self._blanks()
         self.shapes: dict[str, Shape] = {name: blank.shape[1:] for name, blank in blanks.items()}
         self.edges = {name: self._edges(node, blanks) for name, node in self.nodes.items()}
+        self.relaxed = {
+            name
+            for name, node in self.nodes.items()
+            if node.op in lines.RULES or (node.op in MULTIPLY and len(self.edges[name]) == 2)
+        }
+        self.variances = dict(self._variances())
+        self.spent = self._spent()
         self.affine, self.exact = self._first_layers()
+        self.loose = self._loose()
         self.front = self._front()
         self.row_costs: dict[tuple[str, str], tuple[int, int]] = {}
         self.row_lengths: dict[tuple[str, float], Tensor] = {}
@@ -126,7 +145,12 @@ class Network:
 
     @property
     def activations(self) -> list[Node]:
-        return [node for node in self.nodes.values() if node.op in lines.RULES]
+        """The nodes that are relaxed, in order. Products are among them."""
+        return [node for name, node in self.nodes.items() if name in self.relaxed]
+
+    def sources(self, name: str) -> list[str]:
+        """The node's operands that move."""
+        return [source for source, _ in self.edges[name]]
 
     def size(self, name: str) -> int:
         return torch.Size(self.shapes[name]).numel()
@@ -136,7 +160,7 @@ class Network:
         """Zeros shaped like each value for one input. They take no memory."""
         blanks = {INPUT: self.blank}
         for name, node in self.nodes.items():
-            result = RULES[node.op](*self.operands(node, blanks), **node.attrs)
+            result = _VALUE_RULES[node.op](*self.operands(node, blanks), **node.attrs)
             blanks[name] = result.new_zeros(()).expand(result.shape)
         return blanks
 
@@ -148,6 +172,42 @@ class Network:
             else:
                 nodes.append(node)
         return {node.name: node for node in nodes}
+
+    def _loose(self) -> list[str]:
+        """The operands of activations whose intervals back-substitution could tighten, in order."""
+        tight = self.exact | {
+            name for name in self.relaxed if self.nodes[name].op not in _COMBINING
+        }
+        sources = [source for node in self.activations for source in self.sources(node.name)]
+        return [name for name in dict.fromkeys(sources) if name not in tight]
+
+    def _variances(self) -> Iterator[tuple[str, tuple[str, int]]]:
+        """Each square that a runtime may take for part of a LayerNorm, with its x and its terms.
+
+        An optimiser drops steps that change nothing, so these may lie after the subtraction.
+        """
+        for name, node in self.nodes.items():
+            if node.op == "pow" and node.attrs["exponent"] == 2:
+                [at] = self.sources(name)
+                while at != INPUT and at not in self.relaxed and len(self.edges[at]) == 1:
+                    [at] = self.sources(at)
+                if at != INPUT and self.nodes[at].op == "sub":
+                    x, mean = self.sources(at)
+                    if self.shapes[x] == self.shapes[name]:
+                        yield name, (x, max(1, self.size(x) // self.size(mean)))
+
+    def _spent(self) -> dict[str, list[str]]:
+        """For each node, the values that only affine nodes read, and none after it."""
+        kept = {INPUT, self.output, *self.sources(self.output), *self.relaxed}
+        kept.update(source for name in self.relaxed for source in self.sources(name))
+        kept.update(x for x, _ in self.variances.values())
+        kept.update(str(node.inputs[0]) for node in self.wholes.values())
+        last = {source: name for name, node in self.nodes.items() for source in node.inputs}
+        spent: dict[str, list[str]] = {}
+        for name in self.nodes:
+            if name in last and name not in kept:
+                spent.setdefault(last[name], []).append(name)
+        return spent
 
     def _front(self) -> str:
         """The last value on every path that holds each feature once, only moved and scaled."""
@@ -177,8 +237,8 @@ class Network:
         """
         affine, mixings = {INPUT}, {INPUT: 0}
         for name, node in self.nodes.items():
-            sources = [source for source, _ in self.edges[name]]
-            if node.op not in lines.RULES and affine.issuperset(sources):
+            sources = self.sources(name)
+            if name not in self.relaxed and affine.issuperset(sources):
                 affine.add(name)
                 mixes = node.op not in (*transposes.MOVES, *_SCALINGS) or len(sources) > 1
                 mixings[name] = sum(mixings[source] for source in sources) + mixes

@@ -44,11 +44,7 @@ def _linear(rows: Rows, edge: Edge) -> Rows:
 
 def grown(window: Window, edge: Edge) -> Window:
     """Where a window lies before a two-dimensional convolution."""
-    (down, across), (top, left) = edge.node.attrs["stride"], edge.node.attrs["padding"]
-    return Window(
-        (window.stride[0] * down, window.stride[1] * across),
-        (window.margin[0] * down + top, window.margin[1] * across + left),
-    )
+    return window.before(edge.node.attrs["stride"], edge.node.attrs["padding"])
 
 
 def _spread_windows(windows: Tensor, edge: Edge) -> Tensor:
@@ -148,11 +144,27 @@ def _by_gradient(rows: Rows, edge: Edge) -> Rows:
 
 def _pad(rows: Rows, edge: Edge) -> Rows:
     pad = edge.node.attrs["pad"]
-    if rows.window is None or len(pad) > 4:
+    if rows.window is None or any(pad[6:]) or min(pad[4:], default=0) < 0:
         return _by_gradient(rows, edge)
-    left, top = pad[0], pad[2] if pad[2:] else 0
+    left, _, top, _, front = [*pad, 0, 0, 0][:5]
     margin = rows.window.margin[0] + top, rows.window.margin[1] + left
-    return Rows(rows.trimmed(), edge.shape, rows.origin, Window(rows.window.stride, margin))
+    weights = rows.trimmed().narrow(1, front, edge.shape[0])
+    return Rows(weights, edge.shape, rows.origin, Window(rows.window.stride, margin))
+
+
+def _slice(rows: Rows, edge: Edge) -> Rows:
+    """A window over every few places of a map is one over the whole map, with zeros between."""
+    dim, step = edge.node.attrs["dim"], edge.node.attrs["step"]
+    if rows.window is None or dim < 2:
+        return _by_gradient(rows, edge)
+    size = list(rows.weights.shape)
+    size[dim] = (size[dim] - 1) * step + 1
+    weights = rows.weights.new_zeros(size)
+    weights[(slice(None),) * dim + (slice(None, None, step),)] = rows.trimmed()
+    start = range(edge.shape[dim - 1])[edge.node.attrs["start"] :].start
+    steps, starts = ((step, 1), (start, 0)) if dim == 2 else ((1, step), (0, start))
+    window = rows.window.before(steps, (-starts[0], -starts[1]))
+    return Rows(weights, edge.shape, rows.origin, window)
 
 
 # Each element of their result is a copy of one element of the operand, or a constant.
@@ -170,5 +182,6 @@ RULES: dict[str, Callable[[Rows, Edge], Rows]] = {
     "div": lambda rows, edge: _scaled(rows, edge, 1 / edge.fixed(1)),
     "reshape": _reshape,
     "pad": _pad,
+    "slice": _slice,
     "cat": _cat,
 }

@@ -30,6 +30,14 @@ class Window:
     stride: Pair = (1, 1)
     margin: Pair = (0, 0)
 
+    def before(self, stride: Pair, padding: Pair) -> Self:
+        """Where it lies before an operator that pads a map and then takes every few places."""
+        (down, across), (top, left) = stride, padding
+        return type(self)(
+            (self.stride[0] * down, self.stride[1] * across),
+            (self.margin[0] * down + top, self.margin[1] * across + left),
+        )
+
 
 @dataclass(frozen=True, eq=False)
 class Origin:
@@ -65,6 +73,9 @@ class Rows:
         cells = self._cells() + ((owner - first) * table.shape[1])[:, None]
         taken = table.reshape(-1, self.shape[0]).index_select(0, cells.flatten())
         return taken.view(len(owner), *self.weights.shape[2:], -1).permute(0, 3, 1, 2)
+
+    def times(self, values: Tensor) -> Self:
+        return self.holding(self.weights * self.take(values))
 
     def dot(self, values: Tensor) -> Tensor:
         """Each row applied to its own input's `values` (N, *shape), as (R,)."""

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from certmark_core.bounds.intervals import margin_bounds
-from certmark_core.bounds.linear import backward, forward, lines, transposes
+from certmark_core.bounds.linear import backward, forward, transposes
 from certmark_core.bounds.linear.forward import METHODS
 from certmark_core.bounds.linear.network import Network
 from certmark_core.bounds.linear.planes import Planes, margin_planes
@@ -16,7 +16,7 @@ from certmark_core.graph.graph import INPUT
 from certmark_core.graph.interpreter import logits
 from certmark_core.robustness.input_attacks import confined, lost_margin, pgd
 from certmark_core.schemas.errors import InputError
-from support.small_networks import CLASSES, NETWORKS, Builder, dense, examples, margins_at
+from support.small_networks import CLASSES, NETWORKS, Builder, examples, margins_at
 
 NORMS = [1, 1.5, 2, 3, math.inf]
 
@@ -27,9 +27,9 @@ def setting(name, seed, count=3):
     return graph, x.double(), labels
 
 
-def test_the_random_networks_use_every_rule():
+def test_the_random_networks_use_every_affine_rule():
     used = {node.op for make in NETWORKS.values() for node in make(0).nodes}
-    assert used >= {*transposes.RULES, *lines.RULES}
+    assert used >= transposes.RULES.keys()
 
 
 @pytest.mark.parametrize("norm", NORMS)
@@ -183,13 +183,13 @@ def test_the_full_allowance_covers_a_margin_that_float32_loses(bounds):
 
 
 def test_operators_without_a_rule_are_named():
-    with pytest.raises(InputError, match=r"no rule for: gelu\..*ReLU"):
-        Network(dense(0, "gelu"))
-
-
-@pytest.mark.parametrize("op", ["mul", "div"])
-def test_a_product_of_two_moving_values_is_refused(op):
     b = Builder(0, (3,))
-    graph = b.head(b.op(op, INPUT, b.linear(INPUT, 3)))
-    with pytest.raises(InputError, match=f"{op} by a value that depends on the input"):
+    with pytest.raises(InputError, match=r"no rule for: maximum\..*ReLU"):
+        Network(b.head(b.op("maximum", INPUT, b.linear(INPUT, 3))))
+
+
+def test_a_layer_whose_weights_move_is_refused():
+    b = Builder(0, (3,))
+    graph = b.head(b.op("linear", INPUT, b.tensor(3, 3), INPUT))
+    with pytest.raises(InputError, match="linear by a value that depends on the input"):
         Network(graph)

@@ -50,6 +50,7 @@ def test_the_graphs_hold_what_they_are_for():
 def test_no_point_lies_under_a_plane_or_outside_a_box(seed):
     graph, x, labels, ball = setting(seed)
     network, generator = Network(graph), torch.Generator().manual_seed(seed)
+    network.spent.clear()  # So that every box is kept.
     passes = [forward.ForwardPass(network, Region(x, ball), method, 2.0**-10) for method in METHODS]
     planes = [
         planes_of(each, MARGIN, 0.0, margin_columns(labels, graph.classes)) for each in passes
