@@ -3,11 +3,12 @@
 from certmark_core.bounds.linear.backward import row_cost
 from certmark_core.bounds.linear.forward import METHODS
 from certmark_core.bounds.linear.network import Network
+from certmark_core.bounds.linear.ration import MAX_WORK, is_rationed, layer_work
 from certmark_core.graph.graph import INPUT
 from certmark_core.schemas.errors import InputError
 
-# For one input in float64, about two minutes of one core. For a step of training, about one.
-MAX_WORK = 3 * 10**11
+# For a step of training, about one minute of one core.
+MAX_STEP_WORK = 3 * 10**11
 # About 2 GB for one input, and about 4 GB of float32 for a step of training.
 MAX_ELEMENTS, MAX_HELD = 2**25, 2**30
 
@@ -18,8 +19,12 @@ _CPU_BATCH, _GPU_BATCH = 1 << 22, 1 << 26
 
 def elements(network: Network) -> int:
     """Roughly how many numbers one input keeps in memory, apart from batches of rows."""
-    values = sum(network.size(name) for name in network.shapes)
-    return _COPIES * values + (network.classes - 1) * network.size(INPUT)
+    held = peak = network.size(INPUT)
+    for name in network.nodes:
+        held += network.size(name)
+        peak = max(peak, held)
+        held -= sum(map(network.size, network.spent.get(name, ())))
+    return _COPIES * peak + (network.classes - 1) * network.size(INPUT)
 
 
 def batch_size(network: Network) -> int:
@@ -28,20 +33,20 @@ def batch_size(network: Network) -> int:
 
 
 def work(network: Network, bounds: str) -> int:
-    """Multiplications for one input, if no neuron turns out to be stable."""
+    """The most multiplications for one input: if no neuron is stable, or a ration is used up."""
     method = METHODS[bounds]
     forward = row_cost(network, network.output)[1]
     total = 4 * forward + (0 if method.style == "flat" else (network.classes - 1) * forward)
-    if method.refines:
-        sides = 2 if method.style == "adaptive" else 1
-        relaxed = {node.name for node in network.activations}
-        sources = {str(node.inputs[0]) for node in network.activations} - network.exact - relaxed
-        total += sides * sum(network.size(name) * row_cost(network, name)[1] for name in sources)
-    return total
+    if is_rationed(network, method.rows):
+        return max(total, MAX_WORK)
+    return total + (method.rows * sum(layer_work(network).values()) if method.refines else 0)
 
 
 def affordable(network: Network, bounds: str) -> list[str]:
-    """The methods that `bounds` stands for, cheapest first. `best` leaves out the too dear."""
+    """The methods that `bounds` stands for, cheapest first.
+
+    `best` leaves out the too dear, and takes only `crown` of those that need a ration.
+    """
     if elements(network) > MAX_ELEMENTS:
         raise InputError(
             "too_large",
@@ -50,7 +55,8 @@ def affordable(network: Network, bounds: str) -> list[str]:
             "Use a model with smaller inputs, fewer neurons or fewer classes.",
         )
     fitting = [name for name in METHODS if work(network, name) <= MAX_WORK]
-    if chosen := [name for name in fitting if bounds in (name, "best")]:
+    best = [name for name in fitting if name == "crown" or work(network, name) < MAX_WORK]
+    if chosen := best if bounds == "best" else [name for name in fitting if name == bounds]:
         return chosen
     asked = "ibp" if bounds == "best" else bounds
     raise InputError(
@@ -68,14 +74,13 @@ def _held(network: Network, bounds: str) -> int:
     method = METHODS[bounds]
     values = sum(network.size(name) for name in network.shapes)
     total = values * (4 if method.style == "flat" else 4 + network.classes)
-    if method.refines:
-        sides = 2 if method.style == "adaptive" else 1
-        for depth, node in enumerate(network.activations):
-            if (source := str(node.inputs[0])) not in network.exact:
-                total += sides * (depth + 1) * network.size(source) * row_cost(network, source)[0]
+    for depth, node in enumerate(network.activations if method.refines else ()):
+        for source in set(network.sources(node.name)) - network.exact:
+            row = row_cost(network, source)[0]
+            total += method.rows * (depth + 1) * network.size(source) * row
     return _COPIES * total
 
 
 def most_inputs(network: Network, bounds: str) -> int:
     """How many inputs one step of training can bound. It may be 0."""
-    return min(MAX_HELD // _held(network, bounds), MAX_WORK // max(1, work(network, bounds)))
+    return min(MAX_HELD // _held(network, bounds), MAX_STEP_WORK // max(1, work(network, bounds)))

@@ -17,6 +17,7 @@ from certmark_core.bounds.linear import lines
 from certmark_core.bounds.linear.backward import Relaxation, batches, substitute, unit_rows, walk
 from certmark_core.bounds.linear.network import Network
 from certmark_core.bounds.linear.products import MULTIPLY, ProductPlanes, leaning
+from certmark_core.bounds.linear.ration import Ration, is_rationed
 from certmark_core.bounds.linear.windowed_rows import Rows
 from certmark_core.bounds.regions import Box, Region, as_box, dual_exponent, length, magnitude
 from certmark_core.bounds.rounding import ERRORS, variance_error
@@ -46,6 +47,11 @@ class Method:
     style: lines.Style
     refines: bool
     offsets: Literal["backward", "forward"] = "backward"
+
+    @property
+    def rows(self) -> int:
+        """How many rows refine one neuron. With parallel lines, one bounds both of its sides."""
+        return self.refines * (2 if self.style == "adaptive" else 1)
 
 
 METHODS = {
@@ -94,6 +100,8 @@ class ForwardPass:
         self.relaxations: dict[str, Relaxation] = {}
         self._pooled = {node.inputs[0] for node in network.activations if node.op == "max_pool2d"}
         self._tight = set(self._known)
+        self._ration = Ration(network, len(x)) if is_rationed(network, self.method.rows) else None
+        self._parallel: dict[str, Relaxation] = {}
         for name, node in network.nodes.items():
             (self._activation if name in network.relaxed else self._affine)(node)
             for spent in network.spent.get(name, ()):
@@ -157,9 +165,13 @@ class ForwardPass:
         if self.method.style == "flat":
             self.centres[name], self.relaxations[name] = image.centre, Relaxation(image.half_width)
             return
-        centre, noise, relaxation = (
-            self._planes(node, sources) if node.op in MULTIPLY else self._lines(node, *ends[0])
-        )
+        if node.op in MULTIPLY:
+            centre, noise, relaxation = self._planes(node, sources)
+        else:
+            centre, noise, relaxation = self._lines(node, self.method.style, *ends[0])
+        if self._ration and self.method.style == "adaptive":
+            middle, spread, parallel = self._lines(node, "parallel", *ends[0])
+            self._parallel[name] = replace(parallel, noise=spread + (middle - centre).abs())
         if node.op not in _TAME:
             # Where the box says more than the planes, use it alone. NaN is never made flat.
             flat = noise.abs() > image.half_width
@@ -185,11 +197,13 @@ class ForwardPass:
             return self.drift.get(source)
         return FLOAT64_SLACK * magnitude(self.boxes[source]) + self.drift.get(source, 0)
 
-    def _lines(self, node: Node, lower: Tensor, upper: Tensor) -> tuple[Tensor, Tensor, Relaxation]:
+    def _lines(
+        self, node: Node, style: lines.Style, lower: Tensor, upper: Tensor
+    ) -> tuple[Tensor, Tensor, Relaxation]:
         """An activation's centre, its noise, and its slopes."""
         name, source = node.name, str(node.inputs[0])
         turn = {"turn": self._turns[name]} if name in self._turns else {}
-        below, above = lines.RULES[node.op](self.method.style, lower, upper, **node.attrs, **turn)
+        below, above = lines.RULES[node.op](style, lower, upper, **node.attrs, **turn)
         under, over = below.at(self.centres[source]), above.at(self.centres[source])
         noise = (over - under) / 2
         if self.rounding:
@@ -224,6 +238,8 @@ class ForwardPass:
             reach = epsilon * self._lengths(source) + self.drift.get(source, 0)
             lower = lower.maximum(self.centres[source] - reach)
             upper = upper.minimum(self.centres[source] + reach)
+        elif self._ration and source in network.loose:
+            lower, upper = self._rationed(self._ration, source, lower, upper)
         elif self.method.refines and source in network.loose:
             wanted = torch.ones_like(lower, dtype=torch.bool)
             if node.op == "relu":
@@ -291,17 +307,31 @@ class ForwardPass:
     def _dual_length(self, rows: Rows) -> Tensor:
         return length(rows.trimmed().reshape(len(rows.weights), -1), dual_exponent(self.ball.norm))
 
+    def _rationed(
+        self, ration: Ration, name: str, lower: Tensor, upper: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """Most neurons prove stable, and one row with parallel lines shows it at half the cost."""
+        if self.method.style == "adaptive":
+            wanted = ration.grant(name, lower, upper, rows=1)
+            lower, upper = self._refined(name, wanted, lower, upper, screening=True)
+            ration.review(lower, upper)
+        wanted = ration.grant(name, lower, upper, self.method.rows)
+        lower, upper = self._refined(name, wanted, lower, upper)
+        ration.review(lower, upper)
+        return lower, upper
+
     def _refined(
-        self, name: str, wanted: Tensor, lower: Tensor, upper: Tensor
+        self, name: str, wanted: Tensor, lower: Tensor, upper: Tensor, *, screening: bool = False
     ) -> tuple[Tensor, Tensor]:
         owner, neuron = wanted.reshape(len(wanted), -1).nonzero(as_tuple=True)
         if not len(owner):
             return lower, upper
 
         def measure(start: str, rows: Rows) -> Tensor:
-            moves = self._moves(start, rows)
-            if self.method.style == "adaptive":
-                moves = moves[0], self._moves(start, rows.holding(-rows.weights))[0]
+            relaxations = self._parallel if screening else self.relaxations
+            moves = self._moves(relaxations, start, rows)
+            if self.method.style == "adaptive" and not screening:
+                moves = moves[0], self._moves(relaxations, start, rows.holding(-rows.weights))[0]
             return torch.stack(moves, 1)
 
         fall, rise = self._by_batch(name, owner, neuron, measure).unbind(1)
@@ -312,9 +342,11 @@ class ForwardPass:
             upper.masked_scatter(wanted, upper[wanted].minimum(centre + rise + drift)),
         )
 
-    def _moves(self, start: str, rows: Rows) -> tuple[Tensor, Tensor]:
+    def _moves(
+        self, relaxations: Mapping[str, Relaxation], start: str, rows: Rows
+    ) -> tuple[Tensor, Tensor]:
         """How far each row can fall from its centre, and, with parallel lines, rise."""
-        reached, slack = substitute(self.network, self.relaxations, start, rows)
+        reached, slack = substitute(self.network, relaxations, start, rows)
         if reached is None:
             return slack, slack
         box = self.boxes[INPUT]

@@ -3,8 +3,9 @@
 Only the linear part matters: rows act on distances from a centre, in which biases cancel.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -47,14 +48,36 @@ def grown(window: Window, edge: Edge) -> Window:
     return window.before(edge.node.attrs["stride"], edge.node.attrs["padding"])
 
 
+def _transposed(
+    weights: Tensor, edge: Edge, padding: Sequence[int], unread: Sequence[int]
+) -> Tensor:
+    """The transposed convolution, with `padding` cut from each edge and `unread` zeros added."""
+    kernel, attrs = edge.fixed(1), edge.node.attrs
+    stride, dilation, groups = attrs["stride"], attrs["dilation"], attrs["groups"]
+    size, transposed = len(weights), True
+    if kernel.is_cpu and kernel.dtype == torch.float64:
+        # These kernels fill a buffer of columns for the whole batch, so keep that in the cache.
+        size = max(1, _SMALL_MATRIX // (kernel[0].numel() * weights.shape[2:].numel()))
+        rims = [span - 1 - pad for span, pad in zip(_spans(edge), padding, strict=True)]
+        if {groups, *stride} == {1} and min(rims) >= 0:
+            # The same sums as a plain convolution, which is up to twice as fast.
+            kernel = kernel.transpose(0, 1).flip(list(range(2, kernel.ndim))).contiguous()
+            weights, padding, transposed = weights.contiguous(), rims, False
+    parts = [
+        torch.convolution(part, kernel, None, stride, padding, dilation, transposed, unread, groups)
+        for part in weights.split(size)
+    ]
+    return torch.cat(parts) if parts[1:] else parts[0]
+
+
+def _spans(edge: Edge) -> list[int]:
+    sides = zip(edge.node.attrs["dilation"], edge.fixed(1).shape[2:], strict=True)
+    return [step * (size - 1) + 1 for step, size in sides]
+
+
 def _spread_windows(windows: Tensor, edge: Edge) -> Tensor:
     """The transposed convolution of (R, C, height, width), with nothing cut from its edges."""
-    kernel, attrs = edge.fixed(1), edge.node.attrs
-
-    def spread(part: Tensor) -> Tensor:
-        stride, groups, dilation = attrs["stride"], attrs["groups"], attrs["dilation"]
-        return F.conv_transpose2d(part, kernel, None, stride, 0, 0, groups, dilation)
-
+    spread = partial(_transposed, edge=edge, padding=(0, 0), unread=(0, 0))
     count, channels, height, width = windows.shape
     size = channels * height * width
     key = (height, width, torch.is_grad_enabled())
@@ -82,20 +105,9 @@ def _convolution(rows: Rows, edge: Edge) -> Rows:
         columns = kernel.flatten(1).T.expand(len(rows.weights), -1, -1) @ rows.weights.flatten(2)
         weights = F.fold(columns, edge.shape[1:], kernel.shape[2:], dilation, padding, stride)
         return Rows(weights, edge.shape, rows.origin)
-    spans = [step * (size - 1) + 1 for step, size in zip(dilation, kernel.shape[2:], strict=True)]
-    unread = [
-        (size + 2 * pad - span) % step
-        for size, pad, span, step in zip(edge.shape[1:], padding, spans, stride, strict=True)
-    ]
-    size = len(rows.weights)
-    if kernel.is_cpu and kernel.dtype == torch.float64:
-        # This kernel clears a buffer of columns for the whole batch, so keep that in the cache.
-        size = max(1, _SMALL_MATRIX // (kernel[0].numel() * rows.weights.shape[2:].numel()))
-    parts = [
-        torch.convolution(part, kernel, None, stride, padding, dilation, True, unread, groups)
-        for part in rows.weights.split(size)
-    ]
-    return Rows(torch.cat(parts) if parts[1:] else parts[0], edge.shape, rows.origin)
+    sides = zip(edge.shape[1:], padding, _spans(edge), stride, strict=True)
+    unread = [(size + 2 * pad - span) % step for size, pad, span, step in sides]
+    return Rows(_transposed(rows.weights, edge, padding, unread), edge.shape, rows.origin)
 
 
 def _scaled(rows: Rows, edge: Edge, factor: Tensor | None) -> Rows:
