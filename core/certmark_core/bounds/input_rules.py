@@ -82,10 +82,10 @@ def deviations(x: Box, dim: Sequence[int]) -> tuple[Box, Tensor]:
     return box, (box.centre.abs() - box.half_width).relu().square()
 
 
-def _standardise(x: Box, *, dim: Sequence[int], eps: float) -> Box:
+def _standardise(x: Enclosure, *, dim: Sequence[int], eps: float) -> Box:
     """d / √(d²/n + rest) rises with the deviation d, and nears 0 as the rest grows."""
-    count = math.prod(x.centre.shape[axis] for axis in dim)
-    box, least = deviations(x, dim)
+    box, least = deviations(as_box(x), dim)
+    count = math.prod(least.shape[axis] for axis in dim)
     small, large = (
         (squares.mean(dim, keepdim=True) - squares / count).relu() + (eps if eps >= 0 else math.nan)
         for squares in (least, magnitude(box).square())
@@ -105,7 +105,7 @@ def _layer_norm(
     shape: Sequence[int],
     eps: float,
 ) -> Enclosure:
-    out: Enclosure = _standardise(as_box(x), dim=list(range(-len(shape), 0)), eps=eps)
+    out: Enclosure = _standardise(x, dim=list(range(-len(shape), 0)), eps=eps)
     out = out if weight is None else _product(torch.mul, out, weight)
     return out if bias is None else add(out, bias)
 

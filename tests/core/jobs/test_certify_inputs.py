@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 import torch
 
+from certmark_core.bounds.linear import ration
 from certmark_core.data.layout import model_inputs
 from certmark_core.graph.interpreter import logits
 from certmark_core.jobs.certify_inputs import KIND
@@ -135,7 +136,16 @@ def test_the_solver_refuses_other_activations(uploads):
         KIND.advance(spec(exact=5), uploads("mnist-mlp-tanh-per"), None)
 
 
-def test_a_large_network_is_refused_with_the_bounds_that_fit(uploads):
+def test_best_takes_one_rationed_method_for_a_deep_network(uploads):
+    inputs = uploads("cifar10-resnet20.th", "cifar10", architecture="resnet20")
+    # Tuning is ignored, since there is nothing to tune.
+    state = KIND.advance(spec(tune_steps=25), inputs, None).state
+    assert state["methods"] == ["ibp", "crown_ibp", "crown"]
+    assert KIND.advance(spec(bounds="fastlin"), inputs, None).state["methods"] == ["fastlin"]
+
+
+def test_a_large_network_is_refused_with_the_bounds_that_fit(uploads, monkeypatch):
+    monkeypatch.setattr(ration, "MAX_WORK", 10**10)
     inputs = uploads("cifar10-resnet20.th", "cifar10", architecture="resnet20")
     with pytest.raises(InputError, match="one of: ibp, crown_ibp"):
         KIND.advance(spec(bounds="crown"), inputs, None)
@@ -144,9 +154,19 @@ def test_a_large_network_is_refused_with_the_bounds_that_fit(uploads):
     assert result.warnings[0].code == "bounds_skipped"
 
 
-def test_tuning_is_ignored_where_there_is_nothing_to_tune(uploads):
-    inputs = uploads("cifar10-resnet20.th", "cifar10", architecture="resnet20")
-    assert KIND.advance(spec(tune_steps=25), inputs, None).state["methods"] == ["ibp", "crown_ibp"]
+@pytest.mark.parametrize(("name", "operator"), [("gelu", "gelu"), ("product", "mul, sigmoid")])
+def test_gelu_and_products_are_certified_but_not_solved(name, operator, shared, tmp_path):
+    case = shared / "cases" / "refused" / name
+    inputs = LocalInputs(tmp_path).add_model(case.with_suffix(".onnx"), input_range="none")
+    inputs.add_dataset("dataset", case.with_suffix(".npz"))
+
+    for arithmetic in ("real", "float32"):
+        outcome = run_job(KIND, spec(0.05, arithmetic=arithmetic), inputs)
+        result = outcome.result
+        assert outcome.draft is not None
+        assert 0.5 < result.certified_accuracy >= result.attacked_accuracy - 0.05
+    with pytest.raises(InputError, match=rf"has: {operator}\. Leave `exact` out"):
+        KIND.advance(spec(exact=5), inputs, None)
 
 
 def test_tuning_certifies_more_tanh_inputs(uploads):

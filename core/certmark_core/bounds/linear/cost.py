@@ -1,9 +1,9 @@
 """What bounding one input's margins costs, to certify or to train, known before any work."""
 
+from certmark_core.bounds.linear import ration
 from certmark_core.bounds.linear.backward import row_cost
 from certmark_core.bounds.linear.forward import METHODS
 from certmark_core.bounds.linear.network import Network
-from certmark_core.bounds.linear.ration import MAX_WORK, is_rationed, layer_work
 from certmark_core.graph.graph import INPUT
 from certmark_core.schemas.errors import InputError
 
@@ -37,9 +37,9 @@ def work(network: Network, bounds: str) -> int:
     method = METHODS[bounds]
     forward = row_cost(network, network.output)[1]
     total = 4 * forward + (0 if method.style == "flat" else (network.classes - 1) * forward)
-    if is_rationed(network, method.rows):
-        return max(total, MAX_WORK)
-    return total + (method.rows * sum(layer_work(network).values()) if method.refines else 0)
+    if ration.is_rationed(network, method.rows):
+        return max(total, ration.MAX_WORK)
+    return total + (method.rows * sum(ration.layer_work(network).values()) if method.refines else 0)
 
 
 def affordable(network: Network, bounds: str) -> list[str]:
@@ -54,15 +54,15 @@ def affordable(network: Network, bounds: str) -> list[str]:
             f"{MAX_ELEMENTS:,}.",
             "Use a model with smaller inputs, fewer neurons or fewer classes.",
         )
-    fitting = [name for name in METHODS if work(network, name) <= MAX_WORK]
-    best = [name for name in fitting if name == "crown" or work(network, name) < MAX_WORK]
+    fitting = [name for name in METHODS if work(network, name) <= ration.MAX_WORK]
+    best = [name for name in fitting if name == "crown" or work(network, name) < ration.MAX_WORK]
     if chosen := best if bounds == "best" else [name for name in fitting if name == bounds]:
         return chosen
     asked = "ibp" if bounds == "best" else bounds
     raise InputError(
         "too_large",
         f"`{asked}` bounds could take {work(network, asked):.1e} multiplications for each input of "
-        f"this model; the limit is {MAX_WORK:.0e}.",
+        f"this model; the limit is {ration.MAX_WORK:.0e}.",
         f"Set `bounds` to `best` or to one of: {', '.join(fitting)}."
         if fitting
         else "Use a smaller model.",

@@ -25,7 +25,7 @@ _REMEDY = (
     "pooling and the usual activations, such as ReLU or GELU; docs/inputs.md lists the operators."
 )
 _SUPPORTED = {*transposes.RULES, *lines.RULES, *LOWERED, "amax", "expand_batch"}
-_ANY_OPERANDS = ("add", "sub", "mul", "div", "matmul", "layer_norm", "cat", "expand_batch")
+_ANY_OPERANDS = ("add", "sub", "mul", "div", "matmul", "cat", "expand_batch")
 _COMBINING = (*MULTIPLY, "logsumexp")
 _VALUE_RULES: dict[str, Callable[..., Tensor]] = {
     **RULES,

@@ -17,8 +17,8 @@ MAX_WORK = 6 * 10**11
 _LEAST_SHARE = 1 / 2
 # The share of each later layer's rows that earlier layers must leave work for.
 _RESERVE = 1 / 4
-# Past this share of unstable neurons, intervals are so loose that nearly all of the next layer would
-# need rows. Tightening the active neurons too is then cheaper.
+# Past this share of unstable neurons, intervals are so loose that nearly all of the next layer
+# would need rows. Tightening the active neurons too is then cheaper.
 _LOOSE = 1 / 3
 # Once this share of a layer is unstable even after its rows, later rows would prove nothing.
 _HOPELESS = 1 / 2
