@@ -145,7 +145,7 @@ def test_best_takes_one_rationed_method_for_a_deep_network(uploads):
 
 
 def test_a_large_network_is_refused_with_the_bounds_that_fit(uploads, monkeypatch):
-    monkeypatch.setattr(ration, "MAX_WORK", 10**10)
+    monkeypatch.setattr(ration, "RATION", 10**10)
     inputs = uploads("cifar10-resnet20.th", "cifar10", architecture="resnet20")
     with pytest.raises(InputError, match="one of: ibp, crown_ibp"):
         KIND.advance(spec(bounds="crown"), inputs, None)

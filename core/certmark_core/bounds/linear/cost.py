@@ -7,8 +7,6 @@ from certmark_core.bounds.linear.network import Network
 from certmark_core.graph.graph import INPUT
 from certmark_core.schemas.errors import InputError
 
-# For a step of training, about one minute of one core.
-MAX_STEP_WORK = 3 * 10**11
 # About 2 GB for one input, and about 4 GB of float32 for a step of training.
 MAX_ELEMENTS, MAX_HELD = 2**25, 2**30
 
@@ -32,14 +30,23 @@ def batch_size(network: Network) -> int:
     return max(1, (_CPU_BATCH if network.blank.is_cpu else _GPU_BATCH) // elements(network))
 
 
-def work(network: Network, bounds: str) -> int:
-    """The most multiplications for one input: if no neuron is stable, or a ration is used up."""
+def _planned_work(network: Network, bounds: str) -> int:
+    """Multiplications for one input, apart from any ration, if no neuron turns out to be stable."""
     method = METHODS[bounds]
     forward = row_cost(network, network.output)[1]
     total = 4 * forward + (0 if method.style == "flat" else (network.classes - 1) * forward)
-    if ration.is_rationed(network, method.rows):
-        return max(total, ration.MAX_WORK)
-    return total + (method.rows * sum(ration.layer_work(network).values()) if method.refines else 0)
+    if method.refines and not _is_rationed(network, bounds):
+        total += method.rows * sum(ration.layer_work(network).values())
+    return total
+
+
+def _is_rationed(network: Network, bounds: str) -> bool:
+    return ration.is_rationed(network, METHODS[bounds].rows)
+
+
+def work(network: Network, bounds: str) -> int:
+    """The most multiplications that one input can take."""
+    return _planned_work(network, bounds) + ration.RATION * _is_rationed(network, bounds)
 
 
 def affordable(network: Network, bounds: str) -> list[str]:
@@ -54,8 +61,8 @@ def affordable(network: Network, bounds: str) -> list[str]:
             f"{MAX_ELEMENTS:,}.",
             "Use a model with smaller inputs, fewer neurons or fewer classes.",
         )
-    fitting = [name for name in METHODS if work(network, name) <= ration.MAX_WORK]
-    best = [name for name in fitting if name == "crown" or work(network, name) < ration.MAX_WORK]
+    fitting = [name for name in METHODS if _planned_work(network, name) <= ration.MAX_WORK]
+    best = [name for name in fitting if name == "crown" or not _is_rationed(network, name)]
     if chosen := best if bounds == "best" else [name for name in fitting if name == bounds]:
         return chosen
     asked = "ibp" if bounds == "best" else bounds
@@ -83,4 +90,4 @@ def _held(network: Network, bounds: str) -> int:
 
 def most_inputs(network: Network, bounds: str) -> int:
     """How many inputs one step of training can bound. It may be 0."""
-    return min(MAX_HELD // _held(network, bounds), MAX_STEP_WORK // max(1, work(network, bounds)))
+    return min(MAX_HELD // _held(network, bounds), ration.MAX_WORK // max(1, work(network, bounds)))

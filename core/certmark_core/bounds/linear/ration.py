@@ -1,8 +1,8 @@
-"""Hold the back-substitution of a deep ReLU network to the limit on work.
+"""Hold the back-substitution of a deep ReLU network to a ration of work.
 
-Only neurons that intervals leave unstable get a row, and how many those are is not known in
-advance. So a network whose worst case is past the limit may still be bounded, with the limit
-enforced as the work is done. A neuron that gets no row keeps its interval, which is sound.
+Only neurons that intervals leave unstable need a row, and how many those are is not known in
+advance. So a network whose worst case is too dear may still be bounded, with the work counted as it
+is done. A neuron that gets no row keeps its interval, which is sound.
 """
 
 import torch
@@ -11,12 +11,14 @@ from torch import Tensor
 from certmark_core.bounds.linear.backward import row_cost
 from certmark_core.bounds.linear.network import Network
 
-# For one input in float64, about two minutes of one core.
-MAX_WORK = 6 * 10**11
-# The share of neurons that the limit must have a row for. Intervals settle about the rest.
-_LEAST_SHARE = 1 / 2
-# The share of each later layer's rows that earlier layers must leave work for.
-_RESERVE = 1 / 4
+# Multiplications for one input, if no neuron is stable. In float64, about two minutes of one core.
+MAX_WORK = 3 * 10**11
+# What a network past that may spend on its rows. Short of about this, ResNet-20 proves nothing.
+RATION = 10**12
+# The ration must hold a row for this share of the neurons, since intervals settle about the rest.
+_LEAST_SHARE = 3 / 4
+# The share of each later layer's rows that a neuron's first row, and its others, must spare.
+_RESERVES = 1 / 4, _LEAST_SHARE
 # Past this share of unstable neurons, intervals are so loose that nearly all of the next layer
 # would need rows. Tightening the active neurons too is then cheaper.
 _LOOSE = 1 / 3
@@ -34,7 +36,7 @@ def is_rationed(network: Network, rows: int) -> bool:
     if not rows or any(node.op != "relu" for node in network.activations):
         return False
     work = sum(layer_work(network).values())
-    return _LEAST_SHARE * work <= MAX_WORK < rows * work
+    return rows * work > MAX_WORK and _LEAST_SHARE * work <= RATION
 
 
 class Ration:
@@ -42,16 +44,18 @@ class Ration:
 
     def __init__(self, network: Network, count: int) -> None:
         self._network, self._later = network, layer_work(network)
-        self._left = torch.full((count,), MAX_WORK, device=network.blank.device)
+        self._left = torch.full((count,), RATION, device=network.blank.device)
 
     @torch.no_grad()
     def grant(self, name: str, lower: Tensor, upper: Tensor, rows: int) -> Tensor:
         """The neurons of `name` that get so many `rows` each, the most unstable first."""
         is_first = self._later.pop(name, None) is not None
         price = rows * row_cost(self._network, name)[1]
-        spare = self._left - int(_RESERVE * sum(self._later.values()))
+        spare = self._left - int(_RESERVES[not is_first] * sum(self._later.values()))
         gap = torch.minimum(-lower, upper).flatten(1).nan_to_num(0)
-        is_loose = is_first & ((gap > 0).sum(1, keepdim=True) > _LOOSE * gap.shape[1])
+        is_loose = (is_first and bool(self._later)) & (
+            (gap > 0).sum(1, keepdim=True) > _LOOSE * gap.shape[1]
+        )
         wanted = (gap > 0) | (is_loose & (upper > 0).flatten(1))
         rank = gap.where(wanted, -torch.inf).argsort(descending=True, stable=True).argsort()
         granted = wanted & (rank < (spare // price)[:, None])

@@ -193,13 +193,15 @@ def test_there_is_no_bound_near_a_pole_or_past_an_overflow(op, scale, fine, meth
 _SPELT_NORM = """m = ReduceMean<keepdims = 1>(x, last) d = Sub(x, m) q = Pow(d, two)
     v = ReduceMean<keepdims = 1>(q, last) w = Add(v, eps) s = Sqrt(w) n = Div(d, s)
     g = Mul(n, gain) y = Add(g, shift)"""
+_SPELT_GELU = """a = Div(x, root) e = Erf(a) g = Add(e, one) p = Mul(x, g) h = Mul(p, half)
+    y = Mul(h, gain)"""
 _KERNELS = {
     "layer_norm": "y = LayerNormalization(x, gain, shift)",
     "skip_layer_norm": "s = Add(x, x) y = LayerNormalization(s, gain, shift)",
     "spelt_layer_norm": _SPELT_NORM,
     "softmax": "s = Softmax(x) y = Mul(s, gain)",
     "log_softmax": "s = LogSoftmax(x) y = Mul(s, gain)",
-    "gelu": "a = Div(x, root) e = Erf(a) g = Add(e, one) p = Mul(x, g) h = Mul(p, half) y = Mul(h, gain)",
+    "gelu": _SPELT_GELU,
     "silu": "s = Sigmoid(x) p = Mul(x, s) y = Mul(p, gain)",
     "hardswish": "h = HardSwish(x) y = Mul(h, gain)",
     "elu": "e = Elu(x) y = Mul(e, gain)",

@@ -21,7 +21,8 @@ def deep(seed):
 
 def limit_to(share, network, monkeypatch):
     limit = int(share * sum(ration.layer_work(network).values()))
-    monkeypatch.setattr(ration, "MAX_WORK", limit)
+    monkeypatch.setattr(ration, "MAX_WORK", 0)
+    monkeypatch.setattr(ration, "RATION", limit)
     return limit
 
 
@@ -31,7 +32,7 @@ def test_rationed_planes_hold_and_no_input_passes_the_limit(method, norm, monkey
     graph = deep(0)
     (x, labels), network, spent = examples(graph, 16), Network(graph), torch.zeros(16).long()
     ball = Ball(norm, torch.tensor([0.003, 0.03, 0.1, 0.5]).double().repeat(4))
-    limit, x = limit_to(0.55, network, monkeypatch), x.double()
+    limit, x = limit_to(0.8, network, monkeypatch), x.double()
 
     def counted(self, name, wanted, *ends, screening=False):
         rows = 1 if screening else self.method.rows
@@ -56,7 +57,7 @@ def test_a_ration_that_suffices_loses_nothing(monkeypatch):
     question = network, Region(x.double(), Ball(math.inf, 0.01)), labels
     whole, cheap = (margin_planes(*question, each).lowest() for each in ("crown", "crown_ibp"))
 
-    limit_to(1.9, network, monkeypatch)
+    limit_to(3, network, monkeypatch)
     rationed = margin_planes(*question, "crown").lowest()
 
     assert (whole - rationed).mean() < 1e-3 * (whole - cheap).mean()
