@@ -31,6 +31,7 @@ from benchmarks import (
     retention,
     service,
     text,
+    tightness,
     turns,
     watermarking,
 )
@@ -65,6 +66,7 @@ SPEED: dict[str, Callable[[Path], Iterable[Figure]]] = {
 BENCHMARKS: dict[str, Callable[[], object]] = {
     "reading": reading.measure,
     "bounds": bounds.measure,
+    "tightness": tightness.measure,
     "service": service.measure,
     "storage": service.storage,
     "turns": turns.measure,

@@ -3,8 +3,9 @@
 Only the linear part matters: rows act on distances from a centre, in which biases cancel.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -44,21 +45,39 @@ def _linear(rows: Rows, edge: Edge) -> Rows:
 
 def grown(window: Window, edge: Edge) -> Window:
     """Where a window lies before a two-dimensional convolution."""
-    (down, across), (top, left) = edge.node.attrs["stride"], edge.node.attrs["padding"]
-    return Window(
-        (window.stride[0] * down, window.stride[1] * across),
-        (window.margin[0] * down + top, window.margin[1] * across + left),
-    )
+    return window.before(edge.node.attrs["stride"], edge.node.attrs["padding"])
+
+
+def _transposed(
+    weights: Tensor, edge: Edge, padding: Sequence[int], unread: Sequence[int]
+) -> Tensor:
+    """The transposed convolution, with `padding` cut from each edge and `unread` zeros added."""
+    kernel, attrs = edge.fixed(1), edge.node.attrs
+    stride, dilation, groups = attrs["stride"], attrs["dilation"], attrs["groups"]
+    size, transposed = len(weights), True
+    if kernel.is_cpu and kernel.dtype == torch.float64:
+        # These kernels fill a buffer of columns for the whole batch, so keep that in the cache.
+        size = max(1, _SMALL_MATRIX // (kernel[0].numel() * weights.shape[2:].numel()))
+        rims = [span - 1 - pad for span, pad in zip(_spans(edge), padding, strict=True)]
+        if {groups, *stride} == {1} and min(rims) >= 0:
+            # The same sums as a plain convolution, which is up to twice as fast.
+            kernel = kernel.transpose(0, 1).flip(list(range(2, kernel.ndim))).contiguous()
+            weights, padding, transposed = weights.contiguous(), rims, False
+    parts = [
+        torch.convolution(part, kernel, None, stride, padding, dilation, transposed, unread, groups)
+        for part in weights.split(size)
+    ]
+    return torch.cat(parts) if parts[1:] else parts[0]
+
+
+def _spans(edge: Edge) -> list[int]:
+    sides = zip(edge.node.attrs["dilation"], edge.fixed(1).shape[2:], strict=True)
+    return [step * (size - 1) + 1 for step, size in sides]
 
 
 def _spread_windows(windows: Tensor, edge: Edge) -> Tensor:
     """The transposed convolution of (R, C, height, width), with nothing cut from its edges."""
-    kernel, attrs = edge.fixed(1), edge.node.attrs
-
-    def spread(part: Tensor) -> Tensor:
-        stride, groups, dilation = attrs["stride"], attrs["groups"], attrs["dilation"]
-        return F.conv_transpose2d(part, kernel, None, stride, 0, 0, groups, dilation)
-
+    spread = partial(_transposed, edge=edge, padding=(0, 0), unread=(0, 0))
     count, channels, height, width = windows.shape
     size = channels * height * width
     key = (height, width, torch.is_grad_enabled())
@@ -86,20 +105,9 @@ def _convolution(rows: Rows, edge: Edge) -> Rows:
         columns = kernel.flatten(1).T.expand(len(rows.weights), -1, -1) @ rows.weights.flatten(2)
         weights = F.fold(columns, edge.shape[1:], kernel.shape[2:], dilation, padding, stride)
         return Rows(weights, edge.shape, rows.origin)
-    spans = [step * (size - 1) + 1 for step, size in zip(dilation, kernel.shape[2:], strict=True)]
-    unread = [
-        (size + 2 * pad - span) % step
-        for size, pad, span, step in zip(edge.shape[1:], padding, spans, stride, strict=True)
-    ]
-    size = len(rows.weights)
-    if kernel.is_cpu and kernel.dtype == torch.float64:
-        # This kernel clears a buffer of columns for the whole batch, so keep that in the cache.
-        size = max(1, _SMALL_MATRIX // (kernel[0].numel() * rows.weights.shape[2:].numel()))
-    parts = [
-        torch.convolution(part, kernel, None, stride, padding, dilation, True, unread, groups)
-        for part in rows.weights.split(size)
-    ]
-    return Rows(torch.cat(parts) if parts[1:] else parts[0], edge.shape, rows.origin)
+    sides = zip(edge.shape[1:], padding, _spans(edge), stride, strict=True)
+    unread = [(size + 2 * pad - span) % step for size, pad, span, step in sides]
+    return Rows(_transposed(rows.weights, edge, padding, unread), edge.shape, rows.origin)
 
 
 def _scaled(rows: Rows, edge: Edge, factor: Tensor | None) -> Rows:
@@ -148,11 +156,27 @@ def _by_gradient(rows: Rows, edge: Edge) -> Rows:
 
 def _pad(rows: Rows, edge: Edge) -> Rows:
     pad = edge.node.attrs["pad"]
-    if rows.window is None or len(pad) > 4:
+    if rows.window is None or any(pad[6:]) or min(pad[4:], default=0) < 0:
         return _by_gradient(rows, edge)
-    left, top = pad[0], pad[2] if pad[2:] else 0
+    left, _, top, _, front = [*pad, 0, 0, 0][:5]
     margin = rows.window.margin[0] + top, rows.window.margin[1] + left
-    return Rows(rows.trimmed(), edge.shape, rows.origin, Window(rows.window.stride, margin))
+    weights = rows.trimmed().narrow(1, front, edge.shape[0])
+    return Rows(weights, edge.shape, rows.origin, Window(rows.window.stride, margin))
+
+
+def _slice(rows: Rows, edge: Edge) -> Rows:
+    """A window over every few places of a map is one over the whole map, with zeros between."""
+    dim, step = edge.node.attrs["dim"], edge.node.attrs["step"]
+    if rows.window is None or dim < 2:
+        return _by_gradient(rows, edge)
+    size = list(rows.weights.shape)
+    size[dim] = (size[dim] - 1) * step + 1
+    weights = rows.weights.new_zeros(size)
+    weights[(slice(None),) * dim + (slice(None, None, step),)] = rows.trimmed()
+    start = range(edge.shape[dim - 1])[edge.node.attrs["start"] :].start
+    steps, starts = ((step, 1), (start, 0)) if dim == 2 else ((1, step), (0, start))
+    window = rows.window.before(steps, (-starts[0], -starts[1]))
+    return Rows(weights, edge.shape, rows.origin, window)
 
 
 # Each element of their result is a copy of one element of the operand, or a constant.
@@ -170,5 +194,6 @@ RULES: dict[str, Callable[[Rows, Edge], Rows]] = {
     "div": lambda rows, edge: _scaled(rows, edge, 1 / edge.fixed(1)),
     "reshape": _reshape,
     "pad": _pad,
+    "slice": _slice,
     "cat": _cat,
 }
