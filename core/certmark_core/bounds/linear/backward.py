@@ -87,7 +87,11 @@ def _spread(rows: Rows, shape: Shape) -> Rows:
 
 
 def substitute(
-    network: Network, relaxations: Mapping[str, Relaxation], start: str, rows: Rows
+    network: Network,
+    relaxations: Mapping[str, Relaxation],
+    start: str,
+    rows: Rows,
+    watch: Callable[[Node, Rows], None] | None = None,
 ) -> tuple[Rows | None, Tensor]:
     """Rows a over the input and a slack s (R,), with rows · Δstart ≥ a · Δinput − s.
 
@@ -118,7 +122,7 @@ def substitute(
         falling = (rows.weights - rising) * rows.take(above.slope)
         return rows.holding(falling.addcmul(rising, rows.take(below.slope)))
 
-    reached = walk(network, start, rows, cross)
+    reached = walk(network, start, rows, cross, watch)
     return reached, torch.stack(slacks).sum(0)
 
 

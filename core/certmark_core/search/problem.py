@@ -1,0 +1,111 @@
+"""What a search is asked, and where it stands after a stretch of work."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, fields, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Literal, Self
+
+import torch
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+from certmark_core.bounds.linear.forward import ROUNDING
+from certmark_core.bounds.linear.network import Network
+from certmark_core.graph.graph import Graph
+
+Status = Literal["holds", "violated", "open", "stuck"]
+
+
+@dataclass(frozen=True)
+class Problem:
+    """Can some x from `lower` to `upper` meet a case: C·f(x) ≤ d in every row of that case?
+
+    f is the `graph`, on the device of the search. The rest is float64, on that device too: the box
+    is shaped like one input, C is (rows, outputs), and `d` and `case` have an entry for each row.
+    Cases are numbered from 0.
+
+    `replay` gets a float32 input that seems to meet a case. It gives back a counterexample, which
+    may be a nearby point, or None. `rounding` is the share of float32's worst case to allow for.
+    """
+
+    graph: Graph
+    lower: Tensor
+    upper: Tensor
+    C: Tensor
+    d: Tensor
+    case: Tensor
+    replay: Callable[[Tensor], Tensor | None]
+    rounding: float = ROUNDING["real"]
+
+    @cached_property
+    def network(self) -> Network:
+        return Network(self.graph.to(self.lower.device, torch.float64))
+
+    @cached_property
+    def members(self) -> Tensor:
+        """Whether each row belongs to each case, as (cases, rows)."""
+        return self.case == torch.arange(int(self.case.max()) + 1, device=self.d.device)[:, None]
+
+    def only(self, rows: Tensor) -> "Problem":
+        """The cases that these rows make up. It shares the network."""
+        case = self.case[rows].unique(return_inverse=True)[1]
+        smaller = replace(self, C=self.C[rows], d=self.d[rows], case=case)
+        smaller.__dict__["network"] = self.network
+        return smaller
+
+
+@dataclass(frozen=True)
+class Subproblems:
+    """A row of each tensor for each open part of a case. Together they cover all that is open.
+
+    `lower` and `upper` bound the inputs, where those are split, and then the neurons. `tuned` holds
+    slopes and multipliers, which are only where tuning starts, and `bound` how near it is to a proof.
+    """
+
+    case: Tensor
+    lower: Tensor
+    upper: Tensor
+    tuned: Tensor
+    bound: Tensor
+
+    def __len__(self) -> int:
+        return len(self.case)
+
+    def __getitem__(self, chosen: Tensor | slice) -> Self:
+        return type(self)(*(each[chosen] for each in vars(self).values()))
+
+    @property
+    def nbytes(self) -> int:
+        return sum(each.nbytes for each in vars(self).values())
+
+    @classmethod
+    def joined(cls, parts: list[Self]) -> Self:
+        if len(parts) == 1:
+            return parts[0]
+        return cls(*(torch.cat([getattr(part, f.name) for part in parts]) for f in fields(cls)))
+
+    def dealt(self, count: int) -> list[Self]:
+        """Up to `count` parts of about equal difficulty."""
+        order = self.bound.argsort(descending=True)
+        return [self[order[at::count]] for at in range(min(count, len(self)))]
+
+    def save(self, path: Path) -> None:
+        save_file({name: each.contiguous().cpu() for name, each in vars(self).items()}, path)
+
+    @classmethod
+    def load(cls, path: Path, device: torch.device) -> Self:
+        return cls(**{name: each.to(device) for name, each in load_file(path).items()})
+
+
+@dataclass(frozen=True)
+class Standing:
+    """`open` can be searched further. `stuck` cannot, and is not proved either.
+
+    `searched` counts the subproblems that were bounded.
+    """
+
+    status: Status
+    open: Subproblems | None = None
+    counterexample: Tensor | None = None
+    searched: int = 0
