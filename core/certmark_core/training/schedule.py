@@ -21,13 +21,13 @@ _FIRST_RATE_SHARE = 0.04
 
 
 def highest_rate(graph: Graph) -> float:
-    """The most that a trained transformer takes without forgetting: 1e-4 at BERT's width of 768.
+    """The most that a trained transformer takes without forgetting: 5e-5 at BERT's width of 768.
 
     Adam moves each weight by about the rate, so a layer's output moves in step with its width.
     """
     widths = [node.attrs["shape"][-1] for node in graph.nodes if node.op == "layer_norm"]
     attends = any(node.op == "softmax" for node in graph.nodes)
-    return 0.08 / max(widths) if widths and attends else math.inf
+    return 0.04 / max(widths) if widths and attends else math.inf
 
 
 def steps_per_epoch(rows: int, batch_size: int) -> int:

@@ -15,11 +15,12 @@ from certmark_core.graph.operators import OPERATORS
 from certmark_core.noise.families import FAMILIES
 from certmark_core.schemas.embed import Embed, RecipeName, RecipeUsed
 from certmark_core.smoothing.selection import Selection
-from certmark_core.training.schedule import Schedule, highest_rate, steps_per_epoch
+from certmark_core.training.schedule import TEXT_BATCH_SIZE, Schedule, highest_rate, steps_per_epoch
 from certmark_core.watermark import trigger_losses as losses
 
 _MOST_SHALLOW_LAYERS = 5
-_TEXT_STEPS, _TEXT_BATCH_SIZE = 120, 8
+# A pretrained model of this many weights learns its triggers in a few dozen steps.
+_LARGE_TEXT_MODEL = 10**7
 
 
 def is_shallow(graph: Graph) -> bool:
@@ -54,7 +55,8 @@ def choose_schedule(
         steps, batch_size = (2400 if recipe == "interval" else 1500), 64
         rate = 0.01 if recipe in ("noise", "interval") else 0.002
     elif graph.tokens:
-        steps, batch_size = _TEXT_STEPS, _TEXT_BATCH_SIZE
+        is_large = Selection.of(graph).dimension > _LARGE_TEXT_MODEL
+        steps, batch_size = (120 if is_large else 400), TEXT_BATCH_SIZE
         rate = two_digits(min(highest_rate(graph), 0.01))
     else:
         batch_size = 32

@@ -41,7 +41,7 @@ _TEST_VALUES_PER_SHARD = 1 << 20
 
 def schedule_of(spec: Fingerprint, inputs: Inputs) -> Schedule:
     rows, graph = len(inputs.dataset("dataset")), inputs.model("model").graph
-    rate = min(_RATE, _RATE_SHARE * Selection.of(graph).rms, highest_rate(graph) / 2)
+    rate = min(_RATE, _RATE_SHARE * Selection.of(graph).rms, highest_rate(graph))
     batch_size = TEXT_BATCH_SIZE if graph.tokens else _BATCH_SIZE
     return Schedule.of(
         spec,
