@@ -54,9 +54,10 @@ class HubFolder:
         return cls([NamedFile(name, paths[name]) for name in taken], left_out, others)
 
     def with_files_of(self, other: Path, names: Collection[str]) -> Self:
-        """With `other`'s files of these `names` in the place of any that it has itself."""
-        theirs = [NamedFile(p.name, p) for p in visible_entries(other) if p.name in names]
-        return replace(self, files=[*(f for f in self.files if f.name not in names), *theirs])
+        """With every file of the folder `other`, and without any of these `names` of its own."""
+        theirs = {portable(p.name): p for p in visible_entries(other) if p.is_file()}
+        ours = [file for file in self.files if file.name not in (*names, *theirs)]
+        return replace(self, files=[*ours, *(NamedFile(*each) for each in theirs.items())])
 
 
 def _visible(folder: Path) -> Iterator[Path]:

@@ -114,8 +114,10 @@ def hub_folder(paths: Paths) -> HubFolder | None:
         return HubFolder.at(folder)
     flavors = _flavors(folder)
     served = flavors.pop("python_function", {})
-    is_transformers = flavors.keys() == {"transformers"}
-    return as_hub_folder(folder, flavors["transformers"], served) if is_transformers else None
+    if flavors.keys() != {"transformers"}:
+        return None
+    signature = yaml.safe_load((folder / MANIFEST).read_bytes()).get("signature")
+    return as_hub_folder(folder, flavors["transformers"], served, signature)
 
 
 def _refusal(cause: str) -> InputError:

@@ -1,11 +1,18 @@
 """The Hugging Face folder that MLflow's `transformers` flavour keeps in several parts."""
 
+import json
 from pathlib import Path
 from typing import Any
 
 from certmark.hub_folders import HubFolder, document
 from certmark_core.schemas.errors import InputError
-from certmark_core.schemas.folders import CONFIG, PROCESSOR, TOKENIZER_SETTINGS, VOCABULARIES
+from certmark_core.schemas.folders import (
+    CONFIG,
+    PROCESSOR,
+    PROCESSORS,
+    TOKENIZER_SETTINGS,
+    VOCABULARIES,
+)
 
 _MODEL, _COMPONENTS = "model", "components"
 _PIPELINES = {
@@ -18,20 +25,33 @@ _CLASS_AT = {
     "tokenizer": ("tokenizer_config.json", "tokenizer_class"),
     "image_processor": (PROCESSOR, "image_processor_type"),
 }
+_HARMLESS_PARAMETERS = ("top_k", "return_all_scores", "batch_size")
 _ELSEWHERE = ("peft_adaptor", "local_base_model_path", "processor_type", "code", "config")
 
 
-def as_hub_folder(folder: Path, settings: dict[str, Any], served: dict[str, Any]) -> HubFolder:
+def as_hub_folder(
+    folder: Path, settings: dict[str, Any], served: dict[str, Any], signature: Any
+) -> HubFolder:
     """The model's files and its components' as one folder, if MLflow serves just what they say.
 
-    `settings` and `served` are the flavours `transformers` and `python_function`.
+    `settings` and `served` are the flavours `transformers` and `python_function`, and
+    `signature` is the manifest's.
     """
     is_whole = settings.get("model_binary") == _MODEL and (folder / _MODEL / CONFIG).is_file()
-    if not is_whole or (hub := HubFolder.at(folder / _MODEL)) is None:
+    # MLflow goes to the hub whenever this key is there, even beside the weights.
+    if (
+        not is_whole
+        or "source_model_revision" in settings
+        or (hub := HubFolder.at(folder / _MODEL)) is None
+    ):
         raise _refusal("does not hold its weights, and would download them")
     extras = [key for key in _ELSEWHERE if settings.get(key) or served.get(key)]
     if extras or (folder / _COMPONENTS / "inference_config.txt").exists():
         raise _refusal(f"has a `{(*extras, 'config')[0]}`, which could change its answers")
+    # A parameter's default is passed to the pipeline with every request.
+    listed = str(signature.get("params")) if isinstance(signature, dict) else "None"
+    if listed != "None" and not _are_harmless(listed):
+        raise _refusal("has `params` in its signature, which could change its answers")
     pipeline = _PIPELINES.get(str(settings.get("task")), "")
     if settings.get("instance_type") != pipeline or (
         served and served.get("loader_module") != "mlflow.transformers"
@@ -51,7 +71,14 @@ def as_hub_folder(folder: Path, settings: dict[str, Any], served: dict[str, Any]
     if own is None or len(kinds) > 1 or (place / CONFIG).exists():
         raise _refusal(f"would load its {parts[0]} as another class than it was saved from")
     # MLflow never reads such files where they lie beside the weights.
-    return hub.with_files_of(place, {PROCESSOR, *TOKENIZER_SETTINGS, *VOCABULARIES})
+    return hub.with_files_of(place, {PROCESSOR, PROCESSORS, *TOKENIZER_SETTINGS, *VOCABULARIES})
+
+
+def _are_harmless(parameters: str) -> bool:
+    try:
+        return all(each["name"] in _HARMLESS_PARAMETERS for each in json.loads(parameters))
+    except (ValueError, LookupError, TypeError, RecursionError):
+        return False
 
 
 def _refusal(cause: str) -> InputError:
@@ -59,5 +86,6 @@ def _refusal(cause: str) -> InputError:
         "unsupported_mlflow_model",
         f"The MLflow model {cause}.",
         "Log a pipeline that classifies texts or images with `mlflow.transformers.log_model`, and "
-        "leave out `code_paths`, `model_config`, `processor`, `torch_dtype` and `save_pretrained`.",
+        "leave out `code_paths`, `model_config`, `processor`, `torch_dtype`, `save_pretrained` "
+        "and a signature's `params`.",
     )

@@ -102,6 +102,8 @@ def test_the_transformers_flavour_stands_for_the_model_with_its_tokenizer(logged
     ("flavour", "changes", "said"),
     [
         ("transformers", {"model_binary": None}, "would download"),
+        ("transformers", {"source_model_revision": None}, "would download"),
+        ("signature", {"params": '[{"name": "max_length", "default": 3}]'}, "`params`"),
         ("transformers", {"peft_adaptor": "peft"}, "`peft_adaptor`"),
         ("transformers", {"code": "code"}, "`code`"),
         ("python_function", {"config": {"function_to_apply": "none"}}, "`config`"),
@@ -117,7 +119,7 @@ def test_a_pipeline_that_mlflow_would_serve_otherwise_is_refused(
 ):
     shutil.copytree(logged, tmp_path, dirs_exist_ok=True)
     manifest = yaml.safe_load((tmp_path / "MLmodel").read_text())
-    manifest["flavors"][flavour] |= changes
+    (manifest if flavour == "signature" else manifest["flavors"])[flavour] |= changes
     (tmp_path / "MLmodel").write_text(yaml.safe_dump(manifest))
 
     with pytest.raises(InputError, match=said):

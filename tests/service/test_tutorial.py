@@ -77,6 +77,13 @@ def test_the_hugging_face_path_on_a_tiny_bert(embedded, registry, tmp_path):
     assert signed["ownership_radius"] > 0.001
     assert signed["model"]["read_as"]["departures"] == []
     assert signed["model"]["read_as"]["compared_with"][0].startswith("transformers")
+    assert "settings_not_fixed" not in said
+    hub_folders.edit(tmp_path / "copy" / "config.json", layer_norm_eps=1e-11)
+    (tmp_path / "key.pem").write_bytes(embedded.client.public_keys())
+    again = """certmark verify-ownership copy --triggers words --out other.zip > /dev/null
+        certmark check-claim other.zip --public-key key.pem"""
+    checked = servers.shell(again, tmp_path, url=embedded.url, api_key=embedded.key)
+    assert "config.json did not exist in this form" in " ".join(checked.split())
     # The thief's own library, sent the triggers as text, gives the secret labels.
     with zipfile.ZipFile(tmp_path / "secret" / "inputs.zip") as archive:
         sent = [

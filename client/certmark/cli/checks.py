@@ -198,6 +198,8 @@ def report_claim(
             "  corrected    its signed p-value did not pay for those options; the one below does. "
             "A new test pays less if the suspect's file fixes its input shape"
         )
+    for warning in (each for each in evidence.warnings if each.code == "settings_not_fixed"):
+        say(f"  warning      {warning.message}", "bold")
     say(ownership_sentence(evidence))
     for limit in evidence.limits:
         say(limit, "dim")

@@ -42,13 +42,14 @@ class Row(NamedTuple):
 class Delimited:
     """Text that is split anew on each pass, since its cells would take ten times the memory.
 
-    `start` is the offset past a `sep=` line.
+    `start` is the offset past a `sep=` line. Unless it `has_quoting`, a quote is plain text.
     """
 
     name: str
     text: str
     separator: str = ","
     start: int = 0
+    has_quoting: bool = True
 
     def place(self, line: int) -> str:
         return f"Line {line} of {quoted(self.name)}"
@@ -66,7 +67,10 @@ class Delimited:
                     raise limits.ROW_LENGTH.refusal(self.place(line))
                 yield match.group()
 
-        reader = csv.reader(lines(), delimiter=self.separator, skipinitialspace=True, strict=True)
+        quoting = csv.QUOTE_MINIMAL if self.has_quoting else csv.QUOTE_NONE
+        reader = csv.reader(
+            lines(), delimiter=self.separator, skipinitialspace=True, strict=True, quoting=quoting
+        )
         try:
             for cells in reader:
                 if len(cells) > limits.COLUMNS.most:
@@ -228,10 +232,24 @@ def _read_delimited(data: bytes, name: str) -> Delimited:
     source = Delimited(name, decoded(data, name))
     if declared := _SEP_LINE.match(source.text):
         return replace(source, separator=declared[1], start=declared.end())
+    if _is_unquoted(tabbed := replace(source, separator="\t")):
+        return replace(tabbed, has_quoting=False)
     fits = {mark: _fit(replace(source, separator=mark)) for mark in _SEPARATORS if mark != " "}
     if not any(fits.values()):
         fits = {",": 0, " ": _fit(replace(source, separator=" "))}
     return replace(source, separator=max(fits, key=fits.__getitem__))
+
+
+def _is_unquoted(tabbed: Delimited) -> bool:
+    """Tab-separated texts are often saved with no quoting, and then each line is one whole row."""
+    if '"' not in tabbed.text or "\t" not in tabbed.text:
+        return False
+    lines = (match.group() for match in _LINE.finditer(tabbed.text))
+    widths = Counter(line.count("\t") for line in lines if line.strip())
+    try:
+        return len(widths) == 1 and sum(1 for _ in tabbed.rows()) != widths.total()
+    except InputError as error:
+        return error.code == "bad_quotes"
 
 
 def _fit(source: Delimited) -> int:

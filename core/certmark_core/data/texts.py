@@ -1,6 +1,7 @@
 """Labelled texts, from a table or from JSON Lines. Each job uses its own model's tokenizer."""
 
 import json
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -22,6 +23,7 @@ TEXT_NAMES = ("text", "texts", "sentence", "review", "content", "message", "comm
 JSON_SUFFIXES = ("jsonl", "ndjson", "json")
 
 _LABEL_NAMES = (*LABEL_NAMES, "sentiment", "category", "intent", "polarity", "topic")
+_ID = re.compile(r"([_ -](?i:id)|I[dD])$")
 _OPTIONS = {"split", "text_column", "label_column", "ignore_columns"}
 
 
@@ -36,6 +38,14 @@ class _Column:
         return 2 * words > len(self.cells)
 
     @property
+    def holds_numbers(self) -> bool:
+        return 2 * sum(map(is_number, self.cells)) > len(self.cells)
+
+    @property
+    def is_named_text(self) -> bool:
+        return column_key(self.name) in TEXT_NAMES
+
+    @property
     def repeats(self) -> bool:
         return 2 * len(set(self.cells)) <= len(self.cells)
 
@@ -44,6 +54,8 @@ def read_text_table(table: Table, options: DatasetOptions, report: Report) -> Da
     """None for a table of features: one that has a column of numbers beside its labels."""
     ignored = {table.find_column(name, "ignore_columns") for name in options.ignore_columns or ()}
     kept = [c for c in table.columns if not (c in ignored or c.empty or table.is_index(c))]
+    if any(column.key in TEXT_NAMES for column in kept):
+        kept = [column for column in kept if not _ID.search(column.name)]
     first = next(table.rows()).cells
     if not options.text_column and sum(is_number(first[c.index]) for c in kept) > 1:
         return None
@@ -56,7 +68,9 @@ def read_text_table(table: Table, options: DatasetOptions, report: Report) -> Da
     offered = [columns[column] for column in kept]
     label = label or _labels_among([each for each in offered if each is not text])
     others = [each for each in offered if each is not label]
-    if not (text or (others and all(each.holds_words for each in others))):
+    # Words that recur throughout are categories.
+    texts = [c for c in others if c.holds_words and (c.is_named_text or not c.repeats)]
+    if not (text or (texts and not any(each.holds_numbers for each in others))):
         return None
     require_only(options, {*_OPTIONS, "header"}, "a table of texts")
     return _dataset("csv", offered, text, label, lambda n: table.source.place(rows[n].line), report)
@@ -106,6 +120,9 @@ def _records(member: Member) -> list[tuple[str, dict[str, Any]]]:
         raise InputError("no_data", f"{name} has no records.", remedy)
     if odd := next((place for place, each in found if not isinstance(each, dict)), None):
         raise InputError("bad_json", f"{odd} is not a record with named fields.", remedy)
+    if len(found) == 1 and all(isinstance(each, dict | list) for each in found[0][1].values()):
+        cause = f"{name} holds whole columns, and not a record for each row."
+        raise InputError("bad_json", cause, 'Save it with `orient="records"` and `lines=True`.')
     return found
 
 
@@ -137,7 +154,7 @@ def _dataset(
         cause = f"It is not clear which of {names} holds the labels."
         raise InputError("unclear_label_column", cause, "Set `label_column` to it.")
     words = [each for each in columns if each is not label and each.holds_words]
-    found = [text] if text else [c for c in words if column_key(c.name) in TEXT_NAMES] or words
+    found = [text] if text else [c for c in words if c.is_named_text] or words
     if len(found) != 1 or found[0] is label:
         raise InputError(
             "unclear_text_column",

@@ -49,7 +49,8 @@ class Tokens:
                 "shape_mismatch",
                 f"The model takes text, and the data holds numbers shaped {shape_text(x.shape[1:])}"
                 " that are not token ids.",
-                "Upload labelled text, or `input_ids` and `attention_mask` as arrays of int64.",
+                "Upload labelled text, with `text_column` for a table that also has numbers, or "
+                "`input_ids` and `attention_mask` as arrays of int64.",
             )
         used = x != PADDING
         faults = {

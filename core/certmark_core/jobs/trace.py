@@ -41,7 +41,7 @@ from certmark_core.schemas.base import Notice, Schema
 from certmark_core.schemas.errors import InputError
 from certmark_core.schemas.files import NamedFile, file_sha256
 from certmark_core.schemas.fingerprint import Match, Trace, TraceResult, View
-from certmark_core.schemas.folders import INDEX_SUFFIX, holds_weights, is_folder
+from certmark_core.schemas.folders import INDEX_SUFFIX, SETTINGS, holds_weights, is_folder
 from certmark_core.schemas.issued import FingerprintCommitment
 from certmark_core.schemas.models import ModelOptions
 from certmark_core.schemas.ownership import EVIDENCE_FILE
@@ -168,7 +168,11 @@ class _Group:
         if not is_folder(file.name for file in recorded):
             return self._files
         given = {file_sha256(f.path): f.path for f in self.inputs.model_source("original")[0]}
-        needed = [file for file in recorded if not file.name.lower().endswith(".md")]
+        needed = [
+            file
+            for file in recorded
+            if holds_weights(file.name) or file.name.endswith((INDEX_SUFFIX, *SETTINGS))
+        ]
         if changed := [file.name for file in needed if file.sha256 not in given]:
             cause = f"The original's folder has changed since, in: {listing(changed)}."
             raise InputError("other_files", cause, "Give it as it was.")

@@ -9,6 +9,7 @@ from certmark_core.claims.departures import departures_of
 from certmark_core.claims.ownership import false_claims
 from certmark_core.claims.ownership.evidence import draft_evidence
 from certmark_core.claims.ownership.reading_price import network_price, prices
+from certmark_core.data.messages import listing
 from certmark_core.graph.refusals import require_within
 from certmark_core.jobs.drafting import option_prices, read_as, versions
 from certmark_core.jobs.missed_triggers import missed_triggers
@@ -19,7 +20,8 @@ from certmark_core.noise.families import FAMILIES
 from certmark_core.noise.law import Noise
 from certmark_core.schemas.base import Notice, Schema
 from certmark_core.schemas.errors import InputError
-from certmark_core.schemas.files import NamedFile, file_sha256
+from certmark_core.schemas.files import NamedFile, base_name, file_sha256
+from certmark_core.schemas.folders import SETTINGS, is_folder
 from certmark_core.schemas.ownership import (
     EVIDENCE_FILE,
     OwnershipResult,
@@ -193,6 +195,24 @@ def _network_price(spec: VerifyOwnership, inputs: Inputs, reading: Json) -> floa
     return network_price(reading, digests, commitment.model)
 
 
+def _folder_doubts(spec: VerifyOwnership, inputs: Inputs) -> list[Notice]:
+    """A folder's settings are a part of its network, which innocent weights do not vouch for."""
+    files = inputs.model_source("model")[0] if spec.model else ()
+    commitment = inputs.commitment("triggers")
+    if commitment is None or not is_folder(file.name for file in files):
+        return []
+    fixed = {file.sha256 for file in commitment.model.files} if commitment.model else set()
+    read = [file for file in files if base_name(file.name) in SETTINGS]
+    if not (new := [file.name for file in read if file_sha256(file.path) not in fixed]):
+        return []
+    message = (
+        f"The suspect's {listing(new)} did not exist in this form when the labels were drawn. "
+        "Whoever knows the labels can write such files so that innocent weights match. The p-value "
+        "holds only if they are the suspect's own, so compare their SHA-256 as well."
+    )
+    return [Notice(code="settings_not_fixed", message=message)]
+
+
 def _conclude(spec: VerifyOwnership, inputs: Inputs, test: SmoothedTest | None) -> Outcome:
     labels, commitment = inputs.dataset("triggers").y.tolist(), inputs.commitment("triggers")
     given, basis, reading, paid = _answers(spec, inputs)
@@ -209,6 +229,7 @@ def _conclude(spec: VerifyOwnership, inputs: Inputs, test: SmoothedTest | None) 
     warnings = [UPLOADED_LABELS if commitment is None else _SPENDS_TRIGGERS]
     if spec.model is None:
         warnings.append(_CLAIMANTS_WORD)
+    warnings += _folder_doubts(spec, inputs)
     if how := reading.get("run_in"):
         message = f"The suspect is quantised, so its answers come from {how}. A tie is a miss."
         warnings.append(Notice(code="runtime_only", message=message))

@@ -8,10 +8,13 @@ from certmark_core.schemas.models import NO_GRAPH, ModelOptions
 from certmark_core.schemas.quantised import is_quantised
 
 CONFIG, INDEX_SUFFIX = "config.json", ".index.json"
-PROCESSOR = "preprocessor_config.json"
+# The second holds the image processor in newer folders, and then overrides the first.
+PROCESSOR, PROCESSORS = "preprocessor_config.json", "processor_config.json"
 TOKENIZER_SETTINGS = {"tokenizer_config.json", "special_tokens_map.json"}
 # A tokenizer needs one of the first three.
 VOCABULARIES = ("tokenizer.json", "vocab.txt", "vocab.json", "merges.txt", "added_tokens.json")
+# All the files but the weights on which a folder's answers depend.
+SETTINGS = {CONFIG, PROCESSOR, PROCESSORS, *TOKENIZER_SETTINGS, *VOCABULARIES}
 
 _WEIGHTS = ".safetensors .bin .pt .pth .th .ckpt .pt2 .onnx .onnx_data .data .ort .gguf"
 _FOREIGN_WEIGHTS = ".h5 .keras .msgpack .ot .tflite .pb .npz .mlmodel .engine .pkl .joblib"

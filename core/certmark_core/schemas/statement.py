@@ -68,7 +68,12 @@ ARCHITECTURE = "architecture"
 
 # The other departures, by their codes. A policy accepts only those that it lists.
 Repair = Literal[
-    "evaluation_mode", "precision_changed", "weights_replaced", "output_stated", "no_runtime"
+    "evaluation_mode",
+    "precision_changed",
+    "weights_replaced",
+    "output_stated",
+    "no_runtime",
+    "resized_first",
 ]
 
 

@@ -52,6 +52,11 @@ def arrays(**named):
             table([("said", "stars", "length"), *((*r, 3) for r in ROWS)]),
             {"text_column": "Said", "label_column": "stars"},
         ),
+        (
+            "a.csv",
+            table([("tweet_id", "place", "text", "target"), *((91, "", *r) for r in ROWS)]),
+            {},
+        ),
         ("a.jsonl", lines(), {}),
         ("a.JSON", "\ufeff\r\n" + lines(idx=4, tags=["x"]).replace("\n", "\r\n\r\n"), {}),
         ("a.jsonl.gz", gzip.compress(lines().encode(), mtime=0), {}),
@@ -105,3 +110,12 @@ def test_a_tokenizers_mask_marks_the_padding(tmp_path):
 def test_a_fault_is_named(name, content, said, tmp_path):
     with pytest.raises(InputError, match=said):
         read(tmp_path, name, content)
+
+
+@pytest.mark.parametrize(
+    "texts", [['"Jaws" is fine', "dull"], ['"so it begins', 'and ends"', "ok"]]
+)
+def test_tab_separated_texts_may_have_no_quoting(texts, tmp_path):
+    data = read(tmp_path, "a.tsv", "text\tlabel\n" + "".join(f"{text}\t1\n" for text in texts))
+
+    assert [text.decode() for text in data.x] == texts

@@ -25,12 +25,12 @@ _ADAPTER = "adapter_config.json"
 # Each of these makes a library run, fetch or open something that is not among the files.
 _REACHES_OUT = re.compile(
     r"auto_map|custom_pipelines|quantization_config|configuration_files|fast_tokenizer_files"
-    r"|gguf_file|vocab|merges|.*backbone.*|.*kernels|_.*|.*implementation.*"
+    r"|gguf_file|model_name|.*backbone.*|.*kernels|_.*|.*implementation.*"
 )
 # Notes of where a file once lay, which every loader replaces.
 _IDLE = re.compile(
     r".*_file|_?name_or_path|_commit_hash|_num_labels|_attn_implementation_autoset|chat_template"
-    r"|_valid_processor_keys|_processor_class|_from_model_config"
+    r"|_valid_processor_keys|_processor_class|_from_model_config|cache_dir"
 )
 _PLAIN_ATTENTION = ("eager", "sdpa")
 
@@ -91,10 +91,10 @@ class Folder:
         with refusing_damage(name):
             return {**json.loads(self.content(name))}
 
-    def settings(self, name: str) -> Json:
-        """A document that is safe to hand to `transformers`."""
+    def settings(self, name: str, part: str | None = None) -> Json:
+        """A document, or one `part` of it, that is safe to hand to `transformers`."""
         with refusing_damage(name):
-            document = self.document(name)
+            document = self.document(name) if part is None else self.document(name)[part]
             for key, value in document.items():
                 is_unset = value is None or value is False or value in _PLAIN_ATTENTION
                 is_idle = _IDLE.fullmatch(key) and key != "gguf_file"
@@ -112,10 +112,11 @@ class Folder:
             (target / name).write_bytes(self.content(name))
 
 
-def require_modest(document: object, most: int, name: str) -> None:
-    """Refuse a size that a library would set out to allocate, before it does."""
+def require_modest(document: object, most: int, name: str, keys: str = ".*") -> None:
+    """Refuse a size that a library would set out to allocate, under any key that fits `keys`."""
     with refusing_damage(name):
-        largest = max(map(abs, _whole_numbers(document)), default=0)
+        sizes = (abs(n) for key, n in leaves(document) if type(n) is int and re.match(keys, key))
+        largest = max(sizes, default=0)
     if largest > most:
         raise InputError(
             "too_large",
@@ -124,9 +125,10 @@ def require_modest(document: object, most: int, name: str) -> None:
         )
 
 
-def _whole_numbers(value: object) -> Iterator[int]:
-    if isinstance(value, int):
-        yield value
-    elif isinstance(value, dict | list):
-        for each in value.values() if isinstance(value, dict) else value:
-            yield from _whole_numbers(each)
+def leaves(value: object, key: str = "") -> Iterator[tuple[str, Any]]:
+    """Each plain value in a document, with the nearest key above it."""
+    if not isinstance(value, dict | list):
+        yield key, value
+        return
+    for inner, each in value.items() if isinstance(value, dict) else ((key, v) for v in value):
+        yield from leaves(each, inner)

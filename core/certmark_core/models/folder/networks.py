@@ -32,7 +32,8 @@ _IMAGE = (
 )
 IMAGE_TYPES = tuple(_IMAGE.split())
 
-_MOST_SIZE = 2**21
+_MOST_SIZE, _MOST_LAYERS = 2**21, 1000
+_WRAPPED = "timm_model."
 _TIMM_ARGUMENTS = (
     "act_layer class_token depth depths dims drop_path_rate drop_rate embed_dim global_pool "
     "img_size in_chans init_values mlp_ratio num_classes num_heads patch_size qkv_bias reg_tokens"
@@ -61,16 +62,30 @@ class _Logits(nn.Module):
 
 
 def is_timm(config: Json) -> bool:
-    return "architecture" in config and "pretrained_cfg" in config
+    return "architecture" in config and ("pretrained_cfg" in config or "input_size" in config)
+
+
+def timm_published(config: Json) -> Json:
+    """Early folders hold these settings at the top."""
+    return dict(config.get("pretrained_cfg", config))
+
+
+def _class_name(config: Json) -> str:
+    """What it was saved from. An early folder does not say, and is taken for a classifier."""
+    if isinstance(classes := config.get("architectures"), list) and classes:
+        return str(classes[0])
+    return _ending(config.get("model_type"))
+
+
+def _ending(kind: object) -> str:
+    return "ForSequenceClassification" if kind in TEXT_TYPES else "ForImageClassification"
 
 
 def require_classifier(config: Json) -> None:
     """Refuse any other model quickly, before a library is imported or a weight is read."""
     if is_timm(config):
         return
-    kind, classes = config.get("model_type"), config.get("architectures")
-    saved = str(classes[0]) if isinstance(classes, list) and classes else "unnamed"
-    ending = "ForSequenceClassification" if kind in TEXT_TYPES else "ForImageClassification"
+    kind, saved = config.get("model_type"), _class_name(config)
     if not re.search("For(Sequence|Image)Classification$", saved) or (
         config.get("problem_type") == "regression"
     ):
@@ -80,7 +95,7 @@ def require_classifier(config: Json) -> None:
             "It can be fingerprinted with no data. Any other job needs a folder that was saved "
             "from `AutoModelForSequenceClassification` or `AutoModelForImageClassification`.",
         )
-    if kind not in (*TEXT_TYPES, *IMAGE_TYPES) or not saved.endswith(ending):
+    if kind not in (*TEXT_TYPES, *IMAGE_TYPES) or not saved.endswith(_ending(kind)):
         raise InputError(
             "unsupported_folder",
             f"Models of the type {quoted(str(kind))} are not built from a folder. These are: "
@@ -93,7 +108,8 @@ def build(folder: Folder, tensors: Mapping[str, Tensor], *, as_deployed: bool = 
     """With `tensors` for its weights. It has float32 and plain attention unless `as_deployed`."""
     config = folder.document(CONFIG)
     require_classifier(config)
-    require_modest(config, _MOST_SIZE, CONFIG)
+    require_modest(config, _MOST_SIZE, CONFIG, keys="(?!.*(seed|step))")
+    require_modest(config, _MOST_LAYERS, CONFIG, keys=".*(layers|depths?|group_num|repeats)$")
     try:
         if is_timm(config):
             return _from_timm(config, tensors)
@@ -117,7 +133,10 @@ def _from_transformers(settings: Json, tensors: Mapping[str, Tensor], as_deploye
     transformers.logging.disable_progress_bar()
     CLASSES.require(settings.get("num_labels") or 0, f"`num_labels` in {CONFIG}")
     config = transformers.CONFIG_MAPPING[settings["model_type"]].from_dict(settings)
-    kind = getattr(transformers, settings["architectures"][0])
+    name = _class_name(settings)
+    if name.startswith("For"):
+        name = type(config).__name__.removesuffix("Config") + name
+    kind = getattr(transformers, name)
     if kind.config_class is not type(config):
         raise _misfit(f"The `architectures` and `model_type` of {CONFIG} are of different models.")
     _require_no_larger(lambda: kind(config), tensors)
@@ -148,7 +167,7 @@ def _from_transformers(settings: Json, tensors: Mapping[str, Tensor], as_deploye
 
 def timm_input_shape(config: Json) -> tuple[int, ...]:
     arguments = config.get("model_args") or {}
-    channels, *sides = config["pretrained_cfg"].get("input_size") or (3, 224, 224)
+    channels, *sides = timm_published(config).get("input_size") or (3, 224, 224)
     size = arguments.get("img_size") or sides
     return arguments.get("in_chans") or channels, *([size] * 2 if isinstance(size, int) else size)
 
@@ -156,7 +175,7 @@ def timm_input_shape(config: Json) -> tuple[int, ...]:
 def _from_timm(config: Json, tensors: Mapping[str, Tensor]) -> Network:
     import timm
 
-    name, published = config["architecture"], config["pretrained_cfg"]
+    name, published = config["architecture"], timm_published(config)
     arguments = dict(config.get("model_args") or {})
     if not (re.fullmatch("[a-z0-9_]+", name) and timm.is_model(name)):
         raise _misfit(f"The installed timm has no architecture {quoted(name)}.")
@@ -168,6 +187,8 @@ def _from_timm(config: Json, tensors: Mapping[str, Tensor]) -> Network:
     if not classes:
         cause = "The folder's model has no last layer, so it gives features and not classes."
         raise InputError("not_a_classifier", cause, "Give it one, train it, and save it again.")
+    if arguments.get("num_classes", classes) != classes or published.get("label_offset"):
+        raise _misfit(f"By the classes in {CONFIG}, timm would cut or replace the last layer.")
     size = {"img_size": shape[1:]} if published.get("fixed_input_size") else {}
     arguments = {"num_classes": classes, "in_chans": shape[0], **size, **arguments}
 
@@ -177,8 +198,14 @@ def _from_timm(config: Json, tensors: Mapping[str, Tensor]) -> Network:
 
     _require_no_larger(make, tensors)
     module = make().eval()
-    module.load_state_dict(tensors)
-    return Network(module, {name: name for name in module.state_dict() if name in tensors})
+    # `transformers` saves a timm model inside one of its own.
+    inside = _WRAPPED if all(name.startswith(_WRAPPED) for name in tensors) else ""
+    names = {name.removeprefix(inside): name for name in tensors}
+    ours, counters = set(module.state_dict()), set(filter(is_counter, module.state_dict()))
+    if odd := sorted((ours ^ names.keys()) - counters):
+        raise _misfit(f"These tensors are missing or left over: {listing(odd)}.")
+    module.load_state_dict({name: tensors[theirs] for name, theirs in names.items()})
+    return Network(module, names)
 
 
 def _require_no_larger(make: Callable[[], nn.Module], tensors: Mapping[str, Tensor]) -> None:

@@ -15,21 +15,22 @@ from certmark_core.graph.text_graph import text_graph
 from certmark_core.models.aten.capture import capture, capture_text
 from certmark_core.models.folder import networks
 from certmark_core.models.folder.files import Folder, Json
-from certmark_core.models.folder.preprocessing import text_settings, with_folders_own
+from certmark_core.models.folder.images import Images, has_processor, images_of
+from certmark_core.models.folder.tokenizer import text_settings
 from certmark_core.models.formats import format_of, sort_files
 from certmark_core.models.model import Model, sizes_of
 from certmark_core.models.stored.opening import require_unambiguous
 from certmark_core.models.weights.read_weights import under_file_names
 from certmark_core.models.weights.state_dict import checked_copies
 from certmark_core.schemas.base import Notice
-from certmark_core.schemas.folders import CONFIG, PROCESSOR
+from certmark_core.schemas.folders import CONFIG
 from certmark_core.schemas.models import Library, ModelInfo, ModelOptions
 
 _USUAL_SHAPE = (3, 224, 224)
-_AFTER_RESIZING = Notice(
-    code="after_resizing",
-    message="Results are about the pixels that the network gets. An image processor may resize and "
-    "crop a picture before that, even one of the right size, and no result covers those steps.",
+_RESIZED_FIRST = Notice(
+    code="resized_first",
+    message="The image processor resizes or crops even a picture of the network's size. Results "
+    "are about the pixels that the network gets, after that.",
 )
 
 
@@ -39,8 +40,9 @@ def read_folder(folder: Folder, options: ModelOptions) -> tuple[Model, ModelOpti
     if not folder.is_onnx:
         networks.require_classifier(config)
     is_image = networks.is_timm(config) or config.get("model_type") in networks.IMAGE_TYPES
-    is_image |= folder.is_onnx and PROCESSOR in folder.beside
-    filled = with_folders_own(folder, options) if is_image else options
+    is_image |= folder.is_onnx and has_processor(folder)
+    images = images_of(folder, options) if is_image else Images()
+    filled = images.filling(options)
     require_unambiguous(folder.files)
     shape = filled.input_shape
     if folder.is_onnx:
@@ -54,8 +56,8 @@ def read_folder(folder: Folder, options: ModelOptions) -> tuple[Model, ModelOpti
         found: Json = {"class_names": _class_names(config, model.graph.classes)}
     if not model.graph.tokens:
         found["assumptions"] = tuple(_assumptions(filled, model))
-        found["warnings"] = (*model.info.warnings, *[_AFTER_RESIZING] * is_image)
-    return model.revised(model.graph, *_repairs(options, filled), **found), filled
+    repairs = [*_repairs(options, filled), *[_RESIZED_FIRST] * images.resizes]
+    return model.revised(model.graph, *repairs, **found), filled
 
 
 def _library(folder: Folder) -> Library:

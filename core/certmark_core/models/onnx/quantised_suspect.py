@@ -24,7 +24,8 @@ from certmark_core.graph.graph import Graph
 from certmark_core.graph.refusals import refusing, require_within
 from certmark_core.graph.text_graph import TextSettings
 from certmark_core.models.folder.files import Folder
-from certmark_core.models.folder.preprocessing import text_settings, with_folders_own
+from certmark_core.models.folder.images import images_of
+from certmark_core.models.folder.tokenizer import text_settings
 from certmark_core.models.formats import sort_files
 from certmark_core.models.model import normalised, with_normalisation
 from certmark_core.models.onnx.labels import labels_of
@@ -76,7 +77,7 @@ def answers_of(
         if text_inputs_of(inputs):
             signature, rows = _texts(inputs, text_settings(hub) if hub else TextSettings(), data)
         else:
-            options = with_folders_own(hub, options) if hub else options
+            options = images_of(hub, options).filling(options) if hub else options
             signature = signature_of(labels.scored if labels else model, options.input_shape)
             rows = [[row] for row in _inputs(signature, options, data)]
     label = labels.output if labels else None
@@ -135,6 +136,7 @@ def _texts(
     """Each text with no padding, unless the file fixes its number of tokens."""
     roles = text_inputs_of(inputs)
     copies, length = fixed_sizes(roles["ids"])
+    text.require_fixable(length)
     most = length or text.lengths[-1]
     require_within((copies or 1) * most, MAX_VOCABULARY, "tokens in one batch")
     rows = []

@@ -13,6 +13,7 @@ from PIL import Image
 from safetensors.torch import load_file, save_file
 
 from certmark.local_files import model_files
+from certmark_core.claims.departures import departures_of
 from certmark_core.graph.feeding import inputs_for
 from certmark_core.graph.hits import scores
 from certmark_core.jobs.read_upload import model_reading
@@ -26,6 +27,8 @@ from support import hub_folders
 from support.hub_folders import edit, image_folder, library_logits, text_folder
 
 slow = pytest.mark.slow
+CONVNEXT = {"image_processor_type": "ConvNextImageProcessor", "size": {"shortest_edge": 32}}
+DOUBLING = {"type": "Replace", "pattern": {"String": "a"}, "content": "a" * 9}
 TEXTS = ["fine", "The film is DULL, cold and very poor!", "a warm story", "unheard-of films"]
 
 
@@ -192,13 +195,67 @@ def test_a_processor_that_does_not_rescale_and_options_that_override_it(tmp_path
     close(ours(read(tmp_path, mean="0", std="1", input_shape="3,16,16"), x[:, :16, :16]), raw)
 
 
-def test_a_processor_that_does_more_than_it_says_is_refused(tmp_path):
-    image_folder(tmp_path)
-    changes = {"image_processor_type": "EfficientNetImageProcessor", "include_top": True}
-    edit(tmp_path / "preprocessor_config.json", **changes)
+@slow
+@pytest.mark.parametrize(
+    ("file", "changes", "resizes"),
+    [
+        (
+            "preprocessor",
+            {"image_processor_type": "EfficientNetImageProcessor", "include_top": True},
+            False,
+        ),
+        ("processor", {"image_mean": [9, -9, 9]}, False),
+        ("preprocessor", {**CONVNEXT, "crop_pct": 0.875}, True),
+    ],
+)
+def test_what_a_processor_really_does_is_taken_or_is_a_departure(file, changes, resizes, tmp_path):
+    network, _ = image_folder(tmp_path)
+    settings = json.loads((tmp_path / "preprocessor_config.json").read_text()) | changes
+    nested = {"image_processor": settings} if file == "processor" else settings
+    (tmp_path / f"{file}_config.json").write_text(json.dumps(nested))
+    processor, x = transformers.AutoImageProcessor.from_pretrained(tmp_path), pictures(32)
+    with torch.no_grad():
+        wanted = network(**processor([*x], do_resize=False, return_tensors="pt")).logits
 
-    with pytest.raises(InputError, match="does more to a pixel"):
-        read(tmp_path)
+    model = read(tmp_path)
+
+    close(ours(model, x), wanted)
+    assert [each.code for each in departures_of(model.info.model_dump())] == resizes * [
+        "resized_first"
+    ]
+
+
+@slow
+def test_an_early_folder_with_notes_of_its_training_is_read(bert):
+    edit(bert / "config.json", architectures=None, seed=12345678)
+
+    close(of_texts(read(bert)), library_logits(bert, TEXTS))
+
+
+@slow
+def test_timm_folders_in_their_other_layouts_and_those_that_timm_would_change(tmp_path):
+    network, x = timm.create_model("test_resnet", num_classes=3).eval(), pictures(32)
+    with torch.no_grad():
+        wanted = network(torch.tensor(x).permute(0, 3, 1, 2) / 255)
+    state = {f"timm_model.{name}": each for name, each in network.state_dict().items()}
+    save_file(state, tmp_path / "model.safetensors")
+    flat = {"architecture": "test_resnet", "num_classes": 3, "input_size": [3, 32, 32]}
+    (tmp_path / "config.json").write_text(json.dumps(flat))
+
+    close(ours(read(tmp_path), x), wanted)
+    for change in ({"label_offset": 1}, {"num_classes": 9, "model_args": {"num_classes": 3}}):
+        (tmp_path / "config.json").write_text(json.dumps(flat | change))
+        with pytest.raises(InputError, match="cut or replace the last layer"):
+            read(tmp_path)
+
+
+def test_a_second_vocabulary_that_the_library_would_prefer_is_refused(bert):
+    (bert / "tokenizer.json").unlink()
+    for name in ("vocab.txt", "tokenizer.model.txt"):
+        (bert / name).write_text("\n".join(hub_folders.WORDS))
+
+    with pytest.raises(InputError, match="taken for its vocabulary"):
+        read(bert)
 
 
 @pytest.mark.parametrize(
@@ -214,7 +271,12 @@ def test_a_processor_that_does_more_than_it_says_is_refused(tmp_path):
         ("config.json", {"problem_type": "regression"}, "does not classify"),
         ("config.json", {"num_hidden_layers": 2}, "left at random"),
         ("config.json", {"intermediate_size": 65}, "other shapes"),
-        ("config.json", {"num_hidden_layers": 10**6}, "far larger"),
+        ("config.json", {"num_hidden_layers": 999}, "far larger"),
+        ("config.json", {"num_hidden_layers": 10**6}, "the limit is 1,000"),
+        ("config.json", {"model_name": "modernbert"}, "sets `model_name`"),
+        ("tokenizer_config.json", {"init_inputs": ["words.txt"]}, "files from elsewhere"),
+        ("tokenizer.json", {"added_tokens": [{"id": 4 * 10**9}]}, "the limit is"),
+        ("tokenizer.json", {"normalizer": {"normalizers": [DOUBLING] * 3}}, "very much longer"),
         ("config.json", {"vocab_size": 2**21}, "far larger"),
         ("config.json", {"num_labels": 10**12}, "the limit is"),
         ("config.json", {"hidden_act": "mine"}, "cannot be built"),

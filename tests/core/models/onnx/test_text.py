@@ -199,3 +199,13 @@ def test_inputs_that_are_not_those_of_a_text_model_are_named(tmp_path):
 
     with pytest.raises(InputError, match="inputs are ids, mask, position_ids"):
         read(small_model(tmp_path, "rows = Identity(ids)", inputs))
+
+
+@pytest.mark.slow
+def test_a_fixed_length_with_padding_on_the_left_is_refused(folder, tmp_path):
+    shutil.copytree(folder, tmp_path, dirs_exist_ok=True)
+    hub_folders.edit(tmp_path / "tokenizer_config.json", padding_side="left")
+    small_model(tmp_path, "rows = Identity(ids)", "int64[N,8] ids, int64[N,8] mask")
+
+    with pytest.raises(InputError, match="pads on the left"):
+        read(tmp_path)

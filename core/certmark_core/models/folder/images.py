@@ -1,0 +1,127 @@
+"""What a folder says of its images: their size and normalisation, and whether it resizes them."""
+
+import re
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+
+from certmark_core.data.messages import quoted
+from certmark_core.graph.refusals import refusing
+from certmark_core.models.folder.files import OR_ONNX, Folder, Json, require_modest
+from certmark_core.models.folder.networks import is_timm, timm_input_shape, timm_published
+from certmark_core.schemas.errors import InputError
+from certmark_core.schemas.folders import CONFIG, PROCESSOR, PROCESSORS
+from certmark_core.schemas.models import ModelOptions
+
+Numbers = tuple[float, ...]
+
+# Some other classes fetch tables from the hub as they are made.
+_CLASSES = re.compile(
+    "(Beit|Bit|CLIP|ConvNext|DeiT|EfficientNet|MobileNetV1|MobileNetV2|PoolFormer|ViT)"
+    "(FeatureExtractor|ImageProcessor(Fast|Pil)?)"
+)
+_USUAL_CLASSES = {
+    **dict.fromkeys(("convnext", "convnextv2", "regnet", "resnet"), "ConvNext"),
+    **dict.fromkeys(("swin", "vit"), "ViT"),
+    **dict.fromkeys(("bit", "dinov2"), "Bit"),
+    "deit": "DeiT",
+}
+_MOST_SIDE = 4096
+_BLACK, _WHITE, _ORANGE = (0, 0, 0), (255, 255, 255), (255, 128, 64)
+
+
+@dataclass(frozen=True)
+class Images:
+    """The size and normalisation, for pixels from 0 to 1. Each is None where a folder does not say.
+
+    It `resizes` if its processor changes even a picture that is of the network's size.
+    """
+
+    input_shape: tuple[int, ...] | None = None
+    mean: Numbers | None = None
+    std: Numbers | None = None
+    resizes: bool = False
+
+    def filling(self, options: ModelOptions) -> ModelOptions:
+        """`options`, with these values wherever they give none."""
+        fields = ("input_shape", "mean", "std")
+        taken = {field: getattr(options, field) or getattr(self, field) for field in fields}
+        with refusing(PROCESSOR):
+            return ModelOptions.model_validate(dict(options) | taken)
+
+
+def has_processor(folder: Folder) -> bool:
+    return PROCESSOR in folder.beside or "image_processor" in folder.document(PROCESSORS)
+
+
+def images_of(folder: Folder, options: ModelOptions) -> Images:
+    config = folder.document(CONFIG)
+    if is_timm(config):
+        with refusing(CONFIG):
+            mean, std = (timm_published(config).get(name) for name in ("mean", "std"))
+            return Images(timm_input_shape(config), mean and _numbers(mean), std and _numbers(std))
+    if not has_processor(folder):
+        shape = config.get("num_channels"), config.get("image_size"), config.get("image_size")
+        sizes = tuple(size for size in shape if isinstance(size, int))
+        return Images(sizes if sizes == shape else None)
+    is_nested = "image_processor" in folder.document(PROCESSORS)
+    place = (PROCESSORS, "image_processor") if is_nested else (PROCESSOR,)
+    with refusing(place[0]):
+        processor = _processor(folder.settings(*place), config)
+        return _measured(processor, config.get("num_channels", 3), options)
+
+
+def _processor(settings: Json, config: Json) -> Any:
+    import transformers
+
+    require_modest(settings, _MOST_SIDE, PROCESSOR)
+    usual = f"{_USUAL_CLASSES.get(config.get('model_type', ''))}ImageProcessor"
+    name = settings.get("image_processor_type") or settings.get("feature_extractor_type") or usual
+    if not (known := _CLASSES.fullmatch(name)) or (settings.get("crop_pct") or 1) < 0.5:
+        cause = f"The image processor {quoted(name)} is not one that certmark builds."
+        raise InputError("unsupported_folder", cause, OR_ONNX)
+    return getattr(transformers, f"{known[1]}ImageProcessor").from_dict(settings)
+
+
+def _measured(processor: Any, channels: int, options: ModelOptions) -> Images:
+    """Its own `image_mean` and `image_std` where they explain what it does, or else what does."""
+
+    def processed(pixels: NDArray[np.uint8]) -> tuple[NDArray[Any], NDArray[Any]]:
+        """A picture from 0 to 1, and what it becomes. Both have their channels last."""
+        picture = Image.fromarray(pixels).convert("L" if channels == 1 else "RGB")
+        found = processor(picture, return_tensors="np")["pixel_values"][0]
+        return np.atleast_3d(picture) / 255, np.moveaxis(found.astype(np.float64), 0, -1)
+
+    plain = [processed(np.full((256, 256, 3), c, np.uint8)) for c in (_BLACK, _WHITE, _ORANGE)]
+    (_, black), (_, white), _ = plain
+    scale = 255 * processor.rescale_factor if processor.do_rescale else 255
+    scale = 1 if abs(scale - 1) < 1e-9 else scale
+    given = (processor.image_mean, processor.image_std) if processor.do_normalize else (0, 1)
+    spread = white[0, 0] - black[0, 0]
+    ways = [[np.asarray(each) / scale for each in given], [-black[0, 0] / spread, 1 / spread]]
+    fitting = [
+        (mean, std)
+        for mean, std in ways
+        if all(np.allclose(after, (x[0, 0] - mean) / std, 1e-5, 1e-5) for x, after in plain)
+    ]
+    shape = (black.shape[2], *black.shape[:2]) if processor.do_resize else None
+    if not fitting and options.mean and options.std:
+        return Images(shape, resizes=True)
+    if not fitting:
+        raise InputError(
+            "bad_normalisation",
+            "The image processor does more to a pixel than shift and scale it.",
+            "Give the `mean` and `std` to use in its place, for pixels from 0 to 1.",
+        )
+    (mean, std), sides = fitting[0], (options.input_shape or shape or (3, 256, 256))[1:]
+    sides = tuple(min(side, _MOST_SIDE) for side in (*sides, 1, 1)[:2])
+    x, after = processed(np.random.default_rng(0).integers(256, size=(*sides, 3), dtype=np.uint8))
+    is_kept = x.shape == after.shape and np.allclose(after, (x - mean) / std, 1e-4, 1e-4)
+    return Images(shape, _numbers(mean), _numbers(std), resizes=not is_kept)
+
+
+def _numbers(values: Any) -> Numbers:
+    return tuple(np.atleast_1d(np.asarray(values, np.float64)).tolist())

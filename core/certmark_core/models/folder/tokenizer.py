@@ -1,0 +1,112 @@
+"""A folder's tokenizer, as `AutoTokenizer` loads it, in the form that `tokenizers` runs alone."""
+
+import json
+import math
+import re
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from certmark_core.data.messages import quoted, refusing_damage
+from certmark_core.data.tokens import MAX_VOCABULARY, Tokens, refusing_tokenizer
+from certmark_core.graph.refusals import refusing
+from certmark_core.graph.text_graph import LENGTHS, TextSettings
+from certmark_core.models.folder.files import Folder, Json, leaves, require_modest
+from certmark_core.models.folder.networks import TEXT_TYPES
+from certmark_core.schemas.errors import InputError
+from certmark_core.schemas.folders import CONFIG, TOKENIZER_SETTINGS, VOCABULARIES
+
+# Other classes open word lists or fetch tables from the hub as they are made.
+_CLASSES = re.compile(
+    "(Albert|Bart|Bert|Camembert|Deberta|DebertaV2|DistilBert|Electra|GPT2|MobileBert|MPNet"
+    "|PreTrained|Roberta|XLMRoberta)Tokenizer(Fast)?|TokenizersBackend"
+)
+# A type chooses the class too. These three are run from ONNX only.
+_TYPES = (*TEXT_TYPES, "bart", "deberta", "modernbert", None)
+# Only these settings may hold text, since any other might be taken for a path.
+_TEXTS = re.compile(
+    r".*_tokens?|added_tokens_decoder|(tokenizer|processor)_class|(padding|truncation)(_side)?"
+    r"|truncation_strategy|errors|never_split|backend|model_input_names|vocab_type|prepend_scheme"
+    r"|replacement|return_tensors"
+)
+# With no tokenizer.json, the library takes any such file for the vocabulary.
+_OTHER_VOCABULARY = re.compile(r"tekken\.json|tokenizer\.model|tiktoken\.model")
+# These count their positions from after the padding's id.
+_COUNT_PAST_PADDING = ("camembert", "mpnet", "roberta", "xlm-roberta")
+_MOST_STEPS, _MOST_GROWTH = 12, 64
+_PROBES = ["A café, at 5:30 — OK? 你好", " two  spaces\tand\nlines ", "word " * 2 * LENGTHS[-1]]
+
+
+def text_settings(folder: Folder) -> TextSettings:
+    config = folder.document(CONFIG)
+    with refusing(CONFIG):
+        pad = max(0, int(config.get("pad_token_id") or 0))
+        most = min(int(config.get("max_position_embeddings") or LENGTHS[-1]), 2**20)
+        most -= (pad + 1) * (config.get("model_type") in _COUNT_PAST_PADDING)
+    if folder.beside.keys().isdisjoint(VOCABULARIES[:3]):
+        return TextSettings(most, pad)
+    with refusing_tokenizer():
+        tokenizer = _loaded(folder, config)
+        most = int(min(most, tokenizer.model_max_length, LENGTHS[-1]))
+        pad = pad if tokenizer.pad_token_id is None else tokenizer.pad_token_id
+        probes = [*_PROBES, " and ".join(tokenizer.all_special_tokens)]
+        wanted = tokenizer(probes, truncation=True, max_length=most, return_token_type_ids=True)
+        document = tokenizer.backend_tokenizer.to_str()
+        is_random = json.loads(document)["model"].get("dropout")
+        ours = Tokens(MAX_VOCABULARY, pad, document).encoded(probes, most)
+        if is_random or ours != wanted["input_ids"] or any(map(any, wanted["token_type_ids"])):
+            raise _unusable("its ids are random, or do not follow from tokenizer.json alone")
+    return TextSettings(most, pad, document, pads_left=tokenizer.padding_side == "left")
+
+
+def _unusable(why: str) -> InputError:
+    return InputError(
+        "bad_tokenizer",
+        f"The folder's tokenizer is not used, since {why}.",
+        "Take its files out of the folder, and give data as `input_ids` and `attention_mask`.",
+    )
+
+
+def _loaded(folder: Folder, config: Json) -> Any:
+    """From a folder of our own, with only such files as a tokenizer reads."""
+    from transformers import AutoTokenizer
+
+    documents = {name: folder.settings(name) for name in folder.beside.keys() & TOKENIZER_SETTINGS}
+    for key, value in (item for each in documents.values() for item in each.items()):
+        if not _TEXTS.fullmatch(key) and any(type(leaf) is str for _, leaf in leaves(value)):
+            raise _unusable(f"its setting {quoted(key)} could name files from elsewhere")
+    chosen = {key: folder.settings(CONFIG).get(key) for key in ("model_type", "tokenizer_class")}
+    named = [each.get("tokenizer_class") for each in (*documents.values(), chosen)]
+    odd = [name for name in filter(None, named) if not _CLASSES.fullmatch(name)]
+    if odd or chosen["model_type"] not in _TYPES:
+        raise _unusable(
+            f"{quoted((*odd, chosen['model_type'])[0])} is not one that certmark builds"
+        )
+    if VOCABULARIES[0] not in folder.beside and any(map(_OTHER_VOCABULARY.search, folder.beside)):
+        raise _unusable("another file would be taken for its vocabulary")
+    _require_affordable(folder, documents)
+    with TemporaryDirectory() as scratch:
+        folder.copy_to(Path(scratch), *VOCABULARIES)
+        for name, document in (documents | {CONFIG: chosen}).items():
+            Path(scratch, name).write_text(json.dumps(document), encoding="utf-8")
+        return AutoTokenizer.from_pretrained(
+            scratch, local_files_only=True, trust_remote_code=False
+        )
+
+
+def _require_affordable(folder: Folder, settings: dict[str, Json]) -> None:
+    """The library is in Rust, where running out of memory ends the process."""
+    whole = folder.document(VOCABULARIES[0])
+    tables = {name: folder.document(name) for name in ("vocab.json", "added_tokens.json")}
+    with refusing_damage(VOCABULARIES[0]):
+        tables[VOCABULARIES[0]] = {key: whole.get(key) for key in ("model", "added_tokens")}
+        for name, each in settings.items():
+            tables[name] = {"ids": [int(key) for key in each.get("added_tokens_decoder") or ()]}
+        steps = list(leaves([whole.get("normalizer"), whole.get("pre_tokenizer")]))
+        growth = math.prod(
+            max(1, len(text)) for key, text in steps if key in ("content", "prepend")
+        )
+    for name, table in tables.items():
+        require_modest(table, MAX_VOCABULARY, name)
+    if growth > _MOST_GROWTH or sum(key == "type" for key, _ in steps) > _MOST_STEPS:
+        raise _unusable("its rules could make a text very much longer")
