@@ -119,7 +119,8 @@ def _as_spelt(session: Session, project: str, spec: JobSpec) -> Json:
             asked[field] = _contents(find_upload(session, project, referent, row_id))
     if isinstance(spec, CertifyWatermark | VerifyOwnership) and asked["model"]:
         asked["model"]["options"]["input_range"] = [0, 1]  # It changes no answer of the model.
-        asked["model"]["options"].pop("feature_names", None)  # Nor do these, on triggers.
+        if not asked.get("control"):  # Names arrange the control's columns, but no trigger's.
+            asked["model"]["options"].pop("feature_names", None)
     return asked
 
 

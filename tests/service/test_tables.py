@@ -4,8 +4,10 @@ import copy
 
 import numpy as np
 import pytest
+from skl2onnx import to_onnx
+from sklearn.linear_model import LogisticRegression
 
-from certmark import CheckError, ModelOptions, check_certificate
+from certmark import CheckError, JobFailedError, ModelOptions, check_certificate
 from certmark_core.claims.inputs import recheck
 from support import servers
 from support.onnx_text import save_onnx
@@ -171,3 +173,22 @@ def test_names_buy_no_second_seed_for_a_watermarks_verdict(embedded, folder):
     )
     jobs = [client.certify_watermark(model=m.id, triggers=triggers, **settings) for m in models]
     assert jobs[0].result.seed == jobs[1].result.seed is not None
+
+
+def test_a_model_that_calls_the_triggers_classes_by_other_names_is_not_certified(embedded, folder):
+    client, x = embedded.client, np.eye(3, dtype="f")
+    proto = to_onnx(LogisticRegression(C=100).fit(x, ["no", "yes", "no"]), x[:1])
+    (folder / "named.onnx").write_bytes(proto.SerializeToString())
+    (folder / "swapped.onnx").write_bytes(
+        proto.SerializeToString().replace(b"J\x02noJ\x03yes", b"J\x03yesJ\x02no")
+    )
+    options = ModelOptions(input_range="0,1")
+    own, other = (client.upload_model(folder / f"{n}.onnx", options) for n in ("named", "swapped"))
+    assert other.info.class_names == ("yes", "no")
+    triggers = client.make_triggers(model=own.id, count=64).result.dataset
+
+    with pytest.raises(JobFailedError, match="in another order"):
+        client.certify_watermark(model=other.id, triggers=triggers, noise_std=0.01, samples=10)
+    for model in (own, other):
+        warnings = client.verify_ownership(model=model.id, triggers=triggers).result.warnings
+        assert ("class_order_differs" in {each.code for each in warnings}) == (model is other)

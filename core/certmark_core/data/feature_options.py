@@ -11,7 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from certmark_core.data import limits
-from certmark_core.data.dataset import Dataset
+from certmark_core.data.features import unlabelled_features
+from certmark_core.data.members import suffix
 from certmark_core.data.messages import listed, printable, quoted
 from certmark_core.data.moments import Moments, blocks
 from certmark_core.data.numbers import Mark, is_number, readings
@@ -32,6 +33,7 @@ _FIELDS: dict[Part, tuple[str, ...]] = {
     "normalisation": ("mean", "std"),
 }
 _OF_A_DATASET: tuple[Part, ...] = ("names",)
+_TABLES = ("csv", "tsv", "txt")
 _HEADINGS = {
     **dict.fromkeys(("name", "feature", "featurename", "column", "variable"), "name"),
     **dict.fromkeys(("mean",), "mean"),
@@ -55,10 +57,10 @@ def with_features(
     By default a feature file gives all that it holds, and a data set, read with `data`, only its
     names. A model with named features has no range unless one is set or taken.
     """
-    listing = _feature_file(files[0]) if len(files) == 1 else None
+    listing = _feature_file(files[0], data and data.label_column) if len(files) == 1 else None
     if listing is None:
         take = take or _OF_A_DATASET
-        found = _of_dataset(read_dataset(files, data or DatasetOptions()), take)
+        found = _of_dataset(*_names_and_values(files, data or DatasetOptions()), take)
     else:
         found = _of_file(files[0].name, listing)
     for part in take or ():
@@ -82,12 +84,28 @@ def with_features(
     return ModelOptions(**default | taken | given)
 
 
-def _of_dataset(data: Dataset, take: Collection[Part]) -> Options:
-    found: Options = {"feature_names": data.info.feature_names} if data.info.feature_names else {}
+def _names_and_values(
+    files: Sequence[NamedFile], options: DatasetOptions
+) -> tuple[tuple[str, ...] | None, NDArray[Any]]:
+    """Where no column is plainly the labels, all are features. The model checks their number."""
+    try:
+        data = read_dataset(files, options)
+    except InputError as error:
+        if error.code != "unclear_label_column" or suffix(files[0].name) not in _TABLES:
+            raise
+        table = read_table(files[0].path.read_bytes(), files[0].name, header=options.header)
+        if files[1:] or not table.has_header or len(table.columns) > MAX_FEATURE_NAMES:
+            raise
+        return unlabelled_features(table, options)
+    return data.info.feature_names, data.x
+
+
+def _of_dataset(names: tuple[str, ...] | None, x: NDArray[Any], take: Collection[Part]) -> Options:
+    found: Options = {"feature_names": names} if names else {}
     if set(take) == {"names"}:
         return found
-    is_pixels = data.x.dtype == np.uint8
-    moments = Moments.of(part / np.float32(255) if is_pixels else part for part in blocks(data.x))
+    is_pixels = x.dtype == np.uint8
+    moments = Moments.of(part / np.float32(255) if is_pixels else part for part in blocks(x))
     mean, std = moments.normalisation()
     ends = np.stack([moments.low.ravel(), moments.high.ravel()], 1)
     if moments.is_of_images or is_pixels:
@@ -102,7 +120,7 @@ def _short(values: NDArray[Any]) -> list[float]:
     return [float(str(value)) for value in values.astype(np.float32).ravel()]
 
 
-def _feature_file(file: NamedFile) -> Cells | None:
+def _feature_file(file: NamedFile, label: str | None) -> Cells | None:
     """The cells of a table whose headings are all a feature file's. None for any other file."""
     if file.path.stat().st_size > limits.TABLE_BYTES.most:
         return None
@@ -118,7 +136,7 @@ def _feature_file(file: NamedFile) -> Cells | None:
         return listing
     # Read as data, a misspelt feature file would give its own headings as the features' names.
     others = [c.name for c in table.columns if c.key not in ("", *_HEADINGS, *_IDLE_HEADINGS)]
-    has_labels = any(column.key in LABEL_NAMES for column in table.columns)
+    has_labels = any(c.key in LABEL_NAMES or c.name == label for c in table.columns)
     if 2 * len(others) <= len(table.columns) and not has_labels:
         fault = f"has the unknown heading {listed(others)}" if others else "repeats a heading"
         raise InputError("bad_features", f"The feature file {quoted(file.name)} {fault}.", _LAYOUT)

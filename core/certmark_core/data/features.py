@@ -55,6 +55,18 @@ def read_features(member: Member, options: DatasetOptions, report: Report) -> Da
     return Dataset.of("csv", stored, labels, report, names if keep_names else None)
 
 
+def unlabelled_features(
+    table: Table, options: DatasetOptions
+) -> tuple[tuple[str, ...], NDArray[np.float32]]:
+    """The names and the values of a table that has a header, and no labels."""
+    ignored = {table.find_column(name, "ignore_columns") for name in options.ignore_columns or ()}
+    columns = [c for c in table.columns if not (c in ignored or c.empty or table.is_index(c))]
+    columns = _without_words(table, columns, Report())
+    mark, chosen = options.decimal or _decimal_mark(table, columns), options.decimal is not None
+    x = [_row_values(table, row, columns, mark, chosen=chosen) for row in table.rows()]
+    return tuple(printable(column.name, 100) for column in columns), np.array(x, np.float32)
+
+
 def _as_pixels(
     table: Table, x: NDArray[np.float32], lines: Sequence[int], features: Sequence[Column]
 ) -> NDArray[np.uint8]:

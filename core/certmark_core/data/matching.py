@@ -92,7 +92,7 @@ def _with_classes(data: Dataset, names: Sequence[str]) -> Dataset:
     numbers = _by_name(data, present, names) if by_name else _by_value(present, names)
     if numbers is None:
         if not by_name:
-            return data
+            return _by_number(data, present, names)
         message = (
             "The data's class names are not the model's, so its classes were numbered in sorted "
             "order. Check that this is the model's order."
@@ -118,6 +118,23 @@ def _by_value(labels: Sequence[int], names: Sequence[str]) -> list[int] | None:
     if None in values or len(values) < len(names) or not values.keys() >= set(labels):
         return None
     return [values[label] for label in labels]
+
+
+def _by_number(data: Dataset, labels: Sequence[int], names: Sequence[str]) -> Dataset:
+    """Take each label as the place of an output, unless the model calls another output by it."""
+    values = [whole_number(name) for name in names]
+    if crossed := [str(v) for at, v in enumerate(values) if v in labels and v != at]:
+        raise InputError(
+            "label_out_of_range",
+            f"The model's classes are {listed(names)}, and the data's labels are "
+            f"{listed(map(str, labels))}. So {listed(crossed)} could mean the class of that name "
+            "or the output at that place.",
+            "Label the data with the model's own classes.",
+        )
+    if all(name in (str(at), f"LABEL_{at}") for at, name in enumerate(names)):
+        return data
+    message = f"The data's labels are numbers, taken to count the model's classes: {listed(names)}."
+    return _noted(data, "class_order", message)
 
 
 def _by_name(data: Dataset, labels: Sequence[int], names: Sequence[str]) -> list[int] | None:

@@ -29,7 +29,8 @@ EVALUATION_MODE = Notice(
 PRECISION = Notice(
     code="precision_changed",
     message="The model holds half- or double-precision numbers. It runs in float32, and a "
-    "certificate is about that model.",
+    "certificate is about that model. To certify a file as it runs, export it in float32: "
+    'skl2onnx does so for `X[:1].astype("float32")`.',
 )
 _BATCH_ADDED = Notice(
     code="batch_added",

@@ -45,6 +45,20 @@ def missed_triggers(
     return None
 
 
+def reordered_classes(inputs: Inputs) -> Notice | None:
+    """If the model has the triggers' classes at other outputs. Its runtime answers by name."""
+    drawn = (inputs.commitment("triggers") or inputs.dataset("triggers").info).class_names or ()
+    own = inputs.model("model").info.class_names or ()
+    if all(own[at : at + 1] == (name,) for at, name in enumerate(drawn) if name in own):
+        return None
+    return Notice(
+        code="class_order_differs",
+        message="The model lists the triggers' classes in another order, and a trigger's label is "
+        "the place of an output. To test the names that the model answers with, give them to "
+        "`verify_ownership` as `predictions`.",
+    )
+
+
 def _is_guessing(inputs: Inputs, matches: int, *, runs_model: bool) -> bool:
     """Among very few triggers luck explains any number, so half of the rest must be missed too."""
     triggers, commitment = inputs.dataset("triggers"), inputs.commitment("triggers")

@@ -12,7 +12,7 @@ from certmark_core.claims.ownership.reading_price import network_price, prices
 from certmark_core.data.messages import listing
 from certmark_core.graph.refusals import require_within
 from certmark_core.jobs.drafting import option_prices, read_as, versions
-from certmark_core.jobs.missed_triggers import missed_triggers
+from certmark_core.jobs.missed_triggers import missed_triggers, reordered_classes
 from certmark_core.jobs.pacing import draws_per_shard
 from certmark_core.jobs.protocol import Finished, Inputs, Json, Outcome, Round, Span, typed_kind
 from certmark_core.jobs.second_opinion import SecondOpinion
@@ -230,6 +230,8 @@ def _conclude(spec: VerifyOwnership, inputs: Inputs, test: SmoothedTest | None) 
     if spec.model is None:
         warnings.append(_CLAIMANTS_WORD)
     warnings += _folder_doubts(spec, inputs)
+    if _has_graph(spec, inputs) and (reordered := reordered_classes(inputs)):
+        warnings.append(reordered)
     if how := reading.get("run_in"):
         message = f"The suspect is quantised, so its answers come from {how}. A tie is a miss."
         warnings.append(Notice(code="runtime_only", message=message))

@@ -90,7 +90,8 @@ def _require_a_name_for_each(input_shape: tuple[int, ...], options: ModelOptions
             "bad_feature_names",
             f"`feature_names` has {len(names):,} names, but an input has "
             f"{math.prod(input_shape):,} features.",
-            "Name each feature that the model takes, in its order, and no other column.",
+            "Name each feature that the model takes, in its order, and no other column. In a "
+            "table given as `features`, call the labels' column `label`, or leave it out.",
         )
 
 

@@ -17,6 +17,11 @@ from certmark_core.schemas.models import NO_GRAPH, ModelOptions
 from certmark_core.schemas.quantised import is_quantised
 
 _FOR_BARE_WEIGHTS = ("architecture", "activation", "checkpoint_key")
+_NORMALISED_TWICE = Notice(
+    code="normalised_twice",
+    message="The file shifts or scales its own input, and `mean` and `std` do so again before it. "
+    "Leave them out, unless the file is really given standardised inputs.",
+)
 _ONE_TEXT = Notice(
     code="one_text_at_a_time",
     message="Results are about each text when it is sent by itself. Padded batches are compared "
@@ -60,6 +65,8 @@ def read_model(files: Sequence[NamedFile], options: ModelOptions) -> Model:
     elif options.output:
         message = "The model has an output for each class, so `output` has no effect."
         warnings += (Notice(code="option_unused", message=message),)
+    if (options.mean or options.std) and any(w.code == "fixed_preprocessing" for w in warnings):
+        warnings += (_NORMALISED_TWICE,)
     graph = with_normalisation(graph, options)
     unused = [f"`{field}`" for field in _FOR_BARE_WEIGHTS if getattr(options, field)]
     if unused and (holds_graph or network.info.library):

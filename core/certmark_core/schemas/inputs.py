@@ -54,8 +54,8 @@ OR_FRACTION = BeforeValidator(_quotient)
 def _one_or_several(value: object) -> object:
     """`0.1` and `[0.1]` are one number. Each item of `2/255,4/255` may be a fraction."""
     if isinstance(value, str):
-        if re.fullmatch(r"\s*\d+,0\d+\s*", value):
-            raise ValueError("write decimals with a point")
+        if re.fullmatch(r"\s*\d+,\d+\s*", value):
+            raise ValueError("write decimals with a point, and a list of two like 2.0,150.0")
         value = split_numbers(re.sub(r"\s*/\s*", "/", value))
     if not isinstance(value, list | tuple):
         return value

@@ -32,7 +32,27 @@ def from_predictions(
             "List every trigger, with a null label where the suspect gave no answer.",
         )
     by_row = dict(zip(rows, predictions, strict=True))
-    return [_label(by_row[row], classes, class_names or ()) for row in range(count)]
+    ordered = [by_row[row] for row in range(count)]
+    return _one_way(ordered, classes, class_names or ()) or [
+        _label(each, classes, class_names or ()) for each in ordered
+    ]
+
+
+def _one_way(
+    predictions: Sequence[Prediction], classes: int, names: Sequence[str]
+) -> list[int | None] | None:
+    """The answers, if they can all be names or all be numbers, but not both.
+
+    This decides for classes that are named 1, 2 and 3, where most single answers could be either.
+    """
+    texts = [None if each.label is None else str(each.label).strip() for each in predictions]
+    given = {text for text in texts if text is not None}
+    ways = {t: _named(t, names) for t in given}, {t: _numbers(t, classes) for t in given}
+    answered = {t for t in given if t.lower() not in _NO_ANSWER or ways[0][t]}
+    fitting = [way for way in ways if all(len(way[text]) == 1 for text in answered)]
+    if len(fitting) != 1:
+        return None
+    return [min(fitting[0][text]) if text in answered else None for text in texts]
 
 
 def _some(rows: Sequence[int]) -> str:

@@ -26,8 +26,9 @@ def cancer():
     return load_breast_cancer(as_frame=True)
 
 
-def test_a_table_gives_what_scikit_learn_fits_and_by_default_only_names(tmp_path, cancer):
-    cancer.frame.to_csv(path := tmp_path / "t.csv")
+@pytest.mark.parametrize("part", ["frame", "data"], ids=["labelled", "unlabelled"])
+def test_a_table_gives_what_scikit_learn_fits_and_by_default_only_names(tmp_path, cancer, part):
+    cancer[part].to_csv(path := tmp_path / "t.csv")
     scaler, found = StandardScaler().fit(cancer.data), options(path, take=ALL)
 
     assert found.feature_names == tuple(cancer.feature_names)

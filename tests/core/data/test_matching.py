@@ -59,10 +59,10 @@ def test_only_an_order_that_nothing_confirms_is_warned_of():
         ([1, 0], ("NEGATIVE", "POSITIVE"), [1, 0], None),
         ([4, 2, 4], ("2", "4"), [1, 0, 1], "values"),
         ([1, 3], ("1", "2", "3"), [0, 2], "values"),
-        ([0, 2, 1], ("1", "2", "3"), [0, 2, 1], None),
+        ([0, 1], ("2", "4"), [0, 1], None),
         ([1, -1], ("-1", "1"), [1, 0], None),
         ([1, -1], ("1", "-1"), [0, 1], "names"),
-        ([1, 0], ("-1", "1"), [1, 0], None),
+        ([1, 0], ("-1", "1"), [1, 0], None),  # The two readings agree.
     ],
 )
 def test_labels_follow_the_models_names_where_they_correspond(labels, classes, numbers, how):
@@ -76,3 +76,15 @@ def test_labels_follow_the_models_names_where_they_correspond(labels, classes, n
 def test_a_name_that_contradicts_the_sorted_order_is_not_passed_over():
     with pytest.raises(InputError, match="`kat`"):
         matched(table(["dog", "kat"]), None, ("cat", "dog"))
+
+
+@pytest.mark.parametrize("classes", [("1", "0", "7"), ("1", "2", "3"), ("2", "other", "5")])
+def test_a_label_that_names_one_class_and_counts_to_another_is_refused(classes):
+    with pytest.raises(InputError, match="of that name or the output at that place"):
+        matched(table([0, 1, 2]), None, classes)
+
+
+@pytest.mark.parametrize(("classes", "said"), [(("no", "yes"), 1), (("LABEL_0", "LABEL_1"), 0)])
+def test_numbers_that_stand_for_named_classes_are_warned_of(classes, said):
+    notices = matched(table([0, 1]), None, classes).notices
+    assert [each.code for each in notices] == ["class_order"] * said

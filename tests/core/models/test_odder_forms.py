@@ -200,9 +200,8 @@ def test_unpadded_weights_in_a_list_get_advice_that_leads_to_their_network(tmp_p
     module, x = nn.Sequential(*layers, nn.Linear(75, 4)), torch.rand(3, 1, 28, 28)
     torch.save(wrap(module.state_dict()), tmp_path / "m.pth")
     files = [NamedFile("m.pth", tmp_path / "m.pth")]
-    for options in ({}, {"architecture": "cnn"}):
-        with pytest.raises(InputError, match="such as 1,28,28"):
-            read_model(files, ModelOptions(**options))
+    guessed = read_model(files, ModelOptions(architecture="cnn"))
+    assert "such as 1,28,28" in guessed.info.model_dump_json()
     graph = read_model(files, ModelOptions(architecture="cnn", input_shape="1,28,28")).graph
     torch.testing.assert_close(logits(graph, x), module(x))
 

@@ -41,6 +41,13 @@ def test_a_name_that_is_another_classs_number_is_not_guessed():
         read([(0, "1"), (1, 1), (2, 1)], names)
 
 
+@pytest.mark.parametrize("spelt", [str, int])
+def test_one_answer_that_can_only_be_a_name_or_a_number_decides_for_all(spelt):
+    names = ("1", "2", "3", "4")
+    assert read([(0, spelt(1)), (1, spelt(4)), (2, "n/a")], names) == [0, 3, None]
+    assert read([(0, spelt(1)), (1, spelt(0)), (2, None)], names) == [1, 0, None]
+
+
 def test_an_accent_matches_whether_or_not_it_is_stored_apart():
     pairs = [(0, "caf\u00e9"), (1, "CAFE\u0301"), (2, "cafe")]
     assert read(pairs, ("cafe", "cafe\u0301", "tea", "milk")) == [1, 1, 0]

@@ -7,12 +7,13 @@ from certmark_core.claims.watermark.statement import draft_certificate
 from certmark_core.graph.feeding import require_fit_for
 from certmark_core.graph.hits import margin_of, scores
 from certmark_core.jobs.drafting import option_prices, versions
-from certmark_core.jobs.missed_triggers import missed_triggers
+from certmark_core.jobs.missed_triggers import missed_triggers, reordered_classes
 from certmark_core.jobs.protocol import Inputs, Outcome
 from certmark_core.jobs.second_opinion import SecondOpinion, saturation_error
 from certmark_core.models.counted import require_counted
 from certmark_core.noise.law import Noise
 from certmark_core.schemas.base import Notice
+from certmark_core.schemas.errors import InputError
 from certmark_core.schemas.spec import Guarantee
 from certmark_core.schemas.watermark import (
     CertifyWatermark,
@@ -35,6 +36,10 @@ def open_trial(spec: CertifyWatermark, inputs: Inputs) -> Trial:
 def _input_warnings(spec: CertifyWatermark, inputs: Inputs) -> list[Notice]:
     """Refuses data that does not fit the model, and a model whose weights are not all counted."""
     info = inputs.model("model").info
+    if reordered := reordered_classes(inputs):
+        raise InputError(
+            reordered.code, reordered.message, "Or certify the model as it was marked."
+        )
     found = list(info.warnings)
     if spec.parameters is None:
         found += require_counted(inputs.model("model").graph)

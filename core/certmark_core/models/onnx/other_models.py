@@ -23,4 +23,10 @@ def refusal_of(operators: Collection[str]) -> InputError:
                 "From scikit-learn, these are read: LogisticRegression, LinearSVC, "
                 "RidgeClassifier, SGDClassifier and MLPClassifier.",
             )
+    if "ai.onnx.ml.FeatureVectorizer" in operators:
+        return InputError(
+            "unsupported_operator",
+            "The model takes each column as an input of its own, as an export from a data frame.",
+            'Export it from an array: `skl2onnx.to_onnx(model, X[:1].to_numpy("float32"))`.',
+        )
     return unsupported_operators(operators)

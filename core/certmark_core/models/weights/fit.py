@@ -164,6 +164,7 @@ def _fit_plain(name: str, shapes: Shapes, options: ModelOptions, *, ordered: boo
         assumptions.append(Notice(code="activation", message=message))
     if options.input_shape is None:
         assumptions.append(_assumed_input_shape(input_shape))
+        assumptions += _likelier_size(channels, widths[0], input_shape[-1]) if channels else []
     return Fit(lambda: module, names, input_shape, activation, assumptions=tuple(assumptions))
 
 
@@ -222,8 +223,6 @@ def _input_shape(
         # For one size of input, at most one padding fits.
         paddings = (1, 0) if given and fitting else (1,) * fitting
         if any(flat_features(channels, shape[1], shape[2], p) == features for p in paddings):
-            if given is None:
-                _require_one_likely_size(channels, features, side)
             return shape
         takes = f"images of {channels[0]} channels that its convolutions turn into {features:,} "
         takes += "numbers"
@@ -235,20 +234,20 @@ def _input_shape(
     )
 
 
-def _require_one_likely_size(channels: Sequence[int], features: int, side: int) -> None:
-    """Refuse to guess an odd `side` where a usual one fits without padding.
+def _likelier_size(channels: Sequence[int], features: int, side: int) -> list[Notice]:
+    """A warning, where the guessed `side` is odd and a usual one fits without padding.
 
     Data resized to a wrong guess would run, in a network that was never trained.
     """
     unpadded = [n for n in _USUAL_SIDES if flat_features(channels, n, n, padding=0) == features]
-    if unpadded and side not in _USUAL_SIDES:
-        raise InputError(
-            "input_shape_needed",
-            f"The weights fit images of {unpadded[0]}×{unpadded[0]} if the convolutions have no "
-            f"padding, and of {side}×{side} if they have.",
-            "Set `input_shape` to the size that the model was trained on, such as "
-            f"{channels[0]},{unpadded[0]},{unpadded[0]}. Do not resize the data to fit.",
-        )
+    if not unpadded or side in _USUAL_SIDES:
+        return []
+    message = (
+        f"Took the convolutions to be padded, for images of {side}×{side}. With no padding the "
+        "weights fit a more usual size. Set `input_shape` to the size that the model was trained "
+        f"on, such as {channels[0]},{unpadded[0]},{unpadded[0]}. Do not resize the data to fit."
+    )
+    return [Notice(code="padding_assumed", message=message)]
 
 
 def fitting_architectures(shapes: Shapes, *, ordered: bool) -> list[str]:
@@ -260,8 +259,7 @@ def fitting_architectures(shapes: Shapes, *, ordered: bool) -> list[str]:
         except MisfitError:
             return False
         except InputError as error:
-            codes = ("ambiguous_layers", "bad_input_shape", "input_shape_needed")
-            return ":" not in name and error.code in codes
+            return ":" not in name and error.code in ("ambiguous_layers", "bad_input_shape")
         # Other libraries have networks of the same shapes that compute something else.
         return ":" not in name or all(r.code != "layers_matched" for r in name_repairs(fit.names))
 

@@ -135,3 +135,17 @@ def test_labels_that_are_not_one_for_each_class_are_refused(tmp_path, labels):
 def test_other_kinds_of_model_hear_what_they_are(tmp_path, last, what):
     with pytest.raises(InputError, match=f"{what}.*No other export"):
         read_model(saved(exported(last), tmp_path), OPTIONS)
+
+
+def test_an_export_from_a_data_frame_is_told_to_come_from_an_array(tmp_path):
+    frame = load_wine(as_frame=True).data.astype("float32")
+    pipeline = make_pipeline(preprocessing.StandardScaler(), CLASSIFIERS["logistic"]())
+    with pytest.raises(InputError, match="from an array"):
+        read_model(saved(to_onnx(pipeline.fit(frame, Y), frame[:1]), tmp_path), OPTIONS)
+
+
+@pytest.mark.parametrize("mean", [None, (1.0,)])
+def test_a_second_scaler_is_warned_of(tmp_path, mean):
+    options = ModelOptions(input_range="none", mean=mean)
+    warnings = read_model(saved(exported("logistic"), tmp_path), options).info.warnings
+    assert ("normalised_twice" in {each.code for each in warnings}) == bool(mean)
