@@ -15,14 +15,20 @@ _COPIES = 4
 _CPU_BATCH, _GPU_BATCH = 1 << 22, 1 << 26
 
 
-def elements(network: Network) -> int:
+def elements(network: Network, bounds: str = "crown") -> int:
     """Roughly how many numbers one input keeps in memory, apart from batches of rows."""
     held = peak = network.size(INPUT)
     for name in network.nodes:
         held += network.size(name)
         peak = max(peak, held)
         held -= sum(map(network.size, network.spent.get(name, ())))
-    return _COPIES * peak + (network.classes - 1) * network.size(INPUT)
+    # Flat lines leave no slope, unless some path from the input meets no activation.
+    direct = {INPUT}
+    for name in network.nodes:
+        if name not in network.relaxed and direct.intersection(network.sources(name)):
+            direct.add(name)
+    has_slopes = METHODS[bounds].style != "flat" or network.output in direct
+    return _COPIES * peak + has_slopes * (network.classes - 1) * network.size(INPUT)
 
 
 def batch_size(network: Network) -> int:
@@ -54,25 +60,28 @@ def affordable(network: Network, bounds: str) -> list[str]:
 
     `best` leaves out the too dear, and takes only `crown` of those that need a ration.
     """
-    if elements(network) > MAX_ELEMENTS:
-        raise InputError(
-            "too_large",
-            f"Bounding one input would hold {elements(network):,} numbers; the limit is "
-            f"{MAX_ELEMENTS:,}.",
-            "Use a model with smaller inputs, fewer neurons or fewer classes.",
-        )
-    fitting = [name for name in METHODS if _planned_work(network, name) <= ration.MAX_WORK]
+    fitting = [
+        name
+        for name in METHODS
+        if elements(network, name) <= MAX_ELEMENTS
+        and _planned_work(network, name) <= ration.MAX_WORK
+    ]
     best = [name for name in fitting if name == "crown" or not _is_rationed(network, name)]
     if chosen := best if bounds == "best" else [name for name in fitting if name == bounds]:
         return chosen
     asked = "ibp" if bounds == "best" else bounds
+    cause = (
+        f"`{asked}` bounds could take {work(network, asked):.1e} multiplications for each input of "
+        f"this model; the limit is {ration.MAX_WORK:.0e}."
+    )
+    if (held := elements(network, asked)) > MAX_ELEMENTS:
+        cause = f"Bounding one input would hold {held:,} numbers; the limit is {MAX_ELEMENTS:,}."
     raise InputError(
         "too_large",
-        f"`{asked}` bounds could take {work(network, asked):.1e} multiplications for each input of "
-        f"this model; the limit is {ration.MAX_WORK:.0e}.",
+        cause,
         f"Set `bounds` to `best` or to one of: {', '.join(fitting)}."
         if fitting
-        else "Use a smaller model.",
+        else "Use a smaller model: one with smaller inputs, fewer neurons or fewer classes.",
     )
 
 

@@ -34,13 +34,22 @@ class Planes:
     slope: Tensor
     value: Tensor
 
+    @property
+    def _is_level(self) -> bool:
+        """Whether every slope is one and the same 0, which takes no memory until it is used."""
+        return not any(self.slope.stride()) and not self.slope[:1, :1, :1].any()
+
     def at(self, points: Tensor) -> Tensor:
         """The planes' heights at one point for each input, as (N, R)."""
+        if self._is_level:
+            return self.value
         move = (points - self.region.x).reshape(len(points), -1, 1)
         return self.value + (self.slope @ move)[..., 0]
 
     def lowest(self) -> Tensor:
         """A lower bound (N, R) on each plane in the region. It is exact for a box and in l∞."""
+        if self._is_level:
+            return self.value
         x, ball = self.region.x, self.region.ball
         down, up = (side[:, :, None] for side in ball.reach(x))
         fall = (self.slope.abs() @ (down + up) + self.slope @ (down - up))[..., 0] / 2
@@ -100,8 +109,8 @@ def planes_of(
         named = None if columns is None else columns[place]
         rows = output_rows(network, owner[part], spread[place], named)
         reached, slack = substitute(network, forward.relaxations, last, rows)
-        flat = x.new_zeros(len(slack), network.size(INPUT))
-        slopes.append(flat if reached is None else reached.weights.reshape_as(flat))
+        if reached is not None:
+            slopes.append(reached.weights.reshape(len(slack), -1))
         slacks.append(slack + output_drift(forward, rows))
     value = _terms(C, columns, forward.centres[last]).sum(2) + d.expand(count, per_input)
     value = value - torch.cat(slacks).view_as(value)
@@ -111,7 +120,10 @@ def planes_of(
         for size in (*_terms(C.abs(), columns, magnitude(forward.boxes[last])).unbind(2), d.abs()):
             value = value - (share * size + _UNDERFLOW)
     centred = replace(forward.region, x=forward.centres[INPUT])
-    return Planes(centred, torch.cat(slopes).view(count, per_input, -1), value).seen_from(x)
+    shape = count, per_input, network.size(INPUT)
+    # Either every row reaches the input, or none does.
+    slope = torch.cat(slopes).view(shape) if slopes else x.new_zeros(()).expand(shape)
+    return Planes(centred, slope, value).seen_from(x)
 
 
 def _terms(C: Tensor, columns: Tensor | None, outputs: Tensor) -> Tensor:

@@ -12,6 +12,7 @@ from certmark_core.bounds.linear.planes import margin_planes
 from certmark_core.bounds.regions import Ball, Region
 from certmark_core.graph.graph import INPUT
 from certmark_core.robustness.input_attacks import pgd
+from certmark_core.schemas.errors import InputError
 from support.small_networks import Builder, dense, examples, margins_at
 
 
@@ -96,3 +97,22 @@ def test_values_that_only_affine_nodes_read_are_dropped_and_not_counted():
     assert first not in boxes
     assert x in boxes
     assert cost.elements(network) < 4 * sum(map(network.size, network.shapes)) / 2
+
+
+@pytest.mark.parametrize("shortcut", [False, True])
+def test_intervals_need_no_room_for_slopes_unless_a_path_meets_no_activation(shortcut, monkeypatch):
+    b = Builder(0, (200,))
+    hidden = b.op("relu", b.linear(INPUT, 2))
+    graph = b.head(b.op("add", hidden, b.linear(INPUT, 2)) if shortcut else hidden)
+    (x, labels), network = examples(graph, 2), Network(graph)
+    monkeypatch.setattr(cost, "MAX_ELEMENTS", 5 * 200)
+
+    planes = margin_planes(network, Region(x, Ball(2, 0.1)), labels, "ibp")
+
+    assert planes.slope.any() == shortcut
+    if shortcut:
+        with pytest.raises(InputError, match="would hold"):
+            cost.affordable(network, "best")
+    else:
+        assert cost.affordable(network, "best") == ["ibp"]
+        assert planes.slope.untyped_storage().nbytes() == 4
