@@ -129,7 +129,7 @@ def fused(graph: Graph) -> Graph:
         fuser.nodes.update({each.name: each for each in found or [node]})
     # The parts of a pattern go, unless something else reads them.
     read = {name for node in graph.nodes for name in node.inputs}
-    needed: set[str | None] = {node.name for node in graph.nodes} - read
+    needed: set[str | None] = {node.name for node in graph.nodes if node.name not in read}
     kept = []
     for node in reversed(fuser.nodes.values()):
         if node.name in needed:

@@ -72,7 +72,7 @@ def _softmax(x: Box, *, dim: int) -> Enclosure:
     return INTERVAL_RULES["exp"](_log_softmax(x, dim=dim))
 
 
-def deviations(x: Box, dim: Sequence[int]) -> tuple[Box, Tensor]:
+def deviations(x: Box, dim: list[int]) -> tuple[Box, Tensor]:
     """The exact box of x less its mean over `dim`, and the least square of each element."""
     count = math.prod(x.centre.shape[axis] for axis in dim)
     box = Box(
@@ -82,7 +82,7 @@ def deviations(x: Box, dim: Sequence[int]) -> tuple[Box, Tensor]:
     return box, (box.centre.abs() - box.half_width).relu().square()
 
 
-def _standardise(x: Enclosure, *, dim: Sequence[int], eps: float) -> Box:
+def _standardise(x: Enclosure, *, dim: list[int], eps: float) -> Box:
     """d / √(d²/n + rest) rises with the deviation d, and nears 0 as the rest grows."""
     box, least = deviations(as_box(x), dim)
     count = math.prod(least.shape[axis] for axis in dim)

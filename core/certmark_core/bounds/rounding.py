@@ -7,7 +7,7 @@ cover the float64 arithmetic of the bound itself. docs/intervals.md gives the as
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -127,7 +127,7 @@ def variance_error(x: Enclosure, terms: int) -> Tensor:
     return _error(magnitude(x).square(), 4 * terms)
 
 
-def _standardise(result: Enclosure, x: Box, *, dim: Sequence[int], eps: float) -> Tensor:
+def _standardise(result: Enclosure, x: Box, *, dim: list[int], eps: float) -> Tensor:
     """If the variance is off by a share r ≤ ½, the inverse of its root is off by at most r."""
     size, terms = magnitude(x), math.prod(x.centre.shape[axis] for axis in dim)
     variance = deviations(x, dim)[1].mean(dim, keepdim=True) + eps

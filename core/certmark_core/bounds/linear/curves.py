@@ -61,7 +61,9 @@ class Curve:
                 share = share.sub(rise.sign(), alpha=side / 2 ** (halving + 2))
         # The least gap is within one last step of z, and the gap lies above its tangent at z.
         z, step = start.addcmul(share, width), width / 2 ** (_HALVINGS + 1)
-        return side * (self.function(z) - slope * z) - (self.derivative(z) - slope).abs() * step
+        gap: Tensor = side * (self.function(z) - slope * z)
+        fall: Tensor = (self.derivative(z) - slope).abs() * step
+        return gap - fall
 
     def chord(self, lower: Tensor, upper: Tensor) -> Tensor:
         """Its slope, or the tangent's where the ends are so near that rounding would decide it."""

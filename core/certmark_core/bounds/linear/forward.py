@@ -32,6 +32,8 @@ ROUNDING = {"real": 2.0**-10, "float32": 1.0}
 
 # The planes of these stay about as large as their operands' boxes. Those of others need not.
 _TAME = ("relu", "leaky_relu", "clamp", "sigmoid", "tanh", "max_pool2d")
+# Near 0 these magnify without limit the last bit of a box's end, so the box is widened first.
+_STEEP = ("log", "sqrt", "pow")
 # An allowance is a share of a box's size, and would not cover the rounding of a far larger centre.
 _FARTHEST_CENTRE = 64
 
@@ -161,6 +163,10 @@ class ForwardPass:
     def _activation(self, node: Node) -> None:
         name, sources = node.name, self.network.sources(node.name)
         ends = [self._tightened(node, source) for source in sources]
+        if self.rounding and node.op in _STEEP:
+            box = self.boxes[sources[0]]
+            box = Box(box.centre, box.half_width + FLOAT64_SLACK * magnitude(box))
+            self.boxes[sources[0]], ends = box, [(box.lower, box.upper)]
         image = self.boxes[name] = self._narrowed(name, self._enclose(node))
         if self.method.style == "flat":
             self.centres[name], self.relaxations[name] = image.centre, Relaxation(image.half_width)

@@ -190,6 +190,20 @@ def test_there_is_no_bound_near_a_pole_or_past_an_overflow(op, scale, fine, meth
     assert floor[1].isfinite().all()
 
 
+@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("op", ["log", "sqrt"])
+def test_an_end_that_float64_cannot_tell_from_zero_is_not_trusted(op, method):
+    b = Speller(0, (CLASSES,))
+    b.op(op, INPUT)
+    lower = 10 ** torch.linspace(-18, -9, 200).double()[:, None].expand(-1, CLASSES)
+    region, C = Region.box(lower, torch.ones_like(lower)), torch.eye(CLASSES)
+
+    floor = bound(Network(b.graph().to("cpu", lower.dtype)), region, C, 0.0, method, REAL).lowest()
+
+    assert not (floor > getattr(lower, op)()).any()
+    assert floor[-1].isfinite().all()
+
+
 _SPELT_NORM = """m = ReduceMean<keepdims = 1>(x, last) d = Sub(x, m) q = Pow(d, two)
     v = ReduceMean<keepdims = 1>(q, last) w = Add(v, eps) s = Sqrt(w) n = Div(d, s)
     g = Mul(n, gain) y = Add(g, shift)"""
