@@ -13,7 +13,7 @@ from certmark_core.bounds.linear.network import Network
 
 # Multiplications for one input, if no neuron is stable. In float64, about two minutes of one core.
 MAX_WORK = 3 * 10**11
-# What a network past that may spend on its rows. Short of about this, ResNet-20 proves nothing.
+# What a network past that may spend on its rows. ResNet-20 takes 6·10¹¹ at l∞ radius 10⁻⁴.
 RATION = 10**12
 # The ration must hold a row for this share of the neurons, since intervals settle about the rest.
 _LEAST_SHARE = 3 / 4
