@@ -17,13 +17,15 @@ class Lowering:
     """The `nodes` of the steps, and the `numbers` that they read.
 
     A value in `wholes` is also the result of that one node, whose interval rule is tighter than
-    those of the steps. A value in `floors` is a variance plus that number.
+    those of the steps. A value in `floors` is a variance plus that number. `operators` names what
+    each step is a part of, as a user knows it.
     """
 
     nodes: list[Node] = field(default_factory=list)
     numbers: dict[str, float] = field(default_factory=dict)
     wholes: dict[str, Node] = field(default_factory=dict)
     floors: dict[str, float] = field(default_factory=dict)
+    operators: dict[str, str] = field(default_factory=dict)
 
     def add(self, name: str, op: str, *inputs: str | None, **attrs: Any) -> str:
         self.nodes.append(Node(name, op, inputs, attrs))
@@ -58,7 +60,7 @@ def lowered(nodes: Iterable[Node], varying: set[str]) -> Lowering:
     """For `nodes` that depend on the input. The last step of each takes its name."""
     steps = Lowering()
     for node in nodes:
-        name, x = node.name, node.inputs[0]
+        name, x, done = node.name, node.inputs[0], len(steps.nodes)
         if node.op == "div" and node.inputs[1] in varying:
             inverse = steps.add(f"{name}.inverse", "pow", node.inputs[1], exponent=-1)
             steps.add(name, "mul", x, inverse)
@@ -72,4 +74,6 @@ def lowered(nodes: Iterable[Node], varying: set[str]) -> Lowering:
             steps.layer_norm(node)
         else:
             steps.nodes.append(node)
+        known_as = "layer_norm" if node.op == "standardise" else node.op
+        steps.operators.update({step.name: known_as for step in steps.nodes[done:]})
     return steps

@@ -95,9 +95,9 @@ def _as_pooling(node: Node, shape: Shape) -> Iterator[Node]:
 class Network:
     """A graph with `tensors` in place of its own. Whatever follows is differentiable in them.
 
-    `nodes` are the steps that depend on the input, and those in `relaxed` are not affine. `fixed`
-    is every other value, and `shapes` are for one input. It caches what it derives from the
-    tensors, so make a new one when they change.
+    `nodes` are the steps that depend on the input. Those in `relaxed` are not affine, and belong to
+    the model's `relaxed_operators`. `fixed` is every other value, and `shapes` are for one input.
+    It caches what it derives from the tensors, so make a new one when they change.
     """
 
     def __init__(self, graph: Graph, tensors: Mapping[str, Tensor] | None = None) -> None:
@@ -129,6 +129,7 @@ class Network:
             for name, node in self.nodes.items()
             if node.op in lines.RULES or (node.op in MULTIPLY and len(self.edges[name]) == 2)
         }
+        self.relaxed_operators = {steps.operators.get(name, "amax") for name in self.relaxed}
         self.variances = dict(self._variances())
         self.spent = self._spent()
         self.affine, self.exact = self._first_layers()

@@ -273,3 +273,15 @@ def test_the_solver_refuses_a_product_between_relus():
     graph = b.head(b.op("relu", b.op("mul", INPUT, b.op("relu", b.linear(INPUT, 3)))))
     with pytest.raises(InputError, match=r"this model has: mul\."):
         require_relu(Network(graph))
+
+
+@pytest.mark.parametrize(
+    ("name", "operators"),
+    [
+        ("transformer", {"layer_norm", "matmul", "softmax", "gelu"}),
+        ("layer_norm", {"layer_norm"}),
+        ("softmax", {"exp", "div"}),
+    ],
+)
+def test_relaxed_steps_are_named_as_the_model_has_them(name, operators):
+    assert Network(CURVED_NETWORKS[name](0)).relaxed_operators == operators
