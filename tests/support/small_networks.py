@@ -4,6 +4,7 @@ import math
 
 import torch
 
+from certmark_core.bounds.linear.backward import unit_rows
 from certmark_core.graph.graph import INPUT, Graph, Node
 from certmark_core.graph.interpreter import logits
 
@@ -144,3 +145,9 @@ def margins_at(graph, points, labels):
     scores = logits(graph, points)
     others = torch.arange(graph.classes) != labels[:, None]
     return (scores.gather(1, labels[:, None]) - scores)[others].view(len(points), -1)
+
+
+def dense_rows(*arguments):
+    """`unit_rows` without windows, to check those against."""
+    start, rows = unit_rows(*arguments)
+    return start, rows.dense()

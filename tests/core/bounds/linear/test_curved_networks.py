@@ -10,7 +10,7 @@ import torch
 
 from certmark_core.bounds.fusing import fused
 from certmark_core.bounds.intervals import margin_bounds
-from certmark_core.bounds.linear import backward, forward, lines
+from certmark_core.bounds.linear import forward, lines
 from certmark_core.bounds.linear.forward import METHODS, ROUNDING, ForwardPass
 from certmark_core.bounds.linear.network import Network
 from certmark_core.bounds.linear.planes import Planes, bound, margin_planes
@@ -26,7 +26,7 @@ from support.curved_networks import CURVED_NETWORKS, FUSED, Speller, layered
 from support.fake_cuda import fake_cuda
 from support.local_jobs import LocalInputs
 from support.onnx_text import save_onnx
-from support.small_networks import CLASSES, NETWORKS, examples, margins_at
+from support.small_networks import CLASSES, NETWORKS, dense_rows, examples, margins_at
 
 REAL = ROUNDING["real"]
 
@@ -98,10 +98,6 @@ def test_windows_equal_dense_rows(name, monkeypatch):
     graph, x, labels = setting(name, seed=2, count=2)
     question = Region(x, Ball(math.inf, 0.02)), labels, "crown"
     windowed = margin_planes(Network(graph), *question)
-
-    def dense_rows(*arguments):
-        start, rows = backward.unit_rows(*arguments)
-        return start, rows.dense()
 
     monkeypatch.setattr(forward, "unit_rows", dense_rows)
     torch.testing.assert_close(windowed.value, margin_planes(Network(graph), *question).value)

@@ -13,7 +13,7 @@ from certmark_core.bounds.regions import Ball, Region
 from certmark_core.graph.graph import INPUT
 from certmark_core.robustness.input_attacks import pgd
 from certmark_core.schemas.errors import InputError
-from support.small_networks import Builder, dense, examples, margins_at
+from support.small_networks import Builder, dense, dense_rows, examples, margins_at
 
 
 def deep(seed):
@@ -75,10 +75,6 @@ def test_a_window_survives_a_subsampling_shortcut(dim, start, end, step, monkeyp
     question = Region(x.double(), Ball(math.inf, 0.1)), labels, "crown"
     assert backward.row_cost(Network(graph), source)[0] < 11 * 11
     windowed = margin_planes(Network(graph), *question)
-
-    def dense_rows(*arguments):
-        start, rows = backward.unit_rows(*arguments)
-        return start, rows.dense()
 
     monkeypatch.setattr(forward, "unit_rows", dense_rows)
     torch.testing.assert_close(windowed.value, margin_planes(Network(graph), *question).value)

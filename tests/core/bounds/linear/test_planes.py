@@ -16,7 +16,7 @@ from certmark_core.graph.graph import INPUT
 from certmark_core.graph.interpreter import logits
 from certmark_core.robustness.input_attacks import confined, lost_margin, pgd
 from certmark_core.schemas.errors import InputError
-from support.small_networks import CLASSES, NETWORKS, Builder, examples, margins_at
+from support.small_networks import CLASSES, NETWORKS, Builder, dense_rows, examples, margins_at
 
 NORMS = [1, 1.5, 2, 3, math.inf]
 
@@ -103,10 +103,6 @@ def test_windows_in_small_batches_equal_dense_rows(name, bounds, norm, monkeypat
     with monkeypatch.context() as patch:
         patch.setattr(backward, "_CPU_ELEMENTS", 20_000)
         windowed = margin_planes(Network(graph), Region(x, ball), labels, bounds)
-
-    def dense_rows(*arguments):
-        start, rows = backward.unit_rows(*arguments)
-        return start, rows.dense()
 
     monkeypatch.setattr(forward, "unit_rows", dense_rows)
     whole = margin_planes(Network(graph), Region(x, ball), labels, bounds)

@@ -4,7 +4,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from certmark_core.bounds.linear import backward, forward, lines
+from certmark_core.bounds.linear import forward, lines
 from certmark_core.bounds.linear.forward import METHODS
 from certmark_core.bounds.linear.network import Network
 from certmark_core.bounds.linear.planes import (
@@ -20,7 +20,7 @@ from certmark_core.graph.interpreter import logits
 from certmark_core.robustness.certify import is_tunable, tuned_planes
 from certmark_core.robustness.input_attacks import confined
 from support.random_graphs import random_graph
-from support.small_networks import Builder, examples, margins_at
+from support.small_networks import Builder, dense_rows, examples, margins_at
 
 SEEDS = range(32)
 NORMS = [math.inf, 2, 1, 3]
@@ -79,10 +79,6 @@ def test_no_point_lies_under_a_plane_or_outside_a_box(seed):
 def test_windows_equal_dense_rows(seed, monkeypatch):
     graph, x, labels, ball = setting(seed)
     windowed = margin_planes(Network(graph), Region(x, ball), labels, "fastlin")
-
-    def dense_rows(*arguments):
-        start, rows = backward.unit_rows(*arguments)
-        return start, rows.dense()
 
     monkeypatch.setattr(forward, "unit_rows", dense_rows)
     whole = margin_planes(Network(graph), Region(x, ball), labels, "fastlin")
