@@ -64,7 +64,7 @@ _MODELS = {
     "wide": lambda files: _convolutional(files, _POOLED, 64, w1=(4, 64)),
     "relu": lambda files: _dense(files, "relu"),
     "tanh": lambda files: _dense(files, "tanh"),
-    # Layers whose weights have no quick way to their gradients' norms, and that have no bounds.
+    # Layers whose weights have no quick way to their gradients' norms.
     "pt2": lambda files: (
         files.pt2(nn.Sequential(*mlp(6, 8, 8), nn.LayerNorm(8), nn.GELU(), nn.Linear(8, 4)), (6,)),
         {"architecture": None},

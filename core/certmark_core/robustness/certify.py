@@ -150,7 +150,7 @@ def _tuned_plane(first: ForwardPass, row: Tensor, columns: Tensor, steps: int) -
         if node.op in _CURVED
     }
     # Refining these again would keep a row of every hidden neuron for the gradient.
-    boxes = {name: first.boxes[name] for name in (str(n.inputs[0]) for n in network.activations)}
+    boxes = {name: first.boxes[name] for each in network.relaxed for name in network.sources(each)}
     known = {name: Box(box.centre[row], box.half_width[row]) for name, box in boxes.items()}
 
     def planes(rounding: float) -> Planes:

@@ -21,7 +21,7 @@ _POLISHING_STEPS = 20
 
 
 def require_relu(network: Network) -> None:
-    if others := sorted({node.op for node in network.activations} - {"relu"}):
+    if others := sorted(network.relaxed_operators - {"relu"}):
         raise InputError(
             "unsupported_operator",
             f"`exact` handles ReLU networks, and this model has: {', '.join(others)}.",

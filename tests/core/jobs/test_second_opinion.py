@@ -359,3 +359,23 @@ def test_what_the_runtime_fuses_wrongly_is_refused_and_its_twin_is_not(
     with pytest.raises(InputError, match="ONNX Runtime may compute otherwise"):
         read(refused)
     assert outcome("smoothing", read(taken)).result.basis.departures == ()
+
+
+GELU = (
+    "a = Div(x, root) e = Erf(a) g = Add(e, k) p = Mul(x, g) n = Mul(p, half) y = MatMul(n, last)"
+)
+
+
+@pytest.mark.parametrize(
+    ("body", "k"),
+    [
+        (NORMED.replace("Sub(x, m)", "Sub(m, x)"), 2),
+        (NORMED.replace("Div(d, s)", "Div(s, d)"), 2),
+        (GELU, 1.000009),
+    ],
+)
+def test_what_the_runtime_would_mistake_for_a_layer_norm_or_a_gelu_is_refused(tmp_path, body, k):
+    numbers = {"k": k, "one": 1, "root": 2**0.5, "half": 0.5}
+    file = save_onnx(tmp_path / "m.onnx", body, 9, 3, last=np.eye(9, 3), **numbers)
+    with pytest.raises(InputError, match="ONNX Runtime may compute otherwise"):
+        inputs_of(file, np.random.default_rng(0).random((3, 9), "f"))

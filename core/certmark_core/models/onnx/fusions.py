@@ -8,18 +8,25 @@ from collections.abc import Callable, Sequence
 
 import onnx
 
-from certmark_core.graph.trace import Operand
+from certmark_core.graph.trace import Operand, Value
 from certmark_core.models.onnx.onnx_shapes import number
 from certmark_core.schemas.errors import InputError
 
 # No optimiser takes one of these out of the middle of a pattern.
 _LASTING = {"Conv", "Gemm", "MatMul", "Tanh", "Erf", "Sigmoid", "Softmax"}
+# An optimiser drops one of these if it changes nothing.
+_PASSING = {"Identity", "Dropout", "Cast", "CastLike", "Reshape", "Expand", "Slice"}
+_PASSING |= {"Add", "Sub", "Mul", "Div"}
+# It takes a constant within half of this share for the one in GELU's formula.
+_NEARLY = 2e-5
 
 
 def require_no_wrong_fusion(
     nodes: Sequence[onnx.NodeProto], value: Callable[[str], Operand]
 ) -> None:
     """`value` gives each of the file's names its translated operand."""
+    _require_plain_normalisation(nodes, value)
+    _require_exact_gelu_constants(nodes, value)
     turned: set[str] = set()
     powered: set[str] = set()
     averaged: set[str] = set()
@@ -45,6 +52,43 @@ def require_no_wrong_fusion(
         ):
             if starts or (kind not in _LASTING and marked.intersection(node.input)):
                 marked.update(filter(None, node.output))
+
+
+def _require_plain_normalisation(
+    nodes: Sequence[onnx.NodeProto], value: Callable[[str], Operand]
+) -> None:
+    """The optimiser's LayerNorm pattern ignores the order of a difference and of a quotient."""
+    made_by: dict[str, str] = {}
+    for node in nodes:
+        names = [name for name in node.input if name and isinstance(value(name), Value)]
+        kind, sources = node.op_type, [made_by.get(name, "") for name in names]
+        if kind == "Div" and sources in (["Sqrt", "Sub"], ["Sqrt", "Flipped"], ["Flipped", "Sqrt"]):
+            raise _refusal(
+                "has a LayerNorm's steps with a difference or a quotient turned around",
+                "Write (x − mean) / deviation, and negate or invert that.",
+            )
+        if kind in _PASSING and len(sources) == 1:
+            kind = sources[0]
+        elif kind == "Sub" and sources[:1] == ["ReduceMean"]:
+            kind = "Flipped"
+        made_by.update(dict.fromkeys(node.output, kind))
+
+
+def _require_exact_gelu_constants(
+    nodes: Sequence[onnx.NodeProto], value: Callable[[str], Operand]
+) -> None:
+    if not any(node.op_type in ("Erf", "Tanh") for node in nodes):
+        return
+    for node in nodes:
+        if exact := {"Mul": 0.5, "Add": 1.0}.get(node.op_type):
+            for given in map(value, node.input):
+                if isinstance(given, Value) or given.numel() != 1:
+                    continue
+                if 0 < abs(given.item() / exact - 1) < _NEARLY:
+                    raise _refusal(
+                        f"has the constant {given.item():.9g}, nearly the {exact:g} of a GELU",
+                        f"Make it exactly {exact:g}, and export it again.",
+                    )
 
 
 def _refusal(pattern: str, remedy: str) -> InputError:
