@@ -7,6 +7,7 @@ from certmark_core.graph.interpreter import logits
 from certmark_core.search.problem import Problem
 
 _REPLAYS = 3
+_LAST_STEP = 0.02
 
 
 def shortfalls(problem: Problem, x: Tensor) -> Tensor:
@@ -29,8 +30,19 @@ def random_points(problem: Problem, count: int, generator: torch.Generator) -> T
     return problem.lower.float().lerp(problem.upper.float(), shares)
 
 
-def descend(problem: Problem, x: Tensor, steps: int, cases: Tensor | None = None) -> Tensor | None:
-    """Steps along the gradient's signs, ever shorter, each towards its own case or the nearest."""
+def nearest_points(problem: Problem, x: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """The `count` inputs of `x` that come nearest to meeting a case, with their shortfalls."""
+    found, order = shortfalls(problem, x).amin(1).sort()
+    return x[order[:count]], found[:count]
+
+
+def descend(
+    problem: Problem, x: Tensor, steps: int, cases: Tensor | None = None, stride: float = 0.25
+) -> Tensor | None:
+    """Steps along the gradient's signs, each towards its own case or the nearest.
+
+    The first is `stride` times the box's width, and later ones are ever shorter.
+    """
     lower, upper = problem.lower.float(), problem.upper.float()
     speed = torch.zeros_like(x)
     for step in range(steps + 1):
@@ -45,5 +57,5 @@ def descend(problem: Problem, x: Tensor, steps: int, cases: Tensor | None = None
             break
         (slope,) = torch.autograd.grad(total, x, materialize_grads=True)
         speed = speed.lerp(slope.nan_to_num(0), 0.5)
-        x = x.detach() - speed.sign() * (upper - lower) * 0.25 * 0.02 ** (step / steps)
+        x = x.detach() - speed.sign() * (upper - lower) * stride * _LAST_STEP ** (step / steps)
     return None

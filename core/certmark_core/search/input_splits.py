@@ -1,25 +1,146 @@
 """Bound subproblems that are smaller boxes of a few inputs, and halve them. All is in float64."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from certmark_core.search.neuron_splits import Split
-from certmark_core.search.problem import Problem, Subproblems
-from certmark_core.search.reduced import Layer, Reduced
-from certmark_core.search.tuning import K
-from certmark_core.bounds.linear import lines as rules
+from certmark_core.bounds.linear import cost
+from certmark_core.bounds.linear.lines import RULES
+from certmark_core.bounds.linear.planes import bound
+from certmark_core.bounds.regions import Region
+from certmark_core.search.problem import Problem, Step, Subproblems
+from certmark_core.search.reduced import Reduced
 
-_CPU_ELEMENTS, _GPU_ELEMENTS = int(K("IE",1 << 17)), 1 << 24
-# Float64 loses less than this share of the sizes in a plane.
-_PLANE_SLACK = 2.0**-40
-_NARROWEST = 2.0**-40
+_CPU_ELEMENTS, _GPU_ELEMENTS = 2**17, 2**24
+_CPU_GAINS = 2**15
+_MOST_BOXES = 1024
+# Far more than float64 loses in a quotient.
+_CLIP_SLACK = 2.0**-40
+# Of a feature's first width. Float32 tells no narrower boxes apart.
+_NARROWEST = 2.0**-30
+# How much a feature's own slope counts, beside its part in the gaps between neurons' lines.
+_SLOPE_WEIGHT = 0.3
+
+
+class _Planes(NamedTuple):
+    """Planes under the rows of subproblems' cases: each one's `owner`, slopes and least value."""
+
+    owner: Tensor
+    slopes: Tensor
+    least: Tensor
+
+    def best(self, count: int) -> Tensor:
+        """For each of `count` subproblems, which plane is highest."""
+        highest = self.least.new_full((count,), -torch.inf)
+        highest.scatter_reduce_(0, self.owner, self.least, "amax")
+        places = (self.least == highest[self.owner]).nonzero()[:, 0]
+        return places.new_zeros(count).scatter_reduce_(0, self.owner[places], places, "amax")
+
+    def clipped(self, low: Tensor, high: Tensor) -> tuple[Tensor, Tensor]:
+        """The boxes, cut to where each plane can be at most 0, as it is wherever a case is met."""
+        room = (-self.least[:, None] / self.slopes.abs()).nan_to_num(torch.inf, torch.inf)
+        room, index = room.clamp(min=0) * (1 + _CLIP_SLACK), self.owner[:, None].expand_as(room)
+        far = room.new_tensor(torch.inf)
+        lows = (high[self.owner] - room).nextafter(-far).where(self.slopes < 0, -far)
+        highs = (low[self.owner] + room).nextafter(far).where(self.slopes > 0, far)
+        return (
+            low.scatter_reduce(0, index, lows, "amax"),
+            high.scatter_reduce(0, index, highs, "amin"),
+        )
+
+
+def _checked(owner: Tensor, slopes: Tensor, least: Tensor) -> _Planes:
+    """A plane that is not finite proves nothing."""
+    is_finite = least.isfinite() & slopes.isfinite().all(1)
+    return _Planes(owner, slopes.where(is_finite[:, None], 0), least.where(is_finite, -torch.inf))
+
+
+def _split(
+    problem: Problem,
+    given: Subproblems,
+    planes: _Planes,
+    blame: Tensor,
+    ends: tuple[Tensor, Tensor],
+) -> Step:
+    """Drop those that the planes refute. Clip the rest, and halve each where `blame` is greatest.
+
+    The first columns of a subproblem are its features, which began between the two `ends`.
+    """
+    count, best = len(ends[0]), planes.best(len(given))
+    before = given.upper[:, :count] - given.lower[:, :count]
+    low, high = planes.clipped(given.lower[:, :count], given.upper[:, :count])
+    lower, upper = given.lower.clone(), given.upper.clone()
+    lower[:, :count], upper[:, :count] = low, high
+    is_open = ~((planes.least[best] > 0) | (low > high).any(1))
+    left = replace(given, lower=lower, upper=upper, bound=planes.least[best])[is_open]
+    low, high, whole = low[is_open], high[is_open], ends[1] - ends[0]
+    middle, shares = (low + high) / 2, (high - low) / whole
+    corners = low.where(planes.slopes[best[is_open]] > 0, high)
+    points = problem.points_at(2 * (torch.cat([middle, corners]) - ends[0]) / whole - 1)
+    if not (len(left) and count):
+        return Step(left[:0], points, stuck=bool(len(left)))
+    can_split = (shares > _NARROWEST) & (low < middle) & (middle < high)
+    scores = (blame[is_open] * (high - low) / before[is_open]).nan_to_num(0) + 1e-12 * shares
+    feature = scores.where(can_split, -1).argmax(1, keepdim=True)
+    able = can_split.gather(1, feature)[:, 0]
+    children = left[able].halved(feature[able, 0], middle.gather(1, feature)[able, 0])
+    return Step(children, points, not able.all(), float(shares.mean()) / 2)
+
+
+def _one_for_each_case(problem: Problem, lower: Tensor, upper: Tensor) -> Subproblems:
+    count = len(problem.members)
+    case, blank = torch.arange(count, device=lower.device), lower.new_zeros(count, 0)
+    return Subproblems(case, lower.repeat(count, 1), upper.repeat(count, 1), blank, blank.sum(1))
+
+
+@dataclass(frozen=True)
+class BoxSplits:
+    """For any operator: each box gets a pass of its own over the whole network."""
+
+    problem: Problem
+
+    @property
+    def batch_size(self) -> int:
+        return min(_MOST_BOXES, cost.batch_size(self.problem.network))
+
+    @property
+    def _ends(self) -> tuple[Tensor, Tensor]:
+        problem = self.problem
+        return problem.lower.flatten()[problem.free], problem.upper.flatten()[problem.free]
+
+    def first(self) -> Subproblems:
+        return _one_for_each_case(self.problem, *self._ends)
+
+    def step(self, given: Subproblems) -> Step:
+        problem, (lower, upper) = self.problem, self._ends
+        region = Region.box(problem.filled(given.lower), problem.filled(given.upper))
+        found = bound(problem.network, region, problem.C, -problem.d, "crown", problem.rounding)
+        owner, row = problem.members[given.case].nonzero(as_tuple=True)
+        slopes = found.slope[owner, row][:, problem.free]
+        planes = _checked(owner, slopes, found.lowest()[owner, row])
+        # A feature with no slope can still bend the function, so its width counts in any case.
+        sway = planes.slopes[planes.best(len(given))].abs() * (upper - lower)
+        weights = (sway / sway.mean(1, keepdim=True)).nan_to_num(0) + 1
+        blame = weights * (given.upper - given.lower) / (upper - lower)
+        return _split(problem, given, planes, blame, self._ends)
+
+
+class _Lines(NamedTuple):
+    """For each subproblem and neuron of a layer. The offsets allow for the neuron's slack."""
+
+    under: Tensor
+    over: Tensor
+    floor: Tensor
+    ceiling: Tensor
 
 
 @dataclass(frozen=True)
 class InputSplits:
+    """A subproblem holds its ξ and then its neurons' bounds, so a stable neuron is bounded once."""
+
     problem: Problem
     net: Reduced
 
@@ -29,113 +150,98 @@ class InputSplits:
         return max(8, most // len(self.net.bias))
 
     @property
-    def _features(self) -> int:
-        return self.net.inputs.shape[1]
+    def _rows_at_once(self) -> int:
+        """So many that a layer's gains stay in a processor's cache."""
+        widest = max(layer.stop - layer.start for layer in self.net.layers)
+        return max(64, (_CPU_GAINS if self.net.bias.is_cpu else _GPU_ELEMENTS) // widest)
+
+    @property
+    def _ends(self) -> tuple[Tensor, Tensor]:
+        ones = self.net.bias.new_ones(self.net.inputs.shape[1])
+        return -ones, ones
 
     @cached_property
-    def _blocks(self) -> list[list[tuple[int, Tensor]]]:
-        """For each layer and then the last rows: the earlier layers that feed it, with their weights."""
-        net = self.net
-        spans = [*(layer.span for layer in net.layers), slice(net.neurons, None)]
+    def _spans(self) -> list[slice]:
+        """Of each layer, and then of the last rows."""
+        return [*(layer.span for layer in self.net.layers), slice(self.net.neurons, None)]
+
+    @cached_property
+    def _blocks(self) -> list[dict[int, Tensor]]:
+        """For each of `_spans`, the weights from each earlier layer that feeds it."""
         return [
-            [(at, block.contiguous()) for at, s in enumerate(spans[:n]) if (block := net.weights[own, s]).any()]
-            for n, own in enumerate(spans)
+            {
+                at: block.contiguous()
+                for at, earlier in enumerate(self._spans[:number])
+                if (block := self.net.weights[own, earlier]).any()
+            }
+            for number, own in enumerate(self._spans)
         ]
 
-    def first(self) -> Subproblems:
-        net, count = self.net, len(self.problem.members)
-        ones = net.bias.new_ones(self._features)
-        lower, upper = torch.cat([-ones, net.lower]), torch.cat([ones, net.upper])
-        case = torch.arange(count, device=ones.device)
-        blank = ones.new_zeros(count, 0)
-        return Subproblems(case, lower.repeat(count, 1), upper.repeat(count, 1), blank, blank.sum(1))
-
-    def _planes(self, number, rows, sign, owner, lines, gains=None):
-        """Planes a·ξ + c under sign·z of some rows of one layer, each in its owner's subproblem."""
-        net = self.net
-        start = net.layers[number].start if number < len(net.layers) else net.neurons
-        plane = self._own[start + rows] * sign[:, None]
-        plane[:, -1] -= net.slack[start + rows]
-        waiting = {at: block[rows] * sign[:, None] for at, block in self._blocks[number]}
-        for at in reversed(range(number)):
-            if (gain := waiting.pop(at, None)) is None:
-                continue
-            if gains is not None:
-                gains[at] = gain
-            under, over, floor, ceiling = lines[at]
-            span = net.layers[at].span
-            rising = gain.clamp(min=0)
-            falling = gain - rising
-            mu = (rising * under.index_select(0, owner)).addcmul_(falling, over.index_select(0, owner))
-            plane.addmm_(mu, self._own[span])
-            plane[:, -1] += (falling.mul_(ceiling.index_select(0, owner))).sum(1)
-            plane[:, -1] += (rising.mul_(floor.index_select(0, owner))).sum(1)
-            for source, block in self._blocks[at]:
-                part = mu @ block
-                waiting[source] = waiting[source] + part if source in waiting else part
-        return plane
-
     @cached_property
-    def _own(self) -> Tensor:
+    def _direct(self) -> Tensor:
+        """Each row's slopes in ξ, and then its bias."""
         return torch.cat([self.net.inputs, self.net.bias[:, None]], 1)
 
-    def step(self, given: Subproblems) -> Split:
-        net, n = self.net, self._features
-        low, high = given.lower[:, :n], given.upper[:, :n]
-        lower, upper = given.lower[:, n:].clone(), given.upper[:, n:].clone()
-        centre, radius = (low + high) / 2, (high - low) / 2
-        lines, blame = [], []
-        for number, layer in enumerate(net.layers):
-            at = layer.span
-            l, u = lower[:, at], upper[:, at]
-            wanted = (l < 0) & (u > 0) if layer.op == "relu" else torch.ones_like(l, dtype=torch.bool)
-            owner, row = wanted.nonzero(as_tuple=True)
-            sign = torch.cat([l.new_ones(len(row)), -l.new_ones(len(row))])
-            both = owner.repeat(2)
-            plane = self._planes(number, row.repeat(2), sign, both, lines)
-            reach = plane[:, :-1].abs() * radius[both]
-            least = plane[:, -1] + (plane[:, :-1] * centre[both]).sum(1) - reach.sum(1)
-            l[owner, row] = l[owner, row].fmax(least[: len(row)])
-            u[owner, row] = u[owner, row].fmin(-least[len(row) :])
-            reach = reach[: len(row)] + reach[len(row) :]
-            blame.append((owner, row, reach / reach.sum(1, keepdim=True).clamp(min=1e-300)))
-            below, above = rules.RULES[layer.op]("adaptive", l, u, **layer.attrs)
-            slack = net.slack[at]
-            lines.append((below.slope, above.slope, below.offset - below.slope.abs() * slack, above.offset + above.slope.abs() * slack))
-        members = self.problem.members[given.case]
-        owner, row = members.nonzero(as_tuple=True)
-        gains = {}
-        plane = self._planes(len(net.layers), row, torch.ones_like(row, dtype=low.dtype), owner, lines, gains)
-        a = plane[:, :-1]
-        reach = a.abs() * radius[owner]
-        least = plane[:, -1] + (a * centre[owner]).sum(1) - reach.sum(1)
-        least = least.nan_to_num(-torch.inf, -torch.inf, -torch.inf)
-        bound = least.new_full((len(given),), -torch.inf).scatter_reduce(0, owner, least, "amax")
-        # Each plane is at most 0 where the case is met.
-        room = (-least[:, None] / a.abs()).nan_to_num(torch.inf, torch.inf) * (1 + _PLANE_SLACK) + _PLANE_SLACK
-        index = owner[:, None].expand_as(a)
-        new_high = high.scatter_reduce(0, index, torch.where(a > 0, low[owner] + room, torch.inf), "amin")
-        new_low = low.scatter_reduce(0, index, torch.where(a < 0, high[owner] - room, -torch.inf), "amax")
-        is_open = ~((bound > 0) | (new_low > new_high).any(1))
-        # Blame
-        is_best = (least == bound[owner]).to(low.dtype)
-        score = torch.zeros_like(low).index_add_(0, owner, reach * is_best[:, None])
-        loss = torch.zeros_like(low)
+    def first(self) -> Subproblems:
+        low, high = self._ends
+        lower, upper = torch.cat([low, self.net.lower]), torch.cat([high, self.net.upper])
+        return _one_for_each_case(self.problem, lower, upper)
+
+    def _under(
+        self, given: Subproblems, lines: list[_Lines], owner: Tensor, rows: Tensor, sign: Tensor
+    ) -> tuple[_Planes, dict[int, Tensor]]:
+        """Planes under sign·z for `rows` of the layer after `lines`, and the neurons' gains."""
+        number, count = len(lines), self.net.inputs.shape[1]
+        plane = self._direct[self._spans[number]][rows] * sign[:, None]
+        plane[:, -1] -= self.net.slack[self._spans[number]][rows]
+        gains = {at: block[rows] * sign[:, None] for at, block in self._blocks[number].items()}
+        for at in reversed(range(number)):
+            if at not in gains:
+                continue
+            under, over, floor, ceiling = (each.index_select(0, owner) for each in lines[at])
+            rising, falling = gains[at].clamp(min=0), gains[at].clamp(max=0)
+            mu = under.mul_(rising).addcmul_(over, falling)
+            plane.addmm_(mu, self._direct[self._spans[at]])
+            plane[:, -1] += floor.mul_(rising).addcmul_(ceiling, falling).sum(1)
+            for source, block in self._blocks[at].items():
+                gains[source] = gains[source].addmm_(mu, block) if source in gains else mu @ block
+        slopes, low, high = plane[:, :-1], given.lower[owner, :count], given.upper[owner, :count]
+        least = plane[:, -1] + torch.minimum(slopes * low, slopes * high).sum(1)
+        return _checked(owner, slopes, least), gains
+
+    def step(self, given: Subproblems) -> Step:
+        given = replace(given, lower=given.lower.clone(), upper=given.upper.clone())
+        count = self.net.inputs.shape[1]
+        widths = given.upper[:, :count] - given.lower[:, :count]
+        lines: list[_Lines] = []
+        # For each layer: its neurons that were bounded, and each feature's share in their ranges.
+        causes: list[tuple[Tensor, Tensor, Tensor]] = []
+        for layer in self.net.layers:
+            lower, upper = (end[:, count:][:, layer.span] for end in (given.lower, given.upper))
+            is_bent = (lower < 0) & (upper > 0) if layer.op == "relu" else lower < upper
+            owner, row = is_bent.nonzero(as_tuple=True)
+            sign = lower.new_tensor([1, -1]).repeat_interleave(len(row))
+            asked = (
+                each.split(self._rows_at_once) for each in (owner.repeat(2), row.repeat(2), sign)
+            )
+            parts = [self._under(given, lines, *part)[0] for part in zip(*asked, strict=True)]
+            planes = _Planes(*map(torch.cat, zip(*parts, strict=True)))
+            least = planes.least.view(2, len(row))
+            lower[owner, row] = lower[owner, row].maximum(least[0])
+            upper[owner, row] = upper[owner, row].minimum(-least[1])
+            sway = planes.slopes.abs().view(2, len(row), count).sum(0) * widths[owner]
+            causes.append((owner, row, (sway / sway.sum(1, keepdim=True)).nan_to_num(0)))
+            below, above = RULES[layer.op]("adaptive", lower, upper, **layer.attrs)
+            slack = self.net.slack[layer.span]
+            floor = below.offset - below.slope.abs() * slack
+            ceiling = above.offset + above.slope.abs() * slack
+            lines.append(_Lines(below.slope, above.slope, floor, ceiling))
+        owner, row = self.problem.members[given.case].nonzero(as_tuple=True)
+        planes, gains = self._under(given, lines, owner, row, widths.new_ones(len(row)))
+        best = planes.best(len(given))
+        blame = _SLOPE_WEIGHT * planes.slopes[best].abs() * widths / 2
         for at, gain in gains.items():
-            weight = gain.new_zeros(len(given), gain.shape[1]).index_add_(0, owner, gain.abs() * is_best[:, None])
-            o, r, share = blame[at]
-            gap = lines[at][3] - lines[at][2]
-            loss.index_add_(0, o, (weight * gap)[o, r, None] * share)
-        score = (K("IS",0.3) * score + K("IL",1) * loss) * (new_high - new_low) / (high - low).clamp(min=1e-300)
-        score = score + 1e-12 * (new_high - new_low)
-        left = Subproblems(given.case, torch.cat([new_low, lower], 1), torch.cat([new_high, upper], 1), given.tuned, bound)[is_open]
-        feature = score[is_open].argmax(1)
-        rows = torch.arange(len(left), device=low.device)
-        middle = (left.lower[rows, feature] + left.upper[rows, feature]) / 2
-        able = left.upper[rows, feature] - left.lower[rows, feature] > _NARROWEST
-        worst = left.bound.argsort()[:16]
-        moves = (left.lower[worst, :n] + left.upper[worst, :n]) / 2
-        left, feature, middle = left[able], feature[able], middle[able]
-        both, rows = Subproblems.joined([left, left]), rows[: len(left)]
-        both.upper[rows, feature] = both.lower[rows + len(left), feature] = middle
-        return Split(both, moves, not able.all())
+            owner, row, shares = causes[at]
+            lost = gain[best].abs() * (lines[at].ceiling - lines[at].floor)
+            blame.index_add_(0, owner, lost[owner, row, None] * shares)
+        return _split(self.problem, given, planes, blame, self._ends)

@@ -5,22 +5,15 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from certmark_core.search.problem import Problem, Subproblems
+from certmark_core.search.problem import Problem, Step, Subproblems
 from certmark_core.search.reduced import Reduced
-from certmark_core.search.tuning import Batch, Tuned, tune, K
+from certmark_core.search.tuning import Batch, Bounds, Lines, Tuned, tune
 
-_STEPS, _FIRST_STEPS = int(K("N",12)), 40
-_CANDIDATES = int(K("C",3))
-_CPU_ELEMENTS, _GPU_ELEMENTS = int(K("E",1<<16)), 1 << 23
-
-
-@dataclass(frozen=True)
-class Split:
-    """What a step leaves. `moves` are values of ξ to attack from, and `stuck` ones have no split."""
-
-    children: Subproblems
-    moves: Tensor
-    stuck: bool
+_STEPS, _FIRST_STEPS = 12, 40
+_CANDIDATES, _POINTS = 3, 4
+# Of the gap between a neuron's lines, the share that counts beside what its own line gives away.
+_GAP_WEIGHT = 0.1
+_CPU_ELEMENTS, _GPU_ELEMENTS = 2**16, 2**23
 
 
 @dataclass(frozen=True)
@@ -51,13 +44,13 @@ class NeuronSplits:
         held = (case[given.case, None] == case) & (top == 0)
         return Batch(self.net.quick, given.lower.float(), given.upper.float(), top, held)
 
-    def step(self, given: Subproblems) -> Split:
+    def step(self, given: Subproblems) -> Step:
         batch = self._batch(given)
         found = tune(batch, given.tuned, _STEPS, batch.top.new_zeros(len(given)))
         is_open = ~self._confirmed(given, batch, found)
         left = replace(given, tuned=found.tuned, bound=found.value)[is_open]
         if not len(left):
-            return Split(left, batch.top.new_zeros(0, self.net.inputs.shape[1]), False)
+            return Step(left, batch.top[:0], stuck=False)
         return self._split(left, batch[is_open], found.values[is_open])
 
     def _confirmed(self, given: Subproblems, batch: Batch, found: Tuned) -> Tensor:
@@ -70,48 +63,43 @@ class NeuronSplits:
             closed[closed.clone()] = (proved > 0) & proved.isfinite()
         return closed
 
-    def _split(self, given: Subproblems, batch: Batch, values: Tensor) -> Split:
+    def _split(self, given: Subproblems, batch: Batch, values: Tensor) -> Step:
+        """Try the neurons that score best, and split each subproblem at the one that does best."""
         lines = batch.lines(given.tuned, batch.chords())
         found = batch.bounds(given.tuned, lines)
-        moves = found.moves[given.bound.argsort()[:4]]
+        points = self.problem.points_at(found.moves[given.bound.argsort()[:_POINTS]])
         if not self.net.neurons:
-            return Split(given[:0], moves, True)
-        z, cuts = values[:, : self.net.neurons].clamp(batch.lower, batch.upper), torch.empty_like(given.lower)
-        heights, at_cuts = torch.empty_like(z), torch.empty_like(z)
+            return Step(given[:0], points, stuck=True)
+        cuts = torch.empty_like(given.lower)
         for layer in self.net.layers:
             at = layer.span
             cuts[:, at] = layer.bend.cut(given.lower[:, at], given.upper[:, at])
-            heights[:, at] = layer.bend.function(z[:, at])
-            at_cuts[:, at] = layer.bend.function(cuts[:, at])
         can_split = (given.lower < cuts) & (cuts < given.upper)
-        # What each line gives away: at the worst point, and where the neuron would be split.
-        losses = [
-            found.gain * (true - found.slope * place - found.offset)
-            for true, place in ((heights, z), (at_cuts, cuts.float()))
-        ]
-        widths = found.gain.abs() * (lines.ceiling - lines.floor + (lines.over - lines.under) * cuts.float())
-        losses = [losses[0] + K("W",0.1) * widths, losses[1] + K("V",0.1)*widths]
-        count = min(_CANDIDATES, self.net.neurons)
-        first = losses[0].nan_to_num(0).masked_fill(~can_split, -torch.inf).topk(count).indices
-        second = losses[1].nan_to_num(0).masked_fill(~can_split, -torch.inf).scatter(1, first, -1e30).topk(count).indices
-        tried = torch.cat([first, second], 1)
+        worst = values[:, : self.net.neurons].clamp(batch.lower, batch.upper)
+        tried = cuts.new_zeros(len(given), 0, dtype=torch.int64)
+        for losses in self._losses(lines, found, worst, cuts.float()):
+            scores = losses.nan_to_num(0).scatter(1, tried, -1e30).where(can_split, -torch.inf)
+            tried = torch.cat([tried, scores.topk(min(_CANDIDATES, self.net.neurons)).indices], 1)
         rises = torch.stack([self._rise(given, cuts, neuron) for neuron in tried.T], 1)
-        rises = rises.nan_to_num(-1e30).masked_fill(~can_split.gather(1, tried), -torch.inf)
-        neuron = tried.gather(1, rises.argmax(1, keepdim=True))[:, 0]
-        able = can_split.any(1)
-        return Split(_halves(given[able], cuts[able], neuron[able]), moves, not able.all())
+        rises = rises.nan_to_num(-1e30).where(can_split.gather(1, tried), -torch.inf)
+        neuron = tried.gather(1, rises.argmax(1, keepdim=True))
+        able = can_split.gather(1, neuron)[:, 0]
+        children = given[able].halved(neuron[able, 0], cuts.gather(1, neuron)[able, 0])
+        return Step(children, points, stuck=not able.all())
+
+    def _losses(self, lines: Lines, found: Bounds, worst: Tensor, cuts: Tensor) -> list[Tensor]:
+        """What each neuron's line gives away: at the `worst` point, and where it would be split."""
+        gaps = found.gain.abs() * (lines.ceiling - lines.floor + (lines.over - lines.under) * cuts)
+        losses = []
+        for z in (worst, cuts):
+            true = torch.cat([each.bend.function(z[:, each.span]) for each in self.net.layers], 1)
+            losses.append(found.gain * (true - found.slope * z - found.offset) + _GAP_WEIGHT * gaps)
+        return losses
 
     def _rise(self, given: Subproblems, cuts: Tensor, neuron: Tensor) -> Tensor:
         """How good the two halves look before any tuning."""
-        halves = _halves(given, cuts, neuron)
+        halves = given.halved(neuron, cuts.gather(1, neuron[:, None])[:, 0])
         batch = self._batch(halves)
         tuned = halves.tuned.clamp(*batch.limits())
-        value = batch.bounds(tuned, batch.lines(tuned, batch.chords())).value.view(2, -1)
-        value = value.maximum(given.bound) if K("F",1) else value
-        return torch.lerp(value.amin(0), value.amax(0), K("X",0.5))
-
-
-def _halves(given: Subproblems, cuts: Tensor, neuron: Tensor) -> Subproblems:
-    both, rows = Subproblems.joined([given, given]), torch.arange(len(given), device=cuts.device)
-    both.upper[rows, neuron] = both.lower[rows + len(given), neuron] = cuts[rows, neuron]
-    return both
+        value = batch.bounds(tuned, batch.lines(tuned, batch.chords())).value
+        return value.view(2, -1).maximum(given.bound).mean(0)

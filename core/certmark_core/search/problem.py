@@ -43,6 +43,21 @@ class Problem:
         return Network(self.graph.to(self.lower.device, torch.float64))
 
     @cached_property
+    def free(self) -> Tensor:
+        """The flat places of the features that can move."""
+        return (self.upper > self.lower).flatten().nonzero()[:, 0]
+
+    def filled(self, features: Tensor) -> Tensor:
+        """Whole inputs, from rows of values for the `free` features."""
+        flat = self.lower.flatten().repeat(len(features), 1)
+        return flat.index_copy_(1, self.free, features).view(-1, *self.lower.shape)
+
+    def points_at(self, moves: Tensor) -> Tensor:
+        """Float32 inputs, from rows that run from −1 to 1 across the box's `free` features."""
+        lower, upper = (end.flatten()[self.free] for end in (self.lower, self.upper))
+        return self.filled(lower.lerp(upper, (moves.double() + 1) / 2)).float()
+
+    @cached_property
     def members(self) -> Tensor:
         """Whether each row belongs to each case, as (cases, rows)."""
         return self.case == torch.arange(int(self.case.max()) + 1, device=self.d.device)[:, None]
@@ -60,7 +75,7 @@ class Subproblems:
     """A row of each tensor for each open part of a case. Together they cover all that is open.
 
     `lower` and `upper` bound the inputs, where those are split, and then the neurons. `tuned` holds
-    slopes and multipliers, which are only where tuning starts, and `bound` how near it is to a proof.
+    the slopes and multipliers from which tuning starts, and `bound` how near it is to a proof.
     """
 
     case: Tensor
@@ -85,6 +100,12 @@ class Subproblems:
             return parts[0]
         return cls(*(torch.cat([getattr(part, f.name) for part in parts]) for f in fields(cls)))
 
+    def halved(self, column: Tensor, cut: Tensor) -> Self:
+        """Each twice: first with its `column` at most `cut`, and then with it at least `cut`."""
+        both, rows = self.joined([self, self]), torch.arange(len(self), device=cut.device)
+        both.upper[rows, column] = both.lower[rows + len(self), column] = cut
+        return both
+
     def dealt(self, count: int) -> list[Self]:
         """Up to `count` parts of about equal difficulty."""
         order = self.bound.argsort(descending=True)
@@ -96,6 +117,19 @@ class Subproblems:
     @classmethod
     def load(cls, path: Path, device: torch.device) -> Self:
         return cls(**{name: each.to(device) for name, each in load_file(path).items()})
+
+
+@dataclass(frozen=True)
+class Step:
+    """What bounding and splitting a batch leaves. It is `stuck` if an open one has no split.
+
+    `points` are inputs to attack from, with a first step that is `stride` times the box's width.
+    """
+
+    children: Subproblems
+    points: Tensor
+    stuck: bool
+    stride: float = 0.25
 
 
 @dataclass(frozen=True)

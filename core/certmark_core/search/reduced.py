@@ -71,6 +71,16 @@ class Reduced:
     upper: Tensor
     rows: Tensor
 
+    @classmethod
+    def blank(cls, rows: Tensor) -> Self:
+        """It says only which rows are left, for a search that bounds the whole network anew."""
+        none = torch.zeros(0, 0, dtype=torch.float64, device=rows.device)
+        return cls((), none, none, *(none.flatten() for _ in range(4)), rows)
+
+    @property
+    def is_blank(self) -> bool:
+        return not len(self.bias)
+
     @property
     def neurons(self) -> int:
         return len(self.lower)
@@ -127,7 +137,8 @@ class Reduced:
         on, gone = place[layer.span][is_on], place[layer.span][is_on | is_off]
         kept, through = place[~torch.isin(place, gone)], self.weights[:, on]
         through, neurons = through[kept], kept[kept < self.neurons]
-        ends = [(each, *(int((neurons < n).sum()) for n in (each.start, each.stop))) for each in self.layers]
+        stops = [int((neurons < each.stop).sum()) for each in self.layers]
+        ends = zip(self.layers, [0, *stops], stops, strict=False)
         return replace(
             self,
             layers=tuple(replace(each, start=a, stop=b) for each, a, b in ends if a < b),
@@ -141,7 +152,7 @@ class Reduced:
 
     def save(self, path: Path) -> None:
         layers = [[each.op, each.attrs, each.start, each.stop] for each in self.layers]
-        tensors = {name: each.contiguous().cpu() for name, each in self._tensors.items()}
+        tensors = {name: each.contiguous().cpu().clone() for name, each in self._tensors.items()}
         save_file(tensors, path, {"layers": json.dumps(layers)})
 
     @classmethod
@@ -149,18 +160,6 @@ class Reduced:
         with safe_open(path, framework="pt") as opened:
             layers = tuple(Layer(*each) for each in json.loads(opened.metadata()["layers"]))
         return cls(layers, **{name: each.to(device) for name, each in load_file(path).items()})
-
-
-def free_features(problem: Problem) -> Tensor:
-    return (problem.upper > problem.lower).flatten().nonzero()[:, 0]
-
-
-def points_at(problem: Problem, moves: Tensor) -> Tensor:
-    """The float32 inputs that rows of ξ stand for, as nearly as can be."""
-    centre, radius = (problem.upper + problem.lower) / 2, (problem.upper - problem.lower) / 2
-    free, flat = free_features(problem), centre.flatten().repeat(len(moves), 1)
-    flat[:, free] += moves * radius.flatten()[free]
-    return flat.view(-1, *centre.shape).float()
 
 
 def reduce(problem: Problem, rows: Tensor, bounded: ForwardPass) -> Reduced | None:
@@ -171,7 +170,7 @@ def reduce(problem: Problem, rows: Tensor, bounded: ForwardPass) -> Reduced | No
     # With parallel lines, each value is one affine function of the others, give or take its noise.
     forward = ForwardPass(network, bounded.region, "fastlin", problem.rounding, known=known)
     bent = {node.name: at for node in network.activations if len(at := _bent(forward, node))}
-    count, free = sum(map(len, bent.values())), free_features(problem)
+    count, free = sum(map(len, bent.values())), problem.free
     if (count + len(rows)) * (count + len(free)) > MAX_ELEMENTS or count + len(free) > 2**16:
         return None
 
@@ -227,8 +226,9 @@ def reduce(problem: Problem, rows: Tensor, bounded: ForwardPass) -> Reduced | No
     results = gathered(forward.centres, of_operands=False)
     inputs *= forward.boxes[INPUT].half_width.flatten()[free]
     reach = gathered({name: magnitude(forward.boxes[name]) for name in bent}, of_operands=False)
-    sizes = torch.cat([lower.abs().maximum(upper.abs()), C.abs() @ magnitude(forward.boxes[last])[0] + d.abs()])
-    sizes += inputs.abs().sum(1) + weights.abs() @ (reach + results.abs()) + torch.cat(centres).abs()
+    row_sizes = C.abs() @ magnitude(forward.boxes[last])[0] + d.abs()
+    sizes = torch.cat([lower.abs().maximum(upper.abs()), row_sizes]) + torch.cat(centres).abs()
+    sizes += inputs.abs().sum(1) + weights.abs() @ (reach + results.abs())
     bias = torch.cat(centres) - weights @ results
     slack += _SUM_SLACK * sizes + torch.finfo(torch.float32).tiny
     return Reduced(tuple(layers.values()), inputs, weights, bias, slack, lower, upper, rows)

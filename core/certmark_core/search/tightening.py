@@ -6,33 +6,36 @@ from dataclasses import replace
 import torch
 
 from certmark_core.search.reduced import Layer, Reduced
-from certmark_core.search.tuning import Batch, tune, K
+from certmark_core.search.tuning import Batch, tune
 
-_NEURONS_AT_ONCE = 96
+_NEURONS_AT_ONCE, _STEPS = 96, 12
 
 
-def tightened(net: Reduced, steps: int, deadline: float) -> Reduced:
+def tightened(net: Reduced, deadline: float) -> Reduced:
     """It stops short at the `deadline`, on the monotonic clock."""
     done = 0
     while done < len(net.layers) and time.monotonic() < deadline:
         layer, count = net.layers[done], len(net.layers)
         if net.weights[layer.span].any():
-            net = _with_layer_tightened(net, layer, steps).without_stable(layer)
+            net = _with_layer_tightened(net, layer, deadline).without_stable(layer)
+        # A layer with no unstable neuron left is gone.
         done += len(net.layers) == count
     return net
 
 
-def _with_layer_tightened(net: Reduced, layer: Layer, steps: int) -> Reduced:
+def _with_layer_tightened(net: Reduced, layer: Layer, deadline: float) -> Reduced:
     lower, upper = net.lower.clone(), net.upper.clone()
     neurons = torch.arange(layer.start, layer.stop, device=lower.device)
     for chosen in neurons.tensor_split(-(-len(neurons) // _NEURONS_AT_ONCE)):
+        if time.monotonic() > deadline:
+            break
         part, signs = net.up_to(layer, chosen), torch.eye(len(chosen), device=lower.device)
         top = torch.cat([signs, -signs])
         ends = [end.expand(len(top), -1) for end in (part.lower, part.upper)]
         batch = Batch(part.quick, *(end.float() for end in ends), top, top > 1)
         # A ReLU that proves stable needs no closer bounds.
         enough = top.new_full((len(top),), 0 if layer.op == "relu" else torch.inf)
-        low, high = part.proved(tune(batch, batch.first_guess(), steps, enough).mu, *ends).chunk(2)
+        low, high = part.proved(tune(batch, batch.first_guess(), _STEPS, enough).mu, *ends).chunk(2)
         # Unlike `maximum`, these pass over NaN.
         lower[chosen], upper[chosen] = lower[chosen].fmax(low), upper[chosen].fmin(-high)
     return replace(net, lower=lower, upper=upper)

@@ -14,11 +14,10 @@ from torch import Tensor
 from certmark_core.bounds.linear.curves import OVER, UNDER
 from certmark_core.search.reduced import Reduced
 
-import os
-def K(n,d): return float(os.environ.get(n,d))
-_SLOPE_RATE, _MULTIPLIER_RATE, _DECAY = K("A",0.15), K("B",0.15), K("D",0.96)
-_MOMENTUM, _MEMORY = K("M",0.7), 0.99
-_LOOK_EVERY = 4
+_SLOPE_RATE, _MULTIPLIER_RATE, _DECAY = 0.15, 0.15, 0.96
+_MOMENTUM, _MEMORY = 0.7, 0.99
+# Copying the batch pays only once enough of it has finished.
+_SHRINK_AT = 0.85
 
 
 @dataclass(frozen=True)
@@ -142,7 +141,8 @@ class Batch:
         return z
 
     def gradient(self, tuned: Tensor, lines: Lines, found: Bounds, values: Tensor) -> Tensor:
-        z, beta, result = values[:, : self.net.neurons], self.parts(tuned)[1], torch.empty_like(tuned)
+        z, beta = values[:, : self.net.neurons], self.parts(tuned)[1]
+        result = torch.empty_like(tuned)
         under, pressing, added, over = self.parts(result)
         torch.mul(found.gain.clamp(min=0), z - lines.touches[0], out=under)
         at_top = (beta > 0) | ((beta == 0) & (z > self.upper))
@@ -160,7 +160,7 @@ class Batch:
         for layer in (each for each in self.net.layers if each.op != "relu"):
             ends = self.lower[:, layer.span], self.upper[:, layer.span]
             spread = layer.bend.slope_spread(*ends)
-            slopes[:, layer.span] *= spread * K("S",0.5)
+            slopes[:, layer.span] *= spread / 2
         over = slopes[:, : 0 if self.net.is_relu else None]
         added = torch.full_like(self.top, _MULTIPLIER_RATE)
         return torch.cat([slopes, _MULTIPLIER_RATE * scale, added, over], 1)
@@ -203,7 +203,7 @@ def tune(batch: Batch, tuned: Tensor, steps: int, enough: Tensor) -> Tuned:
         move = size.sqrt().add_(1e-20).reciprocal_().mul_(speed)
         tuned = tuned.addcmul_(move, rates, value=unbias * _DECAY**step).clamp_(low, high)
         going = (best.value <= enough).nonzero()[:, 0]
-        if len(going) < 0.85 * len(left):
+        if len(going) < _SHRINK_AT * len(left):
             _store(done, left, best)
             batch, chords = batch[going], (chords[0][going], chords[1][going])
             best = Tuned(*(each[going] for each in vars(best).values()))
