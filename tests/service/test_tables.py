@@ -184,7 +184,7 @@ def test_a_model_that_calls_the_triggers_classes_by_other_names_is_not_certified
     )
     options = ModelOptions(input_range="0,1")
     own, other = (client.upload_model(folder / f"{n}.onnx", options) for n in ("named", "swapped"))
-    assert other.info.class_names == ("yes", "no")
+    assert other.class_names == ("yes", "no")
     triggers = client.make_triggers(model=own.id, count=64).result.dataset
 
     with pytest.raises(JobFailedError, match="in another order"):
