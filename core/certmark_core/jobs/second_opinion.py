@@ -63,11 +63,7 @@ class SecondOpinion:
 
         Raises InputError if the evaluations differ by more than rounding explains.
         """
-        ours = scores(self._graph, x)
-        few = spread(len(x), _PLAIN_ROWS)
-        gap = agreement.unexplained_gap([ours[few].double()], lambda r: [self._exact(x[few], r)])
-        if gap is not None:
-            raise kernel_error(gap)
+        ours = self._checked_scores(x)
         best = ours.argmax(1)
         wins = margin_of(ours, best, self._graph.head) > 0
         for runtime in self._runtime.ways if self._runtime else ():
@@ -77,6 +73,26 @@ class SecondOpinion:
             wins &= margin_of(theirs.clamp(min=torch.finfo().min), best) > 0
             wins &= self._labelled(runtime, x, theirs, best)
         return torch.where(wins, best, -1)
+
+    def outputs(self, x: Tensor) -> Tensor:
+        """The runtime's outputs as float64, or ours where there is no runtime.
+
+        Raises InputError as `answers` does.
+        """
+        ours = self._checked_scores(x).double()
+        if self._runtime is None:
+            return with_head(self._graph.head, ours)
+        theirs = self._outputs(self._runtime, x)
+        self._require_agreement(self._runtime.name, x, ours, theirs)
+        return theirs
+
+    def _checked_scores(self, x: Tensor) -> Tensor:
+        ours = scores(self._graph, x)
+        few = spread(len(x), _PLAIN_ROWS)
+        gap = agreement.unexplained_gap([ours[few].double()], lambda r: [self._exact(x[few], r)])
+        if gap is not None:
+            raise kernel_error(gap)
+        return ours
 
     def _labelled(self, runtime: Runtime, x: Tensor, theirs: Tensor, best: Tensor) -> Tensor:
         """Where the file's label output, if it has one, gives `best`. It must follow the scores."""

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 
+from certmark_core.graph.file_graph import require_one_row
 from certmark_core.models.counted import without_unused
 from certmark_core.models.folder.files import Folder
 from certmark_core.models.formats import ModelFiles, sort_files
@@ -24,8 +25,13 @@ _ONE_TEXT = Notice(
 )
 
 
-def read_model(files: Sequence[NamedFile], options: ModelOptions) -> Model:
-    """The model from raw inputs to the logits of two classes or more, or else an `InputError`."""
+def read_model(
+    files: Sequence[NamedFile], options: ModelOptions, *, as_classifier: bool = True
+) -> Model:
+    """The model from raw inputs to the logits of two classes or more, or else an `InputError`.
+
+    Unless it is read `as_classifier`, it may have a single output, or outputs of any shape.
+    """
     if is_quantised(files):
         raise InputError(
             "no_graph",
@@ -55,9 +61,11 @@ def read_model(files: Sequence[NamedFile], options: ModelOptions) -> Model:
     graph, holds_graph = network.graph, network.info.format in ("onnx", "pt2")
     repairs: tuple[Notice, ...] = ()
     warnings = network.info.warnings
-    if graph.classes == 1:
+    if as_classifier:
+        require_one_row(network.info)
+    if graph.classes == 1 and as_classifier:
         graph, repairs = with_two_classes(graph, options.output, is_built=not holds_graph)
-    elif options.output:
+    elif graph.classes > 1 and options.output:
         message = "The model has an output for each class, so `output` has no effect."
         warnings += (Notice(code="option_unused", message=message),)
     graph = with_normalisation(graph, options)

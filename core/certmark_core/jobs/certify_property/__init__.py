@@ -1,0 +1,1 @@
+"""The `certify_property` job."""
