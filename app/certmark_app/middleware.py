@@ -25,7 +25,7 @@ MAX_JSON_BYTES = 4 << 20
 MAX_JSON_SECONDS = 60
 
 OPEN_PATHS = ("/v1/signing-keys", "/v1/revocations")
-_UPLOAD_PATHS = ("/v1/models", "/v1/datasets")
+_UPLOAD_PATHS = ("/v1/models", "/v1/datasets", "/v1/properties")
 # A form's own lines take less than this. The exact check of the quota comes once it is parsed.
 _FORM_BYTES = 1 << 20
 _HEADER = "x-request-id"

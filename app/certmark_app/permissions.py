@@ -35,19 +35,21 @@ def require_kind(caller: Caller, kind: str) -> None:
 
 
 def _is_private(caller: Caller, upload: Upload) -> bool:
-    """Whether it is data that a pipeline did not bring itself."""
-    return not caller.is_owner and upload.kind == "dataset" and upload.submitted_by != caller.key
+    """Whether it is data, or a property, that a pipeline did not bring itself."""
+    return not caller.is_owner and upload.kind != "model" and upload.submitted_by != caller.key
 
 
 def require_submittable(session: Session, caller: Caller, spec: JobSpec) -> None:
     require_kind(caller, spec.kind)
     for field, (referent, row_id) in spec.references().items():
-        if caller.is_owner or referent != "dataset":
+        if caller.is_owner or referent not in ("dataset", "property"):
             continue
         upload = find_upload(session, caller.project, referent, row_id)
         if upload.error is not None and _is_private(caller, upload):
             cause = f"The upload given as `{field}` was rejected."
             raise InputError("rejected_upload", cause, _WITHHELD)
+        if referent == "property":
+            continue
         # With `limit` at 1, 2, 3 and so on, the results would give each trigger's figures in order.
         might_be_triggers = upload.seal is not None or upload.status == "pending"
         if field != "triggers" and might_be_triggers and _is_private(caller, upload):

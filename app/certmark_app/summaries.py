@@ -6,6 +6,7 @@ from certmark_core.schemas.summaries import (
     DatasetSummary,
     JobSummary,
     ModelSummary,
+    PropertySummary,
 )
 from certmark_core.schemas.views import UploadView
 from certmark_store.tables import Certificate, Job, Json, Upload
@@ -21,6 +22,10 @@ def model(views: Views, row: Upload) -> ModelSummary:
 
 def dataset(views: Views, row: Upload) -> DatasetSummary:
     return DatasetSummary.model_validate(_with_files(views.dataset(row)), extra="ignore")
+
+
+def property_(views: Views, row: Upload) -> PropertySummary:
+    return PropertySummary.model_validate(_with_files(views.property_(row)), extra="ignore")
 
 
 def job(views: Views, row: Job) -> JobSummary:

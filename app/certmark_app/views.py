@@ -14,7 +14,13 @@ from certmark_app.service import Service
 from certmark_core.certificates.envelope import read_pems, read_unverified
 from certmark_core.claims.ownership.commitment import trusted_commitment
 from certmark_core.schemas.commitment import Commitment, Seal
-from certmark_core.schemas.views import CertificateView, DatasetView, JobView, ModelView
+from certmark_core.schemas.views import (
+    CertificateView,
+    DatasetView,
+    JobView,
+    ModelView,
+    PropertyView,
+)
 from certmark_store import public_keys, queue
 from certmark_store.api_keys import Caller
 from certmark_store.tables import Certificate, Job, Json, Upload
@@ -91,6 +97,9 @@ class Views:
         if upload.seal is not None and commitment is None:
             fields["warnings"] = [*fields["warnings"], _UNTRUSTED]
         return DatasetView.model_validate(fields, extra="ignore")
+
+    def property_(self, upload: Upload) -> PropertyView:
+        return PropertyView.model_validate(self._upload_fields(upload), extra="ignore")
 
     def job(self, job: Job, *, with_result: bool = True) -> JobView[dict[str, Any]]:
         fields = {name: getattr(job, name) for name in _JOB_COLUMNS} | {

@@ -31,14 +31,16 @@ from certmark_core.schemas.fingerprint import (
 from certmark_core.schemas.inputs import CertifyInputs, InputsResult
 from certmark_core.schemas.inspection import Inspect, InspectionResult, Recheck, RecheckResult
 from certmark_core.schemas.issued import FingerprintFile, FingerprintView
-from certmark_core.schemas.models import NO_GRAPH, ModelOptions, Part
+from certmark_core.schemas.models import NO_CLASSES, NO_GRAPH, ModelOptions, Part
 from certmark_core.schemas.ownership import OwnershipResult, VerifyOwnership
+from certmark_core.schemas.properties import CertifyProperty, PropertyOptions, PropertyResult
 from certmark_core.schemas.spec import JobSpec, Verdict
 from certmark_core.schemas.summaries import (
     CertificateSummary,
     DatasetSummary,
     JobSummary,
     ModelSummary,
+    PropertySummary,
 )
 from certmark_core.schemas.train_robust import TrainRobust, TrainRobustResult
 from certmark_core.schemas.triggers import MakeTriggers, TriggersResult
@@ -52,7 +54,9 @@ from certmark_core.schemas.views import (
     JobView,
     ModelView,
     Page,
+    PropertyView,
     SigningKeys,
+    UploadView,
 )
 from certmark_core.schemas.watermark import CertifyWatermark, WatermarkResult
 
@@ -60,7 +64,7 @@ log = logging.getLogger(__name__)
 
 P = ParamSpec("P")
 R = TypeVar("R", bound=BaseModel)
-Upload = TypeVar("Upload", ModelView, DatasetView)
+Upload = TypeVar("Upload", ModelView, DatasetView, PropertyView)
 
 Job = JobView[dict[str, Any]]
 
@@ -123,7 +127,9 @@ class Client:
             return self.upload_model(paths, options, name=name)
         if any(file.name.lower().endswith((".onnx", ".pt2")) for file in model_files(paths)):
             with suppress(UploadRejectedError):
-                return self.upload_model(paths, options, name=name)
+                model = self.upload_model(paths, options, name=name)
+                if all(warning.code not in NO_CLASSES for warning in model.warnings):
+                    return model
         bare = ModelOptions(architecture=NO_GRAPH, checkpoint_key=options.checkpoint_key)
         return self.upload_model(paths, bare, name=name)
 
@@ -133,6 +139,11 @@ class Client:
         """As `upload_model`, for files or for a folder of images."""
         with dataset_files(paths) as files:
             return self._upload(DatasetView, files, options or DatasetOptions(), name)
+
+    def upload_property(self, path: PathLike, *, name: str | None = None) -> PropertyView:
+        """As `upload_model`, for a VNN-LIB file, which may be gzipped."""
+        file = NamedFile(Path(path).name, Path(path))
+        return self._upload(PropertyView, [file], PropertyOptions(), name)
 
     def feature_options(
         self,
@@ -212,14 +223,20 @@ class Client:
     ) -> Iterator[DatasetView]:
         return self._pages(DatasetView, "datasets", name=name, sha256=sha256)
 
-    def download(
-        self, upload: ModelView | DatasetView, target: PathLike, *, file: str | None = None
-    ) -> Path:
+    def property(self, property_id: str) -> PropertyView:
+        return self._transport.get(PropertyView, route("properties", property_id))
+
+    def properties(
+        self, *, name: str | None = None, sha256: str | None = None
+    ) -> Iterator[PropertyView]:
+        return self._pages(PropertyView, "properties", name=name, sha256=sha256)
+
+    def download(self, upload: UploadView, target: PathLike, *, file: str | None = None) -> Path:
         """Save an upload's first file, or the one named."""
         path = route(_collection(type(upload)), upload.id, "content")
         return self._transport.save(path, Path(target), file=file or upload.files[0].name)
 
-    def delete(self, upload: ModelView | DatasetView, *, force: bool = False) -> None:
+    def delete(self, upload: UploadView, *, force: bool = False) -> None:
         path = route(_collection(type(upload)), upload.id)
         self._transport.send("DELETE", path, params={"force": force})
 
@@ -283,6 +300,7 @@ class Client:
     attack = _job_method(Attack, AttackResult)
     verify_ownership = _job_method(VerifyOwnership, OwnershipResult)
     certify_inputs = _job_method(CertifyInputs, InputsResult)
+    certify_property = _job_method(CertifyProperty, PropertyResult)
     train_robust = _job_method(TrainRobust, TrainRobustResult)
     inspect = _job_method(Inspect, InspectionResult)
     recheck = _job_method(Recheck, RecheckResult)
@@ -323,6 +341,11 @@ class Client:
         self, *, name: str | None = None, sha256: str | None = None
     ) -> Iterator[DatasetSummary]:
         return self._pages(DatasetSummary, "summaries", "datasets", name=name, sha256=sha256)
+
+    def property_summaries(
+        self, *, name: str | None = None, sha256: str | None = None
+    ) -> Iterator[PropertySummary]:
+        return self._pages(PropertySummary, "summaries", "properties", name=name, sha256=sha256)
 
     def job_summaries(
         self, *, status: JobStatus | None = None, kind: str | None = None
@@ -374,10 +397,12 @@ def _warn_once(row_id: str, reason: str) -> None:
     log.warning("%s is waiting. %s", row_id, reason)
 
 
-def _warn_if_waiting(view: Job | ModelView | DatasetView) -> None:
+def _warn_if_waiting(view: Job | UploadView) -> None:
     if view.waiting is not None:
         _warn_once(view.id, view.waiting)
 
 
-def _collection(schema: type[ModelView | DatasetView]) -> str:
+def _collection(schema: type[UploadView]) -> str:
+    if issubclass(schema, PropertyView):
+        return "properties"
     return "models" if issubclass(schema, ModelView) else "datasets"

@@ -21,7 +21,14 @@ from certmark_store.tables import Job, JobInput, Json, LiveWorker, Now, Project,
 MOST_STRIKES = 4
 
 # While a worker with a GPU lives, the others leave it the jobs of these kinds that name no device.
-_HEAVY = ("certify_watermark", "certify_inputs", "embed", "train_robust", "attack")
+_HEAVY = (
+    "certify_watermark",
+    "certify_inputs",
+    "certify_property",
+    "embed",
+    "train_robust",
+    "attack",
+)
 
 _WORKER_LOST = Problem(
     code="worker_lost",
@@ -237,11 +244,19 @@ def leave_to_sampler(database: Database, claim: ClaimedShard, version: int) -> b
     return True
 
 
-def answer(database: Database, claim: ClaimedShard, value: Json) -> None:
-    """Store what `run` returned. Whoever finishes a round queues the next `advance`."""
+def answer(
+    database: Database, claim: ClaimedShard, value: Json, *, ends_round: bool = False
+) -> None:
+    """Store what `run` returned. Whoever finishes a round queues the next `advance`.
+
+    With `ends_round`, the round's shards that no worker has in hand are dropped.
+    """
     with _holding(database, claim) as (session, job, shard):
         shard.answer, job.progress = value, min(job.progress + job.step, 1.0)
         in_round = Shard.job_id == job.id
+        if ends_round:
+            session.flush()
+            session.execute(delete(Shard).where(in_round, _is_free()))
         if not session.scalar(select(exists().where(in_round, Shard.answer.is_(None)))):
             answers = session.scalars(select(Shard.answer).where(in_round).order_by(Shard.id))
             finished = {"state": job.state, "answers": answers.all()}

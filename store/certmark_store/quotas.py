@@ -53,6 +53,7 @@ def _usage(session: Session, project: str, quota: int | None) -> Usage:
     return Usage(
         models=stored.get("model", 0),
         datasets=stored.get("dataset", 0),
+        properties=stored.get("property"),
         outputs=stored.get(OUTPUTS, 0),
         reserved=reserved,
         total=sum(stored.values()) + reserved,

@@ -110,7 +110,7 @@ _NAMED_DATASET = text("kind = 'dataset' AND status != 'rejected'")
 
 
 class Upload(Owned):
-    """A model or a data set. Each of `files` is a file's record and its blob's `key`.
+    """A model, a data set or a property. Each of `files` is a file's record and its blob's `key`.
 
     `cache` lists more such files, with what reading it gave. They can be made again.
     """

@@ -1,4 +1,4 @@
-"""Adding and removing models and data sets."""
+"""Adding and removing models, data sets and properties."""
 
 from collections.abc import Iterable
 from typing import BinaryIO
@@ -50,6 +50,8 @@ def add(
             remove_blobs(store, under)
             return earlier
         with store.database.write() as session:
+            if kind == "property" and name is not None:
+                _require_free_name(session, project, name)
             upload = jobs.insert_upload(session, project, new)
             upload.submitted_by = caller.key
             quotas.require_within(session, store.settings, project)
@@ -62,6 +64,15 @@ def add(
         if not isinstance(error, OperationalError) or is_disk_full(error):
             remove_blobs(store, under)
         raise
+
+
+def _require_free_name(session: Session, project: str, name: str) -> None:
+    """A policy may name its property, so no later upload may take that name over."""
+    jobs.lock_project(session, project)
+    named = select(Upload.id).filter_by(project_id=project, kind="property", name=name)
+    if session.scalar(named.where(Upload.status != "rejected").limit(1)):
+        cause = f"This project already has a property named {name!r}."
+        raise ConflictError("name_taken", cause, "Choose another name, or delete that one first.")
 
 
 def _as_made(

@@ -24,6 +24,7 @@ from certmark_store.database import Database
 from certmark_store.settings import Settings
 from certmark_store.tables import Certificate, Job, Now, Shard
 from support import servers
+from support.properties import save_property
 from support.requests import upload_tiny
 
 pytestmark = pytest.mark.slow
@@ -178,6 +179,7 @@ def other_kinds(client, tiny, folder):
     proof = {"model": model, "dataset": data, "epsilon": 0.35}
     certificate = client.certify_inputs(**proof).certificate
     training = {"model": model, "dataset": data, "epochs": 40, "batch_size": 8, "seed": 1}
+    asked = save_property(folder / "p.vnnlib", [(0.6, 1)] + [(0, 0.5)] * 3, 4, "(>= Y_1 Y_0)")
     requests = {
         "make_triggers": {"model": model},
         "embed": training | {"triggers": triggers, "recipe": "noise"},
@@ -185,6 +187,7 @@ def other_kinds(client, tiny, folder):
         "train_robust": training | {"recipe": "ibp"},
         "verify_ownership": {"model": model, "triggers": triggers},
         "certify_inputs": proof | {"attack": "none", "exact": 60},
+        "certify_property": {"model": model, "property": client.upload_property(asked).id},
         "inspect": {"model": model, "dataset": data},
         "recheck": {"model": model, "dataset": data, "certificate": certificate},
         "fingerprint": {"model": originals[1], "recipient": "another"},
@@ -203,6 +206,8 @@ def gist(client, job):
         return triggers.labels, triggers.count
     if job.kind == "fingerprint":
         return client.certify_fingerprint(model=result["model"]).result.radius > 0
+    if job.kind == "certify_property":
+        del result["seconds"]
     if job.kind in ("embed", "attack", "train_robust"):
         result["model"] = client.model(result["model"]).sha256
     return result | dict.fromkeys(BY_JOB[job.kind].job_counts if job.kind in BY_JOB else ())

@@ -9,6 +9,7 @@ from pathlib import Path
 import torch
 
 from certmark_core.data.read_dataset import read_dataset
+from certmark_core.data.vnnlib import read_property
 from certmark_core.jobs.protocol import Finished, Round, load_job
 from certmark_core.jobs.read_upload import model_reading
 from certmark_core.models.read_model import read_model
@@ -75,10 +76,22 @@ class LocalInputs:
     def add_dataset(self, field, path, **options):
         return self.add(field, [NamedFile(path.name, path)], DatasetOptions(**options))
 
+    def add_any_model(self, path, **options):
+        files, options = self.sources["model"] = (
+            [NamedFile(path.name, path)],
+            ModelOptions(**options),
+        )
+        self.read["model"] = read_model(files, options, as_classifier=False)
+        return self
+
+    def add_property(self, path):
+        self.read["property"] = read_property([NamedFile(path.name, path)])
+        return self
+
     def model(self, field):
         return self.read[field]
 
-    dataset = model
+    dataset = any_model = property_of = model
 
     def model_source(self, field):
         return self.sources[field]
@@ -117,7 +130,11 @@ def run_job(kind, spec, inputs):
     while isinstance(step, Round):
         for key in step.discard:
             Path(key).unlink()
-        answers = [stored(kind.run(spec, stored(shard), inputs.fresh())) for shard in step.shards]
+        answers = []
+        for shard in step.shards:
+            answers.append(stored(kind.run(spec, stored(shard), inputs.fresh())))
+            if kind.ends_round and kind.ends_round(answers[-1]):
+                break
         step = kind.advance(spec, inputs.fresh(), Finished(stored(step.state), answers))
     return step
 

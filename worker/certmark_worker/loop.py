@@ -169,7 +169,8 @@ class Worker:
         inputs = StoredInputs(self._store, self._work_folder, self._uploads, claim, spec, folder)
         if not claim.is_advance:
             answer = kind.run(spec, claim.payload or {}, inputs)
-            _patiently(lambda: queue.answer(self._database, claim, answer))
+            ends = kind.ends_round is not None and kind.ends_round(answer)
+            _patiently(lambda: queue.answer(self._database, claim, answer, ends_round=ends))
             log.debug("A shard is done.", extra={"seconds": claim.seconds})
             return
         if not claim.payload:

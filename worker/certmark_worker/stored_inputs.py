@@ -10,10 +10,12 @@ import torch
 from certmark_core.certificates.envelope import read_pems, read_unverified
 from certmark_core.claims.ownership.commitment import trusted_commitment
 from certmark_core.data.dataset import Dataset
+from certmark_core.data.properties import Property
 from certmark_core.jobs.matched_data import for_job
 from certmark_core.jobs.protocol import Outcome, Product
 from certmark_core.jobs.read_upload import model_reading, reading_of
 from certmark_core.models.model import Model
+from certmark_core.models.read_model import classifier
 from certmark_core.schemas.commitment import Commitment, Seal
 from certmark_core.schemas.files import NamedFile
 from certmark_core.schemas.models import ModelOptions
@@ -78,7 +80,13 @@ class StoredInputs:
         return self._rows[field].sha256
 
     def model(self, field: str) -> Model:
+        return classifier(self.any_model(field))
+
+    def any_model(self, field: str) -> Model:
         return self.uploads.model(self._rows[field])
+
+    def property_of(self, field: str) -> Property:
+        return self.uploads.property_of(self._rows[field])
 
     def dataset(self, field: str) -> Dataset:
         return for_job(self.uploads.dataset(self._rows[field]), self.spec, field, self)

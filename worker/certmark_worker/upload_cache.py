@@ -8,7 +8,9 @@ from cachetools import LRUCache
 from sqlalchemy import select
 
 from certmark_core.data.dataset import Dataset
+from certmark_core.data.properties import Property
 from certmark_core.data.read_dataset import read_dataset
+from certmark_core.data.vnnlib import read_property
 from certmark_core.models.model import Model
 from certmark_core.models.read_model import read_model
 from certmark_core.schemas.datasets import DatasetOptions
@@ -28,6 +30,7 @@ CACHE_VERSIONS: dict[type, int] = {Model: 4, Dataset: 1}
 
 # Counted for each model beside its tensors, so that tiny ones cannot pile up without end.
 _OVERHEAD_BYTES = 1 << 20
+_RECENT_PROPERTIES = 2
 
 
 def _bytes(model: Model) -> int:
@@ -41,7 +44,7 @@ def _changes(model: Model) -> int:
 
 def read_files(files: Sequence[NamedFile], options: ModelOptions | DatasetOptions) -> Any:
     if isinstance(options, ModelOptions):
-        return read_model(files, options)
+        return read_model(files, options, as_classifier=False)
     return read_dataset(files, options)
 
 
@@ -51,13 +54,15 @@ class UploadCache:
         self._recent: LRUCache[str, tuple[Model, int]] = LRUCache(
             most_bytes, getsizeof=lambda entry: _bytes(entry[0])
         )
+        self._properties: LRUCache[str, Property] = LRUCache(_RECENT_PROPERTIES)
 
     def drop_deleted(self) -> None:
-        if cached := set(self._recent):
+        if cached := {*self._recent, *self._properties}:
             with self._store.database.read() as session:
                 kept = set(session.scalars(select(Upload.id).where(Upload.id.in_(cached))))
             for upload_id in cached - kept:
-                del self._recent[upload_id]
+                self._recent.pop(upload_id, None)
+                self._properties.pop(upload_id, None)
 
     def require_intact(self, upload: Upload) -> None:
         """A cached reading must not outlast the files that a certificate names."""
@@ -79,6 +84,12 @@ class UploadCache:
 
     def dataset(self, upload: Upload) -> Dataset:
         return self._load(upload, Dataset, DatasetOptions(**upload.options))
+
+    def property_of(self, upload: Upload) -> Property:
+        """Its file is quick to read, so no reading of it is stored."""
+        if upload.id not in self._properties:
+            self._properties[upload.id] = read_property(self.files(upload))
+        return self._properties[upload.id]
 
     def store_cache(self, under: str, read: Model | Dataset) -> Json:
         with self._work_folder.empty_folder() as folder:

@@ -1,4 +1,4 @@
-"""Models and data sets. The two collections differ only in their options and their view."""
+"""Models, data sets and properties. The collections differ only in their options and their view."""
 
 from collections.abc import Callable
 from typing import Annotated, TypeVar
@@ -25,9 +25,23 @@ from certmark_app.views import Views, viewing
 from certmark_core.schemas.base import Name, Schema
 from certmark_core.schemas.datasets import DatasetOptions
 from certmark_core.schemas.models import ModelOptions
-from certmark_core.schemas.summaries import DatasetSummary, ModelSummary, UploadSummary
+from certmark_core.schemas.properties import PropertyOptions
+from certmark_core.schemas.summaries import (
+    DatasetSummary,
+    ModelSummary,
+    PropertySummary,
+    UploadSummary,
+)
 from certmark_core.schemas.typed_lists import split_names
-from certmark_core.schemas.views import DatasetView, ModelView, Page, UploadKind, UploadView
+from certmark_core.schemas.views import (
+    COLLECTIONS,
+    DatasetView,
+    ModelView,
+    Page,
+    PropertyView,
+    UploadKind,
+    UploadView,
+)
 from certmark_store import lookup, uploads
 from certmark_store.api_keys import Caller
 from certmark_store.store import require_marker
@@ -66,6 +80,10 @@ class DatasetForm(DatasetOptions, _Files):
     pass
 
 
+class PropertyForm(_Files):
+    pass
+
+
 def _add(
     service: Service, caller: Caller, kind: UploadKind, form: _Files, options: type[Schema]
 ) -> Upload:
@@ -97,6 +115,16 @@ def upload_dataset(
         return views.dataset(upload)
 
 
+@router.post("/properties", status_code=201, tags=["properties"])
+def upload_property(
+    form: Annotated[PropertyForm, File()], caller: TheCaller, service: TheService
+) -> PropertyView:
+    """Store a VNN-LIB file, which may be gzipped. It is `pending` until a worker has read it."""
+    upload = _add(service, caller, "property", form, PropertyOptions)
+    with viewing(service, caller) as views:
+        return views.property_(upload)
+
+
 def _collection(
     kind: UploadKind,
     schema: type[View],
@@ -104,7 +132,8 @@ def _collection(
     short: type[UploadSummary],
     summary: Callable[[Views, Upload], UploadSummary],
 ) -> None:
-    routes = APIRouter(prefix=f"/{kind}s", tags=[f"{kind}s"])
+    plural = COLLECTIONS[kind]
+    routes = APIRouter(prefix=f"/{plural}", tags=[plural])
 
     async def asked(
         caller: TheCaller,
@@ -119,13 +148,13 @@ def _collection(
         where += [Upload.sha256 == sha256.lower()] if sha256 else []
         return Listing(service, caller, Upload, cursor, limit, where)
 
-    @routes.get("", name=f"list_{kind}s", response_model=Page[schema])  # type: ignore[valid-type]
+    @routes.get("", name=f"list_{plural}", response_model=Page[schema])  # type: ignore[valid-type]
     def list_(listing: Annotated[Listing[Upload], Depends(asked)]) -> Response:
         return listing.page(view)
 
     @router.get(
-        f"/summaries/{kind}s",
-        name=f"summarise_{kind}s",
+        f"/summaries/{plural}",
+        name=f"summarise_{plural}",
         tags=routes.tags,
         response_model=Page[short],  # type: ignore[valid-type]
     )
@@ -160,3 +189,4 @@ def _collection(
 
 _collection("model", ModelView, Views.model, ModelSummary, summaries.model)
 _collection("dataset", DatasetView, Views.dataset, DatasetSummary, summaries.dataset)
+_collection("property", PropertyView, Views.property_, PropertySummary, summaries.property_)

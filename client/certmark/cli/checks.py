@@ -97,7 +97,10 @@ def report_certificate(
         say(f"{name}: REFUSED. {error}", "bold red")
         return False
     predicate = checked.statement.predicate
-    require = {k: v for k, v in (predicate["settings"]["require"] or {}).items() if v is not None}
+    kind, settings = certificate_kind(checked.statement), predicate["settings"]
+    require = [f"{k} {v:g}" for k, v in (settings.get("require") or {}).items() if v is not None]
+    if not kind.takes_require:
+        require = [kind.required(kind.spec.model_validate(settings))]
     say(f"{name}: genuine", "bold")
     say(f"  signature    checked; issued {predicate['issued_at']}")
     say(_revocation_line(revocations))
@@ -105,13 +108,13 @@ def report_certificate(
         "checked: its SHA-256 matches" if checked.model_checked else "NOT checked: give --model"
     )
     say(f"  model        {matched}")
-    remedy = _RECHECK if certificate_kind(checked.statement).runs_model else None
+    remedy = _RECHECK if kind.runs_model else None
     _say_reading(predicate["model"]["read_as"], remedy)
     for field, data in predicate["datasets"].items():
         say(f"  {field:<12} {data['name'] or data['id']}, SHA-256 {data['sha256']}")
     say(f"  figures      checked: {checked.figures}")
     say(f"  claim        {sentence_of(checked.statement)}")
-    say(f"  requirement  {', '.join(f'{k} {v:g}' for k, v in require.items()) or 'none'}")
+    say(f"  requirement  {', '.join(require) or 'none'}")
     for warning in predicate["warnings"]:
         say(f"  warning      {warning['message']}")
     for limit in predicate["limits"]:

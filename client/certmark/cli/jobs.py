@@ -92,9 +92,14 @@ def _with_ids(client: Client, spec: JobSpec, model: ModelOptions, data: DatasetO
     )
 
 
+def _has_verdict(settings: dict[str, Any]) -> bool:
+    kind = CERTIFICATES.get(settings["kind"])
+    return settings.get("require") is not None or not (kind is None or kind.takes_require)
+
+
 def _exit_status(spec: JobSpec, result: Schema) -> int:
     """A requirement is met only by a pass, and a claim stands only on a detection."""
-    if getattr(spec, "require", None) is not None:
+    if _has_verdict(dict(spec)):
         return int(dict(result)["verdict"] != "pass")
     return int(dict(result).get("decision", "detected") != "detected")
 
@@ -104,7 +109,7 @@ def _report(job: Done[Any], summary: Callable[[Any], None]) -> None:
     notices("Warning", job.result.warnings)
     if job.certificate is not None:
         say(f"Certificate: {job.certificate}")
-    if job.settings.get("require") is not None:
+    if _has_verdict(job.settings):
         verdict = job.result.verdict
         say(f"Verdict: {verdict or 'none'}", "bold green" if verdict == "pass" else "bold red")
 

@@ -32,7 +32,7 @@ def usage(as_json: bool) -> None:
     """Show what the project stores, beside its quota."""
     with connect() as client:
         used = client.usage()
-    rows = (f"{name:<8}  {_shown(size):>9}" for name, size in used)
+    rows = (f"{name:<10}  {_shown(size):>9}" for name, size in used.model_dump().items())
     click.echo(used.model_dump_json() if as_json else "\n".join(rows))
 
 

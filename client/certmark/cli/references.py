@@ -1,6 +1,7 @@
 """From what a user types for a model, a data set or a certificate to its id."""
 
 import re
+from collections.abc import Iterator
 from pathlib import Path
 
 import click
@@ -13,11 +14,13 @@ from certmark_core.schemas.datasets import DatasetOptions
 from certmark_core.schemas.files import file_sha256, joint_sha256
 from certmark_core.schemas.models import NO_GRAPH, FeatureSource, ModelOptions
 from certmark_core.schemas.spec import Referent
+from certmark_core.schemas.views import UploadView
 
 HELP = {
     "model": "A file, several joined by commas, an MLflow or Hugging Face folder, "
     "or an upload's id or name.",
     "dataset": "A file or folder, several files joined by commas, or an upload's id or name.",
+    "property": "A VNN-LIB file, which may be gzipped, or an upload's id or name.",
     "certificate": "Its id, or its envelope file.",
     "fingerprint": "Its id, as `certmark list fingerprints` shows it.",
 }
@@ -77,6 +80,8 @@ def resolve(
             return (client.upload_model if needs_graph else client.upload_tensors)(paths, model).id
         if referent == "dataset":
             return client.upload_dataset(paths, data).id
+        if referent == "property":
+            return client.upload_property(Path(text).expanduser()).id
         return _certificate_in(client, paths[0])
     if referent == "model" and model.model_fields_set:
         raise click.UsageError(
@@ -86,7 +91,8 @@ def resolve(
     if kind_of_id(text):
         return text
     if referent != "certificate" and text.isprintable() and 0 < len(text) < 256:
-        uploads = client.models(name=text) if referent == "model" else client.datasets(name=text)
+        lists = {"model": client.models, "dataset": client.datasets, "property": client.properties}
+        uploads: Iterator[UploadView] = lists[referent](name=text)
         named = [upload.id for upload in uploads if upload.status != "rejected"]
         if len(named) > 1:
             raise click.UsageError(f"Several models are named {text!r}. Use one's id: {named}.")

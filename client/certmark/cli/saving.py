@@ -18,7 +18,7 @@ from certmark_core.schemas.files import file_sha256
 from certmark_core.schemas.folders import is_folder
 from certmark_core.schemas.ownership import EVIDENCE_FILE
 from certmark_core.schemas.triggers import TRIGGERS_FILE
-from certmark_core.schemas.views import DatasetView, JobView, ModelView
+from certmark_core.schemas.views import JobView, ModelView, UploadView
 
 OUT_HELP = "Save what it made: into this folder, or as this file with any others beside it."
 
@@ -38,7 +38,7 @@ class Saveable:
     may_nest: bool = False
 
 
-def of_upload(client: Client, upload: ModelView | DatasetView) -> Iterator[Saveable]:
+def of_upload(client: Client, upload: UploadView) -> Iterator[Saveable]:
     may_nest = isinstance(upload, ModelView) and is_folder(file.name for file in upload.files)
     for file in upload.files:
         write = partial(client.download, upload, file=file.name)

@@ -52,7 +52,8 @@ def callback_secret() -> None:
 
 def _is_worth_rechecking(certificate: CertificateView) -> bool:
     """Whether it may date from before a rule that its verdict or its reading depends on."""
-    model, require = certificate.predicate["model"], certificate.predicate["settings"]["require"]
+    model = certificate.predicate["model"]
+    require = certificate.predicate["settings"].get("require") or {}
     read_as, is_split = model["read_as"], len(model["files"]) > 1
     return certificate_kind(certificate).runs_model and (
         not basis_of(read_as).compared_with

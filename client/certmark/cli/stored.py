@@ -21,11 +21,12 @@ from certmark_core.schemas.base import Schema
 from certmark_core.schemas.datasets import DatasetOptions
 from certmark_core.schemas.issued import FingerprintFile
 from certmark_core.schemas.models import FeatureSource, ModelOptions
-from certmark_core.schemas.views import DatasetView, ModelView
+from certmark_core.schemas.summaries import UploadSummary
+from certmark_core.schemas.views import UploadView
 
 
 def _upload_command(
-    name: str, noun: str, schema: type[Schema], send: Callable[..., ModelView | DatasetView]
+    name: str, noun: str, schema: type[Schema], send: Callable[..., UploadView]
 ) -> click.Command:
     params: list[click.Parameter] = [*flags(schema)]
     if schema is ModelOptions:
@@ -52,6 +53,15 @@ upload_model = _upload_command("upload-model", "model", ModelOptions, Client.upl
 upload_data = _upload_command("upload-data", "data set", DatasetOptions, Client.upload_dataset)
 
 
+@click.command("upload-property")
+@click.argument("file", type=click.Path(exists=True, dir_okay=False))
+@click.option("--name", help="Other commands take it in place of a file.")
+def upload_property(file: str, name: str | None) -> None:
+    """Upload a VNN-LIB file, and print its id."""
+    with connect() as client:
+        click.echo(client.upload_property(file, name=name).id)
+
+
 def _rows(client: Client, what: str) -> Iterator[tuple[Any, ...]]:
     if what == "jobs":
         return ((job.id, job.created_at, job.status, job.kind) for job in client.job_summaries())
@@ -65,25 +75,32 @@ def _rows(client: Client, what: str) -> Iterator[tuple[Any, ...]]:
             (f.id, f.created_at, f.status, f"{f.recipient}  (original: {f.original_sha256})")
             for f in client.fingerprints()
         )
-    uploads = client.model_summaries() if what == "models" else client.dataset_summaries()
-    return ((u.id, u.created_at, u.status, u.name or u.file) for u in uploads)
+    lists: dict[str, Callable[[], Iterator[UploadSummary]]] = {
+        "models": client.model_summaries,
+        "datasets": client.dataset_summaries,
+        "properties": client.property_summaries,
+    }
+    return ((u.id, u.created_at, u.status, u.name or u.file) for u in lists[what]())
 
 
 @click.command("list")
 @click.argument(
-    "what", type=click.Choice(["models", "datasets", "jobs", "certificates", "fingerprints"])
+    "what",
+    type=click.Choice(["models", "datasets", "properties", "jobs", "certificates", "fingerprints"]),
 )
 @click.option("--limit", default=50, show_default=True, type=click.IntRange(1))
 def list_(what: str, limit: int) -> None:
-    """Show the newest models, data sets, jobs, certificates or fingerprints."""
+    """Show the newest models, data sets, properties, jobs, certificates or fingerprints."""
     with connect() as client:
         for row_id, created, status, name in islice(_rows(client, what), limit):
             say(f"{row_id}  {created:%Y-%m-%d %H:%M}  {status:<9}  {name}")
 
 
-def _upload(client: Client, row_id: str) -> ModelView | DatasetView:
+def _upload(client: Client, row_id: str) -> UploadView:
     if references.kind_of_id(row_id) is None and any(client.model_summaries(name=row_id)):
         row_id = references.resolve(client, "model", row_id, ModelOptions(), DatasetOptions())
+    if references.kind_of_id(row_id) == "property":
+        return client.property(row_id)
     is_model = references.kind_of_id(row_id) == "model"
     return client.model(row_id) if is_model else client.dataset(row_id)
 
@@ -92,7 +109,7 @@ def _upload(client: Client, row_id: str) -> ModelView | DatasetView:
 @click.argument("row_id", metavar="ID")
 @click.option("--out", default=".", type=click.Path(), help=saving.OUT_HELP)
 def download(row_id: str, out: str) -> None:
-    """Save a model, a data set, a certificate and its report, or all that a job made."""
+    """Save an upload, a certificate and its report, or all that a job made."""
     with connect() as client:
         match references.kind_of_id(row_id):
             case "job":
@@ -109,7 +126,7 @@ def download(row_id: str, out: str) -> None:
 @click.argument("row_id", metavar="ID")
 @click.option("--force", is_flag=True, help="Even if it is in use, or is a job that has not ended.")
 def delete(row_id: str, force: bool) -> None:
-    """Delete a model, a data set, or a job with its outputs. Certificates stay."""
+    """Delete an upload, or a job with its outputs. Certificates stay."""
     kind = references.kind_of_id(row_id)
     if kind in ("certificate", "fingerprint"):
         remedy = " Take it back with `certmark revoke`." if kind == "certificate" else ""
@@ -165,6 +182,7 @@ def import_fingerprint(file: BinaryIO) -> None:
 COMMANDS = (
     upload_model,
     upload_data,
+    upload_property,
     list_,
     download,
     delete,

@@ -27,7 +27,8 @@ Place = tuple[str | int, ...]
 
 MAX_POLICY_BYTES = 64 << 10
 
-_ID = re.compile("dataset_[0-9a-f]{28}")
+_ID = re.compile("(dataset|property)_[0-9a-f]{28}")
+_BY_SOURCE = ("dataset", "property")
 _PATH = re.compile(r"[/\\]|\.[a-zA-Z]+$")
 _REFUSED_FIELDS = {
     "model": ("A check names no `model`: the gate is given one.", "Remove the line."),
@@ -97,17 +98,19 @@ def _check(policy: PolicyFields, index: int, folder: Path) -> Check:
 
     own = {field: given[field] for field in CheckExtras.model_fields if field in given}
     extras = _validated(CheckExtras, own, place)
-    data_sets = [f for f, referent in schema.refers.items() if referent == "dataset" and f in given]
+    data_sets = [
+        f for f, referent in schema.refers.items() if referent in _BY_SOURCE and f in given
+    ]
     data = {f: _source(given[f], (*place, f), folder) for f in data_sets}
     job = {field: value for field, value in given.items() if field not in own}
     for (field, value), why in claim.unprovable.items():
         if job.get(field) == value:
             raise _Mistake((*place, field), *why)
-    if "require" not in job:
+    if claim.takes_require and "require" not in job:
         cause = "This check has no `require`, so it could neither pass nor fail."
         example = claim.example_requirement
         raise _Mistake(place, cause, f"Add one, such as `require = {{ {example} }}`.")
-    for field, value in job["require"].items() if isinstance(job["require"], dict) else ():
+    for field, value in job["require"].items() if isinstance(job.get("require"), dict) else ():
         if isinstance(value, bool):
             cause = f"`{field}` takes a number, and would read true as 1 and false as 0."
             raise _Mistake((*place, "require", field), cause, "Give the number that you mean.")
@@ -129,7 +132,7 @@ def _source(value: object, place: Place, folder: Path) -> DataSource:
     elif isinstance(value, list):
         value = {"path": value}
     elif not isinstance(value, dict):
-        cause = f"`{place[-1]}` takes a data set's id, name or path."
+        cause = f"`{place[-1]}` takes an upload's id, name or path."
         raise _Mistake(place, cause, "Put it in quotes.")
     return _validated(DataSource, value, place)
 
@@ -172,8 +175,9 @@ def _suggestion(word: object, choices: Iterable[str]) -> str:
 def _unknown_field(place: Place, valid: Iterable[str]) -> _Mistake:
     field = str(place[-1])
     specs = [claim.spec for claim in CERTIFICATES.values()]
-    required = [name for spec in specs for name in _schema_at(spec, ("require",)).model_fields]
-    data = [name for spec in specs for name, kind in spec.refers.items() if kind == "dataset"]
+    requiring = [claim.spec for claim in CERTIFICATES.values() if claim.takes_require]
+    required = [name for spec in requiring for name in _schema_at(spec, ("require",)).model_fields]
+    data = [name for spec in specs for name, kind in spec.refers.items() if kind in _BY_SOURCE]
     fields_of: dict[str, Container[str]] = {
         "at the top, above any [heading]": ("allow_repairs",),
         "under [model]": ModelSource.model_fields,

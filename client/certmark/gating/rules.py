@@ -15,7 +15,7 @@ from certmark.errors import CertmarkError
 from certmark.gating.matching import Wanted, mismatches, objections
 from certmark.gating.policy_file import read_policy
 from certmark.gating.schema import Check, ModelSource, Promotion
-from certmark.gating.submitting import certify, find_dataset, first_copy
+from certmark.gating.submitting import certify, find_dataset, find_property, first_copy
 from certmark.local_files import PathLike, Paths, dataset_files, model_files
 from certmark_core.certificates.envelope import CheckError, read_public_keys
 from certmark_core.certificates.revocations import Revocations
@@ -109,9 +109,10 @@ class Rules:
         """Each check's job, with the ids of its data sets and no model yet."""
         specs: list[JobSpec] = []
         for check in self.checks:
-            found = {
-                f: find_dataset(client, w, self.folder) for f, w in self._wanted(check).items()
-            }
+            wanted, ids = self._wanted(check), {}
+            if "property" in wanted:
+                ids["property"] = find_property(client, wanted.pop("property"), self.folder).id
+            found = {f: find_dataset(client, w, self.folder) for f, w in wanted.items()}
             drawn = "triggers" not in found or found["triggers"].labels == "committed"
             if not (drawn or check.allow_uploaded_labels):
                 raise InputError(
@@ -121,7 +122,8 @@ class Rules:
                     "Use triggers from `certmark make-triggers`, or if you know these to be a "
                     "watermark, put `allow_uploaded_labels = true` in the check.",
                 )
-            specs.append(check.spec.model_copy(update={f: view.id for f, view in found.items()}))
+            ids |= {f: view.id for f, view in found.items()}
+            specs.append(check.spec.model_copy(update=ids))
         return specs
 
     def certify(self, model: Paths, requests: Sequence[JobSpec], client: Client) -> Decision:

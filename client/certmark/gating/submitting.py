@@ -3,19 +3,20 @@
 import hashlib
 import itertools
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from certmark.client import Client, Job, Upload
 from certmark.errors import JobFailedError, UploadRejectedError
 from certmark.gating.matching import Wanted, data_paths
+from certmark.gating.schema import DataSource
 from certmark_core import __version__
 from certmark_core.certificates.envelope import CheckError, read_public_keys, verify
 from certmark_core.claims.registry import CERTIFICATES
 from certmark_core.schemas.errors import InputError
 from certmark_core.schemas.spec import JobSpec
 from certmark_core.schemas.statement import UploadRecord
-from certmark_core.schemas.views import UNSETTLED, DatasetView
+from certmark_core.schemas.views import UNSETTLED, DatasetView, PropertyView
 
 _POLL_SECONDS = 0.5
 
@@ -41,22 +42,48 @@ def find_dataset(client: Client, wanted: Wanted, folder: Path) -> DatasetView:
     elif named := next(client.datasets(name=source.name), None):
         found = named
     else:
-        raise InputError(
-            "not_found",
-            f"The policy's data set {source.name!r} is neither beside it nor on the service.",
-            "See `certmark list datasets`, with the CERTMARK_URL and the key that the gate uses.",
-        )
+        raise _not_found("data set", "datasets", source)
+    return _as_wanted(found, client.dataset, wanted, "data set")
+
+
+def find_property(client: Client, wanted: Wanted, folder: Path) -> PropertyView:
+    """As `find_dataset`."""
+    source = wanted.source
+    if len(source.path) > 1:
+        raise InputError("bad_policy", "A `property` is one file.", "Give each a [[check]].")
+    if source.path:
+        found = client.upload_property(data_paths(source, folder)[0])
+        found = first_copy(found, client.properties(sha256=found.sha256))
+    elif source.id:
+        found = client.property(source.id)
+    elif named := next(client.properties(name=source.name), None):
+        found = named
+    else:
+        raise _not_found("property", "properties", source)
+    return _as_wanted(found, client.property, wanted, "property")
+
+
+def _not_found(noun: str, collection: str, source: DataSource) -> InputError:
+    return InputError(
+        "not_found",
+        f"The policy's {noun} {source.name!r} is neither beside it nor on the service.",
+        f"See `certmark list {collection}`, with the CERTMARK_URL and the key that the gate uses.",
+    )
+
+
+def _as_wanted(found: Upload, fetch: Callable[[str], Upload], wanted: Wanted, noun: str) -> Upload:
+    source = wanted.source
     while found.status == "pending":
         time.sleep(_POLL_SECONDS)
-        found = client.dataset(found.id)
+        found = fetch(found.id)
     if found.error is not None:
         raise UploadRejectedError(found.error.code, f"{source}: {found.error.detail}")
     record = UploadRecord.model_validate(
         dict(found) | {"read_as": found.options.model_dump()}, extra="ignore"
     )
     if mismatch := wanted.mismatch(record):
-        cause = f"The data set {str(source)!r} {mismatch}."
-        raise InputError("wrong_data", cause, "Restore the data set, or correct the policy.")
+        cause = f"The {noun} {str(source)!r} {mismatch}."
+        raise InputError("wrong_data", cause, f"Restore the {noun}, or correct the policy.")
     return found
 
 

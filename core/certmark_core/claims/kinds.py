@@ -109,9 +109,10 @@ class Summary:
 class Certificate(Claim[Spec], Generic[Spec, Result, Signed]):
     """A claim about a model's files, with a verdict. A policy can ask for it, and it has a report.
 
-    Its job has a `model` and a `require`. Its predicate, `signed`, has the fields of `Provenance`,
-    and `settings`, `verdict`, `guarantee`, `warnings`, `limits`, `versions`, `device`, `precision`
-    and `basis`. Its pages are the templates in the folder called `name`.
+    Its job has a `model`, and a `require` unless it always has a verdict. Its predicate, `signed`,
+    has the fields of `Provenance`, and `settings`, `verdict`, `guarantee`, `warnings`, `limits`,
+    `versions`, `device`, `precision` and `basis`.
+    Its pages are the templates in the folder called `name`.
     """
 
     name: ClassVar[str]
@@ -124,6 +125,10 @@ class Certificate(Claim[Spec], Generic[Spec, Result, Signed]):
     unprovable: ClassVar[Mapping[tuple[str, str], tuple[str, str]]] = {}
     # The report shows the `attack` jobs that share these settings with the certificate.
     attacked_by: ClassVar[tuple[str, ...]] = ()
+
+    @property
+    def takes_require(self) -> bool:
+        return "require" in self.spec.model_fields
 
     def subject(self, predicate: Json) -> tuple[Artifact, ...]:
         return model_subject(predicate)

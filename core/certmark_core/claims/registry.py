@@ -17,6 +17,7 @@ from certmark_core.claims.inputs import InputsClaim
 from certmark_core.claims.kinds import Certificate, Claim
 from certmark_core.claims.ownership.commitment import CommitmentClaim
 from certmark_core.claims.ownership.evidence import EvidenceClaim
+from certmark_core.claims.properties import PropertyClaim
 from certmark_core.claims.watermark.statement import WatermarkClaim
 from certmark_core.schemas.spec import Verdict
 from certmark_core.schemas.statement import Draft, Provenance, Statement
@@ -26,6 +27,7 @@ AnyCertificate = Certificate[Any, Any, Any]
 CLAIMS: tuple[Claim[Any], ...] = (
     WatermarkClaim(),
     InputsClaim(),
+    PropertyClaim(),
     CommitmentClaim(),
     EvidenceClaim(),
     FingerprintClaim(),

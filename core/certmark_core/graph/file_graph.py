@@ -35,7 +35,6 @@ _BATCH_ADDED = Notice(
     code="batch_added",
     message="The file takes one example, with no batch axis. It now takes any number of inputs.",
 )
-_FLATTENED = "outputs_flattened"
 
 _HEADS: dict[str, Head] = {
     "softmax": "softmax",
@@ -56,6 +55,7 @@ class FileGraph:
     repairs: tuple[Notice, ...]
     repeated: dict[str, int]
     fixes_input_shape: bool
+    warnings: tuple[Notice, ...] = ()
 
     def describe(
         self, format: str, repairs: Sequence[Notice], warnings: Sequence[Notice]
@@ -71,7 +71,7 @@ class FileGraph:
             weights={name: tuple(tensor.shape) for name, tensor in graph.weights.items()},
             buffers={name: tuple(tensor.shape) for name, tensor in graph.buffers.items()},
             repairs=tuple({notice.code: notice for notice in (*repairs, *self.repairs)}.values()),
-            warnings=tuple(warnings),
+            warnings=(*warnings, *self.warnings),
             fixes_input_shape=self.fixes_input_shape,
         )
 
@@ -152,20 +152,16 @@ def _read_batched(
     if head != "none":
         message = f"The final {head} was removed, so that the output is logits."
         repairs.append(Notice(code=f"{head.removeprefix('log_')}_removed", message=message))
+    warnings = []
     if (count := math.prod(output.shape)) != max(output.shape, default=1):
-        message = f"The model's output for one input has shape {output.shape}."
-        repairs.append(Notice(code=_FLATTENED, message=f"{message} It is read in row-major order."))
+        message = (
+            f"The model's output for one input has shape {output.shape}, and a classifier's is one "
+            "score for each class."
+        )
+        warnings.append(Notice(code="not_a_classifier", message=message))
         output = varying(shaping.reshape(trace, output, (1, count)))
     graph = replace(batched_graph(trace, output), head=head)
-    return FileGraph(graph, tuple(repairs), trace.repeated, None not in sizes)
-
-
-def require_one_row(info: ModelInfo) -> None:
-    """Refuse a model whose outputs for one input have several axes."""
-    for repair in info.repairs:
-        if repair.code == _FLATTENED:
-            remedy = "Only a property can be certified of it: a classifier has one score a class."
-            raise InputError("not_a_classifier", repair.message, remedy)
+    return FileGraph(graph, tuple(repairs), trace.repeated, None not in sizes, tuple(warnings))
 
 
 def _needs_float64(number: object) -> bool:

@@ -18,6 +18,7 @@ import torch
 from pydantic import TypeAdapter
 
 from certmark_core.data.dataset import Dataset
+from certmark_core.data.properties import Property
 from certmark_core.models.model import Model
 from certmark_core.schemas.base import Schema
 from certmark_core.schemas.commitment import Commitment
@@ -85,6 +86,11 @@ class Inputs(Protocol):
 
     def model(self, field: str) -> Model:
         """The model, on the CPU. Its tensors must not be changed in place."""
+
+    def any_model(self, field: str) -> Model:
+        """As `model`, but its outputs need not be classes."""
+
+    def property_of(self, field: str) -> Property: ...
 
     def model_source(self, field: str) -> tuple[Sequence[NamedFile], ModelOptions]: ...
 
@@ -157,10 +163,15 @@ class Outcome:
 
 @dataclass(frozen=True)
 class JobKind(Generic[Spec]):
-    """The two functions as a worker calls them, with JSON. `typed_kind` makes one."""
+    """The two functions as a worker calls them, with JSON. `typed_kind` makes one.
+
+    After an answer that `ends_round`, the shards that no worker has begun are dropped, and the next
+    `advance` gets no answer for them.
+    """
 
     advance: Callable[[Spec, Inputs, Finished[Json, Json] | None], Round[Json, Json] | Outcome]
     run: Callable[[Spec, Json, Inputs], Json]
+    ends_round: Callable[[Json], bool] | None = None
 
 
 def load_job(fields: Json) -> tuple[JobSpec, JobKind[Any]]:
@@ -174,6 +185,7 @@ def typed_kind(
         [Spec, Inputs, Finished[State, Answer] | None], Round[State, Shard] | Outcome
     ],
     run: Callable[[Spec, Shard, Inputs], Answer],
+    ends_round: Callable[[Json], bool] | None = None,
 ) -> JobKind[Spec]:
     """Validates what is stored against the annotations of `finished` and `shard`.
 
@@ -190,7 +202,9 @@ def typed_kind(
         return step if isinstance(step, Outcome) else Round(**as_json(step))
 
     return JobKind(
-        advance_stored, lambda spec, shard, inputs: as_json(run(spec, read_shard(shard), inputs))
+        advance_stored,
+        lambda spec, shard, inputs: as_json(run(spec, read_shard(shard), inputs)),
+        ends_round,
     )
 
 

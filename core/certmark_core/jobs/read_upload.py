@@ -52,7 +52,9 @@ def reading_of(read: Model | Dataset, files: Sequence[NamedFile]) -> Reading:
 def read(spec: ReadUpload, inputs: Inputs) -> Outcome:
     if spec.model is not None:
         source = inputs.model_source("model")
-        return Outcome(model_reading(*source, lambda: inputs.model("model"))[0])
+        return Outcome(model_reading(*source, lambda: inputs.any_model("model"))[0])
+    if spec.property is not None:
+        return Outcome(Reading(info=inputs.property_of("property").info))
     return Outcome(reading_of(inputs.dataset("dataset"), inputs.dataset_files("dataset")))
 
 

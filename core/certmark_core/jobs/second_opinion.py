@@ -58,6 +58,15 @@ class SecondOpinion:
     def of(cls, inputs: Inputs, x: Tensor) -> Self:
         return cls(inputs.model("model"), inputs.model_source("model")[0], x)
 
+    def require_basis(self, basis: Basis) -> None:
+        """A statement names one runtime, so every shard must use the one that its job found."""
+        if self.basis.compared_with != basis.compared_with:
+            raise InputError(
+                "runtime_changed",
+                "The workers of this job do not all run the model in the same runtime.",
+                "Give every worker the same version of certmark's packages, and submit it again.",
+            )
+
     def answers(self, x: Tensor) -> Tensor:
         """The class that wins for each input both here and in the runtime, or else −1.
 

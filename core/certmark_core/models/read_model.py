@@ -3,7 +3,6 @@
 import math
 from collections.abc import Sequence
 
-from certmark_core.graph.file_graph import require_one_row
 from certmark_core.models.counted import without_unused
 from certmark_core.models.folder.files import Folder
 from certmark_core.models.formats import ModelFiles, sort_files
@@ -14,7 +13,7 @@ from certmark_core.schemas.base import Notice
 from certmark_core.schemas.errors import InputError
 from certmark_core.schemas.files import NamedFile
 from certmark_core.schemas.folders import is_folder
-from certmark_core.schemas.models import NO_GRAPH, ModelOptions
+from certmark_core.schemas.models import NO_CLASSES, NO_GRAPH, ModelOptions
 from certmark_core.schemas.quantised import is_quantised
 
 _FOR_BARE_WEIGHTS = ("architecture", "activation", "checkpoint_key")
@@ -30,7 +29,8 @@ def read_model(
 ) -> Model:
     """The model from raw inputs to the logits of two classes or more, or else an `InputError`.
 
-    Unless it is read `as_classifier`, it may have a single output, or outputs of any shape.
+    Unless it is read `as_classifier`, any real outputs will do, and a warning says if they are
+    not classes.
     """
     if is_quantised(files):
         raise InputError(
@@ -61,11 +61,14 @@ def read_model(
     graph, holds_graph = network.graph, network.info.format in ("onnx", "pt2")
     repairs: tuple[Notice, ...] = ()
     warnings = network.info.warnings
-    if as_classifier:
-        require_one_row(network.info)
-    if graph.classes == 1 and as_classifier:
-        graph, repairs = with_two_classes(graph, options.output, is_built=not holds_graph)
-    elif graph.classes > 1 and options.output:
+    if graph.classes == 1:
+        try:
+            graph, repairs = with_two_classes(graph, options.output, is_built=not holds_graph)
+        except InputError as error:
+            if error.code not in NO_CLASSES or graph.tokens:
+                raise
+            warnings += (Notice(code=error.code, message=str(error)),)
+    elif options.output:
         message = "The model has an output for each class, so `output` has no effect."
         warnings += (Notice(code="option_unused", message=message),)
     graph = with_normalisation(graph, options)
@@ -73,7 +76,17 @@ def read_model(
     if unused and (holds_graph or network.info.library):
         message = f"The file holds its own graph, so this has no effect: {', '.join(unused)}."
         warnings += (Notice(code="option_unused", message=message),)
-    return network.revised(graph, *repairs, warnings=warnings)
+    model = network.revised(graph, *repairs, warnings=warnings)
+    return classifier(model) if as_classifier else model
+
+
+def classifier(model: Model) -> Model:
+    """The same model, or an `InputError` if its outputs could not be read as classes."""
+    for warning in model.info.warnings:
+        if warning.code in NO_CLASSES:
+            remedy = "As it is, it can be run only to certify a property."
+            raise InputError(warning.code, warning.message, remedy)
+    return model
 
 
 def _read_network(upload: ModelFiles, options: ModelOptions) -> Model:

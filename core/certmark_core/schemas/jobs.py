@@ -11,6 +11,7 @@ from certmark_core.schemas.fingerprint import CertifyFingerprint, Fingerprint, T
 from certmark_core.schemas.inputs import CertifyInputs
 from certmark_core.schemas.inspection import Inspect, Recheck
 from certmark_core.schemas.ownership import VerifyOwnership
+from certmark_core.schemas.properties import CertifyProperty
 from certmark_core.schemas.train_robust import TrainRobust
 from certmark_core.schemas.triggers import MakeTriggers
 from certmark_core.schemas.watermark import CertifyWatermark
@@ -22,6 +23,7 @@ AnyJobSpec = (
     | Attack
     | VerifyOwnership
     | CertifyInputs
+    | CertifyProperty
     | TrainRobust
     | Inspect
     | Recheck

@@ -22,6 +22,9 @@ Part = Literal["names", "range", "normalisation"]
 # The `architecture` of tensors that are read with no graph.
 NO_GRAPH: Final = "none"
 
+# The warnings of a model whose outputs are not classes. Only a property can be asked of those.
+NO_CLASSES = ("output_needed", "not_a_classifier")
+
 MAX_FEATURE_NAMES = 1000
 
 

@@ -1,12 +1,13 @@
 """What every job's request has in common."""
 
-from typing import Annotated, ClassVar, Literal
+from typing import Annotated, ClassVar, Literal, get_args
 
 from pydantic import Field
 
 from certmark_core.schemas.base import Name, Schema
 
-Referent = Literal["model", "dataset", "certificate", "fingerprint"]
+UploadKind = Literal["model", "dataset", "property"]
+Referent = Literal[UploadKind, "certificate", "fingerprint"]
 Verdict = Literal["pass", "fail"]
 Guarantee = Literal["probabilistic", "deterministic", "none"]
 
@@ -46,7 +47,7 @@ class JobSpec(Schema):
         }
 
     def uploads(self) -> dict[str, tuple[Referent, str]]:
-        """Those of `references` that are models or data sets."""
+        """Those of `references` that are models, data sets or properties."""
         return {
-            f: found for f, found in self.references().items() if found[0] in ("model", "dataset")
+            f: found for f, found in self.references().items() if found[0] in get_args(UploadKind)
         }

@@ -10,6 +10,7 @@ from certmark_core.schemas.files import FileRecord
 
 WATERMARK_CERTIFICATE = "urn:certmark:watermark-certificate"
 INPUTS_CERTIFICATE = "urn:certmark:inputs-certificate"
+PROPERTY_CERTIFICATE = "urn:certmark:property-certificate"
 TRIGGER_COMMITMENT = "urn:certmark:trigger-commitment"
 OWNERSHIP_EVIDENCE = "urn:certmark:ownership-evidence"
 FINGERPRINT_COMMITMENT = "urn:certmark:fingerprint-commitment"

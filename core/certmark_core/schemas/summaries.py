@@ -38,6 +38,10 @@ class DatasetSummary(UploadSummary):
     labels: Labels | None
 
 
+class PropertySummary(UploadSummary):
+    cases: int | None
+
+
 class JobSummary(Schema):
     id: str
     kind: str

@@ -2,7 +2,7 @@
 
 from pydantic import Field
 
-from certmark_core.schemas.base import Schema
+from certmark_core.schemas.base import Schema, is_unset
 
 
 class Usage(Schema):
@@ -10,6 +10,7 @@ class Usage(Schema):
 
     models: int
     datasets: int
+    properties: int | None = Field(None, exclude_if=is_unset, description="If it has any.")
     outputs: int
     reserved: int = Field(description="For the models that unfinished jobs are making.")
     total: int

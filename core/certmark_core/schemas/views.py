@@ -5,21 +5,26 @@ from typing import Annotated, Any, Generic, Literal, TypeVar
 
 from pydantic import Field
 
+from certmark_core.schemas import spec
 from certmark_core.schemas.base import Name, Notice, Schema, is_unset
 from certmark_core.schemas.datasets import DatasetOptions
 from certmark_core.schemas.errors import Problem
 from certmark_core.schemas.files import FileRecord
 from certmark_core.schemas.models import Activation, ModelOptions
+from certmark_core.schemas.properties import PropertyOptions
 from certmark_core.schemas.spec import Verdict
 from certmark_core.schemas.statement import Statement
 from certmark_core.schemas.watermark import Labels
 
 T = TypeVar("T")
 
-UploadKind = Literal["model", "dataset"]
+UploadKind = spec.UploadKind
 UploadStatus = Literal["pending", "ready", "rejected"]
 JobStatus = Literal["queued", "running", "succeeded", "failed", "cancelled"]
 Role = Literal["owner", "pipeline"]
+
+# Where each kind of upload is in the API.
+COLLECTIONS = {"model": "models", "dataset": "datasets", "property": "properties"}
 
 UNSETTLED = ("pending", "queued", "running")
 
@@ -65,6 +70,14 @@ class DatasetView(UploadView):
     class_names: tuple[str, ...] | None = None
     feature_names: tuple[str, ...] | None = None
     labels: Labels | None = None
+
+
+class PropertyView(UploadView):
+    options: PropertyOptions
+    inputs: int | None = None
+    outputs: int | None = None
+    boxes: int | None = None
+    cases: int | None = None
 
 
 class JobView(Schema, Generic[T]):

@@ -9,6 +9,7 @@ const KINDS = {
   trace: "Trace a suspect",
   certify_watermark: "Certify a watermark",
   certify_inputs: "Certify inputs",
+  certify_property: "Certify a property",
   recheck: "Recheck a certificate",
   make_triggers: "Make triggers",
   embed: "Embed a watermark",

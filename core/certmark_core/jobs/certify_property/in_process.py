@@ -1,5 +1,6 @@
 """Settle a property in this process, with no service and no signature."""
 
+import logging
 import time
 from collections import deque
 from collections.abc import Sequence
@@ -21,6 +22,8 @@ from certmark_core.search import engine
 from certmark_core.search.problem import Standing
 from certmark_core.search.reduced import Reduced
 
+log = logging.getLogger(__name__)
+
 MAX_WAITING_BYTES = 2**30
 
 
@@ -37,7 +40,10 @@ def open_model(path: Path, device: str = "cpu") -> Verifier:
     """A model's file as it stands, with no options."""
     files = [NamedFile(path.name, path)]
     model = read_model(files, ModelOptions(input_range="none"), as_classifier=False)
-    return Verifier(model, files, torch.device(device))
+    verifier = Verifier(model, files, torch.device(device))
+    for departure in verifier.opinion.basis.departures:
+        log.warning("What ships may differ: %s.", departure.message)
+    return verifier
 
 
 def open_property(path: Path) -> Property:

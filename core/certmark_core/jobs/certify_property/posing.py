@@ -1,7 +1,7 @@
 """Pose each box of a property to the search, and hold what it finds against the model's runtime."""
 
 from collections.abc import Sequence
-from functools import partial
+from functools import cached_property, partial
 
 import torch
 from torch import Tensor
@@ -37,7 +37,7 @@ class Verifier:
         device: torch.device,
         arithmetic: str = "real",
     ) -> None:
-        self.model = with_own_outputs(model)
+        self.model, self._files = with_own_outputs(model), files
         self._graph, self._device = self.model.graph.to(device), device
         self._network = Network(self._graph.to(device, torch.float64))
         self._rounding = ROUNDING[arithmetic]
@@ -47,15 +47,19 @@ class Verifier:
             raise InputError("too_large", cause, "Use a smaller model.")
         if arithmetic == "float32":
             require_stored_constants(self._graph)
-        blank = torch.zeros(2, *self._graph.input_shape, device=device)
-        self.opinion = SecondOpinion(self.model, files, blank)
+
+    @cached_property
+    def opinion(self) -> SecondOpinion:
+        """Most stretches of a search replay nothing, and need not start the runtime."""
+        blank = torch.zeros(2, *self._graph.input_shape, device=self._device)
+        return SecondOpinion(self.model, self._files, blank)
 
     def problem(self, box: Box) -> Problem:
         lower, upper = (self._as_input(torch.from_numpy(end)) for end in box.outer)
         rows = box.rows(self._graph.classes)
         C, d, case = (torch.from_numpy(each).to(self._device) for each in rows)
         d = d + self._lead * C.abs().sum(1)
-        replay = partial(self._replay, box)
+        replay = partial(self.replay, box)
         problem = Problem(self._graph, lower, upper, C, d, case, replay, self._rounding)
         vars(problem)["network"] = self._network
         return problem
@@ -68,7 +72,7 @@ class Verifier:
             return standing, None
         x = _points(problem, seed)
         for point, y in zip(x, self.opinion.outputs(x).tolist(), strict=True):
-            if box.is_met(y) and (found := self._replay(box, point)) is not None:
+            if box.is_met(y) and (found := self.replay(box, point)) is not None:
                 return Standing("violated", counterexample=found), None
         return standing, net
 
@@ -76,7 +80,7 @@ class Verifier:
         """What the model's runtime gives for one input, sent by itself."""
         return self.opinion.outputs(x[None].to(self._device))[0].tolist()
 
-    def _replay(self, box: Box, x: Tensor) -> Tensor | None:
+    def replay(self, box: Box, x: Tensor) -> Tensor | None:
         """The nearest float32 input inside the exact box, if there is one and it meets a case."""
         lower, upper = (self._as_input(torch.from_numpy(end)) for end in box.inner)
         x = x.detach().float().clamp(lower, upper)
