@@ -41,6 +41,18 @@ def test_the_migrations_build_exactly_the_tables(empty_database):
         assert compare_metadata(MigrationContext.configure(connection), Base.metadata) == []
 
 
+def test_an_answer_that_ends_its_round_drops_the_shards_that_nobody_has(database):
+    new_job(database)
+    fan_out(database, 5)
+    slow, deciding = claim(database), claim(database)
+
+    queue.answer(database, deciding, deciding.payload, ends_round=True)
+    assert claim(database) is None
+    queue.answer(database, slow, slow.payload)
+
+    assert claim(database).payload["answers"] == [{"n": 0}, {"n": 1}]
+
+
 def test_racing_workers_do_each_shard_once_and_queue_one_advance(database):
     new_job(database)
     fan_out(database, 60)

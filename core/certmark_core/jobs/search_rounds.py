@@ -256,7 +256,7 @@ def _kept(
     path = inputs.folder / str(number)
     if standing.status == "violated":
         assert standing.counterexample is not None
-        np.save(path := path.with_suffix(".npy"), standing.counterexample.numpy(force=True))
+        np.save(path := path.with_suffix(".npy"), standing.counterexample.cpu().numpy())
         return Finding(problem=number, status="violated", x=inputs.keep(path))
     if standing.status != "open":
         return Finding(problem=number, status=standing.status)

@@ -105,7 +105,7 @@ def _replayed(spec: CertifyProperty, inputs: Inputs, search: Search, basis: Basi
     if x is None:
         raise RuntimeError("a counterexample does not replay, so nothing is certified")
     path = inputs.folder / COUNTEREXAMPLE_FILE
-    np.savez(path, x=x.numpy(force=True)[None], y=np.array([verifier.outputs(x)]))
+    np.savez(path, x=x.cpu().numpy()[None], y=np.array([verifier.outputs(x)]))
     return NamedFile(path.name, path)
 
 
