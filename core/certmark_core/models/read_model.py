@@ -13,7 +13,7 @@ from certmark_core.schemas.base import Notice
 from certmark_core.schemas.errors import InputError
 from certmark_core.schemas.files import NamedFile
 from certmark_core.schemas.folders import is_folder
-from certmark_core.schemas.models import NO_GRAPH, ModelOptions
+from certmark_core.schemas.models import NO_CLASSES, NO_GRAPH, ModelOptions
 from certmark_core.schemas.quantised import is_quantised
 
 _FOR_BARE_WEIGHTS = ("architecture", "activation", "checkpoint_key")
@@ -29,8 +29,14 @@ _ONE_TEXT = Notice(
 )
 
 
-def read_model(files: Sequence[NamedFile], options: ModelOptions) -> Model:
-    """The model from raw inputs to the logits of two classes or more, or else an `InputError`."""
+def read_model(
+    files: Sequence[NamedFile], options: ModelOptions, *, as_classifier: bool = True
+) -> Model:
+    """The model from raw inputs to the logits of two classes or more, or else an `InputError`.
+
+    Unless it is read `as_classifier`, any real outputs will do, and a warning says if they are
+    not classes.
+    """
     if is_quantised(files):
         raise InputError(
             "no_graph",
@@ -61,7 +67,12 @@ def read_model(files: Sequence[NamedFile], options: ModelOptions) -> Model:
     repairs: tuple[Notice, ...] = ()
     warnings = network.info.warnings
     if graph.classes == 1:
-        graph, repairs = with_two_classes(graph, options.output, is_built=not holds_graph)
+        try:
+            graph, repairs = with_two_classes(graph, options.output, is_built=not holds_graph)
+        except InputError as error:
+            if error.code not in NO_CLASSES or graph.tokens:
+                raise
+            warnings += (Notice(code=error.code, message=str(error)),)
     elif options.output:
         message = "The model has an output for each class, so `output` has no effect."
         warnings += (Notice(code="option_unused", message=message),)
@@ -72,7 +83,17 @@ def read_model(files: Sequence[NamedFile], options: ModelOptions) -> Model:
     if unused and (holds_graph or network.info.library):
         message = f"The file holds its own graph, so this has no effect: {', '.join(unused)}."
         warnings += (Notice(code="option_unused", message=message),)
-    return network.revised(graph, *repairs, warnings=warnings)
+    model = network.revised(graph, *repairs, warnings=warnings)
+    return classifier(model) if as_classifier else model
+
+
+def classifier(model: Model) -> Model:
+    """The same model, or an `InputError` if its outputs could not be read as classes."""
+    for warning in model.info.warnings:
+        if warning.code in NO_CLASSES:
+            remedy = "As it is, it can be run only to certify a property."
+            raise InputError(warning.code, warning.message, remedy)
+    return model
 
 
 def _read_network(upload: ModelFiles, options: ModelOptions) -> Model:
