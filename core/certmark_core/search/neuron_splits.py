@@ -5,9 +5,10 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from certmark_core.search import leaves
 from certmark_core.search.problem import Problem, Step, Subproblems
 from certmark_core.search.reduced import Reduced
-from certmark_core.search.tuning import Batch, Bounds, Lines, Tuned, tune
+from certmark_core.search.tuning import Batch, Bounds, Lines, tune
 
 _STEPS, _FIRST_STEPS = 12, 40
 _CANDIDATES, _POINTS = 3, 4
@@ -39,29 +40,42 @@ class NeuronSplits:
 
     def _batch(self, given: Subproblems) -> Batch:
         """Here a subproblem's `case` is one row of that case."""
-        case = self.problem.case
-        top = (given.case[:, None] == torch.arange(len(case), device=case.device)).float()
-        held = (case[given.case, None] == case) & (top == 0)
+        rows = self._rows(given)
+        top = torch.zeros_like(rows, dtype=torch.float32).scatter_(1, given.case[:, None], 1)
+        held = rows & (top == 0)
         return Batch(self.net.quick, given.lower.float(), given.upper.float(), top, held)
 
     def step(self, given: Subproblems) -> Step:
         batch = self._batch(given)
         found = tune(batch, given.tuned, _STEPS, batch.top.new_zeros(len(given)))
-        is_open = ~self._confirmed(given, batch, found)
+        is_open = ~(found.value > 0)
+        if len(closed := (~is_open).nonzero()[:, 0]):
+            is_open[closed] = ~self._confirmed(given[closed], found.mu[closed])
         left = replace(given, tuned=found.tuned, bound=found.value)[is_open]
         if not len(left):
             return Step(left, batch.top[:0], stuck=False)
         return self._split(left, batch[is_open], found.values[is_open])
 
-    def _confirmed(self, given: Subproblems, batch: Batch, found: Tuned) -> Tensor:
+    def _confirmed(self, given: Subproblems, mu: Tensor) -> Tensor:
         """In a case, each row is at most 0. So no sum of them with weights ≥ 0 can be above 0."""
-        closed = found.value > 0
-        if closed.any():
-            mu, is_own = found.mu[closed], (batch.held | (batch.top > 0))[closed]
-            mu[:, self.net.neurons :] = mu[:, self.net.neurons :].clamp(min=0) * is_own
-            proved = self.net.proved(mu, given.lower[closed], given.upper[closed])
-            closed[closed.clone()] = (proved > 0) & proved.isfinite()
-        return closed
+        weights = mu[:, self.net.neurons :].clamp(min=0) * self._rows(given)
+        mu = torch.cat([mu[:, : self.net.neurons], weights], 1)
+        proved = self.net.proved(mu, given.lower, given.upper)
+        return (proved > 0) & proved.isfinite()
+
+    def _rows(self, given: Subproblems) -> Tensor:
+        """Which of the last rows belong to each subproblem's case."""
+        return self.problem.case[given.case, None] == self.problem.case
+
+    def _undecided(self, given: Subproblems) -> Tensor | None:
+        """Of subproblems with no split: a ξ from the first that is not refuted, if there is one."""
+        for at, rows in enumerate(self._rows(given)):
+            found = leaves.solved(self.net, given.lower[at], given.upper[at], rows)
+            if found is None:
+                return self.net.inputs[:1] * 0
+            if not self._confirmed(given[at : at + 1], found[0][None]):
+                return found[1][None]
+        return None
 
     def _split(self, given: Subproblems, batch: Batch, values: Tensor) -> Step:
         """Try the neurons that score best, and split each subproblem at the one that does best."""
@@ -69,7 +83,7 @@ class NeuronSplits:
         found = batch.bounds(given.tuned, lines)
         points = self.problem.points_at(found.moves[given.bound.argsort()[:_POINTS]])
         if not self.net.neurons:
-            return Step(given[:0], points, stuck=True)
+            return self._with_leaves(given[:0], points, given)
         cuts = torch.empty_like(given.lower)
         for layer in self.net.layers:
             at = layer.span
@@ -85,7 +99,12 @@ class NeuronSplits:
         neuron = tried.gather(1, rises.argmax(1, keepdim=True))
         able = can_split.gather(1, neuron)[:, 0]
         children = given[able].halved(neuron[able, 0], cuts.gather(1, neuron)[able, 0])
-        return Step(children, points, stuck=not able.all())
+        return self._with_leaves(children, points, given[~able])
+
+    def _with_leaves(self, children: Subproblems, points: Tensor, unsplit: Subproblems) -> Step:
+        if (moves := self._undecided(unsplit)) is None:
+            return Step(children, points, stuck=False)
+        return Step(children, torch.cat([self.problem.points_at(moves), points]), stuck=True)
 
     def _losses(self, lines: Lines, found: Bounds, worst: Tensor, cuts: Tensor) -> list[Tensor]:
         """What each neuron's line gives away: at the `worst` point, and where it would be split."""

@@ -180,7 +180,7 @@ def reduce(problem: Problem, rows: Tensor, bounded: ForwardPass) -> Reduced | No
         node, old = network.nodes[name], relaxations[name]
         layers[name] = Layer(node.op, node.attrs, start, start := start + len(at))
         assert old.noise is not None
-        is_straight = torch.ones_like(old.noise, dtype=torch.bool)
+        is_straight = old.noise.new_ones(old.noise.shape, dtype=torch.bool)
         is_straight.view(-1)[at] = False
         sloped = is_straight if old.sloped is None else is_straight & old.sloped
         noise = old.noise.where(is_straight, forward.errors.get(name, 0.0))
