@@ -30,6 +30,7 @@ from benchmarks import (
     reading,
     retention,
     service,
+    smoothed_inputs,
     text,
     tightness,
     turns,
@@ -79,6 +80,7 @@ BENCHMARKS: dict[str, Callable[[], object]] = {
     "tracing": partial(_served, fingerprints.tracing),
     "answers": partial(_served, fingerprints.answers),
     "hub": partial(_served, fingerprints.hub),
+    "smoothed-inputs": partial(_served, smoothed_inputs.measure),
     "text": text.measure,
 }
 

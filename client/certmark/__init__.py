@@ -13,6 +13,7 @@ from certmark.errors import (
 from certmark.gating.rules import Decision
 from certmark.policy import Policy
 from certmark_core.certificates.envelope import CheckError
+from certmark_core.noise.smoothed_model import SmoothedModel
 from certmark_core.schemas.datasets import DatasetOptions
 from certmark_core.schemas.errors import InputError
 from certmark_core.schemas.fingerprint import FingerprintRequirement
@@ -37,6 +38,7 @@ __all__ = [
     "RegistryError",
     "Requirement",
     "ServiceError",
+    "SmoothedModel",
     "UploadRejectedError",
     "check_certificate",
     "check_claim",

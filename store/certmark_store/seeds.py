@@ -102,6 +102,8 @@ def _first_seed(
 def _gives_verdict(spec: JobSpec) -> bool:
     if isinstance(spec, CertifyWatermark) and spec.seed is not None:
         return False  # A replay brings its own seed, and proves nothing.
+    if isinstance(spec, CertifyInputs) and spec.method == "smoothing":
+        return True  # Even with no requirement, it signs how many inputs are certified.
     return isinstance(spec, VerifyOwnership) or getattr(spec, "require", None) is not None
 
 
@@ -120,6 +122,8 @@ def _as_spelt(session: Session, project: str, spec: JobSpec) -> Json:
     if isinstance(spec, CertifyWatermark | VerifyOwnership) and asked["model"]:
         asked["model"]["options"]["input_range"] = [0, 1]  # It changes no answer of the model.
         asked["model"]["options"].pop("feature_names", None)  # Nor do these, on triggers.
+    if isinstance(spec, CertifyInputs) and spec.method == "smoothing":
+        asked["model"]["options"]["input_range"] = [0, 1]  # Noise is not clipped to it.
     return asked
 
 

@@ -106,6 +106,21 @@ def test_another_spelling_is_the_same_question(project):
     assert project.seed(INPUTS | spelled_out) == project.seed(INPUTS)
 
 
+def test_smoothing_keeps_its_seed_even_with_no_requirement(project):
+    asked = {"kind": "certify_inputs", "epsilon": 0.1, "method": "smoothing", "noise_std": 0.25}
+    first = project.seed(asked)
+    for spelling in ({}, {"samples": 1000, "alpha": 0.001}, {"attack": True}, {"device": "cpu"}):
+        assert project.seed(asked | spelling) == first, spelling
+    assert project.seed(asked, options={"input_range": "none"}) == first
+    assert project.seed(INPUTS | {"method": "bounds"}) == project.seed(INPUTS)
+
+    changes = ({"noise_std": 0.26}, {"samples": 999}, {"alpha": 0.01}, {"limit": 5}, {"norm": 2})
+    others = [project.seed(asked | change) for change in changes]
+    others.append(project.seed(asked, model={"model.pt": b"fitted to the draws"}))
+    others.append(project.seed(asked, data={"data.npz": b"fitted to the draws"}))
+    assert len({first, *others}) == 1 + len(others)
+
+
 def test_a_seed_is_never_given_to_another_question(project, database):
     control = project.upload("dataset", {"control.npz": b"ordinary"}, {})
     seeds = [

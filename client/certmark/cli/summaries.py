@@ -21,6 +21,12 @@ from certmark_core.schemas.train_robust import TrainRobustResult
 from certmark_core.schemas.triggers import TriggersResult
 
 _RUNNERS_UP = 3
+_SUITED = {
+    "bounds": "For its inputs, bounds suit this model. They are the default of `certify-inputs`, "
+    "and are about the model as deployed.",
+    "smoothing": "For its inputs, smoothing suits this model, since bounds prove little or nothing "
+    "of it. Use `train-robust --recipe gaussian`, and then `certify-inputs --method smoothing`.",
+}
 
 
 def certified(kind: AnyCertificate, result: Schema) -> None:
@@ -102,6 +108,8 @@ def robust_training(result: TrainRobustResult) -> None:
         ([figure(value) for value in point.values()] for point in points),
     )
     say(f"Trained with the `{result.recipe}` recipe in {result.steps:,} steps, as {result.model}.")
+    if result.noise_std is not None:
+        say(f"Certify it with `--method smoothing --noise-std {result.noise_std:g} --norm 2`.")
 
 
 def attack(result: AttackResult) -> None:
@@ -150,6 +158,8 @@ def inspection(result: InspectionResult) -> None:
         ((m.kind, m.method, f"no: {m.obstacle}" if m.obstacle else "yes") for m in result.methods),
         right=False,
     )
+    if result.input_method:
+        say(_SUITED[result.input_method])
     notices("Assumed", model.assumptions)
     notices("Repaired", model.repairs)
     notices("Warning", model.warnings)

@@ -23,6 +23,7 @@ from certmark_core.claims.kinds import (
     draft,
     without_order,
 )
+from certmark_core.claims.smoothed_inputs import recheck_votes, shrinking, smoothing_limits
 from certmark_core.schemas.base import Notice, norm_name
 from certmark_core.schemas.inputs import (
     MAX_INPUTS,
@@ -45,6 +46,8 @@ _SOLVER_LIMIT = (
 )
 
 _CURVE_STEPS = 10
+# A curve misleads if this share of the inputs that are right have no radius at all.
+_LOOSE_SHARE = 0.1
 
 
 class _Drafted(InputsResult):
@@ -104,7 +107,7 @@ def input_figures(
         radii.add(required)
         is_met = accuracy_at(findings, required) >= spec.require.accuracy
         verdict = "pass" if is_met and not (coverage and coverage.is_easy) else "fail"
-    attacked = spec.attack != "none" or bool(spec.exact)
+    attacked = spec.method is None and (spec.attack != "none" or bool(spec.exact))
     return InputFigures(
         clean_accuracy=(total - counts["misclassified"]) / total,
         certified_accuracy=counts["certified"] / total,
@@ -128,6 +131,8 @@ def _limits(spec: CertifyInputs, result: InputsResult) -> Iterator[str]:
             f"{whole.classes:,} classes"
         )
     yield f"It covers only {rows}, and only points within the stated input range."
+    if result.smoothing:
+        yield from smoothing_limits(result.smoothing, result.norm)
     if result.unit:
         yield (
             "The standard deviations are those of the whole named data set: of each channel if it "
@@ -139,6 +144,22 @@ def _limits(spec: CertifyInputs, result: InputsResult) -> Iterator[str]:
     yield FLOAT32_LIMIT if spec.arithmetic == "float32" else ARITHMETIC_LIMIT
     if result.certified_by_solver:
         yield _SOLVER_LIMIT
+
+
+def coverage_warnings(coverage: Coverage | None) -> Iterator[Notice]:
+    if coverage is not None and coverage.is_easy:
+        message = (
+            "A model that gives one answer to everything would meet the requirement on the inputs "
+            "taken, and not on the whole data set, so this cannot pass. Take a larger `sample`, "
+            "or shuffle the data."
+        )
+        yield Notice(code="easy_subset", message=message)
+    if coverage is not None and coverage.classes_taken < coverage.classes:
+        message = (
+            f"The inputs taken hold only {coverage.classes_taken:,} of the data set's "
+            f"{coverage.classes:,} classes. `limit` takes the first rows, and `sample` random ones."
+        )
+        yield Notice(code="missing_classes", message=message)
 
 
 def warnings(
@@ -167,25 +188,22 @@ def warnings(
             "at all but small radii: `search` finds the radius that each input does have."
         )
         yield Notice(code="nothing_certified", message=message)
+    elif (
+        not spec.search and figures.curve[0].accuracy < (1 - _LOOSE_SHARE) * figures.clean_accuracy
+    ):
+        message = (
+            f"The model gets {percent(figures.clean_accuracy)} of the inputs right, but the curve "
+            f"starts at {percent(figures.curve[0].accuracy)}, because bounds for a large ball "
+            "prove little about a small one. `search` finds the radius that each input does have."
+        )
+        yield Notice(code="loose_curve", message=message)
     if spec.exact and figures.counts["unknown"]:
         message = (
             f"The solver left {figures.counts['unknown']:,} of the inputs open: time ran out, "
             "the program was too large, or the margin lies within its tolerance of 0."
         )
         yield Notice(code="exact_unfinished", message=message)
-    if coverage is not None and coverage.is_easy:
-        message = (
-            "A model that gives one answer to everything would meet the requirement on the inputs "
-            "taken, and not on the whole data set, so this cannot pass. Take a larger `sample`, "
-            "or shuffle the data."
-        )
-        yield Notice(code="easy_subset", message=message)
-    if coverage is not None and coverage.classes_taken < coverage.classes:
-        message = (
-            f"The inputs taken hold only {coverage.classes_taken:,} of the data set's "
-            f"{coverage.classes:,} classes. `limit` takes the first rows, and `sample` random ones."
-        )
-        yield Notice(code="missing_classes", message=message)
+    yield from coverage_warnings(coverage)
     if ties:
         message = (
             f"For {ties:,} of the inputs the logits favour the label, but the model's own outputs "
@@ -202,13 +220,13 @@ def _units(spec: CertifyInputs) -> str:
 
 def draft_certificate(spec: CertifyInputs, result: InputsResult, versions: dict[str, str]) -> Draft:
     # In the data set's order, the statuses would tell which labels the model's answers match.
-    findings = sorted(result.inputs, key=lambda each: (each.radius, each.status))
+    findings = sorted(result.inputs, key=lambda f: (f.radius, f.status, f.hits or 0, f.draws or 0))
     # The limits state the coverage. It is a field too only where format 1 cannot do without it.
     coverage = result.coverage and result.coverage.model_copy(update={"labels_taken": None})
     is_format_2 = bool(spec.sample or (coverage and coverage.is_easy))
     signed = {"inputs": tuple(findings), "coverage": coverage if is_format_2 else None}
-    # A checker that knows nothing of `widths` or `matching` refuses them as unknown fields.
-    is_format_2 |= bool(result.widths or result.matching)
+    # A checker that knows nothing of these refuses them as unknown fields.
+    is_format_2 |= bool(result.widths or result.matching or result.smoothing)
     claims = _Drafted(
         **dict(result) | signed | {"basis": None},
         settings=spec,
@@ -246,9 +264,15 @@ def recheck(predicate: Json) -> str:
     spec = claimed.settings
     expect(
         (claimed.norm, claimed.epsilon, claimed.arithmetic, claimed.guarantee)
-        == (spec.norm, spec.epsilon, spec.arithmetic, "deterministic"),
+        == (
+            spec.norm,
+            spec.epsilon,
+            spec.arithmetic,
+            "probabilistic" if spec.method else "deterministic",
+        ),
         "Its norm, epsilon, arithmetic or guarantee differs from its own settings.",
     )
+    expect(claimed.method == spec.method, "Its method differs from its own settings.")
     expect(
         len(claimed.inputs) <= (spec.limit or spec.sample or MAX_INPUTS),
         "It lists more inputs than its own settings take.",
@@ -261,6 +285,7 @@ def recheck(predicate: Json) -> str:
     )
     _recheck_widths(claimed, read_as)
     _recheck_columns(claimed, read_as)
+    recheck_votes(spec, claimed, read_as.get("input_shape") or (0,))
     try:
         ours = input_figures(spec, claimed.inputs, claimed.coverage)
     except ValueError as error:
@@ -271,6 +296,10 @@ def recheck(predicate: Json) -> str:
         claimed.certified_by_solver <= (ours.counts["certified"] if spec.exact else 0),
         "It credits the solver with more inputs than it can have certified.",
     )
+    if claimed.smoothing:
+        return (
+            "radii, accuracies and verdict follow from the counts, which cannot be redone offline"
+        )
     return "accuracies and verdict follow from the radii, which cannot be recomputed offline"
 
 
@@ -296,6 +325,14 @@ class InputsClaim(Certificate[CertifyInputs, InputsResult, InputsCertificate]):
     recheck = staticmethod(recheck)
 
     def sentence(self, result: InputsResult) -> str:
+        if smoothing := result.smoothing:
+            return (
+                f"Except with probability {smoothing.alpha:g}, the smoothed model gets "
+                f"{result.counts['certified']:,} of these {len(result.inputs):,} inputs right "
+                f"under any change of {_change(result)}. That model is a vote over copies of the "
+                f"input with Gaussian noise of standard deviation {smoothing.noise_std:g}, and "
+                f"nothing is proved of the model without it.{caveat(result.basis)}"
+            )
         within = "" if result.input_range == "none" else ", within the input range"
         arithmetic = "exact arithmetic" if result.arithmetic == "real" else "float32"
         solved = result.certified_by_solver
@@ -309,11 +346,16 @@ class InputsClaim(Certificate[CertifyInputs, InputsResult, InputsCertificate]):
     def summary(self, result: InputsResult) -> Summary:
         counts = ", ".join(f"{count:,} {status}" for status, count in result.counts.items())
         unit = _unit_name(result)
+        drawn = ""
+        if result.smoothing:
+            copies = sum(each.draws or 0 for each in result.inputs)
+            drawn = f" It took {copies:,} noisy copies."
+            drawn += shrinking(result.norm, result.smoothing.dimension)
         return Summary(
             (unit or f"{norm_name(result.norm)} radius", "certified accuracy"),
             [(figure(point.radius), percent(point.accuracy)) for point in result.curve],
             f"{counts}. The mean radius is {figure(result.mean_radius)}"
-            f"{f', in {unit}' if unit else ''}.",
+            f"{f', in {unit}' if unit else ''}.{drawn}",
         )
 
     def required(self, spec: CertifyInputs) -> str:
@@ -322,7 +364,8 @@ class InputsClaim(Certificate[CertifyInputs, InputsResult, InputsCertificate]):
             return f"{share} at each feature's own epsilon"
         if spec.unit:
             return f"{share} at {required_radius(spec):g} standard deviations"
-        return f"{share} at radius {required_radius(spec):g} in {norm_name(spec.norm)}"
+        smoothed = ", smoothed" if spec.method else ""
+        return f"{share} at radius {required_radius(spec):g} in {norm_name(spec.norm)}{smoothed}"
 
     def proved(self, signed: InputsCertificate) -> str:
         return percent(accuracy_at(signed.inputs, required_radius(signed.settings)))
@@ -339,6 +382,8 @@ class InputsClaim(Certificate[CertifyInputs, InputsResult, InputsCertificate]):
             target = Target(radius, require.accuracy, accuracy_at(signed.inputs, radius))
         levels = falling(each.radius for each in signed.inputs)
         measure = f"inputs in {_unit_name(signed) or norm_name(signed.norm)}"
+        if signed.smoothing:
+            measure += " of a smoothed model"
         if signed.widths is not None:
             # Two such radii can be compared only if one unit is the same change in both.
             scale = repr(signed.deviations or signed.widths).encode()

@@ -1,17 +1,15 @@
 """The `certify_inputs` job: bound and attack spans of inputs, then solve each one still open.
 
 A row number is a position among the rows that the job takes (see `limit` and `sample`). Only the
-counterexamples file numbers rows as the data set does.
+counterexamples file numbers rows as the data set does. Smoothing has its rounds in
+`input_smoothing.py`.
 """
 
-import math
 import time
 from collections.abc import Sequence
 from dataclasses import replace
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from certmark_core.bounds.linear import cost
@@ -19,20 +17,22 @@ from certmark_core.bounds.linear.forward import METHODS, ROUNDING
 from certmark_core.bounds.linear.network import Network, require_stored_constants
 from certmark_core.bounds.regions import Ball
 from certmark_core.claims.inputs import draft_certificate, input_figures, warnings, widths_of
-from certmark_core.data.dataset import Dataset, coverage, taken_rows
-from certmark_core.data.layout import examples, model_inputs, require_fit
+from certmark_core.data.layout import examples
 from certmark_core.graph.feeding import require_numbers
 from certmark_core.graph.graph import Graph
 from certmark_core.graph.hits import for_rounded_bounds, margin_of, scores
 from certmark_core.graph.interpreter import ShrinkingBatches
+from certmark_core.jobs import input_rows
 from certmark_core.jobs.drafting import versions
-from certmark_core.jobs.input_balls import ball_of, keep_deviations, kept_deviations, range_error
-from certmark_core.jobs.matched_data import for_model
+from certmark_core.jobs.input_balls import ball_of, keep_deviations, kept_deviations
+from certmark_core.jobs.input_rows import matched, taken
+from certmark_core.jobs.input_smoothing import SMOOTHING
 from certmark_core.jobs.protocol import (
     SHARD_SECONDS,
     SHARDS_PER_ROUND,
     Finished,
     Inputs,
+    JobKind,
     Outcome,
     Round,
     Span,
@@ -40,7 +40,7 @@ from certmark_core.jobs.protocol import (
 )
 from certmark_core.jobs.second_opinion import SecondOpinion, saturation_error
 from certmark_core.robustness import counterexamples
-from certmark_core.robustness.certify import Prover, is_tunable
+from certmark_core.robustness.certify import SHARES_BELOW, Prover, is_tunable, method_below
 from certmark_core.robustness.counterexamples import falsify
 from certmark_core.robustness.exact import require_relu, settle
 from certmark_core.robustness.input_attacks import confined
@@ -48,7 +48,6 @@ from certmark_core.schemas.base import Notice, Schema
 from certmark_core.schemas.errors import InputError
 from certmark_core.schemas.files import NamedFile
 from certmark_core.schemas.inputs import (
-    MAX_INPUTS,
     CertifyInputs,
     InputFinding,
     InputsResult,
@@ -61,7 +60,6 @@ from certmark_core.smoothing.cross_check import spread
 # The first shards are sized by this guess, and later ones by how long those took.
 _WORK_PER_SECOND = 2e9
 _FIRST_SHARDS = 4
-_SHARD_ELEMENTS = 1 << 22
 _CORNERS = 16
 
 
@@ -113,17 +111,9 @@ class InputsState(Findings):
     deviations: str | None = None
 
 
-def _data(inputs: Inputs) -> Dataset:
-    return for_model(inputs.dataset("dataset"), inputs)
-
-
-def _taken(spec: CertifyInputs, inputs: Inputs) -> NDArray[np.int64]:
-    return taken_rows(spec, len(inputs.dataset("dataset")), inputs.seed)
-
-
 def _rows(spec: CertifyInputs, inputs: Inputs, start: int, stop: int) -> tuple[Tensor, Tensor]:
-    shape, rows = inputs.model("model").graph.input_shape, _taken(spec, inputs)[start:stop]
-    return examples(_data(inputs), rows, shape, inputs.device)
+    shape, rows = inputs.model("model").graph.input_shape, taken(spec, inputs)[start:stop]
+    return examples(matched(inputs), rows, shape, inputs.device)
 
 
 def _bounded(spec: CertifyInputs, graph: Graph) -> tuple[Graph, float]:
@@ -131,19 +121,9 @@ def _bounded(spec: CertifyInputs, graph: Graph) -> tuple[Graph, float]:
     return for_rounded_bounds(graph) if spec.arithmetic == "float32" else (graph, 0.0)
 
 
-def _most_rows(shape: tuple[int, ...]) -> int:
-    return max(1, _SHARD_ELEMENTS // math.prod(shape))
-
-
-def first_outside_range(
-    ball: Ball, data: Dataset, rows: NDArray[np.int64], shape: tuple[int, ...]
-) -> tuple[int, Tensor] | None:
-    """The first of `rows` that leaves the ball's input range, and its values as one flat row."""
-    for start in range(0, len(rows), size := _most_rows(shape)):
-        x = model_inputs(data.x[rows[start : start + size]], shape).flatten(1)
-        if len(outside := (~ball.in_range(x)).nonzero()):
-            return int(rows[start + int(outside[0])]), x[outside[0]]
-    return None
+def _looks_below(spec: CertifyInputs) -> bool:
+    """A named method gives its own envelope at epsilon and no more, as papers report it."""
+    return spec.bounds == "best" and not spec.search
 
 
 def _require_crown(network: Network, field: str) -> None:
@@ -154,7 +134,7 @@ def _require_crown(network: Network, field: str) -> None:
 
 def _begin(spec: CertifyInputs, inputs: Inputs) -> tuple[InputsState, int]:
     """Refuse what cannot be certified. Returns the first state, and the first shards' size."""
-    graph, dataset = inputs.model("model").graph, _data(inputs)
+    graph, dataset = inputs.model("model").graph, matched(inputs)
     require_numbers(graph)
     network = Network(_bounded(spec, graph)[0])
     methods = cost.affordable(network, spec.bounds)
@@ -165,20 +145,12 @@ def _begin(spec: CertifyInputs, inputs: Inputs) -> tuple[InputsState, int]:
         _require_crown(network, "tune_steps")
     if spec.arithmetic == "float32":
         require_stored_constants(graph)
-    notices = [
-        *inputs.model("model").info.warnings,
-        *require_fit(dataset, graph.input_shape, graph.classes),
-    ]
-    rows = _taken(spec, inputs)
-    if (count := len(rows)) > MAX_INPUTS:
-        cause = f"The data set has {count:,} inputs, and one job takes {MAX_INPUTS:,}."
-        raise InputError("too_large", cause, "Set `sample` or `limit`, or split the data set.")
+    notices, count = input_rows.require_fitting(spec, inputs), len(taken(spec, inputs))
     deviations = keep_deviations(inputs, dataset) if spec.unit else None
-    ball = ball_of(spec, inputs, deviations)
-    if outside := first_outside_range(ball, dataset, rows, graph.input_shape):
-        raise range_error(ball, dataset, *outside)
+    input_rows.require_in_range(spec, inputs, ball_of(spec, inputs, deviations))
     tries = (spec.search_steps if spec.search else 1) * (1 + tune_steps)
     work = tries * sum(cost.work(network, name) for name in methods)
+    work += _looks_below(spec) * len(SHARES_BELOW) * cost.work(network, method_below(methods))
     # Any input may be left to the attack, whose step costs about what one pass of intervals does.
     steps = {"none": 0, "fgsm": 1, "pgd": 1 + spec.restarts * spec.attack_steps}[spec.attack]
     work += steps * cost.work(network, "ibp")
@@ -225,7 +197,7 @@ def advance(
         size = int(SHARD_SECONDS * rows / max(seconds, 1e-3))
     done, count, share = len(state.radii), state.count, 0.5 if spec.exact else 1.0
     if done < count:
-        size = max(1, min(size, _most_rows(inputs.model("model").graph.input_shape)))
+        size = max(1, min(size, input_rows.most_rows(inputs.model("model").graph.input_shape)))
         spans = Span.split(done, count if done else min(count, _FIRST_SHARDS * size), size)
         shared = state.model_dump(include={"methods", "basis", "deviations"})
         shards = [BoundShard(**shared, **dict(span)) for span in spans]
@@ -257,12 +229,7 @@ def _kept(
 
 def _right(opinion: SecondOpinion, shard: BoundShard, x: Tensor, labels: Tensor) -> Tensor:
     """The rows that get their label both here and in the model's own runtime."""
-    if opinion.basis.compared_with != shard.basis.compared_with:
-        raise InputError(
-            "runtime_changed",
-            "The workers of this job do not all run the model in the same runtime.",
-            "Give every worker the same version of certmark's packages, and submit it again.",
-        )
+    input_rows.require_same_runtime(opinion.basis, shard.basis)
     return (opinion.answers(x) == labels).nonzero()[:, 0]
 
 
@@ -292,6 +259,8 @@ def _bound(spec: CertifyInputs, shard: BoundShard, inputs: Inputs) -> Findings:
     proofs = (
         prover.search(methods, spec.search_steps) if spec.search else prover.at_epsilon(methods)
     )
+    if _looks_below(spec):
+        prover.look_below(proofs, methods)
     radii = proofs.radius.new_zeros(len(x)).index_copy(0, hits, proofs.radius)
     statuses: list[Status] = ["misclassified"] * len(x)
     for row, certified in zip(hits.tolist(), proofs.certified.tolist(), strict=True):
@@ -319,7 +288,7 @@ def _bound(spec: CertifyInputs, shard: BoundShard, inputs: Inputs) -> Findings:
         lost = left[found]
         for row in lost.tolist():
             statuses[row] = "falsified"
-        index = torch.from_numpy(_taken(spec, inputs))[lost.cpu() + shard.start]
+        index = torch.from_numpy(taken(spec, inputs))[lost.cpu() + shard.start]
         files = _kept(inputs, ball, index, x[lost], points[found], labels[lost], radii[lost])
     calls = int(proofs.calls.sum())
     return Findings(radii=radii.tolist(), statuses=statuses, files=files, calls=calls, ties=ties)
@@ -338,7 +307,7 @@ def _solve(spec: CertifyInputs, shard: SolveShard, inputs: Inputs) -> Findings:
     files = []
     if point is not None:
         proved = torch.tensor([radius], dtype=torch.float64)
-        index = torch.from_numpy(_taken(spec, inputs)[row : row + 1])
+        index = torch.from_numpy(taken(spec, inputs)[row : row + 1])
         files = _kept(inputs, ball, index, x, point, label, proved)
     solved = int(status == "certified")
     return Findings(radii=[radius], statuses=[status], files=files, solved=solved)
@@ -358,9 +327,8 @@ def _outcome(spec: CertifyInputs, inputs: Inputs, state: InputsState) -> Outcome
         InputFinding(radius=radius, status=status)
         for radius, status in zip(state.radii, state.statuses, strict=True)
     )
-    data, deviations = _data(inputs), kept_deviations(inputs, state.deviations)
-    labels, rows = data.y, _taken(spec, inputs)
-    covered = coverage(spec, labels, rows) if len(rows) < len(labels) else None
+    data, deviations = matched(inputs), kept_deviations(inputs, state.deviations)
+    covered = input_rows.covered(spec, inputs)
     figures = input_figures(spec, findings, covered)
     if state.ties and not figures.clean_accuracy and inputs.model("model").graph.head != "none":
         raise saturation_error()
@@ -394,4 +362,9 @@ def _outcome(spec: CertifyInputs, inputs: Inputs, state: InputsState) -> Outcome
     return Outcome(result, draft, outputs=[NamedFile(path.name, path)])
 
 
-KIND = typed_kind(advance, run)
+_BY_METHOD = {None: typed_kind(advance, run), "smoothing": SMOOTHING}
+
+KIND = JobKind[CertifyInputs](
+    lambda spec, inputs, finished: _BY_METHOD[spec.method].advance(spec, inputs, finished),
+    lambda spec, shard, inputs: _BY_METHOD[spec.method].run(spec, shard, inputs),
+)

@@ -18,10 +18,11 @@ from certmark_core.jobs.diagnosis import diagnose
 from certmark_core.jobs.pacing import units_per_shard
 from certmark_core.jobs.protocol import Finished, Inputs, Outcome, Round, Span, typed_kind
 from certmark_core.models.counted import require_counted
+from certmark_core.models.model import Model
 from certmark_core.robustness.exact import require_relu
 from certmark_core.schemas.base import Notice, Schema
 from certmark_core.schemas.errors import InputError
-from certmark_core.schemas.inputs import Bounds
+from certmark_core.schemas.inputs import Bounds, InputMethod
 from certmark_core.schemas.inspection import Inspect, InspectionResult, Support
 from certmark_core.schemas.watermark import Method
 from certmark_core.smoothing.selection import Selection
@@ -75,6 +76,22 @@ def _methods(graph: Graph) -> Iterator[Support]:
         obstacle = _obstacle(partial(_require_bounds, bounds), graph)
         yield Support(kind="certify_inputs", method=bounds, obstacle=obstacle)
     yield Support(kind="certify_inputs", method="exact", obstacle=_obstacle(_require_exact, graph))
+    obstacle = _obstacle(require_numbers, graph)
+    yield Support(kind="certify_inputs", method="smoothing", obstacle=obstacle)
+
+
+def _input_method(graph: Graph) -> InputMethod | None:
+    """A network too large or deep for every layer to be refined gets only tiny radii by bounds."""
+    if _obstacle(require_numbers, graph):
+        return None
+    if _obstacle(partial(_require_bounds, "best"), graph):
+        return "smoothing"
+    return "bounds" if "fastlin" in cost.affordable(Network(graph), "best") else "smoothing"
+
+
+def _of_model(model: Model) -> InspectionResult:
+    methods, suited = tuple(_methods(model.graph)), _input_method(model.graph)
+    return InspectionResult(model=model.info, methods=methods, input_method=suited)
 
 
 def advance(
@@ -83,7 +100,7 @@ def advance(
     model = inputs.model("model")
     graph = model.graph.to(inputs.device)
     if spec.dataset is None:
-        return Outcome(InspectionResult(model=model.info, methods=tuple(_methods(model.graph))))
+        return Outcome(_of_model(model))
 
     data, rows = inputs.dataset("dataset"), _rows(inputs, spec.limit)
     warnings: tuple[Notice, ...] = require_fit_for(graph, data)
@@ -102,17 +119,8 @@ def advance(
     most = max(_BATCH, min(_SAMPLE_ROWS, _SAMPLE_VALUES // math.prod(graph.input_shape)))
     sample = examples_for(graph, data, _rows(inputs, most), inputs.device)
     warnings += diagnose(graph, *sample, correct / done)
-    return Outcome(
-        InspectionResult(
-            model=model.info,
-            dataset=data.info,
-            tried=done,
-            correct=correct,
-            accuracy=correct / done,
-            methods=tuple(_methods(model.graph)),
-            warnings=warnings,
-        )
-    )
+    found = {"dataset": data.info, "tried": done, "correct": correct, "accuracy": correct / done}
+    return Outcome(_of_model(model).model_copy(update=found | {"warnings": warnings}))
 
 
 def run(spec: Inspect, shard: Span, inputs: Inputs) -> CorrectCount:

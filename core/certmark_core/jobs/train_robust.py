@@ -8,7 +8,7 @@ import numpy as np
 from certmark_core.bounds.regions import Ball
 from certmark_core.data.dataset import Dataset
 from certmark_core.graph.feeding import require_numbers
-from certmark_core.jobs.certify_inputs import first_outside_range
+from certmark_core.jobs.input_rows import first_outside_range
 from certmark_core.jobs.protocol import Inputs, Outcome
 from certmark_core.jobs.training_rounds import Course, Trained, course_kind
 from certmark_core.jobs.training_start import NewModel, begin_training, fit_warnings
@@ -96,11 +96,13 @@ def _warnings(
     spec: TrainRobust, history: tuple[RobustPoint, ...], test: Dataset
 ) -> Iterator[Notice]:
     last, commonest = history[-1], np.bincount(test.y).max() / len(test)
-    if last.accuracy <= commonest + _NEAR_CHANCE:
+    accuracy = last.accuracy if last.noisy_accuracy is None else last.noisy_accuracy
+    size = "`noise_std`" if spec.recipe == "gaussian" else "`epsilon`"
+    if accuracy <= commonest + _NEAR_CHANCE:
         yield Notice(
             code="near_chance",
-            message=f"Accuracy is {last.accuracy:.1%}, and always answering the commonest class "
-            f"gets {commonest:.1%}. Lower `epsilon`, or train for more `epochs`.",
+            message=f"Accuracy is {accuracy:.1%}, and always answering the commonest class "
+            f"gets {commonest:.1%}. Lower {size}, or train for more `epochs`.",
         )
     before, after = (
         math.inf if point.probe_loss is None else point.probe_loss for point in (history[0], last)
@@ -109,7 +111,7 @@ def _warnings(
         yield Notice(
             code="loss_did_not_fall",
             message="The recipe's loss on the probe is no lower than before training. Lower "
-            "`learning_rate` or `epsilon`, or train for more `epochs`.",
+            f"`learning_rate` or {size}, or train for more `epochs`.",
         )
     if last.certified_accuracy == 0:
         yield Notice(

@@ -22,6 +22,8 @@ from certmark_core.bounds.regions import Ball, Box, Region
 from certmark_core.graph.interpreter import ShrinkingBatches
 from certmark_core.robustness.plane_distance import envelope_radius, signed_distance
 
+SHARES_BELOW = (1 / 2, 1 / 4, 1 / 16, 1 / 128)
+
 _TUNED = "tuned"
 
 _CURVED = ("sigmoid", "tanh")
@@ -102,6 +104,16 @@ class Prover:
                 self._attempt(proofs, bounds, chosen, self.ball.radii(self.x)[chosen])
         return proofs
 
+    def look_below(self, proofs: Proofs, methods: Sequence[str]) -> None:
+        """Raise the radii that the envelopes at epsilon left small, with a few smaller balls.
+
+        An input is bounded again only in a ball that could at least double its radius.
+        """
+        for share in SHARES_BELOW:
+            tried = share * self.ball.radii(self.x)
+            if len(chosen := (2 * proofs.radius < tried).nonzero()[:, 0]):
+                self._attempt(proofs, method_below(methods), chosen, tried[chosen])
+
     def search(self, methods: Sequence[str], halvings: int) -> Proofs:
         """The largest radius up to epsilon, to within epsilon / 2^halvings. It is always proved.
 
@@ -135,6 +147,11 @@ class Prover:
             to_the_end = failed_at[chosen].isinf() & (narrow | (nearest >= high))
             tried[chosen] = high.where(to_the_end, guess.where(guessed[chosen], middle))
             chosen = chosen[~proofs.certified[chosen] & (to_the_end | ~narrow)]
+
+
+def method_below(methods: Sequence[str]) -> str:
+    """The one of `methods` that mostly proves the most."""
+    return next((name for name in ("crown", "crown_ibp") if name in methods), methods[0])
 
 
 def is_tunable(network: Network) -> bool:

@@ -21,6 +21,7 @@ from certmark_core.graph.hits import margins
 from certmark_core.graph.interpreter import ShrinkingBatches
 from certmark_core.robustness.certify import Prover
 from certmark_core.robustness.input_attacks import pgd
+from certmark_core.robustness.robust_losses import with_noise
 from certmark_core.robustness.robust_recipes import make_recipe
 from certmark_core.schemas.train_robust import RobustRecipeUsed
 from certmark_core.training.parts import Parts
@@ -31,6 +32,10 @@ _MOST_VALUES = 1 << 19
 _MOST_WORK = 2 * 10**10
 _ATTACK_STEPS = 10
 _ATTACK_BATCH = 100
+
+
+def _share(holds: Tensor) -> float:
+    return float(holds.double().mean())
 
 
 @dataclass(frozen=True)
@@ -50,22 +55,27 @@ class Probe:
         x, y = examples(self.data, rows, graph.input_shape, self.device)
         parts = Parts()
         loss = parts.until_it_fits(lambda: self._loss_sum(graph, x, y, parts))
+        figures = {
+            "probe_loss": loss / self.size if math.isfinite(loss) else None,
+            "attacked_accuracy": None,
+            "certified_accuracy": None,
+        }
+        if self.used.noise_std is not None:
+            # An attack on the model without noise would say nothing of the smoothed one.
+            noisy = with_noise(x, self.used.noise_std, torch.Generator().manual_seed(0))
+            return figures | {"noisy_accuracy": _share(margins(graph, noisy, y) > 0)}
         points = ShrinkingBatches(_ATTACK_BATCH).map(
             len(x), lambda at: pgd(graph, x[at], y[at], self.ball, steps=_ATTACK_STEPS)
         )
         survives = (margins(graph, x, y) > 0) & (margins(graph, torch.cat(points), y) > 0)
-        certified = None
+        figures["attacked_accuracy"] = _share(survives)
         if self.used.bounds is not None:
             prover = Prover(Network(graph), x, y, self.ball, rounding=0.0)
             methods = (
                 ["ibp", "crown_ibp"] if self.used.bounds == "crown_ibp" else [self.used.bounds]
             )
-            certified = float(prover.at_epsilon(methods).certified.double().mean())
-        return {
-            "probe_loss": loss / self.size if math.isfinite(loss) else None,
-            "attacked_accuracy": float(survives.double().mean()),
-            "certified_accuracy": certified,
-        }
+            figures["certified_accuracy"] = _share(prover.at_epsilon(methods).certified)
+        return figures
 
     def _loss_sum(self, graph: Graph, x: Tensor, y: Tensor, parts: Parts) -> float:
         recipe = make_recipe(self.used, Task(graph, freeze_buffers=True), self.ball)

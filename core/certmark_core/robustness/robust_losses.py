@@ -20,11 +20,12 @@ from certmark_core.graph.graph import Graph
 from certmark_core.robustness.input_attacks import pgd
 from certmark_core.robustness.plane_distance import signed_distance
 from certmark_core.training.parts import Tensors
-from certmark_core.training.recipe import Step, Task
+from certmark_core.training.recipe import Step, Task, cross_entropy, fastest_layout
 from certmark_core.training.schedule import ramp
 
 # The envelope penalty divides by the radius, so the ramp starts above 0, where Liu et al. do.
 _FIRST_SHARE = 1 / 16
+_ENTROPY_WEIGHT = 0.5
 
 
 @dataclass(frozen=True)
@@ -61,6 +62,37 @@ class PgdLoss:
 
     def __call__(self, step: Step) -> Tensor:
         return self.task(replace(step, x=self.attacked(step)))
+
+
+def with_noise(x: Tensor, std: float, generator: torch.Generator) -> Tensor:
+    """Not clipped to the input range, since smoothing does not clip either."""
+    return x + std * torch.randn(x.shape, generator=generator).to(x)
+
+
+@dataclass(frozen=True)
+class GaussianLoss:
+    """The task's loss on inputs with Gaussian noise of deviation `std` (Cohen et al.).
+
+    With a `consistency` (λ), each input gets two noisy copies. The loss adds λ times the divergence
+    of their mean answer from each one's, and half the mean's entropy, which keeps the two from
+    agreeing on a guess (Jeong and Shin). A radius needs nearly all copies to agree.
+    """
+
+    task: Task
+    std: float
+    consistency: float
+
+    def __call__(self, step: Step) -> Tensor:
+        copies = 2 if self.consistency else 1
+        x, y = (each.repeat_interleave(copies, 0) for each in (step.x, step.y))
+        noisy = fastest_layout(with_noise(x, self.std, step.generator))
+        scores = self.task.logits(replace(step, x=noisy, y=y))
+        if not self.consistency:
+            return cross_entropy(scores, y)
+        log_each = scores.log_softmax(1).unflatten(0, (-1, copies))
+        log_mean = log_each.logsumexp(1) - math.log(copies)
+        excess = self.consistency * (log_mean - log_each.mean(1)) - _ENTROPY_WEIGHT * log_mean
+        return cross_entropy(scores, y) + (log_mean.exp() * excess).sum(1).mean()
 
 
 def _worst_logits(

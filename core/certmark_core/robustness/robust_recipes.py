@@ -7,7 +7,13 @@ from certmark_core.bounds.linear.forward import METHODS
 from certmark_core.bounds.linear.network import Network
 from certmark_core.bounds.regions import Ball
 from certmark_core.graph.graph import Graph
-from certmark_core.robustness.robust_losses import EnvelopeLoss, PgdLoss, Threat, WorstCaseLoss
+from certmark_core.robustness.robust_losses import (
+    EnvelopeLoss,
+    GaussianLoss,
+    PgdLoss,
+    Threat,
+    WorstCaseLoss,
+)
 from certmark_core.schemas.errors import InputError
 from certmark_core.schemas.train_robust import (
     RECIPES_OF_FIELD,
@@ -29,20 +35,19 @@ BOUNDS_OF_RECIPE: dict[RobustRecipeName, TrainedBounds] = {
     "i-per+at": "ibp_linear",
 }
 
-_STEPS = 10_000
-_BATCH_SIZE = 100
-_LEARNING_RATE = 0.002
+# Steps, the batch's size and the learning rate. `gaussian` is for far larger models than the rest.
+_SCHEDULE, _GAUSSIAN_SCHEDULE = (10_000, 100, 0.002), (2_000, 32, 0.003)
+_NOISE_STD, _CONSISTENCY = 0.25, 5.0
 _SUBSAMPLE = 20
 # PER stops pushing at its radius, so many inputs end up just short of that one.
 _OVERSHOOT = 1.2
 
 
 def choose_schedule(spec: TrainRobust, rows: int, seed: int) -> Schedule:
-    epochs = _STEPS / steps_per_epoch(rows, spec.batch_size or _BATCH_SIZE)
-    rate = _LEARNING_RATE * (10 if spec.optimizer == "sgd" else 1)
-    return Schedule.of(
-        spec, rows, epochs=epochs, batch_size=_BATCH_SIZE, learning_rate=rate, seed=seed
-    )
+    steps, size, rate = _GAUSSIAN_SCHEDULE if spec.recipe == "gaussian" else _SCHEDULE
+    epochs = steps / steps_per_epoch(rows, spec.batch_size or size)
+    rate *= 10 if spec.optimizer == "sgd" else 1
+    return Schedule.of(spec, rows, epochs=epochs, batch_size=size, learning_rate=rate, seed=seed)
 
 
 def choose_recipe(spec: TrainRobust, graph: Graph, batch_size: int) -> RobustRecipeUsed:
@@ -55,6 +60,8 @@ def choose_recipe(spec: TrainRobust, graph: Graph, batch_size: int) -> RobustRec
         "envelope_weight": spec.envelope_weight or 1.0,
         "overshoot": spec.overshoot or _OVERSHOOT,
         "planes": min(graph.classes - 1, spec.planes or 4),
+        "noise_std": spec.noise_std or (spec.epsilon if spec.norm == 2 else _NOISE_STD),
+        "consistency": _CONSISTENCY if spec.consistency is None else spec.consistency,
     }
     return RobustRecipeUsed(
         recipe=spec.recipe,
@@ -70,7 +77,7 @@ def _subsample(spec: TrainRobust, graph: Graph, bounds: TrainedBounds, batch_siz
     try:
         network = Network(graph)
     except InputError as error:
-        remedy = "The recipes `at` and `plain` take any model."
+        remedy = "The recipes `at` and `plain` take any model, and so does `gaussian`."
         raise InputError(error.code, str(error), remedy) from error
     most = most_inputs(network, bounds)
     usual = _SUBSAMPLE if METHODS[bounds].refines else batch_size
@@ -78,13 +85,15 @@ def _subsample(spec: TrainRobust, graph: Graph, bounds: TrainedBounds, batch_siz
     if count <= most:
         return count
     fitting = [name for name, each in BOUNDS_OF_RECIPE.items() if most_inputs(network, each)]
+    others = ", ".join([*fitting, "at", "plain"])
     raise InputError(
         "too_large",
         f"One step has room for the `{bounds}` bounds of {most:,} of this model's inputs, and "
         f"would need {count:,}.",
         f"Lower `subsample` to {most:,}."
         if most
-        else f"Use a smaller model, or one of the recipes: {', '.join([*fitting, 'at', 'plain'])}.",
+        else f"Use a smaller model, or one of the recipes: {others}. `gaussian` trains a model "
+        "of any size for smoothing.",
     )
 
 
@@ -93,6 +102,8 @@ def make_threat(used: RobustRecipeUsed, ball: Ball) -> Threat:
 
 
 def make_recipe(used: RobustRecipeUsed, task: Task, ball: Ball) -> Recipe:
+    if used.noise_std is not None:
+        return GaussianLoss(task, used.noise_std, used.consistency or 0.0)
     threat = make_threat(used, ball)
     adversary = PgdLoss(task, threat, used.attack_steps) if used.attack_steps else None
     if used.bounds is None or used.subsample is None:

@@ -2,7 +2,7 @@
 
 import math
 import re
-from typing import Annotated, ClassVar, Literal, Self
+from typing import Annotated, ClassVar, Literal, Self, get_args
 
 from pydantic import (
     AfterValidator,
@@ -10,6 +10,7 @@ from pydantic import (
     Field,
     NonNegativeFloat,
     NonNegativeInt,
+    PositiveFloat,
     PositiveInt,
     model_validator,
 )
@@ -22,7 +23,12 @@ from certmark_core.schemas.typed_lists import split_numbers
 
 MAX_INPUTS = 100_000
 _LEAST_EPSILON, _MOST_EPSILON = 1e-12, 1e12
+_SMOOTHING_DEFAULTS = {"samples": 1_000, "alpha": 0.001}
+_ONLY_FOR_SMOOTHING = ("noise_std", *_SMOOTHING_DEFAULTS)
+# Any other setting must keep its default under smoothing, where it would only buy a new seed.
+_FOR_BOTH_METHODS = ("method", "model", "dataset", "limit", "sample", "norm", "epsilon", "require")
 
+InputMethod = Literal["bounds", "smoothing"]
 Bounds = Literal["best", "ibp", "crown_ibp", "fastlin", "crown", "ibp_linear"]
 InputAttack = Literal["pgd", "fgsm", "none"]
 Arithmetic = Literal["real", "float32"]
@@ -137,7 +143,62 @@ class CertifyInputs(JobSpec):
     arithmetic: Arithmetic = Field(
         "real", description="`float32` also covers the worst rounding of any float32 evaluation."
     )
+    method: InputMethod | None = Field(
+        None,
+        exclude_if=is_unset,
+        description="`bounds` if left out. `smoothing` certifies a vote over noisy copies.",
+    )
+    noise_std: Annotated[float | None, OR_FRACTION] = Field(
+        None,
+        ge=1e-12,
+        le=1e12,
+        exclude_if=is_unset,
+        description="For smoothing: the standard deviation of the noise on each input value.",
+    )
+    samples: int | None = Field(
+        None,
+        ge=1,
+        le=10_000_000,
+        exclude_if=is_unset,
+        description="For smoothing: the most noisy copies of each input, 1,000 if left out.",
+    )
+    alpha: float | None = Field(
+        None,
+        ge=1e-30,
+        le=0.5,
+        exclude_if=is_unset,
+        description="For smoothing: the chance of a false certificate, 0.001 if left out.",
+    )
     require: InputRequirement | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _with_one_spelling(cls, given: object) -> object:
+        """A default that is spelt out must be the same question, for a seed and for a policy."""
+        if not isinstance(given, dict) or given.get("method") not in get_args(InputMethod):
+            return given
+        if given["method"] == "bounds":
+            return given | {"method": None}
+        return given | {k: v for k, v in _SMOOTHING_DEFAULTS.items() if given.get(k) is None}
+
+    @model_validator(mode="after")
+    def _suits_the_method(self) -> Self:
+        if self.method is None:
+            if given := [name for name in _ONLY_FOR_SMOOTHING if getattr(self, name) is not None]:
+                raise ValueError(f"`{given[0]}` goes with the `method` `smoothing`")
+            return self
+        if self.noise_std is None:
+            raise ValueError("smoothing needs `noise_std`: give the one that the model trained on")
+        if self.unit or isinstance(self.epsilon, tuple):
+            raise ValueError(
+                "smoothing adds the same noise to every feature, so it takes no `unit`, and one "
+                "number as `epsilon`"
+            )
+        taken = {*JobSpec.model_fields, *_FOR_BOTH_METHODS, *_ONLY_FOR_SMOOTHING}
+        for name, field in type(self).model_fields.items():
+            if name not in taken and getattr(self, name) != field.default:
+                raise ValueError(f"`{name}` is a setting of bounds; leave it out for smoothing")
+        return self
 
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:
@@ -163,11 +224,24 @@ class InputFinding(Schema):
     """The label wins at every point of the range that is strictly nearer than `radius`.
 
     For a `certified` input, it wins at exactly `epsilon` too. The radius is in the job's `unit`,
-    or is a share of an `epsilon` that is a list.
+    or is a share of an `epsilon` that is a list. Under smoothing this is said of the smoothed
+    model, and the label won in `hits` of `draws` noisy copies.
     """
 
     radius: NonNegativeFloat
     status: Status
+    hits: NonNegativeInt | None = Field(None, exclude_if=is_unset)
+    draws: PositiveInt | None = Field(None, exclude_if=is_unset)
+
+
+class Smoothing(Schema):
+    """The smoothed model that a result is about, and how its votes were drawn."""
+
+    noise_std: PositiveFloat
+    alpha: Probability = Field(description="The chance that any radius of the result is too large.")
+    looks: tuple[PositiveInt, ...] = Field(description="The draws at which an input may stop.")
+    dimension: PositiveInt = Field(description="The values in one input.")
+    sampler: PositiveInt
 
 
 class Coverage(Schema):
@@ -203,6 +277,8 @@ class InputFigures(Schema):
 
 class InputsResult(InputFigures):
     guarantee: Guarantee
+    method: InputMethod | None = Field(None, exclude_if=is_unset)
+    smoothing: Smoothing | None = Field(None, exclude_if=is_unset)
     norm: Norm
     epsilon: float | tuple[float, ...]
     unit: Unit | None = Field(None, exclude_if=is_unset)
@@ -223,7 +299,7 @@ class InputsResult(InputFigures):
     device: str
     precision: str
     coverage: Coverage | None = Field(None, exclude_if=is_unset, description="If rows were left.")
-    seed: Seed | None = Field(None, exclude_if=is_unset, description="What drew the `sample`.")
+    seed: Seed | None = Field(None, exclude_if=is_unset, description="Of a `sample`, or noise.")
     matching: Matching | None = Field(None, exclude_if=is_unset)
     basis: OptionalBasis = None
     warnings: tuple[Notice, ...]

@@ -4,8 +4,9 @@ from typing import ClassVar, Literal
 
 from pydantic import Field
 
-from certmark_core.schemas.base import Notice, Probability, Schema
+from certmark_core.schemas.base import Notice, Probability, Schema, is_unset
 from certmark_core.schemas.datasets import DatasetInfo
+from certmark_core.schemas.inputs import InputMethod
 from certmark_core.schemas.models import ModelInfo
 from certmark_core.schemas.spec import Id, JobSpec, Referent
 
@@ -38,6 +39,9 @@ class InspectionResult(Schema):
     correct: int | None = None
     accuracy: Probability | None = None
     methods: tuple[Support, ...]
+    input_method: InputMethod | None = Field(
+        None, exclude_if=is_unset, description="The `method` of `certify_inputs` that suits it."
+    )
     warnings: tuple[Notice, ...] = ()
 
 

@@ -12,12 +12,12 @@ from pydantic import (
     model_validator,
 )
 
-from certmark_core.schemas.base import Norm, Notice, Probability, Schema
+from certmark_core.schemas.base import Norm, Notice, Probability, Schema, is_unset
 from certmark_core.schemas.inputs import OR_FRACTION
 from certmark_core.schemas.training import MAX_BATCH_SIZE, SettingsUsed, TrainingSpec
 
 RobustRecipeName = Literal[
-    "plain", "at", "kw", "ibp", "crown_ibp", "c-per", "i-per", "c-per+at", "i-per+at"
+    "plain", "at", "kw", "ibp", "crown_ibp", "c-per", "i-per", "c-per+at", "i-per+at", "gaussian"
 ]
 TrainedBounds = Literal["ibp", "crown_ibp", "fastlin", "crown", "ibp_linear"]
 
@@ -33,6 +33,8 @@ RECIPES_OF_FIELD = {
     "envelope_weight": _PER,
     "planes": _PER,
     "overshoot": _PER,
+    "noise_std": ("gaussian",),
+    "consistency": ("gaussian",),
 }
 
 
@@ -69,6 +71,20 @@ class TrainRobust(TrainingSpec):
     planes: int | None = Field(
         None, ge=1, le=1000, description="PER's T: how many of the nearest planes it penalises."
     )
+    noise_std: Annotated[float | None, OR_FRACTION] = Field(
+        None,
+        ge=1e-12,
+        le=1e6,
+        exclude_if=is_unset,
+        description="For `gaussian`: the standard deviation of the noise on each input value.",
+    )
+    consistency: float | None = Field(
+        None,
+        ge=0,
+        le=1e3,
+        exclude_if=is_unset,
+        description="For `gaussian`: how much it counts that two noisy copies get one answer.",
+    )
 
     @field_validator("epsilon", mode="before")
     @classmethod
@@ -104,6 +120,8 @@ class RobustRecipeUsed(Schema):
     envelope_weight: PositiveFloat | None = None
     overshoot: PositiveFloat | None = None
     planes: PositiveInt | None = None
+    noise_std: PositiveFloat | None = Field(None, exclude_if=is_unset)
+    consistency: NonNegativeFloat | None = Field(None, exclude_if=is_unset)
 
 
 class RobustPoint(Schema):
@@ -116,7 +134,12 @@ class RobustPoint(Schema):
         description="The recipe's loss on the probe, at the full radius. Null if it overflows."
     )
     accuracy: Probability
-    attacked_accuracy: Probability = Field(description="On the probe, at the full radius.")
+    noisy_accuracy: Probability | None = Field(
+        None, exclude_if=is_unset, description="For `gaussian`: on noisy copies of the probe."
+    )
+    attacked_accuracy: Probability | None = Field(
+        description="On the probe, at the full radius. Null for `gaussian`."
+    )
     certified_accuracy: Probability | None = Field(
         description="On the probe, at the full radius. Null for a recipe without bounds."
     )

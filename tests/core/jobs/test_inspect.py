@@ -133,8 +133,11 @@ def test_exact_says_that_the_bounds_take_a_model_only_if_they_do(
     save_file(tensors, path := tmp_path / "model.safetensors")
     inputs = LocalInputs(tmp_path).add_model(path, architecture="mlp", activation="tanh")
 
-    rows = run_job(KIND, Inspect(model="m"), inputs).result.methods
-    obstacles = {row.method: row.obstacle for row in rows if row.kind == "certify_inputs"}
+    result = run_job(KIND, Inspect(model="m"), inputs).result
+    obstacles = {row.method: row.obstacle for row in result.methods if row.kind == "certify_inputs"}
 
+    assert obstacles.pop("smoothing") is None
+    assert result.input_method == ("smoothing" if is_too_large else "bounds")
+    assert ("`smoothing`" in (obstacles["best"] or "")) == is_too_large
     assert ("take this model" in obstacles.pop("exact")) == (not is_too_large)
     assert {each is not None for each in obstacles.values()} == {is_too_large}

@@ -31,6 +31,7 @@ BRIEFLY = {"dataset": "d", "epochs": 1, "batch_size": 8, "seed": 0, "optimizer":
 NOISY = MARK | {"noise_std": 0.05, "samples": 40}
 BALL = {"dataset": "d", "limit": 4, "epsilon": 0.003, "attack_steps": 2, "restarts": 2}
 ROBUST = BRIEFLY | {"epsilon": 0.01, "epochs": 0.5}
+VOTED = {"dataset": "d", "limit": 4, "method": "smoothing", "noise_std": 0.05, "samples": 100}
 GRADIENT = {"radius": 0.01, "iterations": 2}
 
 
@@ -69,12 +70,16 @@ SAME_AS_A_CPU = {
         BALL | {"network": "relu", "epsilon": 0.1, "unit": "std"},
         BALL | {"network": "half", "arithmetic": "float32"},
         BALL | {"network": "relu", "epsilon": 0.02, "attack": "none", "exact": 60},
+        BALL | {"network": "relu", "epsilon": 0.5, "attack": "none"},
+        VOTED | {"norm": 2, "epsilon": 0.05},
+        VOTED | {"network": "half", "epsilon": 0.01, "require": {"accuracy": 0.25}},
     ],
     "train_robust": [
         *(ROBUST | {"recipe": name} for name in ("plain", "at", "ibp", "kw", "c-per+at")),
         *(ROBUST | {"recipe": name, "network": "relu"} for name in get_args(RobustRecipeName)),
         ROBUST | {"bounds": "crown", "network": "tanh", "norm": 2, "epsilon": 0.3},
         ROBUST | {"recipe": "i-per+at", "network": "relu", "norm": 1, "epsilon": 0.5},
+        ROBUST | {"recipe": "gaussian", "consistency": 0},
     ],
     "inspect": [{}, {"dataset": "d"}],
 }

@@ -6,11 +6,13 @@ from typing import NamedTuple
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.distributions import Categorical, kl_divergence
 
 from certmark_core.bounds.regions import Ball
 from certmark_core.graph.interpreter import logits
 from certmark_core.robustness.robust_losses import (
     EnvelopeLoss,
+    GaussianLoss,
     PgdLoss,
     Threat,
     WorstCaseLoss,
@@ -44,6 +46,22 @@ def margins_and_slopes(graph, batch, dual):
 def loss_of(recipe, batch, done=1.0, tensors=None):
     tensors = tensors or recipe.task.graph.tensors
     return recipe(Step(*batch, tensors, done, torch.Generator().manual_seed(0)))
+
+
+@pytest.mark.parametrize("consistency", [0, 3])
+def test_the_gaussian_loss_is_that_of_unclipped_noisy_copies(consistency):
+    task, _, batch = linear_case(2)
+    x, y = (each.repeat_interleave(2 if consistency else 1, 0) for each in batch)
+    noise = torch.randn(x.shape, generator=torch.Generator().manual_seed(0))
+    scores = logits(task.graph, x + 2 * noise)
+    expected = F.cross_entropy(scores, y)
+    if consistency:
+        pair = [Categorical(logits=scores[at::2]) for at in (0, 1)]
+        mean = Categorical((pair[0].probs + pair[1].probs) / 2)
+        apart = sum(kl_divergence(mean, each) for each in pair) / 2
+        expected += (consistency * apart + mean.entropy() / 2).mean()
+
+    torch.testing.assert_close(loss_of(GaussianLoss(task, 2, consistency), batch), expected)
 
 
 def test_the_radius_grows_from_a_sixteenth_and_then_stays():

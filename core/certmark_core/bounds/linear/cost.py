@@ -13,6 +13,7 @@ MAX_ELEMENTS, MAX_HELD = 2**25, 2**30
 # A value is held as a box, a centre, a drift and lines, where a plane is held about once.
 _COPIES = 4
 _CPU_BATCH, _GPU_BATCH = 1 << 22, 1 << 26
+_SMOOTHING = "`certify_inputs` with the `method` `smoothing` takes a classifier of any size."
 
 
 def elements(network: Network) -> int:
@@ -59,7 +60,7 @@ def affordable(network: Network, bounds: str) -> list[str]:
             "too_large",
             f"Bounding one input would hold {elements(network):,} numbers; the limit is "
             f"{MAX_ELEMENTS:,}.",
-            "Use a model with smaller inputs, fewer neurons or fewer classes.",
+            f"Use a model with smaller inputs, fewer neurons or fewer classes. {_SMOOTHING}",
         )
     fitting = [name for name in METHODS if _planned_work(network, name) <= ration.MAX_WORK]
     best = [name for name in fitting if name == "crown" or not _is_rationed(network, name)]
@@ -70,9 +71,9 @@ def affordable(network: Network, bounds: str) -> list[str]:
         "too_large",
         f"`{asked}` bounds could take {work(network, asked):.1e} multiplications for each input of "
         f"this model; the limit is {ration.MAX_WORK:.0e}.",
-        f"Set `bounds` to `best` or to one of: {', '.join(fitting)}."
+        f"Set `bounds` to `best` or to one of: {', '.join(fitting)}. {_SMOOTHING}"
         if fitting
-        else "Use a smaller model.",
+        else f"Use a smaller model. {_SMOOTHING}",
     )
 
 
