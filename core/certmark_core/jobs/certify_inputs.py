@@ -67,6 +67,7 @@ class BoundShard(Span):
     methods: list[str]
     basis: Basis
     deviations: str | None = None
+    looks_below: bool = False
 
 
 class SolveShard(Schema):
@@ -109,6 +110,7 @@ class InputsState(Findings):
     basis: Basis
     next: int = 0
     deviations: str | None = None
+    looks_below: bool = False
 
 
 def _rows(spec: CertifyInputs, inputs: Inputs, start: int, stop: int) -> tuple[Tensor, Tensor]:
@@ -119,11 +121,6 @@ def _rows(spec: CertifyInputs, inputs: Inputs, start: int, stop: int) -> tuple[T
 def _bounded(spec: CertifyInputs, graph: Graph) -> tuple[Graph, float]:
     """What to bound, and the lead to clear. In real arithmetic no softmax or sigmoid ties."""
     return for_rounded_bounds(graph) if spec.arithmetic == "float32" else (graph, 0.0)
-
-
-def _looks_below(spec: CertifyInputs) -> bool:
-    """A named method gives its own envelope at epsilon and no more, as papers report it."""
-    return spec.bounds == "best" and not spec.search
 
 
 def _require_crown(network: Network, field: str) -> None:
@@ -150,7 +147,9 @@ def _begin(spec: CertifyInputs, inputs: Inputs) -> tuple[InputsState, int]:
     input_rows.require_in_range(spec, inputs, ball_of(spec, inputs, deviations))
     tries = (spec.search_steps if spec.search else 1) * (1 + tune_steps)
     work = tries * sum(cost.work(network, name) for name in methods)
-    work += _looks_below(spec) * len(SHARES_BELOW) * cost.work(network, method_below(methods))
+    # A named method gives its own envelope at epsilon and no more, as papers report it.
+    looks_below = spec.bounds == "best" and not spec.search
+    work += looks_below * len(SHARES_BELOW) * cost.work(network, method_below(methods))
     # Any input may be left to the attack, whose step costs about what one pass of intervals does.
     steps = {"none": 0, "fgsm": 1, "pgd": 1 + spec.restarts * spec.attack_steps}[spec.attack]
     work += steps * cost.work(network, "ibp")
@@ -161,6 +160,7 @@ def _begin(spec: CertifyInputs, inputs: Inputs) -> tuple[InputsState, int]:
         notices=notices,
         basis=basis,
         deviations=deviations,
+        looks_below=looks_below,
         radii=[],
         statuses=[],
         files=[],
@@ -199,7 +199,7 @@ def advance(
     if done < count:
         size = max(1, min(size, input_rows.most_rows(inputs.model("model").graph.input_shape)))
         spans = Span.split(done, count if done else min(count, _FIRST_SHARDS * size), size)
-        shared = state.model_dump(include={"methods", "basis", "deviations"})
+        shared = state.model_dump(include={"methods", "basis", "deviations", "looks_below"})
         shards = [BoundShard(**shared, **dict(span)) for span in spans]
         return Round(shards, state, share * spans[-1].stop / count, "bounding")
     waiting = [row for row in range(state.next, count) if state.statuses[row] == "unknown"]
@@ -259,7 +259,7 @@ def _bound(spec: CertifyInputs, shard: BoundShard, inputs: Inputs) -> Findings:
     proofs = (
         prover.search(methods, spec.search_steps) if spec.search else prover.at_epsilon(methods)
     )
-    if _looks_below(spec):
+    if shard.looks_below:
         prover.look_below(proofs, methods)
     radii = proofs.radius.new_zeros(len(x)).index_copy(0, hits, proofs.radius)
     statuses: list[Status] = ["misclassified"] * len(x)

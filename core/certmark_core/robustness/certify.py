@@ -24,6 +24,8 @@ from certmark_core.robustness.plane_distance import envelope_radius, signed_dist
 
 SHARES_BELOW = (1 / 2, 1 / 4, 1 / 16, 1 / 128)
 
+# An envelope proves little if it ends within this share of epsilon.
+_LITTLE = 1 / 10
 _TUNED = "tuned"
 
 _CURVED = ("sigmoid", "tanh")
@@ -109,9 +111,10 @@ class Prover:
 
         An input is bounded again only in a ball that could at least double its radius.
         """
-        for share in SHARES_BELOW:
-            tried = share * self.ball.radii(self.x)
-            if len(chosen := (2 * proofs.radius < tried).nonzero()[:, 0]):
+        epsilon = self.ball.radii(self.x)
+        is_small = proofs.radius < _LITTLE * epsilon
+        for tried in (share * epsilon for share in SHARES_BELOW):
+            if len(chosen := (is_small & (2 * proofs.radius < tried)).nonzero()[:, 0]):
                 self._attempt(proofs, method_below(methods), chosen, tried[chosen])
 
     def search(self, methods: Sequence[str], halvings: int) -> Proofs:

@@ -90,8 +90,10 @@ class GaussianLoss:
         if not self.consistency:
             return cross_entropy(scores, y)
         log_each = scores.log_softmax(1).unflatten(0, (-1, copies))
-        log_mean = log_each.logsumexp(1) - math.log(copies)
-        excess = self.consistency * (log_mean - log_each.mean(1)) - _ENTROPY_WEIGHT * log_mean
+        log_mean: Tensor = log_each.logsumexp(1) - math.log(copies)
+        excess: Tensor = (
+            self.consistency * (log_mean - log_each.mean(1)) - _ENTROPY_WEIGHT * log_mean
+        )
         return cross_entropy(scores, y) + (log_mean.exp() * excess).sum(1).mean()
 
 

@@ -197,21 +197,19 @@ def test_the_first_shards_are_sized_for_the_attack_too(uploads):
     assert 1 <= first_rows() <= first_rows(attack="none") / 60
 
 
+@pytest.mark.slow
 def test_a_curve_starts_near_the_accuracy_or_says_why_it_does_not(uploads):
-    asked = {"epsilon": 0.1, "limit": 20, "attack": "none"}
     inputs = uploads("mnist-cnn-adversarial")
-    best, named, searched = (
-        run_job(KIND, spec(**asked, **more), inputs).result
-        for more in (
-            {},
-            {"bounds": "crown"},
-            {"bounds": "crown", "search": True, "search_steps": 5},
-        )
-    )
 
-    assert named.curve[0].accuracy < 0.8 * named.clean_accuracy
-    assert "loose_curve" in {warning.code for warning in named.warnings}
-    assert best.curve[0].accuracy == best.clean_accuracy
-    assert "loose_curve" not in {warning.code for warning in best.warnings}
+    def certify(epsilon=0.2, **more):
+        return run_job(KIND, spec(epsilon, limit=8, attack="none", **more), inputs).result
+
+    named, best = certify(bounds="crown"), certify()
+    searched = certify(bounds="crown", search=True, search_steps=5)
+
+    assert named.curve[0].accuracy < 0.2
+    assert best.curve[0].accuracy == best.clean_accuracy == 1
     for few, many in zip(best.inputs, searched.inputs, strict=True):
-        assert many.radius / 4 <= few.radius <= many.radius + 0.1 / 2**5
+        assert many.radius / 4 <= few.radius <= many.radius + 0.2 / 2**5
+    assert "`search`" in named.warnings[0].message
+    assert certify(0.1, bounds="fastlin").warnings[0].code == "loose_curve"

@@ -3,7 +3,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from certmark_core.bounds.linear import cost
+from certmark_core.bounds.linear import ration
 from certmark_core.jobs.inspect import KIND
 from certmark_core.schemas.inspection import Inspect
 from support.local_jobs import LocalInputs, run_job
@@ -128,7 +128,7 @@ def test_exact_says_that_the_bounds_take_a_model_only_if_they_do(
     tmp_path, monkeypatch, is_too_large
 ):
     if is_too_large:
-        monkeypatch.setattr(cost, "MAX_WORK", 1)
+        monkeypatch.setattr(ration, "MAX_WORK", 1)
     tensors = {f"fc{at}.weight": torch.eye(4) for at in (1, 2)}
     save_file(tensors, path := tmp_path / "model.safetensors")
     inputs = LocalInputs(tmp_path).add_model(path, architecture="mlp", activation="tanh")

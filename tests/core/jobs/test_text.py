@@ -103,6 +103,11 @@ def test_a_stand_in_for_a_gpu_gives_the_cpus_accuracies(fields, inputs, monkeypa
     [
         ({"kind": "certify_inputs", "model": "m", "dataset": "d", "epsilon": 0.1}, "takes_text"),
         ({"kind": "train_robust", "model": "m", "dataset": "d", "epsilon": 0.1}, "takes_text"),
+        (
+            {"kind": "certify_inputs", "model": "m", "dataset": "d", "epsilon": 0.1}
+            | {"method": "smoothing", "noise_std": 0.1},
+            "takes_text",
+        ),
         ({"kind": "certify_watermark", **MARK, "method": "interval"}, "unsupported_operator"),
         ({"kind": "make_triggers", "model": "m", "scheme": "noise"}, "wrong_scheme"),
     ],

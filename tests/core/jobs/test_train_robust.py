@@ -42,7 +42,7 @@ def tempting(tmp_path):
     return with_data(tmp_path, x.astype(np.float32), y)
 
 
-@pytest.mark.parametrize("recipe", get_args(RobustRecipeName))
+@pytest.mark.parametrize("recipe", sorted({*get_args(RobustRecipeName)} - {"gaussian"}))
 def test_each_recipe_lowers_its_own_loss_at_the_full_radius(tempting, recipe):
     result = run_job(KIND, spec(recipe=recipe), tempting).result
     first, last = result.history[0], result.history[-1]
@@ -53,6 +53,18 @@ def test_each_recipe_lowers_its_own_loss_at_the_full_radius(tempting, recipe):
     assert (last.certified_accuracy is None) == (recipe in ("plain", "at"))
     assert all((each.certified_accuracy or 0) <= each.attacked_accuracy for each in result.history)
     assert type(result).model_validate(stored(result.model_dump(mode="json"))) == result
+
+
+def test_gaussian_training_nears_the_best_accuracy_that_its_noise_allows(tempting):
+    fields = {"recipe": "gaussian", "norm": 2, "epsilon": 0.4, "epochs": 40}
+    result = run_job(KIND, spec(**fields), tempting).result
+    first, last = result.history[0], result.history[-1]
+
+    assert result.noise_std == 0.4
+    assert last.probe_loss < first.probe_loss
+    # The classes lie 0.49 from the best plane, so it gets Φ(0.49 / 0.4) of noisy inputs, ± 0.03.
+    assert last.noisy_accuracy == pytest.approx(0.89, abs=0.08)
+    assert (last.accuracy, last.attacked_accuracy) == (1, None)
 
 
 def test_per_finds_the_robust_feature_and_plain_training_does_not(tempting):
