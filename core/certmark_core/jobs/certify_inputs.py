@@ -40,7 +40,7 @@ from certmark_core.jobs.protocol import (
 )
 from certmark_core.jobs.second_opinion import SecondOpinion, saturation_error
 from certmark_core.robustness import counterexamples
-from certmark_core.robustness.certify import SHARES_BELOW, Prover, is_tunable, method_below
+from certmark_core.robustness.certify import Prover, is_tunable
 from certmark_core.robustness.counterexamples import falsify
 from certmark_core.robustness.exact import require_relu, settle
 from certmark_core.robustness.input_attacks import confined
@@ -61,6 +61,7 @@ from certmark_core.smoothing.cross_check import spread
 _WORK_PER_SECOND = 2e9
 _FIRST_SHARDS = 4
 _CORNERS = 16
+_SHARE_WITHOUT_RADIUS = 0.25
 
 
 class BoundShard(Span):
@@ -101,7 +102,8 @@ class ShardFindings(Findings):
 class InputsState(Findings):
     """`count` rows are taken. The solver has looked at those before `next`.
 
-    `deviations` is the key of the data's standard deviations, if the job has a `unit`.
+    `deviations` is the key of the data's standard deviations, if the job has a `unit`. The job
+    starts again with `looks_below` if its first round leaves many inputs without a radius.
     """
 
     count: int
@@ -147,9 +149,6 @@ def _begin(spec: CertifyInputs, inputs: Inputs) -> tuple[InputsState, int]:
     input_rows.require_in_range(spec, inputs, ball_of(spec, inputs, deviations))
     tries = (spec.search_steps if spec.search else 1) * (1 + tune_steps)
     work = tries * sum(cost.work(network, name) for name in methods)
-    # A named method gives its own envelope at epsilon and no more, as papers report it.
-    looks_below = spec.bounds == "best" and not spec.search
-    work += looks_below * len(SHARES_BELOW) * cost.work(network, method_below(methods))
     # Any input may be left to the attack, whose step costs about what one pass of intervals does.
     steps = {"none": 0, "fgsm": 1, "pgd": 1 + spec.restarts * spec.attack_steps}[spec.attack]
     work += steps * cost.work(network, "ibp")
@@ -160,7 +159,6 @@ def _begin(spec: CertifyInputs, inputs: Inputs) -> tuple[InputsState, int]:
         notices=notices,
         basis=basis,
         deviations=deviations,
-        looks_below=looks_below,
         radii=[],
         statuses=[],
         files=[],
@@ -185,6 +183,14 @@ def _merged(state: InputsState, answers: Sequence[ShardFindings]) -> InputsState
     return state.model_copy(update=dict(findings))
 
 
+def _proves_little(spec: CertifyInputs, state: InputsState) -> bool:
+    """Whether smaller balls are worth their bounds. A named method gives its own envelope alone."""
+    if spec.bounds != "best" or spec.search or state.looks_below:
+        return False
+    right = [r for r, s in zip(state.radii, state.statuses, strict=True) if s != "misclassified"]
+    return right.count(0) > _SHARE_WITHOUT_RADIUS * len(right)
+
+
 def advance(
     spec: CertifyInputs, inputs: Inputs, finished: Finished[InputsState, ShardFindings] | None
 ) -> Round[InputsState, BoundShard | SolveShard] | Outcome:
@@ -195,6 +201,10 @@ def advance(
         seconds = sum(answer.seconds for answer in finished.answers)
         rows = sum(len(answer.statuses) for answer in finished.answers)
         size = int(SHARD_SECONDS * rows / max(seconds, 1e-3))
+        if not finished.state.radii and _proves_little(spec, state):
+            # The first round's rows do not depend on timing, so neither does this choice.
+            again = {"looks_below": True, "calls": state.calls}
+            state, size = finished.state.model_copy(update=again), size // 2
     done, count, share = len(state.radii), state.count, 0.5 if spec.exact else 1.0
     if done < count:
         size = max(1, min(size, input_rows.most_rows(inputs.model("model").graph.input_shape)))

@@ -22,8 +22,7 @@ from certmark_core.bounds.regions import Ball, Box, Region
 from certmark_core.graph.interpreter import ShrinkingBatches
 from certmark_core.robustness.plane_distance import envelope_radius, signed_distance
 
-SHARES_BELOW = (1 / 2, 1 / 4, 1 / 16, 1 / 128)
-
+_SHARES_BELOW = (1 / 2, 1 / 4, 1 / 16, 1 / 128)
 # An envelope proves little if it ends within this share of epsilon.
 _LITTLE = 1 / 10
 _TUNED = "tuned"
@@ -112,10 +111,11 @@ class Prover:
         An input is bounded again only in a ball that could at least double its radius.
         """
         epsilon = self.ball.radii(self.x)
+        bounds = next((name for name in ("crown", "crown_ibp") if name in methods), methods[0])
         is_small = proofs.radius < _LITTLE * epsilon
-        for tried in (share * epsilon for share in SHARES_BELOW):
+        for tried in (share * epsilon for share in _SHARES_BELOW):
             if len(chosen := (is_small & (2 * proofs.radius < tried)).nonzero()[:, 0]):
-                self._attempt(proofs, method_below(methods), chosen, tried[chosen])
+                self._attempt(proofs, bounds, chosen, tried[chosen])
 
     def search(self, methods: Sequence[str], halvings: int) -> Proofs:
         """The largest radius up to epsilon, to within epsilon / 2^halvings. It is always proved.
@@ -150,11 +150,6 @@ class Prover:
             to_the_end = failed_at[chosen].isinf() & (narrow | (nearest >= high))
             tried[chosen] = high.where(to_the_end, guess.where(guessed[chosen], middle))
             chosen = chosen[~proofs.certified[chosen] & (to_the_end | ~narrow)]
-
-
-def method_below(methods: Sequence[str]) -> str:
-    """The one of `methods` that mostly proves the most."""
-    return next((name for name in ("crown", "crown_ibp") if name in methods), methods[0])
 
 
 def is_tunable(network: Network) -> bool:

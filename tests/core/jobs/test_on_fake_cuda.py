@@ -70,7 +70,7 @@ SAME_AS_A_CPU = {
         BALL | {"network": "relu", "epsilon": 0.1, "unit": "std"},
         BALL | {"network": "half", "arithmetic": "float32"},
         BALL | {"network": "relu", "epsilon": 0.02, "attack": "none", "exact": 60},
-        BALL | {"network": "relu", "epsilon": 0.5, "attack": "none"},
+        BALL | {"network": "relu", "epsilon": 0.5, "attack": "none"},  # It tries smaller balls.
         VOTED | {"norm": 2, "epsilon": 0.05},
         VOTED | {"network": "half", "epsilon": 0.01, "require": {"accuracy": 0.25}},
     ],
