@@ -10,7 +10,7 @@ import torch
 
 from certmark_core.bounds.fusing import fused
 from certmark_core.bounds.intervals import margin_bounds
-from certmark_core.bounds.linear import backward, forward, lines
+from certmark_core.bounds.linear import forward, lines
 from certmark_core.bounds.linear.forward import METHODS, ROUNDING, ForwardPass
 from certmark_core.bounds.linear.network import Network
 from certmark_core.bounds.linear.planes import Planes, bound, margin_planes
@@ -26,7 +26,7 @@ from support.curved_networks import CURVED_NETWORKS, FUSED, Speller, layered
 from support.fake_cuda import fake_cuda
 from support.local_jobs import LocalInputs
 from support.onnx_text import save_onnx
-from support.small_networks import CLASSES, NETWORKS, examples, margins_at
+from support.small_networks import CLASSES, NETWORKS, dense_rows, examples, margins_at
 
 REAL = ROUNDING["real"]
 
@@ -98,10 +98,6 @@ def test_windows_equal_dense_rows(name, monkeypatch):
     graph, x, labels = setting(name, seed=2, count=2)
     question = Region(x, Ball(math.inf, 0.02)), labels, "crown"
     windowed = margin_planes(Network(graph), *question)
-
-    def dense_rows(*arguments):
-        start, rows = backward.unit_rows(*arguments)
-        return start, rows.dense()
 
     monkeypatch.setattr(forward, "unit_rows", dense_rows)
     torch.testing.assert_close(windowed.value, margin_planes(Network(graph), *question).value)
@@ -190,6 +186,20 @@ def test_there_is_no_bound_near_a_pole_or_past_an_overflow(op, scale, fine, meth
     assert floor[1].isfinite().all()
 
 
+@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("op", ["log", "sqrt"])
+def test_an_end_that_float64_cannot_tell_from_zero_is_not_trusted(op, method):
+    b = Speller(0, (CLASSES,))
+    b.op(op, INPUT)
+    lower = 10 ** torch.linspace(-18, -9, 200).double()[:, None].expand(-1, CLASSES)
+    region, C = Region.box(lower, torch.ones_like(lower)), torch.eye(CLASSES)
+
+    floor = bound(Network(b.graph().to("cpu", lower.dtype)), region, C, 0.0, method, REAL).lowest()
+
+    assert not (floor > getattr(lower, op)()).any()
+    assert floor[-1].isfinite().all()
+
+
 _SPELT_NORM = """m = ReduceMean<keepdims = 1>(x, last) d = Sub(x, m) q = Pow(d, two)
     v = ReduceMean<keepdims = 1>(q, last) w = Add(v, eps) s = Sqrt(w) n = Div(d, s)
     g = Mul(n, gain) y = Add(g, shift)"""
@@ -259,3 +269,15 @@ def test_the_solver_refuses_a_product_between_relus():
     graph = b.head(b.op("relu", b.op("mul", INPUT, b.op("relu", b.linear(INPUT, 3)))))
     with pytest.raises(InputError, match=r"this model has: mul\."):
         require_relu(Network(graph))
+
+
+@pytest.mark.parametrize(
+    ("name", "operators"),
+    [
+        ("transformer", {"layer_norm", "matmul", "softmax", "gelu"}),
+        ("layer_norm", {"layer_norm"}),
+        ("softmax", {"exp", "div"}),
+    ],
+)
+def test_relaxed_steps_are_named_as_the_model_has_them(name, operators):
+    assert Network(CURVED_NETWORKS[name](0)).relaxed_operators == operators
