@@ -22,6 +22,9 @@ from certmark_core.bounds.regions import Ball, Box, Region
 from certmark_core.graph.interpreter import ShrinkingBatches
 from certmark_core.robustness.plane_distance import envelope_radius, signed_distance
 
+_SHARES_BELOW = (1 / 2, 1 / 4, 1 / 16, 1 / 128)
+# An envelope proves little if it ends within this share of epsilon.
+_LITTLE = 1 / 10
 _TUNED = "tuned"
 
 _CURVED = ("sigmoid", "tanh")
@@ -101,6 +104,18 @@ class Prover:
             if len(chosen := (~proofs.certified).nonzero()[:, 0]):
                 self._attempt(proofs, bounds, chosen, self.ball.radii(self.x)[chosen])
         return proofs
+
+    def look_below(self, proofs: Proofs, methods: Sequence[str]) -> None:
+        """Raise the radii that the envelopes at epsilon left small, with a few smaller balls.
+
+        An input is bounded again only in a ball that could at least double its radius.
+        """
+        epsilon = self.ball.radii(self.x)
+        bounds = next((name for name in ("crown", "crown_ibp") if name in methods), methods[0])
+        is_small = proofs.radius < _LITTLE * epsilon
+        for tried in (share * epsilon for share in _SHARES_BELOW):
+            if len(chosen := (is_small & (2 * proofs.radius < tried)).nonzero()[:, 0]):
+                self._attempt(proofs, bounds, chosen, tried[chosen])
 
     def search(self, methods: Sequence[str], halvings: int) -> Proofs:
         """The largest radius up to epsilon, to within epsilon / 2^halvings. It is always proved.

@@ -13,6 +13,7 @@ MAX_ELEMENTS, MAX_HELD = 2**25, 2**30
 # A value is held as a box, a centre, a drift and lines, where a plane is held about once.
 _COPIES = 4
 _CPU_BATCH, _GPU_BATCH = 1 << 22, 1 << 26
+_SMOOTHING = "`certify_inputs` with the `method` `smoothing` takes a classifier of any size."
 
 
 def elements(network: Network, bounds: str = "crown") -> int:
@@ -76,13 +77,12 @@ def affordable(network: Network, bounds: str) -> list[str]:
     )
     if (held := elements(network, asked)) > MAX_ELEMENTS:
         cause = f"Bounding one input would hold {held:,} numbers; the limit is {MAX_ELEMENTS:,}."
-    raise InputError(
-        "too_large",
-        cause,
+    remedy = (
         f"Set `bounds` to `best` or to one of: {', '.join(fitting)}."
         if fitting
-        else "Use a smaller model: one with smaller inputs, fewer neurons or fewer classes.",
+        else "Use a smaller model: one with smaller inputs, fewer neurons or fewer classes."
     )
+    raise InputError("too_large", cause, f"{remedy} {_SMOOTHING}")
 
 
 def _held(network: Network, bounds: str) -> int:
