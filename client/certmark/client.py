@@ -31,7 +31,7 @@ from certmark_core.schemas.fingerprint import (
 from certmark_core.schemas.inputs import CertifyInputs, InputsResult
 from certmark_core.schemas.inspection import Inspect, InspectionResult, Recheck, RecheckResult
 from certmark_core.schemas.issued import FingerprintFile, FingerprintView
-from certmark_core.schemas.models import NO_CLASSES, NO_GRAPH, ModelOptions, Part
+from certmark_core.schemas.models import NO_GRAPH, ModelOptions, Part
 from certmark_core.schemas.ownership import OwnershipResult, VerifyOwnership
 from certmark_core.schemas.properties import CertifyProperty, PropertyOptions, PropertyResult
 from certmark_core.schemas.spec import JobSpec, Verdict
@@ -127,9 +127,7 @@ class Client:
             return self.upload_model(paths, options, name=name)
         if any(file.name.lower().endswith((".onnx", ".pt2")) for file in model_files(paths)):
             with suppress(UploadRejectedError):
-                model = self.upload_model(paths, options, name=name)
-                if all(warning.code not in NO_CLASSES for warning in model.warnings):
-                    return model
+                return self.upload_model(paths, options, name=name)
         bare = ModelOptions(architecture=NO_GRAPH, checkpoint_key=options.checkpoint_key)
         return self.upload_model(paths, bare, name=name)
 

@@ -14,12 +14,15 @@ from safetensors.numpy import save_file
 
 from certmark import Client, JobFailedError, Requirement, ServiceError
 from support import servers
+from support.properties import save_property
 from support.requests import job_body, problem, upload_tiny
 
 OPEN = {"/v1/signing-keys", "/v1/revocations"}
 OWNERS_ONLY = {
     "GET /v1/models/{id}/content",
     "GET /v1/datasets/{id}/content",
+    "GET /v1/properties/{id}/content",
+    "DELETE /v1/properties/{id}",
     "DELETE /v1/models/{id}",
     "DELETE /v1/datasets/{id}",
     "POST /v1/jobs/{id}/cancel",
@@ -54,6 +57,8 @@ def team(server, tiny, tmp_path_factory):
         )
         secret = owner.export_fingerprint(made.result.fingerprint)
         known = {"ids": ids, "job": job, "fingerprint": made.result.fingerprint, "secret": secret}
+        asked = save_property(tensors.with_name("p.vnnlib"), [(0, 1)], 1, "(<= Y_0 0)")
+        known["property"] = owner.upload_property(asked).id
         yield SimpleNamespace(keys=keys, owner=owner, pipeline=piped, **known)
 
 
@@ -61,8 +66,10 @@ def walk(server, team, tiny, key):
     """Each route's name, and its answer to a request that would succeed for the owner."""
     ids = {"models": team.ids["model"], "datasets": team.ids["triggers"], "jobs": team.job.id}
     ids |= {"certificates": team.job.certificate, "fingerprints": team.fingerprint}
+    ids["properties"] = team.property
     files = {"files": {"file": (tiny / "data.npz").read_bytes()}}
     bodies = {"models": files, "datasets": files, "jobs": {"json": job_body(team.ids)}}
+    bodies["properties"] = files
     bodies["revoke"] = {"json": {"reason": "a test"}}
     bodies["fingerprints"] = {"json": team.secret.model_dump()}
     headers = {"Authorization": f"Bearer {key}"} if key else {}
@@ -85,11 +92,11 @@ def needs_a_key(path):
 def test_without_a_good_key_only_the_public_routes_answer(server, team, tiny, key):
     for _, path, answer in walk(server, team, tiny, team.keys.get(key, key)):
         assert (answer.status_code == 401) == needs_a_key(path), path
-        assert not re.search("(job|model|dataset|project)_[0-9a-f]{28}", answer.text), path
+        assert not re.search("(job|model|dataset|property|project)_[0-9a-f]{28}", answer.text), path
 
 
 def test_another_project_finds_nothing(server, team, tiny):
-    ours = [*team.ids.values(), team.job.id, team.job.certificate, team.fingerprint]
+    ours = [*team.ids.values(), team.job.id, team.job.certificate, team.fingerprint, team.property]
     for method, path, answer in walk(server, team, tiny, team.keys["stranger"]):
         if "{id}" in path or (method, path) == ("POST", "/v1/jobs"):
             problem(answer, 404)

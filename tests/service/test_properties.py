@@ -11,6 +11,7 @@ from certmark_core.certificates.envelope import CheckError, read_unverified
 from certmark_core.claims.properties import PropertyClaim
 from certmark_core.schemas.files import file_sha256
 from support import servers
+from support.onnx_text import save_onnx
 from support.properties import save_distance, save_property
 
 SQUARE = [(-1, 1)] * 2
@@ -75,6 +76,18 @@ def test_only_holds_passes_the_command_and_the_offline_check(embedded, folder, t
             PropertyClaim().recheck(predicate | change)
 
 
+def test_a_certificate_does_not_say_that_a_softmax_was_removed(embedded, tmp_path):
+    model = save_onnx(tmp_path / "m.onnx", "z = MatMul(x, w)  y = Softmax(z)", 2, 2, w=np.eye(2))
+    asked = save_property(tmp_path / "p.vnnlib", SQUARE, 2, "(>= Y_0 1.5)")
+    job = json.loads(embedded.command("certify-property", model, asked, "--json").stdout)
+    assert job["result"]["status"] == "holds"
+    assert (
+        embedded.client.certificate(job["certificate"]).predicate["model"]["read_as"]["repairs"]
+        == []
+    )
+    assert "stands" in embedded.command("recheck", job["certificate"]).stdout
+
+
 def test_a_policy_asks_for_its_own_property(embedded, as_pipeline, folder, tmp_path):
     for name in ("holds", "violated"):
         check = f'[[check]]\nkind = "certify_property"\nproperty = "{name}.vnnlib"\ntimeout = 5'
@@ -97,4 +110,13 @@ def test_a_model_without_classes_is_refused_by_the_jobs_that_need_them(embedded,
     with pytest.raises(JobFailedError, match="Set `output`") as refusal:
         client.make_triggers(model=model.id)
     assert refusal.value.code == "output_needed"
-    assert client.upload_tensors(folder / "m.onnx").architecture == "none"
+
+
+def test_a_model_without_classes_can_be_fingerprinted(embedded, tmp_path):
+    rng, client = np.random.default_rng(0), embedded.client
+    weights = {"w": rng.normal(size=(300, 300)), "v": rng.normal(size=(300, 1))}
+    body = "a = MatMul(x, w)  b = MatMul(a, v)  y = Relu(b)"
+    original = client.upload_tensors(save_onnx(tmp_path / "m.onnx", body, 300, 1, **weights)).id
+    copy = client.fingerprint(model=original, recipient="first").result.model
+    assert client.certify_fingerprint(model=copy).result.radius > 0
+    assert client.trace(model=copy, original=original).result.decision == "detected"

@@ -80,7 +80,9 @@ class StoredInputs:
         return self._rows[field].sha256
 
     def model(self, field: str) -> Model:
-        return classifier(self.any_model(field))
+        """A job that could do with tensors alone has no need of classes."""
+        model = self.any_model(field)
+        return classifier(model) if self.spec.needs_graph else model
 
     def any_model(self, field: str) -> Model:
         return self.uploads.model(self._rows[field])

@@ -1,5 +1,7 @@
 """The certificate of a property: whether any input of its boxes meets one of its cases."""
 
+from collections.abc import Sequence
+
 from certmark_core.certificates.envelope import expect, parse
 from certmark_core.claims.departures import caveat, which_model
 from certmark_core.claims.kinds import (
@@ -11,6 +13,7 @@ from certmark_core.claims.kinds import (
     Summary,
     draft,
 )
+from certmark_core.schemas.base import Notice
 from certmark_core.schemas.properties import CertifyProperty, PropertyResult, PropertyStatus
 from certmark_core.schemas.spec import Verdict
 from certmark_core.schemas.statement import PROPERTY_CERTIFICATE, Draft, Provenance
@@ -41,13 +44,19 @@ def verdict_of(status: PropertyStatus) -> Verdict:
 
 
 def draft_certificate(
-    spec: CertifyProperty, result: PropertyResult, versions: dict[str, str]
+    spec: CertifyProperty,
+    result: PropertyResult,
+    repairs: Sequence[Notice],
+    versions: dict[str, str],
 ) -> Draft:
+    """`repairs` replace the upload's own, which tell of its reading as a classifier."""
     rounding = FLOAT32_LIMIT if spec.arithmetic == "float32" else ARITHMETIC_LIMIT
     limits = _SCOPE_LIMIT, rounding, SIGNATURE_LIMIT
     fields = dict(result) | {"basis": None}
     claims = Drafted(**fields, settings=spec, limits=limits, versions=versions)
-    return draft(PROPERTY_CERTIFICATE, claims, result.basis, 2)
+    made = draft(PROPERTY_CERTIFICATE, claims, result.basis, 2)
+    read_as = made.read_as | {"repairs": [each.model_dump() for each in repairs]}
+    return made.model_copy(update={"read_as": read_as})
 
 
 class PropertyClaim(Certificate[CertifyProperty, PropertyResult, PropertyCertificate]):

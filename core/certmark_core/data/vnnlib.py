@@ -6,6 +6,7 @@ import math
 import re
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from decimal import Decimal
 from itertools import chain, product
 from typing import NamedTuple
@@ -26,7 +27,7 @@ MAX_COMPARISONS = 2_000_000
 
 _COMMENT = re.compile(r";[^\n]*")
 # A whole list with no list in it, or else one bracket or word.
-_TOKEN = re.compile(r"\(([^()]*)\)|[()]|[^\s()]+")
+_TOKEN = re.compile(r"(?:\(([^()]*+)\)|([()]|[^\s()]+))\s*")
 _VARIABLE = re.compile(r"([XY])_(0|[1-9][0-9]{0,8})")
 _NUMBER = re.compile(
     r"[-+]?(?:[0-9]{1,400}(?:\.[0-9]{0,1100})?|\.[0-9]{1,1100})(?:[eE][-+]?[0-9]{1,4})?"
@@ -41,7 +42,8 @@ _SUPPORTED = (
 )
 
 
-class _List(NamedTuple):
+@dataclass(slots=True)
+class _List:
     """What stands in one pair of brackets, which opens `at` this place in the text."""
 
     at: int
@@ -117,14 +119,14 @@ class _Reader:
     def _commands(self) -> Iterator[_List]:
         opened: list[_List] = []
         for token in _TOKEN.finditer(self._text):
-            word, at = token[0], token.start()
-            if word[0] == "(" and len(opened) == MAX_NESTING:
+            (flat, word), at = token.groups(), token.start()
+            if len(opened) == MAX_NESTING and token[0][0] == "(":
                 _require_within(MAX_NESTING + 1, MAX_NESTING, "levels of nesting")
             if word == "(":
                 opened.append(_List(at, []))
                 continue
-            if word[0] == "(":
-                done = _List(at, [*token[1].split(None, _MOST_WORDS)])
+            if flat is not None:
+                done = _List(at, [*flat.split(None, _MOST_WORDS)])
             elif not opened:
                 found = "this `)` closes nothing" if word == ")" else f"{_shown(word)} needs a `(`"
                 raise self._syntax_error(at, found)

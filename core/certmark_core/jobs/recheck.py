@@ -10,9 +10,11 @@ from certmark_core.claims.inputs import InputsCertificate
 from certmark_core.claims.watermark.statement import WatermarkCertificate
 from certmark_core.data.dataset import coverage, taken_rows
 from certmark_core.data.layout import examples
+from certmark_core.jobs.certify_property.posing import Verifier
 from certmark_core.jobs.certify_watermark.shared_steps import begin
 from certmark_core.jobs.protocol import Inputs, Json, Outcome, one_step_kind
 from certmark_core.jobs.second_opinion import SecondOpinion
+from certmark_core.models.model import Model
 from certmark_core.models.single_output import cut_of
 from certmark_core.schemas.base import Notice
 from certmark_core.schemas.errors import InputError
@@ -48,11 +50,7 @@ def recheck(spec: Recheck, inputs: Inputs) -> Outcome:
     return Outcome(RecheckResult(doubts=tuple(Notice(code=c, message=m) for c, m in found)))
 
 
-def _of_reading(
-    signed: InputsCertificate | WatermarkCertificate, inputs: Inputs, basis: Basis | None
-) -> Doubts:
-    assert signed.model is not None
-    read_as, model = signed.model.read_as, inputs.model("model")
+def _of_record(read_as: Json, model: Model, basis: Basis | None) -> Doubts:
     before = {repair["code"] for repair in read_as["repairs"]}
     for repair in model.info.repairs:
         if repair.code not in before:
@@ -64,6 +62,14 @@ def _of_reading(
     for departure in basis.departures if basis else ():
         if departure.code not in stated:
             yield "not_as_deployed", f"It does not say that {departure.message}."
+
+
+def _of_reading(
+    signed: InputsCertificate | WatermarkCertificate, inputs: Inputs, basis: Basis | None
+) -> Doubts:
+    assert signed.model is not None
+    read_as, model = signed.model.read_as, inputs.model("model")
+    yield from _of_record(read_as, model, basis)
     is_rounded = isinstance(signed, WatermarkCertificate) or signed.arithmetic == "float32"
     may_tie = model.graph.head == "sigmoid" and cut_of(model.graph) is None
     if is_rounded and may_tie and not basis_of(read_as).compared_with:
@@ -108,6 +114,16 @@ def _of_inputs(predicate: Json, inputs: Inputs) -> Doubts:
         yield "solver_rounding", "The solver's proofs in it did not allow for rounding."
 
 
-_DOUBTS_BY_KIND = {"certify_watermark": _of_watermark, "certify_inputs": _of_inputs}
+def _of_property(predicate: Json, inputs: Inputs) -> Doubts:
+    files, arithmetic = inputs.model_source("model")[0], predicate["arithmetic"]
+    verifier = Verifier(inputs.any_model("model"), files, inputs.device, arithmetic)
+    yield from _of_record(predicate["model"]["read_as"], verifier.model, verifier.opinion.basis)
+
+
+_DOUBTS_BY_KIND = {
+    "certify_watermark": _of_watermark,
+    "certify_inputs": _of_inputs,
+    "certify_property": _of_property,
+}
 
 KIND = one_step_kind(recheck)

@@ -217,6 +217,7 @@ def run(shard: SearchShard, problems: Problems, inputs: Inputs) -> SearchAnswer:
     tasks = [(number, list[Share]()) for number in shard.fresh]
     tasks += [(number, list(shares)) for number, shares in groupby(in_order, _problem_of)]
     end = began + shard.seconds
+    net: Reduced | None
     for at, (number, shares) in enumerate(tasks):
         if shares:
             standing, net = _loaded(shares, inputs)

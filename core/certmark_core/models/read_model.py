@@ -65,7 +65,7 @@ def read_model(
         try:
             graph, repairs = with_two_classes(graph, options.output, is_built=not holds_graph)
         except InputError as error:
-            if error.code not in NO_CLASSES or graph.tokens:
+            if error.code not in NO_CLASSES:
                 raise
             warnings += (Notice(code=error.code, message=str(error)),)
     elif options.output:
@@ -77,7 +77,7 @@ def read_model(
         message = f"The file holds its own graph, so this has no effect: {', '.join(unused)}."
         warnings += (Notice(code="option_unused", message=message),)
     model = network.revised(graph, *repairs, warnings=warnings)
-    return classifier(model) if as_classifier else model
+    return classifier(model) if as_classifier or graph.tokens else model
 
 
 def classifier(model: Model) -> Model:

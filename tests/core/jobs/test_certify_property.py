@@ -4,6 +4,7 @@ import numpy as np
 import onnx
 import pytest
 import torch
+from torch import nn
 
 from certmark_core.jobs import search_rounds
 from certmark_core.jobs.certify_property.in_process import open_model, open_property, settle
@@ -14,6 +15,7 @@ from certmark_core.models.runtime import Runtime
 from certmark_core.schemas.errors import InputError
 from support.fake_cuda import fake_cuda
 from support.local_jobs import LocalInputs, run_request, stored
+from support.model_files import Files
 from support.onnx_text import save_onnx
 from support.properties import box, save_distance, save_property, save_twins, vnnlib
 
@@ -79,6 +81,18 @@ def test_a_property_is_about_the_files_own_outputs(tmp_path, name):
     assert in_runtime(model, x)[at] >= peak - 1e-4
     statuses = [settle(open_model(model), open_property(p), 20).status for p in (above, below)]
     assert statuses == ["holds", "violated"]
+
+
+def test_a_pt2_with_a_matrix_of_outputs_is_run_in_pytorch(tmp_path):
+    layer = nn.Linear(2, 4, bias=False)
+    layer.weight.data = torch.tensor([[1.0, 0], [2, 0], [3, 0], [4, 0]])
+    model = Files(tmp_path).pt2(nn.Sequential(layer, nn.Unflatten(1, (2, 2))), (2,)).path
+    for least, status in ((0.61, "holds"), (0.59, "violated")):
+        result = certified(
+            model, save_property(tmp_path / "p", SQUARE, 4, f"(>= Y_1 {least})")
+        ).result
+        assert result.status == status
+        assert "PyTorch" in result.basis.compared_with[0]
 
 
 def test_a_point_that_only_rounding_puts_in_the_box_is_no_counterexample(tmp_path):

@@ -13,6 +13,7 @@ from certmark_core.jobs.certify_property.posing import Verifier
 from certmark_core.jobs.drafting import versions
 from certmark_core.jobs.protocol import Finished, Inputs, Outcome, Round, typed_kind
 from certmark_core.jobs.search_rounds import Search, SearchAnswer, SearchShard
+from certmark_core.models.own_outputs import with_own_outputs
 from certmark_core.schemas.base import Notice, Schema
 from certmark_core.schemas.files import NamedFile, file_sha256
 from certmark_core.schemas.properties import (
@@ -132,7 +133,8 @@ def _outcome(spec: CertifyProperty, inputs: Inputs, search: Search, basis: Basis
         basis=basis,
         warnings=warnings,
     )
-    return Outcome(result, draft_certificate(spec, result, versions()), outputs=outputs)
+    repairs = with_own_outputs(inputs.any_model("model")).info.repairs
+    return Outcome(result, draft_certificate(spec, result, repairs, versions()), outputs=outputs)
 
 
 KIND = typed_kind(advance, run, ends_round=lambda answer: SearchAnswer(**answer).has_violation)

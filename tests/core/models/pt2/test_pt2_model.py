@@ -5,6 +5,7 @@ import torch
 from torch import nn
 
 from certmark_core.graph.interpreter import logits
+from certmark_core.models.read_model import classifier
 from certmark_core.schemas.errors import InputError
 from support.pt2_files import PROGRAM, WEIGHTS, Net, X, edited, exported, in_pytorch
 
@@ -97,7 +98,7 @@ class Remembering(Net):
 )
 def test_what_is_not_a_plain_classifier_is_refused(read, module, message):
     with pytest.raises(InputError, match=message):
-        read(exported(module.eval()))
+        classifier(read(exported(module.eval())))
 
 
 def test_nothing_in_the_file_is_run(read, sound, tmp_path):
