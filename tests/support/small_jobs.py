@@ -14,6 +14,7 @@ from certmark_core.graph.hits import scores
 from support.fingerprinting import Project
 from support.local_jobs import run_request
 from support.model_files import Files, mlp
+from support.properties import save_property
 
 _SIGNATURE = '<ir_version: 10, opset_import: ["": 18]> g (float[N,3,8,8] x) => (float[N,4] y)'
 _STEM = """a = Conv <pads = [1,1,1,1]> (x, w0)
@@ -82,7 +83,8 @@ def small_project(folder, network="residual", rows=16):
         x = torch.rand(rows, *graph.input_shape, generator=torch.Generator().manual_seed(seed))
         np.savez(path := folder / f"{field}.npz", x=x, y=scores(graph, x).argmax(1))
         project.add_dataset(field, path)
-    return project
+    ranges = [(0.49, 0.51)] * int(np.prod(graph.input_shape))
+    return project.add_property(save_property(folder / "p", ranges, 4, "(>= Y_0 1000)"))
 
 
 def run_on(device, project, kind, **fields):
@@ -98,9 +100,10 @@ def _leaves(value, path=""):
 
 
 def assert_alike(found, expected):
-    """Two results, apart from their devices, up to float32 sums that are taken in another order."""
+    """Two results, apart from devices and times, up to float32 sums taken in another order."""
     found, expected = (
-        _leaves(each.model_dump(mode="json", exclude={"device"})) for each in (found, expected)
+        _leaves(each.model_dump(mode="json", exclude={"device", "seconds"}))
+        for each in (found, expected)
     )
     assert found == {
         path: pytest.approx(value, rel=1e-3, abs=1e-6) if isinstance(value, float) else value
