@@ -30,6 +30,7 @@ from benchmarks import (
     reading,
     retention,
     service,
+    settling,
     smoothed_inputs,
     text,
     tightness,
@@ -80,6 +81,9 @@ BENCHMARKS: dict[str, Callable[[], object]] = {
     "tracing": partial(_served, fingerprints.tracing),
     "answers": partial(_served, fingerprints.answers),
     "hub": partial(_served, fingerprints.hub),
+    "properties": settling.beside_the_peer,
+    "property-workers": settling.workers,
+    "branch": partial(_served, settling.inputs),
     "smoothed-inputs": partial(_served, smoothed_inputs.measure),
     "text": text.measure,
 }

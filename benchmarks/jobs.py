@@ -5,7 +5,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -17,6 +17,7 @@ import certmark
 from benchmarks.figures import Figure, interleaved, ratio, seconds
 from benchmarks.watermarking import CNN, WATERMARKED
 from benchmarks.workloads import NOISES, workload
+from certmark import Client
 
 ROBUST, TRIGGERS = WATERMARKED / "robust.safetensors", WATERMARKED / "triggers.npz"
 BASELINE_DRAWS = 10_000
@@ -72,9 +73,10 @@ def server(folder: Path) -> Iterator[Figure]:
     yield Figure("A warm server adds", added, "s", at_most=1, runs=runs)
 
 
-def workers(folder: Path) -> Iterator[Figure]:
+@contextmanager
+def one_and_two_workers(folder: Path) -> Iterator[dict[str, Client]]:
     """Two clusters on Postgres and Redis, so that runs can take turns. A worker has one core."""
-    cores, jobs = psutil.Process().cpu_affinity(), {}
+    cores, clients = psutil.Process().cpu_affinity(), {}
     with ExitStack() as stack:
         new_database = stack.enter_context(servers.postgres())
         for name, count in (("one", 1), ("two", 2)):
@@ -90,8 +92,15 @@ def workers(folder: Path) -> Iterator[Figure]:
             for core in cores[:count]:
                 worker = stack.enter_context(servers.working(api, OMP_NUM_THREADS="1"))
                 psutil.Process(worker.pid).cpu_affinity([core])
-            jobs[name] = _robust(api.client)
-            jobs[name](samples=1000)
+            clients[name] = api.client
+        yield clients
+
+
+def workers(folder: Path) -> Iterator[Figure]:
+    with one_and_two_workers(folder) as clients:
+        jobs = {name: _robust(client) for name, client in clients.items()}
+        for job in jobs.values():
+            job(samples=1000)
         runs = interleaved({name: partial(job, samples=20_000) for name, job in jobs.items()}, 3)
     yield ratio("Two one-core workers: speed over one", runs, "one", "two", at_least=1.8)
 

@@ -107,7 +107,7 @@ def input_figures(
         radii.add(required)
         is_met = accuracy_at(findings, required) >= spec.require.accuracy
         verdict = "pass" if is_met and not (coverage and coverage.is_easy) else "fail"
-    attacked = spec.method is None and (spec.attack != "none" or bool(spec.exact))
+    attacked = spec.method is None and (spec.attack != "none" or bool(spec.exact or spec.branch))
     return InputFigures(
         clean_accuracy=(total - counts["misclassified"]) / total,
         certified_accuracy=counts["certified"] / total,
@@ -203,6 +203,12 @@ def warnings(
             "the program was too large, or the margin lies within its tolerance of 0."
         )
         yield Notice(code="exact_unfinished", message=message)
+    elif spec.branch and figures.counts["unknown"]:
+        message = (
+            f"Branch and bound left {figures.counts['unknown']:,} of the inputs open: time or room "
+            "ran out, or the margin lies within rounding of 0."
+        )
+        yield Notice(code="branch_unfinished", message=message)
     yield from coverage_warnings(coverage)
     if ties:
         message = (
@@ -226,7 +232,7 @@ def draft_certificate(spec: CertifyInputs, result: InputsResult, versions: dict[
     is_format_2 = bool(spec.sample or (coverage and coverage.is_easy))
     signed = {"inputs": tuple(findings), "coverage": coverage if is_format_2 else None}
     # A checker that knows nothing of these refuses them as unknown fields.
-    is_format_2 |= bool(result.widths or result.matching or result.smoothing)
+    is_format_2 |= bool(result.widths or result.matching or result.smoothing or spec.branch)
     claims = _Drafted(
         **dict(result) | signed | {"basis": None},
         settings=spec,
@@ -295,6 +301,10 @@ def recheck(predicate: Json) -> str:
     expect(
         claimed.certified_by_solver <= (ours.counts["certified"] if spec.exact else 0),
         "It credits the solver with more inputs than it can have certified.",
+    )
+    expect(
+        (claimed.certified_by_branching or 0) <= (ours.counts["certified"] if spec.branch else 0),
+        "It credits branch and bound with more inputs than it can have certified.",
     )
     if claimed.smoothing:
         return (

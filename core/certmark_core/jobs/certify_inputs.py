@@ -1,4 +1,4 @@
-"""The `certify_inputs` job: bound and attack spans of inputs, then solve each one still open.
+"""The `certify_inputs` job: bound and attack spans of inputs, then search or solve those open.
 
 A row number is a position among the rows that the job takes (see `limit` and `sample`). Only the
 counterexamples file numbers rows as the data set does. Smoothing has its rounds in
@@ -8,7 +8,9 @@ counterexamples file numbers rows as the data set does. Smoothing has its rounds
 import time
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -22,9 +24,10 @@ from certmark_core.graph.feeding import require_numbers
 from certmark_core.graph.graph import Graph
 from certmark_core.graph.hits import for_rounded_bounds, margin_of, scores
 from certmark_core.graph.interpreter import ShrinkingBatches
-from certmark_core.jobs import input_rows
+from certmark_core.jobs import input_rows, search_rounds
 from certmark_core.jobs.drafting import versions
 from certmark_core.jobs.input_balls import ball_of, keep_deviations, kept_deviations
+from certmark_core.jobs.input_branching import Branching, OpenInput, next_turn
 from certmark_core.jobs.input_rows import matched, taken
 from certmark_core.jobs.input_smoothing import SMOOTHING
 from certmark_core.jobs.protocol import (
@@ -38,6 +41,7 @@ from certmark_core.jobs.protocol import (
     Span,
     typed_kind,
 )
+from certmark_core.jobs.search_rounds import SearchAnswer, SearchShard
 from certmark_core.jobs.second_opinion import SecondOpinion, saturation_error
 from certmark_core.robustness import counterexamples
 from certmark_core.robustness.certify import Prover, is_tunable
@@ -79,6 +83,17 @@ class SolveShard(Schema):
     deviations: str | None = None
 
 
+class BranchShard(Schema):
+    row: int
+    search: SearchShard
+    deviations: str | None = None
+
+
+class BranchAnswer(Schema):
+    row: int
+    search: SearchAnswer
+
+
 class Findings(Schema):
     """A radius and a status for each row, the kept `files` of counterexamples, and three totals.
 
@@ -113,6 +128,7 @@ class InputsState(Findings):
     next: int = 0
     deviations: str | None = None
     looks_below: bool = False
+    branching: Branching = Branching()
 
 
 def _rows(spec: CertifyInputs, inputs: Inputs, start: int, stop: int) -> tuple[Tensor, Tensor]:
@@ -140,6 +156,8 @@ def _begin(spec: CertifyInputs, inputs: Inputs) -> tuple[InputsState, int]:
     if spec.exact:
         require_relu(network)
         _require_crown(network, "exact")
+    if spec.branch:
+        _require_crown(network, "branch")
     if tune_steps := spec.tune_steps * is_tunable(network):
         _require_crown(network, "tune_steps")
     if spec.arithmetic == "float32":
@@ -192,26 +210,42 @@ def _proves_little(spec: CertifyInputs, state: InputsState) -> bool:
 
 
 def advance(
-    spec: CertifyInputs, inputs: Inputs, finished: Finished[InputsState, ShardFindings] | None
-) -> Round[InputsState, BoundShard | SolveShard] | Outcome:
+    spec: CertifyInputs,
+    inputs: Inputs,
+    finished: Finished[InputsState, ShardFindings | BranchAnswer] | None,
+) -> Round[InputsState, BoundShard | BranchShard | SolveShard] | Outcome:
+    answers = finished.answers if finished else ()
     if finished is None:
         state, size = _begin(spec, inputs)
     else:
-        state = _merged(finished.state, finished.answers)
-        seconds = sum(answer.seconds for answer in finished.answers)
-        rows = sum(len(answer.statuses) for answer in finished.answers)
+        found = [answer for answer in answers if isinstance(answer, ShardFindings)]
+        state = _merged(finished.state, found)
+        seconds = sum(answer.seconds for answer in found)
+        rows = sum(len(answer.statuses) for answer in found)
         size = int(SHARD_SECONDS * rows / max(seconds, 1e-3))
         if not finished.state.radii and _proves_little(spec, state):
             # The first round's rows do not depend on timing, so neither does this choice.
             again = {"looks_below": True, "calls": state.calls}
             state, size = finished.state.model_copy(update=again), size // 2
-    done, count, share = len(state.radii), state.count, 0.5 if spec.exact else 1.0
+    done, count = len(state.radii), state.count
+    share = 1 / (1 + bool(spec.branch) + bool(spec.exact))
     if done < count:
         size = max(1, min(size, input_rows.most_rows(inputs.model("model").graph.input_shape)))
         spans = Span.split(done, count if done else min(count, _FIRST_SHARDS * size), size)
         shared = state.model_dump(include={"methods", "basis", "deviations", "looks_below"})
         shards = [BoundShard(**shared, **dict(span)) for span in spans]
         return Round(shards, state, share * spans[-1].stop / count, "bounding")
+    spent: list[str] = []
+    if spec.branch:
+        searched = [(each.row, each.search) for each in answers if isinstance(each, BranchAnswer)]
+        state, spent = _branched(spec, inputs, state, searched)
+        if searches := state.branching.searches:
+            parts = [
+                BranchShard(row=row, search=shard, deviations=state.deviations)
+                for row, search in searches.items()
+                for shard in search.out
+            ]
+            return Round(parts, state, share * (1 + min(searches) / count), "branching", spent)
     waiting = [row for row in range(state.next, count) if state.statuses[row] == "unknown"]
     if spec.exact and waiting:
         chosen = [
@@ -220,8 +254,28 @@ def advance(
         ]
         reached = chosen[-1].row + 1 if len(chosen) < len(waiting) else count
         state = state.model_copy(update={"next": reached})
-        return Round(chosen, state, 0.5 + 0.5 * reached / count, "solving")
+        return Round(chosen, state, 1 - share * (1 - reached / count), "solving", spent)
     return _outcome(spec, inputs, state)
+
+
+def _branched(
+    spec: CertifyInputs,
+    inputs: Inputs,
+    state: InputsState,
+    answers: Sequence[tuple[int, SearchAnswer]],
+) -> tuple[InputsState, list[str]]:
+    """With what the searches that ended have shown, and the kept files that they leave behind."""
+    turn = next_turn(state.branching, answers, state.statuses, spec.branch or 0)
+    radii, statuses, files = list(state.radii), list(state.statuses), list(state.files)
+    for row, search in turn.ended.items():
+        if not search.unproved:
+            radii[row], statuses[row] = full_radius(spec.epsilon), "certified"
+        elif key := search.violated.get(row):
+            point = torch.from_numpy(np.load(inputs.fetch(key)))[None]
+            files += _kept_one(spec, inputs, state.deviations, row, point, radii[row])
+            statuses[row] = "falsified"
+    changed = {"radii": radii, "statuses": statuses, "files": files, "branching": turn.branching}
+    return state.model_copy(update=changed), turn.spent
 
 
 def _kept(
@@ -237,9 +291,23 @@ def _kept(
     return [inputs.keep(path)]
 
 
+def _kept_one(
+    spec: CertifyInputs,
+    inputs: Inputs,
+    deviations: str | None,
+    row: int,
+    point: Tensor,
+    radius: float,
+) -> list[str]:
+    x, label = (each.cpu() for each in _rows(spec, inputs, row, row + 1))
+    index = torch.from_numpy(taken(spec, inputs)[row : row + 1])
+    proved = torch.tensor([radius], dtype=torch.float64)
+    return _kept(inputs, ball_of(spec, inputs, deviations), index, x, point, label, proved)
+
+
 def _right(opinion: SecondOpinion, shard: BoundShard, x: Tensor, labels: Tensor) -> Tensor:
     """The rows that get their label both here and in the model's own runtime."""
-    input_rows.require_same_runtime(opinion.basis, shard.basis)
+    opinion.require_basis(shard.basis)
     return (opinion.answers(x) == labels).nonzero()[:, 0]
 
 
@@ -304,26 +372,41 @@ def _bound(spec: CertifyInputs, shard: BoundShard, inputs: Inputs) -> Findings:
     return Findings(radii=radii.tolist(), statuses=statuses, files=files, calls=calls, ties=ties)
 
 
+def _compare_whole_ball(
+    spec: CertifyInputs, inputs: Inputs, x: Tensor, ball: Ball, row: int
+) -> None:
+    again, whole = x.repeat_interleave(_CORNERS, 0), full_radius(spec.epsilon)
+    opinion, seed = SecondOpinion.of(inputs, x), (inputs.seed + row) % 2**63
+    _compare_corners(opinion, again, ball, torch.full((_CORNERS,), whole, device=x.device), seed)
+
+
+def _branch(spec: CertifyInputs, shard: BranchShard, inputs: Inputs) -> BranchAnswer:
+    row, graph = shard.row, inputs.model("model").graph.to(inputs.device)
+    ball, (x, label) = ball_of(spec, inputs, shard.deviations), _rows(spec, inputs, row, row + 1)
+    bounded, lead = _bounded(spec, graph)
+    compare = partial(_compare_whole_ball, spec, inputs, x, ball, row)
+    rounding, seed = ROUNDING[spec.arithmetic], (inputs.seed + row) % 2**63
+    asked = OpenInput(graph, bounded, x, label, ball, lead, rounding, seed, compare)
+    return BranchAnswer(row=row, search=search_rounds.run(shard.search, asked, inputs))
+
+
 def _solve(spec: CertifyInputs, shard: SolveShard, inputs: Inputs) -> Findings:
     row, ball = shard.row, ball_of(spec, inputs, shard.deviations)
     x, label = (each.cpu() for each in _rows(spec, inputs, row, row + 1))
     status, point = settle(inputs.model("model").graph, x, label, ball, spec.exact or 0)
     radius = full_radius(spec.epsilon) if status == "certified" else shard.radius
     if status == "certified":
-        again, whole = x.repeat_interleave(_CORNERS, 0), torch.full((_CORNERS,), radius)
-        _compare_corners(
-            SecondOpinion.of(inputs, x), again, ball, whole, (inputs.seed + row) % 2**63
-        )
-    files = []
-    if point is not None:
-        proved = torch.tensor([radius], dtype=torch.float64)
-        index = torch.from_numpy(taken(spec, inputs)[row : row + 1])
-        files = _kept(inputs, ball, index, x, point, label, proved)
+        _compare_whole_ball(spec, inputs, x, ball, row)
+    files = [] if point is None else _kept_one(spec, inputs, shard.deviations, row, point, radius)
     solved = int(status == "certified")
     return Findings(radii=[radius], statuses=[status], files=files, solved=solved)
 
 
-def run(spec: CertifyInputs, shard: BoundShard | SolveShard, inputs: Inputs) -> ShardFindings:
+def run(
+    spec: CertifyInputs, shard: BoundShard | BranchShard | SolveShard, inputs: Inputs
+) -> ShardFindings | BranchAnswer:
+    if isinstance(shard, BranchShard):
+        return _branch(spec, shard, inputs)
     began = time.monotonic()
     if isinstance(shard, BoundShard):
         start, found = shard.start, _bound(spec, shard, inputs)
@@ -355,6 +438,7 @@ def _outcome(spec: CertifyInputs, inputs: Inputs, state: InputsState) -> Outcome
         bounds=state.methods,
         bound_calls=state.calls,
         certified_by_solver=state.solved,
+        certified_by_branching=state.branching.certified if spec.branch else None,
         inputs=findings,
         arithmetic=spec.arithmetic,
         device=inputs.device.type,

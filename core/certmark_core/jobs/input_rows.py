@@ -15,7 +15,6 @@ from certmark_core.jobs.protocol import Inputs
 from certmark_core.schemas.base import Notice
 from certmark_core.schemas.errors import InputError
 from certmark_core.schemas.inputs import MAX_INPUTS, CertifyInputs, Coverage
-from certmark_core.schemas.statement import Basis
 
 _SHARD_ELEMENTS = 1 << 22
 
@@ -64,12 +63,3 @@ def require_in_range(spec: CertifyInputs, inputs: Inputs, ball: Ball) -> None:
     data, shape = matched(inputs), inputs.model("model").graph.input_shape
     if outside := first_outside_range(ball, data, taken(spec, inputs), shape):
         raise range_error(ball, data, *outside)
-
-
-def require_same_runtime(here: Basis, planned: Basis) -> None:
-    if here.compared_with != planned.compared_with:
-        raise InputError(
-            "runtime_changed",
-            "The workers of this job do not all run the model in the same runtime.",
-            "Give every worker the same version of certmark's packages, and submit it again.",
-        )

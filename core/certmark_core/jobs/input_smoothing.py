@@ -189,7 +189,7 @@ def run(spec: CertifyInputs, shard: VoteShard, inputs: Inputs) -> ShardVotes:
     sampler.require_version(shard.sampler)
     work, device = _copies(spec, inputs, shard.spans, inputs.seed), inputs.device
     opinion = SecondOpinion.of(inputs, _twice(work[0], inputs))
-    input_rows.require_same_runtime(opinion.basis, shard.basis)
+    opinion.require_basis(shard.basis)
     graph, began = inputs.model("model").graph.to(device), time.monotonic()
     found = [margins_of(graph, copies, device) for copies in work]
     seconds = time.monotonic() - began

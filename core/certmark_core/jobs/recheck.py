@@ -105,7 +105,8 @@ def _of_inputs(predicate: Json, inputs: Inputs) -> Doubts:
     for part in np.array_split(rows, min(parts, len(rows))):
         x, labels = examples(data, part, shape, inputs.device)
         right += int((opinion.answers(x) == labels).sum())
-    if right < (stated := len(rows) - signed.counts["misclassified"]):
+    # A vote over noisy copies can be right more often than the model by itself.
+    if not signed.smoothing and right < (stated := len(rows) - signed.counts["misclassified"]):
         yield "less_accurate", f"The model gets {right:,} of its inputs right, and not {stated:,}."
     if signed.verdict == "pass" and coverage(signed.settings, data.y, rows).is_easy:
         yield "easy_subset", "One constant answer would pass on its rows, and not on all the data."

@@ -30,7 +30,7 @@ _SHARD_BYTES = engine.MAX_OPEN_BYTES // 4
 _TAPER_SECONDS = 0.5
 _LEAST_SECONDS = 0.05
 # Tightening a network's bounds cannot be cut into shards, and all of its search gains by it.
-_MOST_BEGIN_SECONDS = 10.0
+_MOST_BEGIN_SECONDS = 6.0
 
 
 class Problems(Protocol):
@@ -203,10 +203,10 @@ def absorb(search: Search, answers: Sequence[SearchAnswer]) -> tuple[Search, lis
         begin_seconds=begin_seconds,
     )
     before = (*piles, *(share.pile for shard in search.out for share in shard.shares))
-    return after, sorted(_files(before) - _files(after.piles))
+    return after, sorted(files_of(before) - files_of(after.piles))
 
 
-def _files(piles: Sequence[Pile]) -> set[str]:
+def files_of(piles: Sequence[Pile]) -> set[str]:
     return {key for pile in piles for key in (pile.file, pile.net)}
 
 

@@ -137,6 +137,13 @@ class CertifyInputs(JobSpec):
     )
     attack_steps: int = Field(30, ge=1, le=1000, description="Steps in each run of PGD.")
     restarts: int = Field(4, ge=1, le=100, description="Runs of PGD for each input.")
+    branch: float | None = Field(
+        None,
+        gt=0,
+        le=3600,
+        exclude_if=is_unset,
+        description="Seconds of branch and bound for each open input, in l∞.",
+    )
     exact: float | None = Field(
         None, ge=0, le=3600, description="Seconds of a solver for each open input: ReLU and l∞."
     )
@@ -213,8 +220,9 @@ class CertifyInputs(JobSpec):
             raise ValueError("a list as `epsilon` is required whole, so leave `radius` out")
         if self.require and (self.require.radius or 0) > full_radius(self.epsilon):
             raise ValueError("no radius exceeds `epsilon`, so raise it to the required `radius`")
-        if self.exact and self.norm != math.inf:
-            raise ValueError('`exact` needs the norm "inf"; leave it out for other norms')
+        if (self.exact or self.branch) and self.norm != math.inf:
+            name = "exact" if self.exact else "branch"
+            raise ValueError(f'`{name}` needs the norm "inf"; leave it out for other norms')
         if self.exact and self.arithmetic != "real":
             raise ValueError("`exact` proves in real arithmetic; leave it or `arithmetic` out")
         return self
@@ -294,6 +302,9 @@ class InputsResult(InputFigures):
     bounds: tuple[Bounds, ...] = Field(description="The methods that were available to each input.")
     bound_calls: NonNegativeInt = Field(description="Bound computations, summed over the inputs.")
     certified_by_solver: NonNegativeInt = Field(description="Inputs whose proof is `exact`'s.")
+    certified_by_branching: NonNegativeInt | None = Field(
+        None, exclude_if=is_unset, description="Inputs whose proof is `branch`'s."
+    )
     inputs: tuple[InputFinding, ...] = Field(min_length=1)
     arithmetic: Arithmetic
     device: str

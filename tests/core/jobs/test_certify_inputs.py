@@ -88,6 +88,23 @@ def test_the_solver_settles_what_the_bounds_leave_open(uploads):
         assert found["index"].tolist() == [8]
 
 
+@pytest.mark.parametrize("settings", [{}, {"arithmetic": "float32"}, {"exact": 600}])
+def test_branching_settles_those_inputs_as_the_solver_does(uploads, settings):
+    outcome = run_job(KIND, spec(limit=9, attack="none", branch=600, **settings), uploads(MLP))
+    assert [each.status for each in outcome.result.inputs] == ["certified"] * 8 + ["falsified"]
+    assert (outcome.result.certified_by_branching, outcome.result.certified_by_solver) == (1, 0)
+    with np.load(outcome.outputs[0].path) as found:
+        assert found["index"].tolist() == [8]
+
+
+def test_an_input_that_branching_has_no_time_for_stays_unknown(uploads):
+    job = spec(0.05, limit=12, branch=0.001, attack="none")
+    result = run_job(KIND, job, uploads("mnist-cnn-adversarial")).result
+    assert result.counts["unknown"]
+    assert "branch_unfinished" in [warning.code for warning in result.warnings]
+    assert all(each.radius < 0.05 for each in result.inputs if each.status == "unknown")
+
+
 def test_search_needs_fewer_bounds_than_the_twelve_of_plain_bisection(uploads):
     job = spec(0.4, bounds="fastlin", search=True, attack="none", limit=40)
     result = run_job(KIND, job, uploads(MLP)).result

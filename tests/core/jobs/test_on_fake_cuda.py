@@ -70,10 +70,13 @@ SAME_AS_A_CPU = {
         BALL | {"network": "relu", "epsilon": 0.1, "unit": "std"},
         BALL | {"network": "half", "arithmetic": "float32"},
         BALL | {"network": "relu", "epsilon": 0.02, "attack": "none", "exact": 60},
+        BALL | {"network": "relu", "epsilon": 0.02, "attack": "none", "branch": 60},
+        BALL | {"limit": 1, "bounds": "ibp", "epsilon": 0.001, "attack": "none", "branch": 60},
         BALL | {"network": "relu", "epsilon": 0.5, "attack": "none"},  # It tries smaller balls.
         VOTED | {"norm": 2, "epsilon": 0.05},
         VOTED | {"network": "half", "epsilon": 0.01, "require": {"accuracy": 0.25}},
     ],
+    "certify_property": [{"property": "p"}, {"property": "p", "network": "tanh"}],
     "train_robust": [
         *(ROBUST | {"recipe": name} for name in ("plain", "at", "ibp", "kw", "c-per+at")),
         *(ROBUST | {"recipe": name, "network": "relu"} for name in get_args(RobustRecipeName)),

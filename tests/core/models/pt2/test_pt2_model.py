@@ -92,7 +92,7 @@ class Remembering(Net):
         (Net(nn.Softmax(0)), "rest of its batch"),
         (Net(lambda x: (x, x + 1)), "2 outputs"),
         (Net(lambda x: x[:, :, None] * x[:, None]), r"shape \(1, 4, 4\)"),
-        (Net(lambda x: x.sin().cumsum(1)), "cumsum.default, sin.default"),
+        (Net(lambda x: x.sin().cos()), "cos.default, sin.default"),
         (Remembering(), "changes in place"),
     ],
 )
