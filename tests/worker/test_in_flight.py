@@ -33,7 +33,15 @@ def test_jobs_stopped_at_every_sort_of_step_end_as_before(record, tmp_path):
     assert done.returncode == 0, done.stderr
     assert {end["status"] for end in expected.values()} == {"succeeded", "signing"}
     # A result may have gained fields, and another processor may round float32 sums differently.
-    now = leaves(json.loads(done.stdout))
+    ends = json.loads(done.stdout)
+    for job, end in expected.items():
+        if "warnings" in (end.get("result") or {}):  # It may have gained some of these too.
+            codes, result = (
+                {each["code"] for each in end["result"]["warnings"]},
+                ends[job]["result"],
+            )
+            result["warnings"] = [each for each in result["warnings"] if each["code"] in codes]
+    now = leaves(ends)
     for path, then in leaves(expected).items():
         near = pytest.approx(then, rel=1e-3, abs=1e-6) if isinstance(then, float) else then
         assert now[path] == near, path

@@ -57,10 +57,11 @@ def with_features(
     By default a feature file gives all that it holds, and a data set, read with `data`, only its
     names. A model with named features has no range unless one is set or taken.
     """
-    listing = _feature_file(files[0], data and data.label_column) if len(files) == 1 else None
+    data = data or DatasetOptions()
+    listing = _feature_file(files[0], data.label_column) if len(files) == 1 else None
     if listing is None:
         take = take or _OF_A_DATASET
-        found = _of_dataset(*_names_and_values(files, data or DatasetOptions()), take)
+        found = _of_dataset(*_names_and_values(files, data), take)
     else:
         found = _of_file(files[0].name, listing)
     for part in take or ():

@@ -67,9 +67,12 @@ class Delimited:
                     raise limits.ROW_LENGTH.refusal(self.place(line))
                 yield match.group()
 
-        quoting = csv.QUOTE_MINIMAL if self.has_quoting else csv.QUOTE_NONE
         reader = csv.reader(
-            lines(), delimiter=self.separator, skipinitialspace=True, strict=True, quoting=quoting
+            lines(),
+            delimiter=self.separator,
+            skipinitialspace=True,
+            strict=True,
+            quoting=csv.QUOTE_MINIMAL if self.has_quoting else csv.QUOTE_NONE,
         )
         try:
             for cells in reader:

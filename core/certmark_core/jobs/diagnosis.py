@@ -111,7 +111,8 @@ def normalisation_of_triggers(graph: Graph, x: Tensor, y: Tensor) -> Notice | No
         return None
     hits, remedy = max(trials, key=lambda trial: int(trial[0].sum()))
     after = int(hits.sum())
-    is_mended = after >= GOOD_ENOUGH * len(y) and after - before > _LEAST_GAIN * len(y)
+    # Among several normalisations, one may gain a few triggers by luck.
+    is_mended = after >= GOOD_ENOUGH * len(y) and after - before > max(7, _LEAST_GAIN * len(y))
     if not (is_mended and _beats(hits, y == y.bincount().argmax())):
         return None
     return Notice(

@@ -75,7 +75,8 @@ class Reduced:
     def blank(cls, rows: Tensor) -> Self:
         """It says only which rows are left, for a search that bounds the whole network anew."""
         none = torch.zeros(0, 0, dtype=torch.float64, device=rows.device)
-        return cls((), none, none, *(none.flatten() for _ in range(4)), rows)
+        empty = none.flatten()
+        return cls((), none, none, empty, empty, empty, empty, rows)
 
     @property
     def is_blank(self) -> bool:

@@ -32,7 +32,7 @@ def _with_layer_tightened(net: Reduced, layer: Layer, deadline: float) -> Reduce
         part, signs = net.up_to(layer, chosen), torch.eye(len(chosen), device=lower.device)
         top = torch.cat([signs, -signs])
         ends = [end.expand(len(top), -1) for end in (part.lower, part.upper)]
-        batch = Batch(part.quick, *(end.float() for end in ends), top, top > 1)
+        batch = Batch(part.quick, ends[0].float(), ends[1].float(), top, top > 1)
         # A ReLU that proves stable needs no closer bounds.
         enough = top.new_full((len(top),), 0 if layer.op == "relu" else torch.inf)
         low, high = part.proved(tune(batch, batch.first_guess(), _STEPS, enough).mu, *ends).chunk(2)

@@ -66,7 +66,7 @@ class Batch:
 
     def parts(self, tuned: Tensor) -> tuple[Tensor, ...]:
         sizes = [self.net.neurons, self.net.neurons, self.top.shape[1]]
-        return tuned.split([*sizes, tuned.shape[1] - sum(sizes)], 1)
+        return tuple(tuned.split([*sizes, tuned.shape[1] - sum(sizes)], 1))
 
     def first_guess(self) -> Tensor:
         """CROWN's slopes, and no multipliers."""

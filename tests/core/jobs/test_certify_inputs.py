@@ -98,11 +98,11 @@ def test_branching_settles_those_inputs_as_the_solver_does(uploads, settings):
 
 
 def test_an_input_that_branching_has_no_time_for_stays_unknown(uploads):
-    job = spec(0.05, limit=12, branch=0.001, attack="none")
+    job = spec(0.15, limit=3, branch=0.001, attack="none")
     result = run_job(KIND, job, uploads("mnist-cnn-adversarial")).result
     assert result.counts["unknown"]
     assert "branch_unfinished" in [warning.code for warning in result.warnings]
-    assert all(each.radius < 0.05 for each in result.inputs if each.status == "unknown")
+    assert all(each.radius < 0.15 for each in result.inputs if each.status == "unknown")
 
 
 def test_search_needs_fewer_bounds_than_the_twelve_of_plain_bisection(uploads):

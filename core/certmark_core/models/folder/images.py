@@ -93,7 +93,9 @@ def _measured(processor: Any, channels: int, options: ModelOptions) -> Images:
         """A picture from 0 to 1, and what it becomes. Both have their channels last."""
         picture = Image.fromarray(pixels).convert("L" if channels == 1 else "RGB")
         found = processor(picture, return_tensors="np")["pixel_values"][0]
-        return np.atleast_3d(picture) / 255, np.moveaxis(found.astype(np.float64), 0, -1)
+        return np.atleast_3d(np.asarray(picture)) / 255, np.moveaxis(
+            found.astype(np.float64), 0, -1
+        )
 
     plain = [processed(np.full((256, 256, 3), c, np.uint8)) for c in (_BLACK, _WHITE, _ORANGE)]
     (_, black), (_, white), _ = plain

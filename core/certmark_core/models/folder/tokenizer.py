@@ -80,7 +80,7 @@ def _loaded(folder: Folder, config: Json) -> Any:
     odd = [name for name in filter(None, named) if not _CLASSES.fullmatch(name)]
     if odd or chosen["model_type"] not in _TYPES:
         raise _unusable(
-            f"{quoted((*odd, chosen['model_type'])[0])} is not one that certmark builds"
+            f"{quoted(str((*odd, chosen['model_type'])[0]))} is not one that certmark builds"
         )
     if VOCABULARIES[0] not in folder.beside and any(map(_OTHER_VOCABULARY.search, folder.beside)):
         raise _unusable("another file would be taken for its vocabulary")

@@ -47,6 +47,5 @@ def _with_classes(config: Json, names: Sequence[str]) -> Json:
         return config | {"id2label": dict(enumerate(names)), "label2id": numbers}
     if "num_classes" in (arguments := config.get("model_args") or {}):
         config["model_args"] = arguments | {"num_classes": len(names)}
-    stale = ("id2label", "label2id")
-    config = {key: value for key, value in config.items() if key not in stale}
+    config = {key: value for key, value in config.items() if key not in ("id2label", "label2id")}
     return config | {"num_classes": len(names), "label_names": list(names)}
