@@ -12,7 +12,7 @@ from certmark_core.schemas.files import NamedFile
 from certmark_core.schemas.folders import is_bare
 from certmark_core.schemas.models import NO_GRAPH, ModelOptions
 from certmark_core.schemas.quantised import is_quantised
-from certmark_core.schemas.reading import QuantisedInfo, Reading, ReadUpload
+from certmark_core.schemas.reading import Reading, ReadUpload, UnbuiltInfo
 
 _QUANTISED = Notice(
     code="quantised",
@@ -40,7 +40,7 @@ def model_reading(
     from certmark_core.models.stored.opening import read_tensors
 
     info = read_tensors(files, options)
-    return Reading(info=QuantisedInfo(**dict(info), warnings=doubts) if doubts else info), None
+    return Reading(info=UnbuiltInfo(**dict(info), warnings=doubts) if doubts else info), None
 
 
 def reading_of(read: Model | Dataset, files: Sequence[NamedFile]) -> Reading:

@@ -25,12 +25,12 @@ class ReadUpload(JobSpec):
     property: Id | None = Field(None, exclude_if=is_unset)
 
 
-class QuantisedInfo(TensorsInfo):
+class UnbuiltInfo(TensorsInfo):
     """Tensors alone, with a warning that says why there is no graph."""
 
     warnings: tuple[Notice, ...]
 
 
 class Reading(Schema):
-    info: ModelInfo | DatasetInfo | TensorsInfo | QuantisedInfo | PropertyInfo
+    info: ModelInfo | DatasetInfo | TensorsInfo | UnbuiltInfo | PropertyInfo
     seal: Seal | None = None
