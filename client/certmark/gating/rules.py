@@ -189,7 +189,9 @@ class Rules:
             notes = (f"{n} does not count: {'; '.join(found)}." for n, found in against.items())
             return Outcome(check, notes=tuple(notes))
         # Of several tries a fail decides, since keeping the best would multiply alpha.
-        name = min(counting, key=lambda each: genuine[each].predicate["verdict"] == "pass")
+        # A search that merely ran out of time is no fail of that sort.
+        tries = [n for n in counting if genuine[n].predicate.get("status") != "unknown"] or counting
+        name = min(tries, key=lambda each: genuine[each].predicate["verdict"] == "pass")
         records = genuine[name].predicate["datasets"]
         doubts = tuple(
             f"`{role}` was matched by name alone, and another project or a later upload can have "

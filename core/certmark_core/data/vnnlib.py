@@ -101,9 +101,12 @@ class _Reader:
         self._variables: dict[str, tuple[str, int]] = {}
 
     def read(self) -> Property:
-        asserted = []
+        asserted, is_asked = [], False
         for command in self._commands():
             name, operands = self._parts(command)
+            is_asked |= name in ("check-sat", "exit")
+            if name == "assert" and is_asked:
+                raise self._unsupported(command, "an `assert` after `check-sat` or `exit`")
             if name == "declare-const":
                 self._declare(command, operands)
             elif name == "assert":

@@ -116,7 +116,8 @@ class BoxSplits:
 
     def step(self, given: Subproblems) -> Step:
         problem, (lower, upper) = self.problem, self._ends
-        region = Region.box(problem.filled(given.lower), problem.filled(given.upper))
+        ends = (given.lower, problem.lower), (given.upper, problem.upper)
+        region = Region.box(problem.filled(*ends[0]), problem.filled(*ends[1]))
         found = bound(problem.network, region, problem.C, -problem.d, "crown", problem.rounding)
         owner, row = problem.members[given.case].nonzero(as_tuple=True)
         slopes = found.slope[owner, row][:, problem.free]

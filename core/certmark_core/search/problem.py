@@ -16,6 +16,8 @@ from certmark_core.graph.graph import Graph
 
 Status = Literal["holds", "violated", "open", "stuck"]
 
+_THIN = 2.0**-48
+
 
 @dataclass(frozen=True)
 class Problem:
@@ -44,18 +46,21 @@ class Problem:
 
     @cached_property
     def free(self) -> Tensor:
-        """The flat places of the features that can move."""
-        return (self.upper > self.lower).flatten().nonzero()[:, 0]
+        """The flat places of the features that are worth splitting. A proof covers all the others.
 
-    def filled(self, features: Tensor) -> Tensor:
-        """Whole inputs, from rows of values for the `free` features."""
-        flat = self.lower.flatten().repeat(len(features), 1)
+        One that is fixed at a decimal such as 0.1 lies between two neighbouring float64 numbers.
+        """
+        return (self.upper - self.lower > _THIN * self.lower.abs()).flatten().nonzero()[:, 0]
+
+    def filled(self, features: Tensor, others: Tensor) -> Tensor:
+        """Whole inputs, from rows of values for the `free` features and one input for the rest."""
+        flat = others.flatten().repeat(len(features), 1)
         return flat.index_copy_(1, self.free, features).view(-1, *self.lower.shape)
 
     def points_at(self, moves: Tensor) -> Tensor:
         """Float32 inputs, from rows that run from −1 to 1 across the box's `free` features."""
         lower, upper = (end.flatten()[self.free] for end in (self.lower, self.upper))
-        return self.filled(lower.lerp(upper, (moves.double() + 1) / 2)).float()
+        return self.filled(lower.lerp(upper, (moves.double() + 1) / 2), self.lower).float()
 
     @cached_property
     def members(self) -> Tensor:

@@ -4,9 +4,10 @@ Everything else is affine, and is multiplied out once. What is left is, for each
 
     z[r] = inputs[r]·ξ + weights[r]·h + bias[r], give or take slack[r].
 
-ξ runs from −1 to 1 in each feature that may move. The first rows are the neurons, in order, with
+ξ runs from −1 to 1 in each free feature. The first rows are the neurons, in order, with
 h = f(z) and lower ≤ z ≤ upper. The last rows are the problem's C·y − d. The slack covers the
-allowance for rounding, and the gap between the lines of any operator that cannot be split.
+allowance for rounding, the other features, and the gap between the lines of any operator that
+cannot be split.
 """
 
 import json
@@ -190,6 +191,9 @@ def reduce(problem: Problem, rows: Tensor, bounded: ForwardPass) -> Reduced | No
     inputs, weights = (problem.d.new_zeros(count + len(rows), n) for n in (len(free), count))
     slack = problem.d.new_zeros(count + len(rows))
 
+    half_widths = forward.boxes[INPUT].half_width.flatten()
+    thin = half_widths.index_fill(0, free, 0)
+
     def carry(start: str, these: Rows, into: slice) -> None:
         def watch(node: Node, seen: Rows) -> None:
             if node.name in bent:
@@ -198,7 +202,9 @@ def reduce(problem: Problem, rows: Tensor, bounded: ForwardPass) -> Reduced | No
 
         reached, slack[into] = substitute(network, relaxations, start, these, watch)
         if reached is not None:
-            inputs[into] = reached.dense().weights.flatten(1)[:, free]
+            slopes = reached.dense().weights.flatten(1)
+            inputs[into] = slopes[:, free]
+            slack[into] += slopes.abs() @ thin
 
     def picked(table: Mapping[str, Tensor | float], name: str, of: str) -> Tensor:
         values = torch.as_tensor(table.get(of, 0.0)).to(slack)
@@ -225,7 +231,7 @@ def reduce(problem: Problem, rows: Tensor, bounded: ForwardPass) -> Reduced | No
     )
     centres = gathered(forward.centres, of_operands=True), C @ forward.centres[last][0] - d
     results = gathered(forward.centres, of_operands=False)
-    inputs *= forward.boxes[INPUT].half_width.flatten()[free]
+    inputs *= half_widths[free]
     reach = gathered({name: magnitude(forward.boxes[name]) for name in bent}, of_operands=False)
     row_sizes = C.abs() @ magnitude(forward.boxes[last])[0] + d.abs()
     sizes = torch.cat([lower.abs().maximum(upper.abs()), row_sizes]) + torch.cat(centres).abs()

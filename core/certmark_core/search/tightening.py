@@ -35,7 +35,9 @@ def _with_layer_tightened(net: Reduced, layer: Layer, deadline: float) -> Reduce
         batch = Batch(part.quick, ends[0].float(), ends[1].float(), top, top > 1)
         # A ReLU that proves stable needs no closer bounds.
         enough = top.new_full((len(top),), 0 if layer.op == "relu" else torch.inf)
-        low, high = part.proved(tune(batch, batch.first_guess(), _STEPS, enough).mu, *ends).chunk(2)
-        # Unlike `maximum`, these pass over NaN.
-        lower[chosen], upper[chosen] = lower[chosen].fmax(low), upper[chosen].fmin(-high)
+        # Only the neurons' multipliers are tuning's to choose. If it overflows it finds none.
+        mu = tune(batch, batch.first_guess(), _STEPS, enough).mu[:, : part.neurons]
+        proved = part.proved(torch.cat([mu, top], 1), *ends)
+        low, high = proved.where(proved.isfinite(), -torch.inf).chunk(2)
+        lower[chosen], upper[chosen] = lower[chosen].maximum(low), upper[chosen].minimum(-high)
     return replace(net, lower=lower, upper=upper)

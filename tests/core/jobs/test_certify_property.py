@@ -201,3 +201,56 @@ def test_on_a_gpu(searched, tmp_path, least, status):
     searched.device = torch.device("cuda")
     with fake_cuda():
         assert run_request(REQUEST, searched).result.status == status
+
+
+@pytest.mark.parametrize("scale", [1, 1e20])
+def test_a_scale_at_which_float32_tuning_overflows_proves_nothing_false(tmp_path, scale):
+    """y = relu(−t), for t = 0.9 − Σ relu(xᵢ − 0.9). It is 0.3 at a corner that no attack finds."""
+    body = """a = MatMul(x, w)  b = Add(a, c)  h = Relu(b)  g = MatMul(h, u)  k = Relu(g)
+        z = MatMul(k, v)  t = Add(z, e)  r = Relu(t)  q = Sub(r, t)  y = MatMul(q, o)"""
+    tensors = {"w": np.eye(12) / scale, "c": np.full(12, -0.9 / scale), "u": np.eye(12) * scale}
+    tensors |= {"v": np.full((12, 1), -scale), "e": [0.9 * scale], "o": [[1 / scale]]}
+    model = save_onnx(tmp_path / "m.onnx", body, 12, 1, **tensors)
+    asked = save_property(tmp_path / "p.vnnlib", [(-1, 1)] * 12, 1, "(>= Y_0 0.1)")
+    assert in_runtime(model, np.ones((1, 12), "f"))[0] > 0.1
+    assert certified(model, asked, timeout=3).result.status != "holds"
+
+
+def test_float32_is_not_claimed_for_a_logarithm_that_can_underflow(tmp_path):
+    body = "z = MatMul(x, w)  p = Softmax(z)  y = Log(p)"
+    model = save_onnx(tmp_path / "m.onnx", body, 2, 2, w=[[-55, 0], [-55, 0]])
+    asked = save_property(tmp_path / "p.vnnlib", [(0, 1)] * 2, 2, "(<= Y_0 -150)")
+    assert in_runtime(model, np.ones((1, 2), "f"))[0] == -np.inf
+    with pytest.raises(InputError, match="logarithm of a softmax"):
+        run_request(REQUEST | {"arithmetic": "float32"}, inputs_of(model, asked))
+
+
+@pytest.mark.parametrize(("top", "status"), [("0.249", "holds"), ("0.251", "violated")])
+def test_one_class_against_all_is_settled_through_a_softmax(tmp_path, top, status):
+    """The logits are 3 + Σ x, twice Σ x, and Σ x, for 12 inputs."""
+    body = "s = MatMul(x, w)  z = Add(s, b)  y = Softmax(z)"
+    model = save_onnx(tmp_path / "m.onnx", body, 12, 3, w=[[1, 2, 1]] * 12, b=[3, 0, 0])
+    cases = "(or (and (>= Y_1 Y_0)) (and (>= Y_2 Y_0)))"
+    asked = save_property(tmp_path / "p.vnnlib", [(-1, top)] * 12, 3, cases)
+    assert certified(model, asked).result.status == status
+
+
+def test_two_classes_that_underflow_to_a_tie_are_not_told_apart(tmp_path):
+    body = "s = MatMul(x, w)  z = Add(s, b)  y = Softmax(z)"
+    model = save_onnx(tmp_path / "m.onnx", body, 2, 3, w=np.eye(2, 3), b=[2, 0, 200])
+    asked = save_property(tmp_path / "p.vnnlib", [(0, 1)] * 2, 3, "(>= Y_1 Y_0)")
+    assert certified(model, asked).result.status == "violated"
+
+
+def test_inputs_that_are_fixed_at_a_decimal_are_not_split(tmp_path):
+    model = save_twins(tmp_path / "m.onnx", features=20)
+    ranges = [(-1, 1)] * 2 + [("0.1", "0.1")] * 18
+    asked = save_property(tmp_path / "p.vnnlib", ranges, 1, "(>= Y_0 0.1)")
+    assert certified(model, asked).result.status == "holds"
+
+
+def test_nothing_is_asserted_after_the_question_is_asked(tmp_path):
+    asked = save_property(tmp_path / "p.vnnlib", SQUARE, 1, "(>= Y_0 0)")
+    asked.write_text(asked.read_text() + "(check-sat)\n(assert (>= Y_0 9))")
+    with pytest.raises(InputError, match="after `check-sat`"):
+        open_property(asked)

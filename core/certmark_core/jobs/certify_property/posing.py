@@ -11,6 +11,7 @@ from certmark_core.bounds.linear.forward import ROUNDING
 from certmark_core.bounds.linear.network import Network, require_stored_constants
 from certmark_core.data.properties import Box
 from certmark_core.graph.graph import Graph
+from certmark_core.graph.hits import for_rounded_bounds
 from certmark_core.graph.operators import OPERATORS
 from certmark_core.jobs.second_opinion import SecondOpinion
 from certmark_core.models.model import Model
@@ -47,6 +48,8 @@ class Verifier:
             raise InputError("too_large", cause, "Use a smaller model.")
         if arithmetic == "float32":
             require_stored_constants(self._graph)
+            _require_no_logarithm(model.graph)
+        self._logits = model.graph if model.graph.head in ("softmax", "log_softmax") else None
 
     @cached_property
     def opinion(self) -> SecondOpinion:
@@ -58,8 +61,12 @@ class Verifier:
         lower, upper = (self._as_input(torch.from_numpy(end)) for end in box.outer)
         rows = box.rows(self._graph.classes)
         C, d, case = (torch.from_numpy(each).to(self._device) for each in rows)
-        d = d + self._lead * C.abs().sum(1)
         replay = partial(self.replay, box)
+        if self._logits is not None and _is_one_against_all(C, d, case):
+            # A softmax keeps the order of its operands, and their bounds are far tighter.
+            graph, lead = for_rounded_bounds(self._logits.to(self._device))
+            return Problem(graph, lower, upper, C, d + lead, case, replay, self._rounding)
+        d = d + self._lead * C.abs().sum(1)
         problem = Problem(self._graph, lower, upper, C, d, case, replay, self._rounding)
         vars(problem)["network"] = self._network
         return problem
@@ -89,6 +96,27 @@ class Verifier:
 
     def _as_input(self, flat: Tensor) -> Tensor:
         return flat.view(self._graph.input_shape).to(self._device)
+
+
+def _require_no_logarithm(graph: Graph) -> None:
+    """A file may spell it as a softmax and a logarithm, of which the first can underflow to 0."""
+    if graph.head == "log_softmax":
+        raise InputError(
+            "unsupported_operator",
+            "The model ends in the logarithm of a softmax, which in float32 can be −∞.",
+            "Leave `arithmetic` at `real`, or export the model without that step.",
+        )
+
+
+def _is_one_against_all(C: Tensor, d: Tensor, case: Tensor) -> bool:
+    """Whether the cases say just that some other class reaches one and the same class.
+
+    With any rival left out, two classes that both lose could underflow to a tie.
+    """
+    is_label = C.amin(0) == 1
+    is_pair = ((C == -1).sum(1) == 1) & ((C != 0).sum(1) == 2) & (d == 0)
+    has_all = ((C == -1).any(0) | is_label).all()
+    return bool(len(case.unique()) == len(case) and is_pair.all() and is_label.any() and has_all)
 
 
 def _ends_saturating(graph: Graph) -> bool:
