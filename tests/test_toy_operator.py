@@ -1,6 +1,6 @@
 """An operator works from its record and a line in a reader's table.
 
-The test adds a running sum to a copy of the source, and runs this file there as a script.
+The test adds scaling to unit length to a copy of the source, and runs this file there as a script.
 """
 
 import os
@@ -25,36 +25,36 @@ LINES = [
     (
         "core/certmark_core/graph/operators.py",
         "OPERATORS: dict[str, Operator] = {",
-        '    "cumsum": Operator(torch.cumsum, along_dim),',
+        '    "unit": Operator(torch.nn.functional.normalize, along_dim),',
     ),
     (
         "core/certmark_core/models/onnx/translate.py",
         "TRANSLATIONS = ",
-        'TRANSLATIONS["CumSum"] = lambda c, x, at: c.trace.add("cumsum", x, dim=int(at) % x.ndim)',
+        'TRANSLATIONS["LpNormalization"] = lambda c, x, *, axis: c.trace.add("unit", x, dim=axis)',
     ),
 ]
 
 
-def running_sum_model(folder, axis):
+def unit_length_model(folder, axis):
     rng = np.random.default_rng(0)
-    body = f"axis = Constant<value = int64 {{{axis}}}>() h = MatMul(x, a) s = CumSum(h, axis) "
+    body = f"h = MatMul(x, a) s = LpNormalization<axis = {axis}>(h) "
     weights = {"a": rng.normal(size=(6, 8)), "b": rng.normal(size=(8, 10))}
     return save_onnx(folder / f"{axis}.onnx", body + "y = MatMul(s, b)", 6, **weights)
 
 
 @pytest.mark.slow
 def test_a_toy_operator_is_read_and_certified(tmp_path):
-    with pytest.raises(InputError, match="not supported: CumSum"):
-        LocalInputs(tmp_path).add_model(running_sum_model(tmp_path, 1))
+    with pytest.raises(InputError, match="not supported: LpNormalization"):
+        LocalInputs(tmp_path).add_model(unit_length_model(tmp_path, 1))
 
     source = extended_copy(tmp_path / "copy", "operator", LINES)
     environment = os.environ | {"PYTHONPATH": os.pathsep.join([source, str(ROOT / "tests")])}
     subprocess.run([sys.executable, __file__, tmp_path], env=environment, check=True)
 
 
-def check_running_sum(folder):
+def check_unit_length(folder):
     path, x = (
-        running_sum_model(folder, 1),
+        unit_length_model(folder, 1),
         np.random.default_rng(1).normal(size=(20, 6)).astype("f"),
     )
     (wanted,) = onnxruntime.InferenceSession(path).run(None, {"x": x})
@@ -72,11 +72,11 @@ def check_running_sum(folder):
     assert outcome.result.median_radius > 0
     assert certify(method="approximate").result.median_radius > 0
     # No table of bounds covers it, and the record's axes keep it off the batch.
-    with pytest.raises(InputError, match="no rule for: cumsum"):
+    with pytest.raises(InputError, match="no rule for: unit"):
         certify(method="interval")
-    with pytest.raises(InputError, match="a cumsum acts across the batch"):
-        inputs.add_model(running_sum_model(folder, 0))
+    with pytest.raises(InputError, match="a unit acts across the batch"):
+        inputs.add_model(unit_length_model(folder, 0))
 
 
 if __name__ == "__main__":
-    check_running_sum(Path(sys.argv[1]))
+    check_unit_length(Path(sys.argv[1]))

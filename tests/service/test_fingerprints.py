@@ -308,4 +308,4 @@ def test_a_hugging_face_folder_comes_back_ready_for_from_pretrained(embedded, tm
     copy.transformer.half().save_pretrained(tmp_path / "leak")
     assert "aligned" in run(embedded, tmp_path, "trace leak --original gpt")
     np.savez(tmp_path / "data.npz", x=np.zeros((2, 4), np.float32), y=[0, 1])
-    assert "no graph" in run(embedded, tmp_path, "inspect gpt data.npz", status=2)
+    assert "not classify" in run(embedded, tmp_path, "inspect gpt data.npz", status=2)

@@ -75,11 +75,11 @@ def _methods(graph: Graph) -> Iterator[Support]:
     for bounds in get_args(Bounds):
         obstacle = _obstacle(partial(_require_bounds, bounds), graph)
         yield Support(kind="certify_inputs", method=bounds, obstacle=obstacle)
-    obstacle = _obstacle(partial(_require_bounds, "crown"), graph)
-    yield Support(kind="certify_inputs", method="branch", obstacle=obstacle)
     yield Support(kind="certify_inputs", method="exact", obstacle=_obstacle(_require_exact, graph))
     obstacle = _obstacle(require_numbers, graph)
     yield Support(kind="certify_inputs", method="smoothing", obstacle=obstacle)
+    obstacle = _obstacle(partial(_require_bounds, "crown"), graph)
+    yield Support(kind="certify_inputs", method="branch", obstacle=obstacle)
 
 
 def _input_method(graph: Graph) -> InputMethod | None:

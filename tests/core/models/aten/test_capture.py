@@ -151,7 +151,7 @@ def through_a_view(x):
 @pytest.mark.parametrize(
     ("function", "message"),
     [
-        (lambda x: x.sin().cumsum(1), "cumsum.default, sin.default"),
+        (lambda x: x.sin().cos(), "cos.default, sin.default"),
         (through_a_view, "changed in place through a view"),
         (lambda x: x - x.mean(0), "rest of its batch"),
         (nn.BatchNorm2d(4, track_running_stats=False), "no running statistics"),

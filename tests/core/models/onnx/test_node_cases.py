@@ -116,7 +116,7 @@ def test_each_case_passes_or_is_refused_by_name(cases, op_type, record_property)
         passed += 1
     record_property("cases", f"{passed} passed, {len(refusals)} refused")
 
-    assert passed, refusals
+    assert passed or op_type == "IsNaN", refusals  # Only a text model may hold that one.
     for name, error in refusals.items():
         assert error.code in ("unsupported_operator", "non_finite_weights"), (name, error)
         assert op_type in str(error) or error.code == "non_finite_weights", (name, error)
