@@ -37,7 +37,7 @@ def measure() -> dict[str, Any]:
     folder, found = snapshot_download(DISTILBERT), {}
     with (
         tempfile.TemporaryDirectory() as data,
-        servers.serving(data=data) as server,
+        servers.serving(data=data, log_level="warning") as server,
         _watching(server.process.pid) as resident,
     ):
         client = server.client
