@@ -10,6 +10,7 @@ import sys
 import tempfile
 import time
 from collections import defaultdict
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -119,14 +120,18 @@ def inputs(client: Client) -> dict[str, Any]:
 
 def workers() -> dict[str, Any]:
     """From submission to certificate, for a property that takes one worker about a minute."""
-    found = {}
+
+    def job(client: Client) -> Callable[[float], str]:
+        model = client.upload_model(PROPERTIES / _HARD[0]).id
+        asked = {"model": model, "property": client.upload_property(PROPERTIES / _HARD[1]).id}
+        return lambda timeout: client.certify_property(**asked, timeout=timeout).result.status
+
+    found: dict[str, list[tuple[str, float]]] = defaultdict(list)
     with tempfile.TemporaryDirectory() as folder, one_and_two_workers(Path(folder)) as clients:
-        for name, client in clients.items():
-            model = client.upload_model(PROPERTIES / _HARD[0]).id
-            asked = client.upload_property(PROPERTIES / _HARD[1]).id
-            client.certify_property(model=model, property=asked, timeout=3)  # It warms the workers.
+        jobs = {name: job(client) for name, client in clients.items()}
+        for run in jobs.values():
+            run(3)  # It warms the workers.
+        for name, run in 3 * [*jobs.items()]:
             start = time.perf_counter()
-            result = client.certify_property(model=model, property=asked, timeout=300).result
-            seconds = round(time.perf_counter() - start, 1)
-            found[name] = {"seconds": seconds, "work": result.seconds, "status": result.status}
+            found[name].append((run(300), round(time.perf_counter() - start, 1)))
     return found

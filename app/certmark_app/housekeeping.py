@@ -21,6 +21,8 @@ log = logging.getLogger(__name__)
 
 _BUSY_SECONDS = 0.1
 _IDLE_SECONDS = 1.0
+# While so many shards wait, no worker runs short, and looking often would only take its time.
+_BACKLOG, _BACKLOG_SECONDS = 8, 0.4
 _SWEEP_SECONDS = 30.0
 _COLLECT_SECONDS = 3600.0
 _LIVE_STATUSES = select(Job.status).where(Job.status.in_(LIVE)).distinct()
@@ -41,7 +43,8 @@ def housekeeping(service: Service) -> Iterator[None]:
         service.workers.wake(waiting, service.installation)
         if live:
             import_module("scipy.special")  # Rechecking a draft needs it: load it while we wait.
-        service.has_new_work.wait(_BUSY_SECONDS if live else _IDLE_SECONDS)
+        busy = _BACKLOG_SECONDS if waiting >= _BACKLOG else _BUSY_SECONDS
+        service.has_new_work.wait(busy if live else _IDLE_SECONDS)
 
     def sign() -> None:
         has_unsigned.wait(_IDLE_SECONDS)
