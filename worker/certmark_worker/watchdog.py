@@ -4,6 +4,8 @@ A computation cannot be interrupted from another thread, so the watchdog ends th
 supervisor or Celery starts a new one.
 """
 
+import ctypes
+import gc
 import logging
 import os
 import threading
@@ -27,6 +29,8 @@ log = logging.getLogger(__name__)
 
 _TICK_SECONDS = 0.05
 _MEMORY_SHARE = 0.8
+# Up to here, freed memory is worth keeping for the next shard.
+_SPARE_BYTES = 1 << 30
 _OOM_SCORE = Path("/proc/self/oom_score_adj")
 # How long a shard that nobody wants any more may run on. Most end sooner than a restart would.
 _GRACE_SECONDS = 2
@@ -52,6 +56,12 @@ def _held_bytes(process: psutil.Process) -> int:
     return int(memory.rss - getattr(memory, "shared", 0))
 
 
+def _release_freed_memory() -> None:
+    """glibc keeps what each thread has freed. After a large model that is several gigabytes."""
+    gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)
+
+
 class Watchdog:
     """A stand-in's limit covers what its `calls` say that others hold, and its own growth."""
 
@@ -75,6 +85,8 @@ class Watchdog:
 
     def restart_if_swollen(self) -> None:
         """Call this between shards. What one job left behind would fail each one after it."""
+        if _held_bytes(self._process) > self._start_bytes + _SPARE_BYTES:
+            _release_freed_memory()
         if self._is_swollen():
             log.warning("The worker is over its limit of memory, so it restarts.")
             os._exit(1)

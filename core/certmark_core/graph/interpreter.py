@@ -2,9 +2,11 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any, TypeVar
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from certmark_core.data.tokens import PADDING
@@ -16,6 +18,9 @@ T = TypeVar("T")
 Rules = Mapping[str, Callable[..., Any]]
 
 _TOKENS_AT_ONCE = 2048
+# Each pass makes a gradient for every weight, which costs about as much as this many tokens do.
+_TOKENS_PER_PASS = 128
+_WIDE_LAYER = 1 << 18
 
 
 def require_rules(graph: Graph, rules: Rules, purpose: str, remedy: str) -> None:
@@ -53,10 +58,15 @@ def logits(
 
 
 def _by_length(graph: Graph, rules: Rules, x: Tensor, tensors: Mapping[str, Tensor]) -> Tensor:
-    """Run each text at the least of the graph's lengths that holds it."""
+    """Run each text at the least of the graph's lengths that holds it, except to train it."""
     groups: dict[int, list[int]] = {}
     for row, used in enumerate((x != PADDING).sum(1).tolist()):
         groups.setdefault(min(n for n in graph.lengths if n >= used), []).append(row)
+    if torch.is_grad_enabled() and any(each.requires_grad for each in tensors.values()):
+        rules = {**rules, "linear": _trained_linear}
+        for short, long in pairwise(sorted(groups)):
+            if (long - short) * len(groups[short]) < _TOKENS_PER_PASS:
+                groups[long] += groups.pop(short)
     parts = [
         interpret(graph.at_length(length), rules, part, tensors)
         for length, rows in groups.items()
@@ -64,6 +74,15 @@ def _by_length(graph: Graph, rules: Rules, x: Tensor, tensors: Mapping[str, Tens
     ]
     order = torch.tensor([row for rows in groups.values() for row in rows], device=x.device)
     return torch.cat(parts)[order.argsort()]
+
+
+def _trained_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """On a CPU, a wide layer trains up to twice as fast as a 1×1 convolution, which oneDNN runs."""
+    if not x.is_cpu or weight.numel() < _WIDE_LAYER:
+        return F.linear(x, weight, bias)
+    image = x.reshape(1, -1, 1, x.shape[-1]).permute(0, 3, 1, 2)
+    found = F.conv2d(image, weight[:, :, None, None], bias)
+    return found.permute(0, 2, 3, 1).reshape(*x.shape[:-1], -1)
 
 
 @dataclass
