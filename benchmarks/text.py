@@ -8,12 +8,9 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 import psutil
-from huggingface_hub import snapshot_download
-from tests.support import servers
+from tests.support import published, servers
 
 from benchmarks.watermarking import SHARED
-
-DISTILBERT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 
 
 @contextmanager
@@ -34,7 +31,7 @@ def _watching(pid: int) -> Iterator[list[int]]:
 
 
 def measure() -> dict[str, Any]:
-    folder, found = snapshot_download(DISTILBERT), {}
+    folder, found = published.distilbert(), {}
     with (
         tempfile.TemporaryDirectory() as data,
         servers.serving(data=data, log_level="warning") as server,

@@ -16,6 +16,7 @@ from certmark.local_files import model_files
 from certmark_core.claims.departures import departures_of
 from certmark_core.graph.feeding import inputs_for
 from certmark_core.graph.hits import scores
+from certmark_core.graph.interpreter import logits
 from certmark_core.jobs.read_upload import model_reading
 from certmark_core.models.fresh import with_new_head
 from certmark_core.models.model import Model
@@ -23,7 +24,7 @@ from certmark_core.models.read_model import read_model
 from certmark_core.models.write_model import write_model
 from certmark_core.schemas.errors import InputError
 from certmark_core.schemas.models import ModelOptions
-from support import hub_folders
+from support import hub_folders, published
 from support.hub_folders import edit, image_folder, library_logits, text_folder
 
 slow = pytest.mark.slow
@@ -83,6 +84,25 @@ def test_texts_of_mixed_lengths_get_the_logits_that_each_gets_alone(kind, tmp_pa
 
 
 @slow
+def test_training_gets_the_librarys_gradients_for_wide_layers_and_mixed_lengths(tmp_path):
+    network = text_folder(tmp_path, intermediate_size=8192).eval()
+    given = hub_folders.tokenizer()(TEXTS, padding=True, return_tensors="pt")
+    network(**given).logits.square().sum().backward()
+    wanted = {name: weight.grad for name, weight in network.named_parameters()}
+    graph = read(tmp_path).graph
+    weights = {name: weight.clone().requires_grad_() for name, weight in graph.weights.items()}
+
+    x = inputs_for(graph, np.array([text.encode() for text in TEXTS]))
+    logits(graph, x, weights).square().sum().backward()
+
+    assert weights.keys() == wanted.keys()
+    close(
+        torch.cat([weights[name].grad.flatten() for name in wanted]),
+        torch.cat([each.flatten() for each in wanted.values()]),
+    )
+
+
+@slow
 @pytest.mark.parametrize("kind", hub_folders.IMAGE_SIZES)
 def test_pixels_get_the_logits_of_the_image_processor_and_the_model(kind, tmp_path):
     network, processor = image_folder(tmp_path, kind)
@@ -130,7 +150,7 @@ def test_a_published_timm_folder_needs_no_option_and_comes_back_as_one(tmp_path)
 
 @slow
 def test_the_published_distilbert_needs_no_option():
-    folder = snapshot_download("distilbert/distilbert-base-uncased-finetuned-sst-2-english")
+    folder = published.distilbert()
     texts = [*TEXTS, "Not what I had hoped for. " * 30]
 
     model = read(folder)

@@ -10,7 +10,6 @@ import onnx
 import onnxruntime
 import pytest
 import torch
-from huggingface_hub import snapshot_download
 from onnxruntime.quantization import quantize_dynamic
 
 from certmark.local_files import model_files
@@ -23,7 +22,7 @@ from certmark_core.models.read_model import read_model
 from certmark_core.models.write_model import write_model
 from certmark_core.schemas.errors import InputError
 from certmark_core.schemas.models import ModelOptions
-from support import hub_folders
+from support import hub_folders, published
 from support.hub_folders import export_text, library_logits, text_folder
 
 TEXTS = ["fine", "The film is DULL, cold and very poor!", "a warm story", "unheard-of films"]
@@ -73,7 +72,7 @@ def test_an_export_gives_its_sources_logits_and_counts_its_weights(kind, how, tm
 
 @pytest.mark.slow
 def test_the_published_distilbert_as_onnx(tmp_path):
-    source = snapshot_download("distilbert/distilbert-base-uncased-finetuned-sst-2-english")
+    source = published.distilbert()
 
     model, *_ = assert_read_as_its_source(export_text(source, tmp_path, dynamo=False), source)
 
