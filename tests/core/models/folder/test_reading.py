@@ -84,7 +84,11 @@ def test_texts_of_mixed_lengths_get_the_logits_that_each_gets_alone(kind, tmp_pa
 
 
 @slow
-def test_training_gets_the_librarys_gradients_for_wide_layers_and_mixed_lengths(tmp_path):
+@pytest.mark.parametrize(("has_bfloat16", "share"), [(False, 1e-4), (True, 0.03)])
+def test_training_gets_the_librarys_gradients_for_wide_layers_and_mixed_lengths(
+    has_bfloat16, share, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_bf16": has_bfloat16})
     network = text_folder(tmp_path, intermediate_size=8192).eval()
     given = hub_folders.tokenizer()(TEXTS, padding=True, return_tensors="pt")
     network(**given).logits.square().sum().backward()
@@ -99,6 +103,7 @@ def test_training_gets_the_librarys_gradients_for_wide_layers_and_mixed_lengths(
     close(
         torch.cat([weights[name].grad.flatten() for name in wanted]),
         torch.cat([each.flatten() for each in wanted.values()]),
+        share,
     )
 
 
