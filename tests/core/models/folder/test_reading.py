@@ -108,6 +108,16 @@ def test_training_gets_the_librarys_gradients_for_wide_layers_and_mixed_lengths(
 
 
 @slow
+def test_outside_training_a_wide_layer_never_runs_in_bfloat16(tmp_path, monkeypatch):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_bf16": True})
+    text_folder(tmp_path, intermediate_size=8192)
+    graph = read(tmp_path).graph
+    x = inputs_for(graph, np.array([text.encode() for text in TEXTS]))
+
+    close(logits(graph, x, graph.weights), library_logits(tmp_path, TEXTS), 1e-5)
+
+
+@slow
 @pytest.mark.parametrize("kind", hub_folders.IMAGE_SIZES)
 def test_pixels_get_the_logits_of_the_image_processor_and_the_model(kind, tmp_path):
     network, processor = image_folder(tmp_path, kind)
