@@ -3,7 +3,6 @@
 import asyncio
 import json
 import logging
-import re
 from datetime import UTC, datetime
 from http import HTTPStatus
 
@@ -13,36 +12,14 @@ from standardwebhooks import Webhook
 from certmark_core.schemas.errors import InputError
 from certmark_store import callbacks
 from certmark_store.callbacks import Delivery
+from certmark_store.hosts import allowed_callback
 from certmark_store.logs import about
-from certmark_store.settings import Settings
 from certmark_store.store import Store
 
 log = logging.getLogger(__name__)
 
 _TIMEOUT_SECONDS = 10
 _AT_ONCE = 32
-
-
-def allowed_url(url: str, settings: Settings) -> httpx.URL:
-    """Parsed by the library that will send to it, so the two cannot differ about the host."""
-    try:
-        parsed = httpx.URL(url)
-    except httpx.InvalidURL as error:
-        raise InputError(
-            "invalid_request", "`callback_url` is not a URL.", "Correct it."
-        ) from error
-    # Without its port, an entry stands for 80 and 443 alone.
-    place = parsed.netloc.decode()
-    spellings = (
-        {place} if parsed.port else {place, f"{place}:{443 if parsed.scheme == 'https' else 80}"}
-    )
-    if spellings.isdisjoint(re.findall(r"[^,;\s]+", settings.callback_hosts.lower())):
-        raise InputError(
-            "callback_not_allowed",
-            f"The operator has not allowed callbacks to {place!r}.",
-            "Have it added to CERTMARK_CALLBACK_HOSTS, or poll the job.",
-        )
-    return parsed
 
 
 def _request(delivery: Delivery) -> tuple[str, dict[str, str]]:
@@ -66,7 +43,7 @@ async def _attempt(store: Store, http: httpx.AsyncClient, delivery: Delivery) ->
     status: int | None = None
     with about(job=delivery.job):
         try:
-            url = allowed_url(delivery.url, store.settings)
+            url = allowed_callback(delivery.url, store.settings)
             async with (
                 asyncio.timeout(_TIMEOUT_SECONDS),
                 http.stream("POST", url, content=body, headers=headers) as response,

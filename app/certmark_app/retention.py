@@ -31,7 +31,7 @@ _PAUSE_SECONDS = 0.005
 
 _ENDED = ("succeeded", "failed", "cancelled")
 # Their outputs are signed evidence, or the inputs with which a suspect is queried.
-_LASTING_OUTPUTS = ("verify_ownership", "trace", "make_triggers")
+_LASTING_OUTPUTS = ("verify_ownership", "trace", "verify_scores", "make_triggers")
 
 _JOB_MAY_GO = and_(
     Job.status.in_(_ENDED),

@@ -20,6 +20,7 @@ from certmark_core.certificates.envelope import expect
 from certmark_core.claims import registry
 from certmark_core.claims.kinds import Cited, Claim
 from certmark_core.claims.ownership.commitment import trusted_commitment
+from certmark_core.claims.scores.commitment import mark_commitment
 from certmark_core.schemas.commitment import Seal
 from certmark_core.schemas.errors import Problem
 from certmark_core.schemas.jobs import parse_spec
@@ -115,6 +116,8 @@ def _sign(blobs: Blobs, session: Session, job: Job, key: Ed25519PrivateKey) -> s
     }
     claim = registry.claim_of(job.kind, ending.draft)
     _cross_check(job, claim, ending.draft.claims)
+    if "mark" in uploads:
+        _require_trusted_mark(session, ending.draft.claims, uploads["mark"])
     importers = _importers(session, job, claim.fingerprints(ending.draft.claims))
     labels_key_id = _committer(session, ending.draft.claims, uploads) or next(iter(importers), None)
 
@@ -177,6 +180,12 @@ def _importers(session: Session, job: Job, cited: Sequence[Cited]) -> list[str]:
     return keys
 
 
+def _require_trusted_mark(session: Session, claims: Json, mark: Upload) -> None:
+    keys = envelope.read_pems(key.pem for key in public_keys.holding_trusted(session))
+    made = mark_commitment(Seal(**mark.seal) if mark.seal else None, keys)
+    expect(made is not None and made.digest == claims["digest"], "Its mark is not a trusted one.")
+
+
 def _committer(session: Session, claims: Json, uploads: dict[str, Upload]) -> str | None:
     """The id of the key that committed the labels, if the claims say that one did."""
     if claims.get("labels") != "committed":
@@ -221,7 +230,9 @@ def _with_envelope(
 
     products = {}
     for field, product in ending.products.items():
-        reading = claim.sealed(product.reading or {}, draft.claims, signed)
+        reading = product.reading or {}
+        if product.kind == "dataset":
+            reading = dict(claim.sealed(reading, draft.claims, signed))
         update = {"files": enclosed(product.files), "reading": reading}
         products[field] = product.model_copy(update=update)
     return ending.model_copy(update={"products": products, "outputs": enclosed(ending.outputs)})

@@ -13,6 +13,7 @@ from certmark_app import permissions
 from certmark_app.service import Service
 from certmark_core.certificates.envelope import read_pems, read_unverified
 from certmark_core.claims.ownership.commitment import trusted_commitment
+from certmark_core.claims.scores.commitment import mark_commitment
 from certmark_core.schemas.commitment import Commitment, Seal
 from certmark_core.schemas.views import (
     CertificateView,
@@ -94,9 +95,13 @@ class Views:
             fields |= commitment.model_dump(include={"classes", "class_names"})
         if upload.status == "ready":
             fields["labels"] = "committed" if commitment else "uploaded"
-        if upload.seal is not None and commitment is None:
+        if upload.seal is not None and commitment is None and not self._is_mark(upload.seal):
             fields["warnings"] = [*fields["warnings"], _UNTRUSTED]
         return DatasetView.model_validate(fields, extra="ignore")
+
+    def _is_mark(self, seal: Json) -> bool:
+        keys = read_pems(public_keys.trusted(self.session))
+        return mark_commitment(Seal(**seal), keys) is not None
 
     def property_(self, upload: Upload) -> PropertyView:
         return PropertyView.model_validate(self._upload_fields(upload), extra="ignore")

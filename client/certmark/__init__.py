@@ -1,6 +1,7 @@
 """The Python client of certmark. Importing it loads neither torch nor the service."""
 
-from certmark.checking import check_certificate, check_claim, check_trace
+from certmark.auditing import audit
+from certmark.checking import check_certificate, check_claim, check_scores, check_trace
 from certmark.client import Client
 from certmark.connecting import connect, embedded
 from certmark.errors import (
@@ -40,8 +41,10 @@ __all__ = [
     "ServiceError",
     "SmoothedModel",
     "UploadRejectedError",
+    "audit",
     "check_certificate",
     "check_claim",
+    "check_scores",
     "check_trace",
     "connect",
     "embedded",

@@ -1,8 +1,11 @@
 """Offline checks. They need the service's public key, and nothing else of it."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from itertools import product
 from pathlib import Path
+from typing import TypeVar
+
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
 
 from certmark.errors import full_package_needed
 from certmark.local_files import PathLike, Paths, hub_folder, model_files
@@ -12,10 +15,14 @@ from certmark_core.claims import registry
 from certmark_core.claims.fingerprint.evidence import TraceEvidence, open_evidence
 from certmark_core.claims.kinds import Json
 from certmark_core.claims.ownership.evidence import Evidence, check_evidence, envelope_in
+from certmark_core.claims.scores import evidence as scores
 from certmark_core.data.messages import listing
 from certmark_core.schemas.commitment import Commitment
 from certmark_core.schemas.files import NamedFile, base_name, file_sha256
 from certmark_core.schemas.folders import is_folder
+from certmark_core.schemas.scores import MarkCommitment
+
+Checked = TypeVar("Checked")
 
 
 def check_certificate(
@@ -78,14 +85,33 @@ def check_claim(
     Then hold the evidence's `p_value` to a significance of your own: its `decision` answers the
     one that the claimant chose.
     """
+    return _while_standing(check_evidence, Path(evidence), public_keys, revocations)
+
+
+def check_scores(
+    evidence: PathLike, public_keys: bytes, *, revocations: bytes | None = None
+) -> tuple[scores.ScoresEvidence, MarkCommitment]:
+    """As `check_claim`, for the evidence.zip of `verify_scores`. It ranks all the keys again.
+
+    Multiply the `p_value` by the `mark_number`, since a claimant may have kept the luckiest mark.
+    """
+    return _while_standing(scores.check_evidence, Path(evidence), public_keys, revocations)
+
+
+def _while_standing(
+    check: Callable[[Path, Sequence[Ed25519PublicKey]], Checked],
+    evidence: Path,
+    public_keys: bytes,
+    revocations: bytes | None,
+) -> Checked:
     keys = read_public_keys(public_keys)
-    checked = check_evidence(Path(evidence), keys)
+    checked = check(evidence, keys)
     if revocations is None:
         return checked
     listed = Revocations.opened(revocations, keys)
-    listed.require_standing(envelope_in(Path(evidence)), keys)
+    listed.require_standing(envelope_in(evidence), keys)
     try:
-        return check_evidence(Path(evidence), listed.standing(keys))
+        return check(evidence, listed.standing(keys))
     except CheckError as error:
         raise CheckError("The key that signed its commitment was revoked.") from error
 
@@ -107,6 +133,8 @@ def check_trace(
         importers = {each.imported_from for each in checked.named}
         expect(revoked.isdisjoint(importers), "The key that signed its commitment was revoked.")
     if files := model_files(suspect):
+        if checked.model is None:
+            raise CheckError("It is about an endpoint, and not about any file.")
         digests = {file: file_sha256(file.path) for file in files}
         is_same = set(digests.values()) == {file.sha256 for file in checked.model.files}
         expect(is_same, "It is about another suspect: the SHA-256 differs.")

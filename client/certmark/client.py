@@ -34,6 +34,7 @@ from certmark_core.schemas.issued import FingerprintFile, FingerprintView
 from certmark_core.schemas.models import NO_GRAPH, ModelOptions, Part
 from certmark_core.schemas.ownership import OwnershipResult, VerifyOwnership
 from certmark_core.schemas.properties import CertifyProperty, PropertyOptions, PropertyResult
+from certmark_core.schemas.scores import MarkScores, MarkScoresResult, ScoresResult, VerifyScores
 from certmark_core.schemas.spec import JobSpec, Verdict
 from certmark_core.schemas.summaries import (
     CertificateSummary,
@@ -305,6 +306,8 @@ class Client:
     fingerprint = _job_method(Fingerprint, FingerprintResult)
     certify_fingerprint = _job_method(CertifyFingerprint, CertifiedFingerprint)
     trace = _job_method(Trace, TraceResult)
+    mark_scores = _job_method(MarkScores, MarkScoresResult)
+    verify_scores = _job_method(VerifyScores, ScoresResult)
 
     def fingerprints(self, *, original_sha256: str | None = None) -> Iterator[FingerprintView]:
         return self._pages(FingerprintView, "fingerprints", original_sha256=original_sha256)

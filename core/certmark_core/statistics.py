@@ -60,3 +60,16 @@ class Counts(Schema):
             control_landed=self.control_landed + other.control_landed,
             control_tried=self.control_tried + other.control_tried,
         )
+
+
+def are_probabilities(scores: Floats) -> bool:
+    """Whether every row of (N, classes) is one of shares, up to a server's rounding."""
+    return bool((scores >= 0).all() and np.allclose(scores.sum(1), 1, atol=0.02))
+
+
+def log_probabilities(scores: Floats) -> Floats:
+    """From a classifier's outputs, which may be logits or probabilities. All are finite."""
+    scores = np.nan_to_num(scores, nan=0.0, posinf=1e30, neginf=-1e30)
+    if are_probabilities(scores):
+        return np.asarray(np.log(scores.clip(min=1e-38)))
+    return np.asarray(scipy.special.log_softmax(scores, axis=1))

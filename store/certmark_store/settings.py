@@ -8,7 +8,15 @@ from pathlib import Path
 from typing import Annotated, Literal, Self
 
 from platformdirs import user_data_path
-from pydantic import ByteSize, Field, SecretStr, field_validator, model_validator
+from pydantic import (
+    ByteSize,
+    Field,
+    SecretStr,
+    TypeAdapter,
+    ValidationError,
+    field_validator,
+    model_validator,
+)
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
 log = logging.getLogger(__name__)
@@ -18,6 +26,10 @@ _S3 = "s3://"
 _READ_BY_COMMANDS = ("URL", "WATCH", "WATCH_API_KEY", "POLL_SECONDS", "MLFLOW_WEBHOOK_SECRET")
 
 Bytes = Annotated[ByteSize, Field(ge=1)]
+_Origin = Annotated[str, Field(pattern=r"^https?://([A-Za-z0-9._-]+|\[[0-9a-f:]+\])(:\d+)?/?$")]
+_HeaderName = Annotated[str, Field(pattern="^[A-Za-z0-9_-]+$")]
+_HeaderValue = Annotated[str, Field(pattern="^[!-~]([ -~]*[!-~])?$")]
+_HEADERS = TypeAdapter(dict[_Origin, dict[_HeaderName, _HeaderValue]])
 
 
 class Settings(BaseSettings):
@@ -32,6 +44,9 @@ class Settings(BaseSettings):
     api_key: SecretStr | None = None
     signing_key: Path | None = None
     callback_hosts: str = ""
+    endpoint_hosts: str = ""
+    endpoint_headers: SecretStr | None = None
+    endpoint_seconds: float = Field(60, gt=0, le=3600)
     device: Literal["auto", "cpu", "cuda"] = "auto"
     log_level: Literal["debug", "info", "warning", "error"] = "info"
     lease_seconds: float = Field(15, ge=1)
@@ -62,12 +77,24 @@ class Settings(BaseSettings):
             raise ValueError("give the path of a shared folder, or s3://BUCKET/PREFIX")
         return str(Path(place).expanduser().resolve())
 
-    @field_validator("callback_hosts")
+    @field_validator("callback_hosts", "endpoint_hosts")
     @classmethod
     def _names_hosts(cls, hosts: str) -> str:
         if re.search("[/*@]", hosts):
             raise ValueError("list each as HOST or HOST:PORT, with no scheme, path or wildcard")
         return hosts
+
+    @field_validator("endpoint_headers")
+    @classmethod
+    def _gives_headers_by_origin(cls, headers: SecretStr | None) -> SecretStr | None:
+        try:
+            _HEADERS.validate_json(headers.get_secret_value() if headers else "{}")
+        except ValidationError:
+            # Its own text would repeat the value.
+            raise ValueError(
+                'give JSON such as {"https://HOST": {"Authorization": "Bearer TOKEN"}}'
+            ) from None
+        return headers
 
     @field_validator("data", "signing_key")
     @classmethod
@@ -93,6 +120,11 @@ class Settings(BaseSettings):
         if self.blob_url is None:
             return self.data / "blobs"
         return self.blob_url if self.blob_url.startswith(_S3) else Path(self.blob_url)
+
+    @property
+    def headers_by_origin(self) -> dict[str, dict[str, str]]:
+        held = self.endpoint_headers
+        return _HEADERS.validate_json(held.get_secret_value() if held else "{}")
 
     def worker_environment(self) -> dict[str, str]:
         """These settings for a worker process, with both keys blanked out."""

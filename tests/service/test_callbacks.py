@@ -9,8 +9,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from certmark_app.callbacks import allowed_url
 from certmark_core.schemas.errors import InputError
+from certmark_store.hosts import allowed_callback
 from certmark_store.settings import Settings
 from support import servers
 from support.requests import job_body, problem, upload_tiny
@@ -88,7 +88,7 @@ HOSTS = Settings(callback_hosts="CI.example, hooks.example:8443; plain.example:4
     ],
 )
 def test_an_allowed_host_in_any_spelling(url):
-    assert allowed_url(url, HOSTS).host.endswith(".example")
+    assert allowed_callback(url, HOSTS).host.endswith(".example")
 
 
 @pytest.mark.parametrize(
@@ -105,4 +105,4 @@ def test_an_allowed_host_in_any_spelling(url):
 )
 def test_a_host_that_only_looks_allowed(url):
     with pytest.raises(InputError, match="has not allowed"):
-        allowed_url(url, HOSTS)
+        allowed_callback(url, HOSTS)

@@ -180,7 +180,12 @@ def other_kinds(client, tiny, folder):
     certificate = client.certify_inputs(**proof).certificate
     training = {"model": model, "dataset": data, "epochs": 40, "batch_size": 8, "seed": 1}
     asked = save_property(folder / "p.vnnlib", [(0.6, 1)] + [(0, 0.5)] * 3, 4, "(>= Y_1 Y_0)")
+    probes = np.random.default_rng(0).random((200, 4), np.float32)
+    np.savez(folder / "probes.npz", x=probes, y=probes.argmax(1))
+    waved = {"model": model, "probes": client.upload_dataset(folder / "probes.npz").id}
     requests = {
+        "mark_scores": waved,
+        "verify_scores": {"model": model, "mark": client.mark_scores(**waved).result.mark},
         "make_triggers": {"model": model},
         "embed": training | {"triggers": triggers, "recipe": "noise"},
         "attack": training | {"triggers": triggers},

@@ -1,11 +1,14 @@
-"""The three fingerprint jobs, run in this process, and the key as its definition gives it."""
+"""Jobs that mark a model, run in this process, and a fingerprint's key by its definition."""
 
 import hashlib
 import struct
+import zipfile
 
 import numpy as np
 import torch
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
+from certmark_core.certificates import envelope
 from certmark_core.claims import registry
 from certmark_core.jobs.protocol import load_job
 from certmark_core.schemas.files import NamedFile, file_sha256
@@ -80,6 +83,15 @@ class Project(LocalInputs):
             known.probe_sets[self.model_sha256("probes")] = self.dataset("probes")
         self.sources["original"] = self.sources["model"]
         return outcome.result, outcome.products["model"].files
+
+    def mark_scores(self, **fields):
+        """Of the model in use, on `probes`. The mark is then signed, and ready for a test."""
+        outcome, key = self.run("mark_scores", probes="p", **fields), Ed25519PrivateKey.generate()
+        [file], self.keys = outcome.products["mark"].files, [key.public_key()]
+        with zipfile.ZipFile(file.path, "a") as archive:
+            registry.BY_JOB["mark_scores"].enclose(archive, envelope.sign(self.statement, key))
+        self.add_dataset("mark", file.path)
+        return outcome
 
     def secret(self, result):
         return bytes.fromhex(self.fingerprints.issued(result.fingerprint).opening.secret)

@@ -59,7 +59,7 @@ class LocalInputs:
         self.root, self.seed, self.device = Path(root), seed, torch.device(device)
         self.folder = self.root
         self.sources, self.read, self.commitments, self.certificates = {}, {}, {}, {}
-        self.fingerprints = LocalFingerprints(self.sources)
+        self.fingerprints, self.keys = LocalFingerprints(self.sources), []
 
     def add(self, field, files, options):
         self.sources[field] = files, options
@@ -104,6 +104,9 @@ class LocalInputs:
 
     def commitment(self, field):
         return self.commitments.get(field)
+
+    def trusted_keys(self):
+        return self.keys
 
     def certificate(self, field):
         return self.certificates[field]

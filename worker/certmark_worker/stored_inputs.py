@@ -6,6 +6,7 @@ from functools import cached_property
 from pathlib import Path
 
 import torch
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
 
 from certmark_core.certificates.envelope import read_pems, read_unverified
 from certmark_core.claims.ownership.commitment import trusted_commitment
@@ -28,6 +29,7 @@ from certmark_store.lookup import find_upload, standing_certificate
 from certmark_store.queue import ClaimedShard
 from certmark_store.store import Store
 from certmark_store.tables import Json, Upload, new_id
+from certmark_worker import endpoints
 from certmark_worker.stored_fingerprints import StoredFingerprints
 from certmark_worker.upload_cache import UploadCache, read_files
 from certmark_worker.work_folder import WorkFolder
@@ -96,8 +98,14 @@ class StoredInputs:
     def commitment(self, field: str) -> Commitment | None:
         if (seal := self._rows[field].seal) is None:
             return None
+        return trusted_commitment(Seal(**seal), self.trusted_keys())
+
+    def trusted_keys(self) -> Sequence[Ed25519PublicKey]:
         with self.store.database.read() as session:
-            return trusted_commitment(Seal(**seal), read_pems(public_keys.trusted(session)))
+            return read_pems(public_keys.trusted(session))
+
+    def request(self, url: str, body: bytes | None = None) -> bytes:
+        return endpoints.request(self.store.settings, url, body)
 
     def certificate(self, field: str) -> Json:
         with self.store.database.read() as session:

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 from fastapi import APIRouter, Body, Depends, Header, Query, Response
 from sqlalchemy.orm import defer
 
-from certmark_app import callbacks, permissions, summaries
+from certmark_app import permissions, summaries
 from certmark_app.long_polls import Wait
 from certmark_app.routes.dependencies import (
     DEFAULT_LIMIT,
@@ -25,7 +25,7 @@ from certmark_core.schemas.base import Name
 from certmark_core.schemas.jobs import AnyJobSpec
 from certmark_core.schemas.summaries import JobSummary
 from certmark_core.schemas.views import CallbackSecret, JobStatus, JobView, Page
-from certmark_store import deleting, jobs, lookup, quotas
+from certmark_store import deleting, hosts, jobs, lookup, quotas
 from certmark_store.tables import Job, Project
 
 AnyJob = JobView[dict[str, Any]]
@@ -44,7 +44,9 @@ def submit_job(
     """Queue a job. It may name uploads that are still pending."""
     settings = service.store.settings
     if spec.callback_url is not None:
-        callbacks.allowed_url(spec.callback_url, settings)
+        hosts.allowed_callback(spec.callback_url, settings)
+    if endpoint := getattr(spec, "endpoint", None):
+        hosts.allowed_endpoint(endpoint, settings)
     with service.store.database.write() as session:
         permissions.require_submittable(session, caller, spec)
         service.require_device(session, spec.device)

@@ -1,6 +1,7 @@
 """The offline commands."""
 
 import math
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
@@ -16,9 +17,15 @@ from certmark_core.certificates.envelope import CheckError
 from certmark_core.claims.departures import basis_of
 from certmark_core.claims.fingerprint.evidence import is_trace_evidence
 from certmark_core.claims.fingerprint.evidence import sentence as trace_sentence
+from certmark_core.claims.ownership.evidence import Evidence
 from certmark_core.claims.ownership.evidence import sentence as ownership_sentence
 from certmark_core.claims.registry import certificate_kind, sentence_of
+from certmark_core.claims.scores.evidence import ScoresEvidence, is_scores_evidence, p_among_marks
+from certmark_core.claims.scores.evidence import sentence as scores_sentence
+from certmark_core.schemas import scores
+from certmark_core.schemas.endpoints import Queried
 from certmark_core.schemas.models import ModelOptions
+from certmark_core.schemas.statement import UploadRecord
 from certmark_core.schemas.watermark import DEFAULT_SIGNIFICANCE
 
 _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
@@ -166,7 +173,7 @@ def report_claim(
     except CheckError as error:
         say(f"{path.name}: REFUSED. {error}", "bold red")
         return False
-    if evidence.model is None:
+    if evidence.answers_from == "claimant":
         say(
             "THE ANSWERS ARE ONLY THE CLAIMANT'S WORD. The service never saw the suspect, and "
             "whoever knows the labels can type them in. Put the triggers to the suspect yourself.",
@@ -174,39 +181,85 @@ def report_claim(
         )
     say(f"{path.name}: genuine", "bold")
     say(_revocation_line(revocations))
-    say(f"  commitment   opens; labels drawn at {commitment.issued_at:%Y-%m-%d %H:%M:%S} UTC")
-    say(f"  test         signed at {evidence.issued_at:%Y-%m-%d %H:%M:%S} UTC")
-    if evidence.model is None:
-        say("  suspect      not seen by the service: the answers are the claimant's word")
-    else:
-        for file in evidence.model.files:
-            say(f"  suspect      {file.name}, SHA-256 {file.sha256}")
-        if len(evidence.model.files) > 1 and evidence.model.read_as["format"] == "onnx":
-            say(
-                "  The suspect must ship EVERY one of these files. Beside its weights, a graph "
-                "that the claimant wrote can give any answers.",
-                "bold yellow",
-            )
-        _say_reading(evidence.model.read_as, "ask its issuer to test the suspect again")
-        for departure in basis_of(evidence.model.read_as).departures:
-            say(f"  may differ   {departure.message}")
+    say(f"  commitment   opens; labels drawn at {_time(commitment.issued_at)}")
+    say(f"  test         signed at {_time(evidence.issued_at)}")
+    _say_suspect(evidence.model, evidence.queried)
     say("  p-value      follows from the answers and the signed counts")
     options = f"options by a factor of 10^{evidence.log10_reading_price:.1f}"
     say(
         f"  pays for     {evidence.noise_settings:,} noise settings, and for "
         f"{options if evidence.log10_reading_price else 'no option, since none was left to choose'}"
     )
+    if order := evidence.class_order:
+        say(f"               and for every order of the classes; ours are the suspect's {order}")
     if evidence.format == 1 and evidence.log10_reading_price:
         say(
             "  corrected    its signed p-value did not pay for those options; the one below does. "
             "A new test pays less if the suspect's file fixes its input shape"
         )
+    return _conclude(evidence, ownership_sentence(evidence), evidence.p_value or 1, significance)
+
+
+def report_scores(path: Path, keys: bytes, significance: float, revocations: bytes | None) -> bool:
+    """As `report_claim`."""
+    try:
+        evidence, commitment = checking.check_scores(path, keys, revocations=revocations)
+    except CheckError as error:
+        say(f"{path.name}: REFUSED. {error}", "bold red")
+        return False
+    say(f"{path.name}: genuine", "bold")
+    say(_revocation_line(revocations))
+    say(f"  commitment   opens; key drawn at {_time(commitment.issued_at)}")
+    say(f"  original     SHA-256 {commitment.model.sha256}")
+    say(f"  test         signed at {_time(evidence.issued_at)}")
+    _say_suspect(evidence.model, evidence.queried)
+    say("  p-value      follows from the signed scores: every key was ranked again")
+    p = p_among_marks(evidence)
+    if evidence.mark_number > 1:
+        say(f"  pays for     the best of {evidence.mark_number:,} marks, which makes p {p:.5g}")
+    return _conclude(evidence, scores_sentence(evidence), p, significance)
+
+
+def _time(moment: datetime) -> str:
+    return f"{moment.astimezone(UTC):%Y-%m-%d %H:%M:%S} UTC"
+
+
+def _say_endpoint(asked: Queried) -> None:
+    say(f"  suspect      {asked.url}, which the service queried itself")
+    times = f"{_time(asked.first_at)} to {_time(asked.last_at)}"
+    say(f"  queried      {asked.requests:,} time(s), {times}")
+    say(f"  transcript   checked: SHA-256 {asked.transcript_sha256}")
+    if sent := [f"{name} {value}" for name, value in asked.sent_as.items() if value]:
+        say(f"  sent with    {', '.join(sent)}")
+
+
+def _say_suspect(model: UploadRecord | None, asked: Queried | None) -> None:
+    if asked is not None:
+        return _say_endpoint(asked)
+    if model is None:
+        return say("  suspect      not seen by the service: the answers are the claimant's word")
+    for file in model.files:
+        say(f"  suspect      {file.name}, SHA-256 {file.sha256}")
+    if len(model.files) > 1 and model.read_as["format"] == "onnx":
+        say(
+            "  The suspect must ship EVERY one of these files. Beside its weights, a graph "
+            "that the claimant wrote can give any answers.",
+            "bold yellow",
+        )
+    _say_reading(model.read_as, "ask its issuer to test the suspect again")
+    for departure in basis_of(model.read_as).departures:
+        say(f"  may differ   {departure.message}")
+
+
+def _conclude(
+    evidence: Evidence | ScoresEvidence, sentence: str, p: float, significance: float
+) -> bool:
     for warning in (each for each in evidence.warnings if each.code == "settings_not_fixed"):
         say(f"  warning      {warning.message}", "bold")
-    say(ownership_sentence(evidence))
+    say(sentence)
     for limit in evidence.limits:
         say(limit, "dim")
-    if evidence.decision == "detected" and (evidence.p_value or 1) > significance:
+    if evidence.decision == "detected" and p > significance * (1 + 1e-9):
         say(f"NOT ESTABLISHED at this check's significance, {significance:g}.", "bold red")
         return False
     return evidence.decision == "detected"
@@ -227,15 +280,19 @@ def report_trace(
         return False
     say(f"{path.name}: genuine", "bold")
     say(_revocation_line(revocations))
-    say(f"  test         signed at {evidence.issued_at:%Y-%m-%d %H:%M:%S} UTC")
+    say(f"  test         signed at {_time(evidence.issued_at)}")
     say(f"  original     SHA-256 {evidence.datasets['original'].sha256}")
-    for file in evidence.model.files:
+    for file in evidence.model.files if evidence.model else ():
         say(f"  suspect      {file.name}, SHA-256 {file.sha256}")
+    if evidence.queried is not None:
+        _say_endpoint(evidence.queried)
     for each in evidence.named:
-        made = f"{each.commitment.issued_at:%Y-%m-%d %H:%M:%S} UTC"
+        made = _time(each.commitment.issued_at)
         say(f"  commitment   opens for {each.recipient!r}, number {each.serial}, signed at {made}")
-        is_shown = max(abs(each.scores[view]) for view in ("values", "signs")) >= each.threshold
-        if not suspect:
+        is_shown = any(abs(each.scores.get(v, 0)) >= each.threshold for v in ("values", "signs"))
+        if evidence.queried is not None:
+            say("  scores       the service's word, from its fit to the transcript")
+        elif not suspect:
             say("  scores       the service's word: give --model to work them out again")
         elif is_shown:
             say("  scores       `values` and `signs` worked out again, and enough by themselves")
@@ -265,27 +322,30 @@ def report_trace(
 @click.option(
     "--significance",
     type=click.FloatRange(0, 1),
-    default=DEFAULT_SIGNIFICANCE,
-    show_default=True,
-    help="The largest p-value that you accept.",
+    help=f"The largest p-value that you accept. [default: {DEFAULT_SIGNIFICANCE:g}, and "
+    f"{scores.DEFAULT_SIGNIFICANCE:g} for a mark in the scores]",
 )
 def check_claim(
     evidence: Path,
     keys: bytes,
     revocations: bytes | None,
     model: tuple[Path, ...],
-    significance: float,
+    significance: float | None,
 ) -> int:
     """Check an evidence.zip offline: the commitment opens, and the p-value follows.
 
     Evidence of `not_detected` is signed too. The exit status is 0 only for a detection.
     For a trace's evidence, --model takes the suspect, and works its scores out again.
     """
+    is_of_scores = is_scores_evidence(evidence)
+    if significance is None:
+        significance = scores.DEFAULT_SIGNIFICANCE if is_of_scores else DEFAULT_SIGNIFICANCE
     if is_trace_evidence(evidence):
         return int(not report_trace(evidence, keys, model, significance, revocations))
     if model:
         raise click.UsageError("--model goes with the evidence of a `trace`.")
-    return int(not report_claim(evidence, keys, significance, revocations))
+    report = report_scores if is_of_scores else report_claim
+    return int(not report(evidence, keys, significance, revocations))
 
 
 COMMANDS = (check, check_claim)

@@ -1,6 +1,6 @@
 """One command for each job kind, made from the job's schema."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -21,6 +21,7 @@ from certmark_core.schemas.fingerprint import Fingerprint, FingerprintResult, Tr
 from certmark_core.schemas.inspection import Inspect, InspectionResult
 from certmark_core.schemas.models import FeatureSource, ModelOptions
 from certmark_core.schemas.ownership import OwnershipResult, VerifyOwnership
+from certmark_core.schemas.scores import MarkScores, MarkScoresResult, ScoresResult, VerifyScores
 from certmark_core.schemas.spec import JobSpec
 from certmark_core.schemas.train_robust import TrainRobust, TrainRobustResult
 from certmark_core.schemas.training import TrainingSpec
@@ -36,41 +37,43 @@ _PREDICTIONS = click.Option(
 )
 
 
-def _parameters(spec: type[JobSpec], arguments: Sequence[str]) -> list[click.Parameter]:
+def parameters(
+    spec: type[JobSpec], arguments: Sequence[str], skip: Collection[str] = ()
+) -> list[click.Parameter]:
     fields = spec.model_fields
-    parameters: list[click.Parameter] = [
+    found: list[click.Parameter] = [
         click.Argument([name], required=fields[name].is_required()) for name in arguments
     ]
     for name, referent in spec.refers.items():
         if name not in arguments:
             text = f"{fields[name].description or ''} {references.HELP[referent]}"
             required = fields[name].is_required()
-            parameters.append(click.Option([flag_name(name)], required=required, help=text))
+            found.append(click.Option([flag_name(name)], required=required, help=text))
     return [
-        *parameters,
+        *found,
         *([_PREDICTIONS] if "predictions" in fields else []),
-        *flags(spec, skip={"kind", "predictions", *spec.refers, *ModelOptions.model_fields}),
+        *flags(spec, skip={"kind", "predictions", *skip, *spec.refers, *ModelOptions.model_fields}),
         *flags(ModelOptions),
         *flags(FeatureSource),
         *flags(DatasetOptions),
-        click.Option(["--out"], type=click.Path(), help=saving.OUT_HELP),
-        click.Option(["--json", "as_json"], is_flag=True, help="Print the job as JSON."),
     ]
 
 
-def _request(spec: type[JobSpec], values: dict[str, Any]) -> dict[str, Any]:
+def typed_request(spec: type[JobSpec], values: dict[str, Any]) -> JobSpec:
+    """With files and names as they were typed. It is checked now, so a mistake costs no upload."""
     fields = given(spec, values)
-    if "model" in fields:
+    if "model" in fields or "predictions" in fields:
         # Then they say how to read its file, and not how to build a new one.
         fields = {name: v for name, v in fields.items() if name not in ModelOptions.model_fields}
     if "predictions" in fields:
         from certmark.predictions import read_predictions
 
         fields["predictions"] = read_predictions(fields["predictions"])
-    return fields
+    typed = {field: fields[field] for field in spec.refers if field in fields}
+    return spec(**fields | dict.fromkeys(typed, "-")).model_copy(update=typed)
 
 
-def _with_ids(client: Client, spec: JobSpec, model: ModelOptions, data: DatasetOptions) -> JobSpec:
+def with_ids(client: Client, spec: JobSpec, model: ModelOptions, data: DatasetOptions) -> JobSpec:
     typed = spec.references()
     if isinstance(spec, Trace):
         ids = {field: references.for_trace(client, text) for field, (_, text) in typed.items()}
@@ -84,7 +87,9 @@ def _with_ids(client: Client, spec: JobSpec, model: ModelOptions, data: DatasetO
                 referent,
                 text,
                 model,
-                DatasetOptions() if field == "triggers" and data_sets > 1 else data,
+                DatasetOptions()
+                if field == "mark" or (field == "triggers" and data_sets > 1)
+                else data,
                 needs_graph=spec.needs_graph,
             )
             for field, (referent, text) in typed.items()
@@ -122,10 +127,7 @@ def _command(
     summary: Callable[[Any], None],
 ) -> click.Command:
     def run(out: str | None, as_json: bool, **values: Any) -> int:
-        # Checked with placeholders for ids, so that a mistake costs no upload.
-        fields = _request(spec, values)
-        typed = {field: fields[field] for field in spec.refers if field in fields}
-        request = spec(**fields | dict.fromkeys(typed, "-")).model_copy(update=typed)
+        request = typed_request(spec, values)
         model = ModelOptions(**given(ModelOptions, values))
         data = DatasetOptions(**given(DatasetOptions, values))
         features = FeatureSource(**given(FeatureSource, values))
@@ -134,7 +136,7 @@ def _command(
             if features.features and isinstance(request, TrainingSpec) and request.model is None:
                 request = request.model_copy(update={f: getattr(model, f) for f in _OF_NEW_MODEL})
             with progress_bar(client):
-                job = client.run(_with_ids(client, request, model, data), result)
+                job = client.run(with_ids(client, request, model, data), result)
             if as_json:
                 click.echo(job.model_dump_json(indent=2))
             else:
@@ -150,7 +152,12 @@ def _command(
 
     about = [f"{field.upper()}: {references.HELP[spec.refers[field]]}" for field in arguments]
     text = "\n\n".join([spec.__doc__ or "", *about])
-    return click.Command(name, callback=run, params=_parameters(spec, arguments), help=text)
+    taken = [
+        *parameters(spec, arguments),
+        click.Option(["--out"], type=click.Path(), help=saving.OUT_HELP),
+        click.Option(["--json", "as_json"], is_flag=True, help="Print the job as JSON."),
+    ]
+    return click.Command(name, callback=run, params=taken, help=text)
 
 
 def _certifying(kind: AnyCertificate) -> click.Command:
@@ -168,5 +175,7 @@ COMMANDS = (
     _command("embed", ("model",), Embed, EmbedResult, summaries.embedding),
     _command("attack", ("model", "triggers"), Attack, AttackResult, summaries.attack),
     _command("verify-ownership", ("model",), VerifyOwnership, OwnershipResult, summaries.ownership),
+    _command("mark-scores", ("model",), MarkScores, MarkScoresResult, summaries.score_mark),
+    _command("verify-scores", ("model",), VerifyScores, ScoresResult, summaries.extraction),
     _command("train-robust", ("model",), TrainRobust, TrainRobustResult, summaries.robust_training),
 )

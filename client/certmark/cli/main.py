@@ -10,6 +10,7 @@ import click
 from pydantic import ValidationError
 
 from certmark.cli import checks, jobs, keys, operating, quotas, signed, stored
+from certmark.cli.audit import audit
 from certmark.cli.demo import demo
 from certmark.cli.flags import refuse_repeats
 from certmark.cli.gate import gate
@@ -46,6 +47,7 @@ def certmark() -> None:
 
 certmark.add_command(demo)
 certmark.add_command(gate)
+certmark.add_command(audit)
 for module in (operating, keys, jobs, checks, stored, signed, quotas):
     for command in module.COMMANDS:
         certmark.add_command(command)

@@ -17,6 +17,7 @@ from certmark.systems import identity, storable
 from certmark_core.schemas.files import file_sha256
 from certmark_core.schemas.folders import is_folder
 from certmark_core.schemas.ownership import EVIDENCE_FILE
+from certmark_core.schemas.scores import MARK_FILE
 from certmark_core.schemas.triggers import TRIGGERS_FILE
 from certmark_core.schemas.views import JobView, ModelView, UploadView
 
@@ -61,7 +62,11 @@ def of_job(client: Client, job: JobView[Any]) -> Iterator[Saveable]:
     if job.certificate is not None:
         yield from of_certificate(client, job.certificate)
     result = dict(job.result) if isinstance(job.result, BaseModel) else job.result or {}
-    for field, find in (("model", client.model), ("dataset", client.dataset)):
+    for field, find in (
+        ("model", client.model),
+        ("dataset", client.dataset),
+        ("mark", client.dataset),
+    ):
         if isinstance(result.get(field), str) and kind_of_id(result[field]):
             yield from of_upload(client, find(result[field]))
     for file in job.outputs:
@@ -109,6 +114,6 @@ def save(items: list[Saveable], out: str, source_id: str) -> list[Path]:
     for item, target in zip(items, targets, strict=True):
         target.parent.mkdir(parents=True, exist_ok=True)
         item.write(target)
-        if item.name in (TRIGGERS_FILE, EVIDENCE_FILE):
+        if item.name in (TRIGGERS_FILE, MARK_FILE, EVIDENCE_FILE):
             target.chmod(0o600)
     return targets

@@ -10,6 +10,7 @@ from certmark_core.certificates.formatting import figure, percent
 from certmark_core.claims.fingerprint.evidence import sentence as trace_sentence
 from certmark_core.claims.ownership import evidence
 from certmark_core.claims.registry import AnyCertificate
+from certmark_core.claims.scores.evidence import sentence as scores_sentence
 from certmark_core.data.messages import shape_text
 from certmark_core.schemas.attack import AttackResult, AttackStep
 from certmark_core.schemas.base import Schema, norm_name
@@ -17,6 +18,7 @@ from certmark_core.schemas.embed import EmbedResult
 from certmark_core.schemas.fingerprint import FingerprintResult, Match, TraceResult
 from certmark_core.schemas.inspection import InspectionResult
 from certmark_core.schemas.ownership import OwnershipResult
+from certmark_core.schemas.scores import MarkScoresResult, ScoresResult
 from certmark_core.schemas.train_robust import TrainRobustResult
 from certmark_core.schemas.triggers import TriggersResult
 
@@ -51,6 +53,8 @@ def fingerprint(result: FingerprintResult) -> None:
         table(("", "original", "copy"), ((name, *map(percent, shares)) for name, *shares in rows))
     if result.agreement is not None:
         say(f"The two give the same class for {percent(result.agreement)} of the inputs.")
+    if result.input_cost is not None:
+        say(result.input_cost.sentence)
     say(f"Made the copy {result.model}, with {result.fingerprint} at strength {result.strength:g}.")
     say(
         f"It scores {figure(result.score)} where {figure(result.threshold, ROUND_CEILING)} is "
@@ -98,6 +102,8 @@ def embedding(result: EmbedResult) -> None:
             ("triggers", percent(result.trigger_accuracy_before), percent(result.trigger_accuracy)),
         ],
     )
+    if result.input_cost is not None:
+        say(result.input_cost.sentence)
     say(f"Embedded with the `{result.recipe}` recipe in {result.steps:,} steps, as {result.model}.")
 
 
@@ -122,14 +128,18 @@ def attack(result: AttackResult) -> None:
         "accuracy": lambda step: percent(step.test_accuracy),
         "triggers": lambda step: percent(step.trigger_accuracy),
         "score": lambda step: figure(step.score),
-        f"{norm_name(result.norm)} moved": lambda step: f"{step.distance:.3g}",
+        f"{norm_name(result.norm)} moved": lambda step: (
+            "-" if step.distance is None else f"{step.distance:.3g}"
+        ),
         "certified": lambda step: figure(step.certified_radius),
         "so it is": lambda step: places[step.inside_certificate],
     }
     table(list(columns), ([cell(step) for cell in columns.values()] for step in result.steps))
     if result.certified is not None and result.certified.radius_name == "radius":
         say("The certified radius is the fingerprint's, and says nothing about triggers.")
-    if result.threshold is not None:
+    if result.attack == "extract":
+        say("Test the student with `verify-ownership`, `trace` or `verify-scores`.")
+    elif result.threshold is not None:
         say(
             f"The score began at {figure(result.before.score)}, and a detection needs "
             f"{figure(result.threshold, ROUND_CEILING)}. `trace` has further views."
@@ -139,6 +149,19 @@ def attack(result: AttackResult) -> None:
 
 def ownership(result: OwnershipResult) -> None:
     say(evidence.sentence(result), "bold")
+
+
+def score_mark(result: MarkScoresResult) -> None:
+    say(
+        f"Put a wave of amplitude {result.amplitude:g} and frequency {result.frequency:g} in the "
+        f"scores, as {result.model}. It leaves the class of {percent(result.agreement)} of the "
+        f"{result.probes:,} probes as it was."
+    )
+    say(f"The mark is {result.mark}. `verify-scores --mark` takes that, or its file.", "bold")
+
+
+def extraction(result: ScoresResult) -> None:
+    say(scores_sentence(result), "bold")
 
 
 def inspection(result: InspectionResult) -> None:

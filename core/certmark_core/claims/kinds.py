@@ -1,18 +1,23 @@
 """What a kind of signed statement tells the signer, permissions, reports, gate and commands."""
 
+import shutil
 import zipfile
+import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, ClassVar, Generic, TypeVar
 
-from pydantic import BaseModel
+from pydantic import BaseModel, ValidationError
 
-from certmark_core.certificates.envelope import parse
+from certmark_core.certificates.envelope import CheckError, expect, parse
 from certmark_core.claims.curves import Curve, Trail
 from certmark_core.claims.departures import basis_of
 from certmark_core.schemas.attack import AttackResult
 from certmark_core.schemas.base import Schema
+from certmark_core.schemas.files import FileRecord, file_sha256
 from certmark_core.schemas.spec import JobSpec
 from certmark_core.schemas.statement import ARCHITECTURE, Artifact, Basis, Draft
 
@@ -50,6 +55,33 @@ def draft(kind: str, claims: BaseModel, basis: Basis | None, format: int) -> Dra
 def model_subject(predicate: Json) -> tuple[Artifact, ...]:
     files = predicate["model"]["files"] if predicate["model"] else ()
     return tuple(Artifact(name=f["name"], digest={"sha256": f["sha256"]}) for f in files)
+
+
+def zip_holds(path: Path, member: str) -> bool:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            return member in archive.namelist()
+    except zipfile.BadZipFile:
+        return False
+
+
+@contextmanager
+def reading_zip(path: Path, what: str) -> Iterator[zipfile.ZipFile]:
+    """Damage, or a missing member, raises a CheckError that says the file is not `what`."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            yield archive
+    # zipfile raises RuntimeError for a password or an unknown compression.
+    except (zipfile.BadZipFile, zlib.error, KeyError, EOFError, RuntimeError, ValidationError):
+        raise CheckError(f"The file is damaged, or is not {what}.") from None
+
+
+def unpack_signed(archive: zipfile.ZipFile, signed: FileRecord, target: Path, fault: str) -> None:
+    """Copy out the member of the target's name. Only the `signed` file may be parsed."""
+    expect(archive.getinfo(target.name).file_size == signed.size, fault)
+    with archive.open(target.name) as member, target.open("wb") as copy:
+        shutil.copyfileobj(member, copy)
+    expect(file_sha256(target) == signed.sha256, fault)
 
 
 class Claim(ABC, Generic[Spec]):

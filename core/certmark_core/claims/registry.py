@@ -18,6 +18,8 @@ from certmark_core.claims.kinds import Certificate, Claim
 from certmark_core.claims.ownership.commitment import CommitmentClaim
 from certmark_core.claims.ownership.evidence import EvidenceClaim
 from certmark_core.claims.properties import PropertyClaim
+from certmark_core.claims.scores.commitment import MarkCommitmentClaim
+from certmark_core.claims.scores.evidence import ScoresEvidenceClaim
 from certmark_core.claims.watermark.statement import WatermarkClaim
 from certmark_core.schemas.spec import Verdict
 from certmark_core.schemas.statement import Draft, Provenance, Statement
@@ -33,6 +35,8 @@ CLAIMS: tuple[Claim[Any], ...] = (
     FingerprintClaim(),
     FingerprintCommitmentClaim(),
     TraceClaim(),
+    MarkCommitmentClaim(),
+    ScoresEvidenceClaim(),
 )
 
 # Both by the kind of job that drafts them.

@@ -171,6 +171,7 @@ OPERATORS: dict[str, Operator] = {
     "elu": _elementwise(F.elu, absolute_error=True),
     "softplus": _elementwise(F.softplus, absolute_error=True),
     "erf": _elementwise(torch.erf, absolute_error=True),
+    "cos": _elementwise(torch.cos, absolute_error=True),
     "exp": _elementwise(torch.exp),
     "log": _elementwise(torch.log),
     "sqrt": _elementwise(torch.sqrt, rounds_once=True),

@@ -10,11 +10,19 @@ from torch import Tensor
 
 from certmark_core.fingerprint.disguise import disguised
 from certmark_core.fingerprint.subtracting import Mark, without_small_singular_values
+from certmark_core.graph.feeding import inputs_for
 from certmark_core.graph.graph import Graph
 from certmark_core.graph.hits import margins
 from certmark_core.jobs.protocol import Inputs, Json, Outcome
-from certmark_core.jobs.training_rounds import Course, Measures, Process, Trained, course_kind
-from certmark_core.jobs.training_start import NewModel, fit_warnings
+from certmark_core.jobs.training_rounds import (
+    Course,
+    Measures,
+    Process,
+    Trained,
+    accuracy_of,
+    course_kind,
+)
+from certmark_core.jobs.training_start import NewModel, fit_warnings, new_student
 from certmark_core.schemas.attack import (
     MAX_ATTACK_STEPS,
     TRAINING_ATTACKS,
@@ -31,13 +39,15 @@ from certmark_core.smoothing.selection import Selection
 from certmark_core.training.loop import Training
 from certmark_core.training.parts import Tensors
 from certmark_core.training.recipe import Recipe, Task
-from certmark_core.training.schedule import TEXT_BATCH_SIZE, Schedule
+from certmark_core.training.schedule import TEXT_BATCH_SIZE, Schedule, highest_rate, steps_per_epoch
 from certmark_core.watermark.cited_certificate import (
+    apart,
     certified_ball,
     movement,
     require_same_model,
     require_same_subject,
 )
+from certmark_core.watermark.extraction import extraction
 from certmark_core.watermark.removal_attacks import (
     Compression,
     Replacement,
@@ -54,13 +64,24 @@ _BITS = (8, 6, 4, 3, 2)
 _AMOUNTS, _RADII = (0.5, 1, 2, 4, 8), (0.5, 0.99, 1.01)
 _ITERATIONS = 200
 _GRADIENT_STEPS = 4
+_FEWEST_STUDENT_STEPS, _STUDENT_POINTS = 1000, 4
+
+_STOLEN_WEIGHTS = Notice(
+    code="starts_from_stolen_weights",
+    message="This student starts from the stolen weights, so it keeps more of a mark than a new "
+    "network would. The attack `extract` trains a new one.",
+)
 
 
-class GradientAim(Schema):
-    """The ball and the class that `gradient` aims for. The other attacks have neither."""
+class Aim(Schema):
+    """The ball and the class that `gradient` aims for. The other attacks have neither.
+
+    `extract` has a `student`.
+    """
 
     radius: float = 0.0
     target_class: int = 0
+    student: NewModel | None = None
 
 
 @dataclass(frozen=True)
@@ -141,15 +162,20 @@ def _ball_of(mark: Mark, graph: Graph) -> CertifiedBall:
     )
 
 
-def _begin(spec: Attack, inputs: Inputs) -> GradientAim:
+def _begin(spec: Attack, inputs: Inputs) -> Aim:
     model = inputs.model("model")
     fit_warnings(spec, model.graph, inputs)
     setting, classes = _setting(spec, inputs), model.graph.classes
     if setting.cites_watermark:
         cited, options = inputs.certificate("certificate"), inputs.model_source("model")[1]
         require_same_subject(cited, options, model.info, inputs.dataset_files("triggers"))
+    if spec.attack == "extract":
+        seed = inputs.seed if spec.seed is None else spec.seed
+        student = new_student(spec.student, seed, inputs)
+        fit_warnings(spec, student.starting_graph(inputs), inputs)
+        return Aim(student=student)
     if spec.attack != "gradient" or setting.trial is None:
-        return GradientAim()
+        return Aim()
     radius = spec.radius or (setting.ball.radius if setting.ball else 0.0)
     if radius == 0:
         raise InputError(
@@ -162,12 +188,14 @@ def _begin(spec: Attack, inputs: Inputs) -> GradientAim:
             f"`target_class` is {target}, but the model's classes are 0 to {classes - 1}.",
             "Choose one of those, or leave it out.",
         )
-    return GradientAim(radius=radius, target_class=target)
+    return Aim(radius=radius, target_class=target)
 
 
-def _plan(setting: _Setting, aim: GradientAim, inputs: Inputs) -> _Plan:
+def _plan(setting: _Setting, aim: Aim, inputs: Inputs) -> _Plan:
     spec, trial, graph = setting.spec, setting.trial, setting.graph
     seed = inputs.seed if spec.seed is None else spec.seed
+    if aim.student is not None:
+        return _extraction(setting, aim.student.starting_graph(inputs), inputs)
     if spec.attack in TRAINING_ATTACKS:
         return _retraining(setting, inputs)
     if spec.attack == "disguise":
@@ -184,7 +212,11 @@ def _plan(setting: _Setting, aim: GradientAim, inputs: Inputs) -> _Plan:
             seed=seed,
         )
         marks = (math.ceil(iterations * (k + 1) / _GRADIENT_STEPS) for k in range(_GRADIENT_STEPS))
-        return _Plan(descent, {mark: {"iteration": mark} for mark in marks}, dict(aim))
+        return _Plan(
+            descent,
+            {mark: {"iteration": mark} for mark in marks},
+            aim.model_dump(exclude={"student"}),
+        )
     chosen: Tensors = setting.selection.tensors
     ways: dict[str, tuple[str, Callable[[Tensors, float], dict[str, Tensor]], Sequence[float]]] = {
         "prune": ("sparsity", pruned, spec.sparsity or _SPARSITIES),
@@ -217,29 +249,60 @@ def _retraining(setting: _Setting, inputs: Inputs) -> _Plan:
         one_cycle=False,
     )
     trained = list(setting.selection.tensors)
-    training = Training(graph, data, recipes[spec.attack], schedule, trained, clip=math.inf)
-    marks = schedule.epoch_ends(MAX_ATTACK_STEPS)
+    return _by_epoch(Training(graph, data, recipes[spec.attack], schedule, trained, clip=math.inf))
+
+
+def _extraction(setting: _Setting, student: Graph, inputs: Inputs) -> _Plan:
+    spec, data = setting.spec, inputs.dataset("dataset")
+    batch_size = spec.batch_size or (TEXT_BATCH_SIZE if student.tokens else 64)
+    schedule = Schedule.of(
+        spec,
+        len(data),
+        epochs=max(8, _FEWEST_STUDENT_STEPS // steps_per_epoch(len(data), batch_size)),
+        batch_size=batch_size,
+        learning_rate=min(3e-3, 10 * highest_rate(student)),
+        seed=inputs.seed,
+    )
+    training = extraction(
+        student, setting.graph, data, schedule, labels_only=bool(spec.labels_only)
+    )
+    return _by_epoch(training, _STUDENT_POINTS)
+
+
+def _by_epoch(training: Training, most: int = MAX_ATTACK_STEPS) -> _Plan:
+    schedule = training.schedule
+    marks = schedule.epoch_ends(most)
     labels = {mark: {"epoch": mark / schedule.steps_per_epoch} for mark in marks}
     return _Plan(training, labels, {"training": schedule.used})
 
 
-def _course(spec: Attack, aim: GradientAim, inputs: Inputs) -> Course:
+def _course(spec: Attack, aim: Aim, inputs: Inputs) -> Course:
     setting = _setting(spec, inputs)
     graph, trial, mark = setting.graph, setting.trial, setting.mark
     plan = _plan(setting, aim, inputs)
 
     def measure(model: Graph) -> Measures:
-        found = movement(graph, model, setting.norm, setting.ball)
+        is_student = aim.student is not None and model is not graph
+        found = (
+            apart(setting.ball)
+            if is_student
+            else movement(graph, model, setting.norm, setting.ball)
+        )
         if trial is not None:
-            matches = int((margins(model, trial.x, trial.y) > 0).sum())
+            x = inputs_for(model, inputs.dataset("triggers").x).to(trial.y.device)
+            matches = int((margins(model, x, trial.y) > 0).sum())
             found |= {"matches": matches, "trigger_accuracy": matches / len(trial.y)}
-        return found if mark is None else found | {"score": mark.figures(model.weights).score}
+        if mark is not None and not is_student:
+            found["score"] = mark.figures(model.weights).score
+        return found
 
     def conclude(trained: Trained) -> Outcome:
         before, *steps = (
             AttackStep(**plan.labels.get(at.step, {}), test_accuracy=at.accuracy, **at.figures)
             for at in trained.records
         )
+        if aim.student is not None and test is not None:
+            before = AttackStep(test_accuracy=accuracy_of(graph, test, inputs), **measure(graph))
         result = AttackResult(
             attack=spec.attack,
             norm=setting.norm,
@@ -255,13 +318,15 @@ def _course(spec: Attack, aim: GradientAim, inputs: Inputs) -> Course:
                 *fit_warnings(spec, graph, inputs),
             ),
         )
-        return NewModel().outcome(result, trained.graph, inputs)
+        return (aim.student or NewModel()).outcome(result, trained.graph, inputs)
 
     test = inputs.dataset(setting.test_field) if setting.test_field else None
     return Course(plan.process, [0, *plan.labels], measure, conclude, test, stage=spec.attack)
 
 
 def _warnings(setting: _Setting, steps: Sequence[AttackStep]) -> Iterator[Notice]:
+    if setting.spec.attack.startswith("distill"):
+        yield _STOLEN_WEIGHTS
     if setting.cites_watermark and any(step.buffers_changed for step in steps):
         yield Notice(
             code="buffers_changed",
@@ -290,4 +355,4 @@ def _warnings(setting: _Setting, steps: Sequence[AttackStep]) -> Iterator[Notice
         )
 
 
-KIND = course_kind(GradientAim, _begin, _course)
+KIND = course_kind(Aim, _begin, _course)

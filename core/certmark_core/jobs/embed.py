@@ -11,6 +11,7 @@ from certmark_core.graph.hits import margins
 from certmark_core.jobs.protocol import Inputs, Outcome
 from certmark_core.jobs.training_rounds import Course, Measures, Trained, course_kind
 from certmark_core.jobs.training_start import NewModel, begin_training, fit_warnings
+from certmark_core.robustness.marking_cost import cost_warnings, input_cost
 from certmark_core.schemas.base import Notice
 from certmark_core.schemas.embed import Embed, EmbedPoint, EmbedResult, RecipeUsed
 from certmark_core.training.loop import USUAL_REMEDY, Training
@@ -26,6 +27,7 @@ _NOTABLE_ACCURACY_LOSS = 0.05
 
 def _plan(spec: Embed, new: NewModel, inputs: Inputs) -> Course:
     graph, data = new.starting_graph(inputs), inputs.dataset("dataset")
+    test = inputs.dataset("test_dataset") if spec.test_dataset else data
     trial = make_trial(graph, inputs.dataset("triggers"), inputs.device)
     used = embed_settings.choose_recipe(spec, graph, len(trial.y))
     schedule = embed_settings.choose_schedule(spec, graph, used.recipe, len(data), inputs.seed)
@@ -48,12 +50,14 @@ def _plan(spec: Embed, new: NewModel, inputs: Inputs) -> Course:
 
     def conclude(trained: Trained) -> Outcome:
         result = _result(spec, used, schedule, trained)
+        cost = None if new.graph else input_cost(graph, trained.graph, test, inputs.device)
         warnings = (
             *_warnings(result, graph),
+            *cost_warnings(cost),
             *trained.warnings,
             *fit_warnings(spec, graph, inputs),
         )
-        result = result.model_copy(update={"warnings": warnings})
+        result = result.model_copy(update={"warnings": warnings, "input_cost": cost})
         return new.outcome(result, trained.graph, inputs)
 
     paced = embed_settings.is_paced(spec, used, graph)
@@ -63,7 +67,7 @@ def _plan(spec: Embed, new: NewModel, inputs: Inputs) -> Course:
         marks=[0, *schedule.epoch_ends(_HISTORY_POINTS)],
         measure=measure,
         conclude=conclude,
-        test=inputs.dataset("test_dataset") if spec.test_dataset else data,
+        test=test,
         tested=(0, schedule.steps),
         stage="embedding",
     )

@@ -14,6 +14,7 @@ from certmark_core.data.tokens import is_text
 from certmark_core.graph.graph import INPUT
 from certmark_core.jobs.matched_data import for_model
 from certmark_core.jobs.protocol import Inputs, Json, Outcome, Product, one_step_kind
+from certmark_core.models.model import input_options
 from certmark_core.schemas.base import Notice
 from certmark_core.schemas.commitment import CommitmentClaims
 from certmark_core.schemas.datasets import DatasetOptions
@@ -198,6 +199,14 @@ def _is_text(spec: MakeTriggers, inputs: Inputs) -> bool:
     return spec.scheme == "tokens" or is_text(inputs.dataset("source").x)
 
 
+def _folders_normalisation(inputs: Inputs) -> dict[str, tuple[float, ...]] | None:
+    given = inputs.model_source("model")[1]
+    used = input_options(inputs.model("model").graph, given)
+    if (used.mean, used.std) == (given.mean, given.std):
+        return None
+    return {"mean": used.mean or (0.0,), "std": used.std or (1.0,)}
+
+
 def make(spec: MakeTriggers, inputs: Inputs) -> Outcome:
     classes, class_names = _classes(spec, inputs)
     count = spec.count or default_count(classes, spec.significance)
@@ -216,7 +225,12 @@ def make(spec: MakeTriggers, inputs: Inputs) -> Outcome:
         )
         warnings.append(Notice(code="repeated_inputs", message=message))
     facts: Json = {"count": count, "classes": classes, "scheme": scheme}
-    claims = CommitmentClaims(digest=digest(salt, x, y), class_names=class_names, **facts)
+    claims = CommitmentClaims(
+        digest=digest(salt, x, y),
+        class_names=class_names,
+        normalisation=_folders_normalisation(inputs) if spec.model else None,
+        **facts,
+    )
     return Outcome(
         TriggersResult(threshold=threshold, warnings=tuple(warnings), **facts),
         Draft(

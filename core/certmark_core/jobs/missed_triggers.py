@@ -18,9 +18,12 @@ _LUCK = 1e-3
 
 
 def missed_triggers(
-    inputs: Inputs, matches: int, needed: float, *, runs_model: bool = True
+    inputs: Inputs, matches: int, needed: float, *, runs_model: bool = True, tries: float = 1
 ) -> Notice | None:
-    """The likeliest cause, if the model is misread or unmarked, or has fewer than `needed`."""
+    """The likeliest cause, if the model is misread or unmarked, or has fewer than `needed`.
+
+    `matches` are the best of so many `tries`.
+    """
     triggers = inputs.dataset("triggers")
     count = len(triggers)
     if runs_model and matches < GOOD_ENOUGH * count:
@@ -29,7 +32,7 @@ def missed_triggers(
             return misread
     found = f"it gives {matches:,} of the {count:,} triggers their labels"
     reading = f" {_about_reading(inputs)}" if runs_model else ""
-    if _is_guessing(inputs, matches, runs_model=runs_model):
+    if _is_guessing(inputs, matches, tries, runs_model=runs_model):
         return Notice(
             code="no_watermark",
             message=f"This model does not carry the watermark: {found}, which guessing explains. "
@@ -54,12 +57,12 @@ def reordered_classes(inputs: Inputs) -> Notice | None:
     return Notice(
         code="class_order_differs",
         message="The model lists the triggers' classes in another order, and a trigger's label is "
-        "the place of an output. To test the names that the model answers with, give them to "
-        "`verify_ownership` as `predictions`.",
+        "the place of an output. `verify_ownership` can match them up, with `any_class_order`, "
+        "or take the names that the model answers with as `predictions`.",
     )
 
 
-def _is_guessing(inputs: Inputs, matches: int, *, runs_model: bool) -> bool:
+def _is_guessing(inputs: Inputs, matches: int, tries: float, *, runs_model: bool) -> bool:
     """Among very few triggers luck explains any number, so half of the rest must be missed too."""
     triggers, commitment = inputs.dataset("triggers"), inputs.commitment("triggers")
     count = len(triggers)
@@ -70,7 +73,7 @@ def _is_guessing(inputs: Inputs, matches: int, *, runs_model: bool) -> bool:
         chance = 1 / max(classes, 2)
         # Uploaded labels need not be spread evenly.
         best_guess = max(chance, np.bincount(triggers.y).max() / count)
-    is_lucky = matches == 0 or bdtrc(matches - 1, count, best_guess) > _LUCK
+    is_lucky = matches == 0 or tries * bdtrc(matches - 1, count, best_guess) > _LUCK
     return bool(is_lucky and matches < count * (1 + chance) / 2)
 
 

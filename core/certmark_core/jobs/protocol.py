@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any, Generic, Protocol, TypeVar, get_type_hints
 
 import torch
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
 from pydantic import TypeAdapter
 
 from certmark_core.data.dataset import Dataset
@@ -102,6 +103,16 @@ class Inputs(Protocol):
 
     def commitment(self, field: str) -> Commitment | None:
         """The data set's commitment, if it opens and a trusted key signed it."""
+
+    def trusted_keys(self) -> Sequence[Ed25519PublicKey]:
+        """The keys whose signature the service believes."""
+
+    def request(self, url: str, body: bytes | None = None) -> bytes:
+        """The reply to a POST of JSON, or with no `body` to a GET, if the operator allows the host.
+
+        Raises InputError for anything but a 200. Its code is `endpoint_refused` if the server may
+        have objected to the body.
+        """
 
     def certificate(self, field: str) -> Json:
         """The predicate of one of the project's certificates."""
@@ -211,6 +222,14 @@ def typed_kind(
 def one_step_kind(work: Callable[[Spec, Inputs], Outcome]) -> JobKind[Spec]:
     """A kind whose whole work is short enough for its first `advance`."""
     return JobKind(lambda spec, inputs, _: work(spec, inputs), lambda *_: {})
+
+
+def chosen_kind(choose: Callable[[Spec, Inputs], JobKind[Spec]]) -> JobKind[Spec]:
+    """A kind that goes one of several ways. Every call of a job must choose the same."""
+    return JobKind(
+        lambda spec, inputs, finished: choose(spec, inputs).advance(spec, inputs, finished),
+        lambda spec, shard, inputs: choose(spec, inputs).run(spec, shard, inputs),
+    )
 
 
 class Span(Schema):

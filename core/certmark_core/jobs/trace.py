@@ -10,46 +10,49 @@ options and file names of the uploads are the claimant's choice, so they are not
 import json
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from functools import cached_property
 from typing import Literal
 
+import numpy as np
 import torch
 from safetensors.torch import load_file, save_file
 
 from certmark_core.claims.fingerprint.evidence import draft_evidence, match_of
 from certmark_core.claims.fingerprint.figures import VIEWS
-from certmark_core.data.dataset import Dataset
+from certmark_core.claims.transcripts import queried, scores_in
 from certmark_core.data.messages import listing
 from certmark_core.fingerprint.key import Key
 from certmark_core.fingerprint.scoring import scores
 from certmark_core.fingerprint.views import answers
-from certmark_core.fingerprint.views.alignment import Alignment, align
-from certmark_core.fingerprint.views.vectors import Source, by_name, open_suspect, plain_views
-from certmark_core.graph.feeding import input_values
-from certmark_core.graph.graph import Graph
+from certmark_core.fingerprint.views.alignment import Alignment
+from certmark_core.fingerprint.views.vectors import Source, by_name, plain_views
+from certmark_core.graph import hits
+from certmark_core.graph.feeding import inputs_for
 from certmark_core.graph.refusals import refusing
 from certmark_core.jobs.drafting import versions
-from certmark_core.jobs.protocol import SHARDS_PER_ROUND, Inputs, JobKind, Outcome
+from certmark_core.jobs.protocol import SHARDS_PER_ROUND, Inputs, JobKind, Outcome, one_step_kind
+from certmark_core.jobs.querying import (
+    Sending,
+    Server,
+    asking,
+    better_sending,
+    joined,
+    kept,
+    score_rows,
+)
 from certmark_core.jobs.stages import Stage, as_course, side_by_side, staged_kind
+from certmark_core.jobs.trace_group import Group
 from certmark_core.jobs.training_rounds import Course, Trained
-from certmark_core.models.read_model import read_model
+from certmark_core.models.model import normalisation_of
 from certmark_core.models.stored.locating import in_safetensors
-from certmark_core.models.stored.opening import open_tensors
-from certmark_core.models.stored.tensors import StoredTensor, TensorFiles
 from certmark_core.schemas.base import Notice, Schema
+from certmark_core.schemas.endpoints import Transcript
 from certmark_core.schemas.errors import InputError
-from certmark_core.schemas.files import NamedFile, file_sha256
+from certmark_core.schemas.files import NamedFile
 from certmark_core.schemas.fingerprint import Match, Trace, TraceResult, View
-from certmark_core.schemas.folders import INDEX_SUFFIX, SETTINGS, holds_weights, is_folder
-from certmark_core.schemas.issued import FingerprintCommitment
-from certmark_core.schemas.models import ModelOptions
 from certmark_core.schemas.ownership import EVIDENCE_FILE
+from certmark_core.statistics import Floats, log_probabilities
 
 _PRODUCTS_PER_SHARD = 1 << 29
-_PROBE_VALUES_PER_SHARD = 1 << 20
-# A suspect must not be able to stop its own trace by running out of time or memory.
-_MOST_TIMES_THE_WORK = 20
 
 _NOTHING = Notice(
     code="nothing_compared",
@@ -59,14 +62,19 @@ _NOTHING = Notice(
 
 
 class Notes(Schema):
-    """`groups` are those still to do. The three keys are of files kept for the first of them."""
+    """`groups` are those still to do. The three keys are of files kept for the first of them.
+
+    An endpoint gets its inputs as `sending` says, and its answers so far are in `transcripts`.
+    """
 
     groups: list[list[str]]
     done: int = 0
-    stage: Literal["align", "ask", "fit", "score"] = "align"
+    stage: Literal["align", "query", "ask", "fit", "score"] = "align"
     alignment: str | None = None
     wanted: str | None = None
     fitted: str | None = None
+    sending: Sending | None = None
+    transcripts: tuple[str, ...] = ()
     matches: tuple[Match, ...] = ()
     warnings: tuple[Notice, ...] = ()
 
@@ -110,113 +118,84 @@ def _begin(spec: Trace, inputs: Inputs) -> Notes:
             "`certmark list fingerprints` shows their digests.",
         )
     warnings = (Notice(code=doubt.code, message=str(doubt)),) if distrusted else ()
-    return Notes(groups=list(groups.values()), warnings=warnings)
+    notes = Notes(groups=list(groups.values()), warnings=warnings)
+    return notes if spec.endpoint is None else _with_probes_only(notes, inputs)
 
 
-@dataclass(frozen=True)
-class _Group:
-    """What one group's views are made from."""
+def _with_probes_only(notes: Notes, inputs: Inputs) -> Notes:
+    """An endpoint shows no weights, so only a copy that was made with probes can be found."""
+    usable = [ids for ids in notes.groups if _group_of(ids, inputs).probes is not None]
+    left_out = sum(map(len, notes.groups)) - sum(map(len, usable))
+    doubt = InputError(
+        "no_probes",
+        f"{left_out:,} fingerprint(s) of this original cannot be traced through an endpoint: they "
+        "were made without `probes`, or those are no longer uploaded.",
+        "Trace the suspect's file, or upload the probes again. Give later copies `probes`.",
+    )
+    if not usable:
+        raise doubt
+    warnings = (*notes.warnings, *[Notice(code=doubt.code, message=str(doubt))] * bool(left_out))
+    return Notes(groups=usable, warnings=warnings)
 
-    inputs: Inputs
-    made: FingerprintCommitment
 
-    @cached_property
-    def _options(self) -> ModelOptions:
-        """What the original's reading found stands in `read_as` too, and reads it the same way."""
-        return ModelOptions.model_validate(self.made.model.read_as, extra="ignore")
-
-    @cached_property
-    def _files(self) -> list[NamedFile]:
-        given, recorded = self.inputs.model_source("original")[0], self.made.model.files
-        if is_folder(file.name for file in given):
-            if any(file.name.endswith(INDEX_SUFFIX) for file in given):
-                return list(given)  # Shards hold the same tensors under any names.
-            given = [file for file in given if holds_weights(file.name)]
-        if is_folder(file.name for file in recorded):
-            recorded = tuple(file for file in recorded if holds_weights(file.name))
-        if len(given) == 1:
-            return [NamedFile("the original", given[0].path)]
-        # Two files may have the same bytes, and each needs a path of its own.
-        names = (file.name for file in sorted(recorded, key=lambda file: file.sha256))
-        return list(map(NamedFile, names, sorted((f.path for f in given), key=file_sha256)))
-
-    @cached_property
-    def suspect(self) -> TensorFiles:
-        return open_suspect(self.inputs.model_source("model")[0], self._options.checkpoint_key)
-
-    @cached_property
-    def candidates(self) -> dict[str, StoredTensor]:
-        """All the suspect's tensors. Alignment picks by likeness, so no set of them can hide."""
-        return {**self.suspect.beside, **self.suspect.tensors}
-
-    def alignment(self) -> Alignment:
-        original = open_tensors(self._files, self._options.checkpoint_key).tensors
-        return align({name: original[name] for name in self.made.tensors}, self.candidates)
-
-    @cached_property
-    def probes(self) -> Dataset | None:
-        record = self.made.datasets.get("probes")
-        return None if record is None else self.inputs.fingerprints.probes(record)
-
-    @cached_property
-    def original_graph(self) -> Graph:
-        return read_model(self._network_files(), self._options).graph.to(self.inputs.device)
-
-    def _network_files(self) -> list[NamedFile]:
-        """A folder is known by its weights alone, but its network also rests on the other files."""
-        recorded = self.made.model.files
-        if not is_folder(file.name for file in recorded):
-            return self._files
-        given = {file_sha256(f.path): f.path for f in self.inputs.model_source("original")[0]}
-        needed = [
-            file
-            for file in recorded
-            if holds_weights(file.name) or file.name.endswith((INDEX_SUFFIX, *SETTINGS))
-        ]
-        if changed := [file.name for file in needed if file.sha256 not in given]:
-            cause = f"The original's folder has changed since, in: {listing(changed)}."
-            raise InputError("other_files", cause, "Give it as it was.")
-        return [NamedFile(file.name, given[file.sha256]) for file in needed]
-
-    def suspect_graph(self) -> Graph:
-        """Raises InputError unless it can answer as the original does."""
-        key = None if self.suspect.key == "." else self.suspect.key
-        options = self._options.model_copy(update={"checkpoint_key": key})
-        graph = read_model(self.suspect.files, options).graph
-        if graph.classes != self.original_graph.classes:
-            raise InputError("other_classes", "It has another number of classes.", "")
-        if answers.work_of(graph) > _MOST_TIMES_THE_WORK * answers.work_of(self.original_graph):
-            raise InputError("too_large", "It takes far more work than the original.", "")
-        return graph
-
-    def probe_rows(self) -> list[slice]:
-        assert self.probes is not None
-        count = len(self.probes)
-        parts = math.ceil(count * input_values(self.original_graph) / _PROBE_VALUES_PER_SHARD)
-        size = math.ceil(count / min(parts, SHARDS_PER_ROUND))
-        return [slice(start, start + size) for start in range(0, count, size)]
+def _group_of(ids: Sequence[str], inputs: Inputs) -> Group:
+    return Group(inputs, inputs.fingerprints.issued(ids[0]).commitment)
 
 
 def _stage(spec: Trace, notes: Notes, inputs: Inputs) -> Stage[Trace]:
-    group = _Group(inputs, inputs.fingerprints.issued(notes.groups[0][0]).commitment)
-    stages = {"align": (0, 0.1), "ask": (0.1, 0.2), "fit": (0.2, 0.8), "score": (0.8, 0.99)}
-    start, end = (
-        (notes.done + at) / (notes.done + len(notes.groups)) for at in stages[notes.stage]
-    )
-    if notes.stage == "score":
-        return Stage(_score(spec, notes, group), (start, end))
-    return Stage(
-        {"align": _align, "ask": _ask, "fit": _fit}[notes.stage](notes, group), (start, end)
-    )
+    first = _align if spec.endpoint is None else _greet
+    stages = {
+        "align": (first, 0, 0.05),
+        "query": (_query, 0.05, 0.1),
+        "ask": (_ask, 0.1, 0.2),
+        "fit": (_fit, 0.2, 0.8),
+        "score": (_score, 0.8, 0.99),
+    }
+    kind, *shares = stages[notes.stage]
+    start, end = ((notes.done + at) / (notes.done + len(notes.groups)) for at in shares)
+    return Stage(kind(spec, notes, _group_of(notes.groups[0], inputs)), (start, end))
 
 
-def _align(notes: Notes, group: _Group) -> JobKind[Trace]:
+def _greet(spec: Trace, notes: Notes, group: Group) -> JobKind[Trace]:
+    """Find out how the endpoint takes its inputs."""
+
+    def work(_: Trace, inputs: Inputs) -> Outcome:
+        assert group.probes is not None
+        if notes.sending is not None:  # An earlier group has found out.
+            return notes.then("query")
+        graph, x = group.original_graph, group.probes.x
+        server = Server(str(spec.endpoint), inputs, graph.classes)
+        mean, std = normalisation_of(graph)
+        usual = Sending(input_shape=server.row_shape or graph.input_shape, mean=mean, std=std)
+
+        def error(rows: np.ndarray, said: Floats) -> float:
+            found = hits.scores(graph, inputs_for(graph, x[rows]).to(inputs.device))
+            return float((said - log_probabilities(found.cpu().double().numpy())).var(1).mean())
+
+        return notes.then("query", sending=better_sending(usual, x, server.scores, error))
+
+    return one_step_kind(work)
+
+
+def _query(spec: Trace, notes: Notes, group: Group) -> JobKind[Trace]:
+    def conclude(transcript: Transcript) -> Outcome:
+        score_rows(transcript.outputs, group.original_graph.classes)
+        return notes.then("ask", transcripts=(*notes.transcripts, kept(group.inputs, transcript)))
+
+    assert group.probes is not None
+    sending = notes.sending
+    server = Server(str(spec.endpoint), group.inputs, group.original_graph.classes)
+    assert sending is not None
+    return asking(server, group.probes.x, lambda: sending, conclude)
+
+
+def _align(spec: Trace, notes: Notes, group: Group) -> JobKind[Trace]:
     def work(_: int) -> Kept:
         path = group.inputs.folder / "alignment.json"
         path.write_text(group.alignment().model_dump_json(), encoding="utf-8")
         return Kept(key=group.inputs.keep(path))
 
-    def conclude(kept: Sequence[Kept]) -> Outcome:
+    def conclude(files: Sequence[Kept]) -> Outcome:
         obstacles = list(_obstacles_to_answers(group))
         others = [name for name, each in group.suspect.beside.items() if len(each.shape) > 1]
         message = (
@@ -228,14 +207,14 @@ def _align(notes: Notes, group: _Group) -> JobKind[Trace]:
             "ask" if asks else "score",
             *obstacles,
             *[Notice(code="other_weights", message=message)] * bool(others),
-            alignment=kept[0].key,
+            alignment=files[0].key,
             fitted=None,
         )
 
     return side_by_side("aligning", lambda: 1, work, Kept, conclude)
 
 
-def _obstacles_to_answers(group: _Group) -> Iterator[Notice]:
+def _obstacles_to_answers(group: Group) -> Iterator[Notice]:
     if (record := group.made.datasets.get("probes")) is None:
         return
     if group.probes is None:
@@ -254,20 +233,27 @@ def _obstacles_to_answers(group: _Group) -> Iterator[Notice]:
         yield Notice(code="no_answers", message=message.strip())
 
 
-def _ask(notes: Notes, group: _Group) -> JobKind[Trace]:
+def _ask(spec: Trace, notes: Notes, group: Group) -> JobKind[Trace]:
     inputs = group.inputs
 
     def work(number: int) -> Kept:
         assert group.probes is not None
         asked = group.probes, group.probe_rows()[number], inputs.device
-        graphs = {"theirs": group.suspect_graph(), "ours": group.original_graph}
+        graphs = {"ours": group.original_graph}
+        if spec.endpoint is None:
+            graphs["theirs"] = group.suspect_graph()
         found = {name: answers.centred_scores(graph, *asked) for name, graph in graphs.items()}
         save_file(found, path := inputs.folder / "scores.safetensors")
         return Kept(key=inputs.keep(path))
 
-    def conclude(kept: Sequence[Kept]) -> Outcome:
-        parts = [load_file(inputs.fetch(each.key)) for each in kept]
-        theirs, ours = (torch.cat([part[name] for part in parts]) for name in ("theirs", "ours"))
+    def conclude(files: Sequence[Kept]) -> Outcome:
+        parts = [load_file(inputs.fetch(each.key)) for each in files]
+        ours = torch.cat([part["ours"] for part in parts])
+        if spec.endpoint is None:
+            theirs = torch.cat([part["theirs"] for part in parts])
+        else:
+            said = scores_in(joined(inputs, notes.transcripts[-1:]).outputs)
+            theirs = answers.centred(torch.from_numpy(log_probabilities(said)))
         path = inputs.folder / "wanted.safetensors"
         save_file({"wanted": answers.scaled_like(theirs, ours)}, path)
         return notes.then("fit", wanted=inputs.keep(path))
@@ -275,7 +261,7 @@ def _ask(notes: Notes, group: _Group) -> JobKind[Trace]:
     return side_by_side("asking the suspect", lambda: len(group.probe_rows()), work, Kept, conclude)
 
 
-def _fit(notes: Notes, group: _Group) -> JobKind[Trace]:
+def _fit(spec: Trace, notes: Notes, group: Group) -> JobKind[Trace]:
     inputs = group.inputs
 
     def conclude(trained: Trained) -> Outcome:
@@ -291,19 +277,21 @@ def _fit(notes: Notes, group: _Group) -> JobKind[Trace]:
     return as_course(plan)
 
 
-def _views(notes: Notes, group: _Group) -> dict[View, Source]:
+def _views(notes: Notes, group: Group) -> dict[View, Source]:
     inputs, shapes = group.inputs, group.made.tensors
-    views = plain_views(group.suspect, group.made.tied)
-    alignment = Alignment.model_validate_json(inputs.fetch(str(notes.alignment)).read_bytes())
-    if alignment.moves_anything:
-        aligned = alignment.source(group.candidates, shapes)
-        views |= {"aligned_values": aligned, "aligned_signs": aligned}
+    views: dict[View, Source] = {}
+    if notes.alignment is not None:
+        views |= plain_views(group.suspect, group.made.tied)
+        alignment = Alignment.model_validate_json(inputs.fetch(notes.alignment).read_bytes())
+        if alignment.moves_anything:
+            aligned = alignment.source(group.candidates, shapes)
+            views |= {"aligned_values": aligned, "aligned_signs": aligned}
     if notes.fitted is not None:
         views["answers"] = by_name(in_safetensors(NamedFile("fit", inputs.fetch(notes.fitted))))
     return views
 
 
-def _score(spec: Trace, notes: Notes, group: _Group) -> JobKind[Trace]:
+def _score(spec: Trace, notes: Notes, group: Group) -> JobKind[Trace]:
     ids, shapes = notes.groups[0], group.made.tensors
     products = len(ids) * sum(map(math.prod, shapes.values()))
     count = min(len(ids), SHARDS_PER_ROUND, math.ceil(products / _PRODUCTS_PER_SHARD))
@@ -322,20 +310,23 @@ def _score(spec: Trace, notes: Notes, group: _Group) -> JobKind[Trace]:
         matches = (*notes.matches, *(match for part in parts for match in part.matches))
         if rest := notes.groups[1:]:
             return notes.then("align", groups=rest, done=notes.done + 1, matches=matches)
-        return _outcome(spec, matches, notes.warnings, group.inputs)
+        return _outcome(spec, matches, notes, group.inputs)
 
     return side_by_side("scoring", lambda: count, work, Scored, conclude)
 
 
-def _outcome(
-    spec: Trace, matches: Sequence[Match], warnings: Sequence[Notice], inputs: Inputs
-) -> Outcome:
+def _outcome(spec: Trace, matches: Sequence[Match], notes: Notes, inputs: Inputs) -> Outcome:
+    warnings, transcript, asked = notes.warnings, None, None
+    if spec.endpoint is not None and notes.sending is not None:
+        transcript = joined(inputs, notes.transcripts)
+        asked = queried(spec.endpoint, transcript, notes.sending.model_dump(mode="json"))
     matches = sorted(matches, key=lambda match: (match.log10_p, -match.score))
     detected = [
         inputs.fingerprints.issued(m.fingerprint) for m in matches if m.decision == "detected"
     ]
     is_blank = not any(z for m in matches for view, z in m.scores.items() if view != "answers")
-    untested = len(inputs.fingerprints.of_original(None)) - len(matches)
+    untested = len(inputs.fingerprints.of_original(None))
+    untested -= len(inputs.fingerprints.of_original("original"))
     if untested > 0 and not detected:
         message = f"{untested:,} more fingerprint(s) have other originals, and were not tested."
         warnings = (*warnings, Notice(code="other_originals", message=message))
@@ -344,10 +335,11 @@ def _outcome(
         matches=tuple(matches),
         significance=spec.significance,
         views=VIEWS,
-        warnings=(*warnings, *[_NOTHING] * is_blank),
+        queried=asked,
+        warnings=(*warnings, *[_NOTHING] * (is_blank and asked is None)),
     )
     evidence = NamedFile(EVIDENCE_FILE, inputs.folder / EVIDENCE_FILE)
-    drafted = draft_evidence(result, detected, versions(), evidence.path)
+    drafted = draft_evidence(result, detected, versions(), evidence.path, transcript)
     return Outcome(result, drafted, outputs=[evidence])
 
 

@@ -11,6 +11,7 @@ from itertools import pairwise
 from typing import Protocol, TypeVar
 
 import numpy as np
+from numpy.typing import NDArray
 
 from certmark_core.data.dataset import Dataset
 from certmark_core.graph.feeding import input_values
@@ -216,10 +217,21 @@ def _run(course: Course, shard: CourseShard, inputs: Inputs) -> CourseAnswer:
     graph = checkpoint.applied_to(course.process.graph).to(inputs.device)
     if course.test is None or not isinstance(shard, AccuracyShard):
         return Measured(figures=course.measure(graph))
-    # Evenly spread, since data sets are often sorted by class.
-    count = min(len(course.test), MAX_TEST_ROWS)
-    rows = np.arange(shard.start, shard.stop) * len(course.test) // count
+    rows = _test_rows(course.test)[shard.start : shard.stop]
     return Classified(right=count_hits(graph, course.test, rows, inputs.device), rows=len(rows))
+
+
+def _test_rows(test: Dataset) -> NDArray[np.int64]:
+    """Evenly spread, since data sets are often sorted by class."""
+    count = min(len(test), MAX_TEST_ROWS)
+    return np.arange(count) * len(test) // count
+
+
+def accuracy_of(graph: Graph, test: Dataset, inputs: Inputs) -> float:
+    """As a course measures it, but in one call. `graph` is on the job's device."""
+    rows, size = _test_rows(test), max(1, _TEST_VALUES_PER_SHARD // input_values(graph))
+    parts = (rows[start : start + size] for start in range(0, len(rows), size))
+    return sum(count_hits(graph, test, part, inputs.device) for part in parts) / len(rows)
 
 
 def _checkpoint(course: Course, key: str | None, inputs: Inputs) -> Checkpoint:

@@ -4,12 +4,14 @@ from collections.abc import Mapping
 from pathlib import Path
 from tempfile import mkdtemp
 
+from certmark_core.claims.ownership.reading_price import natural_shape
 from certmark_core.data.dataset import Dataset
 from certmark_core.data.messages import quoted
 from certmark_core.graph.feeding import require_fit_for
 from certmark_core.graph.graph import Graph, load_graph, save_graph
 from certmark_core.jobs.protocol import Inputs, Outcome, Product
-from certmark_core.models.fresh import fresh_model, with_new_head
+from certmark_core.models.fresh import fresh_model, redrawn, with_new_head
+from certmark_core.models.model import input_options, without_normalisation
 from certmark_core.models.read_model import read_model
 from certmark_core.models.write_model import OLD_WEIGHTS, write_model
 from certmark_core.schemas.base import Notice, Schema
@@ -35,6 +37,8 @@ class NewModel(Schema):
     graph: Mapping[str, str] = {}
     files: Mapping[str, str] = {}
     options: ModelOptions | None = None
+    has_same_classes: bool = False
+    as_onnx: bool = False
 
     def starting_graph(self, inputs: Inputs) -> Graph:
         """The model before training, on the job's device."""
@@ -47,13 +51,20 @@ class NewModel(Schema):
 
     def outcome(self, result: Schema, trained: Graph, inputs: Inputs) -> Outcome:
         """The job's end, with `trained` written as the model that it started from was."""
+        if self.options is not None and self.as_onnx:
+            from certmark_core.models.onnx.exporting import export_onnx
+
+            file = NamedFile("model.onnx", _folder(inputs) / "model.onnx")
+            export_onnx(without_normalisation(trained), file.path)
+            options = input_options(trained, self.options)
+            return Outcome(result, products={"model": Product([file], options)})
         if self.options is None:
             files, options = inputs.model_source("model")
         else:
             files = [NamedFile(name, inputs.fetch(key)) for name, key in self.files.items()]
             options = self.options
         names = None
-        if self.graph:
+        if self.graph and not self.has_same_classes:
             numbered = [f"LABEL_{number}" for number in range(trained.classes)]
             names = inputs.dataset("dataset").info.class_names or numbered
         written = write_model(files, options, trained, _folder(inputs), names)
@@ -76,13 +87,30 @@ def _new_model(spec: TrainingSpec, inputs: Inputs) -> NewModel:
             return NewModel()
         graph = with_new_head(inputs.model("model").graph, data.classes, seed)
         return NewModel(graph=_keep_graph(graph, inputs))
+    return _built(spec.new_model_options, data.classes, seed, inputs)
+
+
+def _built(options: ModelOptions, classes: int, seed: int, inputs: Inputs) -> NewModel:
+    data = inputs.dataset("dataset").info
     if data.dtype == "text":
         cause = "The data is text, and no `architecture` takes text."
         raise InputError("shape_mismatch", cause, "Give a Hugging Face folder as the `model`.")
     shape = _channels_first(data.shape)
-    files, options = fresh_model(spec.new_model_options, shape, data.classes, seed, _folder(inputs))
+    files, options = fresh_model(options, shape, classes, seed, _folder(inputs))
     graph, kept = read_model(files, options).graph, {f.name: inputs.keep(f.path) for f in files}
     return NewModel(graph=_keep_graph(graph, inputs), files=kept, options=options)
+
+
+def new_student(architecture: str | None, seed: int, inputs: Inputs) -> NewModel:
+    """An untrained network for the inputs and classes of the job's model: by default, its own."""
+    victim = inputs.model("model").graph
+    if architecture is None:
+        return NewModel(graph=_keep_graph(redrawn(victim, seed), inputs), has_same_classes=True)
+    options = input_options(victim, inputs.model_source("model")[1])
+    shape = natural_shape(inputs.dataset("dataset").info.shape)
+    options = options.model_copy(update={"architecture": architecture, "input_shape": shape})
+    # A file that holds its own network can be tested as a suspect with no option to pay for.
+    return _built(options, victim.classes, seed, inputs).model_copy(update={"as_onnx": True})
 
 
 def fit_warnings(spec: JobSpec, graph: Graph, inputs: Inputs) -> list[Notice]:
@@ -125,9 +153,7 @@ def _require_same_numbering(train: Dataset, test: Dataset) -> None:
 
 
 def _channels_first(shape: tuple[int, ...]) -> tuple[int, ...]:
-    if len(shape) == 3 and shape[2] in (1, 3) and shape[0] not in (1, 3):
-        return (shape[2], *shape[:2])
-    return shape
+    return natural_shape(shape) if len(shape) == 3 else shape
 
 
 def _folder(inputs: Inputs) -> Path:

@@ -1,27 +1,40 @@
 """The `verify_ownership` job: the plain test, and the smoothed one where it is available."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
+from certmark_core.claims import transcripts
 from certmark_core.claims.departures import departures_of
-from certmark_core.claims.ownership import false_claims
+from certmark_core.claims.ownership import class_order, false_claims
 from certmark_core.claims.ownership.evidence import draft_evidence
-from certmark_core.claims.ownership.reading_price import network_price, prices
-from certmark_core.data.messages import listing
+from certmark_core.claims.ownership.reading_price import natural_shape, network_price, prices
+from certmark_core.data.tokens import is_text
 from certmark_core.graph.refusals import require_within
-from certmark_core.jobs.drafting import option_prices, read_as, versions
+from certmark_core.jobs.drafting import option_prices, read_as, unfixed_settings, versions
 from certmark_core.jobs.missed_triggers import missed_triggers, reordered_classes
 from certmark_core.jobs.pacing import draws_per_shard
-from certmark_core.jobs.protocol import Finished, Inputs, Json, Outcome, Round, Span, typed_kind
+from certmark_core.jobs.protocol import (
+    Finished,
+    Inputs,
+    JobKind,
+    Json,
+    Outcome,
+    Round,
+    Span,
+    chosen_kind,
+    typed_kind,
+)
+from certmark_core.jobs.querying import Sending, Server, asking, require_classes
 from certmark_core.jobs.second_opinion import SecondOpinion
 from certmark_core.noise.families import FAMILIES
 from certmark_core.noise.law import Noise
 from certmark_core.schemas.base import Notice, Schema
+from certmark_core.schemas.endpoints import Transcript
 from certmark_core.schemas.errors import InputError
-from certmark_core.schemas.files import NamedFile, base_name, file_sha256
-from certmark_core.schemas.folders import SETTINGS, is_folder
+from certmark_core.schemas.files import NamedFile, file_sha256
 from certmark_core.schemas.ownership import (
     EVIDENCE_FILE,
     OwnershipResult,
@@ -49,6 +62,11 @@ _CLAIMANTS_WORD = Notice(
     code="claimants_word",
     message="The answers are the claimant's word: the service did not see the suspect give them.",
 )
+_SHOWN_TO_SUSPECT = Notice(
+    code="triggers_sent",
+    message="The suspect's server has now seen the triggers, though not their labels. Whoever runs "
+    "it can make it answer them otherwise from now on.",
+)
 _CHOSEN_NETWORK = Notice(
     code="network_not_fixed",
     message="A `.pt2` beside the suspect's weights could have been written to fit the labels, so "
@@ -64,12 +82,14 @@ _PLAIN_ONLY = Notice(
 
 class OwnershipShard(Span):
     sampler: int
+    order: Sequence[int] | None = None
 
 
 class MatchCounts(Schema):
     """In `histogram[j]` draws exactly j triggers hit. Both a shard's answer and the job's state."""
 
     histogram: Sequence[int]
+    order: Sequence[int] | None = None
 
 
 class _Answers(NamedTuple):
@@ -79,6 +99,7 @@ class _Answers(NamedTuple):
     basis: Basis | None
     reading: Json
     prices: dict[str, float]
+    transcript: Transcript | None = None
 
 
 def _trial(inputs: Inputs) -> Trial:
@@ -139,29 +160,63 @@ def _from_runtime(inputs: Inputs) -> _Answers:
     return _Answers(found.classes, basis, found.read_as, paid)
 
 
-def _answerable(trial: Trial) -> Trial:
+def _classes(inputs: Inputs) -> int:
+    return (inputs.commitment("triggers") or inputs.dataset("triggers").info).classes
+
+
+def _order(spec: VerifyOwnership, inputs: Inputs, given: Sequence[int | None]) -> list[int] | None:
+    if not spec.any_class_order:
+        return None
+    return class_order.best_order(given, inputs.dataset("triggers").y.tolist(), _classes(inputs))
+
+
+def _answerable(inputs: Inputs, order: Sequence[int] | None) -> Trial:
     """Without the triggers whose label is beyond the suspect's classes: they always miss."""
+    trial = _trial(inputs)
+    trial = replace(trial, y=trial.y.new_tensor(class_order.reordered(trial.y.tolist(), order)))
     return trial.rows(trial.y < trial.graph.classes)
+
+
+def _require_possible(spec: VerifyOwnership, inputs: Inputs) -> None:
+    """Refuse a test that no suspect could fail, before any trigger is shown to one."""
+    count, commitment = len(inputs.dataset("triggers")), inputs.commitment("triggers")
+    if commitment:
+        required_threshold(count, commitment.classes, spec.significance)
+    if not spec.any_class_order:
+        return
+    classes = _classes(inputs)
+    price = class_order.log10_price(range(classes))
+    if classes > class_order.MOST_CLASSES or (
+        commitment and false_claims.threshold(count, classes, spec.significance, price) is None
+    ):
+        raise InputError(
+            "too_many_orders",
+            f"{count:,} triggers cannot pay for every order of {classes:,} classes, even if all of "
+            "them match.",
+            "Leave `any_class_order` out. It needs well over one trigger for each class, and at "
+            f"most {class_order.MOST_CLASSES} classes.",
+        )
 
 
 def advance(
     spec: VerifyOwnership, inputs: Inputs, finished: Finished[MatchCounts, MatchCounts] | None
 ) -> Round[MatchCounts, OwnershipShard] | Outcome:
-    count = len(inputs.dataset("triggers"))
-    if commitment := inputs.commitment("triggers"):
-        required_threshold(count, commitment.classes, spec.significance)
-    noise = _noise(spec, inputs)
-    if noise is None or len((trial := _answerable(_trial(inputs))).y) == 0:
-        return _conclude(spec, inputs, None)
+    _require_possible(spec, inputs)
+    noise, order = _noise(spec, inputs), finished.state.order if finished else None
+    if noise is not None and finished is None and spec.any_class_order:
+        order = _order(spec, inputs, _answers(spec, inputs).given)
+    if noise is None or len((trial := _answerable(inputs, order)).y) == 0:
+        return _conclude(spec, inputs, _answers(spec, inputs))
 
-    histogram = np.zeros(count + 1, dtype=np.int64)
+    histogram = np.zeros(len(inputs.dataset("triggers")) + 1, dtype=np.int64)
     for part in () if finished is None else (finished.state, *finished.answers):
         histogram[: len(part.histogram)] += part.histogram
     if (done := int(histogram.sum())) < false_claims.SMOOTHED_DRAWS:
         spans = Span.split(done, false_claims.SMOOTHED_DRAWS, draws_per_shard(trial, noise))
-        shards = [OwnershipShard(sampler=sampler.VERSION, **dict(span)) for span in spans]
+        shards = [OwnershipShard(sampler=sampler.VERSION, order=order, **dict(s)) for s in spans]
         progress = spans[-1].stop / false_claims.SMOOTHED_DRAWS
-        return Round(shards, MatchCounts(histogram=histogram.tolist()), progress, "drawing noise")
+        state = MatchCounts(histogram=histogram.tolist(), order=order)
+        return Round(shards, state, progress, "drawing noise")
     test = SmoothedTest(
         noise=noise.family,
         norm=noise.norm,
@@ -172,7 +227,7 @@ def advance(
         histogram=histogram.tolist(),
         matches=false_claims.smoothed_matches(histogram),
     )
-    return _conclude(spec, inputs, test)
+    return _conclude(spec, inputs, _answers(spec, inputs), test, order)
 
 
 def run(spec: VerifyOwnership, shard: OwnershipShard, inputs: Inputs) -> MatchCounts:
@@ -180,7 +235,36 @@ def run(spec: VerifyOwnership, shard: OwnershipShard, inputs: Inputs) -> MatchCo
     noise = _noise(spec, inputs)
     assert noise is not None
     draws = Draws(noise, inputs.seed, "ownership", range(shard.start, shard.stop))
-    return MatchCounts(histogram=_answerable(_trial(inputs)).count(draws).histogram)
+    return MatchCounts(histogram=_answerable(inputs, shard.order).count(draws).histogram)
+
+
+def _querying(spec: VerifyOwnership, inputs: Inputs) -> JobKind[VerifyOwnership]:
+    """By default, an endpoint is sent what the file of the triggers' model takes."""
+    triggers, commitment = inputs.dataset("triggers"), inputs.commitment("triggers")
+    _require_possible(spec, inputs)
+    _noise(spec, inputs)  # It refuses a certificate of another kind.
+    require_within(len(triggers), MAX_TRIGGERS, "triggers to answer")
+    names = (commitment or triggers.info).class_names or ()
+    server = Server(str(spec.endpoint), inputs, _classes(inputs), names)
+    committed = commitment.sent_as if commitment else {}
+    stored = triggers.x.shape[1:]
+
+    def sending() -> Sending:
+        usual = server.row_shape or committed.get("input_shape") or natural_shape(stored)
+        scaling = dict(spec) if spec.mean or spec.std else committed
+        shape = spec.input_shape or usual
+        return Sending(input_shape=shape, mean=scaling.get("mean"), std=scaling.get("std"))
+
+    def conclude(transcript: Transcript) -> Outcome:
+        require_classes(transcript.outputs, _classes(inputs))
+        sent_as = {} if is_text(triggers.x) else (sent := sending()).model_dump(mode="json")
+        if sent_as and sent.input_shape == server.row_shape:
+            sent_as["fixes_input_shape"] = True
+        paid = prices(sent_as, committed or None, stored) if commitment and sent_as else {}
+        given = transcripts.classes_in(transcript.outputs)
+        return _conclude(spec, inputs, _Answers(given, None, sent_as, paid, transcript))
+
+    return asking(server, triggers.x, sending, conclude)
 
 
 def _network_price(spec: VerifyOwnership, inputs: Inputs, reading: Json) -> float:
@@ -195,42 +279,52 @@ def _network_price(spec: VerifyOwnership, inputs: Inputs, reading: Json) -> floa
     return network_price(reading, digests, commitment.model)
 
 
-def _folder_doubts(spec: VerifyOwnership, inputs: Inputs) -> list[Notice]:
-    """A folder's settings are a part of its network, which innocent weights do not vouch for."""
-    files = inputs.model_source("model")[0] if spec.model else ()
-    commitment = inputs.commitment("triggers")
-    if commitment is None or not is_folder(file.name for file in files):
-        return []
-    fixed = {file.sha256 for file in commitment.model.files} if commitment.model else set()
-    read = [file for file in files if base_name(file.name) in SETTINGS]
-    if not (new := [file.name for file in read if file_sha256(file.path) not in fixed]):
-        return []
-    message = (
-        f"The suspect's {listing(new)} did not exist in this form when the labels were drawn. "
-        "Whoever knows the labels can write such files so that innocent weights match. The p-value "
-        "holds only if they are the suspect's own, so compare their SHA-256 as well."
-    )
-    return [Notice(code="settings_not_fixed", message=message)]
-
-
-def _conclude(spec: VerifyOwnership, inputs: Inputs, test: SmoothedTest | None) -> Outcome:
+def _shuffled(spec: VerifyOwnership, inputs: Inputs, given: Sequence[int | None]) -> Notice | None:
+    """If the suspect would be detected in another order of its classes."""
     labels, commitment = inputs.dataset("triggers").y.tolist(), inputs.commitment("triggers")
-    given, basis, reading, paid = _answers(spec, inputs)
-    for_network = _network_price(spec, inputs, reading)
+    if spec.any_class_order or commitment is None or commitment.classes > class_order.MOST_CLASSES:
+        return None
+    order = class_order.best_order(given, labels, commitment.classes)
+    matches = false_claims.count_matches(given, class_order.reordered(labels, order))
+    p = false_claims.p_value(matches, len(labels), len(order), class_order.log10_price(order))
+    if p > spec.significance or order == sorted(order):
+        return None
+    message = (
+        f"The suspect matches {matches:,} labels once its classes are put in another order. Test "
+        "it again with `any_class_order`."
+    )
+    return Notice(code="classes_shuffled", message=message)
+
+
+def _conclude(
+    spec: VerifyOwnership,
+    inputs: Inputs,
+    found: _Answers,
+    test: SmoothedTest | None = None,
+    order: Sequence[int] | None = None,
+) -> Outcome:
+    """`order` is that of the classes in the smoothed `test`."""
+    given, basis, reading, paid, transcript = found
+    commitment, order = inputs.commitment("triggers"), order or _order(spec, inputs, given)
+    labels = class_order.reordered(inputs.dataset("triggers").y.tolist(), order)
+    for_network, for_order = _network_price(spec, inputs, reading), class_order.log10_price(order)
     price = float(sum(paid.values())) + for_network
     plain = false_claims.count_matches(given, labels)
     matches = max(plain, test.matches if test else 0)
     classes = threshold = p = None
     if commitment is not None:
-        classes = commitment.classes
-        threshold = false_claims.threshold(len(labels), classes, spec.significance, price)
-        p = float(false_claims.p_value(matches, len(labels), classes, price))
+        size = len(labels), (classes := commitment.classes)
+        threshold = false_claims.threshold(*size, spec.significance, price + for_order)
+        p = float(false_claims.p_value(matches, *size, price + for_order))
 
     warnings = [UPLOADED_LABELS if commitment is None else _SPENDS_TRIGGERS]
-    if spec.model is None:
+    if spec.predictions is not None:
         warnings.append(_CLAIMANTS_WORD)
-    warnings += _folder_doubts(spec, inputs)
-    if _has_graph(spec, inputs) and (reordered := reordered_classes(inputs)):
+    if spec.endpoint is not None:
+        warnings.append(_SHOWN_TO_SUSPECT)
+    if spec.model is not None and commitment is not None:
+        warnings += unfixed_settings(inputs.model_source("model")[0], commitment.model)
+    if _has_graph(spec, inputs) and not order and (reordered := reordered_classes(inputs)):
         warnings.append(reordered)
     if how := reading.get("run_in"):
         message = f"The suspect is quantised, so its answers come from {how}. A tie is a miss."
@@ -238,8 +332,10 @@ def _conclude(spec: VerifyOwnership, inputs: Inputs, test: SmoothedTest | None) 
     missed = None
     if p is None or p > spec.significance:
         # Without the reading's price, which has a warning of its own.
-        needed = classes and false_claims.threshold(len(labels), classes, spec.significance)
-        missed = missed_triggers(inputs, matches, needed or 0, runs_model=_has_graph(spec, inputs))
+        needed = classes and false_claims.threshold(*size, spec.significance, for_order)
+        missed = _shuffled(spec, inputs, given) or missed_triggers(
+            inputs, matches, needed or 0, runs_model=_has_graph(spec, inputs), tries=10**for_order
+        )
     if missed:
         warnings.insert(0, missed)
     is_unmarked = missed is not None and missed.code == "no_watermark"
@@ -251,7 +347,7 @@ def _conclude(spec: VerifyOwnership, inputs: Inputs, test: SmoothedTest | None) 
         warnings.append(_PLAIN_ONLY)
     result = OwnershipResult(
         labels="uploaded" if commitment is None else "committed",
-        answers_from="claimant" if spec.model is None else "model",
+        answers_from="model" if spec.model else "endpoint" if spec.endpoint else "claimant",
         count=len(labels),
         classes=classes,
         plain_matches=plain,
@@ -263,6 +359,8 @@ def _conclude(spec: VerifyOwnership, inputs: Inputs, test: SmoothedTest | None) 
         decision=None if p is None else false_claims.decision(p, spec.significance),
         noise_settings=None if p is None else false_claims.NOISE_SETTINGS,
         log10_reading_price=None if p is None else price,
+        class_order=order,
+        queried=transcript and transcripts.queried(str(spec.endpoint), transcript, reading),
         basis=basis,
         warnings=tuple(warnings),
     )
@@ -270,8 +368,17 @@ def _conclude(spec: VerifyOwnership, inputs: Inputs, test: SmoothedTest | None) 
         return Outcome(result)
     file = NamedFile(EVIDENCE_FILE, inputs.folder / EVIDENCE_FILE)
     triggers = inputs.dataset_files("triggers")[0].path
-    draft = draft_evidence(result, given, commitment, versions(), file.path, triggers, reading)
+    draft = draft_evidence(
+        result, given, commitment, versions(), file.path, triggers, reading, transcript
+    )
     return Outcome(result, draft, outputs=[file])
 
 
-KIND = typed_kind(advance, run)
+_WITHOUT_QUERIES = typed_kind(advance, run)
+
+
+def _kind(spec: VerifyOwnership, inputs: Inputs) -> JobKind[VerifyOwnership]:
+    return _WITHOUT_QUERIES if spec.endpoint is None else _querying(spec, inputs)
+
+
+KIND = chosen_kind(_kind)

@@ -6,13 +6,13 @@ from dataclasses import replace
 from pathlib import Path
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from certmark_core.data.limits import CLASSES
 from certmark_core.data.messages import shape_text
 from certmark_core.graph.graph import Graph, Node, at_each_length
 from certmark_core.graph.interpreter import logits
-from certmark_core.graph.operators import ELEMENTWISE
+from certmark_core.graph.operators import ELEMENTWISE, OPERATORS
 from certmark_core.graph.refusals import MAX_STORED_ELEMENTS, require_within
 from certmark_core.models.catalogue import CHOICES, PLAIN, architecture_named
 from certmark_core.models.networks import flat_features, plain_network, seeded
@@ -157,3 +157,30 @@ def _no_head(why: str) -> InputError:
         f"The last layer cannot be replaced: {why}.",
         "Give the model its new last layer in your own code, and upload that.",
     )
+
+
+def redrawn(graph: Graph, seed: int) -> Graph:
+    """The same network before any training: no weight and no running statistic is kept.
+
+    Matrices and kernels are drawn as PyTorch draws a layer's. Gains are 1, and shifts 0.
+    """
+    gains, turned, buffers = set[str | None](), set[str | None](), dict(graph.buffers)
+    for node in graph.nodes:
+        if OPERATORS[node.op].normalises or node.op in ("mul", "div"):
+            gains.update(node.inputs[:2])
+        elif node.op in ("permute", "matmul"):
+            turned.update(node.inputs)
+        if node.op == "batch_norm":
+            for name, value in zip(node.inputs[3:], (0, 1), strict=True):
+                if name in buffers:
+                    buffers[name] = torch.full_like(buffers[name], value)
+
+    def drawn(name: str, weight: Tensor) -> Tensor:
+        if weight.squeeze().ndim < 2 and (weight.ndim != 2 or name in gains):
+            return torch.full_like(weight, name in gains)
+        fan_in = weight.shape[0] if name in turned else weight[0].numel()
+        return (torch.empty(weight.shape).uniform_(-1, 1) / math.sqrt(fan_in)).to(weight)
+
+    with seeded(seed):
+        weights = {name: drawn(name, weight) for name, weight in graph.weights.items()}
+    return replace(graph, weights=weights, buffers=buffers)

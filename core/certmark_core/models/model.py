@@ -1,7 +1,7 @@
 """A model once read, the cache that keeps it, and the normalisation in front of its graph."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -75,6 +75,28 @@ def normalisation_of(graph: Graph) -> tuple[list[float], list[float]]:
         [0.0] if mean is None else mean.flatten().tolist(),
         [1.0] if std is None else std.flatten().tolist(),
     )
+
+
+def input_options(graph: Graph, options: ModelOptions) -> ModelOptions:
+    """For another file that takes the same inputs as the one that `options` read as `graph`."""
+    mean, std = normalisation_of(graph)
+    return ModelOptions(
+        **options.model_dump(include={"input_range", "feature_names"}),
+        mean=options.mean or (None if mean == [0] else mean),
+        std=options.std or (None if std == [1] else std),
+    )
+
+
+def without_normalisation(graph: Graph) -> Graph:
+    """The graph of the model's own file, which takes `normalised` inputs."""
+    front, ours = ("%input.sub", "%input.div"), ("%input.mean", "%input.std")
+    nodes = tuple(
+        replace(node, inputs=tuple(INPUT if name in front else name for name in node.inputs))
+        for node in graph.nodes
+        if node.name not in front
+    )
+    constants = {name: each for name, each in graph.constants.items() if name not in ours}
+    return replace(graph, nodes=nodes, constants=constants)
 
 
 def normalised(graph: Graph, x: Tensor) -> Tensor:

@@ -13,9 +13,16 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from certmark_core.bounds.intervals import margin_bounds
+from certmark_core.bounds.linear.forward import ForwardPass
 from certmark_core.bounds.linear.network import Network
-from certmark_core.bounds.linear.planes import Planes, margin_columns, margin_planes
-from certmark_core.bounds.regions import Ball, Box, Region
+from certmark_core.bounds.linear.planes import (
+    MARGIN,
+    Planes,
+    margin_columns,
+    margin_planes,
+    planes_of,
+)
+from certmark_core.bounds.regions import Ball, Box, Region, dual_exponent, length
 from certmark_core.graph.graph import Graph
 from certmark_core.robustness.input_attacks import pgd
 from certmark_core.robustness.plane_distance import signed_distance
@@ -26,6 +33,10 @@ from certmark_core.training.schedule import ramp
 # The envelope penalty divides by the radius, so the ramp starts above 0, where Liu et al. do.
 _FIRST_SHARE = 1 / 16
 _ENTROPY_WEIGHT = 0.5
+# The share of the neurons that MMR counts as near, at the first step and at the last.
+_FIRST_NEURONS, _LAST_NEURONS = 0.2, 0.05
+# Added to a gradient's norm, so that a value which the input does not move has a distance too.
+_LEVEL = 1e-6
 
 
 @dataclass(frozen=True)
@@ -179,13 +190,47 @@ class EnvelopeLoss:
             points[::2] = self.adversary.attacked(half)
         task = self.task(replace(step, x=points))
         rows = (each[: self.subsample].contiguous() for each in (step.x, step.y, points))
-        ball = self.threat.at(step.done)
+        found = step.parts.map(partial(self.penalties, step.done), step.tensors, *rows)
+        return task + self.weight * found.mean()
 
-        def shortfalls(tensors: Tensors, x: Tensor, labels: Tensor, points: Tensor) -> Tensor:
-            network, region = Network(self.task.graph, tensors), Region(x, ball)
-            return _shortfalls(
-                margin_planes(network, region, labels, self.bounds).seen_from(points)
-            )
+    def penalties(
+        self, done: float, tensors: Tensors, x: Tensor, labels: Tensor, points: Tensor
+    ) -> Tensor:
+        """One for each input, as (N,)."""
+        network, region = Network(self.task.graph, tensors), Region(x, self.threat.at(done))
+        found = _shortfalls(margin_planes(network, region, labels, self.bounds).seen_from(points))
+        return found.topk(self.planes, dim=1).values.sum(1)
 
-        found = step.parts.map(shortfalls, step.tensors, *rows)
-        return task + self.weight * found.topk(self.planes, dim=1).values.sum(1).mean()
+
+class RegionLoss(EnvelopeLoss):
+    """The same, with MMR (Croce et al.), which widens the regions where a ReLU network is linear.
+
+    Near a point, each neuron and each margin is linear, and reaches 0 at its value over the dual
+    norm of its gradient. The penalty is the mean of max(0, 1 − distance/γ) over the nearest
+    neurons, plus that over the `planes` nearest classes. γ is the threat's radius.
+    """
+
+    def penalties(
+        self, done: float, tensors: Tensors, x: Tensor, labels: Tensor, points: Tensor
+    ) -> Tensor:
+        network, ball = Network(self.task.graph, tensors), self.threat.at(done)
+        # Around a ball of no size, the planes are the network's own linear pieces.
+        point = Region(points, Ball.within("none", ball.norm, 0.0))
+        forward = ForwardPass(network, point, self.bounds)
+        operands = {str(node.inputs[0]) for node in network.activations if node.op == "relu"}
+        neurons = torch.cat(
+            [
+                (forward.centres[name].abs() / (forward.steepness(name) + _LEVEL)).flatten(1)
+                for name in sorted(operands)
+            ],
+            dim=1,
+        )
+        rivals = planes_of(forward, MARGIN, 0.0, margin_columns(labels, network.classes))
+        classes = rivals.value / (length(rivals.slope, dual_exponent(ball.norm)) + _LEVEL)
+        share = _FIRST_NEURONS + done * (_LAST_NEURONS - _FIRST_NEURONS)
+
+        def nearest(distances: Tensor, count: int) -> Tensor:
+            near = distances.topk(count, dim=1, largest=False).values
+            return (1 - near / ball.epsilon).relu().mean(1)
+
+        return nearest(neurons, math.ceil(share * neurons.shape[1])) + nearest(classes, self.planes)

@@ -11,11 +11,13 @@ from certmark_core.robustness.robust_losses import (
     EnvelopeLoss,
     GaussianLoss,
     PgdLoss,
+    RegionLoss,
     Threat,
     WorstCaseLoss,
 )
 from certmark_core.schemas.errors import InputError
 from certmark_core.schemas.train_robust import (
+    MMR,
     RECIPES_OF_FIELD,
     RobustRecipeName,
     RobustRecipeUsed,
@@ -33,6 +35,8 @@ BOUNDS_OF_RECIPE: dict[RobustRecipeName, TrainedBounds] = {
     "c-per+at": "fastlin",
     "i-per": "ibp_linear",
     "i-per+at": "ibp_linear",
+    "mmr": "fastlin",
+    "mmr+at": "fastlin",
 }
 
 # Steps, the batch's size and the learning rate. `gaussian` is for far larger models than the rest.
@@ -41,6 +45,7 @@ _NOISE_STD, _CONSISTENCY = 0.25, 5.0
 _SUBSAMPLE = 20
 # PER stops pushing at its radius, so many inputs end up just short of that one.
 _OVERSHOOT = 1.2
+_MMR_OVERSHOOT = 2.0
 
 
 def choose_schedule(spec: TrainRobust, rows: int, seed: int) -> Schedule:
@@ -58,7 +63,7 @@ def choose_recipe(spec: TrainRobust, graph: Graph, batch_size: int) -> RobustRec
         "subsample": _subsample(spec, graph, bounds, batch_size) if bounds else None,
         "clean_share": spec.clean_share or 0.0,
         "envelope_weight": spec.envelope_weight or 1.0,
-        "overshoot": spec.overshoot or _OVERSHOOT,
+        "overshoot": spec.overshoot or (_MMR_OVERSHOOT if spec.recipe in MMR else _OVERSHOOT),
         "planes": min(graph.classes - 1, spec.planes or 4),
         "noise_std": spec.noise_std or (spec.epsilon if spec.norm == 2 else _NOISE_STD),
         "consistency": _CONSISTENCY if spec.consistency is None else spec.consistency,
@@ -79,6 +84,9 @@ def _subsample(spec: TrainRobust, graph: Graph, bounds: TrainedBounds, batch_siz
     except InputError as error:
         remedy = "The recipes `at` and `plain` take any model, and so does `gaussian`."
         raise InputError(error.code, str(error), remedy) from error
+    if spec.recipe in MMR and all(node.op != "relu" for node in network.activations):
+        cause = "MMR widens the regions in which a ReLU network is linear, and this has no ReLU."
+        raise InputError("unsupported_operator", cause, "Use the recipe `c-per`.")
     most = most_inputs(network, bounds)
     usual = _SUBSAMPLE if METHODS[bounds].refines else batch_size
     count = min(batch_size, spec.subsample or max(1, min(usual, most)))
@@ -110,6 +118,9 @@ def make_recipe(used: RobustRecipeUsed, task: Task, ball: Ball) -> Recipe:
         return adversary or task
     if used.envelope_weight is None or used.planes is None:
         return WorstCaseLoss(task, threat, used.bounds, used.subsample, used.clean_share or 0.0)
-    return EnvelopeLoss(
+    if used.recipe in MMR:
+        # Its attack is at `epsilon` itself, since γ reaches well beyond that.
+        adversary = adversary and replace(adversary, threat=replace(threat, ball=ball))
+    return (RegionLoss if used.recipe in MMR else EnvelopeLoss)(
         task, threat, used.bounds, used.subsample, used.envelope_weight, used.planes, adversary
     )

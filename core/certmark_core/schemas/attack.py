@@ -5,6 +5,7 @@ from typing import Annotated, ClassVar, Literal, Self
 from pydantic import BeforeValidator, Field, NonNegativeFloat, NonNegativeInt, model_validator
 
 from certmark_core.schemas.base import Name, Norm, Notice, Probability, Schema, is_unset
+from certmark_core.schemas.models import lower_case
 from certmark_core.schemas.spec import Guarantee, Id, Referent
 from certmark_core.schemas.training import SettingsUsed, TrainingSettings
 from certmark_core.schemas.typed_lists import split_numbers
@@ -20,8 +21,9 @@ AttackName = Literal[
     "gradient",
     "disguise",
     "subtract",
+    "extract",
 ]
-TRAINING_ATTACKS = ("finetune", "distill_hard", "distill_soft")
+TRAINING_ATTACKS = ("finetune", "distill_hard", "distill_soft", "extract")
 
 _ATTACKS_OF_FIELD = {
     **dict.fromkeys(("epochs", "batch_size", "learning_rate"), TRAINING_ATTACKS),
@@ -30,6 +32,7 @@ _ATTACKS_OF_FIELD = {
     "sparsity": ("prune",),
     "bits": ("quantize",),
     **dict.fromkeys(("amount", "with_key"), ("subtract",)),
+    **dict.fromkeys(("student", "labels_only"), ("extract",)),
 }
 
 
@@ -38,7 +41,7 @@ def _as_list(value: object) -> object:
 
 
 class Attack(TrainingSettings):
-    """Try to remove a watermark or a fingerprint, and show how far the weights moved."""
+    """Do what a thief would do to a marked model, and show what is left of its marks."""
 
     refers: ClassVar[dict[str, Referent]] = {
         "model": "model",
@@ -104,14 +107,22 @@ class Attack(TrainingSettings):
     with_key: bool | None = Field(
         None, exclude_if=is_unset, description="For `subtract`: the attacker has the key."
     )
+    student: Annotated[Name | None, BeforeValidator(lower_case)] = Field(
+        None,
+        exclude_if=is_unset,
+        description="For `extract`: the new network's architecture; the model's own if left out.",
+    )
+    labels_only: bool | None = Field(
+        None, exclude_if=is_unset, description="For `extract`: the thief sees classes, not scores."
+    )
 
     @model_validator(mode="after")
     def _suits_the_attack(self) -> Self:
-        if self.triggers is None and self.fingerprint is None:
-            raise ValueError("give `triggers`, a `fingerprint`, or both")
         if self.attack == "gradient" and self.triggers is None:
             raise ValueError("`gradient` aims at `triggers`; for a fingerprint, use `subtract`")
-        if self.parameters is not None and (self.with_key or self.attack == "disguise"):
+        if self.parameters is not None and (
+            self.with_key or self.attack in ("disguise", "extract")
+        ):
             raise ValueError("this attack chooses its own weights, and takes no `parameters`")
         if self.with_key and self.fingerprint is None:
             raise ValueError("`with_key` needs a `fingerprint`")
@@ -145,7 +156,8 @@ def is_within(distance: float, radius: float) -> bool:
 class AttackStep(Schema):
     """The model at one point. One of the first five fields says which, according to the attack.
 
-    With a fingerprint's radius, the distances are those of its marked weights.
+    With a fingerprint's radius, the distances are those of its marked weights. After `extract`
+    there are none, since the student shares no weight with the model.
     """
 
     epoch: float | None = None
@@ -159,9 +171,9 @@ class AttackStep(Schema):
     score: float | None = Field(
         None, exclude_if=is_unset, description="The fingerprint's, in the `values` view."
     )
-    distance: NonNegativeFloat = Field(description="Moved by the weights, in the result's `norm`.")
-    distance_l2: NonNegativeFloat
-    distance_linf: NonNegativeFloat
+    distance: NonNegativeFloat | None = Field(description="How far the weights moved, in `norm`.")
+    distance_l2: NonNegativeFloat | None
+    distance_linf: NonNegativeFloat | None
     buffers_changed: bool
     fixed_changed: bool | None = Field(description="A tensor that the certificate holds fixed.")
     certified_radius: NonNegativeFloat | None

@@ -1,23 +1,34 @@
 """The service's signed word that it drew a trigger set's labels."""
 
+from typing import Any
+
 from pydantic import Field, PositiveInt
 
-from certmark_core.schemas.base import Schema
+from certmark_core.schemas.base import Schema, is_unset
 from certmark_core.schemas.statement import Provenance
 
 
 class CommitmentClaims(Schema):
-    """`digest` covers the salt, the inputs and the labels."""
+    """`digest` covers the salt, the inputs and the labels.
+
+    `normalisation` has the `mean` and `std` that the model's folder gave, in place of options.
+    """
 
     digest: str
     count: PositiveInt
     classes: int = Field(ge=2)
     class_names: tuple[str, ...] | None
     scheme: str
+    normalisation: dict[str, tuple[float, ...]] | None = Field(None, exclude_if=is_unset)
 
 
 class Commitment(CommitmentClaims, Provenance):
     """The predicate of a signed commitment."""
+
+    @property
+    def sent_as(self) -> dict[str, Any]:
+        """How its model's network takes the triggers, which is the free way to send them."""
+        return (self.model.read_as if self.model else {}) | (self.normalisation or {})
 
 
 class Seal(Schema):

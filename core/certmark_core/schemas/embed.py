@@ -6,7 +6,12 @@ from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
 from certmark_core.schemas.base import Norm, Notice, Probability, Schema
 from certmark_core.schemas.spec import Id, Referent
-from certmark_core.schemas.training import MAX_BATCH_SIZE, SettingsUsed, TrainingSpec
+from certmark_core.schemas.training import (
+    MAX_BATCH_SIZE,
+    OptionalInputCost,
+    SettingsUsed,
+    TrainingSpec,
+)
 from certmark_core.schemas.watermark import NoiseFamily
 
 RecipeName = Literal["plain", "noise", "adversarial", "interval"]
@@ -88,4 +93,5 @@ class EmbedResult(RecipeUsed, SettingsUsed):
     trigger_accuracy_before: Probability
     trigger_accuracy: Probability
     history: tuple[EmbedPoint, ...]
+    input_cost: OptionalInputCost = None
     warnings: tuple[Notice, ...]

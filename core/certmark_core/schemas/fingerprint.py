@@ -5,9 +5,10 @@ from typing import Annotated, ClassVar, Literal, Self
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt, model_validator
 
 from certmark_core.schemas.base import Name, Norm, Notice, Probability, Schema
+from certmark_core.schemas.endpoints import EndpointUrl, OptionalQueried, has_one_suspect
 from certmark_core.schemas.spec import Id, JobSpec, Referent, Verdict
 from certmark_core.schemas.statement import OptionalBasis
-from certmark_core.schemas.training import SettingsUsed, TrainingSettings
+from certmark_core.schemas.training import OptionalInputCost, SettingsUsed, TrainingSettings
 from certmark_core.schemas.watermark import DEFAULT_SIGNIFICANCE, Radius
 
 DEFAULT_STRENGTH = 0.05
@@ -86,6 +87,7 @@ class FingerprintResult(Schema):
     trigger_accuracy_before: Probability | None = None
     trigger_accuracy: Probability | None = None
     training: SettingsUsed | None = Field(None, description="Of the repair, if there was one.")
+    input_cost: OptionalInputCost = None
     warnings: tuple[Notice, ...]
 
 
@@ -168,9 +170,12 @@ class Trace(JobSpec):
     refers: ClassVar[dict[str, Referent]] = {"model": "model", "original": "model"}
 
     kind: Literal["trace"] = "trace"
-    model: Id = Field(description="The suspect.")
+    model: Id | None = Field(None, description="The suspect.")
     original: Id = Field(description="The model that the copies were made from.")
     significance: Significance = DEFAULT_SIGNIFICANCE
+    endpoint: EndpointUrl = None
+
+    _has_one_suspect = model_validator(mode="after")(has_one_suspect)
 
     @property
     def needs_graph(self) -> bool:
@@ -199,4 +204,5 @@ class TraceResult(Schema):
     significance: Significance
     views: PositiveInt = Field(description="How many views each p-value pays for.")
     traces: int | None = None
+    queried: OptionalQueried = None
     warnings: tuple[Notice, ...]

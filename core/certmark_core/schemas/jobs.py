@@ -12,6 +12,7 @@ from certmark_core.schemas.inputs import CertifyInputs
 from certmark_core.schemas.inspection import Inspect, Recheck
 from certmark_core.schemas.ownership import VerifyOwnership
 from certmark_core.schemas.properties import CertifyProperty
+from certmark_core.schemas.scores import MarkScores, VerifyScores
 from certmark_core.schemas.train_robust import TrainRobust
 from certmark_core.schemas.triggers import MakeTriggers
 from certmark_core.schemas.watermark import CertifyWatermark
@@ -30,6 +31,8 @@ AnyJobSpec = (
     | Fingerprint
     | CertifyFingerprint
     | Trace
+    | MarkScores
+    | VerifyScores
 )
 
 _ADAPTER: TypeAdapter[AnyJobSpec] = TypeAdapter(Annotated[AnyJobSpec, Field(discriminator="kind")])

@@ -28,7 +28,7 @@ NO_CLASSES = ("output_needed", "not_a_classifier")
 MAX_FEATURE_NAMES = 1000
 
 
-def _lower_case(value: object) -> object:
+def lower_case(value: object) -> object:
     return value.strip().lower() if isinstance(value, str) else value
 
 
@@ -41,10 +41,10 @@ def _distinct(names: tuple[str, ...] | None) -> tuple[str, ...] | None:
 class ModelOptions(Schema):
     """The part of a model's identity that its files do not hold. Lists may be typed as text."""
 
-    architecture: Annotated[Name | None, BeforeValidator(_lower_case)] = Field(
+    architecture: Annotated[Name | None, BeforeValidator(lower_case)] = Field(
         None, description="What bare weights belong to, such as `cnn`, or `none` for tensors alone."
     )
-    activation: Annotated[Activation | None, BeforeValidator(_lower_case)] = Field(
+    activation: Annotated[Activation | None, BeforeValidator(lower_case)] = Field(
         None, description="For `mlp` and `cnn`; `relu` if left out."
     )
     input_shape: Annotated[tuple[PositiveInt, ...] | None, BeforeValidator(split_shape)] = Field(
@@ -68,7 +68,7 @@ class ModelOptions(Schema):
         None,
         description="Which weights to read from a file that holds several: `state_dict_ema`.",
     )
-    output: Annotated[Output | None, BeforeValidator(_lower_case)] = Field(
+    output: Annotated[Output | None, BeforeValidator(lower_case)] = Field(
         None,
         exclude_if=is_unset,
         description="What a single output is, where the graph does not tell: cut at 0, or at ½.",

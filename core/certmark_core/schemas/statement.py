@@ -16,6 +16,8 @@ OWNERSHIP_EVIDENCE = "urn:certmark:ownership-evidence"
 FINGERPRINT_COMMITMENT = "urn:certmark:fingerprint-commitment"
 FINGERPRINT_CERTIFICATE = "urn:certmark:fingerprint-certificate"
 TRACE_EVIDENCE = "urn:certmark:trace-evidence"
+SCORES_COMMITMENT = "urn:certmark:scores-commitment"
+SCORES_EVIDENCE = "urn:certmark:scores-evidence"
 REVOCATIONS = "urn:certmark:revocations"
 
 

@@ -17,22 +17,34 @@ from certmark_core.schemas.inputs import OR_FRACTION
 from certmark_core.schemas.training import MAX_BATCH_SIZE, SettingsUsed, TrainingSpec
 
 RobustRecipeName = Literal[
-    "plain", "at", "kw", "ibp", "crown_ibp", "c-per", "i-per", "c-per+at", "i-per+at", "gaussian"
+    "plain",
+    "at",
+    "kw",
+    "ibp",
+    "crown_ibp",
+    "c-per",
+    "i-per",
+    "c-per+at",
+    "i-per+at",
+    "gaussian",
+    "mmr",
+    "mmr+at",
 ]
 TrainedBounds = Literal["ibp", "crown_ibp", "fastlin", "crown", "ibp_linear"]
 
 _WORST_CASE = ("kw", "ibp", "crown_ibp")
-_PER = ("c-per", "i-per", "c-per+at", "i-per+at")
+MMR = ("mmr", "mmr+at")
+_PENALISED = ("c-per", "i-per", "c-per+at", "i-per+at", *MMR)
 
 RECIPES_OF_FIELD = {
-    "ramp": ("at", *_WORST_CASE, *_PER),
-    "attack_steps": ("at", "c-per+at", "i-per+at"),
+    "ramp": ("at", *_WORST_CASE, *_PENALISED),
+    "attack_steps": ("at", "c-per+at", "i-per+at", "mmr+at"),
     "bounds": ("c-per", "c-per+at"),
-    "subsample": (*_WORST_CASE, *_PER),
+    "subsample": (*_WORST_CASE, *_PENALISED),
     "clean_share": _WORST_CASE,
-    "envelope_weight": _PER,
-    "planes": _PER,
-    "overshoot": _PER,
+    "envelope_weight": _PENALISED,
+    "planes": _PENALISED,
+    "overshoot": _PENALISED,
     "noise_std": ("gaussian",),
     "consistency": ("gaussian",),
 }
@@ -63,13 +75,13 @@ class TrainRobust(TrainingSpec):
         None, ge=0, lt=1, description="The clean loss's last share in `kw`, `ibp` and `crown_ibp`."
     )
     envelope_weight: float | None = Field(
-        None, gt=0, le=1e3, description="PER's γ: its penalty counts this much beside the task."
+        None, gt=0, le=1e3, description="How much PER's or MMR's penalty counts beside the task."
     )
     overshoot: float | None = Field(
-        None, ge=1, le=10, description="PER trains for this many times `epsilon`."
+        None, ge=1, le=10, description="PER and MMR train for this many times `epsilon`."
     )
     planes: int | None = Field(
-        None, ge=1, le=1000, description="PER's T: how many of the nearest planes it penalises."
+        None, ge=1, le=1000, description="How many of the nearest classes PER or MMR penalises."
     )
     noise_std: Annotated[float | None, OR_FRACTION] = Field(
         None,

@@ -2,9 +2,16 @@
 
 from typing import Annotated, ClassVar, Literal, Self
 
-from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt, model_validator
+from pydantic import (
+    BeforeValidator,
+    Field,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    model_validator,
+)
 
-from certmark_core.schemas.base import Name, Schema, Seed
+from certmark_core.schemas.base import Name, Schema, Seed, is_unset
 from certmark_core.schemas.models import Activation, ModelOptions
 from certmark_core.schemas.spec import Id, JobSpec, Referent
 from certmark_core.schemas.typed_lists import split_numbers, split_range, split_shape
@@ -90,3 +97,27 @@ class SettingsUsed(Schema):
     optimizer: OptimizerName
     learning_rate: PositiveFloat
     seed: Seed
+
+
+class InputCost(Schema):
+    """How many `inputs` one pass of bounds proves, before and after marking. It is no certificate.
+
+    The ball is in l∞, with no input range. With the `unit` `std` it is in each feature's own.
+    """
+
+    epsilon: PositiveFloat
+    unit: Literal["std"] | None
+    inputs: PositiveInt
+    certified_before: PositiveInt
+    certified_after: NonNegativeInt
+
+    @property
+    def sentence(self) -> str:
+        return (
+            f"Against changes of {self.epsilon:g}{' standard deviations' if self.unit else ''} in "
+            f"l∞, bounds proved {self.certified_before} of {self.inputs} inputs before, and prove "
+            f"{self.certified_after} now."
+        )
+
+
+OptionalInputCost = Annotated[InputCost | None, Field(exclude_if=is_unset)]

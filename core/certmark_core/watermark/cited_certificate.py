@@ -94,3 +94,12 @@ def movement(
         "certified_radius": ball.radius,
         "inside_certificate": near and not fixed_changed,
     }
+
+
+def apart(ball: CertifiedBall | None) -> dict[str, Any]:
+    """`movement`, for a new network. No certificate covers one."""
+    return dict.fromkeys(("distance", "distance_l2", "distance_linf", "fixed_changed")) | {
+        "buffers_changed": False,
+        "certified_radius": ball and ball.radius,
+        "inside_certificate": None if ball is None else False,
+    }

@@ -59,8 +59,9 @@ SAME_AS_A_CPU = {
     "attack": [
         *(MARK | {"attack": name} | attack(name) for name in get_args(AttackName)),
         *(MARK | {"attack": "gradient", "norm": norm} | GRADIENT for norm in (1, 3, "inf")),
+        MARK | BRIEFLY | {"attack": "extract", "student": "cnn", "labels_only": True},
     ],
-    "verify_ownership": [MARK],
+    "verify_ownership": [MARK, MARK | {"any_class_order": True}],
     "certify_inputs": [
         *(BALL | {"bounds": name} for name in get_args(Bounds)),
         *(BALL | {"network": "relu", "norm": norm, "epsilon": 0.03} for norm in (1, 2, 3)),
@@ -78,7 +79,7 @@ SAME_AS_A_CPU = {
     ],
     "certify_property": [{"property": "p"}, {"property": "p", "network": "tanh"}],
     "train_robust": [
-        *(ROBUST | {"recipe": name} for name in ("plain", "at", "ibp", "kw", "c-per+at")),
+        *(ROBUST | {"recipe": name} for name in ("plain", "at", "ibp", "kw", "c-per+at", "mmr")),
         *(ROBUST | {"recipe": name, "network": "relu"} for name in get_args(RobustRecipeName)),
         ROBUST | {"bounds": "crown", "network": "tanh", "norm": 2, "epsilon": 0.3},
         ROBUST | {"recipe": "i-per+at", "network": "relu", "norm": 1, "epsilon": 0.5},
@@ -87,7 +88,14 @@ SAME_AS_A_CPU = {
     "inspect": [{}, {"dataset": "d"}],
 }
 # These need an earlier job, so each has a test of its own below.
-IN_A_SEQUENCE = {"recheck", "fingerprint", "certify_fingerprint", "trace"}
+IN_A_SEQUENCE = {
+    "recheck",
+    "fingerprint",
+    "certify_fingerprint",
+    "trace",
+    "mark_scores",
+    "verify_scores",
+}
 
 
 def name_of(value):
@@ -201,6 +209,13 @@ def test_a_copy_is_repaired_certified_attacked_and_traced(tmp_path):
     assert (there.decision, there.scores.keys()) == ("detected", {*here.scores, "answers"})
     # Three hundred steps of Adam magnify rounding.
     assert there.scores == pytest.approx(here.scores, abs=0.5)
+
+
+def test_scores_are_marked_and_tested(tmp_path):
+    owner = small_project(tmp_path, rows=100)
+    assert_alike(*on_both(owner, "mark_scores", probes="p"))
+    owner.mark_scores()
+    assert_alike(*on_both(owner, "verify_scores", mark="k"))
 
 
 def labels_left_behind(dataset, rows, shape, device):

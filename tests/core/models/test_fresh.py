@@ -1,10 +1,12 @@
 import pytest
 import torch
+from torch import nn
 
-from certmark_core.models.fresh import fresh_model
+from certmark_core.models.fresh import fresh_model, redrawn
 from certmark_core.models.read_model import read_model
 from certmark_core.schemas.errors import InputError
 from certmark_core.schemas.models import ModelOptions
+from support.model_files import Files, read
 
 
 @pytest.mark.parametrize(
@@ -57,3 +59,24 @@ def test_what_cannot_be_built_is_refused(tmp_path, architecture, shape, classes,
         fresh_model(ModelOptions(architecture=architecture), shape, classes, 0, tmp_path)
 
     assert caught.value.code == code
+
+
+def test_a_redrawn_network_keeps_nothing_of_the_trained_one(tmp_path):
+    def graph_of(seed):
+        torch.manual_seed(seed)
+        layers = (
+            nn.Conv2d(1, 4, 3),
+            nn.BatchNorm2d(4),
+            nn.Flatten(),
+            nn.LayerNorm(16),
+            nn.Linear(16, 3),
+        )
+        module = nn.Sequential(*layers)
+        for tensor in module.state_dict().values():
+            tensor.copy_(1 + torch.rand(tensor.shape))
+        return read(Files(tmp_path).pt2(module.eval(), (1, 4, 4))).graph
+
+    one, other = (redrawn(graph_of(seed), 7) for seed in (0, 1))
+    torch.testing.assert_close(one.tensors, other.tensors)
+    assert one.weights["1.weight"].tolist() == one.buffers["1.running_var"].tolist() == [1] * 4
+    assert 0.2 < one.weights["4.weight"].abs().max() <= 16**-0.5

@@ -14,10 +14,12 @@ from certmark_core.robustness.robust_losses import (
     EnvelopeLoss,
     GaussianLoss,
     PgdLoss,
+    RegionLoss,
     Threat,
     WorstCaseLoss,
 )
 from certmark_core.training.recipe import Step, Task
+from support.model_files import Files, mlp, read
 from support.small_networks import CLASSES, dense, examples, residual
 
 EPSILON = 0.3
@@ -133,3 +135,33 @@ def test_the_worst_case_loss_is_at_least_the_attacked_one(bounds):
 
     assert task(Step(*batch, {}, 1.0, None)) < attacked
     assert attacked <= loss_of(WorstCaseLoss(task, threat, bounds, 6, 0.0), batch)
+
+
+@pytest.mark.parametrize(("norm", "dual"), [(math.inf, 1), (2, 2)])
+def test_mmr_is_the_papers_penalty_with_autograds_gradients(tmp_path, norm, dual):
+    module = mlp(6, 10, 10, 4)
+    graph = read(Files(tmp_path).safetensors(module.state_dict()), architecture="mlp").graph
+    x, labels, gamma = (
+        torch.rand(5, 6, generator=torch.Generator().manual_seed(0)),
+        torch.arange(5) % 4,
+        0.5,
+    )
+    layers = [layer for layer in module if isinstance(layer, torch.nn.Linear)]
+
+    def values(row, label):
+        first = layers[0](row)
+        second = layers[1](first.relu())
+        last = layers[2](second.relu())
+        return torch.cat([first, second, (last[label] - last)[torch.arange(4) != label]])
+
+    wanted = []
+    for row, label in zip(x, labels, strict=True):
+        slopes = torch.autograd.functional.jacobian(lambda at, label=label: values(at, label), row)
+        distances = values(row, label) / slopes.norm(dual, dim=1)
+        # A fifth of the 20 neurons, and two classes.
+        near = distances[:20].abs().sort().values[:4], distances[20:].sort().values[:2]
+        wanted.append(sum((1 - each / gamma).relu().mean() for each in near))
+
+    loss = RegionLoss(Task(graph), Threat(Ball(norm, gamma), 0), "fastlin", 5, 1.0, 2)
+    found = loss.penalties(0.0, graph.tensors, x, labels, x)
+    torch.testing.assert_close(found, torch.stack(wanted), rtol=1e-3, atol=1e-4)

@@ -15,6 +15,8 @@ const KINDS = {
   embed: "Embed a watermark",
   attack: "Attack",
   verify_ownership: "Test ownership",
+  mark_scores: "Mark the scores",
+  verify_scores: "Test for extraction",
   train_robust: "Robust training",
   inspect: "Inspect",
 };

@@ -299,6 +299,22 @@ class ForwardPass:
         network.row_lengths[key] = found.view(network.shapes[name])
         return network.row_lengths[key]
 
+    def steepness(self, name: str) -> Tensor:
+        """The dual norm of each neuron's slopes over the input, through the relaxations before it.
+
+        It broadcasts to the value's centre.
+        """
+        if name in self.network.affine:
+            return self._lengths(name)
+
+        def measure(start: str, rows: Rows) -> Tensor:
+            reached, slack = substitute(self.network, self.relaxations, start, rows)
+            return torch.zeros_like(slack) if reached is None else self._dual_length(reached)
+
+        centre = self.centres[name]
+        owner, neuron = torch.ones_like(centre, dtype=torch.bool).flatten(1).nonzero(as_tuple=True)
+        return self._by_batch(name, owner, neuron, measure).view_as(centre)
+
     def _front_scales(self) -> Tensor:
         """How far each element of the front moves when its feature moves by 1."""
         network = self.network

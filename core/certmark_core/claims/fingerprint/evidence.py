@@ -5,18 +5,27 @@ The signed test repeats each named commitment, so that it outlasts the key that 
 
 import math
 import zipfile
-import zlib
 from collections.abc import Sequence
 from pathlib import Path
 from typing import ClassVar
 
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
-from pydantic import PositiveInt, TypeAdapter, ValidationError
+from pydantic import PositiveInt, TypeAdapter
 
-from certmark_core.certificates.envelope import CheckError, expect, parse, verify
+from certmark_core.certificates.envelope import expect, parse, verify
+from certmark_core.claims import transcripts
 from certmark_core.claims.fingerprint import figures
-from certmark_core.claims.kinds import SIGNATURE_LIMIT, Cited, Claim, Json, draft, model_subject
+from certmark_core.claims.kinds import (
+    SIGNATURE_LIMIT,
+    Cited,
+    Claim,
+    Json,
+    draft,
+    reading_zip,
+    zip_holds,
+)
 from certmark_core.schemas.base import Notice, Schema
+from certmark_core.schemas.endpoints import OptionalQueried, Transcript
 from certmark_core.schemas.fingerprint import (
     Decision,
     Match,
@@ -27,7 +36,7 @@ from certmark_core.schemas.fingerprint import (
 )
 from certmark_core.schemas.folders import weights_sha256
 from certmark_core.schemas.issued import FingerprintCommitment, Issued, Opening
-from certmark_core.schemas.statement import TRACE_EVIDENCE, Draft, Provenance, UploadRecord
+from certmark_core.schemas.statement import TRACE_EVIDENCE, Draft, Provenance
 
 _ENVELOPE, _SECRETS = "evidence.json", "fingerprints.json"
 _MOST_MEMBER_BYTES = 1 << 28
@@ -59,15 +68,17 @@ class _Drafted(Schema):
     significance: Significance
     views: PositiveInt
     traces: int | None = None
+    queried: OptionalQueried = None
     warnings: tuple[Notice, ...]
     limits: tuple[str, ...] = _LIMITS
     versions: dict[str, str]
 
 
 class TraceEvidence(_Drafted, Provenance):
-    """The predicate of signed evidence. `model` is the suspect; `datasets` has the `original`."""
+    """The predicate of signed evidence. `datasets` has the `original`.
 
-    model: UploadRecord
+    The suspect is the `model`, or else the endpoint that was `queried`.
+    """
 
 
 def match_of(
@@ -88,18 +99,24 @@ def match_of(
 
 
 def draft_evidence(
-    result: TraceResult, detected: Sequence[Issued], versions: dict[str, str], path: Path
+    result: TraceResult,
+    detected: Sequence[Issued],
+    versions: dict[str, str],
+    path: Path,
+    transcript: Transcript | None = None,
 ) -> Draft:
     """Also writes, at `path`, the zip that the signed envelope will join."""
     with zipfile.ZipFile(path, "w") as archive:
         archive.writestr(_SECRETS, _OPENINGS.dump_json({one.id: one.opening for one in detected}))
+        transcripts.enclose(archive, transcript)
     matches = {match.fingerprint: match for match in result.matches}
     named = tuple(
         Named(**dict(matches[one.id]), commitment=one.commitment, imported_from=one.imported_from)
         for one in detected
     )
     shared = result.model_dump(exclude={"matches"})
-    claims = _Drafted(**shared, named=named, tested=len(matches), versions=versions)
+    limits = (transcripts.ENDPOINT_LIMIT, *_LIMITS[1:]) if result.queried else _LIMITS
+    claims = _Drafted(**shared, named=named, tested=len(matches), limits=limits, versions=versions)
     return draft(TRACE_EVIDENCE, claims, None, format=2).model_copy(
         update={"enclose_in": path.name}
     )
@@ -108,10 +125,11 @@ def draft_evidence(
 def recheck(predicate: Json) -> str:
     claimed = parse(TraceEvidence, predicate)
     expect(claimed.views == figures.VIEWS, "It pays for another number of views.")
+    expect((claimed.model is None) != (claimed.queried is None), "It has not one suspect.")
     for each in claimed.named:
         committed = each.commitment
         expect(
-            {"values", "signs"} <= each.scores.keys()
+            ({"answers"} if claimed.queried else {"values", "signs"}) <= each.scores.keys()
             and each.recipient == committed.recipient
             and each.serial >= committed.serial
             and committed.original_sha256
@@ -134,30 +152,25 @@ def recheck(predicate: Json) -> str:
 
 def is_trace_evidence(path: Path) -> bool:
     """Whether the file is laid out as such evidence. That says nothing of its truth."""
-    try:
-        with zipfile.ZipFile(path) as archive:
-            return _SECRETS in archive.namelist()
-    except zipfile.BadZipFile:
-        return False
+    return zip_holds(path, _SECRETS)
 
 
 def open_evidence(
     path: Path, keys: Sequence[Ed25519PublicKey]
 ) -> tuple[TraceEvidence, dict[str, Opening], bytes]:
     """The checked test, the secrets by id, and the envelope. Raises CheckError."""
-    try:
-        with zipfile.ZipFile(path) as archive:
-            envelope, secrets = (
-                archive.open(name).read(_MOST_MEMBER_BYTES) for name in (_ENVELOPE, _SECRETS)
-            )
+    with reading_zip(path, "a trace's evidence.zip") as archive:
+        envelope, secrets = (
+            archive.open(name).read(_MOST_MEMBER_BYTES) for name in (_ENVELOPE, _SECRETS)
+        )
         openings = _OPENINGS.validate_json(secrets)
-    # zipfile raises RuntimeError for a password or an unknown compression.
-    except (zipfile.BadZipFile, zlib.error, KeyError, EOFError, RuntimeError, ValidationError):
-        raise CheckError("The file is damaged, or is not a trace's evidence.zip.") from None
     statement = verify(envelope, keys)
     expect(statement.predicate_type == TRACE_EVIDENCE, "It is not a trace's evidence.")
     recheck(statement.predicate)
     evidence = parse(TraceEvidence, statement.predicate)
+    if evidence.queried is not None:
+        with reading_zip(path, "a trace's evidence.zip") as archive:
+            transcripts.enclosed(archive, evidence.queried)
     expect(
         {name: opening.digest for name, opening in openings.items()}
         == {each.fingerprint: each.commitment.digest for each in evidence.named},
@@ -183,7 +196,7 @@ def sentence(named: Sequence[Match], tested: int, significance: float, traces: i
 class TraceClaim(Claim[Trace]):
     uri, spec, runs_model = TRACE_EVIDENCE, Trace, False
     job_counts: ClassVar = {"traces": "trace"}
-    recheck, subject = staticmethod(recheck), staticmethod(model_subject)
+    recheck, subject = staticmethod(recheck), staticmethod(transcripts.suspect_subject)
 
     def fingerprints(self, predicate: Json) -> list[Cited]:
         named = predicate["named"]

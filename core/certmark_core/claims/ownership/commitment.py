@@ -13,7 +13,7 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
 from numpy.typing import NDArray
 
 from certmark_core.certificates.envelope import CheckError, expect, parse, verify
-from certmark_core.claims.kinds import Claim, Json
+from certmark_core.claims.kinds import Claim, Json, Spec
 from certmark_core.schemas.commitment import Commitment, Seal
 from certmark_core.schemas.statement import TRIGGER_COMMITMENT, Artifact
 from certmark_core.schemas.triggers import MakeTriggers
@@ -64,15 +64,25 @@ def read_seal(path: Path, x: NDArray[Any], y: NDArray[Any]) -> Seal | None:
     return Seal(digest=digest(found[_SALT], x, y), envelope=envelope)
 
 
-def open_seal(seal: Seal | None, keys: Iterable[Ed25519PublicKey]) -> Commitment:
-    """The commitment that one of `keys` signed for exactly this data, or a CheckError."""
+def read_salt(archive: zipfile.ZipFile) -> bytes:
+    """Of a file whose seal has been read."""
+    return archive.read(_SALT)[_NPY_HEADER_BYTES:]
+
+
+def sealed_predicate(seal: Seal | None, keys: Iterable[Ed25519PublicKey], uri: str) -> Json:
+    """What one of `keys` signed, in a statement of this type, for exactly this data."""
     if seal is None or seal.envelope is None:
         raise CheckError("It carries no commitment.")
     statement = verify(seal.envelope.encode(), keys)
-    expect(statement.predicate_type == TRIGGER_COMMITMENT, "Its envelope is not a commitment.")
-    commitment = parse(Commitment, statement.predicate)
-    expect(commitment.digest == seal.digest, "Its inputs or labels are not the committed ones.")
-    return commitment
+    expect(statement.predicate_type == uri, "Its envelope is not a commitment of this kind.")
+    opens = statement.predicate.get("digest") == seal.digest
+    expect(opens, "Its inputs or labels are not the committed ones.")
+    return statement.predicate
+
+
+def open_seal(seal: Seal | None, keys: Iterable[Ed25519PublicKey]) -> Commitment:
+    """The commitment that one of `keys` signed for exactly these triggers, or a CheckError."""
+    return parse(Commitment, sealed_predicate(seal, keys, TRIGGER_COMMITMENT))
 
 
 def trusted_commitment(seal: Seal | None, keys: Iterable[Ed25519PublicKey]) -> Commitment | None:
@@ -86,13 +96,10 @@ def about_triggers(predicate: Json) -> tuple[Artifact, ...]:
     return (Artifact(name="triggers", digest={"sha256": predicate["digest"]}),)
 
 
-class CommitmentClaim(Claim[MakeTriggers]):
-    uri, spec, runs_model = TRIGGER_COMMITMENT, MakeTriggers, False
-    subject = staticmethod(about_triggers)
+class SealedClaim(Claim[Spec]):
+    """A commitment that travels inside the data set that its job makes."""
 
-    def recheck(self, predicate: Json) -> str:
-        parse(Commitment, predicate)
-        return "the commitment is well formed; only the trigger set can open it"
+    runs_model = False
 
     def enclose(self, archive: zipfile.ZipFile, envelope: bytes) -> None:
         archive.writestr(_ENVELOPE, _as_npy(envelope))
@@ -102,3 +109,12 @@ class CommitmentClaim(Claim[MakeTriggers]):
         opens = seal["digest"] == predicate["digest"]
         expect(opens, "Its trigger set does not open its commitment.")
         return {**reading, "seal": seal | {"envelope": envelope.decode()}}
+
+
+class CommitmentClaim(SealedClaim[MakeTriggers]):
+    uri, spec = TRIGGER_COMMITMENT, MakeTriggers
+    subject = staticmethod(about_triggers)
+
+    def recheck(self, predicate: Json) -> str:
+        parse(Commitment, predicate)
+        return "the commitment is well formed; only the trigger set can open it"

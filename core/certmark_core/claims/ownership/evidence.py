@@ -1,10 +1,8 @@
 """Evidence of ownership: a zip of the signed test and the trigger set that it opens."""
 
 import math
-import shutil
 import tempfile
 import zipfile
-import zlib
 from collections.abc import Sequence
 from decimal import ROUND_CEILING
 from pathlib import Path
@@ -16,13 +14,21 @@ from pydantic import Field
 
 from certmark_core.certificates.envelope import CheckError, expect, parse, verify
 from certmark_core.certificates.formatting import figure
-from certmark_core.claims.kinds import SIGNATURE_LIMIT, Claim, Json, draft
-from certmark_core.claims.ownership import false_claims
+from certmark_core.claims import transcripts
+from certmark_core.claims.kinds import (
+    SIGNATURE_LIMIT,
+    Claim,
+    Json,
+    draft,
+    reading_zip,
+    unpack_signed,
+)
+from certmark_core.claims.ownership import class_order, false_claims
 from certmark_core.claims.ownership.commitment import about_triggers, open_seal, read_seal
 from certmark_core.claims.ownership.reading_price import network_price, prices
 from certmark_core.noise.families import FAMILIES
 from certmark_core.schemas.commitment import Commitment
-from certmark_core.schemas.files import file_sha256
+from certmark_core.schemas.endpoints import Transcript
 from certmark_core.schemas.ownership import OwnershipResult, VerifyOwnership
 from certmark_core.schemas.statement import OWNERSHIP_EVIDENCE, Draft, Provenance
 from certmark_core.schemas.triggers import TRIGGERS_FILE
@@ -61,6 +67,7 @@ def draft_evidence(
     path: Path,
     triggers: Path,
     read_as: Json,
+    transcript: Transcript | None = None,
 ) -> Draft:
     """Also writes, at `path`, the zip that the signed envelope will join.
 
@@ -68,11 +75,12 @@ def draft_evidence(
     """
     with zipfile.ZipFile(path, "w") as archive:
         archive.write(triggers, TRIGGERS_FILE)
+        transcripts.enclose(archive, transcript)
     claims = _Drafted(
         **dict(result) | {"basis": None},
         digest=commitment.digest,
         answers=tuple(answers),
-        limits=_LIMITS,
+        limits=(transcripts.ENDPOINT_LIMIT, *_LIMITS) if result.queried else _LIMITS,
         versions=versions,
     )
     made = draft(OWNERSHIP_EVIDENCE, claims, result.basis, format=2)
@@ -82,7 +90,16 @@ def draft_evidence(
 def recheck(predicate: Json) -> str:
     """All that can be checked without the labels."""
     claimed = parse(Evidence, predicate)
-    matches, reading = claimed.plain_matches, claimed.log10_reading_price or 0.0
+    matches, order = claimed.plain_matches, claimed.class_order
+    reading = (claimed.log10_reading_price or 0.0) + class_order.log10_price(order)
+    expect(
+        order is None or (claimed.format > 1 and sorted(order) == list(range(claimed.classes))),
+        "Its order of classes is not an order of the committed ones.",
+    )
+    expect(
+        (claimed.answers_from == "endpoint") == (claimed.queried is not None),
+        "It does not say where its answers came from.",
+    )
     settings = claimed.noise_settings or false_claims.FORMAT_1_SETTINGS
     expect(
         claimed.format == 1 or None not in (claimed.noise_settings, claimed.log10_reading_price),
@@ -125,18 +142,14 @@ def check_evidence(path: Path, keys: Sequence[Ed25519PublicKey]) -> tuple[Eviden
     Evidence of format 1 did not pay for its suspect's options. It comes back with the p-value,
     threshold and decision that it has once they are paid for.
     """
-    try:
-        with zipfile.ZipFile(path) as archive, tempfile.TemporaryDirectory() as folder:
-            with archive.open(_ENVELOPE) as member:
-                statement = verify(member.read(_MOST_ENVELOPE_BYTES), keys)
-            expect(statement.predicate_type == OWNERSHIP_EVIDENCE, "It is not ownership evidence.")
-            recheck(statement.predicate)
-            evidence = parse(Evidence, statement.predicate)
-            commitment, shape = _open(evidence, archive, Path(folder, TRIGGERS_FILE), keys)
-            return _with_reading_paid(evidence, commitment, shape), commitment
-    # zipfile raises RuntimeError for a password or an unknown compression.
-    except (zipfile.BadZipFile, zlib.error, KeyError, EOFError, RuntimeError) as error:
-        raise CheckError("The file is damaged, or is not an evidence.zip.") from error
+    with reading_zip(path, "an evidence.zip") as archive, tempfile.TemporaryDirectory() as folder:
+        with archive.open(_ENVELOPE) as member:
+            statement = verify(member.read(_MOST_ENVELOPE_BYTES), keys)
+        expect(statement.predicate_type == OWNERSHIP_EVIDENCE, "It is not ownership evidence.")
+        recheck(statement.predicate)
+        evidence = parse(Evidence, statement.predicate)
+        commitment, shape = _open(evidence, archive, Path(folder, TRIGGERS_FILE), keys)
+        return _with_reading_paid(evidence, commitment, shape), commitment
 
 
 def _with_reading_paid(
@@ -147,6 +160,9 @@ def _with_reading_paid(
         before = committed.read_as if committed else None
         price = sum(prices(suspect.read_as, before, trigger_shape).values())
         price += network_price(suspect.read_as, [file.sha256 for file in suspect.files], committed)
+    elif evidence.queried is not None:
+        before = commitment.sent_as or None
+        price = sum(prices(evidence.queried.sent_as, before, trigger_shape).values())
     if evidence.log10_reading_price is not None:
         expect(
             evidence.log10_reading_price >= price - 1e-9,
@@ -175,14 +191,8 @@ def _open(
     evidence: Evidence, archive: zipfile.ZipFile, scratch: Path, keys: Sequence[Ed25519PublicKey]
 ) -> tuple[Commitment, tuple[int, ...]]:
     """The commitment, and the shape of one trigger."""
-    # The trigger file is parsed only once it is known to be the one that the service read.
-    signed = evidence.datasets["triggers"].files[0]
     changed = "Its trigger set is not the one that was tested."
-    expect(archive.getinfo(TRIGGERS_FILE).file_size == signed.size, changed)
-    with archive.open(TRIGGERS_FILE) as member, scratch.open("wb") as copy:
-        shutil.copyfileobj(member, copy)
-    expect(file_sha256(scratch) == signed.sha256, changed)
-
+    unpack_signed(archive, evidence.datasets["triggers"].files[0], scratch, changed)
     with np.load(scratch) as arrays:
         x, y = arrays["x"], arrays["y"]
     try:
@@ -195,10 +205,14 @@ def _open(
         and len(evidence.answers) == len(y),
         "The test did not use every committed trigger and the committed classes.",
     )
+    labels = class_order.reordered(y.tolist(), evidence.class_order)
     expect(
-        evidence.plain_matches == false_claims.count_matches(evidence.answers, y.tolist()),
+        evidence.plain_matches == false_claims.count_matches(evidence.answers, labels),
         "Its matches do not follow from the answers and the labels.",
     )
+    if evidence.queried is not None:
+        said = transcripts.classes_in(transcripts.enclosed(archive, evidence.queried).outputs)
+        expect(tuple(said) == evidence.answers, "Its answers are not those of its transcript.")
     return commitment, x.shape[1:]
 
 
@@ -206,6 +220,8 @@ def sentence(result: OwnershipResult) -> str:
     found = f"The suspect matches {result.plain_matches} of {result.count} labels"
     if result.smoothed is not None:
         found += f", and {result.smoothed.matches} under noise"
+    if result.class_order is not None:
+        found += ", in the best order of its classes"
     if result.p_value is None:
         return f"{found}. The service did not draw these labels, so there is no p-value."
     needed = f"{result.threshold} are needed" if result.threshold else "no number would be enough"

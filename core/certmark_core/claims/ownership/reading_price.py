@@ -108,11 +108,15 @@ def _library_name(options: ModelOptions) -> str | None:
     return options.architecture if ":" in (options.architecture or "") else None
 
 
-def _shape_price(ours: ModelOptions, before: ModelOptions, stored: Shape) -> float:
-    shape, size = tuple(ours.input_shape or ()), math.prod(stored)
-    natural = (1, *stored) if len(stored) == 2 else stored
+def natural_shape(stored: Shape) -> Shape:
+    """That of a stored input, with an image's channels first."""
     if len(stored) == 3 and stored[2] in (1, 3) and stored[0] not in (1, 3):
-        natural = (stored[2], *stored[:2])
+        return (stored[2], *stored[:2])
+    return (1, *stored) if len(stored) == 2 else stored
+
+
+def _shape_price(ours: ModelOptions, before: ModelOptions, stored: Shape) -> float:
+    shape, size, natural = tuple(ours.input_shape or ()), math.prod(stored), natural_shape(stored)
     # An `mlp` flattens its input, so to it these two are the same.
     if ours.architecture == "mlp":
         favoured: tuple[Shape, ...] = (natural,)

@@ -218,7 +218,7 @@ class WatermarkClaim(Certificate[CertifyWatermark, WatermarkResult, WatermarkCer
             fields = {2: "distance_l2", math.inf: "distance_linf", result.norm: "distance"}
             # Beside a fingerprint's radius, a distance is that of the marked weights alone.
             is_partial = result.certified is not None and result.certified.radius_name == "radius"
-            if signed.norm in fields and not is_partial:
+            if signed.norm in fields and not is_partial and result.attack != "extract":
                 steps = [(getattr(step, fields[signed.norm]), step) for step in result.steps]
                 steps.sort(key=lambda each: each[0])
                 before, leaves = result.before.test_accuracy, _leaves_scope(signed, result)

@@ -30,9 +30,12 @@ _BATCH_SIZE, _RATE, _SEED = 32, 0.01, 0
 
 
 def centred_scores(graph: Graph, probes: Dataset, rows: slice, device: torch.device) -> Tensor:
+    return centred(scores(graph.to(device), inputs_for(graph, probes.x[rows]).to(device)))
+
+
+def centred(logits: Tensor) -> Tensor:
     """A softmax hides a shift of all logits, so none is compared."""
-    found = scores(graph.to(device), inputs_for(graph, probes.x[rows]).to(device))
-    found = found.double().nan_to_num(0, 0, 0)
+    found = logits.double().nan_to_num(0, 0, 0)
     return (found - found.mean(1, keepdim=True)).cpu()
 
 

@@ -22,9 +22,11 @@ from certmark_core.jobs.fingerprint.notes import STRENGTHS, Notes, Tested, accur
 from certmark_core.jobs.protocol import SHARDS_PER_ROUND, Inputs, JobKind, Outcome
 from certmark_core.jobs.stages import as_course, side_by_side
 from certmark_core.jobs.training_rounds import MAX_TEST_ROWS, Course, Trained
+from certmark_core.robustness.marking_cost import input_cost
 from certmark_core.schemas.base import Notice
 from certmark_core.schemas.errors import InputError
 from certmark_core.schemas.fingerprint import Fingerprint
+from certmark_core.schemas.training import InputCost
 from certmark_core.smoothing.selection import Selection
 from certmark_core.training.loop import Checkpoint, Training
 from certmark_core.training.recipe import Recipe, Task
@@ -63,6 +65,20 @@ def _marked_graph(notes: Notes, inputs: Inputs) -> Graph:
     graph = inputs.model("model").graph
     weights = marked_weights(graph.weights, notes.marked, _key(notes, inputs), notes.strength)
     return replace(graph, weights=weights).to(inputs.device)
+
+
+def _copy(notes: Notes, inputs: Inputs) -> Graph:
+    if notes.repaired is None:
+        return _marked_graph(notes, inputs)
+    return Checkpoint.load(inputs.fetch(notes.repaired)).applied_to(inputs.model("model").graph)
+
+
+def cost_of(spec: Fingerprint, notes: Notes, inputs: Inputs) -> InputCost | None:
+    """Of the last copy that was tried, if the job has data."""
+    if (field := accuracy_field(spec)) is None:
+        return None
+    original = inputs.model("model").graph
+    return input_cost(original, _copy(notes, inputs), inputs.dataset(field), inputs.device)
 
 
 def repair(spec: Fingerprint, notes: Notes, inputs: Inputs) -> JobKind[Fingerprint]:
@@ -126,11 +142,7 @@ def _compared(
 def test(spec: Fingerprint, notes: Notes, inputs: Inputs) -> JobKind[Fingerprint]:
     def work(number: int) -> Tested:
         original, (field, rows) = inputs.model("model").graph, _test_rows(spec, inputs)[number]
-        if notes.repaired is None:
-            copy = _marked_graph(notes, inputs)
-        else:
-            copy = Checkpoint.load(inputs.fetch(notes.repaired)).applied_to(original)
-        return _compared(original, copy, inputs.dataset(field), rows, inputs)
+        return _compared(original, _copy(notes, inputs), inputs.dataset(field), rows, inputs)
 
     def conclude(answers: Sequence[Tested]) -> Outcome:
         found = {"on_data": Tested(), "on_triggers": Tested()}

@@ -21,12 +21,13 @@ from certmark_core.fingerprint.marking import (
 )
 from certmark_core.fingerprint.scoring import digests_of, sums_of
 from certmark_core.jobs.fingerprint.notes import Notes, accuracy_field, open_original
-from certmark_core.jobs.fingerprint.trying import schedule_of
+from certmark_core.jobs.fingerprint.trying import cost_of, schedule_of
 from certmark_core.jobs.protocol import Inputs, JobKind, Outcome, Product
 from certmark_core.jobs.stages import side_by_side
 from certmark_core.models.stored.opening import open_tensors
 from certmark_core.models.stored.rewriting import NewValues, parts_of, rewrite
 from certmark_core.models.stored.tensors import StoredTensor, TensorFiles
+from certmark_core.robustness.marking_cost import cost_warnings
 from certmark_core.schemas.base import Schema
 from certmark_core.schemas.errors import InputError
 from certmark_core.schemas.files import NamedFile
@@ -130,7 +131,8 @@ def _conclude(spec: Fingerprint, notes: Notes, parts: Sequence[Written], inputs:
         trigger_accuracy_before=notes.on_triggers.share("right_before"),
         trigger_accuracy=notes.on_triggers.share("right_after"),
         training=schedule_of(spec, inputs).used if spec.dataset else None,
-        warnings=notes.warnings,
+        input_cost=(cost := cost_of(spec, notes, inputs)),
+        warnings=(*notes.warnings, *cost_warnings(cost)),
     )
     digests = {name: digest for part in parts for name, digest in part.digests.items()}
     files, options = inputs.model_source("model")

@@ -57,7 +57,7 @@ def _reduce(
     return canonical.reduce(c.trace, op, x, dims, bool(keepdims))
 
 
-for _name in ("Abs", "Erf", "Exp", "Log", "Relu", "Sigmoid", "Softplus", "Sqrt", "Tanh"):
+for _name in ("Abs", "Cos", "Erf", "Exp", "Log", "Relu", "Sigmoid", "Softplus", "Sqrt", "Tanh"):
     TABLE[_name] = partial(_unary, _name.lower())
 TABLE.update(
     HardSwish=partial(_unary, "hardswish"),
