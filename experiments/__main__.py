@@ -1,46 +1,32 @@
-"""Rerun the papers' studies. With no `--data`, these are the three in docs/experiments.md."""
+"""Rerun the papers' studies, and write their tables. docs/experiments.md describes them."""
 
 import argparse
 import json
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 
 import certmark
 from certmark import Client, ModelOptions
-from experiments import envelopes, presenting, watermarks
-from experiments.watermarks import Study
+from experiments import defences, envelopes, presenting, studies, sweeps, thieves, watermarks
+from experiments.studies import Study, Uploaded
 
 SHARED = Path(__file__).resolve().parents[2] / "shared"
 
-STUDIES = {
-    "mnist": Study(
-        "mnist",
-        SHARED / "data" / "mnist-train.npz",
-        SHARED / "data" / "mnist-test.npz",
-        ModelOptions(architecture="cnn"),
-        SHARED / "models" / "watermarked" / "unmarked.safetensors",
-        attack_epochs=0.5,
-    ),
-    "cifar10": Study(
-        "cifar10",
-        SHARED / "data" / "cifar10-train.npz",
-        SHARED / "data" / "cifar10-test.npz",
-        ModelOptions(
-            architecture="resnet20", mean=(0.485, 0.456, 0.406), std=(0.229, 0.224, 0.225)
-        ),
-        SHARED / "models" / "cifar10-resnet20.th",
-        triggers=24,
-        epochs=2,
-        samples=100,
-        noise_levels=(0.5, 1),
-        attack_epochs=0.15,
-    ),
-}
+PARTS = ("radii", "defences", "sweeps", "thieves")
 
 
 def _arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="make experiments ARGS=...", description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=[*STUDIES, "envelopes"])
+    parser.add_argument("--only", nargs="+", choices=[*studies.NAMES, "envelopes"])
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
+    parser.add_argument("--full", action="store_true", help="the paper's sizes, for a GPU")
+    parser.add_argument(
+        "--folder",
+        type=Path,
+        default=SHARED if SHARED.is_dir() else None,
+        help="with `data` and `models`; what it lacks is fetched through torchvision, or trained",
+    )
     parser.add_argument("--out", type=Path, default=Path("build/experiments"))
     parser.add_argument("--limit", type=int, help="test images for `envelopes`; all by default")
     own = parser.add_argument_group("a watermark study of your own")
@@ -50,10 +36,7 @@ def _arguments() -> argparse.Namespace:
         own.add_argument(f"--{option}")
     own.add_argument("--epochs", type=float, help="of embedding")
     own.add_argument("--samples", type=int, default=1000)
-    arguments = parser.parse_args()
-    if arguments.data is None and not SHARED.is_dir():
-        parser.error(f"there is no {SHARED}, so give --data and --architecture")
-    return arguments
+    return parser.parse_args()
 
 
 def _own_study(arguments: argparse.Namespace) -> Study:
@@ -76,27 +59,46 @@ def _own_study(arguments: argparse.Namespace) -> Study:
     )
 
 
-def _watermark_study(client: Client, study: Study, out: Path) -> str:
-    found = watermarks.run(client, study)
+def _radii(client: Client, study: Study, start: Uploaded, out: Path) -> str:
+    found = watermarks.run(client, study, start)
     (out / f"{study.name}.json").write_text(json.dumps(found))
     presenting.plot(found["unrelated"], out / "images" / f"{study.name}.png")
     return presenting.markdown(found, f"images/{study.name}.png")
 
 
+def _pages(client: Client, arguments: argparse.Namespace) -> Iterator[tuple[str, str]]:
+    """Each page's name and its Markdown."""
+    out, folder = arguments.out, arguments.folder
+    usual = [*studies.NAMES[: 3 if arguments.full else 2], "envelopes"]
+    for name in ["own"] if arguments.data else arguments.only or usual:
+        if name == "envelopes":
+            if folder is None or not (checkpoints := folder / "models" / "envelope").is_dir():
+                yield name, "Not run: it needs the authors' checkpoints, in FOLDER/models/envelope."
+            else:
+                test = studies.named("mnist", folder, out / "data", is_full=False).test
+                yield name, envelopes.run(client, checkpoints, test, arguments.limit)
+            continue
+        if arguments.data:
+            study = _own_study(arguments)
+        else:
+            study = studies.named(name, folder, out / "data", is_full=arguments.full)
+        start = studies.upload(client, study)
+        for part in arguments.parts:
+            if part == "radii":
+                yield study.name, _radii(client, study, start, out)
+            else:
+                module = {"defences": defences, "sweeps": sweeps, "thieves": thieves}[part]
+                yield f"{study.name}-{part}", module.run(client, study, start)
+
+
 def main() -> None:
     arguments = _arguments()
-    studies = STUDIES if arguments.data is None else {(own := _own_study(arguments)).name: own}
-    names = list(studies) if arguments.data else arguments.only or [*studies, "envelopes"]
-    (arguments.out / "images").mkdir(parents=True, exist_ok=True)
+    for folder in ("images", "data"):
+        (arguments.out / folder).mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory() as data, certmark.embedded(data) as client:
-        for name in names:
-            if name in studies:
-                text = _watermark_study(client, studies[name], arguments.out)
-            else:
-                test = SHARED / "data" / "mnist-test.npz"
-                text = envelopes.run(client, SHARED / "models" / "envelope", test, arguments.limit)
+        for name, text in _pages(client, arguments):
             (arguments.out / f"{name}.md").write_text(text + "\n", encoding="utf-8")
-            print(f"## {name}\n\n{text}\n")
+            print(f"## {name}\n\n{text}\n", flush=True)
 
 
 if __name__ == "__main__":

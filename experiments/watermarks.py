@@ -2,13 +2,12 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from benchmarks.watermarking import processor_seconds
 
-from certmark import Client, ModelOptions
+from certmark import Client
+from experiments.studies import Study, Uploaded
 
 SCHEMES = ("content", "noise", "unrelated")
 NORMS = (2.0, 3.0, math.inf)
@@ -16,23 +15,6 @@ ATTACKS = ("finetune", "distill_hard", "distill_soft")
 SAMPLING = ("mollifier", "randomized_smoothing", "certified_watermarks")
 
 Row = dict[str, Any]
-
-
-@dataclass(frozen=True)
-class Study:
-    """`noise_levels` are multiples of the noise that the watermark was embedded under."""
-
-    name: str
-    train: Path
-    test: Path
-    options: ModelOptions
-    model: Path | None = None
-    triggers: int | None = None
-    epochs: float | None = None
-    noise_std: float | None = None
-    samples: int = 1000
-    noise_levels: tuple[float, ...] = (0.5, 1, 1.5)
-    attack_epochs: float = 1
 
 
 def _settings(study: Study, embedded_std: float) -> Iterator[Row]:
@@ -100,15 +82,7 @@ def _scheme(client: Client, study: Study, scheme: str, data: Row, start: Row) ->
     return found | {"certified": rows, "attacks": attacks}
 
 
-def run(client: Client, study: Study) -> dict[str, Row]:
+def run(client: Client, study: Study, start: Uploaded) -> dict[str, Row]:
     """Every figure, by scheme."""
-    data = {
-        "dataset": client.upload_dataset(study.train).id,
-        "test_dataset": client.upload_dataset(study.test).id,
-    }
-    if study.model is None:
-        fields = study.options.model_dump(include={"architecture", "mean", "std", "input_shape"})
-        model = client.train_robust(**fields, **data, recipe="plain").result.model
-    else:
-        model = client.upload_model(study.model, study.options).id
-    return {scheme: _scheme(client, study, scheme, data, {"model": model}) for scheme in SCHEMES}
+    model = {"model": start.model}
+    return {scheme: _scheme(client, study, scheme, start.data, model) for scheme in SCHEMES}
