@@ -1,4 +1,4 @@
-"""Rerun the papers' studies, and write their tables. docs/experiments.md describes them."""
+"""Rerun the papers' studies, and write their tables. docs/measurements/studies.md has more."""
 
 import argparse
 import json

@@ -6,6 +6,7 @@ from contextlib import asynccontextmanager
 from fastapi import FastAPI
 from fastapi_offline import FastAPIOffline
 
+from certmark_app.api_examples import INTRODUCTION
 from certmark_app.housekeeping import housekeeping
 from certmark_app.middleware import Admission, RequestLog
 from certmark_app.problems import MEDIA_TYPE, ProblemDocument, answer_with_problems
@@ -24,8 +25,10 @@ def create_app(service: Service) -> FastAPI:
     app: FastAPI = FastAPIOffline(
         title="certmark",
         summary="Signed certificates for neural networks.",
+        description=INTRODUCTION,
         version=__version__,
         lifespan=lifespan,
+        docs_url=None,  # `pages` serves it, with addresses that work under a proxy's prefix.
         redoc_url=None,
         responses={"4XX": problem, "5XX": problem},
     )

@@ -22,7 +22,7 @@ from certmark_core.schemas.views import (
     ModelView,
     PropertyView,
 )
-from certmark_store import public_keys, queue
+from certmark_store import public_keys, queue, searching
 from certmark_store.api_keys import Caller
 from certmark_store.tables import Certificate, Job, Json, Upload
 
@@ -70,6 +70,15 @@ class Views:
         names = ", ".join(f"{job.id} (`{job.kind}`)" for job in seen[:3])
         advice = f" They include {names}, which `certmark cancel` stops." if names else ""
         return f"The workers are busy with other jobs, and take turns.{advice}"
+
+    @cached_property
+    def recipients(self) -> dict[str, str]:
+        """By the id of each one's copy. A pipeline's key gets none."""
+        if not self.caller.is_owner:
+            return {}
+        return {
+            row[0]: row[1] for row in self.session.execute(searching.copies(self.caller.project))
+        }
 
     def _waiting(self, row_id: str, device: str | None = None) -> str | None:
         if not self._devices:
@@ -119,14 +128,16 @@ class Views:
             fields["waiting"] = self._waiting(job.id, job.device)
         if job.status == "signing":
             fields["waiting"] = self.service.signer.why_unsigned(self.session, job)
-        if with_result and self._is_revoked(job):
+        if with_result and job.certificate_id and self.standing_of(job.certificate_id) == "revoked":
             fields["result"] = (job.result or {}) | {"verdict": None}
         seen = permissions.job_as_seen(self.caller, fields)
         return JobView[dict[str, Any]].model_validate(seen, extra="ignore")
 
-    def _is_revoked(self, job: Job) -> bool:
-        reason = select(Certificate.revoked).filter_by(id=job.certificate_id)
-        return job.certificate_id is not None and self.session.scalar(reason) is not None
+    def standing_of(self, certificate_id: str) -> str | None:
+        """Its verdict, or `revoked`."""
+        query = select(Certificate.revoked, Certificate.verdict).filter_by(id=certificate_id)
+        reason, verdict = self.session.execute(query).first() or (None, None)
+        return verdict if reason is None else "revoked"
 
 
 @contextmanager

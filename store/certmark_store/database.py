@@ -198,8 +198,10 @@ def _sqlite(file: Path) -> Engine:
     )
 
     @event.listens_for(engine, "connect")
-    def enforce_foreign_keys(connection: sqlite3.Connection, _: object) -> None:
+    def set_up(connection: sqlite3.Connection, _: object) -> None:
         connection.execute("PRAGMA foreign_keys = ON")
+        # SQLite's own knows only ASCII, so a search would tell Ä from ä.
+        connection.create_function("lower", 1, lambda text: text and text.lower())
 
     @event.listens_for(engine, "begin")
     def begin(connection: Connection) -> None:

@@ -39,7 +39,7 @@ def test_certify_says_what_it_proved_and_about_which_model(embedded, tiny, tmp_p
         (["--require-ownership-radius", "9"], 1, "could be proved with `noise_std`"),
         (["--require-ownership-radius", "0.01", "--seed", "1"], 1, "Verdict: none"),
         (["--require-ownership-radius", "0.01", "--method", "approximate"], 1, "Nothing is proved"),
-        (["--parameters", "fc2.bias"], 0, "change to 1 chosen tensor(s), and to no other"),
+        (["--parameters", "fc2.bias"], 0, "change to 1 chosen tensor, and to no other"),
         (["--method", "approximate", "--out", "old.json"], 2, "old.json was not written"),
         (["--norm", "0"], 2, "a norm is a number from 1"),
         (["--parameters", "[red]"], 2, "'[red]' matches none"),

@@ -62,7 +62,9 @@ def test_summaries_filter_and_name_what_their_rows_are_about(server, made):
 )
 def test_the_command_lists_them(server, made, collection, last_words):
     lines = server.command("list", collection).stdout.splitlines()
-    assert [" ".join(line.split()[3:]) for line in lines] == last_words
+    assert [" ".join(line.split()[3:5]) for line in lines] == last_words
+    if collection in ("jobs", "certificates"):
+        assert "(model: model.safetensors, triggers: data.npz" in lines[0]
 
 
 @pytest.mark.slow
@@ -73,6 +75,32 @@ def test_a_long_page_costs_the_api_little_memory(tmp_path):
             full, megabytes = long_lists.read(server, f"/v1/{collection}")
             short, _ = long_lists.read(server, f"/v1/summaries/{collection}")
             assert len(full.json()["items"]) == len(short.json()["items"]) == long_lists.ROWS
-            assert len(short.content) < 30_000
+            assert len(short.content) < 40_000
             # Held whole, it took ten times its size. One row at a time takes less than its size.
             assert megabytes < 2 * len(full.content) / 1e6
+
+
+@pytest.mark.parametrize(
+    ("query", "count"),
+    [
+        ("models?q=NÄME", 1),
+        ("models?q=.SafeTensors+model", 1),
+        ("models?q=%25", 0),
+        ("models?status=rejected", 1),
+        ("jobs?q=data.npz+watermark", 2),
+        ("jobs?q=make_", 1),
+        ("jobs?status=unfinished", 0),
+        ("jobs?status=ended&since=2020-01-01", 3),
+        ("jobs?until=2020-01-01T00:00:00Z", 0),
+        ("certificates?q=data.npz&revoked=false", 1),
+        ("certificates?q=triggers.npz", 0),
+        ("certificates?kind=certify_inputs", 0),
+    ],
+)
+def test_the_service_searches_and_filters(server, made, query, count):
+    assert len(server.http.get(f"/v1/summaries/{query}").json()["items"]) == count
+
+
+def test_a_row_is_found_by_the_end_of_its_id(server, made):
+    found = server.http.get("/v1/summaries/jobs", params={"q": f"…{made['triggers'][-6:]}"}).json()
+    assert [job["names"]["triggers"] for job in found["items"]] == ["data.npz"] * 2

@@ -205,7 +205,7 @@ def test_an_error_that_quotes_odd_bytes_leaves_the_metrics_readable(new_postgres
 def test_the_manuals_requests(embedded, watermarked, tmp_path):
     shutil.copy(watermarked / "robust.safetensors", tmp_path / "model.safetensors")
     shutil.copy(watermarked / "triggers.npz", tmp_path)
-    (script,) = manual.blocks("service.md", "HTTP")
+    (script,) = manual.blocks("reference/http.md")
     servers.shell(script, tmp_path, url=embedded.url, api_key=embedded.key)
     envelope, keys = (tmp_path / "certificate.json").read_bytes(), embedded.client.public_keys()
     assert check_certificate(envelope, keys, tmp_path / "model.safetensors").model_checked

@@ -1,17 +1,18 @@
 """What a report says, set against what its certificate proves."""
 
 import html
+import io
 import math
 import re
-import shlex
 import shutil
 
 import numpy as np
 import pytest
+from pypdf import PdfReader
 from scipy import stats
 
 from certmark import Client, ModelOptions, Requirement
-from support import browser
+from support import browser, servers
 
 pytestmark = pytest.mark.slow
 
@@ -50,8 +51,8 @@ def test_a_pass_opens_with_a_claim_that_is_rounded_down(client, ids):
     page = client.report(passed.certificate)
     assert words(page, "verdict").startswith("Pass The requirement was proved, for the smoothed")
     claim = words(page, "claim")
-    assert f"shorter than {math.floor(radius * 1e4) / 1e4} in l2" in claim
-    assert re.search("the smoothed model .* keeps at least half of the 40 triggers", claim)
+    assert f"shorter than {math.floor(radius * 1e4) / 1e4} in ℓ2" in claim
+    assert re.search("the smoothed model keeps at least half of the 40 triggers", claim)
     assert "enough to prove ownership" not in claim
     assert "Uploaded: no proof of ownership" in words(page)
     assert "The model as deployed." in words(page, "limits")
@@ -71,7 +72,7 @@ def test_the_verdict_leads_and_the_published_bound_is_drawn(client, passed):
         ({"noise_std": 50}, "No radius is proved for half of the triggers", "keeps at least"),
         (
             {"parameters": ["fc2.bias"]},
-            "any change to 1 chosen tensor(s), and to no other",
+            "any change to 1 chosen tensor, and to no other",
             "to the weights",
         ),
         ({"method": "certified_watermarks"}, "triggers in the median draw", "triggers under"),
@@ -110,7 +111,7 @@ def test_an_input_report_counts_as_the_closed_form_does(client, ids):
     assert words(page, "claim").startswith(
         f"With certainty, the model as certmark read it gets {proved} of these 40 inputs right"
     )
-    assert f"up to 0.41 {proved * 2.5:g}% Not met" in words(page, "requirement")
+    assert f"up to 0.41 in ℓ∞. This holds for {proved}." in words(page, "requirement")
     assert "Any other input." in words(page, "limits")
 
 
@@ -125,7 +126,7 @@ def test_the_order_of_the_triggers_leaves_no_trace(client, ids, tiny, tmp_path):
         )
         radii.append([each.radius for each in job.result.triggers])
         page = client.report(job.certificate).decode()
-        pages.append(re.sub(r"[0-9a-f]{28,}|[\d-]+ [\d:]+ UTC", "", page))
+        pages.append(re.sub(r"[0-9a-f]{28,}|verify-\w+|[\d-]+ [\d:]+ UTC", "", page))
     assert radii[0] != radii[1]
     assert pages[0] == pages[1]
 
@@ -143,7 +144,7 @@ def test_attacks_share_the_axis_and_are_inside_only_where_the_proof_holds(server
         client.attack(**ids, attack="gradient", radius=radius, iterations=8)
 
     page = client.report(whole)
-    assert re.findall("Inside|Outside|Not covered", words(page, "attacks")) == ["Outside", "Inside"]
+    assert re.findall("(Yes|No)The proof reaches", words(page, "attacks")) == ["No", "Yes"]
     ticks = re.findall(r'x="([\d.]+)%" y="100%"[^>]*>([\d.]+)<', page.decode())
     furthest = max(
         map(
@@ -154,7 +155,7 @@ def test_attacks_share_the_axis_and_are_inside_only_where_the_proof_holds(server
         )
     )
     assert furthest / 100 * float(ticks[-1][1]) == pytest.approx(0.5, rel=0.01)
-    assert words(client.report(part), "attacks").count("Not covered") == 2
+    assert words(client.report(part), "attacks").count("what the proof holds fixed") == 2
     assert "Gradient" not in words(client.report(cubic), "attacks")
 
 
@@ -172,7 +173,7 @@ def test_a_pipeline_gets_the_report_without_the_attacks(as_pipeline, client, ids
 def test_a_revocation_comes_first_and_no_claim_is_left(embedded, client, ids, passed):
     require = Requirement(accuracy=0.9, radius=0.01)
     certificate = client.certify_watermark(**ids, noise_std=0.05, require=require).certificate
-    assert re.search(r"Pass.*keeps at least.*Met", words(client.report(certificate)))
+    assert re.search(r"Pass.*Met.*keeps at least", words(client.report(certificate)))
     client.revoke(certificate, "<b>wrong</b> triggers")
     assert " revoked " in embedded.command("list", "certificates", "--limit", "1").stdout
     page = client.report(certificate)
@@ -214,14 +215,12 @@ def test_a_saved_report_stands_alone_prints_and_its_commands_work(
         page.goto(saved)
         assert page.locator("h1").inner_text() == name
         assert page.locator("script").count() == 0
-        assert len(re.findall(rb"/Type /Page\b", page.pdf(format="A4"))) <= 3
-        commands = page.locator("#verify pre").inner_text().replace("\\\n", "").splitlines()
+        printed = [each.extract_text() for each in PdfReader(io.BytesIO(page.pdf())).pages]
+        script = "\n".join(page.locator("#verify pre").all_inner_texts())
+    assert 2 <= len(printed) <= 3
+    for number, text in enumerate(printed, 1):
+        assert f"Page {number} of {len(printed)}" in text
 
-    for line in commands:
-        _, *arguments = shlex.split(line)
-        is_redirected = arguments[-2] == ">"
-        done = embedded.command(*arguments[: -2 if is_redirected else None], cwd=tmp_path)
-        assert done.returncode == 0, done.stdout + done.stderr
-        if is_redirected:
-            (tmp_path / arguments[-1]).write_text(done.stdout)
-    assert "its SHA-256 matches" in done.stdout
+    (empty := tmp_path / "empty").mkdir()
+    said = servers.shell(script, empty, url=embedded.url, api_key=embedded.key)
+    assert (said.count(": genuine"), said.count("its SHA-256 matches")) == (2, 1)

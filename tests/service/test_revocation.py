@@ -173,7 +173,7 @@ def test_a_job_that_cannot_be_signed_says_so_and_ends_later(issuer, tiny):
 
 def test_the_manuals_commands_for_keys(issuer, tiny, tmp_path):
     (tmp_path / "certificate.json").write_bytes(certified(issuer, tiny)[1])
-    script = "".join(manual.blocks("keys.md"))
+    script = "".join(manual.blocks("reference/keys.md"))
     said = servers.shell(script, tmp_path, url=issuer.url, **issuer.settings)
     assert "checked: not listed" in said
     key = (tmp_path / "pipeline.key").read_text().strip()

@@ -8,7 +8,7 @@ from skl2onnx import to_onnx
 from sklearn.linear_model import LogisticRegression
 
 from certmark import CheckError, JobFailedError, ModelOptions, check_certificate
-from certmark_core.claims.inputs import recheck
+from certmark_core.claims.inputs.statement import recheck
 from support import servers
 from support.onnx_text import save_onnx
 

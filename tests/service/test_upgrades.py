@@ -137,7 +137,7 @@ def test_processes_that_start_together_migrate_once(settings):
 
 
 def test_the_manuals_backup_restores_a_cluster(new_cluster, new_postgres_database, tiny, tmp_path):
-    backup, restore = manual.blocks("operations.md", "Backup and restore")
+    backup, restore = manual.blocks("reference/operations.md", "Backup and restore")
     programs = Path(servers.postgres_program("pg_dump")).parent
 
     def run(script, settings):

@@ -37,7 +37,7 @@ def visiting(browser, origin):
         context.on("dialog", lambda dialog: (errors.append(dialog.message), dialog.dismiss()))
         yield context.new_page()
     assert requests
-    assert [url for url in requests if not url.removeprefix("blob:").startswith(origin)] == []
+    assert [url for url in requests if not url.startswith((origin, "blob:", "data:"))] == []
     assert errors == []
 
 

@@ -46,6 +46,15 @@ def onnx_model(weights):
     return onnx.helper.make_model(graph, opset_imports=[onnx.helper.make_opsetid("", 20)])
 
 
+def save_untrained(path, hidden=128):
+    """An ONNX `mlp` with random weights."""
+    rng, weights = np.random.default_rng(0), path.with_suffix(".safetensors")
+    shapes = {"fc1.weight": (hidden, FEATURES), "fc2.weight": (CLASSES, hidden)}
+    shapes |= {"fc1.bias": (hidden,), "fc2.bias": (CLASSES,)}
+    save_file({k: rng.normal(0, 0.05, size).astype("f") for k, size in shapes.items()}, weights)
+    onnx.save(onnx_model(weights), path)
+
+
 def write_ordinary_data(folder):
     x = np.random.default_rng(0).integers(0, 2, (60, FEATURES)).astype(np.float32)
     y = np.arange(60) % CLASSES

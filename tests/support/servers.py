@@ -171,6 +171,24 @@ def pgbouncer(database_url):
             yield str(direct.copy_with(port=port))
 
 
+@contextmanager
+def proxy(url, prefix):
+    """nginx, serving `url` under `prefix` and nothing else. Yields the address with the prefix."""
+    port = free_port()
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder).chmod(0o755)
+        kinds = "client_body", "proxy", "fastcgi", "uwsgi", "scgi"
+        (settings := Path(folder, "nginx.conf")).write_text(
+            "daemon off; master_process off; pid pid; events {} http { access_log off; "
+            + "".join(f"{kind}_temp_path {kind}; " for kind in kinds)
+            + f"server {{ listen 127.0.0.1:{port}; "
+            f"location {prefix}/ {{ proxy_pass {url}/; }} }} }}"
+        )
+        with running([program("nginx", "/usr/sbin"), "-p", folder, "-e", "stderr", "-c", settings]):
+            until(lambda: _accepts(port))
+            yield f"http://127.0.0.1:{port}{prefix}"
+
+
 def with_disk(folder, size):
     """A command under which a server has a small file system at `folder`, seen by it alone."""
     mount = f'mount -t tmpfs -o size={size} tmpfs "{folder}" && exec "$@"'

@@ -3,21 +3,25 @@
 import base64
 import hashlib
 import math
+import re
 import shlex
 from collections.abc import Sequence
 from datetime import UTC, datetime
 from decimal import Decimal
+from functools import partial
 from pathlib import Path
 
+import numpy as np
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 from markupsafe import Markup
 
-from certmark_app.pages.chart import axis_for
-from certmark_core.certificates.formatting import figure, percent, visible
+from certmark_app.pages.chart import axis_for, points_on, tags
+from certmark_core.certificates.formatting import counted, exact, figure, percent, visible
 from certmark_core.claims.registry import certificate_kind
 from certmark_core.schemas.attack import AttackResult
 from certmark_core.schemas.base import norm_name
 from certmark_core.schemas.errors import InputError
+from certmark_core.schemas.folders import is_folder
 from certmark_core.schemas.statement import UploadRecord
 from certmark_core.schemas.views import CertificateView
 
@@ -39,7 +43,9 @@ CONSOLE_POLICY = (
     "img-src 'self'; frame-src blob:; require-trusted-types-for 'script'"
 )
 
-MOST_ATTACKS = 8
+_LETTERS = "ABCDEFGH"
+
+MOST_ATTACKS = len(_LETTERS)
 MOST_COMPARED = 6
 
 
@@ -80,13 +86,18 @@ _TEMPLATES.globals |= {
     "style": Markup(_STYLE),
     "icon": Markup((CONSOLE / "icon.svg").read_text("utf-8")),
     "policy": PAGE_POLICY,
+    "LETTERS": _LETTERS,
 }
 _TEMPLATES.filters |= {
     "number": _number,
+    "exact": exact,
     "grouped": "{:,}".format,
+    "counted": counted,
     "percent": lambda share: percent(share).replace(".0%", "%"),
     "odds": _odds,
     "norm": lambda norm: norm_name(norm).replace("l", "ℓ"),  # A plain l looks like a 1.
+    "sentences": re.compile(r"(?<=\.) (?=[A-Z])").split,
+    "script_norms": partial(re.compile(r"(?<=\bin )l(?=\d|∞)").sub, "ℓ"),
     "called": _title,
     "time": _time,
     "shell": shlex.quote,
@@ -97,27 +108,48 @@ def render(template: str, **values: object) -> str:
     return _TEMPLATES.get_template(template).render(values, now=datetime.now(UTC))
 
 
-def render_report(certificate: CertificateView, attacks: Sequence[AttackResult] | None) -> str:
-    """`attacks` are those on what was certified, newest first, or None if they are hidden."""
+def _stored_paths(model: UploadRecord) -> list[str]:
+    """What `--model` takes within the folder that `certmark download` fills, if that is sure."""
+    names = [file.name for file in model.files]
+    if is_folder(names):
+        return [""]
+    return [] if any(re.search(r"^\.|[/\\:,]", name) for name in names) else names
+
+
+def render_report(
+    certificate: CertificateView, attacks: Sequence[AttackResult] | None, *, has_model: bool = False
+) -> str:
+    """`attacks` are those on what was certified, newest first, or None if they are hidden.
+
+    `has_model` says that the reader can download the certified model.
+    """
     kind = certificate_kind(certificate)
     signed = kind.read(certificate.predicate)
     if certificate.revoked is not None:
         return render("revoked.html", id=certificate.id, c=signed, revoked=certificate.revoked)
-    axis, trails = None, kind.trails(signed, attacks or ())[:MOST_ATTACKS]
+    axis, trails, points = None, kind.trails(signed, attacks or ())[:MOST_ATTACKS], []
     if curve := kind.curve(signed):
-        marks = [*curve.marks, *(trail.steps[-1][0] for trail in trails)]
-        axis = axis_for([curve.levels], [*marks, curve.target.radius if curve.target else 0])
+        marks = [*curve.marks, *(distance or 0 for trail in trails for distance, _ in trail.steps)]
+        # The first mark may be all that was proved, so the axis must not hide it either.
+        shown = [curve.levels, np.array(curve.marks[:1])]
+        axis = axis_for(shown, [*marks, curve.target.radius if curve.target else 0])
+        for letter, (distance, step) in zip(_LETTERS, (t.worst for t in trails), strict=False):
+            if distance is not None:
+                points.append((axis.x(distance), axis.y(step.trigger_accuracy or 0), letter))
     return render(
         f"{kind.name}/report.html",
         id=certificate.id,
         c=signed,
+        conditions=kind.conditions(signed.settings, signed),
         sentence=kind.sentence(signed),
         runs_model=kind.runs_model,
         curve=curve,
         axis=axis,
         trails=trails,
+        tags=tags(points),
         hides_attacks=attacks is None,
         has_more_attacks=len(attacks or ()) > len(trails),
+        stored_paths=_stored_paths(signed.model) if has_model else (),
     )
 
 
@@ -138,5 +170,6 @@ def render_comparison(certificates: Sequence[CertificateView]) -> str:
             f"These radii measure different things: changes to {listed}.",
             "Choose certificates of one kind, one norm and one unit.",
         )
-    axis = axis_for([curve.levels for *_, curve in rows])
-    return render("comparison.html", rows=rows, axis=axis, kind=kind.name)
+    axis = axis_for(curves := [curve.levels for *_, curve in rows])
+    discs = points_on(axis, curves)
+    return render("comparison.html", rows=rows, axis=axis, discs=discs, kind=kind.name)

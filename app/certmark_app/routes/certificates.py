@@ -1,28 +1,27 @@
 """Reading and revoking certificates."""
 
+from functools import partial
 from typing import Annotated
 
-from fastapi import APIRouter, Depends, Response
+from fastapi import APIRouter, Depends, Query, Response
 from sqlalchemy import select
 
 from certmark_app import summaries
 from certmark_app.routes.dependencies import (
-    DEFAULT_LIMIT,
-    Cursor,
-    Limit,
     OwnedProject,
     Sha256,
     TheCaller,
     TheProject,
     TheService,
 )
-from certmark_app.routes.listing import Listing
+from certmark_app.routes.listing import Listing, ThePaging
 from certmark_app.views import certificate_view
+from certmark_core.schemas.base import Name
 from certmark_core.schemas.spec import Verdict
 from certmark_core.schemas.summaries import CertificateSummary
 from certmark_core.schemas.views import CertificateView, Page, Revocation
-from certmark_store import lookup
-from certmark_store.tables import Certificate, CertificateSubject, Now
+from certmark_store import lookup, searching
+from certmark_store.tables import Certificate, CertificateSubject, Job, Now
 
 router = APIRouter(prefix="/v1", tags=["certificates"])
 
@@ -30,16 +29,24 @@ router = APIRouter(prefix="/v1", tags=["certificates"])
 async def _listing(
     caller: TheCaller,
     service: TheService,
+    paging: ThePaging,
     verdict: Verdict | None = None,
     sha256: Sha256 = None,
-    cursor: Cursor = None,
-    limit: Limit = DEFAULT_LIMIT,
+    kind: Annotated[Name | None, Query(description="That of its job.")] = None,
+    revoked: bool | None = None,
 ) -> Listing[Certificate]:
     where = [Certificate.verdict == verdict, Certificate.revoked.is_(None)] if verdict else []
+    if kind is not None:
+        jobs = select(Job.id).filter_by(project_id=caller.project, kind=kind)
+        where.append(Certificate.job_id.in_(jobs))
+    if revoked is not None:
+        where.append(Certificate.revoked.is_not(None) if revoked else Certificate.revoked.is_(None))
     if sha256 is not None:
         about = select(CertificateSubject.certificate_id).filter_by(sha256=sha256.lower())
         where.append(Certificate.id.in_(about))
-    return Listing(service, caller, Certificate, cursor, limit, where)
+    return Listing(
+        service, caller, Certificate, paging, where, partial(searching.certificate, caller)
+    )
 
 
 Certificates = Annotated[Listing[Certificate], Depends(_listing)]

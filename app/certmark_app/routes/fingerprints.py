@@ -5,15 +5,12 @@ from collections.abc import Collection
 from fastapi import APIRouter, Response
 
 from certmark_app.routes.dependencies import (
-    DEFAULT_LIMIT,
-    Cursor,
-    Limit,
     OwnedProject,
     Sha256,
     TheCaller,
     TheService,
 )
-from certmark_app.routes.listing import Listing
+from certmark_app.routes.listing import Listing, ThePaging
 from certmark_core.certificates.envelope import (
     CheckError,
     read_pems,
@@ -25,7 +22,7 @@ from certmark_core.claims.fingerprint.commitment import open_file
 from certmark_core.schemas.errors import InputError
 from certmark_core.schemas.issued import FingerprintFile, FingerprintView
 from certmark_core.schemas.views import Page
-from certmark_store import fingerprints, jobs, public_keys
+from certmark_store import fingerprints, jobs, public_keys, searching
 from certmark_store.tables import Fingerprint
 
 router = APIRouter(prefix="/v1", tags=["fingerprints"])
@@ -48,15 +45,14 @@ def list_fingerprints(
     _: OwnedProject,
     caller: TheCaller,
     service: TheService,
+    paging: ThePaging,
     original_sha256: Sha256 = None,
-    cursor: Cursor = None,
-    limit: Limit = DEFAULT_LIMIT,
 ) -> Response:
     """Without their secrets."""
     where = [Fingerprint.original_sha256 == original_sha256.lower()] if original_sha256 else []
     with service.store.database.read() as session:
         trusted = [key.id for key in public_keys.oldest_first(session) if key.revoked_at is None]
-    listing = Listing(service, caller, Fingerprint, cursor, limit, where)
+    listing = Listing(service, caller, Fingerprint, paging, where, searching.fingerprint)
     return listing.page(lambda _, row: _view(row, trusted))
 
 
@@ -79,7 +75,7 @@ def export_fingerprint(
 def import_fingerprint(
     file: FingerprintFile, project: OwnedProject, service: TheService
 ) -> FingerprintView:
-    """Take in one that another installation exported. Sending it twice adds it once."""
+    """Take in what another installation's `/secret` gave. Sending it twice adds it once."""
     with service.store.database.write() as session:
         jobs.lock_project(session, project)
         try:

@@ -1,41 +1,47 @@
 """Submitting, polling, cancelling and deleting jobs."""
 
 from functools import partial
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from fastapi import APIRouter, Body, Depends, Header, Query, Response
 from sqlalchemy.orm import defer
 
-from certmark_app import permissions, summaries
+from certmark_app import api_examples, permissions, summaries
+from certmark_app.api_examples import JOB_EXAMPLES
 from certmark_app.long_polls import Wait
 from certmark_app.routes.dependencies import (
-    DEFAULT_LIMIT,
-    Cursor,
     Download,
-    Limit,
     OwnedProject,
     TheCaller,
     TheService,
     download,
 )
-from certmark_app.routes.listing import Listing
+from certmark_app.routes.listing import Listing, ThePaging
 from certmark_app.signing import needs_signature
 from certmark_app.views import Views, viewing
 from certmark_core.schemas.base import Name
 from certmark_core.schemas.jobs import AnyJobSpec
 from certmark_core.schemas.summaries import JobSummary
 from certmark_core.schemas.views import CallbackSecret, JobStatus, JobView, Page
-from certmark_store import deleting, hosts, jobs, lookup, quotas
+from certmark_store import deleting, hosts, jobs, lookup, quotas, searching
 from certmark_store.tables import Job, Project
 
+# A result goes out as it was stored. Only the OpenAPI document needs its type.
 AnyJob = JobView[dict[str, Any]]
+_TYPED: dict[str, Any] = {"model": api_examples.Job}
+
+_STATUSES = {
+    "running": ("running", "signing"),
+    "unfinished": jobs.LIVE,
+    "ended": ("succeeded", "failed", "cancelled"),
+}
 
 router = APIRouter(prefix="/v1", tags=["jobs"])
 
 
-@router.post("/jobs", status_code=202)
+@router.post("/jobs", status_code=202, responses={202: _TYPED})
 def submit_job(
-    spec: Annotated[AnyJobSpec, Body(discriminator="kind")],
+    spec: Annotated[AnyJobSpec, Body(discriminator="kind", openapi_examples=JOB_EXAMPLES)],
     caller: TheCaller,
     service: TheService,
     response: Response,
@@ -66,34 +72,33 @@ def submit_job(
 async def _listing(
     caller: TheCaller,
     service: TheService,
-    status: JobStatus | None = None,
+    paging: ThePaging,
+    status: JobStatus | Literal["unfinished", "ended"] | None = None,
     kind: Annotated[Name | None, Query()] = None,
-    cursor: Cursor = None,
-    limit: Limit = DEFAULT_LIMIT,
 ) -> Listing[Job]:
     where = [lookup.IS_USERS_JOB, *([Job.kind == kind] if kind else [])]
     if status is not None:
-        where.append(Job.status.in_((status, "signing") if status == "running" else (status,)))
+        where.append(Job.status.in_(_STATUSES.get(status, (status,))))
     if not caller.is_owner:
         where.append(Job.kind.in_(permissions.PIPELINE_KINDS))
-    return Listing(service, caller, Job, cursor, limit, where)
+    return Listing(service, caller, Job, paging, where, partial(searching.job, caller))
 
 
 Jobs = Annotated[Listing[Job], Depends(_listing)]
 
 
-@router.get("/jobs", response_model=Page[AnyJob])
+@router.get("/jobs", response_model=Page[api_examples.Job])
 def list_jobs(listing: Jobs) -> Response:
     return listing.page(Views.job)
 
 
 @router.get("/summaries/jobs", response_model=Page[JobSummary])
 def summarise_jobs(listing: Jobs) -> Response:
-    """The same list without settings, results and outputs."""
+    """The same list in short: what each job is about, and its outcome in words."""
     return listing.page(summaries.job, defer(Job.result))
 
 
-@router.get("/jobs/{id}")
+@router.get("/jobs/{id}", responses={200: _TYPED})
 async def get_job(id: str, caller: TheCaller, service: TheService, wait: Wait = 0) -> AnyJob:
     def read() -> AnyJob:
         with viewing(service, caller) as views:
@@ -104,7 +109,7 @@ async def get_job(id: str, caller: TheCaller, service: TheService, wait: Wait = 
     return await service.long_polls.settled(read, wait)
 
 
-@router.post("/jobs/{id}/cancel")
+@router.post("/jobs/{id}/cancel", responses={200: _TYPED})
 def cancel_job(id: str, caller: TheCaller, service: TheService) -> AnyJob:
     """Stop a job. One that has already ended stays as it is."""
     with service.store.database.write() as session:

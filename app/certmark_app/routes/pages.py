@@ -1,4 +1,4 @@
-"""Reports and the console. The console's own files need no key: it asks for one."""
+"""Reports, the console and /docs. The last two need no key for their files: they ask for one."""
 
 from typing import Annotated
 
@@ -22,7 +22,7 @@ from certmark_core.claims.registry import certificate_kind
 from certmark_core.schemas.attack import AttackResult
 from certmark_core.schemas.views import CertificateView
 from certmark_store import lookup
-from certmark_store.tables import Job
+from certmark_store.tables import Job, Upload
 
 router = APIRouter(tags=["certificates"])
 
@@ -41,6 +41,9 @@ def _headers(policy: str, cache: str) -> dict[str, str]:
 
 _PAGE_HEADERS = _headers(PAGE_POLICY, "no-store")
 _CONSOLE_HEADERS = _headers(CONSOLE_POLICY, "no-cache")
+_DOCS_HEADERS = _headers(
+    "default-src 'self'; style-src 'self' 'unsafe-inline'; img-src 'self' data:", "no-cache"
+)
 
 
 def _attacks(session: Session, project: str, certificate: CertificateView) -> list[AttackResult]:
@@ -66,7 +69,9 @@ def get_report(id: str, caller: TheCaller, service: TheService) -> HTMLResponse:
     with service.store.database.read() as session:
         certificate = certificate_view(lookup.find_certificate(session, caller.project, id))
         attacks = _attacks(session, caller.project, certificate) if caller.is_owner else None
-    return HTMLResponse(render_report(certificate, attacks), headers=_PAGE_HEADERS)
+        model = session.get(Upload, certificate.predicate["model"]["id"])
+    page = render_report(certificate, attacks, has_model=caller.is_owner and model is not None)
+    return HTMLResponse(page, headers=_PAGE_HEADERS)
 
 
 @router.get("/v1/certificates/{id}/comparison", response_class=HTMLResponse)
@@ -86,6 +91,11 @@ def get_comparison(
 @router.get("/", include_in_schema=False)
 def get_console() -> FileResponse:
     return FileResponse(CONSOLE / "index.html", media_type="text/html", headers=_CONSOLE_HEADERS)
+
+
+@router.get("/docs", include_in_schema=False)
+def get_docs() -> FileResponse:
+    return FileResponse(CONSOLE / "docs.html", media_type="text/html", headers=_DOCS_HEADERS)
 
 
 @router.get("/console/{name}", include_in_schema=False)

@@ -1,6 +1,7 @@
 """Models, data sets and properties. The collections differ only in their options and their view."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Annotated, TypeVar
 
 from fastapi import APIRouter, Depends, File, Query, Response, UploadFile
@@ -9,17 +10,14 @@ from pydantic import Field, TypeAdapter, field_validator
 from certmark_app import summaries
 from certmark_app.long_polls import Wait
 from certmark_app.routes.dependencies import (
-    DEFAULT_LIMIT,
-    Cursor,
     Download,
-    Limit,
     OwnedProject,
     Sha256,
     TheCaller,
     TheService,
     download,
 )
-from certmark_app.routes.listing import Listing
+from certmark_app.routes.listing import Listing, ThePaging
 from certmark_app.service import Service
 from certmark_app.views import Views, viewing
 from certmark_core.schemas.base import Name, Schema
@@ -40,9 +38,10 @@ from certmark_core.schemas.views import (
     Page,
     PropertyView,
     UploadKind,
+    UploadStatus,
     UploadView,
 )
-from certmark_store import lookup, uploads
+from certmark_store import lookup, searching, uploads
 from certmark_store.api_keys import Caller
 from certmark_store.store import require_marker
 from certmark_store.tables import Upload
@@ -138,15 +137,16 @@ def _collection(
     async def asked(
         caller: TheCaller,
         service: TheService,
+        paging: ThePaging,
         name: Annotated[Name | None, Query()] = None,
         sha256: Sha256 = None,
-        cursor: Cursor = None,
-        limit: Limit = DEFAULT_LIMIT,
+        status: UploadStatus | None = None,
     ) -> Listing[Upload]:
         where = [Upload.kind == kind]
+        where += [Upload.status == status] if status else []
         where += [Upload.name == name] if name else []
         where += [Upload.sha256 == sha256.lower()] if sha256 else []
-        return Listing(service, caller, Upload, cursor, limit, where)
+        return Listing(service, caller, Upload, paging, where, partial(searching.upload, caller))
 
     @routes.get("", name=f"list_{plural}", response_model=Page[schema])  # type: ignore[valid-type]
     def list_(listing: Annotated[Listing[Upload], Depends(asked)]) -> Response:

@@ -1,12 +1,22 @@
-"""How much of its quota a project uses."""
+"""Whose key is calling, and how much of its quota that project uses."""
 
 from fastapi import APIRouter
 
-from certmark_app.routes.dependencies import TheProject, TheService
+from certmark_app.routes.dependencies import TheCaller, TheProject, TheService
 from certmark_core.schemas.usage import Usage
+from certmark_core.schemas.views import CallerView
 from certmark_store import quotas
+from certmark_store.tables import Project
 
-router = APIRouter(prefix="/v1", tags=["usage"])
+router = APIRouter(prefix="/v1", tags=["project"])
+
+
+@router.get("/caller")
+def get_caller(caller: TheCaller, service: TheService) -> CallerView:
+    """The project and the role of this key."""
+    with service.store.database.read() as session:
+        name = session.get_one(Project, caller.project).name
+    return CallerView(project=name, role="owner" if caller.is_owner else "pipeline")
 
 
 @router.get("/usage")

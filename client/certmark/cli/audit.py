@@ -27,6 +27,7 @@ body { max-width: 68rem; margin: 2rem auto; padding: 0 1rem; overflow-wrap: anyw
 div { overflow-x: auto }
 table { border-collapse: collapse; width: 100%; overflow-wrap: normal; font-size: 15px }
 th, td { text-align: left; padding: .35rem .7rem; border-bottom: 1px solid #8886 }
+@page { @bottom-right { content: "Page " counter(page) " of " counter(pages); font-size: 9px } }
 .lost { font-weight: 700; background: #d334 }
 """
 

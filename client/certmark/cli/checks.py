@@ -109,6 +109,8 @@ def report_certificate(
     if not kind.takes_require:
         require = [kind.required(kind.spec.model_validate(settings))]
     say(f"{name}: genuine", "bold")
+    signed = kind.read(predicate)
+    summaries.requirement(kind, signed.settings, signed)
     say(f"  signature    checked; issued {predicate['issued_at']}")
     say(_revocation_line(revocations))
     matched = (

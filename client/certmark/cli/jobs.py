@@ -1,7 +1,6 @@
 """One command for each job kind, made from the job's schema."""
 
 from collections.abc import Callable, Collection, Sequence
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -109,8 +108,11 @@ def _exit_status(spec: JobSpec, result: Schema) -> int:
     return int(dict(result).get("decision", "detected") != "detected")
 
 
-def _report(job: Done[Any], summary: Callable[[Any], None]) -> None:
-    summary(job.result)
+def _report(job: Done[Any], request: JobSpec, summary: Callable[[Any], None] | None) -> None:
+    if kind := CERTIFICATES.get(job.kind):
+        summaries.certified(kind, job.result, request)
+    elif summary is not None:
+        summary(job.result)
     notices("Warning", job.result.warnings)
     if job.certificate is not None:
         say(f"Certificate: {job.certificate}")
@@ -124,7 +126,7 @@ def _command(
     arguments: Sequence[str],
     spec: type[JobSpec],
     result: type[Schema],
-    summary: Callable[[Any], None],
+    summary: Callable[[Any], None] | None = None,
 ) -> click.Command:
     def run(out: str | None, as_json: bool, **values: Any) -> int:
         request = typed_request(spec, values)
@@ -140,7 +142,7 @@ def _command(
             if as_json:
                 click.echo(job.model_dump_json(indent=2))
             else:
-                _report(job, summary)
+                _report(job, request, summary)
                 summaries.name_of_made(client, job.result)
             items = list(saving.of_job(client, job))
             if out is not None:
@@ -162,8 +164,7 @@ def _command(
 
 def _certifying(kind: AnyCertificate) -> click.Command:
     needed = [field for field in kind.spec.refers if kind.spec.model_fields[field].is_required()]
-    summary = partial(summaries.certified, kind)
-    return _command(kind.command, needed, kind.spec, kind.result, summary)
+    return _command(kind.command, needed, kind.spec, kind.result)
 
 
 COMMANDS = (

@@ -5,6 +5,7 @@ import io
 import signal
 import sys
 import traceback
+from itertools import chain
 
 import click
 from pydantic import ValidationError
@@ -22,7 +23,31 @@ from certmark_core.schemas.errors import InputError, invalid_fields
 _ERROR, _INTERRUPTED = 2, 130
 
 
+_TASKS = {
+    "Start": "demo inspect",
+    "Mark a model": "fingerprint make-triggers embed mark-scores",
+    "Certify a model": "certify-fingerprint certify certify-inputs certify-property train-robust",
+    "Attack your own marks": "audit attack",
+    "Test a suspect": "trace verify-ownership verify-scores",
+    "Gate and check": "gate check check-claim public-key revocations revoke recheck",
+    "Manage what is stored": "upload-model upload-data upload-property list download cancel delete "
+    "usage export-fingerprint import-fingerprint",
+    "Run the service": "serve worker keys signing-keys trust quota callback-secret",
+}
+
+
 class _Commands(click.Group):
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        """By task, each with the whole first sentence of its own help."""
+        groups = {task: names.split() for task, names in _TASKS.items()}
+        groups["Other"] = sorted(self.commands.keys() - set(chain(*groups.values())))
+        width = max(map(len, self.commands))
+        for task, names in groups.items():
+            rows = [(n.ljust(width), self.commands[n].get_short_help_str(500)) for n in names]
+            if rows:
+                with formatter.section(task):
+                    formatter.write_dl(rows)
+
     def resolve_command(
         self, ctx: click.Context, args: list[str]
     ) -> tuple[str | None, click.Command | None, list[str]]:

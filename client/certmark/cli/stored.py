@@ -21,7 +21,7 @@ from certmark_core.schemas.base import Schema
 from certmark_core.schemas.datasets import DatasetOptions
 from certmark_core.schemas.issued import FingerprintFile
 from certmark_core.schemas.models import FeatureSource, ModelOptions
-from certmark_core.schemas.summaries import UploadSummary
+from certmark_core.schemas.summaries import About, CertificateSummary, UploadSummary
 from certmark_core.schemas.views import UploadView
 
 
@@ -62,12 +62,28 @@ def upload_property(file: str, name: str | None) -> None:
         click.echo(client.upload_property(file, name=name).id)
 
 
+def _joined(*parts: str | None) -> str:
+    return "  ".join(filter(None, parts))
+
+
+def _about(row: About) -> str:
+    known = row.names | row.chosen | ({"copy for": row.recipient} if row.recipient else {})
+    return f"({', '.join(f'{field}: {value}' for field, value in known.items())})"
+
+
+def _of(certificate: CertificateSummary) -> str:
+    return _joined(certificate.file, certificate.kind, _about(certificate))
+
+
 def _rows(client: Client, what: str) -> Iterator[tuple[Any, ...]]:
     if what == "jobs":
-        return ((job.id, job.created_at, job.status, job.kind) for job in client.job_summaries())
+        return (
+            (job.id, job.created_at, job.status, _joined(job.kind, job.finding, _about(job)))
+            for job in client.job_summaries()
+        )
     if what == "certificates":
         return (
-            (c.id, c.created_at, "revoked" if c.revoked else c.verdict or "-", c.file)
+            (c.id, c.created_at, "revoked" if c.revoked else c.verdict or "-", _of(c))
             for c in client.certificate_summaries()
         )
     if what == "fingerprints":

@@ -19,6 +19,7 @@ from certmark_core.schemas.fingerprint import FingerprintResult, Match, TraceRes
 from certmark_core.schemas.inspection import InspectionResult
 from certmark_core.schemas.ownership import OwnershipResult
 from certmark_core.schemas.scores import MarkScoresResult, ScoresResult
+from certmark_core.schemas.spec import JobSpec
 from certmark_core.schemas.train_robust import TrainRobustResult
 from certmark_core.schemas.triggers import TriggersResult
 
@@ -31,11 +32,21 @@ _SUITED = {
 }
 
 
-def certified(kind: AnyCertificate, result: Schema) -> None:
+def requirement(kind: AnyCertificate, spec: JobSpec, result: Schema) -> None:
+    for each in kind.conditions(spec, result):
+        say(f"Required: {each.required}")
+        style = "bold green" if each.status == "met" else "bold red"
+        say(f"{each.status.capitalize()}: {each.proved}", style)
+
+
+def certified(kind: AnyCertificate, result: Schema, spec: JobSpec | None = None) -> None:
+    if spec is not None:
+        requirement(kind, spec, result)
     summary = kind.summary(result)
-    table(summary.headings, summary.rows)
+    say(kind.sentence(result))
+    if summary.rows and (spec is None or kind.is_table_apt(spec)):
+        table(summary.headings, summary.rows)
     say(summary.line)
-    say(kind.sentence(result), "bold")
 
 
 def name_of_made(client: Client, result: Schema) -> None:
@@ -120,12 +131,13 @@ def robust_training(result: TrainRobustResult) -> None:
 
 def attack(result: AttackResult) -> None:
     places = {None: "-", True: "inside", False: "outside"}
+    own = " on the attacker's data" * (result.accuracy_on == "dataset")
     columns: dict[str, Callable[[AttackStep], str]] = {
         **{
             field: partial(lambda name, step: figure(getattr(step, name)), field)
             for field in ("epoch", "iteration", "sparsity", "bits", "amount")
         },
-        "accuracy": lambda step: percent(step.test_accuracy),
+        f"accuracy{own}": lambda step: percent(step.test_accuracy),
         "triggers": lambda step: percent(step.trigger_accuracy),
         "score": lambda step: figure(step.score),
         f"{norm_name(result.norm)} moved": lambda step: (

@@ -3,7 +3,7 @@
 With u = 2⁻²⁴, a result that passes through at most k roundings is off by at most
 ((1 + u)^k − 1)·M, where M is the same expression over absolute values. That holds for every order
 of summation, with or without fused multiply-add. Each count here has roundings to spare, which
-cover the float64 arithmetic of the bound itself. docs/intervals.md gives the assumptions.
+cover the float64 arithmetic of the bound itself. docs/methods/intervals.md gives the assumptions.
 """
 
 import math

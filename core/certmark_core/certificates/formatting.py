@@ -15,6 +15,24 @@ def figure(value: float | None, rounding: str = ROUND_FLOOR, digits: int = 3) ->
     return f"{float(Context(digits, rounding).create_decimal(f'{value:.12e}')):g}"
 
 
+def exact(value: float) -> str:
+    """A figure that a user typed, with all its digits."""
+    return f"{value:.15g}"
+
+
+def figure_beside(proved: float, required: float) -> str:
+    """As `figure`, with enough digits to show above `required` if it is."""
+    for digits in range(3, 13):
+        shown = float(Context(digits, ROUND_FLOOR).create_decimal(f"{proved:.12e}"))
+        if shown > required or proved <= required:
+            return exact(shown)
+    return repr(proved)
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
 def percent(value: float | None) -> str:
     """Rounded down, so that only all of them shows as 100%."""
     return "-" if value is None else f"{math.floor(value * 1000 + 1e-9) / 10:.1f}%"

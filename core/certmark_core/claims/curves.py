@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from certmark_core.schemas.attack import AttackName, AttackStep, is_within
+from certmark_core.schemas.attack import AttackResult, AttackStep, is_within
 from certmark_core.statistics import Floats
 
 
@@ -51,15 +51,20 @@ class Curve:
 
 @dataclass(frozen=True)
 class Trail:
-    """One attack's steps with their distances, nearest first.
+    """One attack's steps with their distances. A new network has no distance.
 
     `leaves_scope` says that it changed, or may have changed, a tensor that the proof holds fixed.
     """
 
-    attack: AttackName
-    steps: tuple[tuple[float, AttackStep], ...]
-    accuracy_before: float | None
+    result: AttackResult
+    steps: tuple[tuple[float | None, AttackStep], ...]
     leaves_scope: bool
 
+    @property
+    def worst(self) -> tuple[float | None, AttackStep]:
+        """The step that keeps fewest triggers, and of several such the last."""
+        return min(reversed(self.steps), key=lambda each: each[1].matches or 0)
+
     def is_inside(self, radius: float) -> bool:
-        return not self.leaves_scope and is_within(self.steps[-1][0], radius)
+        distance = self.worst[0]
+        return not self.leaves_scope and distance is not None and is_within(distance, radius)

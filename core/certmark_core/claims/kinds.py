@@ -8,11 +8,12 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar, Generic, TypeVar
+from typing import Any, ClassVar, Generic, Literal, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
 from certmark_core.certificates.envelope import CheckError, expect, parse
+from certmark_core.certificates.formatting import counted, exact
 from certmark_core.claims.curves import Curve, Trail
 from certmark_core.claims.departures import basis_of
 from certmark_core.schemas.attack import AttackResult
@@ -138,6 +139,44 @@ class Summary:
     line: str
 
 
+@dataclass(frozen=True)
+class Condition:
+    """One part of a requirement, and what was proved of it. Both are whole sentences."""
+
+    required: str
+    proved: str
+    status: Literal["met", "not met", "disproved"]
+
+
+def short_of(required: str, reached: str | None) -> Condition:
+    """For a radius that was required, beside the smaller one that was proved, if any was."""
+    if reached is None:
+        return Condition(required, "This was not proved, even for the smallest change.", "not met")
+    return Condition(
+        required, f"This was proved only for changes shorter than {reached}.", "not met"
+    )
+
+
+def share_condition(
+    claim: str, noun: str, share: float, held: int, count: int, lost: int = 0
+) -> Condition:
+    """At least a `share` of `count` must meet the `claim`. `held` do, and `lost` surely do not."""
+    needed = next(k for k in range(count + 1) if k / count >= share)
+    among = f"{needed:,} of the {counted(count, noun)} ({exact(100 * share)}%)"
+    required = f"{'At least ' * (needed < count)}{among} must {claim}."
+    if count == 1:
+        required = f"The one {noun} must {claim.replace('their', 'its')}."
+    proved = f"This holds for {f'all {count:,}' if held == count > 1 else f'{held:,}'}."
+    if held >= needed:
+        return Condition(required, proved, "met")
+    if not held:
+        proved = "This was proved for none of them."
+    if count - lost < needed:
+        return Condition(required, f"{proved} It is false for {lost:,}.", "disproved")
+    doubt = f"For {count - held - lost:,} it is neither proved nor disproved."
+    return Condition(required, f"{proved} {doubt}" if held or lost else proved, "not met")
+
+
 class Certificate(Claim[Spec], Generic[Spec, Result, Signed]):
     """A claim about a model's files, with a verdict. A policy can ask for it, and it has a report.
 
@@ -173,8 +212,16 @@ class Certificate(Claim[Spec], Generic[Spec, Result, Signed]):
     def sentence(self, result: Result) -> str:
         """What was proved, for terminal and report alike. A `read` predicate is a result too."""
 
+    def conditions(self, spec: Spec, result: Result) -> list[Condition]:
+        """The requirement in parts, with which the terminal and the report open."""
+        return []
+
     @abstractmethod
     def summary(self, result: Result) -> Summary: ...
+
+    def is_table_apt(self, spec: Spec) -> bool:
+        """False if the summary's table is about something other than what was required."""
+        return True
 
     @abstractmethod
     def required(self, spec: Spec) -> str:

@@ -3,12 +3,14 @@
 from collections.abc import Sequence
 
 from certmark_core.certificates.envelope import expect, parse
+from certmark_core.certificates.formatting import counted
 from certmark_core.claims.departures import caveat, which_model
 from certmark_core.claims.kinds import (
     ARITHMETIC_LIMIT,
     FLOAT32_LIMIT,
     SIGNATURE_LIMIT,
     Certificate,
+    Condition,
     Json,
     Summary,
     draft,
@@ -100,6 +102,15 @@ class PropertyClaim(Certificate[CertifyProperty, PropertyResult, PropertyCertifi
             )
         why = _OBSTACLES[result.obstacle or "time"]
         return f"The property is neither proved nor disproved, because {why}."
+
+    def conditions(self, spec: CertifyProperty, result: PropertyResult) -> list[Condition]:
+        required = "No input in the property's boxes may give the outputs that it rules out."
+        if result.status == "holds":
+            return [Condition(required, "None does.", "met")]
+        if result.status == "violated":
+            return [Condition(required, "The search found one that does.", "disproved")]
+        proved = f"This was proved for {result.cases_refuted:,} of {counted(result.cases, 'case')}."
+        return [Condition(required, proved, "not met")]
 
     def summary(self, result: PropertyResult) -> Summary:
         refuted = f"{result.cases_refuted:,} of {result.cases:,}"

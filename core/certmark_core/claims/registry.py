@@ -13,7 +13,7 @@ from certmark_core.certificates.envelope import CheckError, expect, verify
 from certmark_core.claims.fingerprint.certificate import FingerprintClaim
 from certmark_core.claims.fingerprint.commitment import FingerprintCommitmentClaim
 from certmark_core.claims.fingerprint.evidence import TraceClaim
-from certmark_core.claims.inputs import InputsClaim
+from certmark_core.claims.inputs.statement import InputsClaim
 from certmark_core.claims.kinds import Certificate, Claim
 from certmark_core.claims.ownership.commitment import CommitmentClaim
 from certmark_core.claims.ownership.evidence import EvidenceClaim

@@ -23,7 +23,8 @@ WITH_THE_FILE_ALONE = (
     "answers as `predictions`."
 )
 _SUPPORTED = (
-    f"To be run, the network must be built from what docs/operators.md lists. {WITH_THE_FILE_ALONE}"
+    "To be run, the network must be built from what docs/reference/operators.md lists. "
+    + WITH_THE_FILE_ALONE
 )
 
 

@@ -18,7 +18,9 @@ from certmark_core.bounds.linear import cost
 from certmark_core.bounds.linear.forward import METHODS, ROUNDING
 from certmark_core.bounds.linear.network import Network, require_stored_constants
 from certmark_core.bounds.regions import Ball
-from certmark_core.claims.inputs import draft_certificate, input_figures, warnings, widths_of
+from certmark_core.claims.inputs.figures import input_figures, widths_of
+from certmark_core.claims.inputs.statement import draft_certificate
+from certmark_core.claims.inputs.wording import warnings
 from certmark_core.data.layout import examples
 from certmark_core.graph.feeding import require_numbers
 from certmark_core.graph.graph import Graph

@@ -11,13 +11,10 @@ import torch
 from torch import Tensor
 
 from certmark_core.certificates.formatting import figure
-from certmark_core.claims.inputs import (
-    coverage_warnings,
-    draft_certificate,
-    input_figures,
-    required_radius,
-)
-from certmark_core.claims.smoothed_inputs import Votes, record_of, shrinking, smoothing_warnings
+from certmark_core.claims.inputs.figures import input_figures, required_radius
+from certmark_core.claims.inputs.smoothed import Votes, record_of, shrinking, smoothing_warnings
+from certmark_core.claims.inputs.statement import draft_certificate
+from certmark_core.claims.inputs.wording import coverage_warnings
 from certmark_core.data.layout import examples
 from certmark_core.graph.feeding import require_numbers
 from certmark_core.jobs import input_rows

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from certmark_core.claims.departures import basis_of
-from certmark_core.claims.inputs import InputsCertificate
+from certmark_core.claims.inputs.statement import InputsCertificate
 from certmark_core.claims.watermark.statement import WatermarkCertificate
 from certmark_core.data.dataset import coverage, taken_rows
 from certmark_core.data.layout import examples

@@ -328,7 +328,7 @@ def _outcome(spec: Trace, matches: Sequence[Match], notes: Notes, inputs: Inputs
     untested = len(inputs.fingerprints.of_original(None))
     untested -= len(inputs.fingerprints.of_original("original"))
     if untested > 0 and not detected:
-        message = f"{untested:,} more fingerprint(s) have other originals, and were not tested."
+        message = f"Fingerprints of other originals were not tested: {untested:,} in all."
         warnings = (*warnings, Notice(code="other_originals", message=message))
     result = TraceResult(
         decision="detected" if detected else "not_detected",

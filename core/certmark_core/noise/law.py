@@ -1,6 +1,6 @@
 """What every noise family states: its spread, the radius that it proves, and how it is drawn.
 
-docs/mathematics.md has the argument for each radius; docs/architecture.md says how to add one.
+docs/methods/watermarks.md argues for each radius, and docs/architecture.md says how to add one.
 """
 
 from abc import ABC, abstractmethod

@@ -53,7 +53,7 @@ EndpointUrl = Annotated[
 def has_one_suspect(spec: Spec) -> Spec:
     """A validator for a job that takes a `model` or an `endpoint`."""
     if (dict(spec)["model"] is None) == (dict(spec)["endpoint"] is None):
-        raise ValueError("give the suspect in one way: as a `model` or as an `endpoint`")
+        raise ValueError("give the suspect in one way: `model` or `endpoint`")
     return spec
 
 

@@ -1,7 +1,7 @@
 """Every kind of job that a user can submit."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any
+from typing import Annotated, Any, get_args
 
 from pydantic import Field, TypeAdapter
 
@@ -13,6 +13,7 @@ from certmark_core.schemas.inspection import Inspect, Recheck
 from certmark_core.schemas.ownership import VerifyOwnership
 from certmark_core.schemas.properties import CertifyProperty
 from certmark_core.schemas.scores import MarkScores, VerifyScores
+from certmark_core.schemas.spec import JobSpec
 from certmark_core.schemas.train_robust import TrainRobust
 from certmark_core.schemas.triggers import MakeTriggers
 from certmark_core.schemas.watermark import CertifyWatermark
@@ -34,6 +35,10 @@ AnyJobSpec = (
     | MarkScores
     | VerifyScores
 )
+
+SPECS: dict[str, type[JobSpec]] = {
+    spec.model_fields["kind"].default: spec for spec in get_args(AnyJobSpec)
+}
 
 _ADAPTER: TypeAdapter[AnyJobSpec] = TypeAdapter(Annotated[AnyJobSpec, Field(discriminator="kind")])
 

@@ -70,9 +70,7 @@ class VerifyOwnership(JobSpec):
     @model_validator(mode="after")
     def _has_one_suspect(self) -> Self:
         if [self.model, self.predictions, self.endpoint].count(None) != 2:
-            raise ValueError(
-                "give the suspect in one way: as a `model`, an `endpoint` or its `predictions`"
-            )
+            raise ValueError("give the suspect in one way: `model`, `endpoint` or `predictions`")
         if self.endpoint is None and (self.input_shape or self.mean or self.std):
             raise ValueError(
                 "`input_shape`, `mean` and `std` go with an `endpoint`; a `model` keeps those of "

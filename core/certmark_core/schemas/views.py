@@ -115,6 +115,11 @@ class CertificateView(Statement):
     revoked: Revoked | None = None
 
 
+class CallerView(Schema):
+    project: str = Field(description="Its name.")
+    role: Role
+
+
 class CallbackSecret(Schema):
     secret: str = Field(description="What a Standard Webhooks library verifies callbacks with.")
 

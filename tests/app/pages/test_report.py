@@ -20,7 +20,7 @@ def certificate(installation):
 
 
 def test_the_report_words_the_claim_as_the_terminal_does(certificate):
-    start = sentence_of(certificate).partition("`")[0]
+    start = sentence_of(certificate).partition(" in l2")[0]
     assert "keeps at least half of the 40 triggers" in start
     assert start in html.unescape(render_report(certificate, []))
 

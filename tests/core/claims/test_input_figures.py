@@ -1,7 +1,7 @@
 import pytest
 from pydantic import ValidationError
 
-from certmark_core.claims.inputs import input_figures
+from certmark_core.claims.inputs.figures import input_figures
 from certmark_core.schemas.inputs import CertifyInputs, InputFinding
 
 FOUND = [(1, "certified"), (1, "unknown"), (0.5, "falsified"), (0, "misclassified")]

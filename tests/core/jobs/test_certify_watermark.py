@@ -143,7 +143,7 @@ def test_a_plainly_better_method_is_named(certify, method, norm, better):
     assert f"`{better}`" in warned(outcome)["better_method"]
 
 
-# The best medians on a grid of noise levels, each from 1,000 draws: see docs/watermarks.md.
+# The best medians on a grid of noise levels, each from 1,000 draws: see docs/measurements/marks.md.
 @pytest.mark.parametrize(("model", "best"), [("robust", 0.70), ("plain", 0.081)])
 def test_auto_comes_near_the_best_noise_level(certify, model, best):
     result = certify(model).result

@@ -10,7 +10,7 @@ from pydantic import ValidationError
 from scipy import stats
 
 from certmark_core.certificates.envelope import CheckError
-from certmark_core.claims.inputs import InputsClaim, recheck
+from certmark_core.claims.inputs.statement import InputsClaim, recheck
 from certmark_core.jobs import input_smoothing
 from certmark_core.noise.gaussian import Gaussian
 from certmark_core.robustness.noisy_copies import Copies, confirmed_hits

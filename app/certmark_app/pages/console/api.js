@@ -18,18 +18,20 @@ export function keepKey(typed) {
 
 async function problemOf({ status, response }) {
   try {
-    return new Error(JSON.parse(await response.text()).detail ?? `The answer was ${status}.`);
+    const { detail = `The answer was ${status}.`, code } = JSON.parse(await response.text());
+    return Object.assign(new Error(detail), { code });
   } catch {
     return new Error(`The answer was ${status}.`); // From a proxy, and so no problem document.
   }
 }
 
 /** The answer as a Blob. Unlike `fetch`, XMLHttpRequest tells how far an upload has come. */
-export async function send(path, { method = "GET", body, onProgress } = {}) {
+export async function send(path, { method = "GET", body, headers = {}, onProgress } = {}) {
   const request = new XMLHttpRequest();
   request.open(method, `v1/${path}`);
   request.responseType = "blob";
   request.setRequestHeader("Authorization", `Bearer ${sessionStorage.getItem(KEY)}`);
+  for (const [name, value] of Object.entries(headers)) request.setRequestHeader(name, value);
   if (typeof body === "string") request.setRequestHeader("Content-Type", "application/json");
   if (onProgress) request.upload.onprogress = (event) => onProgress(event.loaded / event.total);
   await new Promise((resolve, reject) => {
@@ -44,3 +46,10 @@ export async function send(path, { method = "GET", body, onProgress } = {}) {
 }
 
 export const json = async (path, options) => JSON.parse(await (await send(path, options)).text());
+
+/** A link cannot carry the key, so the file is fetched first. */
+export async function save(path, download) {
+  const href = URL.createObjectURL(await send(path));
+  Object.assign(document.createElement("a"), { href, download }).click();
+  setTimeout(() => URL.revokeObjectURL(href), 60_000);
+}

@@ -1,35 +1,49 @@
-// The newest items of one of the service's collections, as summaries, and their rows on the page.
+// One list on the page: the newest rows that match its query, as summaries.
 
 import { json } from "./api.js";
 import { find, setChildren } from "./dom.js";
 
-const UNSETTLED = ["pending", "queued", "running"];
-
-export const isUnsettled = (item) => UNSETTLED.includes(item.status);
+const PAGE_SIZE = 15;
 
 export class Collection {
   items = [];
+  /** Another list. Each loads in its own time, so a row that it still shows is left out of this one. */
+  sibling = null;
+  #source = null;
   #pages = 1;
-  #loads = 0;
+  #turn = null;
   #rows = new Map();
 
-  constructor(name, pageSize) {
-    Object.assign(this, { name, pageSize, section: find(`#${name}`) });
+  constructor(section) {
+    this.section = section;
+    this.state = find(".state", section);
+    this.older = find(".older", section);
+  }
+
+  /** `row` builds an item's row, and `empty` is said when there is none. */
+  aim(source) {
+    this.#source = source;
+    this.#pages = 1;
+    this.#turn = null;
+    this.#show([], false, "Loading…");
   }
 
   async load() {
-    const load = ++this.#loads;
+    const [turn, { name, query, empty }] = [(this.#turn = Symbol()), this.#source];
     const items = [];
-    let next = null;
-    for (let at = 0; at < this.#pages && (at === 0 || next); at++) {
-      const query = `limit=${this.pageSize}${next ? `&cursor=${next}` : ""}`;
-      const page = await json(`summaries/${this.name}?${query}`);
-      items.push(...page.items);
-      next = page.next;
+    let cursor = null;
+    try {
+      for (let at = 0; at < this.#pages && (at === 0 || cursor); at++) {
+        const page = await json(`summaries/${name}?${new URLSearchParams({ ...query, limit: PAGE_SIZE, ...(cursor && { cursor }) })}`);
+        items.push(...page.items);
+        cursor = page.next;
+      }
+    } catch (error) {
+      if (turn === this.#turn) this.state.textContent = `This list could not be ${this.items.length ? "updated" : "loaded"}.`;
+      throw error;
     }
-    if (load !== this.#loads) return; // A later load knows more.
-    this.items = items;
-    find(".older", this.section).hidden = !next;
+    const own = items.filter(({ id }) => !this.sibling?.items.some((other) => other.id === id));
+    if (turn === this.#turn) this.#show(own, Boolean(cursor), items.length ? "" : empty);
   }
 
   loadOlder() {
@@ -37,31 +51,23 @@ export class Collection {
     return this.load();
   }
 
-  /** Fetch the unsettled items again. True if one has settled, or is gone. */
-  async follow() {
-    let hasSettled = false;
-    for (const item of this.items.filter(isUnsettled)) {
-      try {
-        Object.assign(item, await json(`${this.name}/${item.id}`));
-        hasSettled ||= !isUnsettled(item);
-      } catch (error) {
-        if (error.status !== 404) throw error;
-        return true;
-      }
-    }
-    return hasSettled;
-  }
-
-  /** A row is rebuilt only when `state(item)` changes. Returns each item with its row. */
-  show(state, build) {
+  /** A row is rebuilt only when more than its progress has changed, so the focus stays in it. */
+  #show(items, hasMore, state) {
     const rows = new Map();
-    const shown = this.items.map((item) => {
-      const key = JSON.stringify([item.id, state(item)]);
-      rows.set(key, this.#rows.get(key) ?? build(item));
-      return [item, rows.get(key)];
-    });
+    for (const item of items) {
+      const { progress, stage, ...rest } = item;
+      const key = JSON.stringify(rest);
+      const row = this.#rows.get(key) ?? this.#source.row(item);
+      if (find("progress", row)) {
+        find("progress", row).value = progress;
+        find(".progress small", row).textContent = `${Math.floor(100 * progress)}% ${stage ?? ""}`;
+      }
+      rows.set(key, row);
+    }
+    Object.assign(this, { items });
     this.#rows = rows;
     setChildren(find("ul", this.section), [...rows.values()]);
-    return shown;
+    this.older.hidden = !hasMore;
+    this.state.textContent = state;
   }
 }

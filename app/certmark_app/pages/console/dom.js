@@ -13,23 +13,34 @@ export function element(tag, properties, ...children) {
   return made;
 }
 
-/** The service's messages put the names of fields between backticks. */
-export const prose = (message) =>
-  message.split(/`([^`]+)`/).map((part, at) => (at % 2 ? element("code", {}, part) : visible(part)));
+/** The service's messages put the names of fields between backticks. `labels` has ours for them. */
+export const prose = (message, labels = {}) => message.split(/`([^`]+)`/).map((part, at) => {
+  if (at % 2 === 0) return visible(part);
+  return Object.hasOwn(labels, part) ? element("b", {}, labels[part]) : element("code", {}, part);
+});
 
-export function tell(box, message) {
+export function tell(box, message, labels) {
   box.hidden = !message;
-  box.replaceChildren(...prose(message ?? ""));
+  box.replaceChildren(...prose(message ?? "", labels));
 }
 
 /** Run `action`, and show in `box` what went wrong, if anything did. */
-export async function reporting(box, action) {
+export async function reporting(box, action, labels) {
   try {
     await action();
     tell(box, null);
   } catch (error) {
-    tell(box, error.message);
+    tell(box, error.message, labels);
   }
+}
+
+/** Calls `action` once the calls have paused, as typing does between words. */
+export function afterPause(action) {
+  let timer;
+  return () => {
+    clearTimeout(timer);
+    timer = setTimeout(action, 200);
+  };
 }
 
 /** Leaves the page alone if nothing has changed, so that the focus stays where it is. */

@@ -1,114 +1,147 @@
-// One row for each upload, job and certificate. Figures are left to the reports.
+// One row for each upload, job, certificate and fingerprint. `actions` are what the key may do.
 
-import { isUnsettled } from "./collection.js";
-import { element, prose } from "./dom.js";
+import { element, find, prose } from "./dom.js";
+import { labelsOf } from "./forms.js";
+import { TITLES } from "./tasks.js";
 
-const KINDS = {
-  fingerprint: "Fingerprint a copy",
-  certify_fingerprint: "Certify a fingerprint",
-  trace: "Trace a suspect",
-  certify_watermark: "Certify a watermark",
-  certify_inputs: "Certify inputs",
-  certify_property: "Certify a property",
-  recheck: "Recheck a certificate",
-  make_triggers: "Make triggers",
-  embed: "Embed a watermark",
-  attack: "Attack",
-  verify_ownership: "Test ownership",
-  mark_scores: "Mark the scores",
-  verify_scores: "Test for extraction",
-  train_robust: "Robust training",
-  inspect: "Inspect",
-};
 const BADGES = {
+  sending: ["Sending", "live"],
   pending: ["Reading", "live"],
   queued: ["Queued", "live"],
   running: ["Running", "live"],
   waiting: ["Waiting", "warn"],
+  ready: ["Ready", "pass"],
   succeeded: ["Finished", "none"],
   cancelled: ["Cancelled", "none"],
   failed: ["Error", "warn"],
-  rejected: ["Rejected", "warn"],
+  rejected: ["Rejected", "fail"],
   pass: ["Pass", "pass"],
   fail: ["Fail", "fail"],
   revoked: ["Revoked", "fail"],
   none: ["No verdict", "none"],
+  detected: ["Detected", "pass"],
+  not_detected: ["Not detected", "none"],
+  issued: ["Issued", "none"],
+  unfinished: ["No copy made", "warn"],
+  untrusted: ["Untrusted", "warn"],
 };
+const LABELS = { committed: "labels drawn by the service", uploaded: "uploaded labels" };
+const UNOWNED = "Uploaded labels: no proof of ownership";
+const MADE = { model: "Save model", dataset: "Save triggers", mark: "Save mark" };
 const TIME = new Intl.DateTimeFormat(undefined, { dateStyle: "medium", timeStyle: "short" });
 
 export const nameOf = ({ name, file }) => name ?? file;
 export const tailOf = (id) => `…${id.slice(-6)}`;
+export const timeOf = (item) => TIME.format(new Date(item.created_at)).replaceAll(" ", "\u00a0");
+export const badge = (state) => element("span", { className: `badge ${BADGES[state][1]}` }, BADGES[state][0]);
 
-const counted = (count, what) => `${count.toLocaleString("en")} ${what}`;
-const badge = (state) => element("span", { className: `badge ${BADGES[state][1]}` }, BADGES[state][0]);
-const note = (tone, message) => message && element("p", { className: `note ${tone}` }, ...prose(message));
-const button = (label, onclick) => element("button", { onclick }, label);
+export const whose = ({ recipient }) => (recipient ? ` for ${recipient}` : "");
 
-function row(item, { lead, title, facts, ends, below = [] }) {
-  const time = TIME.format(new Date(item.created_at)).replaceAll(" ", "\u00a0");
-  const about = [...facts, time].filter(Boolean).join("\u00a0· ");
-  const text = element("div", { className: "text" },
-    element("b", {}, element("bdi", {}, title)), element("small", { title: item.id }, about));
-  return element("li", { id: item.id },
-    element("div", { className: "line" }, lead, text, element("div", { className: "ends" }, ...ends)),
+const counted = (count, what) => count && `${count.toLocaleString("en")} ${what}${count === 1 ? "" : "s"}`;
+const note = (tone, message, labels) => message && element("p", { className: `note ${tone}` }, ...prose(message, labels));
+const button = (label, action, ...given) => action && element("button", { onclick: () => action(...given) }, label);
+const labelsFor = (kind) => ({ ...labelsOf(find("#upload")), ...labelsOf(find(`#start [data-kind="${CSS.escape(kind)}"]`)) });
+
+function row(item, { lead, title, facts, state, below = [], buttons }) {
+  const about = [...facts, timeOf(item)].filter(Boolean).map((fact) => `${fact}\u00a0· `).join("");
+  const text = element("div", { className: "text" }, title,
+    element("small", {}, about, element("span", { className: "id", title: item.id }, tailOf(item.id))));
+  const made = element("li", {},
+    element("div", { className: "line" }, lead, text, state && badge(state), element("div", { className: "ends" }, ...buttons)),
     ...below);
+  made.dataset.id = item.id;
+  return made;
 }
 
-function remarks({ assumptions = [], repairs, warnings }) {
-  const notices = [...warnings, ...assumptions, ...repairs];
-  return notices.length > 0 && element("details", { open: warnings.length > 0 },
-    element("summary", {}, `${notices.length === 1 ? "A note" : counted(notices.length, "notes")} on how it was read`),
-    ...notices.map((notice) => note(warnings.includes(notice) ? "warn" : "none", notice.message)));
+const named = (name) => element("b", {}, element("bdi", {}, name));
+
+function remarks(what, notices, labels, { open = false } = {}) {
+  return notices.length > 0 && element("details", { open },
+    element("summary", {}, `${counted(notices.length, "note")} ${what}`),
+    ...notices.map((notice) => note("warn", notice.message, labels)));
 }
 
-export function uploadRow(upload) {
-  const labels = { committed: "labels drawn by the service", uploaded: "uploaded labels" };
+export const factsOf = (upload) => [
+  upload.architecture === "none" ? "tensors alone" : upload.architecture ?? upload.format,
+  counted(upload.dimension, "weight"),
+  counted(upload.count, "input"),
+  counted(upload.cases, "case"),
+  upload.file !== "mark.npz" && LABELS[upload.labels],
+];
+
+export function uploadRow(upload, actions) {
+  const { assumptions = [], repairs, warnings } = upload;
+  const labels = labelsOf(find("#upload"));
   return row(upload, {
-    title: nameOf(upload),
-    facts: [
-      tailOf(upload.id),
-      upload.architecture === "none" ? "tensors alone" : upload.architecture ?? upload.format,
-      upload.dimension && counted(upload.dimension, "weights"),
-      upload.count && counted(upload.count, "inputs"),
-      labels[upload.labels],
-    ],
-    ends: [upload.status !== "ready" && badge(upload.waiting ? "waiting" : upload.status)],
-    below: [note("warn", upload.waiting ?? upload.error?.detail), remarks(upload)],
-  });
-}
-
-/** A job that succeeded may have proved nothing, so only a certificate's row gives a verdict. */
-export function jobRow(job, model, { cancel, openReport }) {
-  const isLive = isUnsettled(job);
-  return row(job, {
-    title: KINDS[job.kind] ?? job.kind,
-    facts: [model],
-    ends: [
-      badge(job.waiting ? "waiting" : job.status),
-      isLive && button("Cancel", () => cancel(job.id)),
-      job.certificate && button("Report", () => openReport(job.certificate)),
-    ],
+    title: element("span", {}, named(nameOf(upload)), whose(upload)),
+    facts: factsOf(upload),
+    state: upload.status !== "ready" && (upload.waiting ? "waiting" : upload.status),
     below: [
-      isLive && element("div", { className: "progress" },
-        element("progress", { ariaLabel: "Progress" }), element("small", {})),
-      note("warn", job.waiting ?? job.error?.detail),
+      note(upload.error ? "fail" : "warn", upload.waiting ?? upload.error?.detail, labels),
+      remarks("on how it was read", [...warnings, ...assumptions, ...repairs], labels, { open: warnings.length > 0 }),
+    ],
+    buttons: [
+      button("Save", actions.saveUpload, upload.id, upload.recipient),
+      button("Delete", actions.remove, upload.id, nameOf(upload), upload.labels === "committed" || upload.file === "mark.npz"),
     ],
   });
 }
 
-export function certificateRow(certificate, { openReport }) {
-  const { id, kind, method, norm, labels, revoked } = certificate;
-  const title = nameOf(certificate);
-  const about = [kind.replace(/^certify_/, ""), method?.replace("_", " ")];
-  return row(certificate, {
-    lead: element("input", { type: "checkbox", value: id, disabled: Boolean(revoked), ariaLabel: `Compare ${title}` }),
-    title,
-    facts: [
-      tailOf(id),
-      about.filter(Boolean).join(", "),
-      norm && `ℓ${norm === "inf" ? "∞" : norm}`,
-      labels === "uploaded" && "uploaded labels",
+/** The title of a job or a certificate, and its other uploads and settings by the form's labels. */
+function about({ kind, names: { model, ...names }, chosen, recipient, labels: drawn }) {
+  const labels = labelsFor(kind);
+  const fact = ([field, value]) => {
+    const label = labels[field] ?? field[0].toUpperCase() + field.slice(1).replace(/[._]/g, " ");
+    const shown = /^[a-z]+_[0-9a-f]{28}$/.test(value) ? tailOf(value) : value;
+    if (value === "True") return label;
+    return `${field.startsWith("require.") ? `Required ${label.toLowerCase()}` : label}: ${shown}`;
+  };
+  return {
+    title: element("span", {}, TITLES[kind] ?? kind, model && ": ", model && named(model), whose({ recipient })),
+    facts: [...Object.entries({ ...names, ...chosen }).map(fact), drawn === "uploaded" && UNOWNED],
+  };
+}
+
+export const isLive = (job) => ["queued", "running"].includes(job.status);
+
+export function jobRow(job, actions) {
+  const labels = labelsFor(job.kind);
+  const mayCancel = job.is_own || actions.remove;
+  return row(job, {
+    ...about(job),
+    state: job.waiting ? "waiting" : job.finding ?? (job.certificate ? "none" : job.status),
+    below: [
+      isLive(job) && element("div", { className: "progress" }, element("progress", { ariaLabel: "Progress" }), element("small", {})),
+      note("warn", job.waiting ?? job.error?.detail, labels),
+      job.outcome && element("p", { className: "outcome" }, job.outcome),
+      remarks("on the result", job.warnings, labels, { open: job.finding === "not_detected" }),
+      (job.files.length > 0 || Object.keys(job.made).length > 0) && element("div", { className: "files" },
+        ...Object.entries(job.made).map(([field, id]) => button(MADE[field], actions.saveUpload, id, job.chosen.recipient)),
+        ...job.files.map((name) => button(`Save ${name}`, actions.saveOutput, job.id, name))),
     ],
-    ends: [badge(revoked ? "revoked" : certificate.verdict ?? "none"), button("Report", () => openReport(id))],
+    buttons: [
+      job.certificate && button("Report", actions.openReport, job.certificate),
+      isLive(job)
+        ? mayCancel && button("Cancel", actions.cancel, job.id)
+        : button("Delete", actions.remove, job.id, `this job${job.files.length ? ` and its ${job.files.join(" and ")}` : ""}`),
+    ],
   });
 }
+
+export function certificateRow(certificate, actions, ticked) {
+  const { id, kind, revoked } = certificate;
+  const disabled = Boolean(revoked) || !["certify_watermark", "certify_inputs"].includes(kind);
+  return row(certificate, {
+    lead: element("input", { type: "checkbox", value: id, disabled, checked: ticked.has(id), ariaLabel: `Compare ${nameOf(certificate)}` }),
+    ...about(certificate),
+    state: revoked ? "revoked" : certificate.verdict ?? "none",
+    buttons: [button("Report", actions.openReport, id), !revoked && button("Revoke", actions.revoke, id, nameOf(certificate))],
+  });
+}
+
+export const fingerprintRow = (fingerprint) => row(fingerprint, {
+  title: named(fingerprint.recipient),
+  facts: [`Copy number ${fingerprint.serial}`, `Original's SHA-256 ${fingerprint.original_sha256.slice(0, 8)}…`],
+  state: fingerprint.status,
+  buttons: [],
+});

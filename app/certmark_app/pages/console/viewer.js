@@ -1,11 +1,12 @@
 // Reports and comparisons. A link cannot carry the key, so each is fetched and shown as a blob.
 
+import { address, go } from "./address.js";
 import { send } from "./api.js";
 import { element, find, reporting, tell } from "./dom.js";
 
-const dialog = find("dialog");
+const dialog = find("#viewer");
 const links = [...dialog.querySelectorAll("a")];
-let latest = null;
+let [latest, shown] = [null, undefined];
 
 function link(selector, blob, download) {
   const properties = { href: URL.createObjectURL(blob), hidden: false, ...(download && { download }) };
@@ -30,8 +31,20 @@ async function show(path, name, envelopePath) {
   });
 }
 
-export const openReport = (id) =>
-  show(`certificates/${id}/report`, "certificate.report", `certificates/${id}/envelope`);
+/** Show what the address names: one certificate's report, or several compared. */
+export function followAddress() {
+  if (address().report === shown) return;
+  shown = address().report;
+  if (!shown) return dialog.close();
+  const [first, ...others] = shown.split(" ").map(encodeURIComponent);
+  if (others.length) show(`certificates/${first}/comparison?with=${others.join("&with=")}`, "comparison");
+  else show(`certificates/${first}/report`, "certificate.report", `certificates/${first}/envelope`);
+}
 
-export const openComparison = ([first, ...others]) =>
-  show(`certificates/${first}/comparison?${others.map((id) => `with=${id}`).join("&")}`, "comparison");
+export const openReport = (...ids) => go({ report: ids.join(" ") }, { state: "opened here" });
+
+dialog.onclose = () => {
+  if (!address().report || dialog.open) return;
+  if (history.state) history.back();
+  else go({ report: null }, { replace: true });
+};

@@ -22,7 +22,8 @@ from certmark_core.schemas.errors import InputError
 
 _REMEDY = (
     "Use a model of linear and convolution layers, attention, BatchNorm or LayerNorm, arithmetic, "
-    "pooling and the usual activations, such as ReLU or GELU; docs/inputs.md lists the operators. "
+    "pooling and the usual activations, such as ReLU or GELU; docs/reference/inputs.md lists "
+    "the operators. "
     "To certify inputs by smoothing, any operator will do."
 )
 _SUPPORTED = {*transposes.RULES, *lines.RULES, *LOWERED, "amax", "expand_batch"}

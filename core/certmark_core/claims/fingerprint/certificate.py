@@ -8,9 +8,17 @@ from decimal import ROUND_CEILING
 from typing import Literal
 
 from certmark_core.certificates.envelope import expect, parse
-from certmark_core.certificates.formatting import figure, percent
+from certmark_core.certificates.formatting import exact, figure, figure_beside, percent
 from certmark_core.claims.fingerprint.figures import VIEWS, Figures
-from certmark_core.claims.kinds import SIGNATURE_LIMIT, Certificate, Cited, Json, Summary
+from certmark_core.claims.kinds import (
+    SIGNATURE_LIMIT,
+    Certificate,
+    Cited,
+    Condition,
+    Json,
+    Summary,
+    short_of,
+)
 from certmark_core.schemas.base import norm_name
 from certmark_core.schemas.fingerprint import (
     CertifiedFingerprint,
@@ -109,11 +117,28 @@ class FingerprintClaim(
                 f"{figure(result.threshold, ROUND_CEILING)}, so nothing is proved."
             )
         return (
-            f"With certainty, the fingerprint is still detected, at significance "
-            f"{result.significance:g}, after any change of less than {figure(result.radius)} in "
-            f"{norm_name(result.norm)} to the {result.dimension:,} marked weights as the file "
-            f"stores them. They are {percent(result.marked_share)} of all its weights."
+            f"With certainty, the fingerprint is still detected after any change of less than "
+            f"{figure(result.radius)} in {norm_name(result.norm)} to the marked weights. Those are "
+            f"{result.dimension:,} numbers as the file stores them, and "
+            f"{percent(result.marked_share)} of all its weights. The significance is "
+            f"{result.significance:g}."
         )
+
+    def conditions(self, spec: CertifyFingerprint, result: CertifiedFingerprint) -> list[Condition]:
+        if (require := spec.require) is None:
+            return []
+        asked, reach, unit = require.radius or 0, result.radius, ""
+        if require.relative_radius is not None:
+            asked, reach = 100 * require.relative_radius, 100 * result.relative_radius
+            unit = "% of the weights' size"
+        required = (
+            f"The fingerprint must still be detected after any change of up to {exact(asked)}"
+            f"{unit}, in {norm_name(result.norm)}."
+        )
+        reached = figure_beside(reach, asked) + unit
+        if verdict_of(require, result.radius, result.relative_radius) == "pass":
+            return [Condition(required, f"This holds for changes shorter than {reached}.", "met")]
+        return [short_of(required, reached if reach else None)]
 
     def summary(self, result: CertifiedFingerprint) -> Summary:
         row = [figure(result.score), figure(result.threshold, ROUND_CEILING)]

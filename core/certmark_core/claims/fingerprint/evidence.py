@@ -13,6 +13,7 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
 from pydantic import PositiveInt, TypeAdapter
 
 from certmark_core.certificates.envelope import expect, parse, verify
+from certmark_core.certificates.formatting import counted
 from certmark_core.claims import transcripts
 from certmark_core.claims.fingerprint import figures
 from certmark_core.claims.kinds import (
@@ -181,7 +182,7 @@ def open_evidence(
 
 def sentence(named: Sequence[Match], tested: int, significance: float, traces: int | None) -> str:
     """`named` are the detected fingerprints."""
-    among = f"Of {tested:,} fingerprint(s), at significance {significance:g},"
+    among = f"Of {counted(tested, 'fingerprint')}, at significance {significance:g},"
     if not named:
         return f"Not detected. {among} the suspect carries none."
     weakest = math.ceil(max(each.log10_p for each in named))
@@ -189,7 +190,7 @@ def sentence(named: Sequence[Match], tested: int, significance: float, traces: i
     return (
         f"Detected. {among} the suspect carries the mark of the copy made for {recipients}. An "
         f"innocent model names anyone so clearly with probability at most 1e{weakest}. That is for "
-        f"one suspect, and this project has run {traces} trace(s)."
+        f"one suspect, and this project has run {counted(traces or 0, 'trace')}."
     )
 
 

@@ -13,7 +13,7 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
 from pydantic import Field
 
 from certmark_core.certificates.envelope import CheckError, expect, parse, verify
-from certmark_core.certificates.formatting import figure
+from certmark_core.certificates.formatting import counted, figure
 from certmark_core.claims import transcripts
 from certmark_core.claims.kinds import (
     SIGNATURE_LIMIT,
@@ -226,12 +226,14 @@ def sentence(result: OwnershipResult) -> str:
         return f"{found}. The service did not draw these labels, so there is no p-value."
     needed = f"{result.threshold} are needed" if result.threshold else "no number would be enough"
     word = "On the claimant's word alone: " * (result.answers_from == "claimant")
+    p = figure(result.p_value, ROUND_CEILING)
+    chance = "may well do the same" if p == "1" else f"does as well with probability at most {p}"
     return (
         f"{word}Watermark {'detected' if result.decision == 'detected' else 'not detected'}. "
         f"{found}; {needed} at significance {result.significance:g}. An innocent "
-        f"model does as well with probability at most {figure(result.p_value, ROUND_CEILING)}. "
-        "That is for one test, and this project has made "
-        f"{result.trigger_sets} trigger set(s) and {result.tests} test(s)."
+        f"model {chance}. That is for one test, and this project has made "
+        f"{counted(result.trigger_sets or 0, 'trigger set')} and "
+        f"{counted(result.tests or 0, 'test')}."
     )
 
 

@@ -3,7 +3,7 @@
 A claimant who knows the labels can search through options for more matches. So each option has
 one free value, which was fixed before the labels were drawn, and any other value multiplies p.
 Over all other values of one option, the reciprocals of these prices sum to at most 1/32.
-docs/mathematics.md shows why the p-value has room for that.
+docs/methods/watermarks.md shows why the p-value has room for that.
 
 Signed evidence is rechecked against these prices, so changing one needs a new statement format.
 """

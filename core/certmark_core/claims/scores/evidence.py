@@ -13,6 +13,7 @@ import numpy as np
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
 
 from certmark_core.certificates.envelope import CheckError, expect, parse, verify
+from certmark_core.certificates.formatting import counted
 from certmark_core.claims import transcripts
 from certmark_core.claims.kinds import (
     SIGNATURE_LIMIT,
@@ -154,7 +155,8 @@ def sentence(result: ScoresResult) -> str:
         f"{result.rivals_as_high:,} of {result.rivals:,} other keys do as well. An innocent model "
         f"ranks so high with probability {result.p_value:.5g}, and the significance is "
         f"{result.significance:g}. That is for one mark and one test. This was mark number "
-        f"{result.mark_number:,} of its project, and this project has run {result.tests} test(s)."
+        f"{result.mark_number:,} of its project, and this project has run "
+        f"{counted(result.tests or 0, 'test')}."
     )
 
 

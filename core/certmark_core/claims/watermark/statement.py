@@ -10,7 +10,7 @@ from certmark_core import statistics
 from certmark_core.certificates.envelope import CheckError, expect, parse
 from certmark_core.claims.curves import Curve, Target, Trail, falling
 from certmark_core.claims.departures import basis_of
-from certmark_core.claims.kinds import Certificate, Json, draft, without_order
+from certmark_core.claims.kinds import Certificate, Condition, Json, draft, without_order
 from certmark_core.claims.watermark import wording
 from certmark_core.claims.watermark.figures import (
     Radii,
@@ -83,7 +83,7 @@ def recheck(predicate: Json) -> str:
         "Its method cannot give the guarantee that it states.",
     )
     if sampled:
-        radii = radii_from_counts(claimed)
+        radii = radii_from_counts(spec, claimed)
     else:
         proved = np.array([trigger.radius or 0.0 for trigger in claimed.triggers])
         radii = deterministic(spec, claimed, proved)
@@ -112,8 +112,7 @@ def _as_first_judged(spec: CertifyWatermark, claimed: WatermarkCertificate) -> C
     return spec.model_copy(update={"require": require})
 
 
-def radii_from_counts(claimed: WatermarkCertificate) -> Radii:
-    spec = claimed.settings
+def radii_from_counts(spec: CertifyWatermark, claimed: WatermarkResult) -> Radii:
     hits = tuple(trigger.hits for trigger in claimed.triggers if trigger.hits is not None)
     if claimed.sigma is None or claimed.histogram is None or len(hits) != len(claimed.triggers):
         raise CheckError("It lacks the counts or the noise behind its radii.")
@@ -197,19 +196,16 @@ class WatermarkClaim(Certificate[CertifyWatermark, WatermarkResult, WatermarkCer
     def for_pipeline(self, result: Json) -> Json:
         return {**result, "triggers": without_order(result["triggers"]), "control": None}
 
+    def conditions(self, spec: CertifyWatermark, result: WatermarkResult) -> list[Condition]:
+        target = _curve(spec, result).target if result.guarantee != "none" else None
+        held = round(target.reached * len(result.triggers)) if target else 0
+        return wording.conditions(spec, result, held)
+
+    def is_table_apt(self, spec: CertifyWatermark) -> bool:
+        return spec.require is None or spec.require.accuracy is not None
+
     def curve(self, signed: WatermarkCertificate) -> Curve:
-        levels, published, target = falling(each.radius for each in signed.triggers), None, None
-        if signed.guarantee == "probabilistic" and signed.triggers[0].radius is None:
-            # It signs no radius for a single trigger, but the counts that its curve rests on.
-            levels = radii_from_counts(signed).levels
-        elif signed.method == "mollifier":
-            published = falling(each.published_radius for each in signed.triggers)
-        if (require := signed.settings.require) and require.accuracy is not None:
-            scale = weight_scale(signed, signed.norm)
-            radius = required_radius(require, scale) or 0
-            target = Target(radius, require.accuracy, accuracy_at(levels, radius))
-        measure, marks = f"weights in {norm_name(signed.norm)}", (signed.ownership_radius or 0,)
-        return Curve(measure, levels, target, marks, published)
+        return _curve(signed.settings, signed)
 
     def trails(self, signed: WatermarkCertificate, attacks: Iterable[AttackResult]) -> list[Trail]:
         """An attack that was not measured in the certificate's norm is left out."""
@@ -218,12 +214,29 @@ class WatermarkClaim(Certificate[CertifyWatermark, WatermarkResult, WatermarkCer
             fields = {2: "distance_l2", math.inf: "distance_linf", result.norm: "distance"}
             # Beside a fingerprint's radius, a distance is that of the marked weights alone.
             is_partial = result.certified is not None and result.certified.radius_name == "radius"
-            if signed.norm in fields and not is_partial and result.attack != "extract":
+            if result.attack == "extract":
+                found.append(Trail(result, ((None, result.steps[-1]),), leaves_scope=True))
+            elif signed.norm in fields and not is_partial:
                 steps = [(getattr(step, fields[signed.norm]), step) for step in result.steps]
-                steps.sort(key=lambda each: each[0])
-                before, leaves = result.before.test_accuracy, _leaves_scope(signed, result)
-                found.append(Trail(result.attack, tuple(steps), before, leaves))
+                found.append(Trail(result, tuple(steps), _leaves_scope(signed, result)))
         return found
+
+
+def _curve(spec: CertifyWatermark, result: WatermarkResult) -> Curve:
+    levels, published, target = falling(each.radius for each in result.triggers), None, None
+    if result.guarantee == "probabilistic" and result.triggers[0].radius is None:
+        # It has no radius for a single trigger, but the counts that its curve rests on.
+        levels = radii_from_counts(spec, result).levels
+    elif result.method == "mollifier":
+        published = falling(each.published_radius for each in result.triggers)
+    if (require := spec.require) and require.accuracy is not None:
+        scale = weight_scale(result, result.norm)
+        radius = required_radius(require, scale) or 0
+        # Weights that are all zero meet no relative radius.
+        is_void = require.relative_radius is not None and scale == 0 and result.verdict != "pass"
+        target = Target(radius, require.accuracy, 0 if is_void else accuracy_at(levels, radius))
+    marks = result.ownership_radius or 0, (require and require.ownership_radius) or 0
+    return Curve(f"weights in {norm_name(result.norm)}", levels, target, marks, published)
 
 
 def _leaves_scope(signed: WatermarkCertificate, result: AttackResult) -> bool:

@@ -2,9 +2,18 @@
 
 import math
 
-from certmark_core.certificates.formatting import figure, percent
+from certmark_core.certificates.formatting import counted, exact, figure, figure_beside, percent
 from certmark_core.claims.departures import caveat, which_model
-from certmark_core.claims.kinds import ARITHMETIC_LIMIT, FLOAT32_LIMIT, SIGNATURE_LIMIT, Summary
+from certmark_core.claims.kinds import (
+    ARITHMETIC_LIMIT,
+    FLOAT32_LIMIT,
+    SIGNATURE_LIMIT,
+    Condition,
+    Summary,
+    share_condition,
+    short_of,
+)
+from certmark_core.claims.watermark.figures import weight_scale
 from certmark_core.schemas.base import norm_name
 from certmark_core.schemas.watermark import CertifyWatermark, WatermarkResult
 
@@ -32,48 +41,99 @@ def sentence(result: WatermarkResult) -> str:
     return "This model does not carry the watermark. " * is_unmarked + _claim(result)
 
 
+def _changed(result: WatermarkResult) -> str:
+    if any(warning.code == "chosen_parameters" for warning in result.warnings):
+        return f"any change to {counted(len(result.perturbed), 'chosen tensor')}, and to no other,"
+    return "any change to the weights"
+
+
+def _whose(result: WatermarkResult) -> str:
+    return ", in the smoothed model" if result.noise else ""
+
+
 def _claim(result: WatermarkResult) -> str:
-    count, norm = len(result.triggers), norm_name(result.norm)
+    count, norm, change = len(result.triggers), norm_name(result.norm), _changed(result)
     if result.method == "approximate":
         return (
             f"Nothing is proved: to first order, half the triggers would survive a change of "
             f"{figure(result.median_radius)} in {norm}."
         )
-    change = "any change to the weights"
-    if any(warning.code == "chosen_parameters" for warning in result.warnings):
-        change = f"any change to {len(result.perturbed)} chosen tensor(s), and to no other,"
     claims = []
     if result.median_radius > 0:
         in_median = " in the median draw" if result.method == "certified_watermarks" else ""
         claims.append(
             f"keeps at least half of the {count} triggers{in_median} under {change} shorter than "
-            f"{figure(result.median_radius)} in {norm}"
+            f"{figure(result.median_radius)} in {norm}."
         )
     if result.ownership_radius:
         matches = f"{result.threshold} labels{' in the median draw' if result.noise else ''}"
-        if result.proves_ownership:
-            matches += f", enough to prove ownership at significance {result.significance:g},"
+        enough = f" That is enough to prove ownership at significance {result.significance:g}."
         claims.append(
             f"matches at least {matches} under {'any such change' if claims else change} shorter "
-            f"than {figure(result.ownership_radius)} in {norm}"
+            f"than {figure(result.ownership_radius)} in {norm}."
+            + enough
+            * bool(result.proves_ownership)
         )
-    if result.noise is None:
-        model, lead = which_model(result.basis), "With certainty"
-    else:
-        model = (
-            f"the smoothed model (these weights under {result.noise} noise of "
-            f"{figure(result.noise_std)} each, not the model as deployed)"
+    model, lead, meaning = which_model(result.basis), "With certainty", ""
+    if result.noise is not None:
+        model, lead = "the smoothed model", f"Except with probability {result.alpha:g}"
+        meaning = (
+            f" The smoothed model is these weights under {result.noise} noise of "
+            f"{figure(result.noise_std)} each, and not the model as deployed."
         )
-        lead = f"Except with probability {result.alpha:g}"
     if not claims:
-        return f"No radius is proved for half of the triggers, or for ownership, in {model}."
+        nothing = f"No radius is proved for half of the triggers, or for ownership, in {model}."
+        return nothing + meaning
     if result.guarantee == "none":
         lead = "A replay proves nothing, but these counts would say that"
     doubt = "This shows no watermark, since one class may explain it. " * result.collapsed
-    return f"{doubt}{lead}, {model} {', and '.join(claims)}.{caveat(result.basis)}"
+    return f"{doubt}{lead}, {model} {' It also '.join(claims)}{meaning}{caveat(result.basis)}"
+
+
+def conditions(spec: CertifyWatermark, result: WatermarkResult, held: int) -> list[Condition]:
+    """`held` triggers are proved at the radius that goes with the required accuracy."""
+    if (require := spec.require) is None or result.guarantee == "none":
+        return []
+    found, count = [], len(result.triggers)
+    # Only a proof with no noise is about the answers that the model gives as it is.
+    lost = 0 if result.noise else count - round(result.trigger_accuracy * count)
+    if require.accuracy is not None:
+        size = f"{exact(require.radius or 0)} in {norm_name(result.norm)}"
+        if require.relative_radius is not None:
+            radius = require.relative_radius * weight_scale(result, result.norm)
+            size = (
+                f"{exact(100 * require.relative_radius)}% of the weights' size, which is about "
+                f"{radius:.3g} in {norm_name(result.norm)}"
+            )
+        claim = f"keep their label under {_changed(result)} of up to {size}{_whose(result)}"
+        found.append(share_condition(claim, "trigger", require.accuracy, held, count, lost))
+    if require.ownership_radius is not None:
+        found.append(_ownership(result, require.ownership_radius, lost))
+    if result.collapsed:
+        doubt = "A model that gives one answer to everything would do as well."
+        found.append(Condition("The model must tell its triggers apart.", doubt, "not met"))
+    return found
+
+
+def _ownership(result: WatermarkResult, radius: float, lost: int) -> Condition:
+    count, needed = len(result.triggers), result.threshold
+    under = f"under {_changed(result)} of up to {exact(radius)} in {norm_name(result.norm)}"
+    under += _whose(result)
+    if needed is None:
+        required = f"More labels than chance explains must match {under}."
+        too_few = f"Chance could explain even {count:,} of {count:,}: there are too few triggers."
+        return Condition(required, too_few, "not met")
+    required = f"At least {needed:,} of the {count:,} labels must match {under}."
+    if (owned := result.ownership_radius or 0) > radius:
+        proved = f"This holds for changes shorter than {figure_beside(owned, radius)}."
+        return Condition(required, proved, "met")
+    if count - lost < needed:
+        return Condition(required, f"Only {count - lost:,} match with no change.", "disproved")
+    return short_of(required, figure(owned) if owned else None)
 
 
 def summary(result: WatermarkResult) -> Summary:
+    """Radii at which no trigger holds are left out. Ownership may be proved there all the same."""
     accuracy = "estimated accuracy" if result.guarantee == "none" else "certified accuracy"
     draws = f", {result.samples:,} draws" if result.samples else ""
     return Summary(
@@ -84,6 +144,7 @@ def summary(result: WatermarkResult) -> Summary:
                 *map(percent, (point.accuracy, point.published_accuracy)),
             )
             for point in result.curve
+            if point.accuracy or point.published_accuracy
         ],
         f"Method {result.method}, {result.dimension:,} weights{draws}.",
     )
@@ -117,5 +178,6 @@ def proved(spec: CertifyWatermark, result: WatermarkResult) -> str:
     if "accuracy" in asked and not parts:
         parts.append(f"50% to {figure(result.median_radius)}")
     if "ownership_radius" in asked:
-        parts.append(f"ownership to {figure(result.ownership_radius or 0)}")
+        reach = figure_beside(result.ownership_radius or 0, asked["ownership_radius"])
+        parts.append(f"ownership to {reach}")
     return " and ".join(parts)

@@ -164,6 +164,8 @@ def _too_small(spec: Fingerprint, notes: Notes, figures: Figures, inputs: Inputs
         f"At strength {notes.strength:g}, the {figures.dimension:,} marked weights are too few to "
         f"reach the score of {figures.threshold:.2f} that a detection needs."
     )
+    if spec.strength == "auto" and notes.tries:
+        cause += " Stronger ones cost more than `max_accuracy_loss`."
     highest = highest_score(open_original(inputs), notes.marked)
     share = (figures.threshold + _SPARE_SCORE) / max(highest, 1e-9)
     if share**2 > MAX_STRENGTH**2 / (1 + MAX_STRENGTH**2):
@@ -173,7 +175,7 @@ def _too_small(spec: Fingerprint, notes: Notes, figures: Figures, inputs: Inputs
     else:
         needed = figure(share / math.sqrt(1 - share**2), ROUND_CEILING, digits=2)
         remedy = f"A `strength` of {needed} would do, at some cost in accuracy"
-        remedy += "." if spec.dataset else ", which training data, as `dataset`, can repair."
+        remedy += "." if spec.dataset else ". Give `dataset` to repair that."
     return InputError(
         "too_small", cause, remedy + " Or mark more `parameters`." * bool(spec.parameters)
     )

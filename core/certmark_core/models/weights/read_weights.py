@@ -66,13 +66,14 @@ def _fit(state: StateDict, options: ModelOptions) -> Fit:
             return fit_architecture(name, state.shapes, options, ordered=state.ordered)
         except MisfitError as misfit:
             code, cause = "wrong_architecture", f"The weights do not fit {name}. {misfit}"
+    bare = " For a fingerprint alone, `architecture` can be `none`." * (name is None)
     if fitting := fitting_architectures(state.shapes, ordered=state.ordered):
-        raise InputError(code, cause, _suggestion(fitting, state, options))
+        raise InputError(code, cause, _suggestion(fitting, state, options) + bare)
     raise InputError(
         code,
         cause,
         f"Set `architecture` to the one that they were saved from: {CHOICES}. If the network is "
-        f"only a part of the file, set `checkpoint_key` to its prefix. {OR_EXPORT}",
+        f"only a part of the file, set `checkpoint_key` to its prefix. {OR_EXPORT}{bare}",
     )
 
 

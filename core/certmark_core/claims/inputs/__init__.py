@@ -1,0 +1,1 @@
+"""The claim that answers survive every small change to the inputs."""
