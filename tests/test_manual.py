@@ -7,9 +7,10 @@ import click
 import pytest
 
 from certmark.cli.main import certmark
-from support import manual
+from support import manual, servers
 
-PAGES = ["../README.md", *sorted(page.name for page in manual.DOCS.glob("*.md"))]
+PAGES = ["../README.md"]
+PAGES += sorted(str(page.relative_to(manual.DOCS)) for page in manual.DOCS.rglob("*.md"))
 
 
 def typed_commands(page):
@@ -49,3 +50,9 @@ def test_every_link_leads_somewhere(page):
     source = manual.DOCS / page
     links = re.findall(r"\]\((?!https?:)([^)]+)\)", source.read_text())
     assert [link for link in links if not leads_somewhere(source, link)] == []
+
+
+def test_the_help_lists_every_command_under_a_task_and_cuts_no_summary():
+    text = servers.command("--help").stdout
+    assert set(re.findall(r"^  ([a-z-]+)  ", text, re.MULTILINE)) >= certmark.commands.keys()
+    assert ("Other:" in text, "..." in text.partition("Start:")[2]) == (False, False)
