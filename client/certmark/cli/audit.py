@@ -74,7 +74,7 @@ def _notes(found: Audit) -> Iterator[str]:
             if finding.detected is None:
                 yield f"Not tested for {mark}: {_named(row)}. {finding.detail}"
     if found.request.test_dataset is None:
-        yield "Accuracy is on the thief's own data. Give `test_dataset` for a fair figure."
+        yield "Accuracy is on the thief's own data. Give a test data set for a fair figure."
     yield (
         "An attack that fails proves nothing: a thief may try harder. Only a change that is "
         "certified for a mark is proved to leave that mark."

@@ -26,7 +26,9 @@ def table(headings: Sequence[str], rows: Iterable[Sequence[object]], *, right: b
     """Columns with nothing in them are left out."""
     cells = [[visible(str(cell)).replace("\n", "\\n") for cell in row] for row in rows]
     kept = [at for at in range(len(headings)) if any(row[at] != "-" for row in cells)]
-    drawn = Table(box=box.SIMPLE_HEAD)
+    # Text that wraps needs the room of the padding, or its words break in 80 columns.
+    padding = 0 if not right and len(kept) > 6 else 1
+    drawn = Table(box=box.SIMPLE_HEAD, padding=(0, padding), collapse_padding=True, pad_edge=False)
     for at in kept:
         drawn.add_column(headings[at], justify="right" if right else "left", overflow="fold")
     for row in cells:
