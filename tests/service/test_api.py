@@ -128,6 +128,6 @@ def test_faulty_forms_and_ids_are_named(server, tiny, tiny_ids):
 def test_the_reference_loads_nothing_from_elsewhere(server):
     sources = re.findall(r'(?:src|href)="([^"]+)"', httpx.get(f"{server.url}/docs").text)
     assert sources
-    assert all(httpx.get(server.url + source).is_success for source in sources)
+    assert all(httpx.get(f"{server.url}/{source}").is_success for source in sources)
     assert httpx.get(f"{server.url}/healthz").is_success
     assert httpx.get(f"{server.url}/readyz").is_success

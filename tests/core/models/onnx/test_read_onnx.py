@@ -177,7 +177,7 @@ def test_open_sizes_need_an_input_shape_that_agrees_with_the_file(upload):
 @pytest.mark.parametrize(
     ("body", "options", "message"),
     [
-        ("a = Sin(x) b = my.Thing(a) y = Cos(b)", {}, r"Cos, Sin, my\.Thing\."),
+        ("a = Sin(x) b = my.Thing(a) y = Tan(b)", {}, r"Sin, Tan, my\.Thing\."),
         ("z = MatMul(x, w) y = Softmax <axis = 0> (z)", {}, "rest of its batch"),
         (
             "z = MatMul(x, w) y = Softmax <axis = 0> (z)",
