@@ -271,7 +271,13 @@ def test_no_host_is_allowed_by_default(case, embedded):
 
 @pytest.mark.parametrize(
     "url",
-    ["http://me:hidden@{}/invocations", "http://{}/invocations?key=hidden", "http://{}/hidden"],
+    [
+        "http://me:hidden@{}/invocations",
+        "http://{}/invocations?key=hidden",
+        "http://{}/hidden",
+        "http://{}/hidden/../invocations",
+        "http://{}/hidden/%2E%2e/invocations",
+    ],
 )
 def test_a_url_with_credentials_or_of_no_protocol_is_refused_and_not_repeated(case, url):
     body = {

@@ -15,6 +15,7 @@ from certmark_core.schemas.attack import AttackName
 from certmark_store.tables import Job
 from support import digits
 from support.model_files import Files, mlp
+from support.onnx_text import save_onnx
 from support.stored import transaction
 
 pytestmark = pytest.mark.slow
@@ -143,6 +144,21 @@ def test_a_claimant_can_choose_no_reading_and_no_mark_of_their_own(owner):
         with pytest.raises(JobFailedError, match="not a mark"):
             tested(mark=other)
     assert client.verify_ownership(model=owner.marked, triggers=mark).result.p_value is None
+
+
+def test_the_originals_idle_output_option_buys_no_second_reading(embedded, tmp_path):
+    client, rng = embedded.client, np.random.default_rng(0)
+    np.savez(tmp_path / "probes.npz", x=rng.random((200, 8), "f"), y=np.arange(200) % 2)
+    two, one = (
+        save_onnx(tmp_path / f"{n}.onnx", "y = MatMul(x, w)", 8, n, w=rng.normal(size=(8, n)))
+        for n in (2, 1)
+    )
+    stated = ModelOptions(output="probability")
+    probes = client.upload_dataset(tmp_path / "probes.npz").id
+    mark = client.mark_scores(model=client.upload_model(two, stated).id, probes=probes).result.mark
+    assert client.verify_scores(model=client.upload_model(one).id, mark=mark).result.p_value > 0
+    with pytest.raises(JobFailedError, match="output was not fixed"):
+        client.verify_scores(model=client.upload_model(one, stated).id, mark=mark)
 
 
 def test_an_audit_runs_every_attack_and_tests_each_mark(embedded, owner):

@@ -83,7 +83,7 @@ def test_the_hugging_face_path_on_a_tiny_bert(embedded, registry, tmp_path):
     again = """certmark verify-ownership copy --triggers words --out other.zip > /dev/null
         certmark check-claim other.zip --public-key key.pem"""
     checked = servers.shell(again, tmp_path, url=embedded.url, api_key=embedded.key)
-    assert "config.json did not exist in this form" in " ".join(checked.split())
+    assert "before the secret, in config.json" in " ".join(checked.split())
     # The thief's own library, sent the triggers as text, gives the secret labels.
     with zipfile.ZipFile(tmp_path / "secret" / "inputs.zip") as archive:
         sent = [

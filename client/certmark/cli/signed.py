@@ -12,6 +12,7 @@ from certmark.errors import ServiceError
 from certmark_core.claims.departures import basis_of
 from certmark_core.claims.registry import certificate_kind
 from certmark_core.schemas.datasets import DatasetOptions
+from certmark_core.schemas.folders import weight_files
 from certmark_core.schemas.models import ModelOptions
 from certmark_core.schemas.views import CertificateView
 
@@ -54,7 +55,8 @@ def _is_worth_rechecking(certificate: CertificateView) -> bool:
     """Whether it may date from before a rule that its verdict or its reading depends on."""
     model = certificate.predicate["model"]
     require = certificate.predicate["settings"].get("require") or {}
-    read_as, is_split = model["read_as"], len(model["files"]) > 1
+    read_as = model["read_as"]
+    is_split = len(weight_files([file["name"] for file in model["files"]])) > 1
     return certificate_kind(certificate).runs_model and (
         not basis_of(read_as).compared_with
         or (certificate.verdict == "pass" and require.get("relative_radius") is not None)

@@ -21,6 +21,7 @@ from certmark_core.claims.properties import PropertyClaim
 from certmark_core.claims.scores.commitment import MarkCommitmentClaim
 from certmark_core.claims.scores.evidence import ScoresEvidenceClaim
 from certmark_core.claims.watermark.statement import WatermarkClaim
+from certmark_core.schemas.folders import weight_files
 from certmark_core.schemas.spec import Verdict
 from certmark_core.schemas.statement import Draft, Provenance, Statement
 
@@ -75,7 +76,8 @@ def complete(claim: Claim[Any], draft: Draft, provenance: Provenance) -> Stateme
             bool(draft.read_as.get("compared_with")),
             "Its model was compared with nothing, so a worker is older than the API.",
         )
-        read_as, files = provenance.model.read_as, provenance.model.files
+        read_as = provenance.model.read_as
+        files = weight_files([file.name for file in provenance.model.files])
         expect(
             read_as["format"] != "onnx" or len(files) == 1 or "external_data" in read_as,
             "It does not say where its model's weights lie, so a worker is older than the API.",

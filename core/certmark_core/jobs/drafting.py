@@ -1,15 +1,16 @@
 """What a statement says of how it was made: the software, and how its model was read."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cache
 from importlib.metadata import version
+from typing import Any
 
 from certmark_core.claims.ownership import reading_price
 from certmark_core.data.messages import listing
 from certmark_core.jobs.protocol import Inputs, Json
 from certmark_core.schemas.base import Notice
-from certmark_core.schemas.files import NamedFile, base_name, file_sha256
-from certmark_core.schemas.folders import SETTINGS, is_folder
+from certmark_core.schemas.files import NamedFile, file_sha256
+from certmark_core.schemas.folders import SETTINGS, beside_weights, is_folder
 from certmark_core.schemas.statement import UploadRecord
 
 _FOUND = {"architecture", "activation", "input_shape", "fixes_input_shape", "repairs"}
@@ -34,17 +35,23 @@ def option_prices(inputs: Inputs) -> dict[str, float]:
     return reading_price.prices(read_as(inputs), committed, inputs.dataset("triggers").x.shape[1:])
 
 
+def _settings(files: Mapping[str, Any]) -> dict[str, Any]:
+    """Those of a folder's files that a loader takes settings from, by base name."""
+    return {base: files[name] for base, name in beside_weights(files).items() if base in SETTINGS}
+
+
 def unfixed_settings(files: Sequence[NamedFile], committed: UploadRecord | None) -> list[Notice]:
     """A folder's settings are a part of its network, which innocent weights do not vouch for."""
     if not is_folder(file.name for file in files):
         return []
-    fixed = {file.sha256 for file in committed.files} if committed else set()
-    read = [file for file in files if base_name(file.name) in SETTINGS]
-    if not (new := [file.name for file in read if file_sha256(file.path) not in fixed]):
+    fixed = _settings({file.name: file.sha256 for file in committed.files} if committed else {})
+    paths = _settings({file.name: file.path for file in files})
+    read = {name: file_sha256(path) for name, path in paths.items()}
+    if not (new := sorted({name for name, _ in read.items() ^ fixed.items()})):
         return []
     message = (
-        f"The suspect's {listing(new)} did not exist in this form when the secret was drawn. "
-        "Whoever knows it can write such files so that innocent weights match. The p-value "
+        f"The suspect's settings differ from those fixed before the secret, in {listing(new)}. "
+        "Whoever knows it can choose such files so that innocent weights match. The p-value "
         "holds only if they are the suspect's own, so compare their SHA-256 as well."
     )
     return [Notice(code="settings_not_fixed", message=message)]

@@ -119,6 +119,9 @@ def _require_comparable(case: _Case) -> None:
     digests = [file_sha256(file.path) for file in inputs.model_source("model")[0]]
     if network_price(reading, digests, made.model):
         chosen.add(".pt2")
+    # Even the original's `output` would be a second reading, beside the one that the graph tells.
+    if any(repair["code"] == "output_stated" for repair in reading["repairs"]):
+        chosen.add("output")
     if chosen:
         raise InputError(
             "reading_not_fixed",

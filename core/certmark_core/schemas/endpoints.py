@@ -3,6 +3,7 @@
 import re
 from datetime import datetime
 from typing import Annotated, Any, Literal, TypeVar
+from urllib.parse import unquote
 
 from pydantic import AfterValidator, Field, StrictFloat, StrictInt
 
@@ -37,6 +38,8 @@ def _checked_url(url: str) -> str:
             "the URL is signed and shown, so it may hold no user, password, query or space; the "
             "operator gives credentials in CERTMARK_ENDPOINT_HEADERS"
         )
+    if {".", ".."} & set(unquote(url).split("/")):
+        raise ValueError("the URL is signed and shown, so no part of its path may be . or ..")
     protocol_of(url)
     return url
 

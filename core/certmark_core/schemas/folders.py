@@ -1,6 +1,6 @@
 """Which files of a Hugging Face folder hold weights. The client and the workers must agree."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 from certmark_core.schemas.files import NamedFile, base_name, joint_sha256
@@ -30,6 +30,22 @@ def is_folder(names: Iterable[str]) -> bool:
     return any(base_name(name) == CONFIG or name.endswith(INDEX_SUFFIX) for name in names)
 
 
+def weight_files(names: Collection[str]) -> list[str]:
+    """All of an upload's files, unless it is a folder, which also has others."""
+    return list(filter(holds_weights, names) if is_folder(names) else names)
+
+
+def beside_weights(names: Collection[str]) -> dict[str, str]:
+    """The other files that lie with a folder's weights, by base name. A loader reads no more."""
+    weights = {name for name in names if holds_weights(name) or name.endswith(INDEX_SUFFIX)}
+    places = {name.removesuffix(base_name(name)) for name in weights}
+    return {
+        base_name(name): name
+        for name in names
+        if name not in weights and {name.removesuffix(base_name(name))} == places
+    }
+
+
 def is_bare(files: Sequence[NamedFile], options: ModelOptions) -> bool:
     """Whether jobs that need no graph take it as tensors alone. A folder may still have one."""
     if options.architecture is None:
@@ -40,7 +56,4 @@ def is_bare(files: Sequence[NamedFile], options: ModelOptions) -> bool:
 def weights_sha256(files: Iterable[Mapping[str, Any]]) -> str:
     """What an original is known by. A folder's other files, such as its README, may change."""
     digests = {file["name"]: file["sha256"] for file in files}
-    in_folder = is_folder(digests)
-    return joint_sha256(
-        [each for name, each in digests.items() if not in_folder or holds_weights(name)]
-    )
+    return joint_sha256([digests[name] for name in weight_files(digests)])

@@ -91,12 +91,13 @@ def _claim(result: WatermarkResult) -> str:
 
 
 def conditions(spec: CertifyWatermark, result: WatermarkResult, held: int) -> list[Condition]:
-    """`held` triggers are proved at the radius that goes with the required accuracy."""
+    """`held` triggers are proved at the radius that goes with the required accuracy.
+
+    None is ever disproved: a near tie counts as a miss, though the model may get it right.
+    """
     if (require := spec.require) is None or result.guarantee == "none":
         return []
     found, count = [], len(result.triggers)
-    # Only a proof with no noise is about the answers that the model gives as it is.
-    lost = 0 if result.noise else count - round(result.trigger_accuracy * count)
     if require.accuracy is not None:
         size = f"{exact(require.radius or 0)} in {norm_name(result.norm)}"
         if require.relative_radius is not None:
@@ -106,16 +107,16 @@ def conditions(spec: CertifyWatermark, result: WatermarkResult, held: int) -> li
                 f"{radius:.3g} in {norm_name(result.norm)}"
             )
         claim = f"keep their label under {_changed(result)} of up to {size}{_whose(result)}"
-        found.append(share_condition(claim, "trigger", require.accuracy, held, count, lost))
+        found.append(share_condition(claim, "trigger", require.accuracy, held, count))
     if require.ownership_radius is not None:
-        found.append(_ownership(result, require.ownership_radius, lost))
+        found.append(_ownership(result, require.ownership_radius))
     if result.collapsed:
         doubt = "A model that gives one answer to everything would do as well."
         found.append(Condition("The model must tell its triggers apart.", doubt, "not met"))
     return found
 
 
-def _ownership(result: WatermarkResult, radius: float, lost: int) -> Condition:
+def _ownership(result: WatermarkResult, radius: float) -> Condition:
     count, needed = len(result.triggers), result.threshold
     under = f"under {_changed(result)} of up to {exact(radius)} in {norm_name(result.norm)}"
     under += _whose(result)
@@ -127,8 +128,6 @@ def _ownership(result: WatermarkResult, radius: float, lost: int) -> Condition:
     if (owned := result.ownership_radius or 0) > radius:
         proved = f"This holds for changes shorter than {figure_beside(owned, radius)}."
         return Condition(required, proved, "met")
-    if count - lost < needed:
-        return Condition(required, f"Only {count - lost:,} match with no change.", "disproved")
     return short_of(required, figure(owned) if owned else None)
 
 

@@ -34,7 +34,7 @@ _NO_FLOAT32 = Notice(
 _NORMALISED = Notice(
     code="normalised_inputs",
     message="The property's inputs are raw ones, to which the model's `mean` and `std` are then "
-    "applied. If its bounds are normalised already, upload the model without those options.",
+    "applied. If its bounds are normalised already, upload it with `mean` 0 and `std` 1.",
 )
 
 
@@ -115,7 +115,8 @@ def _outcome(spec: CertifyProperty, inputs: Inputs, search: Search, basis: Basis
     status: PropertyStatus = "violated" if search.violated else "unknown" if unproved else "holds"
     outputs = [_replayed(spec, inputs, search, basis)] if search.violated else []
     options, warnings = inputs.model_source("model")[1], []
-    if options.mean or options.std:
+    repaired = {repair.code for repair in inputs.any_model("model").info.repairs}
+    if options.mean or options.std or "folder_normalisation" in repaired:
         warnings.append(_NORMALISED)
     if status == "unknown" and any(np.greater(*asked.boxes[at].inner).any() for at in unproved):
         warnings.append(_NO_FLOAT32)

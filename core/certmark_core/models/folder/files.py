@@ -13,8 +13,8 @@ from certmark_core.data.messages import printable, quoted, refusing_damage
 from certmark_core.graph.refusals import MAX_STORED_ELEMENTS, require_within
 from certmark_core.models.stored.opening import open_tensors
 from certmark_core.schemas.errors import InputError
-from certmark_core.schemas.files import NamedFile, base_name
-from certmark_core.schemas.folders import CONFIG, INDEX_SUFFIX, holds_weights
+from certmark_core.schemas.files import NamedFile
+from certmark_core.schemas.folders import CONFIG, INDEX_SUFFIX, beside_weights, holds_weights
 
 Json = dict[str, Any]
 
@@ -49,12 +49,8 @@ class Folder:
     @classmethod
     def of(cls, files: Sequence[NamedFile]) -> Self:
         weights = [f for f in files if holds_weights(f.name) or f.name.endswith(INDEX_SUFFIX)]
-        places = {file.name.removesuffix(base_name(file.name)) for file in weights}
-        beside = {
-            base_name(file.name): file
-            for file in files
-            if file not in weights and {file.name.removesuffix(base_name(file.name))} == places
-        }
+        by_name = {file.name: file for file in files}
+        beside = {base: by_name[name] for base, name in beside_weights(by_name).items()}
         if CONFIG not in beside:
             raise InputError(
                 "no_graph",

@@ -119,7 +119,8 @@ def _measured(processor: Any, channels: int, options: ModelOptions) -> Images:
             "Give the `mean` and `std` to use in its place, for pixels from 0 to 1.",
         )
     (mean, std), sides = fitting[0], (options.input_shape or shape or (3, 256, 256))[1:]
-    sides = tuple(min(side, _MOST_SIDE) for side in (*sides, 1, 1)[:2])
+    if max(sides := (*sides, 1, 1)[:2]) > _MOST_SIDE:
+        return Images(shape, _numbers(mean), _numbers(std), resizes=True)
     x, after = processed(np.random.default_rng(0).integers(256, size=(*sides, 3), dtype=np.uint8))
     is_kept = x.shape == after.shape and np.allclose(after, (x - mean) / std, 1e-4, 1e-4)
     return Images(shape, _numbers(mean), _numbers(std), resizes=not is_kept)

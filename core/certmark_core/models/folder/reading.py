@@ -1,6 +1,5 @@
 """Read a Hugging Face folder as a model, and run it in its own library."""
 
-import re
 from collections.abc import Callable, Mapping
 from importlib.metadata import version
 
@@ -23,6 +22,7 @@ from certmark_core.models.stored.opening import require_unambiguous
 from certmark_core.models.weights.read_weights import under_file_names
 from certmark_core.models.weights.state_dict import checked_copies
 from certmark_core.schemas.base import Notice
+from certmark_core.schemas.errors import InputError
 from certmark_core.schemas.folders import CONFIG
 from certmark_core.schemas.models import Library, ModelInfo, ModelOptions
 
@@ -52,8 +52,12 @@ def read_folder(folder: Folder, options: ModelOptions) -> tuple[Model, ModelOpti
         model = read_onnx(upload.main, upload.others, shape, text)
     else:
         model = _read_weights(folder, (shape or _USUAL_SHAPE) if is_image else None)
+    if is_image and not shape:
+        images = images_of(
+            folder, options.model_copy(update={"input_shape": model.graph.input_shape})
+        )
     with refusing(CONFIG):
-        found: Json = {"class_names": _class_names(config, model.graph.classes)}
+        found: Json = {"class_names": _class_names(config, model)}
     if not model.graph.tokens:
         found["assumptions"] = tuple(_assumptions(filled, model))
     repairs = [*_repairs(options, filled), *[_RESIZED_FIRST] * images.resizes]
@@ -98,13 +102,25 @@ def _read_weights(folder: Folder, image_shape: tuple[int, ...] | None) -> Model:
     return Model(graph, info)
 
 
-def _class_names(config: Json, classes: int) -> tuple[str, ...] | None:
-    """None for the names that `transformers` makes up, such as LABEL_0."""
+def _class_names(config: Json, model: Model) -> tuple[str, ...] | None:
+    """None if all are as `transformers` makes them up. An ONNX graph may have its own."""
     given = config.get("id2label") or config.get("label_names") or {}
     by_number = {str(at): each for at, each in enumerate(given)} if type(given) is list else given
-    names = [by_number.get(str(number)) for number in range(classes)]
-    is_named = all(isinstance(n, str) and not re.fullmatch(r"LABEL_\d+", n) for n in names)
-    return tuple(printable(name, 100) for name in names) if is_named and classes > 1 else None
+    made_up = tuple(f"LABEL_{number}" for number in range(model.graph.classes))
+    names = tuple(
+        printable(str(by_number.get(str(number), usual)), 100)
+        for number, usual in enumerate(made_up)
+    )
+    own = model.info.class_names
+    if names == made_up or len(names) < 2:
+        return own
+    if own and own != names:
+        raise InputError(
+            "class_names_differ",
+            f"The ONNX file's labels are {listing(own)}, and {CONFIG} has {listing(names)}.",
+            f"Upload the ONNX file alone, or make `id2label` in {CONFIG} agree with it.",
+        )
+    return names
 
 
 def _repairs(options: ModelOptions, filled: ModelOptions) -> list[Notice]:

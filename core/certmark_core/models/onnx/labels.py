@@ -23,6 +23,7 @@ LINEAR = "ai.onnx.ml.LinearClassifier"
 LOOKUP = "ai.onnx.ml.ArrayFeatureExtractor"
 
 _LABEL_TYPES = {TensorProto.INT32, TensorProto.INT64, TensorProto.FLOAT, TensorProto.DOUBLE}
+_KEEP_ORDER = ("Identity", "Softmax", "LogSoftmax", "Sigmoid")
 _SIGMOIDS = "certmark.sigmoids"
 
 # A pattern is (operator, attributes, *operands), a stored number, or a name for one value.
@@ -83,7 +84,7 @@ class Labels:
 
 
 def labels_of(model: onnx.ModelProto) -> Labels | None:
-    """None unless exactly one output is a label."""
+    """None unless exactly one output is a label. The first must be that, or the scores behind it."""
     made, stored = producers_of(model), stored_tensors(model.graph)
     found = {
         output.name: choice
@@ -95,6 +96,9 @@ def labels_of(model: onnx.ModelProto) -> Labels | None:
     if any(each.domain in ("", "ai.onnx", "ai.onnx.ml") for each in model.functions):
         raise UnsupportedVariantError("its own definition of a standard operator")
     ((output, (choice, names)),) = found.items()
+    first = model.graph.output[0].name
+    if first != output and _ranked(first, made) != _ranked(_scores_of(choice), made):
+        raise UnsupportedVariantError("a label that is not the best class of its first output")
     scored = onnx.ModelProto()
     scored.CopyFrom(model)
     is_single = False
@@ -104,9 +108,9 @@ def labels_of(model: onnx.ModelProto) -> Labels | None:
         for attribute in twin.attribute:
             if attribute.name == "post_transform":
                 attribute.s = b"NONE"
-        scores = choice.output[1]
+        scores = _scores_of(choice)
     else:
-        scores, logits = choice.input[0], dict[str, str]()
+        scores, logits = _scores_of(choice), dict[str, str]()
         is_single = _matches(_BOTH_OF_TWO, scores, made, stored, logits)
         if is_single or _matches(_shares(len(names or ())), scores, made, stored, logits := {}):
             scores = _SIGMOIDS
@@ -114,6 +118,20 @@ def labels_of(model: onnx.ModelProto) -> Labels | None:
     del scored.graph.output[:]
     scored.graph.output.add().name = scores
     return Labels(output, names, scored, is_single)
+
+
+def _scores_of(choice: onnx.NodeProto) -> str:
+    name: str = choice.output[1] if operator_of(choice) == LINEAR else choice.input[0]
+    return name
+
+
+def _ranked(name: str, made: Mapping[str, onnx.NodeProto]) -> str:
+    """The value behind any last steps that keep the classes in their order."""
+    while (node := made.get(name)) and operator_of(node) in _KEEP_ORDER:
+        if attributes_of(node).get("axis", 1) not in (1, -1):
+            break
+        name = node.input[0]
+    return name
 
 
 def _choice_behind(

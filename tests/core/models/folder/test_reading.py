@@ -348,3 +348,25 @@ def test_a_folder_that_cannot_be_built_is_still_read_as_tensors_and_says_why(ber
     assert (model, reading.info.architecture) == (None, "none")
     assert reading.info.weights.keys() == load_file(bert / "model.safetensors").keys()
     assert "Merge the adapter" in reading.info.warnings[0].message
+
+
+@pytest.mark.parametrize(
+    ("names", "kept"),
+    [(("dog", "cat", "LABEL_2"), True), (("LABEL_1", "LABEL_0", "LABEL_2"), True), (None, False)],
+)
+def test_class_names_are_the_librarys_unless_it_made_them_all_up(names, kept, tmp_path):
+    image_folder(tmp_path, **{"id2label": dict(enumerate(names))} if names else {})
+    wanted = tuple(transformers.AutoConfig.from_pretrained(tmp_path).id2label.values())
+    assert read(tmp_path).info.class_names == (wanted if kept else None)
+
+
+@pytest.mark.parametrize("crop", [224, 256])
+def test_a_crop_is_looked_for_at_the_size_that_the_network_is_read_at(crop, tmp_path):
+    image_folder(tmp_path)
+    processor = transformers.BitImageProcessor(
+        do_resize=False, crop_size={"height": crop, "width": crop}
+    )
+    processor.save_pretrained(tmp_path)
+    info = read(tmp_path).info
+    sent = processor(pictures(info.input_shape[1])[0], return_tensors="pt")["pixel_values"]
+    assert bool(departures_of(info.model_dump())) == (sent.shape[1:] != info.input_shape)
