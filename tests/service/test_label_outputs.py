@@ -36,8 +36,10 @@ def data(embedded, tmp_path_factory):
 
 
 def certified(client, path, data):
-    job = client.certify_inputs(model=client.upload_model(path).id, dataset=data, epsilon=0.1)
-    assert job.certificate
+    ids = {"model": client.upload_model(path).id, "dataset": data}
+    job = client.certify_inputs(**ids, epsilon=0.1)
+    again = client.recheck(certificate=job.certificate, **ids)
+    assert again.result.doubts == ()
     return job.result.certified_accuracy
 
 

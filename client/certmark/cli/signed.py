@@ -12,7 +12,7 @@ from certmark.errors import ServiceError
 from certmark_core.claims.departures import basis_of
 from certmark_core.claims.registry import certificate_kind
 from certmark_core.schemas.datasets import DatasetOptions
-from certmark_core.schemas.folders import weight_files
+from certmark_core.schemas.folders import is_folder
 from certmark_core.schemas.models import ModelOptions
 from certmark_core.schemas.views import CertificateView
 
@@ -55,12 +55,13 @@ def _is_worth_rechecking(certificate: CertificateView) -> bool:
     """Whether it may date from before a rule that its verdict or its reading depends on."""
     model = certificate.predicate["model"]
     require = certificate.predicate["settings"].get("require") or {}
-    read_as = model["read_as"]
-    is_split = len(weight_files([file["name"] for file in model["files"]])) > 1
+    read_as, names = model["read_as"], [file["name"] for file in model["files"]]
     return certificate_kind(certificate).runs_model and (
         not basis_of(read_as).compared_with
         or (certificate.verdict == "pass" and require.get("relative_radius") is not None)
-        or (read_as["format"] == "onnx" and is_split and "external_data" not in read_as)
+        or (read_as["format"] == "onnx" and len(names) > 1 and "external_data" not in read_as)
+        or is_folder(names)
+        or any(repair["code"] == "label_read" for repair in read_as["repairs"])
     )
 
 
@@ -83,8 +84,9 @@ def recheck(certificates: tuple[str, ...]) -> int:
     """Read certificates' models again, and list those that would now be read differently.
 
     Give ids or envelope files. With none, it takes each of the project's certificates whose model
-    was never compared with a second evaluation, that passed on a relative radius, or that does not
-    say where its ONNX weights lie. Nothing is revoked. The exit status is 1 if any is in doubt.
+    was never compared with a second evaluation, that passed on a relative radius, that does not
+    say where its ONNX weights lie, or that is about a folder or a label output. Nothing is revoked.
+    The exit status is 1 if any is in doubt.
     """
     with connect() as client:
         chosen = [client.certificate(_id_of(client, each)) for each in certificates] or [

@@ -84,7 +84,7 @@ class Labels:
 
 
 def labels_of(model: onnx.ModelProto) -> Labels | None:
-    """None unless exactly one output is a label. The first must be that, or the scores behind it."""
+    """None unless exactly one output is a label. The first must be that, or its scores."""
     made, stored = producers_of(model), stored_tensors(model.graph)
     found = {
         output.name: choice
