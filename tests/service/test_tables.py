@@ -74,7 +74,7 @@ def test_the_terminal_and_the_report_name_the_unit(folder, certified):
     for said in (certified, report):
         assert "at most 0.05 standard deviations, which allows none in 1 of the 3" in said
     assert "&lt;b&gt;flag&lt;/b&gt;</bdi></td> <td>Not at all" in report
-    assert "changes up to 0.05 standard deviations" in report
+    assert "any change of up to 0.05 standard deviations" in report
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,7 @@ import torch
 
 from certmark_core.jobs.certify_watermark import per_trigger
 from certmark_core.models.read_model import read_model
+from certmark_core.robustness import marking_cost
 from support.fake_cuda import fake_cuda
 from support.model_files import codes
 from support.small_jobs import assert_alike, run_on, small_project
@@ -21,6 +22,8 @@ FROZEN = ONE_STEP | {"freeze_buffers": True}
 @pytest.fixture
 def project(tmp_path, monkeypatch):
     monkeypatch.setattr(per_trigger, "units_per_shard", lambda _: ROWS)  # However slow the machine.
+    # Measuring a mark's cost takes more memory than training, which would then never run short.
+    monkeypatch.setattr(marking_cost, "_MOST_ROWS", 0)
     project = small_project(tmp_path, "wide", ROWS)
     project.fingerprints.serial = 1
     # Equal triggers share the passes of an interval search, which keeps it short.
@@ -62,6 +65,12 @@ def test_a_job_gives_what_it_gives_with_enough_memory(project, kind, fields):
     assert_alike(found.result, expected.result)
     if expected.products:
         torch.testing.assert_close(tensors(found), tensors(expected))
+
+
+def test_a_marks_cost_is_what_it_is_with_enough_memory(project, monkeypatch):
+    monkeypatch.setattr(marking_cost, "_MOST_ROWS", ROWS)
+    found, expected = short_of_memory(project, "embed", **MARK | FROZEN)
+    assert found.result.input_cost == expected.result.input_cost is not None
 
 
 @pytest.mark.parametrize(
