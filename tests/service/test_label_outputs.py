@@ -53,7 +53,7 @@ def test_a_folder_keeps_the_label_table_of_its_onnx_file(embedded, data, table, 
 def test_a_folder_that_names_the_labels_otherwise_is_refused(embedded, data, tmp_path):
     saved(tmp_path / "model.onnx", LOOKED_UP, names=[1, 2, 0], flat=[-1])
     (tmp_path / "config.json").write_text(json.dumps({"id2label": dict(enumerate("abc"))}))
-    with pytest.raises(CertmarkError, match="labels are 1, 2, 0"):
+    with pytest.raises(CertmarkError, match="both 1, 2, 0 and a, b, c"):
         certified(embedded.client, tmp_path, data)
 
 
@@ -64,6 +64,10 @@ def test_a_label_after_the_scores_must_be_theirs(embedded, data, tmp_path):
     assert (saved(path, graph.format("s")).argmax(1) == Y).all()
     assert certified(embedded.client, path, data) == 1
     assert (saved(path, graph.format("t")).argmax(1) != Y).all()
+    with pytest.raises(CertmarkError, match="best class of its first output"):
+        certified(embedded.client, path, data)
+    saturated = graph.format("s").replace("Softmax", "Sigmoid")
+    assert (saved(path, saturated, w=np.eye(3, dtype="f") + 40).argmax(1) == 0).all()
     with pytest.raises(CertmarkError, match="best class of its first output"):
         certified(embedded.client, path, data)
 

@@ -95,7 +95,7 @@ def outputs_in(
     With over two classes one number cannot be a score, so `3.0` is then the class 3.
     """
     try:
-        columns = _invoked(reply) if is_mlflow else _inferred(reply)
+        columns = _invoked(reply, class_names) if is_mlflow else _inferred(reply)
     except ValueError:
         raise nonsense(f"it is not {'MLflow' if is_mlflow else 'the protocol'}'s JSON") from None
     if not (fitting := [column for column in columns if len(column) == rows]):
@@ -106,14 +106,26 @@ def outputs_in(
     )
 
 
-def _invoked(reply: bytes) -> list[list[Any]]:
+def _invoked(reply: bytes, class_names: Sequence[str]) -> list[list[Any]]:
     found = _Invocation.model_validate_json(reply).predictions
     if isinstance(found, dict):
         return [each for each in found.values() if isinstance(each, list)]
     if not (found and all(isinstance(row, dict) for row in found)):
         return [found]
-    # A data frame: a pipeline's `label` beside its `score`, or a column for each class.
-    return [[row["label"] if "label" in row else list(row.values()) for row in found]]
+    return [[_of_frame(row, class_names) for row in found]]
+
+
+def _of_frame(row: dict[str, Any], class_names: Sequence[str]) -> Any:
+    """A pipeline's `label` beside its `score`, a single column, or one named for each class."""
+    if "label" in row:
+        return row["label"]
+    if len(row) < 2:
+        return list(row.values())
+    try:
+        by_class = {_class_of(name, class_names): value for name, value in row.items()}
+        return [by_class[number] for number in range(len(row))]
+    except (InputError, KeyError):
+        raise nonsense("its columns are not `label`, or one named for each class") from None
 
 
 def _inferred(reply: bytes) -> list[list[Any]]:

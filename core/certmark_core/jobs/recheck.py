@@ -101,6 +101,8 @@ def _of_inputs(predicate: Json, inputs: Inputs) -> Doubts:
     rows = taken_rows(signed.settings, len(data), signed.seed or 0)
     opinion = SecondOpinion.of(inputs, examples(data, rows[:2], shape, inputs.device)[0])
     yield from _of_reading(signed, inputs, opinion.basis)
+    if signed.matching != data.matching:
+        yield "matched_differently", "The data's columns or classes now go to the model otherwise."
     right, parts = 0, math.ceil(len(rows) * math.prod(shape) / _BATCH_VALUES)
     for part in np.array_split(rows, min(parts, len(rows))):
         x, labels = examples(data, part, shape, inputs.device)

@@ -56,8 +56,8 @@ def prices(
     ours, before = _options(read_as), _options(committed or {})
     found = {
         "mean and std": _price(
-            (chosen := _normalisation(ours)),
-            (_normalisation(before), _UNCHANGED),
+            (chosen := _normalisation(read_as)),
+            (_normalisation(committed or {}), _UNCHANGED),
             _normalisation_count(chosen),
         )
     }
@@ -142,12 +142,19 @@ def shape_count(size: int) -> int:
     )
 
 
-def _normalisation(options: ModelOptions) -> Normalisation:
-    mean, std = (
-        tuple(values[:1] if len(set(values)) == 1 else values)
-        for values in (options.mean or _UNCHANGED[0], options.std or _UNCHANGED[1])
-    )
-    return mean, std
+def _normalisation(read_as: Mapping[str, Any]) -> Normalisation:
+    """Two readings get the same value only if they scale inputs alike."""
+    replaces = any(each["code"] == "normalisation_replaced" for each in read_as.get("repairs", ()))
+
+    def spelt(given: Sequence[float] | None, unchanged: tuple[float, ...]) -> tuple[float, ...]:
+        if not given:
+            return unchanged
+        values = tuple(given[:1] if len(set(given)) == 1 else given)
+        # In a folder, no option means the folder's own value, so a typed 0 or 1 is another choice.
+        # It is spelt twice over, as nothing else is.
+        return values * 2 if replaces and values == unchanged else values
+
+    return spelt(read_as.get("mean"), _UNCHANGED[0]), spelt(read_as.get("std"), _UNCHANGED[1])
 
 
 def _normalisation_count(chosen: Normalisation) -> float:

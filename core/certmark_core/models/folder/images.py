@@ -79,7 +79,8 @@ def _processor(settings: Json, config: Json) -> Any:
 
     require_modest(settings, _MOST_SIDE, PROCESSOR)
     usual = f"{_USUAL_CLASSES.get(config.get('model_type', ''))}ImageProcessor"
-    name = settings.get("image_processor_type") or settings.get("feature_extractor_type") or usual
+    name = settings.get("image_processor_type") or settings.get("feature_extractor_type")
+    name = name or config.get("image_processor_type") or usual
     if not (known := _CLASSES.fullmatch(name)) or (settings.get("crop_pct") or 1) < 0.5:
         cause = f"The image processor {quoted(name)} is not one that certmark builds."
         raise InputError("unsupported_folder", cause, OR_ONNX)

@@ -4,6 +4,7 @@ A library gets checked settings and tensors that we loaded. It gets no name and 
 nothing to download or to open.
 """
 
+import inspect
 import re
 import threading
 from collections.abc import Callable, Iterator, Mapping
@@ -179,6 +180,10 @@ def _from_timm(config: Json, tensors: Mapping[str, Tensor]) -> Network:
     arguments = dict(config.get("model_args") or {})
     if not (re.fullmatch("[a-z0-9_]+", name) and timm.is_model(name)):
         raise _misfit(f"The installed timm has no architecture {quoted(name)}.")
+    # timm's loader says `pretrained`. We cannot, since some architectures then download a part.
+    if re.search(r"\bif .*\bpretrained\b", inspect.getsource(timm.models.model_entrypoint(name))):
+        cause = f"timm builds {quoted(name)} in another way when it loads trained weights."
+        raise InputError("unsupported_folder", cause, OR_ONNX)
     if odd := sorted(arguments.keys() - set(_TIMM_ARGUMENTS.split())):
         cause = f"The `model_args` of {CONFIG} set {listed(odd)}, which is not passed on to timm."
         raise InputError("unsupported_folder", cause, OR_ONNX)

@@ -60,7 +60,7 @@ def read_folder(folder: Folder, options: ModelOptions) -> tuple[Model, ModelOpti
         found: Json = {"class_names": _class_names(config, model)}
     if not model.graph.tokens:
         found["assumptions"] = tuple(_assumptions(filled, model))
-    repairs = [*_repairs(options, filled), *[_RESIZED_FIRST] * images.resizes]
+    repairs = [*_repairs(options, filled, images), *[_RESIZED_FIRST] * images.resizes]
     return model.revised(model.graph, *repairs, **found), filled
 
 
@@ -103,34 +103,37 @@ def _read_weights(folder: Folder, image_shape: tuple[int, ...] | None) -> Model:
 
 
 def _class_names(config: Json, model: Model) -> tuple[str, ...] | None:
-    """None if all are as `transformers` makes them up. An ONNX graph may have its own."""
-    given = config.get("id2label") or config.get("label_names") or {}
-    by_number = {str(at): each for at, each in enumerate(given)} if type(given) is list else given
+    """Wherever a library or an ONNX graph keeps them. None if `transformers` made them all up."""
     made_up = tuple(f"LABEL_{number}" for number in range(model.graph.classes))
-    names = tuple(
-        printable(str(by_number.get(str(number), usual)), 100)
-        for number, usual in enumerate(made_up)
-    )
-    own = model.info.class_names
-    if names == made_up or len(names) < 2:
-        return own
-    if own and own != names:
+    places = [config.get("id2label"), config.get("label_names")]
+    if networks.is_timm(config):
+        places += map(networks.timm_published(config).get, ("label_names", "labels"))
+    found = {model.info.class_names or made_up}
+    for given in filter(None, places if len(made_up) > 1 else ()):
+        pairs = enumerate(given) if type(given) is list else given.items()
+        names = {int(number): printable(str(name), 100) for number, name in pairs}
+        found.add(tuple(names.get(number, usual) for number, usual in enumerate(made_up)))
+    if len(found := found - {made_up}) > 1:
         raise InputError(
             "class_names_differ",
-            f"The ONNX file's labels are {listing(own)}, and {CONFIG} has {listing(names)}.",
-            f"Upload the ONNX file alone, or make `id2label` in {CONFIG} agree with it.",
+            f"The folder names its classes both {' and '.join(sorted(map(listing, found)))}.",
+            f"Make the names in {CONFIG} agree with each other, and with an ONNX file's own.",
         )
-    return names
+    return next(iter(found), None)
 
 
-def _repairs(options: ModelOptions, filled: ModelOptions) -> list[Notice]:
+def _repairs(options: ModelOptions, filled: ModelOptions, images: Images) -> list[Notice]:
     taken = [
         f"`{field}` {','.join(f'{each:.9g}' for each in values)}"
         for field, values in (("mean", filled.mean), ("std", filled.std))
         if values and not getattr(options, field)
     ]
     message = f"Took {' and '.join(taken)} from the folder."
-    return [Notice(code="folder_normalisation", message=message)] if taken else []
+    found = [Notice(code="folder_normalisation", message=message)] if taken else []
+    if (options.mean and images.mean) or (options.std and images.std):
+        message = "The `mean` or `std` of the options stands in place of the folder's own."
+        found.append(Notice(code="normalisation_replaced", message=message))
+    return found
 
 
 def _assumptions(filled: ModelOptions, model: Model) -> list[Notice]:

@@ -23,7 +23,7 @@ LINEAR = "ai.onnx.ml.LinearClassifier"
 LOOKUP = "ai.onnx.ml.ArrayFeatureExtractor"
 
 _LABEL_TYPES = {TensorProto.INT32, TensorProto.INT64, TensorProto.FLOAT, TensorProto.DOUBLE}
-_KEEP_ORDER = ("Identity", "Softmax", "LogSoftmax", "Sigmoid")
+_KEEP_ORDER = ("Identity", "Softmax", "LogSoftmax")
 _SIGMOIDS = "certmark.sigmoids"
 
 # A pattern is (operator, attributes, *operands), a stored number, or a name for one value.
@@ -97,7 +97,9 @@ def labels_of(model: onnx.ModelProto) -> Labels | None:
         raise UnsupportedVariantError("its own definition of a standard operator")
     ((output, (choice, names)),) = found.items()
     first = model.graph.output[0].name
-    if first != output and _ranked(first, made) != _ranked(_scores_of(choice), made):
+    is_alike = _ranked(first, made) == _ranked(_scores_of(choice), made)
+    # A `LinearClassifier` transforms its scores after it has chosen.
+    if first != output and (operator_of(choice) == LINEAR or not is_alike):
         raise UnsupportedVariantError("a label that is not the best class of its first output")
     scored = onnx.ModelProto()
     scored.CopyFrom(model)

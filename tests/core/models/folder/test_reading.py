@@ -14,6 +14,7 @@ from safetensors.torch import load_file, save_file
 
 from certmark.local_files import model_files
 from certmark_core.claims.departures import departures_of
+from certmark_core.claims.ownership.reading_price import prices
 from certmark_core.graph.feeding import inputs_for
 from certmark_core.graph.hits import scores
 from certmark_core.graph.interpreter import logits
@@ -370,3 +371,46 @@ def test_a_crop_is_looked_for_at_the_size_that_the_network_is_read_at(crop, tmp_
     info = read(tmp_path).info
     sent = processor(pictures(info.input_shape[1])[0], return_tensors="pt")["pixel_values"]
     assert bool(departures_of(info.model_dump())) == (sent.shape[1:] != info.input_shape)
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        {"labels": ["dog", "cat"]},
+        {"pretrained_cfg": {"input_size": [3, 32, 32], "label_names": ["dog", "cat"]}},
+    ],
+)
+def test_timms_class_names_are_found_where_timm_finds_them(names, tmp_path):
+    network = timm.create_model("test_resnet", num_classes=2)
+    save_file(network.state_dict(), tmp_path / "model.safetensors")
+    flat = {"architecture": "test_resnet", "num_classes": 2, "input_size": [3, 32, 32]}
+    (tmp_path / "config.json").write_text(json.dumps(flat | names))
+    wanted = timm.create_model(f"local-dir:{tmp_path}").pretrained_cfg["label_names"]
+    assert read(tmp_path).info.class_names == tuple(wanted)
+
+
+def test_an_architecture_that_timms_loader_builds_otherwise_is_refused(tmp_path):
+    network = timm.create_model("fbnetc_100", num_classes=2)
+    timm.models.save_for_hf(network, tmp_path, safe_serialization=True)
+    assert timm.create_model(f"local-dir:{tmp_path}", pretrained=True).bn1.eps != network.bn1.eps
+    with pytest.raises(InputError, match="in another way when it loads"):
+        read(tmp_path)
+
+
+def test_a_processor_that_only_the_configuration_names_is_the_one_taken(tmp_path):
+    network, _ = image_folder(tmp_path)
+    edit(tmp_path / "preprocessor_config.json", image_processor_type=None, include_top=True)
+    edit(tmp_path / "config.json", image_processor_type="EfficientNetImageProcessor")
+    processor, x = transformers.AutoImageProcessor.from_pretrained(tmp_path), pictures(32)
+    with torch.no_grad():
+        close(ours(read(tmp_path), x), network(**processor([*x], return_tensors="pt")).logits)
+
+
+def test_of_a_folders_normalisations_only_the_committed_one_is_free(tmp_path):
+    image_folder(tmp_path)
+    ways = [{}, {"mean": [0]}, {"std": [1]}, {"mean": [0], "std": [1]}]
+    readings = [way | read(tmp_path, **way).info.model_dump(mode="json") for way in ways]
+    free = [
+        [not prices(each, committed, (3, 32, 32)) for each in readings] for committed in readings
+    ]
+    assert (free == np.eye(4)).all()
