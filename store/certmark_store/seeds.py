@@ -19,7 +19,8 @@ import secrets
 from sqlalchemy import select
 from sqlalchemy.orm import Session
 
-from certmark_core.schemas.files import base_name
+from certmark_core.schemas.files import base_name, joint_sha256
+from certmark_core.schemas.folders import read_files
 from certmark_core.schemas.inputs import CertifyInputs
 from certmark_core.schemas.ownership import VerifyOwnership
 from certmark_core.schemas.spec import JobSpec
@@ -168,16 +169,19 @@ def _settings(spec: JobSpec) -> Json:
 
 def _contents(upload: Upload) -> Json:
     """An upload's bytes, and the options under which those can be fitted to known draws."""
-    options = dict(upload.options)
+    options, sha256 = dict(upload.options), upload.sha256
     named = [[file["name"], file["sha256"]] for file in upload.files]
     if upload.kind == "model":
+        read = read_files([name for name, _ in named])
+        named = [each for each in named if each[0] in read]
+        sha256 = joint_sha256([digest for _, digest in named])
         options = {name: each for name, each in options.items() if name not in _OFTEN_IDLE}
         # Names only tell an ONNX model's several files of external data apart.
         others = [each for each in named if not each[0].lower().endswith(".onnx")]
         named = others if len(others) == len(named) - 1 else named if len(named) > 2 else []
         named = [[base_name(name), digest] for name, digest in named]
     files = sorted(named) if len(named) > 1 else None
-    return {"sha256": upload.sha256, "options": options, "files": files}
+    return {"sha256": sha256, "options": options, "files": files}
 
 
 def _cited_noise(session: Session, project: str, certificate_id: str) -> Json:

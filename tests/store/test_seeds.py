@@ -163,6 +163,18 @@ def test_a_models_file_names_count_only_where_they_tell_its_files_apart(project)
     assert seed("a.onnx", "w", "v") == seed("a.onnx", "0/w", "v") == seed("a.onnx", "1\\w", "v")
 
 
+@pytest.mark.parametrize("fields", [WATERMARK, OWNERSHIP], ids=lambda each: each["kind"])
+def test_only_the_files_that_a_loader_reads_count_in_a_folder(project, fields):
+    folder = {"model.safetensors": b"w", "config.json": b"c", "preprocessor_config.json": b"p"}
+    first = project.seed(fields, model=folder)
+    for idle in ({"README.md": b"1"}, {"README.md": b"2"}, {"notes": b"1", "old/vocab.txt": b"v"}):
+        assert project.seed(fields, model=folder | idle) == first, idle
+    others = [
+        project.seed(fields, model=folder | {name: b"new"}) for name in (*folder, "vocab.txt")
+    ]
+    assert len({first, *others}) == 5
+
+
 def test_neither_noise_nor_options_buy_an_ownership_test_a_seed(project):
     def citing(*noise, **fields):
         return project.seed(OWNERSHIP | {"certificate": project.certificate(*noise, **fields)})

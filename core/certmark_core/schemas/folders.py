@@ -46,6 +46,14 @@ def beside_weights(names: Collection[str]) -> dict[str, str]:
     }
 
 
+def read_files(names: Collection[str]) -> list[str]:
+    """Those on which a model's answers depend: all, unless it is a folder with a README, say."""
+    if not is_folder(names):
+        return list(names)
+    settings = [name for base, name in beside_weights(names).items() if base in SETTINGS]
+    return [n for n in names if holds_weights(n) or n.endswith(INDEX_SUFFIX) or n in settings]
+
+
 def is_bare(files: Sequence[NamedFile], options: ModelOptions) -> bool:
     """Whether jobs that need no graph take it as tensors alone. A folder may still have one."""
     if options.architecture is None:
