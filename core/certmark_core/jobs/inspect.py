@@ -67,7 +67,7 @@ def _require_exact(graph: Graph) -> None:
 
 
 def _methods(graph: Graph) -> Iterator[Support]:
-    uncounted = _obstacle(require_counted, graph)
+    uncounted = _obstacle(require_counted, graph.smallest)
     for method in get_args(Method):
         check = require_interval_rules if method == "interval" else Selection.of
         obstacle = _obstacle(check, graph) or uncounted

@@ -47,8 +47,10 @@ def without_unused(model: Model) -> Model:
 
 
 def require_counted(graph: Graph) -> tuple[Notice, ...]:
-    """Refuse a model that holds weights outside `graph.weights`, and warn of lesser fixed ones."""
-    graph = graph.smallest
+    """Refuse a model that holds weights outside `graph.weights`, and warn of lesser fixed ones.
+
+    A text model is judged at the graph's own length, since a file may use more at a greater one.
+    """
     varying, tensors = downstream(graph.nodes, [INPUT]), dict(graph.tensors)
     # For each value that does not depend on the input, the stored tensors that it comes from.
     sources: dict[str | None, set[str]] = {name: {name} for name in tensors}
@@ -179,7 +181,7 @@ def read_elements(graph: Graph) -> dict[str, Tensor]:
     Gradients trace the paths. No activation can shut, and each node's values and gradients are
     drawn afresh, so that paths neither cancel each other nor fade away.
     """
-    generator, graph = torch.Generator().manual_seed(0), graph.smallest.to("cpu")
+    generator, graph = torch.Generator().manual_seed(0), graph.to("cpu")
 
     def redrawn(rule: Callable[..., Tensor]) -> Callable[..., Tensor]:
         return lambda *parts, **attrs: _Redraw.apply(rule(*parts, **attrs), generator)

@@ -126,3 +126,14 @@ def test_a_trigger_that_would_be_cut_short_is_refused(inputs, tmp_path):
 
     with pytest.raises(InputError, match="read only in part"):
         run_request({"kind": "certify_watermark", **MARK}, own)
+
+
+def test_fixed_numbers_are_counted_at_the_length_of_the_triggers(tmp_path):
+    """MPNet has a fixed index for each pair of positions, and 18 tokens are run as 24."""
+    hub_folders.text_folder(tmp_path / "mpnet", "mpnet", max_position_embeddings=40)
+    (tmp_path / "t.csv").write_text(f"text,label\n{'the film ' * 8},0\n{'a plot ' * 8},1\n")
+    inputs = LocalInputs(tmp_path).add("model", model_files(tmp_path / "mpnet"), ModelOptions())
+    inputs.add_dataset("triggers", tmp_path / "t.csv")
+    asked = {"kind": "certify_watermark", **MARK, "noise_std": 0.01, "samples": 20}
+    warnings = {each.code: each.message for each in run_request(asked, inputs).result.warnings}
+    assert f"with {24 * 24} numbers" in warnings["fixed_numbers"]

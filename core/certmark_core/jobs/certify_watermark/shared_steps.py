@@ -4,7 +4,7 @@ from typing import Any
 
 from certmark_core.claims.watermark.figures import Radii, figures, with_ownership
 from certmark_core.claims.watermark.statement import draft_certificate
-from certmark_core.graph.feeding import require_fit_for
+from certmark_core.graph.feeding import inputs_for, require_fit_for
 from certmark_core.graph.hits import margin_of, scores
 from certmark_core.jobs.drafting import option_prices, versions
 from certmark_core.jobs.missed_triggers import missed_triggers, reordered_classes
@@ -40,11 +40,13 @@ def _input_warnings(spec: CertifyWatermark, inputs: Inputs) -> list[Notice]:
         raise InputError(
             reordered.code, reordered.message, "Or certify the model as it was marked."
         )
-    found = list(info.warnings)
-    if spec.parameters is None:
-        found += require_counted(inputs.model("model").graph)
+    graph, found = inputs.model("model").graph, list(info.warnings)
     for field in ("triggers", "control") if spec.control else ("triggers",):
-        found += require_fit_for(inputs.model("model").graph, inputs.dataset(field))
+        found += require_fit_for(graph, inputs.dataset(field))
+    if spec.parameters is None:
+        if graph.tokens:
+            graph = graph.sized_for(inputs_for(graph, inputs.dataset("triggers").x))
+        found += require_counted(graph)
     return found
 
 
