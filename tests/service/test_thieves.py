@@ -161,6 +161,26 @@ def test_the_originals_idle_output_option_buys_no_second_reading(embedded, tmp_p
         client.verify_scores(model=client.upload_model(one, stated).id, mark=mark)
 
 
+def test_a_file_that_takes_two_shapes_is_read_only_in_the_originals(embedded, tmp_path):
+    client, rng = embedded.client, np.random.default_rng(0)
+    np.savez(tmp_path / "probes.npz", x=rng.random((200, 4, 4, 3), "f"), y=np.arange(200) % 2)
+    flat, w = "f = Flatten(x) y = MatMul(f, w)", rng.normal(size=(48, 2))
+    last, first, either = (
+        save_onnx(tmp_path / f"{at}.onnx", flat, axes, 2, w=w)
+        for at, axes in enumerate(("4,4,3", "3,H,W", "A,B,C"))
+    )
+    probes = client.upload_dataset(tmp_path / "probes.npz").id
+    mark = client.mark_scores(model=client.upload_model(last).id, probes=probes).result.mark
+
+    def tested(file, shape):
+        model = client.upload_model(file, ModelOptions(input_shape=shape)).id
+        return client.verify_scores(model=model, mark=mark).result
+
+    assert tested(first, (3, 4, 4)).decision == tested(either, (4, 4, 3)).decision == "not_detected"
+    with pytest.raises(JobFailedError, match="input_shape was not fixed"):
+        tested(either, (3, 4, 4))
+
+
 def test_an_audit_runs_every_attack_and_tests_each_mark(embedded, owner):
     client, folder = owner.client, owner.folder
     copy = client.fingerprint(model=owner.marked, recipient="Acme", strength=0.1).result

@@ -28,16 +28,19 @@ from certmark_core.jobs.querying import Sending, Server, asking, better_sending,
 from certmark_core.jobs.second_opinion import SecondOpinion
 from certmark_core.jobs.stages import Stage, side_by_side, staged_kind
 from certmark_core.models.model import Model, without_normalisation
+from certmark_core.models.read_model import read_model
 from certmark_core.schemas.base import Notice, Schema
 from certmark_core.schemas.endpoints import Transcript
 from certmark_core.schemas.errors import InputError
 from certmark_core.schemas.files import NamedFile, file_sha256
+from certmark_core.schemas.models import ModelOptions
 from certmark_core.schemas.ownership import EVIDENCE_FILE
 from certmark_core.schemas.scores import RIVAL_KEYS, ScoresResult, VerifyScores
 from certmark_core.schemas.statement import Basis
 from certmark_core.statistics import Floats
 
 _VALUES_PER_SHARD = 1 << 20
+_DECIDED_HERE = {"mean and std", "image processor"}
 
 _SPENDS_MARK = Notice(
     code="evidence_spends_mark",
@@ -104,6 +107,18 @@ class _Case:
         return -float(((sure + level) * said).sum())
 
 
+def _reads_otherwise(inputs: Inputs, shape: tuple[int, ...]) -> bool:
+    """Whether the suspect's own graph also takes `shape`. Bare weights fit only one such."""
+    if inputs.model("model").info.architecture is not None:
+        return False
+    files, options = inputs.model_source("model")
+    try:
+        read_model(files, ModelOptions(input_shape=shape, output=options.output))
+    except InputError:
+        return False
+    return True
+
+
 def _require_comparable(case: _Case) -> None:
     inputs, made = case.inputs, case.mark.commitment
     require_numbers(graph := inputs.model("model").graph)
@@ -113,9 +128,11 @@ def _require_comparable(case: _Case) -> None:
     reading, stored = read_as(inputs), case.probes.shape[1:]
     if reading["architecture"] == "mlp" and graph.input_shape == stored[:2]:
         reading["input_shape"] = natural_shape(stored)  # It flattens both alike.
-    # The original's shape and the probes' own were both fixed, and no weights fit two of them.
-    ways = (made.model.read_as | shape for shape in ({}, {"input_shape": None}))
-    chosen = min((prices(reading, way, stored).keys() - {"mean and std"} for way in ways), key=len)
+    chosen = prices(reading, made.model.read_as, stored).keys() - _DECIDED_HERE
+    # The probes' own shape was fixed too, and is for a suspect that cannot take the original's.
+    is_natural = tuple(reading["input_shape"]) == natural_shape(stored)
+    if "input_shape" in chosen and is_natural and not _reads_otherwise(inputs, made.input_shape):
+        chosen.remove("input_shape")
     digests = [file_sha256(file.path) for file in inputs.model_source("model")[0]]
     if network_price(reading, digests, made.model):
         chosen.add(".pt2")

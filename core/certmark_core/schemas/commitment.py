@@ -28,7 +28,8 @@ class Commitment(CommitmentClaims, Provenance):
     @property
     def sent_as(self) -> dict[str, Any]:
         """How its model's network takes the triggers, which is the free way to send them."""
-        return (self.model.read_as if self.model else {}) | (self.normalisation or {})
+        read_as = self.model.read_as | {"repairs": ()} if self.model else {}
+        return read_as | (self.normalisation or {})
 
 
 class Seal(Schema):

@@ -54,15 +54,14 @@ def prices(
     `read_as` is how the suspect was read, and `committed` how the commitment's model was.
     """
     ours, before = _options(read_as), _options(committed or {})
-    found = {
-        "mean and std": _price(
-            (chosen := _normalisation(read_as)),
-            (_normalisation(committed or {}), _UNCHANGED),
-            _normalisation_count(chosen),
-        )
-    }
+    chosen, favoured = _normalisation(read_as), (_normalisation(committed or {}), _UNCHANGED)
+    found = {"mean and std": _price(chosen, favoured, _normalisation_count(chosen))}
+    # An option that is left out means one thing beside an image processor, and another without.
+    inherits = {_has_repair(each, "folder_normalisation") for each in (read_as, committed or {})}
+    if len(inherits) == 2 and not (ours.mean and ours.std):
+        found["image processor"] = math.log10(2 * SHARE)
     # An option that only repeats what the graph tells changes nothing.
-    if any(repair["code"] == "output_stated" for repair in read_as.get("repairs", ())):
+    if _has_repair(read_as, "output_stated"):
         found["output"] = _price(ours.output, (before.output,), math.log10(2))
     if not read_as.get("fixes_input_shape") and ours.input_shape is not None:
         found["input_shape"] = _shape_price(ours, before, tuple(trigger_shape))
@@ -84,10 +83,14 @@ def network_price(
     That file can hold any network and any constants, so no p-value is small enough to pay for it,
     unless it is the commitment's own model. `digests` are those of the suspect's files.
     """
-    if not any(repair["code"] == "weights_replaced" for repair in read_as.get("repairs", ())):
+    if not _has_repair(read_as, "weights_replaced"):
         return 0.0
     is_fixed = committed and committed.read_as["format"] == "pt2" and committed.sha256 in digests
     return 0.0 if is_fixed else UNPAYABLE
+
+
+def _has_repair(read_as: Mapping[str, Any], code: str) -> bool:
+    return any(repair["code"] == code for repair in read_as.get("repairs", ()))
 
 
 def _options(read_as: Mapping[str, Any]) -> ModelOptions:
@@ -144,7 +147,7 @@ def shape_count(size: int) -> int:
 
 def _normalisation(read_as: Mapping[str, Any]) -> Normalisation:
     """Two readings get the same value only if they scale inputs alike."""
-    replaces = any(each["code"] == "normalisation_replaced" for each in read_as.get("repairs", ()))
+    replaces = _has_repair(read_as, "normalisation_replaced")
 
     def spelt(given: Sequence[float] | None, unchanged: tuple[float, ...]) -> tuple[float, ...]:
         if not given:

@@ -414,3 +414,15 @@ def test_of_a_folders_normalisations_only_the_committed_one_is_free(tmp_path):
         [not prices(each, committed, (3, 32, 32)) for each in readings] for committed in readings
     ]
     assert (free == np.eye(4)).all()
+
+
+def test_a_network_is_not_free_both_with_its_folders_normalisation_and_without(tmp_path):
+    image_folder(tmp_path)
+    readings = [read(tmp_path).info.model_dump(mode="json")]
+    (tmp_path / "preprocessor_config.json").unlink()
+    readings.append(read(tmp_path, input_shape=(3, 32, 32)).info.model_dump(mode="json"))
+    for committed, other in (readings, readings[::-1]):
+        assert prices(committed, committed, (3, 32, 32)) == {}
+        assert prices(other, committed, (3, 32, 32)) == {
+            "image processor": pytest.approx(np.log10(128))
+        }
