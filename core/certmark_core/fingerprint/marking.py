@@ -83,7 +83,7 @@ def _matching(firsts: Mapping[str, str], patterns: Sequence[str] | None) -> set[
         raise InputError(
             "too_small",
             "The model has no matrix of trained floating-point weights to mark.",
-            "Upload a trained network.",
+            "Upload a trained network. A linear model from scikit-learn has no such tensor.",
         )
     chosen = set()
     for pattern in patterns or ("*",):

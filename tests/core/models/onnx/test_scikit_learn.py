@@ -11,6 +11,7 @@ from onnx import helper, numpy_helper
 from skl2onnx import to_onnx
 from sklearn import linear_model, preprocessing
 from sklearn.datasets import load_wine
+from sklearn.multiclass import OneVsRestClassifier
 from sklearn.neural_network import MLPClassifier
 from sklearn.pipeline import make_pipeline
 from sklearn.svm import SVC, LinearSVC
@@ -135,6 +136,19 @@ def test_labels_that_are_not_one_for_each_class_are_refused(tmp_path, labels):
 def test_other_kinds_of_model_hear_what_they_are(tmp_path, last, what):
     with pytest.raises(InputError, match=f"{what}.*No other export"):
         read_model(saved(exported(last), tmp_path), OPTIONS)
+
+
+@pytest.mark.parametrize(
+    ("model", "cause"),
+    [
+        (OneVsRestClassifier(linear_model.LogisticRegression()), "OneVsRestClassifier"),
+        (make_pipeline(preprocessing.Binarizer(), linear_model.LogisticRegression()), "Binarizer"),
+    ],
+)
+def test_a_linear_model_that_is_refused_is_offered_no_fingerprint(tmp_path, model, cause):
+    with pytest.raises(InputError, match=cause) as error:
+        read_model(saved(to_onnx(model.fit(X, Y), X[:1]), tmp_path), OPTIONS)
+    assert "fingerprint" not in str(error.value)
 
 
 def test_an_export_from_a_data_frame_is_told_to_come_from_an_array(tmp_path):
