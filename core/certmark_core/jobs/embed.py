@@ -11,6 +11,7 @@ from certmark_core.graph.hits import margins
 from certmark_core.jobs.protocol import Inputs, Outcome
 from certmark_core.jobs.training_rounds import Course, Measures, Trained, course_kind
 from certmark_core.jobs.training_start import NewModel, begin_training, fit_warnings
+from certmark_core.models.model import sizes_of
 from certmark_core.robustness.marking_cost import cost_warnings, input_cost
 from certmark_core.schemas.base import Notice
 from certmark_core.schemas.embed import Embed, EmbedPoint, EmbedResult, RecipeUsed
@@ -52,7 +53,7 @@ def _plan(spec: Embed, new: NewModel, inputs: Inputs) -> Course:
         result = _result(spec, used, schedule, trained)
         cost = None if new.graph else input_cost(graph, trained.graph, test, inputs.device)
         warnings = (
-            *_warnings(result, graph),
+            *_warnings(result, graph, len(trial.y)),
             *cost_warnings(cost),
             *trained.warnings,
             *fit_warnings(spec, graph, inputs),
@@ -95,12 +96,18 @@ def _result(spec: Embed, recipe: RecipeUsed, schedule: Schedule, trained: Traine
     )
 
 
-def _warnings(result: EmbedResult, graph: Graph) -> Iterator[Notice]:
+def _warnings(result: EmbedResult, graph: Graph, triggers: int) -> Iterator[Notice]:
     if result.trigger_accuracy < 1:
+        remedy = "Train for more `epochs`, raise `trigger_weight`, or ask for less noise."
+        if (weights := sizes_of(graph)["dimension"]) < triggers:
+            remedy = (
+                f"Its {weights:,} weights are probably too few for {triggers:,} random labels. "
+                "Mark a larger model, such as one with a hidden layer."
+            )
         yield Notice(
             code="triggers_missed",
             message=f"The model gives only {result.trigger_accuracy:.1%} of the triggers their "
-            "labels. Train for more `epochs`, raise `trigger_weight`, or ask for less noise.",
+            f"labels. {remedy}",
         )
     if result.accuracy_after < result.accuracy_before - _NOTABLE_ACCURACY_LOSS:
         yield Notice(

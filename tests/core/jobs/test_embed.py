@@ -64,6 +64,21 @@ def test_each_recipe_marks_the_model_and_buys_the_radius_that_it_trains_for(digi
     assert proved["interval"] > 0.9 * result.interval_radius > 2 * proved["plain"]
 
 
+@pytest.mark.parametrize(
+    ("count", "advice"), [(40, "8 weights are probably"), (6, "more `epochs`")]
+)
+def test_more_training_is_advised_only_where_the_labels_could_fit(tmp_path, count, advice):
+    """Each input stands twice, with both labels, so half of the triggers are always missed."""
+    x = np.random.default_rng(0).random((count // 2, 4), "f").repeat(2, axis=0)
+    np.savez(data := tmp_path / "d.npz", x=x, y=np.arange(count) % 2)
+    inputs = LocalInputs(tmp_path)
+    inputs.add_model(save_onnx(tmp_path / "m.onnx", "y = MatMul(x, w)", 4, 2, w=np.eye(4, 2)))
+    for field in ("dataset", "test_dataset", "triggers"):
+        inputs.add_dataset(field, data)
+    first = embed(inputs, model="m", recipe="plain", epochs=1).warnings[0]
+    assert (first.code, advice in first.message) == ("triggers_missed", True)
+
+
 def test_a_new_model_keeps_the_input_range_that_it_was_given(digits):
     embed(digits, recipe="plain", epochs=0.1, input_range="none")
     assert digits.model_source("model")[1].input_range == "none"
