@@ -1,6 +1,7 @@
 """Which files of a Hugging Face folder are the model."""
 
 import json
+import re
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -10,13 +11,20 @@ from certmark.systems import portable, visible_entries
 from certmark_core.data.messages import listing, refusing_damage
 from certmark_core.schemas.errors import InputError
 from certmark_core.schemas.files import NamedFile
-from certmark_core.schemas.folders import CONFIG, INDEX_SUFFIX, holds_weights, is_folder
+from certmark_core.schemas.folders import (
+    CONFIG,
+    INDEX_SUFFIX,
+    USUAL_WEIGHTS,
+    holds_weights,
+    is_folder,
+)
 
 # In the order in which `from_pretrained` looks for them.
-_USUAL = [
-    name + end for name in ("model.safetensors", "pytorch_model.bin") for end in ("", INDEX_SUFFIX)
-]
-_ADAPTER = "adapter_config.json"
+_USUAL = [name + end for name in USUAL_WEIGHTS for end in ("", INDEX_SUFFIX)]
+# What `Trainer` saves beside the weights. No loader takes these where it finds the usual names.
+_BOOKKEEPING = re.compile(r"training_args\.bin|(rng_state(_\d+)?|scheduler|scaler)\.pth?")
+# macOS keeps a file's attributes in `._NAME`, which begins as no weights do.
+_ATTRIBUTES = b"\0\5\26\7"
 # Tokenizers and pictures. Any other file that is not text might be weights.
 _HARMLESS_BINARIES = (".model", ".spm", ".png", ".jpg", ".jpeg", ".gif", ".webp")
 # Quantised to two bits, float32 weights would still take more than this share of their bytes.
@@ -28,7 +36,7 @@ class HubFolder:
     """`files` are the weights that its loader would take, and all that surely holds no weights.
 
     The rest is `left_out`, since with a copy it could go out as the unmarked model.
-    `other_weights` are those of the rest that are large enough for that, or that change the model.
+    `other_weights` are the files that are large enough for that, or that a loader might take.
     """
 
     files: list[NamedFile]
@@ -45,10 +53,12 @@ class HubFolder:
         rest = [name for name in paths if name not in chosen]
         left_out = [name for name in rest if not _is_harmless(name, paths[name])]
         least = _LEAST_WEIGHTS_SHARE * sum(paths[name].stat().st_size for name in chosen)
-        others = [
+        others = [name for name in left_out if paths[name].stat().st_size >= least]
+        is_usual = not set(_USUAL).isdisjoint(chosen)
+        others += [
             name
-            for name in left_out
-            if paths[name].stat().st_size >= least or (_ADAPTER in top and "adapter" in name)
+            for name in _named_as_weights(folder)
+            if name not in (*chosen, *others) and not (is_usual and _BOOKKEEPING.fullmatch(name))
         ]
         taken = (*chosen, *(name for name in rest if name not in left_out))
         return cls([NamedFile(name, paths[name]) for name in taken], left_out, others)
@@ -66,6 +76,19 @@ def _visible(folder: Path) -> Iterator[Path]:
             yield path
         elif path.is_dir() and not path.is_symlink():
             yield from _visible(path)
+
+
+def _named_as_weights(folder: Path) -> Iterator[str]:
+    """Hidden files too, since loaders search by patterns that match those."""
+    for path in sorted(folder.rglob("*")):
+        if is_weights_name(path.name) and path.is_file():
+            with path.open("rb") as file:
+                if not (path.name.startswith("._") and file.read(4) == _ATTRIBUTES):
+                    yield portable(path.relative_to(folder).as_posix())
+
+
+def is_weights_name(name: str) -> bool:
+    return holds_weights(name.removesuffix(".tar")) or name.endswith(INDEX_SUFFIX)
 
 
 def document(path: Path) -> dict[str, Any]:
@@ -99,7 +122,7 @@ def _weights(folder: Path, names: list[str]) -> list[str]:
 
 
 def _is_harmless(name: str, path: Path) -> bool:
-    if holds_weights(name) or name.endswith(INDEX_SUFFIX):
+    if is_weights_name(name):
         return False
     with path.open("rb") as file:
         return name.lower().endswith(_HARMLESS_BINARIES) or b"\0" not in file.read(1 << 16)

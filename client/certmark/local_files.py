@@ -20,7 +20,7 @@ from certmark.systems import portable, visible_entries
 from certmark.transformers_flavor import as_hub_folder
 from certmark_core.schemas.errors import InputError
 from certmark_core.schemas.files import NamedFile, base_name, file_sha256, protobuf_fields
-from certmark_core.schemas.folders import CONFIG
+from certmark_core.schemas.folders import CONFIG, is_folder
 
 PathLike = str | os.PathLike[str]
 Paths = PathLike | Sequence[PathLike]
@@ -128,6 +128,8 @@ def _flavors(folder: Path) -> dict[str, dict[str, Any]]:
     manifest = folder / MANIFEST
     if not manifest.is_file():
         raise _refusal(f"has no {MANIFEST} file")
+    if is_folder(path.name for path in folder.iterdir()):
+        raise _refusal("is also a Hugging Face folder, from which other loaders take other weights")
     if manifest.stat().st_size > _MAX_MANIFEST_BYTES:
         raise _refusal(f"has an {MANIFEST} file of over {_MAX_MANIFEST_BYTES:,} bytes")
     try:

@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from certmark.hub_folders import HubFolder, document
+from certmark.hub_folders import HubFolder, document, is_weights_name
 from certmark_core.schemas.errors import InputError
 from certmark_core.schemas.folders import (
     CONFIG,
@@ -70,6 +70,8 @@ def as_hub_folder(
     kinds = {str(each).removesuffix("Fast") for each in (own, settings.get(f"{parts[0]}_type"))}
     if own is None or len(kinds) > 1 or (place / CONFIG).exists():
         raise _refusal(f"would load its {parts[0]} as another class than it was saved from")
+    if any(is_weights_name(path.name) for path in place.iterdir()):
+        raise _refusal(f"has weights among the files of its {parts[0]}, which it would not serve")
     # MLflow never reads such files where they lie beside the weights.
     return hub.with_files_of(place, {PROCESSOR, PROCESSORS, *TOKENIZER_SETTINGS, *VOCABULARIES})
 

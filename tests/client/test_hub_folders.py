@@ -59,6 +59,26 @@ def test_shards_and_harmless_files_come_along_and_small_binaries_are_named(tmp_p
 
 
 @pytest.mark.parametrize(
+    ("main", "name", "content", "is_other"),
+    [
+        ("model.safetensors", "pytorch_model.bin", b"\0", True),
+        ("w.safetensors", ".w.safetensors", b"\0", True),
+        ("model.onnx", ".cache/model.onnx", b"text", True),
+        ("model.onnx", "w.pth.tar", b"text", True),
+        ("model.onnx", "rng_state.pth", b"\0", True),
+        ("model.safetensors", "rng_state.pth", b"\0", False),
+        ("model.safetensors", "._model.safetensors", b"\0", True),
+        ("model.safetensors", "._model.safetensors", b"\0\5\26\7", False),
+        ("model.safetensors", "runs/events.out.tfevents.1", b"\0", False),
+    ],
+)
+def test_no_size_and_no_dot_hides_a_file_that_a_loader_might_take(
+    tmp_path, main, name, content, is_other
+):
+    assert folder_of(tmp_path, {main: WEIGHTS, name: content}).other_weights == [name] * is_other
+
+
+@pytest.mark.parametrize(
     ("files", "cause"),
     [
         ({}, "has no model.safetensors"),

@@ -27,6 +27,12 @@ def test_a_folder_stands_for_its_network(folder):
     assert [file.path for file in model_files(folder)] == [folder / "data" / "model.pt2"]
 
 
+def test_a_manifest_cannot_turn_the_gate_away_from_a_hugging_face_folder(folder):
+    (folder / "config.json").write_text("{}")
+    with pytest.raises(InputError, match="also a Hugging Face folder"):
+        model_files(folder)
+
+
 def test_a_pickle_beside_the_network_is_refused(folder):
     (folder / "data" / "model.pth").touch()
     with pytest.raises(InputError, match="is a pickle"):
@@ -123,4 +129,12 @@ def test_a_pipeline_that_mlflow_would_serve_otherwise_is_refused(
     (tmp_path / "MLmodel").write_text(yaml.safe_dump(manifest))
 
     with pytest.raises(InputError, match=said):
+        model_files(tmp_path)
+
+
+@pytest.mark.slow
+def test_weights_among_the_tokenizers_files_do_not_stand_for_the_served_ones(logged, tmp_path):
+    shutil.copytree(logged, tmp_path, dirs_exist_ok=True)
+    shutil.copy(logged / "model" / "model.safetensors", tmp_path / "components" / "tokenizer")
+    with pytest.raises(InputError, match="weights among the files of its tokenizer"):
         model_files(tmp_path)

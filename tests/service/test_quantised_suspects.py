@@ -1,6 +1,7 @@
 """A marked model that was quantised with ONNX Runtime's own tools is still detected."""
 
 import gzip
+import shutil
 from types import SimpleNamespace
 
 import numpy as np
@@ -12,6 +13,7 @@ from onnxruntime import quantization
 from onnxruntime.transformers.float16 import convert_float_to_float16
 
 from certmark import JobFailedError, ModelOptions, check_certificate, check_claim
+from support.onnx_text import save_onnx
 
 pytestmark = pytest.mark.slow
 
@@ -119,3 +121,24 @@ def test_a_packed_file_is_the_model_in_it(marked):
         assert client.upload_model(packed).sha256 == client.model(marked.model).sha256
     envelope = client.envelope(marked.certificate)
     assert check_certificate(envelope, client.public_keys(), packed).model_checked
+
+
+def test_a_folder_is_priced_and_described_as_its_float_twin_is(marked, tmp_path):
+    import transformers
+
+    body = "f = Flatten(x) y = MatMul(f, w)"
+    twin = save_onnx(tmp_path / "m.onnx", body, "1,8,8", w=np.eye(64, 10))
+    found = []
+    for file in (twin, converted(twin, "dynamic", None)):
+        (folder := tmp_path / file.stem).mkdir()
+        shutil.copy(file, folder / "model.onnx")
+        (folder / "config.json").write_text('{"num_channels": 1}')
+        size, scaling = {"shortest_edge": 8}, {"image_mean": [0.3], "image_std": [0.1]}
+        transformers.ConvNextImageProcessor(size=size, **scaling).save_pretrained(folder)
+        suspect = marked.client.upload_model(folder, ModelOptions(mean=(0,))).id
+        job = marked.client.verify_ownership(model=suspect, triggers=marked.triggers)
+        found.append(checked(marked, job))
+    for evidence in found:
+        repairs = {each["code"] for each in evidence.model.read_as["repairs"]}
+        assert repairs >= {"resized_first", "normalisation_replaced", "folder_normalisation"}
+    assert found[0].log10_reading_price == found[1].log10_reading_price > 0

@@ -258,10 +258,11 @@ def test_an_audit_of_a_pt2_promises_only_what_its_certificate_proves(owner):
 def test_a_checker_pays_for_every_mark_that_came_before(embedded, owner):
     client, folder = owner.client, owner.folder
     later = client.mark_scores(model=owner.model, probes=owner.data["dataset"]).result
-    assert (owner.waved.mark_number, later.mark_number) == (1, 2)
+    marks = len(list(client.jobs(kind="mark_scores")))
+    assert owner.waved.mark_number < later.mark_number == marks
     (folder / "key.pem").write_bytes(client.public_keys())
     path = evidence_of(owner, client.verify_scores(model=later.model, mark=later.mark))
-    for significance, status in ((2e-5, 0), (1.9e-5, 1)):
+    for significance, status in ((marks * 1.01e-5, 0), (marks * 0.99e-5, 1)):
         line = "check-claim", path, "--public-key", "key.pem", "--significance", significance
         assert embedded.command(*line, cwd=folder).returncode == status
 

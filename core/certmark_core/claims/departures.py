@@ -12,6 +12,7 @@ _OF_REPAIRS = {
     "precision_changed": "the file holds half- or double-precision numbers, and was run in float32",
     "weights_replaced": "its weights come from a second file, and are not those in its .pt2",
     "resized_first": "its image processor resizes or crops a picture before the network gets it",
+    "normalisation_replaced": "the `mean` or `std` option is not that of its image processor",
     "output_stated": "only the `output` option says whether its output is a logit or a probability",
 }
 

@@ -8,6 +8,8 @@ from certmark_core.schemas.models import NO_GRAPH, ModelOptions
 from certmark_core.schemas.quantised import is_quantised
 
 CONFIG, INDEX_SUFFIX = "config.json", ".index.json"
+# In the order in which both `transformers` and timm look for them.
+USUAL_WEIGHTS = ("model.safetensors", "pytorch_model.bin")
 # The second holds the image processor in newer folders, and then overrides the first.
 PROCESSOR, PROCESSORS = "preprocessor_config.json", "processor_config.json"
 TOKENIZER_SETTINGS = {"tokenizer_config.json", "special_tokens_map.json"}

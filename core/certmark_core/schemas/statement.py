@@ -77,6 +77,7 @@ Repair = Literal[
     "output_stated",
     "no_runtime",
     "resized_first",
+    "normalisation_replaced",
 ]
 
 

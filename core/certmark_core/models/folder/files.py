@@ -7,11 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-from torch import Tensor
-
 from certmark_core.data.messages import printable, quoted, refusing_damage
-from certmark_core.graph.refusals import MAX_STORED_ELEMENTS, require_within
-from certmark_core.models.stored.opening import open_tensors
+from certmark_core.graph.refusals import require_within
 from certmark_core.schemas.errors import InputError
 from certmark_core.schemas.files import NamedFile
 from certmark_core.schemas.folders import CONFIG, INDEX_SUFFIX, beside_weights, holds_weights
@@ -68,12 +65,6 @@ class Folder:
     @property
     def is_onnx(self) -> bool:
         return any(file.name.lower().endswith(".onnx") for file in self.weights)
-
-    def tensors(self) -> dict[str, Tensor]:
-        """Fresh copies, in the types that they are stored in."""
-        opened = open_tensors(self.files, ".")
-        require_within(opened.elements, MAX_STORED_ELEMENTS, "elements")
-        return {name: each.whole().clone() for name, each in opened.tensors.items()}
 
     def content(self, name: str) -> bytes:
         path = self.beside[name].path

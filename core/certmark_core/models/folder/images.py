@@ -11,7 +11,13 @@ from PIL import Image
 from certmark_core.data.messages import quoted
 from certmark_core.graph.refusals import refusing
 from certmark_core.models.folder.files import OR_ONNX, Folder, Json, require_modest
-from certmark_core.models.folder.networks import is_timm, timm_input_shape, timm_published
+from certmark_core.models.folder.networks import (
+    TIMM_WRAPPER,
+    is_timm,
+    timm_input_shape,
+    timm_published,
+)
+from certmark_core.schemas.base import Notice
 from certmark_core.schemas.errors import InputError
 from certmark_core.schemas.folders import CONFIG, PROCESSOR, PROCESSORS
 from certmark_core.schemas.models import ModelOptions
@@ -31,6 +37,15 @@ _USUAL_CLASSES = {
 }
 _MOST_SIDE = 4096
 _BLACK, _WHITE, _ORANGE = (0, 0, 0), (255, 255, 255), (255, 128, 64)
+_REPLACED = Notice(
+    code="normalisation_replaced",
+    message="The `mean` or `std` of the options stands in place of the folder's own.",
+)
+_RESIZED_FIRST = Notice(
+    code="resized_first",
+    message="The image processor resizes or crops even a picture of the network's size. Results "
+    "are about the pixels that the network gets, after that.",
+)
 
 
 @dataclass(frozen=True)
@@ -52,6 +67,24 @@ class Images:
         with refusing(PROCESSOR):
             return ModelOptions.model_validate(dict(options) | taken)
 
+    def repairs(self, options: ModelOptions) -> list[Notice]:
+        """What a reading with `options` takes from the folder, and what it passes over."""
+        pairs = {"mean": (self.mean, options.mean), "std": (self.std, options.std)}
+        taken = [
+            f"`{field}` {','.join(f'{each:.9g}' for each in own)}"
+            for field, (own, typed) in pairs.items()
+            if own and not typed
+        ]
+        message = f"Took {' and '.join(taken)} from the folder."
+        found = [Notice(code="folder_normalisation", message=message)] if taken else []
+        differs = any(own and typed and not _alike(own, typed) for own, typed in pairs.values())
+        return found + [_REPLACED] * differs + [_RESIZED_FIRST] * self.resizes
+
+
+def _alike(one: Numbers, other: Numbers) -> bool:
+    """A single number stands for every channel."""
+    return one == other or len({*one, *other}) == 1
+
 
 def has_processor(folder: Folder) -> bool:
     return PROCESSOR in folder.beside or "image_processor" in folder.document(PROCESSORS)
@@ -61,8 +94,11 @@ def images_of(folder: Folder, options: ModelOptions) -> Images:
     config = folder.document(CONFIG)
     if is_timm(config):
         with refusing(CONFIG):
-            mean, std = (timm_published(config).get(name) for name in ("mean", "std"))
-            return Images(timm_input_shape(config), mean and _numbers(mean), std and _numbers(std))
+            published = timm_published(config)
+            mean, std = (each and _numbers(each) for each in map(published.get, ("mean", "std")))
+            # Saved by `transformers`, it comes with timm's transforms as its image processor.
+            crops = config.get("model_type") == TIMM_WRAPPER and published.get("crop_pct") != 1
+            return Images(timm_input_shape(config), mean, std, resizes=crops)
     if not has_processor(folder):
         shape = config.get("num_channels"), config.get("image_size"), config.get("image_size")
         sizes = tuple(size for size in shape if isinstance(size, int))

@@ -34,7 +34,7 @@ _IMAGE = (
 IMAGE_TYPES = tuple(_IMAGE.split())
 
 _MOST_SIZE, _MOST_LAYERS = 2**21, 1000
-_WRAPPED = "timm_model."
+TIMM_WRAPPER, _WRAPPED = "timm_wrapper", "timm_model."
 _TIMM_ARGUMENTS = (
     "act_layer class_token depth depths dims drop_path_rate drop_rate embed_dim global_pool "
     "img_size in_chans init_values mlp_ratio num_classes num_heads patch_size qkv_bias reg_tokens"
@@ -194,11 +194,14 @@ def _from_timm(config: Json, tensors: Mapping[str, Tensor]) -> Network:
         raise InputError("not_a_classifier", cause, "Give it one, train it, and save it again.")
     if arguments.get("num_classes", classes) != classes or published.get("label_offset"):
         raise _misfit(f"By the classes in {CONFIG}, timm would cut or replace the last layer.")
-    size = {"img_size": shape[1:]} if published.get("fixed_input_size") else {}
-    arguments = {"num_classes": classes, "in_chans": shape[0], **size, **arguments}
+    # Of all that its loader passes on, only these bear on how the network is built.
+    is_fixed = bool(published.get("fixed_input_size"))
+    built_as = {"num_classes": classes, "input_size": shape, "fixed_input_size": is_fixed}
 
     def make() -> nn.Module:
-        module: nn.Module = timm.create_model(name, pretrained=False, **arguments)
+        module: nn.Module = timm.create_model(
+            name, pretrained=False, pretrained_cfg=built_as, **arguments
+        )
         return module
 
     _require_no_larger(make, tensors)

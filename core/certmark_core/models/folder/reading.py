@@ -15,6 +15,7 @@ from certmark_core.models.aten.capture import capture, capture_text
 from certmark_core.models.folder import networks
 from certmark_core.models.folder.files import Folder, Json
 from certmark_core.models.folder.images import Images, has_processor, images_of
+from certmark_core.models.folder.loaders import require_one_reading, tensors_of
 from certmark_core.models.folder.tokenizer import text_settings
 from certmark_core.models.formats import format_of, sort_files
 from certmark_core.models.model import Model, sizes_of
@@ -27,11 +28,7 @@ from certmark_core.schemas.folders import CONFIG
 from certmark_core.schemas.models import Library, ModelInfo, ModelOptions
 
 _USUAL_SHAPE = (3, 224, 224)
-_RESIZED_FIRST = Notice(
-    code="resized_first",
-    message="The image processor resizes or crops even a picture of the network's size. Results "
-    "are about the pixels that the network gets, after that.",
-)
+_TYPE_KEYS = ("dtype", "torch_dtype")
 
 
 def read_folder(folder: Folder, options: ModelOptions) -> tuple[Model, ModelOptions]:
@@ -39,6 +36,7 @@ def read_folder(folder: Folder, options: ModelOptions) -> tuple[Model, ModelOpti
     config = folder.document(CONFIG)
     if not folder.is_onnx:
         networks.require_classifier(config)
+    require_one_reading(folder)
     is_image = networks.is_timm(config) or config.get("model_type") in networks.IMAGE_TYPES
     is_image |= folder.is_onnx and has_processor(folder)
     images = images_of(folder, options) if is_image else Images()
@@ -60,8 +58,7 @@ def read_folder(folder: Folder, options: ModelOptions) -> tuple[Model, ModelOpti
         found: Json = {"class_names": _class_names(config, model)}
     if not model.graph.tokens:
         found["assumptions"] = tuple(_assumptions(filled, model))
-    repairs = [*_repairs(options, filled, images), *[_RESIZED_FIRST] * images.resizes]
-    return model.revised(model.graph, *repairs, **found), filled
+    return model.revised(model.graph, *images.repairs(options), **found), filled
 
 
 def _library(folder: Folder) -> Library:
@@ -69,7 +66,7 @@ def _library(folder: Folder) -> Library:
 
 
 def _read_weights(folder: Folder, image_shape: tuple[int, ...] | None) -> Model:
-    tensors, conversions = checked_copies(folder.tensors())
+    tensors, conversions = checked_copies(tensors_of(folder))
     network, config = networks.build(folder, tensors), folder.document(CONFIG)
     if image_shape is not None:
         # Only the listed types of `transformers` are built, and any of timm's.
@@ -84,7 +81,7 @@ def _read_weights(folder: Folder, image_shape: tuple[int, ...] | None) -> Model:
         )
     repairs = list(conversions)
     # `from_pretrained` converts the weights to the type that the configuration names.
-    if not repairs and (config.get("dtype") or config.get("torch_dtype")) not in (None, "float32"):
+    if not repairs and any(config.get(key) not in (None, "float32") for key in _TYPE_KEYS):
         repairs.append(PRECISION)
     if idle := [name for name in tensors if name not in network.names.values()]:
         message = f"Left out tensors that the network does not load: {listing(idle)}."
@@ -122,20 +119,6 @@ def _class_names(config: Json, model: Model) -> tuple[str, ...] | None:
     return next(iter(found), None)
 
 
-def _repairs(options: ModelOptions, filled: ModelOptions, images: Images) -> list[Notice]:
-    taken = [
-        f"`{field}` {','.join(f'{each:.9g}' for each in values)}"
-        for field, values in (("mean", filled.mean), ("std", filled.std))
-        if values and not getattr(options, field)
-    ]
-    message = f"Took {' and '.join(taken)} from the folder."
-    found = [Notice(code="folder_normalisation", message=message)] if taken else []
-    if (options.mean and images.mean) or (options.std and images.std):
-        message = "The `mean` or `std` of the options stands in place of the folder's own."
-        found.append(Notice(code="normalisation_replaced", message=message))
-    return found
-
-
 def _assumptions(filled: ModelOptions, model: Model) -> list[Notice]:
     found = []
     if not (filled.input_shape or model.info.fixes_input_shape):
@@ -154,7 +137,7 @@ def open_library(
     folder: Folder, graph: Graph, weights: Mapping[str, Tensor]
 ) -> tuple[str, Callable[..., Tensor]]:
     """The library's name, and the model as it loads it, with `weights` for those of their names."""
-    tensors, library = folder.tensors(), _library(folder)
+    tensors, library = tensors_of(folder), _library(folder)
     tensors |= {name: each.to(tensors[name].dtype) for name, each in weights.items()}
     module = networks.build(folder, tensors, as_deployed=True).module
     dtype = next(module.parameters()).dtype

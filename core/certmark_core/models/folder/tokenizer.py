@@ -30,7 +30,7 @@ _TEXTS = re.compile(
     r"|replacement|return_tensors"
 )
 # With no tokenizer.json, the library takes any such file for the vocabulary.
-_OTHER_VOCABULARY = re.compile(r"tekken\.json|tokenizer\.model|tiktoken\.model")
+_OTHER_VOCABULARY = re.compile(r"tekken\.json|\.model|\.spm")
 # These count their positions from after the padding's id.
 _COUNT_PAST_PADDING = ("camembert", "mpnet", "roberta", "xlm-roberta")
 _MOST_STEPS, _MOST_GROWTH = 12, 64

@@ -8,6 +8,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from certmark_core.models.folder.files import Folder, Json
+from certmark_core.models.folder.loaders import tensors_of
 from certmark_core.models.folder.networks import is_timm
 from certmark_core.schemas.files import NamedFile
 from certmark_core.schemas.folders import CONFIG
@@ -26,7 +27,7 @@ def write_folder(
     config, place = folder.document(CONFIG), folder.beside[CONFIG].name.removesuffix(CONFIG)
     tensors = {
         name: each.float() if each.is_floating_point() else each
-        for name, each in (folder.tensors() | dict(trained)).items()
+        for name, each in (tensors_of(folder) | dict(trained)).items()
     }
     weights = NamedFile(place + _WEIGHTS, target / _WEIGHTS)
     save_file({n: each.contiguous() for n, each in tensors.items()}, weights.path, {"format": "pt"})

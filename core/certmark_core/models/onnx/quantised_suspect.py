@@ -24,7 +24,7 @@ from certmark_core.graph.graph import Graph
 from certmark_core.graph.refusals import refusing, require_within
 from certmark_core.graph.text_graph import TextSettings
 from certmark_core.models.folder.files import Folder
-from certmark_core.models.folder.images import images_of
+from certmark_core.models.folder.images import Images, images_of
 from certmark_core.models.folder.tokenizer import text_settings
 from certmark_core.models.formats import sort_files
 from certmark_core.models.model import normalised, with_normalisation
@@ -69,6 +69,7 @@ def answers_of(
 ) -> Answered:
     hub = Folder.of(files) if is_folder(file.name for file in files) else None
     upload, given_as = sort_files(hub.weights if hub else files), options.model_dump(mode="json")
+    repairs: list[Notice] = []
     with refusing(upload.main.name):
         model = with_tensors_inside(_runnable(parse_model(upload.main.path)), upload.others)
         labels, content = labels_of(model), model.SerializeToString()
@@ -77,7 +78,8 @@ def answers_of(
         if text_inputs_of(inputs):
             signature, rows = _texts(inputs, text_settings(hub) if hub else TextSettings(), data)
         else:
-            options = images_of(hub, options).filling(options) if hub else options
+            images = images_of(hub, options) if hub else Images()
+            repairs, options = images.repairs(options), images.filling(options)
             signature = signature_of(labels.scored if labels else model, options.input_shape)
             rows = [[row] for row in _inputs(signature, options, data)]
     label = labels.output if labels else None
@@ -85,11 +87,11 @@ def answers_of(
         given = run_apart(content, rows, signature.copies, label, folder)
     except RunFailedError as error:
         raise _cannot_run(printable(str(error), 300)) from error
-    repairs: list[Notice] = []
     if labels:
-        given, repairs = [labels.number_of(each) for each in given], [labels.notice]
+        given, repairs = [labels.number_of(each) for each in given], [*repairs, labels.notice]
     elif any(isinstance(each, float) for each in given):
-        given, repairs = _of_two_classes(given, options.output)
+        given, notices = _of_two_classes(given, options.output)
+        repairs += notices
     found = {
         "architecture": None,
         "input_shape": signature.input_shape,

@@ -1,0 +1,68 @@
+"""Refuse a folder that a library's own loader might read otherwise than we do.
+
+The libraries get tensors that we loaded, so a second opinion cannot see what their loaders would
+choose. These rules leave them nothing to choose.
+"""
+
+import json
+
+from torch import Tensor
+
+from certmark_core.data.messages import listing, printable, quoted, refusing_damage
+from certmark_core.graph.refusals import MAX_STORED_ELEMENTS, require_within
+from certmark_core.models.folder.files import Folder
+from certmark_core.models.folder.networks import TIMM_WRAPPER, is_timm
+from certmark_core.models.stored.locating import in_checkpoint
+from certmark_core.models.stored.opening import open_tensors
+from certmark_core.schemas.errors import InputError
+from certmark_core.schemas.files import base_name
+from certmark_core.schemas.folders import CONFIG, INDEX_SUFFIX, USUAL_WEIGHTS
+
+
+def require_one_reading(folder: Folder) -> None:
+    """As far as its settings and its files' names tell."""
+    config = folder.document(CONFIG)
+    if config.get("transformers_weights") is not None:
+        raise _refusal(f"{CONFIG} sets `transformers_weights`, which only some loaders follow")
+    if not is_timm(config):
+        return
+    # `transformers` loads timm's folders too, and goes by these.
+    folder.settings(CONFIG)
+    if (kind := config.get("model_type", TIMM_WRAPPER)) != TIMM_WRAPPER:
+        raise _refusal(f"{CONFIG} describes both a model of timm and a {quoted(str(kind))}")
+    names = [base_name(file.name) for file in folder.weights]
+    if not folder.is_onnx and names not in [[name] for name in USUAL_WEIGHTS]:
+        raise _refusal(f"timm takes any file for the weights if it finds no {USUAL_WEIGHTS[0]}")
+
+
+def tensors_of(folder: Folder) -> dict[str, Tensor]:
+    """Fresh copies, in the types that they are stored in. The files must hold nothing else."""
+    opened = open_tensors(folder.files, ".")
+    require_within(opened.elements, MAX_STORED_ELEMENTS, "elements")
+    for file in folder.weights:
+        if file.name.endswith(INDEX_SUFFIX):
+            with refusing_damage(file.name):
+                dtype = json.loads(file.path.read_bytes()).get("metadata", {}).get("dtype")
+            if dtype not in (None, "float32"):
+                raise _refusal(f"{printable(file.name)} sets the `dtype` {quoted(str(dtype))}")
+        elif opened.format == "checkpoint" and (extras := _extras(in_checkpoint(file)[0])):
+            raise _refusal(f"{printable(file.name)} holds more than tensors: {listing(extras)}")
+    if opened.others or opened.unread:
+        raise _refusal("some of its tensors are complex, or have an odd name or shape")
+    return {name: each.whole().clone() for name, each in opened.tensors.items()}
+
+
+def _extras(content: object) -> list[str]:
+    """timm prefers what lies under such keys as `state_dict_ema`."""
+    if not isinstance(content, dict):
+        return [f"a {type(content).__name__}"]
+    return [str(key) for key, each in dict.items(content) if not isinstance(each, Tensor)]
+
+
+def _refusal(cause: str) -> InputError:
+    return InputError(
+        "unsupported_folder",
+        f"A loader might read this folder as another model, since {cause}.",
+        "Load the model as you deploy it, and save it in a new folder with `save_pretrained`, or "
+        "with timm's `save_for_hf`.",
+    )

@@ -1,0 +1,126 @@
+"""Where a library's own loader gets another model from a folder than we would, it is refused."""
+
+import json
+
+import numpy as np
+import pytest
+import timm
+import torch
+import transformers
+from PIL import Image
+from safetensors.torch import load_file, save_file
+
+from certmark.local_files import model_files
+from certmark_core.claims.departures import departures_of
+from certmark_core.graph.hits import scores
+from certmark_core.models.read_model import read_model
+from certmark_core.schemas.errors import InputError
+from certmark_core.schemas.models import ModelOptions
+from support.hub_folders import edit, image_folder
+
+pytestmark = pytest.mark.slow
+
+
+def read(folder, **options):
+    return read_model(model_files(folder), ModelOptions(**options))
+
+
+def departures(folder, **options):
+    return [each.code for each in departures_of(read(folder, **options).info.model_dump())]
+
+
+def loaded(folder):
+    return transformers.AutoModelForImageClassification.from_pretrained(folder)
+
+
+def by_timm(folder):
+    return timm.create_model(f"local-dir:{folder}", pretrained=True).eval()
+
+
+@pytest.fixture
+def state(tmp_path):
+    """Of the timm folder at `tmp_path`."""
+    network = timm.create_model("test_resnet", num_classes=2)
+    timm.models.save_for_hf(network, tmp_path, safe_serialization=True)
+    return network.state_dict()
+
+
+def test_a_complex_twin_of_a_tensor(tmp_path):
+    image_folder(tmp_path)
+    name, tensors = (
+        "embedder.embedder.convolution.weight",
+        load_file(tmp_path / "model.safetensors"),
+    )
+    other = -tensors[f"resnet.{name}"]
+    save_file(tensors | {name: other.to(torch.complex64)}, tmp_path / "model.safetensors")
+
+    assert torch.equal(loaded(tmp_path).resnet.get_parameter(name), other)
+    with pytest.raises(InputError, match="complex"):
+        read(tmp_path)
+
+
+def test_an_index_that_names_a_type(tmp_path):
+    image_folder(tmp_path)
+    shard = (tmp_path / "model.safetensors").rename(tmp_path / "shard.safetensors")
+    places = dict.fromkeys(load_file(shard), shard.name)
+    index = {"metadata": {"dtype": "bfloat16"}, "weight_map": places}
+    (tmp_path / "model.safetensors.index.json").write_text(json.dumps(index))
+    edit(tmp_path / "config.json", dtype=None)
+
+    assert loaded(tmp_path).dtype == torch.bfloat16
+    with pytest.raises(InputError, match=r"`dtype` .bfloat16"):
+        read(tmp_path)
+
+
+def test_a_second_set_of_weights_even_if_it_has_the_same_tensors(tmp_path, state):
+    (tmp_path / "model.safetensors").unlink()
+    swapped = state | {"bn1.weight": state["bn1.bias"], "bn1.bias": state["bn1.weight"]}
+    torch.save(state | {"state_dict_ema": swapped}, tmp_path / "pytorch_model.bin")
+
+    assert torch.equal(by_timm(tmp_path).bn1.weight, state["bn1.bias"])
+    with pytest.raises(InputError, match="more than tensors: state_dict_ema"):
+        read(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("changes", "weights", "cause"),
+    [
+        ({}, "weights.safetensors", "timm takes any file"),
+        ({"transformers_weights": "big.safetensors"}, "big.safetensors", "only some loaders"),
+        ({"model_type": "resnet"}, "model.safetensors", "both a model of timm"),
+        ({"auto_map": {"AutoModel": "mine.Model"}}, "model.safetensors", "auto_map"),
+    ],
+)
+def test_a_timm_folder_that_leaves_a_choice(tmp_path, state, changes, weights, cause):
+    (tmp_path / "model.safetensors").rename(tmp_path / weights)
+    edit(tmp_path / "config.json", **changes)
+    with pytest.raises(InputError, match=cause):
+        read(tmp_path)
+
+
+def test_timm_builds_for_the_size_that_its_loader_would(tmp_path):
+    network = timm.create_model("test_vit", num_classes=2, img_size=32)
+    save_file(network.state_dict(), tmp_path / "model.safetensors")
+    published = {"input_size": [3, 32, 32], "fixed_input_size": True, "num_classes": 2}
+    config = {"architecture": "test_vit", "pretrained_cfg": published}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    x = torch.rand(2, 3, 32, 32)
+    torch.testing.assert_close(scores(read(tmp_path).graph, x), by_timm(tmp_path)(x))
+
+
+@pytest.mark.parametrize("share", [1.0, 0.875])
+def test_timms_crop_is_stated_where_transformers_saved_the_folder(tmp_path, state, share):
+    config = json.loads((tmp_path / "config.json").read_text())
+    changes = {"crop_pct": share, "input_size": [3, 32, 32], "mean": [0] * 3, "std": [1] * 3}
+    edit(tmp_path / "config.json", pretrained_cfg=config["pretrained_cfg"] | changes, model_args={})
+    loaded(tmp_path).save_pretrained(saved := tmp_path / "saved")
+    picture = np.random.default_rng(0).integers(256, size=(32, 32, 3), dtype=np.uint8)
+    processor = transformers.AutoImageProcessor.from_pretrained(saved)
+    sent = processor(Image.fromarray(picture))["pixel_values"][0].permute(1, 2, 0)
+    assert departures(saved) == ([] if np.allclose(sent, picture / 255) else ["resized_first"])
+
+
+def test_only_the_folders_own_normalisation_is_as_deployed(tmp_path):
+    _, processor = image_folder(tmp_path)
+    assert departures(tmp_path, mean=processor.image_mean, std=processor.image_std) == []
+    assert departures(tmp_path, mean=[0.5]) == ["normalisation_replaced"]
