@@ -14,7 +14,7 @@ LINES = [
     (JOBS, "import Inspect, Recheck", "from certmark_core.schemas.size import CertifySize"),
     (JOBS, "| Recheck", "    | CertifySize"),
     (CLAIMS, "import WatermarkClaim", "from certmark_core.claims.size import SizeClaim"),
-    (CLAIMS, "EvidenceClaim(),", "    SizeClaim(),"),
+    (CLAIMS, " EvidenceClaim(),", "    SizeClaim(),"),
 ]
 POLICY = """\
 [model]

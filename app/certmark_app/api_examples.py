@@ -35,7 +35,7 @@ _MODEL, _DATA = {"model": "<newest model>"}, "<newest data set>"
 _TRIGGERS = {"triggers": "<newest triggers>"}
 _JOBS: dict[str, dict[str, Any]] = {
     "inspect": _MODEL | {"dataset": _DATA},
-    "fingerprint": _MODEL | {"recipient": "Acme"},
+    "fingerprint": _MODEL | {"recipient": "Acme", "strength": 0.2},
     "certify_fingerprint": {"model": "<newest copy>", "require": {"relative_radius": 0.01}},
     "trace": {"model": "<newest copy>", "original": "<newest original>"},
     "make_triggers": _MODEL,

@@ -209,6 +209,8 @@ def gist(client, job):
     if job.kind == "make_triggers":
         triggers = client.dataset(result["dataset"])
         return triggers.labels, triggers.count
+    if job.kind == "mark_scores":
+        return result["frequency"], result["classes"], client.dataset(result["mark"]).count
     if job.kind == "fingerprint":
         return client.certify_fingerprint(model=result["model"]).result.radius > 0
     if job.kind == "certify_property":
