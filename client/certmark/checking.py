@@ -93,7 +93,8 @@ def check_scores(
 ) -> tuple[scores.ScoresEvidence, MarkCommitment]:
     """As `check_claim`, for the evidence.zip of `verify_scores`. It ranks all the keys again.
 
-    Multiply the `p_value` by the `mark_number`, since a claimant may have kept the luckiest mark.
+    Multiply the `p_value` by n(n + 1), where n is the `mark_number`, since a claimant may have
+    drawn marks until one was lucky.
     """
     return _while_standing(scores.check_evidence, Path(evidence), public_keys, revocations)
 

@@ -262,7 +262,8 @@ def test_a_checker_pays_for_every_mark_that_came_before(embedded, owner):
     assert owner.waved.mark_number < later.mark_number == marks
     (folder / "key.pem").write_bytes(client.public_keys())
     path = evidence_of(owner, client.verify_scores(model=later.model, mark=later.mark))
-    for significance, status in ((marks * 1.01e-5, 0), (marks * 0.99e-5, 1)):
+    paid = marks * (marks + 1) * 1e-5
+    for significance, status in ((1.01 * paid, 0), (0.99 * paid, 1)):
         line = "check-claim", path, "--public-key", "key.pem", "--significance", significance
         assert embedded.command(*line, cwd=folder).returncode == status
 

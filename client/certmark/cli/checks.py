@@ -217,8 +217,7 @@ def report_scores(path: Path, keys: bytes, significance: float, revocations: byt
     _say_suspect(evidence.model, evidence.queried)
     say("  p-value      follows from the signed scores: every key was ranked again")
     p = p_among_marks(evidence)
-    if evidence.mark_number > 1:
-        say(f"  pays for     the best of {evidence.mark_number:,} marks, which makes p {p:.5g}")
+    say(f"  pays for     being mark {evidence.mark_number:,} of its project, which makes p {p:.5g}")
     return _conclude(evidence, scores_sentence(evidence), p, significance)
 
 

@@ -1,13 +1,16 @@
 """The rank of a true key among its rivals."""
 
 import hashlib
+import itertools
 import math
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from scipy import stats
 
 from certmark_core.claims.scores import ranking
+from certmark_core.claims.scores.evidence import p_among_marks
 from certmark_core.schemas.scores import Wave
 
 RNG = np.random.default_rng(0)
@@ -33,6 +36,20 @@ def test_an_innocent_models_p_value_is_uniform_over_thousands_of_secrets(frequen
     found = np.array([p_of(at.to_bytes(32), frequency, LOGITS, 99) for at in range(draws)])
     for level in (0.01, 0.05, 0.5):
         assert stats.binomtest(int((found <= level).sum()), draws, level).pvalue > 1e-3
+
+
+@pytest.mark.slow
+def test_drawing_marks_until_one_is_lucky_accuses_no_more_often_than_stated():
+    """Paying only for the marks so far would accuse in about a quarter of the trials."""
+    trials, level, secrets = 500, 0.1, (at.to_bytes(32) for at in itertools.count())
+
+    def is_accepted(number):
+        result = SimpleNamespace(p_value=p_of(next(secrets), 1, LOGITS, 99), mark_number=number)
+        return p_among_marks(result) <= level
+
+    accused = sum(any(map(is_accepted, range(1, 11))) for _ in range(trials))
+    assert accused > 0
+    assert stats.binomtest(accused, trials, level, "greater").pvalue > 1e-3
 
 
 def test_the_papers_wave_is_ranked_first_as_logits_or_as_probabilities():

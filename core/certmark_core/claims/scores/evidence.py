@@ -161,8 +161,11 @@ def sentence(result: ScoresResult) -> str:
 
 
 def p_among_marks(result: ScoresResult) -> float:
-    """A key is cheap to draw, so a claimant may have kept the luckiest of the marks until then."""
-    return min(1.0, result.p_value * result.mark_number)
+    """A claimant may draw marks until one is lucky, so the n-th pays n(n + 1).
+
+    The reciprocals of those prices sum to 1, so all marks together keep to the significance.
+    """
+    return min(1.0, result.p_value * result.mark_number * (result.mark_number + 1))
 
 
 class ScoresEvidenceClaim(Claim[VerifyScores]):
