@@ -17,7 +17,7 @@ import yaml
 from certmark.errors import UploadRejectedError
 from certmark.hub_folders import HubFolder
 from certmark.systems import portable, visible_entries
-from certmark.transformers_flavor import as_hub_folder
+from certmark.transformers_flavor import as_hub_folder, serves_plainly
 from certmark_core.schemas.errors import InputError
 from certmark_core.schemas.files import NamedFile, base_name, file_sha256, protobuf_fields
 from certmark_core.schemas.folders import CONFIG, is_folder
@@ -155,8 +155,7 @@ def network_file(folder: Path) -> Path:
     data = settings.get(_DATA_FIELDS[flavor])
     if not isinstance(data, str) or data not in {path.name for path in folder.iterdir()}:
         raise _refusal(f"lacks the data that its {MANIFEST} file names")
-    loader = {"loader_module": f"mlflow.{flavor}", "data": data}
-    if served is not None and any(served.get(field) != loader[field] for field in loader):
+    if served is not None and not serves_plainly(served, flavor, data):
         raise _refusal(f"would be served by something other than its `{flavor}` flavour")
     if settings.get("code") or (served or {}).get("code"):
         raise _refusal("brings code of its own, which could change its answers")

@@ -26,7 +26,21 @@ _CLASS_AT = {
     "image_processor": (PROCESSOR, "image_processor_type"),
 }
 _HARMLESS_PARAMETERS = ("top_k", "return_all_scores", "batch_size")
+# These choose no model, or are refused with a message of their own.
+_IDLE = ("env", "python_version", "pickle_module_name", "config", "code")
 _ELSEWHERE = ("peft_adaptor", "local_base_model_path", "processor_type", "code", "config")
+
+
+def serves_plainly(served: dict[str, Any], flavor: str, data: str | None) -> bool:
+    """Whether a `python_function` flavour only calls `predict` on what `flavor` loads from `data`.
+
+    Without `data`, that is the model's own folder.
+    """
+    plain = {"loader_module": f"mlflow.{flavor}", "data": data, "predict_fn": "predict"}
+    given = {"data": None, "predict_fn": "predict"} | {
+        key: value for key, value in served.items() if key in plain or (value and key not in _IDLE)
+    }
+    return given == plain
 
 
 def as_hub_folder(
@@ -54,7 +68,7 @@ def as_hub_folder(
         raise _refusal("has `params` in its signature, which could change its answers")
     pipeline = _PIPELINES.get(str(settings.get("task")), "")
     if settings.get("instance_type") != pipeline or (
-        served and served.get("loader_module") != "mlflow.transformers"
+        served and not serves_plainly(served, "transformers", None)
     ):
         raise _refusal("would not be served by a pipeline that classifies texts or images")
     config = document(folder / _MODEL / CONFIG)

@@ -44,6 +44,8 @@ def test_a_pickle_beside_the_network_is_refused(folder):
     [
         ("code: null", "code: code", "code of its own"),
         ("mlflow.pytorch", "mine", "served by something other"),
+        (", data: data", ", data: data, predict_fn: other", "served by something other"),
+        (", data: data", ", data: data, model_code_path: m.py", "served by something other"),
         (", data: data", ", data: other", "served by something other"),
         ("model_data: data", "model_data: ../data", "lacks the data"),
         ("  pytorch:", "  sklearn:", "has \\['sklearn'\\]"),
@@ -114,6 +116,8 @@ def test_the_transformers_flavour_stands_for_the_model_with_its_tokenizer(logged
         ("transformers", {"code": "code"}, "`code`"),
         ("python_function", {"config": {"function_to_apply": "none"}}, "`config`"),
         ("python_function", {"loader_module": "mine"}, "would not be served"),
+        ("python_function", {"data": "extra"}, "would not be served"),
+        ("python_function", {"predict_fn": "other"}, "would not be served"),
         ("transformers", {"task": "fill-mask"}, "would not be served"),
         ("transformers", {"torch_dtype": "torch.float16"}, "another class or type"),
         ("transformers", {"pipeline_model_type": "BertModel"}, "another class or type"),

@@ -30,6 +30,8 @@ def with_own_outputs(model: Model) -> Model:
         )
     if graph.nodes[-1].name == TWO_CLASSES:
         graph = replace(graph, nodes=graph.nodes[:-1], classes=1)
+    if info.library:  # Its head is the pipeline's, and the network itself gives logits.
+        graph = replace(graph, head="none")
     if graph.head != "none":
         head = Node("%head", graph.head, (INPUT,), {} if graph.head == "sigmoid" else {"dim": 1})
         graph = append(replace(graph, head="none"), [head], {}, classes=graph.classes)

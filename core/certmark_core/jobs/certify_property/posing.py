@@ -49,7 +49,8 @@ class Verifier:
         if arithmetic == "float32":
             require_stored_constants(self._graph)
             _require_no_logarithm(model.graph)
-        self._logits = model.graph if model.graph.head in ("softmax", "log_softmax") else None
+        is_softmax = model.graph.head in ("softmax", "log_softmax") and not model.info.library
+        self._logits = model.graph if is_softmax else None
 
     @cached_property
     def opinion(self) -> SecondOpinion:

@@ -94,11 +94,7 @@ def images_of(folder: Folder, options: ModelOptions) -> Images:
     config = folder.document(CONFIG)
     if is_timm(config):
         with refusing(CONFIG):
-            published = timm_published(config)
-            mean, std = (each and _numbers(each) for each in map(published.get, ("mean", "std")))
-            # Saved by `transformers`, it comes with timm's transforms as its image processor.
-            crops = config.get("model_type") == TIMM_WRAPPER and published.get("crop_pct") != 1
-            return Images(timm_input_shape(config), mean, std, resizes=crops)
+            return _of_timm(config, options)
     if not has_processor(folder):
         shape = config.get("num_channels"), config.get("image_size"), config.get("image_size")
         sizes = tuple(size for size in shape if isinstance(size, int))
@@ -108,6 +104,19 @@ def images_of(folder: Folder, options: ModelOptions) -> Images:
     with refusing(place[0]):
         processor = _processor(folder.settings(*place), config)
         return _measured(processor, config.get("num_channels", 3), options)
+
+
+def _of_timm(config: Json, options: ModelOptions) -> Images:
+    from timm.data import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
+
+    published, shape = timm_published(config), timm_input_shape(config)
+    usual = (IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD) if shape[0] == 3 else (None, None)
+    mean, std = published.get("mean") or usual[0], published.get("std") or usual[1]
+    # Saved by `transformers`, it comes with timm's transforms as its image processor.
+    keeps = published.get("crop_pct") == 1
+    keeps &= tuple(published.get("input_size") or ()) == (options.input_shape or shape)
+    resizes = config.get("model_type") == TIMM_WRAPPER and not keeps
+    return Images(shape, mean and _numbers(mean), std and _numbers(std), resizes)
 
 
 def _processor(settings: Json, config: Json) -> Any:

@@ -16,7 +16,7 @@ from certmark_core.models.stored.locating import in_checkpoint
 from certmark_core.models.stored.opening import open_tensors
 from certmark_core.schemas.errors import InputError
 from certmark_core.schemas.files import base_name
-from certmark_core.schemas.folders import CONFIG, INDEX_SUFFIX, USUAL_WEIGHTS
+from certmark_core.schemas.folders import CONFIG, INDEX_SUFFIX, PROCESSORS, USUAL_WEIGHTS
 
 
 def require_one_reading(folder: Folder) -> None:
@@ -30,6 +30,8 @@ def require_one_reading(folder: Folder) -> None:
     folder.settings(CONFIG)
     if (kind := config.get("model_type", TIMM_WRAPPER)) != TIMM_WRAPPER:
         raise _refusal(f"{CONFIG} describes both a model of timm and a {quoted(str(kind))}")
+    if PROCESSORS in folder.beside:
+        raise _refusal(f"it has both timm's settings for pictures and a {PROCESSORS}")
     names = [base_name(file.name) for file in folder.weights]
     if not folder.is_onnx and names not in [[name] for name in USUAL_WEIGHTS]:
         raise _refusal(f"timm takes any file for the weights if it finds no {USUAL_WEIGHTS[0]}")

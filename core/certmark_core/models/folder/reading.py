@@ -1,6 +1,7 @@
 """Read a Hugging Face folder as a model, and run it in its own library."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from importlib.metadata import version
 
 import torch
@@ -8,7 +9,8 @@ from torch import Tensor
 
 from certmark_core.data.messages import listing, printable, shape_text
 from certmark_core.graph.file_graph import PRECISION
-from certmark_core.graph.graph import Graph
+from certmark_core.graph.graph import Graph, Head
+from certmark_core.graph.hits import with_head
 from certmark_core.graph.refusals import refusing
 from certmark_core.graph.text_graph import text_graph
 from certmark_core.models.aten.capture import capture, capture_text
@@ -79,7 +81,7 @@ def _read_weights(folder: Folder, image_shape: tuple[int, ...] | None) -> Model:
         graph = text_graph(
             lambda n: under_file_names(at_length(n), network.names, tensors), text, text.lengths
         )
-    repairs = list(conversions)
+    graph, repairs = replace(graph, head=_pipeline_head(config, graph.classes)), list(conversions)
     # `from_pretrained` converts the weights to the type that the configuration names.
     if not repairs and any(config.get(key) not in (None, "float32") for key in _TYPE_KEYS):
         repairs.append(PRECISION)
@@ -97,6 +99,13 @@ def _read_weights(folder: Folder, image_shape: tuple[int, ...] | None) -> Model:
         **sizes_of(graph),
     )
     return Model(graph, info)
+
+
+def _pipeline_head(config: Json, classes: int) -> Head:
+    """What a `transformers` pipeline applies before it ranks the classes, which can then tie."""
+    if classes == 1 or "model_type" not in config:
+        return "none"
+    return "sigmoid" if config.get("problem_type") == "multi_label_classification" else "softmax"
 
 
 def _class_names(config: Json, model: Model) -> tuple[str, ...] | None:
@@ -144,7 +153,6 @@ def open_library(
 
     @torch.inference_mode()
     def run(x: Tensor, *mask: Tensor) -> Tensor:
-        result: Tensor = module(x if graph.tokens else x.to(dtype), *mask)
-        return result
+        return with_head(graph.head, module(x if graph.tokens else x.to(dtype), *mask).float())
 
     return f"{library} {version(library)}", run

@@ -33,6 +33,7 @@ _TEXTS = re.compile(
 _OTHER_VOCABULARY = re.compile(r"tekken\.json|\.model|\.spm")
 # These count their positions from after the padding's id.
 _COUNT_PAST_PADDING = ("camembert", "mpnet", "roberta", "xlm-roberta")
+_SPECIAL = "special_tokens_map.json"
 _MOST_STEPS, _MOST_GROWTH = 12, 64
 _PROBES = ["A café, at 5:30 — OK? 你好", " two  spaces\tand\nlines ", "word " * 2 * LENGTHS[-1]]
 
@@ -75,6 +76,9 @@ def _loaded(folder: Folder, config: Json) -> Any:
     for key, value in (item for each in documents.values() for item in each.items()):
         if not _TEXTS.fullmatch(key) and any(type(leaf) is str for _, leaf in leaves(value)):
             raise _unusable(f"its setting {quoted(key)} could name files from elsewhere")
+    # The library lets this file override any argument, even the paths that it found itself.
+    if odd := [key for key in folder.document(_SPECIAL) if not re.fullmatch(".*_tokens?", key)]:
+        raise _unusable(f"{_SPECIAL} sets {quoted(odd[0])}, which is no token")
     chosen = {key: folder.settings(CONFIG).get(key) for key in ("model_type", "tokenizer_class")}
     named = [each.get("tokenizer_class") for each in (*documents.values(), chosen)]
     odd = [name for name in filter(None, named) if not _CLASSES.fullmatch(name)]

@@ -9,14 +9,17 @@ import torch
 import transformers
 from PIL import Image
 from safetensors.torch import load_file, save_file
+from torchvision.transforms.functional import normalize
 
 from certmark.local_files import model_files
 from certmark_core.claims.departures import departures_of
 from certmark_core.graph.hits import scores
+from certmark_core.jobs.second_opinion import SecondOpinion
+from certmark_core.models.own_outputs import with_own_outputs
 from certmark_core.models.read_model import read_model
 from certmark_core.schemas.errors import InputError
 from certmark_core.schemas.models import ModelOptions
-from support.hub_folders import edit, image_folder
+from support.hub_folders import WORDS, edit, image_folder, text_folder, tokenizer
 
 pytestmark = pytest.mark.slow
 
@@ -98,29 +101,75 @@ def test_a_timm_folder_that_leaves_a_choice(tmp_path, state, changes, weights, c
         read(tmp_path)
 
 
-def test_timm_builds_for_the_size_that_its_loader_would(tmp_path):
+def test_size_and_normalisation_are_those_that_timms_loader_finds(tmp_path):
     network = timm.create_model("test_vit", num_classes=2, img_size=32)
     save_file(network.state_dict(), tmp_path / "model.safetensors")
     published = {"input_size": [3, 32, 32], "fixed_input_size": True, "num_classes": 2}
     config = {"architecture": "test_vit", "pretrained_cfg": published}
     (tmp_path / "config.json").write_text(json.dumps(config))
-    x = torch.rand(2, 3, 32, 32)
-    torch.testing.assert_close(scores(read(tmp_path).graph, x), by_timm(tmp_path)(x))
+    x, theirs = torch.rand(2, 3, 32, 32), by_timm(tmp_path)
+    usual = timm.data.resolve_model_data_config(theirs)
+    scaled = normalize(x, usual["mean"], usual["std"])
+    torch.testing.assert_close(scores(read(tmp_path).graph, x), theirs(scaled))
 
 
-@pytest.mark.parametrize("share", [1.0, 0.875])
-def test_timms_crop_is_stated_where_transformers_saved_the_folder(tmp_path, state, share):
+@pytest.mark.parametrize(("share", "side"), [(1.0, 32), (0.875, 32), (1.0, 64)])
+def test_timms_crop_is_stated_where_transformers_saved_the_folder(tmp_path, state, share, side):
     config = json.loads((tmp_path / "config.json").read_text())
     changes = {"crop_pct": share, "input_size": [3, 32, 32], "mean": [0] * 3, "std": [1] * 3}
     edit(tmp_path / "config.json", pretrained_cfg=config["pretrained_cfg"] | changes, model_args={})
     loaded(tmp_path).save_pretrained(saved := tmp_path / "saved")
-    picture = np.random.default_rng(0).integers(256, size=(32, 32, 3), dtype=np.uint8)
+    picture = np.random.default_rng(0).integers(256, size=(side, side, 3), dtype=np.uint8)
     processor = transformers.AutoImageProcessor.from_pretrained(saved)
     sent = processor(Image.fromarray(picture))["pixel_values"][0].permute(1, 2, 0)
-    assert departures(saved) == ([] if np.allclose(sent, picture / 255) else ["resized_first"])
+    is_kept = sent.shape == picture.shape and np.allclose(sent, picture / 255)
+    assert departures(saved, input_shape=(3, side, side)) == ["resized_first"] * (not is_kept)
+
+    nested = {"image_processor": transformers.ViTImageProcessor().to_dict()}
+    (saved / "processor_config.json").write_text(json.dumps(nested))
+    with pytest.raises(InputError, match=r"and a processor_config\.json"):
+        read(saved)
 
 
 def test_only_the_folders_own_normalisation_is_as_deployed(tmp_path):
     _, processor = image_folder(tmp_path)
     assert departures(tmp_path, mean=processor.image_mean, std=processor.image_std) == []
     assert departures(tmp_path, mean=[0.5]) == ["normalisation_replaced"]
+
+
+@pytest.mark.parametrize(
+    ("problem", "biases", "ties"),
+    [
+        ("multi_label_classification", [60, 61], True),
+        ("multi_label_classification", [0, 1], False),
+        (None, [0, 1e-9], True),
+        (None, [60, 61], False),
+    ],
+)
+def test_a_class_must_lead_in_the_pipelines_own_scores(tmp_path, problem, biases, ties):
+    network, _ = image_folder(tmp_path, num_labels=2, problem_type=problem)
+    with torch.no_grad():
+        network.classifier[1].weight.zero_()
+        network.classifier[1].bias.copy_(torch.tensor(biases))
+    network.save_pretrained(tmp_path)
+    served = transformers.pipeline("image-classification", str(tmp_path))(
+        Image.new("RGB", (32, 32))
+    )
+    assert (served[0]["score"] == served[1]["score"]) == ties
+
+    model, x = read(tmp_path), torch.zeros(2, 3, 32, 32)
+    answers = SecondOpinion(model, model_files(tmp_path), x).answers(x)
+    assert answers.tolist() == [-1 if ties else 1] * 2
+    assert scores(with_own_outputs(model).graph, x)[0].tolist() == pytest.approx(biases)
+
+
+def test_a_map_of_special_tokens_that_names_another_tokenizer(tmp_path):
+    text_folder(tmp_path)
+    other = transformers.BertTokenizer(vocab={word: at for at, word in enumerate(WORDS[::-1])})
+    other.backend_tokenizer.save(path := str(tmp_path / "other.json"))
+    (tmp_path / "special_tokens_map.json").write_text(json.dumps({"tokenizer_file": path}))
+
+    found = transformers.AutoTokenizer.from_pretrained(tmp_path)("fine")["input_ids"]
+    assert found != tokenizer()("fine")["input_ids"]
+    with pytest.raises(InputError, match="which is no token"):
+        read(tmp_path)

@@ -276,7 +276,7 @@ def test_timm_folders_in_their_other_layouts_and_those_that_timm_would_change(tm
     state = {f"timm_model.{name}": each for name, each in network.state_dict().items()}
     save_file(state, tmp_path / "model.safetensors")
     flat = {"architecture": "test_resnet", "num_classes": 3, "input_size": [3, 32, 32]}
-    (tmp_path / "config.json").write_text(json.dumps(flat))
+    (tmp_path / "config.json").write_text(json.dumps(flat | {"mean": [0] * 3, "std": [1] * 3}))
 
     close(ours(read(tmp_path), x), wanted)
     for change in ({"label_offset": 1}, {"num_classes": 9, "model_args": {"num_classes": 3}}):
