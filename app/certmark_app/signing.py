@@ -121,6 +121,10 @@ def _sign(blobs: Blobs, session: Session, job: Job, key: Ed25519PrivateKey) -> s
     importers = _importers(session, job, claim.fingerprints(ending.draft.claims))
     labels_key_id = _committer(session, ending.draft.claims, uploads) or next(iter(importers), None)
 
+    if job.kind == "mark_scores":
+        jobs.lock_project(
+            session, job.project_id
+        )  # Or two signers could give two marks one number.
     counts = {
         field: jobs.count_succeeded(session, job.project_id, kind) + (kind == job.kind)
         for field, kind in claim.job_counts.items()

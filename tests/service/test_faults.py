@@ -255,6 +255,8 @@ def test_every_accepted_job_ends_once_and_as_it_would_undisturbed(
         calm = {each.kind: gist(client, client.wait(client.submit(each).id)) for each in requests}
         for job in ended[len(jobs) :]:
             assert gist(client, job) == calm[job.kind]
+        numbers = sorted(job.result["mark_number"] for job in client.jobs(kind="mark_scores"))
+        assert numbers == list(range(1, len(numbers) + 1))
         for job in ended[: len(jobs)]:
             checked = check_certificate(client.envelope(job.certificate), client.public_keys())
             stated = checked.statement.predicate
