@@ -42,7 +42,7 @@ def check_certificate(
     if (folder := hub_folder(model)) and (others := folder.other_weights):
         raise CheckError(
             f"The folder also holds files that were not certified, and that a loader or a "
-            f"recipient might take for the weights: {listing(others)}. Remove them."
+            f"recipient might take for a part of the model: {listing(others)}. Remove them."
         )
     return checked
 

@@ -14,6 +14,8 @@ from certmark_core.schemas.files import NamedFile
 from certmark_core.schemas.folders import (
     CONFIG,
     INDEX_SUFFIX,
+    OTHER_VOCABULARY,
+    SETTINGS,
     USUAL_WEIGHTS,
     holds_weights,
     is_folder,
@@ -53,7 +55,13 @@ class HubFolder:
         rest = [name for name in paths if name not in chosen]
         left_out = [name for name in rest if not _is_harmless(name, paths[name])]
         least = _LEAST_WEIGHTS_SHARE * sum(paths[name].stat().st_size for name in chosen)
-        others = [name for name in left_out if paths[name].stat().st_size >= least]
+        others = [
+            name
+            for name in left_out
+            if paths[name].stat().st_size >= least
+            or name in SETTINGS
+            or OTHER_VOCABULARY.search(name)
+        ]
         is_usual = not set(_USUAL).isdisjoint(chosen)
         others += [
             name

@@ -28,7 +28,14 @@ _CLASS_AT = {
 _HARMLESS_PARAMETERS = ("top_k", "return_all_scores", "batch_size")
 # These choose no model, or are refused with a message of their own.
 _IDLE = ("env", "python_version", "pickle_module_name", "config", "code")
-_ELSEWHERE = ("peft_adaptor", "local_base_model_path", "processor_type", "code", "config")
+_ELSEWHERE = (
+    "peft_adaptor",
+    "local_base_model_path",
+    "processor_type",
+    "inference_task",
+    "code",
+    "config",
+)
 
 
 def serves_plainly(served: dict[str, Any], flavor: str, data: str | None) -> bool:

@@ -65,6 +65,8 @@ def test_shards_and_harmless_files_come_along_and_small_binaries_are_named(tmp_p
         ("w.safetensors", ".w.safetensors", b"\0", True),
         ("model.onnx", ".cache/model.onnx", b"text", True),
         ("model.onnx", "w.pth.tar", b"text", True),
+        ("model.safetensors", "tokenizer.model.", b"\0", True),
+        ("model.safetensors", "vocab.txt", b"\0", True),
         ("model.onnx", "rng_state.pth", b"\0", True),
         ("model.safetensors", "rng_state.pth", b"\0", False),
         ("model.safetensors", "._model.safetensors", b"\0", True),

@@ -113,6 +113,7 @@ def test_the_transformers_flavour_stands_for_the_model_with_its_tokenizer(logged
         ("transformers", {"source_model_revision": None}, "would download"),
         ("signature", {"params": '[{"name": "max_length", "default": 3}]'}, "`params`"),
         ("transformers", {"peft_adaptor": "peft"}, "`peft_adaptor`"),
+        ("transformers", {"inference_task": "llm/v1/chat"}, "`inference_task`"),
         ("transformers", {"code": "code"}, "`code`"),
         ("python_function", {"config": {"function_to_apply": "none"}}, "`config`"),
         ("python_function", {"loader_module": "mine"}, "would not be served"),

@@ -16,7 +16,7 @@ from certmark_core.models.stored.locating import in_checkpoint
 from certmark_core.models.stored.opening import open_tensors
 from certmark_core.schemas.errors import InputError
 from certmark_core.schemas.files import base_name
-from certmark_core.schemas.folders import CONFIG, INDEX_SUFFIX, PROCESSORS, USUAL_WEIGHTS
+from certmark_core.schemas.folders import CONFIG, INDEX_SUFFIX, PROCESSOR, PROCESSORS, USUAL_WEIGHTS
 
 
 def require_one_reading(folder: Folder) -> None:
@@ -24,14 +24,20 @@ def require_one_reading(folder: Folder) -> None:
     config = folder.document(CONFIG)
     if config.get("transformers_weights") is not None:
         raise _refusal(f"{CONFIG} sets `transformers_weights`, which only some loaders follow")
+    classes = config.get("architectures") or []
+    if not isinstance(classes, list) or len(classes) > 1:
+        raise _refusal(f"the `architectures` of {CONFIG} are not a list of one")
     if not is_timm(config):
+        # By this key alone, `transformers` takes the image processor from the configuration.
+        if "pretrained_cfg" in config:
+            raise _refusal(f"{CONFIG} has timm's `pretrained_cfg`, and no `architecture`")
         return
     # `transformers` loads timm's folders too, and goes by these.
     folder.settings(CONFIG)
     if (kind := config.get("model_type", TIMM_WRAPPER)) != TIMM_WRAPPER:
         raise _refusal(f"{CONFIG} describes both a model of timm and a {quoted(str(kind))}")
-    if PROCESSORS in folder.beside:
-        raise _refusal(f"it has both timm's settings for pictures and a {PROCESSORS}")
+    if found := sorted(folder.beside.keys() & {PROCESSOR, PROCESSORS}):
+        raise _refusal(f"it has both timm's settings for pictures and a {found[0]}")
     names = [base_name(file.name) for file in folder.weights]
     if not folder.is_onnx and names not in [[name] for name in USUAL_WEIGHTS]:
         raise _refusal(f"timm takes any file for the weights if it finds no {USUAL_WEIGHTS[0]}")

@@ -14,7 +14,7 @@ from certmark_core.graph.text_graph import LENGTHS, TextSettings
 from certmark_core.models.folder.files import Folder, Json, leaves, require_modest
 from certmark_core.models.folder.networks import TEXT_TYPES
 from certmark_core.schemas.errors import InputError
-from certmark_core.schemas.folders import CONFIG, TOKENIZER_SETTINGS, VOCABULARIES
+from certmark_core.schemas.folders import CONFIG, OTHER_VOCABULARY, TOKENIZER_SETTINGS, VOCABULARIES
 
 # Other classes open word lists or fetch tables from the hub as they are made.
 _CLASSES = re.compile(
@@ -29,8 +29,6 @@ _TEXTS = re.compile(
     r"|truncation_strategy|errors|never_split|backend|model_input_names|vocab_type|prepend_scheme"
     r"|replacement|return_tensors"
 )
-# With no tokenizer.json, the library takes any such file for the vocabulary.
-_OTHER_VOCABULARY = re.compile(r"tekken\.json|\.model|\.spm")
 # These count their positions from after the padding's id.
 _COUNT_PAST_PADDING = ("camembert", "mpnet", "roberta", "xlm-roberta")
 _SPECIAL = "special_tokens_map.json"
@@ -86,7 +84,7 @@ def _loaded(folder: Folder, config: Json) -> Any:
         raise _unusable(
             f"{quoted(str((*odd, chosen['model_type'])[0]))} is not one that certmark builds"
         )
-    if VOCABULARIES[0] not in folder.beside and any(map(_OTHER_VOCABULARY.search, folder.beside)):
+    if VOCABULARIES[0] not in folder.beside and any(map(OTHER_VOCABULARY.search, folder.beside)):
         raise _unusable("another file would be taken for its vocabulary")
     _require_affordable(folder, documents)
     with TemporaryDirectory() as scratch:

@@ -101,6 +101,34 @@ def test_a_timm_folder_that_leaves_a_choice(tmp_path, state, changes, weights, c
         read(tmp_path)
 
 
+@pytest.mark.parametrize("name", ["preprocessor_config.json", "processor_config.json"])
+def test_a_timm_folder_with_an_image_processor(tmp_path, state, name):
+    (tmp_path / name).write_text("{}")
+    with pytest.raises(InputError, match=f"and a {name}"):
+        read(tmp_path)
+
+
+def test_a_key_that_turns_the_library_away_from_the_image_processor(tmp_path):
+    _, processor = image_folder(tmp_path)
+    edit(tmp_path / "config.json", pretrained_cfg={})
+
+    assert (
+        transformers.AutoImageProcessor.from_pretrained(tmp_path).image_mean != processor.image_mean
+    )
+    with pytest.raises(InputError, match="pretrained_cfg"):
+        read(tmp_path)
+
+
+def test_two_architectures_of_which_the_library_knows_the_second(tmp_path):
+    image_folder(tmp_path, "deit")
+    second = "DeiTForImageClassificationWithTeacher"
+    edit(tmp_path / "config.json", architectures=["ForImageClassification", second])
+
+    assert type(loaded(tmp_path)).__name__ == second
+    with pytest.raises(InputError, match="not a list of one"):
+        read(tmp_path)
+
+
 def test_size_and_normalisation_are_those_that_timms_loader_finds(tmp_path):
     network = timm.create_model("test_vit", num_classes=2, img_size=32)
     save_file(network.state_dict(), tmp_path / "model.safetensors")
@@ -124,11 +152,6 @@ def test_timms_crop_is_stated_where_transformers_saved_the_folder(tmp_path, stat
     sent = processor(Image.fromarray(picture))["pixel_values"][0].permute(1, 2, 0)
     is_kept = sent.shape == picture.shape and np.allclose(sent, picture / 255)
     assert departures(saved, input_shape=(3, side, side)) == ["resized_first"] * (not is_kept)
-
-    nested = {"image_processor": transformers.ViTImageProcessor().to_dict()}
-    (saved / "processor_config.json").write_text(json.dumps(nested))
-    with pytest.raises(InputError, match=r"and a processor_config\.json"):
-        read(saved)
 
 
 def test_only_the_folders_own_normalisation_is_as_deployed(tmp_path):
