@@ -3,6 +3,7 @@
 import copy
 
 import numpy as np
+import onnx
 import pytest
 from skl2onnx import to_onnx
 from sklearn.linear_model import LogisticRegression
@@ -173,6 +174,30 @@ def test_names_buy_no_second_seed_for_a_watermarks_verdict(embedded, folder):
     )
     jobs = [client.certify_watermark(model=m.id, triggers=triggers, **settings) for m in models]
     assert jobs[0].result.seed == jobs[1].result.seed is not None
+
+
+@pytest.mark.parametrize(
+    ("drawn", "listed"),
+    [
+        ([0, 1, 2], [1, 2, 0]),
+        ([1, 2, 3], [0, 1, 2]),
+        (["ant", "bee", "cat"], ["Bee", "Cat", "Ant"]),
+    ],
+)
+def test_numbers_and_other_letter_case_hide_no_other_order(embedded, tmp_path, drawn, listed):
+    client, x, ids = embedded.client, np.eye(3, dtype="f"), []
+    proto = to_onnx(LogisticRegression(C=100).fit(x, drawn), x[:1], options={"zipmap": False})
+    (labels,) = (each for each in proto.graph.node[0].attribute if "classlabels" in each.name)
+    for names in (drawn, listed):
+        labels.CopyFrom(onnx.helper.make_attribute(labels.name, names))
+        onnx.save(proto, path := tmp_path / "model.onnx")
+        ids.append(client.upload_model(path, ModelOptions(input_range="0,1")).id)
+    triggers = client.make_triggers(model=ids[0], count=64).result.dataset
+    asked = {"triggers": triggers, "noise_std": 0.01, "samples": 10}
+
+    assert client.certify_watermark(model=ids[0], **asked).certificate
+    with pytest.raises(JobFailedError, match="in another order"):
+        client.certify_watermark(model=ids[1], **asked)
 
 
 def test_a_model_that_calls_the_triggers_classes_by_other_names_is_not_certified(embedded, folder):

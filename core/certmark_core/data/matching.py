@@ -33,7 +33,7 @@ def matched(
     return data
 
 
-def _places(wanted: Sequence[str], among: Sequence[str]) -> Iterator[list[int]]:
+def places_of(wanted: Sequence[str], among: Sequence[str]) -> Iterator[list[int]]:
     """Where each name stands. Case, spaces, `_` and `-` count only if they tell two apart."""
 
     def key(name: str) -> str:
@@ -56,7 +56,7 @@ def _with_columns(data: Dataset, names: Sequence[str]) -> Dataset:
     if (columns := data.info.feature_names) is None:
         message = "The data has no names for its features, so they are taken in their own order."
         return _noted(data, "feature_order", message)
-    found = list(_places(names, columns))
+    found = list(places_of(names, columns))
     if missing := [name for name, places in zip(names, found, strict=True) if not places]:
         spare = sorted(set(range(len(columns))) - {place for each in found for place in each})
         others = f" It has {listed(columns[at] for at in spare)} besides." if spare else ""
@@ -140,7 +140,7 @@ def _by_number(data: Dataset, labels: Sequence[int], names: Sequence[str]) -> Da
 def _by_name(data: Dataset, labels: Sequence[int], names: Sequence[str]) -> list[int] | None:
     """The model's class for each label. None if no name speaks against the numbers as they are."""
     own = [(data.info.class_names or ())[label] for label in labels]
-    found = list(_places(own, names))
+    found = list(places_of(own, names))
     numbers = [places[0] for places in found if len(places) == 1]
     if len(set(numbers)) == len(labels):
         return numbers

@@ -7,6 +7,7 @@ are signed, so none may name a label.
 import numpy as np
 from scipy.special import bdtrc
 
+from certmark_core.data.matching import places_of
 from certmark_core.jobs.diagnosis import GOOD_ENOUGH, normalisation_of_triggers
 from certmark_core.jobs.drafting import option_prices
 from certmark_core.jobs.protocol import Inputs
@@ -50,15 +51,20 @@ def missed_triggers(
 
 def reordered_classes(inputs: Inputs) -> Notice | None:
     """If the model has the triggers' classes at other outputs. Its runtime answers by name."""
-    drawn = (inputs.commitment("triggers") or inputs.dataset("triggers").info).class_names or ()
-    own = inputs.model("model").info.class_names or ()
-    if all(own[at : at + 1] == (name,) for at, name in enumerate(drawn) if name in own):
+    names = (inputs.commitment("triggers") or inputs.dataset("triggers").info).class_names
+    info = inputs.model("model").info
+    numbers = tuple(map(str, range(info.classes)))
+    gives_labels = any(repair.code == "label_read" for repair in info.repairs)
+    drawn, own = names or numbers, info.class_names or numbers * gives_labels
+    found = places_of(drawn, own)
+    if all(at in places for at, places in enumerate(found) if places):
         return None
     return Notice(
         code="class_order_differs",
         message="The model lists the triggers' classes in another order, and a trigger's label is "
         "the place of an output. `verify_ownership` can match them up, with `any_class_order`, "
-        "or take the names that the model answers with as `predictions`.",
+        "or take the names that the model answers with as `predictions`. For new triggers, give "
+        "`make_triggers` the `model`.",
     )
 
 
