@@ -1,6 +1,7 @@
 """From the paths that a user names to the files that are uploaded."""
 
 import gzip
+import json
 import os
 import shutil
 import tempfile
@@ -18,6 +19,7 @@ from certmark.errors import UploadRejectedError
 from certmark.hub_folders import HubFolder
 from certmark.systems import portable, visible_entries
 from certmark.transformers_flavor import as_hub_folder, serves_plainly
+from certmark_core.data.messages import refusing_damage
 from certmark_core.schemas.errors import InputError
 from certmark_core.schemas.files import NamedFile, base_name, file_sha256, protobuf_fields
 from certmark_core.schemas.folders import CONFIG, is_folder
@@ -116,8 +118,11 @@ def hub_folder(paths: Paths) -> HubFolder | None:
     served = flavors.pop("python_function", {})
     if flavors.keys() != {"transformers"}:
         return None
-    signature = yaml.safe_load((folder / MANIFEST).read_bytes()).get("signature")
-    return as_hub_folder(folder, flavors["transformers"], served, signature)
+    return as_hub_folder(folder, flavors["transformers"], served, _signature(folder))
+
+
+def _signature(folder: Path) -> Any:
+    return yaml.safe_load((folder / MANIFEST).read_bytes()).get("signature")
 
 
 def _refusal(cause: str) -> InputError:
@@ -160,6 +165,8 @@ def network_file(folder: Path) -> Path:
     if settings.get("code") or (served or {}).get("code"):
         raise _refusal("brings code of its own, which could change its answers")
     _require_plain_session(settings)
+    if flavor == "pytorch":
+        _require_real_inputs(_signature(folder))
     file = folder / data if flavor == "onnx" else folder / data / "model.pt2"
     # Where there are both, MLflow loads the pickle.
     if (folder / data / "model.pth").exists():
@@ -167,6 +174,15 @@ def network_file(folder: Path) -> Path:
     if not file.is_file():
         raise _refusal(f"has no {file.name}")
     return file
+
+
+def _require_real_inputs(signature: Any) -> None:
+    """MLflow's server casts each request to the signature's type, and PyTorch casts it back."""
+    with refusing_damage(MANIFEST):
+        specs = json.loads((signature or {}).get("inputs") or "[]")
+        types = {spec["tensor-spec"]["dtype"] for spec in specs if "tensor-spec" in spec}
+    if types - {"float32", "float64"}:
+        raise _refusal("has a signature that would round its inputs, and not keep them as floats")
 
 
 def _require_plain_session(settings: dict[str, Any]) -> None:

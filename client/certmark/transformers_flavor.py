@@ -89,7 +89,7 @@ def as_hub_folder(
     place, (file, key) = folder / _COMPONENTS / parts[0], _CLASS_AT[parts[0]]
     own = document(place / file).get(key) if (place / file).is_file() else None
     kinds = {str(each).removesuffix("Fast") for each in (own, settings.get(f"{parts[0]}_type"))}
-    if own is None or len(kinds) > 1 or (place / CONFIG).exists():
+    if own is None or len(kinds) > 1 or any((place / n).exists() for n in (CONFIG, PROCESSORS)):
         raise _refusal(f"would load its {parts[0]} as another class than it was saved from")
     if any(is_weights_name(path.name) for path in place.iterdir()):
         raise _refusal(f"has weights among the files of its {parts[0]}, which it would not serve")

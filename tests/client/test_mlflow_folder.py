@@ -1,7 +1,9 @@
 """The file that is certified is the one that MLflow would serve, or the folder is refused."""
 
+import json
 import shutil
 
+import numpy as np
 import pytest
 import yaml
 
@@ -31,6 +33,17 @@ def test_a_manifest_cannot_turn_the_gate_away_from_a_hugging_face_folder(folder)
     (folder / "config.json").write_text("{}")
     with pytest.raises(InputError, match="also a Hugging Face folder"):
         model_files(folder)
+
+
+@pytest.mark.parametrize("dtype", ["int64", "uint8", "float16", "float32", "float64"])
+def test_a_signature_must_not_round_the_inputs(folder, dtype):
+    inputs = json.dumps([{"type": "tensor", "tensor-spec": {"dtype": dtype, "shape": [-1, 2]}}])
+    (folder / "MLmodel").write_text(MANIFEST + yaml.safe_dump({"signature": {"inputs": inputs}}))
+    if np.float32(0.3).astype(dtype) == np.float32(0.3):
+        assert [file.name for file in model_files(folder)] == ["model.pt2"]
+    else:
+        with pytest.raises(InputError, match="round its inputs"):
+            model_files(folder)
 
 
 def test_a_pickle_beside_the_network_is_refused(folder):
@@ -138,8 +151,12 @@ def test_a_pipeline_that_mlflow_would_serve_otherwise_is_refused(
 
 
 @pytest.mark.slow
-def test_weights_among_the_tokenizers_files_do_not_stand_for_the_served_ones(logged, tmp_path):
+@pytest.mark.parametrize(
+    ("name", "said"),
+    [("model.safetensors", "weights among the files"), ("processor_config.json", "another class")],
+)
+def test_a_components_files_cannot_stand_for_what_is_served(logged, tmp_path, name, said):
     shutil.copytree(logged, tmp_path, dirs_exist_ok=True)
-    shutil.copy(logged / "model" / "model.safetensors", tmp_path / "components" / "tokenizer")
-    with pytest.raises(InputError, match="weights among the files of its tokenizer"):
+    (tmp_path / "components" / "tokenizer" / name).touch()
+    with pytest.raises(InputError, match=said):
         model_files(tmp_path)

@@ -24,8 +24,8 @@ _NORMALISED_TWICE = Notice(
 )
 _ONE_TEXT = Notice(
     code="one_text_at_a_time",
-    message="Results are about each text when it is sent by itself. Padded batches are compared "
-    "with that on the job's own texts, and are not covered by any proof.",
+    message="Results are about each text when it is sent by itself. Batches that are padded on the "
+    "right are compared with that on the job's own texts. No batch is covered by any proof.",
 )
 
 

@@ -153,7 +153,7 @@ def _measured(processor: Any, channels: int, options: ModelOptions) -> Images:
     fitting = [
         (mean, std)
         for mean, std in ways
-        if all(np.allclose(after, (x[0, 0] - mean) / std, 1e-5, 1e-5) for x, after in plain)
+        if all(_gives_back(after * std + mean, x[0, 0]) for x, after in plain)
     ]
     shape = (black.shape[2], *black.shape[:2]) if processor.do_resize else None
     if not fitting and options.mean and options.std:
@@ -168,8 +168,13 @@ def _measured(processor: Any, channels: int, options: ModelOptions) -> Images:
     if max(sides := (*sides, 1, 1)[:2]) > _MOST_SIDE:
         return Images(shape, _numbers(mean), _numbers(std), resizes=True)
     x, after = processed(np.random.default_rng(0).integers(256, size=(*sides, 3), dtype=np.uint8))
-    is_kept = x.shape == after.shape and np.allclose(after, (x - mean) / std, 1e-4, 1e-4)
+    is_kept = x.shape == after.shape and _gives_back(after * std + mean, x)
     return Images(shape, _numbers(mean), _numbers(std), resizes=not is_kept)
+
+
+def _gives_back(found: NDArray[Any], pixels: NDArray[Any]) -> bool:
+    """Compared as pixels, since a large `std` shrinks any difference that comes after it."""
+    return np.allclose(found, pixels, rtol=0, atol=1e-5)
 
 
 def _numbers(values: Any) -> Numbers:

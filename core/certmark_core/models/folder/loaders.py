@@ -16,11 +16,20 @@ from certmark_core.models.stored.locating import in_checkpoint
 from certmark_core.models.stored.opening import open_tensors
 from certmark_core.schemas.errors import InputError
 from certmark_core.schemas.files import base_name
-from certmark_core.schemas.folders import CONFIG, INDEX_SUFFIX, PROCESSOR, PROCESSORS, USUAL_WEIGHTS
+from certmark_core.schemas.folders import (
+    CONFIG,
+    INDEX_SUFFIX,
+    PROCESSOR,
+    PROCESSORS,
+    SETTINGS,
+    USUAL_WEIGHTS,
+)
 
 
 def require_one_reading(folder: Folder) -> None:
     """As far as its settings and its files' names tell."""
+    if cased := [name for name in folder.beside.keys() - SETTINGS if name.lower() in SETTINGS]:
+        raise _refusal(f"some disks take {printable(min(cased))} for its name in small letters")
     config = folder.document(CONFIG)
     if config.get("transformers_weights") is not None:
         raise _refusal(f"{CONFIG} sets `transformers_weights`, which only some loaders follow")
@@ -36,8 +45,10 @@ def require_one_reading(folder: Folder) -> None:
     folder.settings(CONFIG)
     if (kind := config.get("model_type", TIMM_WRAPPER)) != TIMM_WRAPPER:
         raise _refusal(f"{CONFIG} describes both a model of timm and a {quoted(str(kind))}")
-    if found := sorted(folder.beside.keys() & {PROCESSOR, PROCESSORS}):
-        raise _refusal(f"it has both timm's settings for pictures and a {found[0]}")
+    found = sorted(folder.beside.keys() & {PROCESSOR, PROCESSORS})
+    found += [key for key in config if "processor" in key or "feature_extractor" in key]
+    if found:
+        raise _refusal(f"it has both timm's settings for pictures and a {printable(found[0])}")
     names = [base_name(file.name) for file in folder.weights]
     if not folder.is_onnx and names not in [[name] for name in USUAL_WEIGHTS]:
         raise _refusal(f"timm takes any file for the weights if it finds no {USUAL_WEIGHTS[0]}")

@@ -87,7 +87,7 @@ def require_classifier(config: Json) -> None:
     if is_timm(config):
         return
     kind, saved = config.get("model_type"), _class_name(config)
-    if not re.search("For(Sequence|Image)Classification$", saved) or (
+    if not re.search("For(Sequence|Image)Classification", saved) or (
         config.get("problem_type") == "regression"
     ):
         raise InputError(
@@ -99,7 +99,8 @@ def require_classifier(config: Json) -> None:
     if kind not in (*TEXT_TYPES, *IMAGE_TYPES) or not saved.endswith(_ending(kind)):
         raise InputError(
             "unsupported_folder",
-            f"Models of the type {quoted(str(kind))} are not built from a folder. These are: "
+            f"{quoted(saved)}, of the type {quoted(str(kind))}, is not built from a folder. The "
+            "plain classifiers of these types are: "
             f"{', '.join((*TEXT_TYPES, *IMAGE_TYPES))}.",
             OR_ONNX,
         )

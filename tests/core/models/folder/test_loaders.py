@@ -91,6 +91,7 @@ def test_a_second_set_of_weights_even_if_it_has_the_same_tensors(tmp_path, state
         ({}, "weights.safetensors", "timm takes any file"),
         ({"transformers_weights": "big.safetensors"}, "big.safetensors", "only some loaders"),
         ({"model_type": "resnet"}, "model.safetensors", "both a model of timm"),
+        ({"image_processor_type": "ViTImageProcessor"}, "model.safetensors", "processor_type"),
         ({"auto_map": {"AutoModel": "mine.Model"}}, "model.safetensors", "auto_map"),
     ],
 )
@@ -195,4 +196,20 @@ def test_a_map_of_special_tokens_that_names_another_tokenizer(tmp_path):
     found = transformers.AutoTokenizer.from_pretrained(tmp_path)("fine")["input_ids"]
     assert found != tokenizer()("fine")["input_ids"]
     with pytest.raises(InputError, match="which is no token"):
+        read(tmp_path)
+
+
+@pytest.mark.parametrize("std", [1e-3, 1, 1e5])
+@pytest.mark.parametrize("crops", [False, True])
+def test_no_scale_of_the_pixels_hides_a_crop(tmp_path, std, crops):
+    image_folder(tmp_path)
+    sizes = {"size": {"shortest_edge": 32}, "crop_pct": 0.5 if crops else 1.0}
+    transformers.ConvNextImageProcessor(image_std=[std] * 3, **sizes).save_pretrained(tmp_path)
+    assert departures(tmp_path) == ["resized_first"] * crops
+
+
+def test_a_setting_whose_name_only_some_disks_tell_apart(tmp_path):
+    image_folder(tmp_path)
+    (tmp_path / "preprocessor_config.json").rename(tmp_path / "Preprocessor_Config.json")
+    with pytest.raises(InputError, match="small letters"):
         read(tmp_path)
