@@ -10,7 +10,7 @@ from certmark_core.data.messages import listing
 from certmark_core.jobs.protocol import Inputs, Json
 from certmark_core.schemas.base import Notice
 from certmark_core.schemas.files import NamedFile, file_sha256
-from certmark_core.schemas.folders import SETTINGS, beside_weights, is_folder
+from certmark_core.schemas.folders import is_folder, settings_files
 from certmark_core.schemas.statement import UploadRecord
 
 _FOUND = {"architecture", "activation", "input_shape", "fixes_input_shape", "repairs"}
@@ -36,8 +36,8 @@ def option_prices(inputs: Inputs) -> dict[str, float]:
 
 
 def _settings(files: Mapping[str, Any]) -> dict[str, Any]:
-    """Those of a folder's files that a loader takes settings from, by base name."""
-    return {base: files[name] for base, name in beside_weights(files).items() if base in SETTINGS}
+    """What `files` holds for each of a folder's settings, by base name."""
+    return {base: files[name] for base, name in settings_files(files).items()}
 
 
 def unfixed_settings(files: Sequence[NamedFile], committed: UploadRecord | None) -> list[Notice]:

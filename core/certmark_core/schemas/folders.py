@@ -30,6 +30,10 @@ def holds_weights(name: str) -> bool:
     return name.lower().endswith(_SUFFIXES)
 
 
+def is_weights_or_index(name: str) -> bool:
+    return holds_weights(name) or name.endswith(INDEX_SUFFIX)
+
+
 def is_folder(names: Iterable[str]) -> bool:
     """Whether a configuration or an index of shards is among them."""
     return any(base_name(name) == CONFIG or name.endswith(INDEX_SUFFIX) for name in names)
@@ -42,7 +46,7 @@ def weight_files(names: Collection[str]) -> list[str]:
 
 def beside_weights(names: Collection[str]) -> dict[str, str]:
     """The other files that lie with a folder's weights, by base name. A loader reads no more."""
-    weights = {name for name in names if holds_weights(name) or name.endswith(INDEX_SUFFIX)}
+    weights = set(filter(is_weights_or_index, names))
     places = {name.removesuffix(base_name(name)) for name in weights}
     return {
         base_name(name): name
@@ -51,12 +55,17 @@ def beside_weights(names: Collection[str]) -> dict[str, str]:
     }
 
 
+def settings_files(names: Collection[str]) -> dict[str, str]:
+    """Those that a loader takes settings from, by base name."""
+    return {base: name for base, name in beside_weights(names).items() if base in SETTINGS}
+
+
 def read_files(names: Collection[str]) -> list[str]:
     """Those on which a model's answers depend: all, unless it is a folder with a README, say."""
     if not is_folder(names):
         return list(names)
-    settings = [name for base, name in beside_weights(names).items() if base in SETTINGS]
-    return [n for n in names if holds_weights(n) or n.endswith(INDEX_SUFFIX) or n in settings]
+    settings = settings_files(names).values()
+    return [name for name in names if is_weights_or_index(name) or name in settings]
 
 
 def is_bare(files: Sequence[NamedFile], options: ModelOptions) -> bool:

@@ -11,7 +11,11 @@ from certmark_core.data.messages import printable, quoted, refusing_damage
 from certmark_core.graph.refusals import require_within
 from certmark_core.schemas.errors import InputError
 from certmark_core.schemas.files import NamedFile
-from certmark_core.schemas.folders import CONFIG, INDEX_SUFFIX, beside_weights, holds_weights
+from certmark_core.schemas.folders import (
+    CONFIG,
+    beside_weights,
+    is_weights_or_index,
+)
 
 Json = dict[str, Any]
 
@@ -45,7 +49,7 @@ class Folder:
 
     @classmethod
     def of(cls, files: Sequence[NamedFile]) -> Self:
-        weights = [f for f in files if holds_weights(f.name) or f.name.endswith(INDEX_SUFFIX)]
+        weights = [file for file in files if is_weights_or_index(file.name)]
         by_name = {file.name: file for file in files}
         beside = {base: by_name[name] for base, name in beside_weights(by_name).items()}
         if CONFIG not in beside:
