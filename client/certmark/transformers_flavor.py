@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from certmark.hub_folders import HubFolder, document, is_weights_name
+from certmark_core.data.messages import printable
 from certmark_core.schemas.errors import InputError
 from certmark_core.schemas.folders import (
     CONFIG,
@@ -28,13 +29,10 @@ _CLASS_AT = {
 _HARMLESS_PARAMETERS = ("top_k", "return_all_scores", "batch_size")
 # These choose no model, or are refused with a message of their own.
 _IDLE = ("env", "python_version", "pickle_module_name", "config", "code")
-_ELSEWHERE = (
-    "peft_adaptor",
-    "local_base_model_path",
-    "processor_type",
-    "inference_task",
-    "code",
-    "config",
+# All that MLflow writes for a plain pipeline. It goes by whether some others are there at all.
+_PLAIN = (
+    "components framework image_processor_type instance_type model_binary pipeline_model_type "
+    "source_model_name task tokenizer_type torch_dtype transformers_version code"
 )
 
 
@@ -66,7 +64,8 @@ def as_hub_folder(
         or (hub := HubFolder.at(folder / _MODEL)) is None
     ):
         raise _refusal("does not hold its weights, and would download them")
-    extras = [key for key in _ELSEWHERE if settings.get(key) or served.get(key)]
+    extras = [key for key in ("code", "config") if settings.get(key) or served.get(key)]
+    extras += [printable(str(key), 40) for key in settings if key not in _PLAIN.split()]
     if extras or (folder / _COMPONENTS / "inference_config.txt").exists():
         raise _refusal(f"has a `{(*extras, 'config')[0]}`, which could change its answers")
     # A parameter's default is passed to the pipeline with every request.

@@ -127,6 +127,8 @@ def test_the_transformers_flavour_stands_for_the_model_with_its_tokenizer(logged
         ("signature", {"params": '[{"name": "max_length", "default": 3}]'}, "`params`"),
         ("transformers", {"peft_adaptor": "peft"}, "`peft_adaptor`"),
         ("transformers", {"inference_task": "llm/v1/chat"}, "`inference_task`"),
+        ("transformers", {"processor_type": ""}, "`processor_type`"),
+        ("transformers", {"of_a_later_mlflow": 1}, "`of_a_later_mlflow`"),
         ("transformers", {"code": "code"}, "`code`"),
         ("python_function", {"config": {"function_to_apply": "none"}}, "`config`"),
         ("python_function", {"loader_module": "mine"}, "would not be served"),

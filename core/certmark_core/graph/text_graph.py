@@ -24,16 +24,6 @@ class TextSettings:
     most: int = LENGTHS[-1]
     pad: int = 0
     tokenizer: str | None = None
-    pads_left: bool = False
-
-    def require_fixable(self, tokens: int | None) -> None:
-        """A file with a fixed number of `tokens` is always sent padding. Ours is on the right."""
-        if tokens and self.pads_left:
-            raise InputError(
-                "unsupported_input",
-                "The model takes a fixed number of tokens, and its tokenizer pads on the left.",
-                "Give the folder that it was exported from, or an export with an open length.",
-            )
 
     @property
     def lengths(self) -> list[int]:
@@ -53,7 +43,6 @@ def read_text_graph(
             "depend on how a text is padded.",
             "Give a model that takes `attention_mask`, or a fixed number of tokens.",
         )
-    text.require_fixable(tokens)
     readings = []
 
     def at_length(length: int) -> Graph:

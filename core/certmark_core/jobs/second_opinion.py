@@ -91,8 +91,9 @@ class SecondOpinion:
         ours = self._checked_scores(x).double()
         if self._runtime is None:
             return with_head(self._graph.head, ours)
-        theirs = self._outputs(self._runtime, x)
-        self._require_agreement(self._runtime.name, x, ours, theirs)
+        for runtime in self._runtime.ways:
+            theirs = self._outputs(runtime, x)
+            self._require_agreement(runtime.name, x, ours, theirs)
         return theirs
 
     def _checked_scores(self, x: Tensor) -> Tensor:

@@ -29,7 +29,7 @@ _REACHES_OUT = re.compile(
     r"|gguf_file|model_name|.*backbone.*|.*kernels|_.*|.*implementation.*"
 )
 # Notes of where a file once lay, which every loader replaces.
-_IDLE = re.compile(
+IDLE = re.compile(
     r".*_file|_?name_or_path|_commit_hash|_num_labels|_attn_implementation_autoset|chat_template"
     r"|_valid_processor_keys|_processor_class|_from_model_config|cache_dir"
 )
@@ -88,7 +88,7 @@ class Folder:
             document = self.document(name) if part is None else self.document(name)[part]
             for key, value in document.items():
                 is_unset = value is None or value is False or value in _PLAIN_ATTENTION
-                is_idle = _IDLE.fullmatch(key) and key != "gguf_file"
+                is_idle = IDLE.fullmatch(key) and key != "gguf_file"
                 if _REACHES_OUT.fullmatch(key) and not (is_unset or is_idle):
                     raise InputError(
                         "unsupported_folder",
@@ -96,7 +96,7 @@ class Folder:
                         "or for quantised weights.",
                         OR_ONNX,
                     )
-            return {key: value for key, value in document.items() if not _IDLE.fullmatch(key)}
+            return {key: value for key, value in document.items() if not IDLE.fullmatch(key)}
 
     def copy_to(self, target: Path, *names: str) -> None:
         for name in self.beside.keys() & set(names):

@@ -1,7 +1,9 @@
 """What a folder says of its images: their size and normalisation, and whether it resizes them."""
 
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,17 +14,19 @@ from certmark_core.data.messages import quoted
 from certmark_core.graph.refusals import refusing
 from certmark_core.models.folder.files import OR_ONNX, Folder, Json, require_modest
 from certmark_core.models.folder.networks import (
-    TIMM_WRAPPER,
     is_timm,
     timm_input_shape,
     timm_published,
 )
+from certmark_core.models.folder.offline_copy import offline_copy, other_reading
 from certmark_core.schemas.base import Notice
 from certmark_core.schemas.errors import InputError
 from certmark_core.schemas.folders import CONFIG, PROCESSOR, PROCESSORS
 from certmark_core.schemas.models import ModelOptions
 
 Numbers = tuple[float, ...]
+# From a picture to a tensor with its channels first.
+Process = Callable[[Image.Image], Any]
 
 # Some other classes fetch tables from the hub as they are made.
 _CLASSES = re.compile(
@@ -35,8 +39,9 @@ _USUAL_CLASSES = {
     **dict.fromkeys(("bit", "dinov2"), "Bit"),
     "deit": "DeiT",
 }
-_MOST_SIDE = 4096
-_BLACK, _WHITE, _ORANGE = (0, 0, 0), (255, 255, 255), (255, 128, 64)
+_MOST_SIDE, _LEAST_CROP = 4096, 0.5
+# Black, white and orange.
+_COLOURS = [np.full((256, 256, 3), each, np.uint8) for each in (0, 255, (255, 128, 64))]
 _REPLACED = Notice(
     code="normalisation_replaced",
     message="The `mean` or `std` of the options stands in place of the folder's own.",
@@ -112,21 +117,28 @@ def _of_timm(config: Json, options: ModelOptions) -> Images:
     published, shape = timm_published(config), timm_input_shape(config)
     usual = (IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD) if shape[0] == 3 else (None, None)
     mean, std = published.get("mean") or usual[0], published.get("std") or usual[1]
-    # Saved by `transformers`, it comes with timm's transforms as its image processor.
+    _require_modest(published, CONFIG, keys=".*size")
     keeps = published.get("crop_pct") == 1
     keeps &= tuple(published.get("input_size") or ()) == (options.input_shape or shape)
-    resizes = config.get("model_type") == TIMM_WRAPPER and not keeps
-    return Images(shape, mean and _numbers(mean), std and _numbers(std), resizes)
+    return Images(shape, mean and _numbers(mean), std and _numbers(std), resizes=not keeps)
+
+
+def _require_modest(settings: Json, name: str, keys: str = ".*") -> None:
+    """A picture is first enlarged to its size over `crop_pct`."""
+    require_modest(settings, _MOST_SIDE, name, keys)
+    if (settings.get("crop_pct") or 1) < _LEAST_CROP:
+        cause = f"The `crop_pct` of {name} is below {_LEAST_CROP}."
+        raise InputError("unsupported_folder", cause, OR_ONNX)
 
 
 def _processor(settings: Json, config: Json) -> Any:
     import transformers
 
-    require_modest(settings, _MOST_SIDE, PROCESSOR)
+    _require_modest(settings, PROCESSOR)
     usual = f"{_USUAL_CLASSES.get(config.get('model_type', ''))}ImageProcessor"
     name = settings.get("image_processor_type") or settings.get("feature_extractor_type")
     name = name or config.get("image_processor_type") or usual
-    if not (known := _CLASSES.fullmatch(name)) or (settings.get("crop_pct") or 1) < 0.5:
+    if not (known := _CLASSES.fullmatch(name)):
         cause = f"The image processor {quoted(name)} is not one that certmark builds."
         raise InputError("unsupported_folder", cause, OR_ONNX)
     return getattr(transformers, f"{known[1]}ImageProcessor").from_dict(settings)
@@ -134,16 +146,8 @@ def _processor(settings: Json, config: Json) -> Any:
 
 def _measured(processor: Any, channels: int, options: ModelOptions) -> Images:
     """Its own `image_mean` and `image_std` where they explain what it does, or else what does."""
-
-    def processed(pixels: NDArray[np.uint8]) -> tuple[NDArray[Any], NDArray[Any]]:
-        """A picture from 0 to 1, and what it becomes. Both have their channels last."""
-        picture = Image.fromarray(pixels).convert("L" if channels == 1 else "RGB")
-        found = processor(picture, return_tensors="np")["pixel_values"][0]
-        return np.atleast_3d(np.asarray(picture)) / 255, np.moveaxis(
-            found.astype(np.float64), 0, -1
-        )
-
-    plain = [processed(np.full((256, 256, 3), c, np.uint8)) for c in (_BLACK, _WHITE, _ORANGE)]
+    process = partial(_by_processor, processor)
+    plain = [_processed(process, channels, colour) for colour in _COLOURS]
     (_, black), (_, white), _ = plain
     scale = 255 * processor.rescale_factor if processor.do_rescale else 255
     scale = 1 if abs(scale - 1) < 1e-9 else scale
@@ -167,9 +171,60 @@ def _measured(processor: Any, channels: int, options: ModelOptions) -> Images:
     (mean, std), sides = fitting[0], (options.input_shape or shape or (3, 256, 256))[1:]
     if max(sides := (*sides, 1, 1)[:2]) > _MOST_SIDE:
         return Images(shape, _numbers(mean), _numbers(std), resizes=True)
-    x, after = processed(np.random.default_rng(0).integers(256, size=(*sides, 3), dtype=np.uint8))
-    is_kept = x.shape == after.shape and _gives_back(after * std + mean, x)
+    is_kept = _keeps(process, (channels, *sides), mean, std)
     return Images(shape, _numbers(mean), _numbers(std), resizes=not is_kept)
+
+
+def require_same_pixels(folder: Folder, images: Images, shape: tuple[int, ...]) -> None:
+    """Each way in which a library prepares pictures from this folder must do what `images` says."""
+    is_said = is_timm(folder.document(CONFIG)) or (has_processor(folder) and images.mean)
+    if not is_said or shape[0] not in (1, 3):
+        return
+    mean, std = np.asarray(images.mean or 0), np.asarray(images.std or 1)
+    with offline_copy(folder) as place:
+        for process in _loaded(folder, place):
+            for x, after in (_processed(process, shape[0], colour) for colour in _COLOURS):
+                middle = after[len(after) // 2, after.shape[1] // 2]
+                if not _gives_back(middle * std + mean, x[0, 0]):
+                    raise other_reading("its library normalises pictures in another way")
+            if not (images.resizes or _keeps(process, shape, mean, std)):
+                raise other_reading("its library resizes or crops pictures in another way")
+
+
+def _loaded(folder: Folder, place: str) -> list[Process]:
+    """Without torchvision, `transformers` takes another class for the same settings."""
+    from transformers import AutoImageProcessor
+
+    load = partial(AutoImageProcessor.from_pretrained, place, trust_remote_code=False)
+    config = folder.document(CONFIG)
+    if not is_timm(config):
+        return [partial(_by_processor, each) for each in (load(), load(backend="pil"))]
+    from timm.data import create_transform, resolve_data_config
+    from timm.models._hub import load_model_config_from_path
+
+    # `transformers` goes by the settings as they stand, and timm by what it makes of them.
+    ways = (timm_published(config), load_model_config_from_path(place)[0])
+    return [create_transform(**resolve_data_config(each)) for each in ways]
+
+
+def _by_processor(processor: Any, picture: Image.Image) -> Any:
+    return processor(images=picture, return_tensors="pt")["pixel_values"][0]
+
+
+def _processed(
+    process: Process, channels: int, pixels: NDArray[np.uint8]
+) -> tuple[NDArray[Any], NDArray[Any]]:
+    """A picture from 0 to 1, and what it becomes. Both have their channels last."""
+    picture = Image.fromarray(pixels).convert("L" if channels == 1 else "RGB")
+    found = np.moveaxis(process(picture).double().numpy(), 0, -1)
+    return np.atleast_3d(np.asarray(picture)) / 255, found
+
+
+def _keeps(process: Process, shape: tuple[int, ...], mean: Any, std: Any) -> bool:
+    """Whether it only normalises a picture of this shape."""
+    noise = np.random.default_rng(0).integers(256, size=(*shape[1:], 3), dtype=np.uint8)
+    x, after = _processed(process, shape[0], noise)
+    return x.shape == after.shape and _gives_back(after * std + mean, x)
 
 
 def _gives_back(found: NDArray[Any], pixels: NDArray[Any]) -> bool:

@@ -1,7 +1,7 @@
 """Refuse a folder that a library's own loader might read otherwise than we do.
 
-The libraries get tensors that we loaded, so a second opinion cannot see what their loaders would
-choose. These rules leave them nothing to choose.
+We also load it with those loaders, and compare. These rules cover the choices that differ from one
+loader, version or disk to the next.
 """
 
 import json
@@ -12,9 +12,9 @@ from certmark_core.data.messages import listing, printable, quoted, refusing_dam
 from certmark_core.graph.refusals import MAX_STORED_ELEMENTS, require_within
 from certmark_core.models.folder.files import Folder
 from certmark_core.models.folder.networks import TIMM_WRAPPER, is_timm
+from certmark_core.models.folder.offline_copy import other_reading
 from certmark_core.models.stored.locating import in_checkpoint
 from certmark_core.models.stored.opening import open_tensors
-from certmark_core.schemas.errors import InputError
 from certmark_core.schemas.files import base_name
 from certmark_core.schemas.folders import (
     CONFIG,
@@ -29,29 +29,35 @@ from certmark_core.schemas.folders import (
 def require_one_reading(folder: Folder) -> None:
     """As far as its settings and its files' names tell."""
     if cased := [name for name in folder.beside.keys() - SETTINGS if name.lower() in SETTINGS]:
-        raise _refusal(f"some disks take {printable(min(cased))} for its name in small letters")
+        raise other_reading(
+            f"some disks take {printable(min(cased))} for its name in small letters"
+        )
     config = folder.document(CONFIG)
     if config.get("transformers_weights") is not None:
-        raise _refusal(f"{CONFIG} sets `transformers_weights`, which only some loaders follow")
+        raise other_reading(f"{CONFIG} sets `transformers_weights`, which only some loaders follow")
+    if config.get("is_causal") and not folder.is_onnx:
+        raise other_reading(f"{CONFIG} sets `is_causal`, which only some kinds of attention follow")
     classes = config.get("architectures") or []
     if not isinstance(classes, list) or len(classes) > 1:
-        raise _refusal(f"the `architectures` of {CONFIG} are not a list of one")
+        raise other_reading(f"the `architectures` of {CONFIG} are not a list of one")
     if not is_timm(config):
         # By this key alone, `transformers` takes the image processor from the configuration.
         if "pretrained_cfg" in config:
-            raise _refusal(f"{CONFIG} has timm's `pretrained_cfg`, and no `architecture`")
+            raise other_reading(f"{CONFIG} has timm's `pretrained_cfg`, and no `architecture`")
         return
     # `transformers` loads timm's folders too, and goes by these.
     folder.settings(CONFIG)
     if (kind := config.get("model_type", TIMM_WRAPPER)) != TIMM_WRAPPER:
-        raise _refusal(f"{CONFIG} describes both a model of timm and a {quoted(str(kind))}")
+        raise other_reading(f"{CONFIG} describes both a model of timm and a {quoted(str(kind))}")
     found = sorted(folder.beside.keys() & {PROCESSOR, PROCESSORS})
     found += [key for key in config if "processor" in key or "feature_extractor" in key]
     if found:
-        raise _refusal(f"it has both timm's settings for pictures and a {printable(found[0])}")
+        raise other_reading(f"it has both timm's settings for pictures and a {printable(found[0])}")
     names = [base_name(file.name) for file in folder.weights]
     if not folder.is_onnx and names not in [[name] for name in USUAL_WEIGHTS]:
-        raise _refusal(f"timm takes any file for the weights if it finds no {USUAL_WEIGHTS[0]}")
+        raise other_reading(
+            f"timm takes any file for the weights if it finds no {USUAL_WEIGHTS[0]}"
+        )
 
 
 def tensors_of(folder: Folder) -> dict[str, Tensor]:
@@ -63,11 +69,13 @@ def tensors_of(folder: Folder) -> dict[str, Tensor]:
             with refusing_damage(file.name):
                 dtype = json.loads(file.path.read_bytes()).get("metadata", {}).get("dtype")
             if dtype not in (None, "float32"):
-                raise _refusal(f"{printable(file.name)} sets the `dtype` {quoted(str(dtype))}")
+                raise other_reading(f"{printable(file.name)} sets the `dtype` {quoted(str(dtype))}")
         elif opened.format == "checkpoint" and (extras := _extras(in_checkpoint(file)[0])):
-            raise _refusal(f"{printable(file.name)} holds more than tensors: {listing(extras)}")
+            raise other_reading(
+                f"{printable(file.name)} holds more than tensors: {listing(extras)}"
+            )
     if opened.others or opened.unread:
-        raise _refusal("some of its tensors are complex, or have an odd name or shape")
+        raise other_reading("some of its tensors are complex, or have an odd name or shape")
     return {name: each.whole().clone() for name, each in opened.tensors.items()}
 
 
@@ -76,12 +84,3 @@ def _extras(content: object) -> list[str]:
     if not isinstance(content, dict):
         return [f"a {type(content).__name__}"]
     return [str(key) for key, each in dict.items(content) if not isinstance(each, Tensor)]
-
-
-def _refusal(cause: str) -> InputError:
-    return InputError(
-        "unsupported_folder",
-        f"A loader might read this folder as another model, since {cause}.",
-        "Load the model as you deploy it, and save it in a new folder with `save_pretrained`, or "
-        "with timm's `save_for_hf`.",
-    )

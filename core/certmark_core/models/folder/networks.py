@@ -51,6 +51,11 @@ class Network:
     module: nn.Module
     names: dict[str, str]
 
+    @property
+    def own(self) -> nn.Module:
+        """As its library gives it."""
+        return self.module.model if isinstance(self.module, _Logits) else self.module
+
 
 class _Logits(nn.Module):
     def __init__(self, model: nn.Module) -> None:
@@ -84,12 +89,11 @@ def _ending(kind: object) -> str:
 
 def require_classifier(config: Json) -> None:
     """Refuse any other model quickly, before a library is imported or a weight is read."""
-    if is_timm(config):
+    is_regression = config.get("problem_type") == "regression"
+    if is_timm(config) and not is_regression:
         return
     kind, saved = config.get("model_type"), _class_name(config)
-    if not re.search("For(Sequence|Image)Classification", saved) or (
-        config.get("problem_type") == "regression"
-    ):
+    if is_regression or not re.search("For(Sequence|Image)Classification", saved):
         raise InputError(
             "not_a_classifier",
             f"The folder's model is {quoted(saved)}, which does not classify a text or an image.",
@@ -219,16 +223,17 @@ def _from_timm(config: Json, tensors: Mapping[str, Tensor]) -> Network:
 
 def _require_no_larger(make: Callable[[], nn.Module], tensors: Mapping[str, Tensor]) -> None:
     """A few bytes of settings can ask for any amount of memory, so build an outline first."""
-    with _counting(tensors), torch.device("meta"):
+    with no_larger_than(tensors), torch.device("meta"):
         make()
 
 
 @contextmanager
-def _counting(tensors: Mapping[str, Tensor]) -> Iterator[None]:
+def no_larger_than(tensors: Mapping[str, Tensor], times: int = 1) -> Iterator[None]:
+    """Refuse a network that is built meanwhile, once it far outgrows so many `times` these."""
     thread, hooks = threading.get_ident(), nn.modules.module
     # A library may register a tensor again, or compute a table that the files leave out.
-    count = 4 * len(tensors) + 100
-    elements = 2 * sum(each.numel() for each in tensors.values()) + MAX_FOLDED_ELEMENTS
+    count = times * (4 * len(tensors) + 100)
+    elements = times * (2 * sum(each.numel() for each in tensors.values()) + MAX_FOLDED_ELEMENTS)
 
     def spend(_module: nn.Module, _name: str, tensor: Tensor | None) -> None:
         nonlocal count, elements

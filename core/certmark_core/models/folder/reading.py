@@ -16,7 +16,8 @@ from certmark_core.graph.text_graph import text_graph
 from certmark_core.models.aten.capture import capture, capture_text
 from certmark_core.models.folder import networks
 from certmark_core.models.folder.files import Folder, Json
-from certmark_core.models.folder.images import Images, has_processor, images_of
+from certmark_core.models.folder.images import Images, has_processor, images_of, require_same_pixels
+from certmark_core.models.folder.loaded_network import require_same_network
 from certmark_core.models.folder.loaders import require_one_reading, tensors_of
 from certmark_core.models.folder.tokenizer import text_settings
 from certmark_core.models.formats import format_of, sort_files
@@ -56,6 +57,8 @@ def read_folder(folder: Folder, options: ModelOptions) -> tuple[Model, ModelOpti
         images = images_of(
             folder, options.model_copy(update={"input_shape": model.graph.input_shape})
         )
+    if is_image:
+        require_same_pixels(folder, images, model.graph.input_shape)
     with refusing(CONFIG):
         found: Json = {"class_names": _class_names(config, model)}
     if not model.graph.tokens:
@@ -85,6 +88,12 @@ def _read_weights(folder: Folder, image_shape: tuple[int, ...] | None) -> Model:
     # `from_pretrained` converts the weights to the type that the configuration names.
     if not repairs and any(config.get(key) not in (None, "float32") for key in _TYPE_KEYS):
         repairs.append(PRECISION)
+    require_same_network(
+        folder,
+        network.own,
+        tensors,
+        in_float32=PRECISION.code not in {each.code for each in repairs},
+    )
     if idle := [name for name in tensors if name not in network.names.values()]:
         message = f"Left out tensors that the network does not load: {listing(idle)}."
         repairs.append(Notice(code="extras_ignored", message=message))
@@ -103,7 +112,7 @@ def _read_weights(folder: Folder, image_shape: tuple[int, ...] | None) -> Model:
 
 def _pipeline_head(config: Json, classes: int) -> Head:
     """What a `transformers` pipeline applies before it ranks the classes, which can then tie."""
-    if classes == 1 or "model_type" not in config:
+    if classes == 1:
         return "none"
     return "sigmoid" if config.get("problem_type") == "multi_label_classification" else "softmax"
 

@@ -13,6 +13,7 @@ from certmark_core.graph.refusals import refusing
 from certmark_core.graph.text_graph import LENGTHS, TextSettings
 from certmark_core.models.folder.files import Folder, Json, leaves, require_modest
 from certmark_core.models.folder.networks import TEXT_TYPES
+from certmark_core.models.folder.offline_copy import offline_copy, other_reading
 from certmark_core.schemas.errors import InputError
 from certmark_core.schemas.folders import CONFIG, OTHER_VOCABULARY, TOKENIZER_SETTINGS, VOCABULARIES
 
@@ -31,8 +32,8 @@ _TEXTS = re.compile(
 )
 # These count their positions from after the padding's id.
 _COUNT_PAST_PADDING = ("camembert", "mpnet", "roberta", "xlm-roberta")
-_SPECIAL = "special_tokens_map.json"
-_MOST_STEPS, _MOST_GROWTH = 12, 64
+_SETTINGS, _SPECIAL = "tokenizer_config.json", "special_tokens_map.json"
+_MOST_STEPS, _MOST_GROWTH, _UNCUT = 12, 64, 2**20
 _PROBES = ["A café, at 5:30 — OK? 你好", " two  spaces\tand\nlines ", "word " * 2 * LENGTHS[-1]]
 
 
@@ -55,7 +56,44 @@ def text_settings(folder: Folder) -> TextSettings:
         ours = Tokens(MAX_VOCABULARY, pad, document).encoded(probes, most)
         if is_random or ours != wanted["input_ids"] or any(map(any, wanted["token_type_ids"])):
             raise _unusable("its ids are random, or do not follow from tokenizer.json alone")
-    return TextSettings(most, pad, document, pads_left=tokenizer.padding_side == "left")
+        _require_same_tokenizer(folder, document, pad, probes)
+    return TextSettings(most, pad, document)
+
+
+def _require_same_tokenizer(folder: Folder, document: str, pad: int, probes: list[str]) -> None:
+    """As `AutoTokenizer` loads it from the whole folder, and as the class that it names does.
+
+    MLflow, and many users, call that class directly.
+    """
+    import transformers
+
+    named = folder.document(_SETTINGS).get("tokenizer_class") or "AutoTokenizer"
+    wanted = Tokens(MAX_VOCABULARY, pad, document).encoded(probes, _UNCUT)
+    with offline_copy(folder) as place:
+        for name in dict.fromkeys(("AutoTokenizer", named)):
+            theirs = getattr(transformers, name).from_pretrained(place, trust_remote_code=False)
+            given = theirs(probes, verbose=False)  # With no option, as a pipeline calls it.
+            if (
+                _rules(theirs.backend_tokenizer.to_str()) != _rules(document)
+                or given["input_ids"] != wanted
+                or any(map(any, given.get("token_type_ids", ())))
+                or theirs.pad_token_id not in (None, pad)
+            ):
+                raise other_reading(f"{name} loads another tokenizer from it")
+            # A pipeline makes its batches by these.
+            if theirs.padding_side != "right" or "attention_mask" not in given:
+                raise InputError(
+                    "bad_tokenizer",
+                    "The folder's tokenizer pads on the left or gives no attention mask, so a "
+                    "text would get another answer in a batch.",
+                    f"Take `padding_side` and `model_input_names` out of {_SETTINGS}, and "
+                    f"`padding` out of {VOCABULARIES[0]}.",
+                )
+
+
+def _rules(document: str) -> Json:
+    """Those that turn a text into ids. Each call sets anew how to pad and to cut."""
+    return {**json.loads(document), **dict.fromkeys(("decoder", "padding", "truncation"))}
 
 
 def _unusable(why: str) -> InputError:

@@ -138,7 +138,6 @@ def _texts(
     """Each text with no padding, unless the file fixes its number of tokens."""
     roles = text_inputs_of(inputs)
     copies, length = fixed_sizes(roles["ids"])
-    text.require_fixable(length)
     most = length or text.lengths[-1]
     require_within((copies or 1) * most, MAX_VOCABULARY, "tokens in one batch")
     rows = []

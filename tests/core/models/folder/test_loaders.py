@@ -1,6 +1,8 @@
 """Where a library's own loader gets another model from a folder than we would, it is refused."""
 
 import json
+import socket
+from contextlib import suppress
 
 import numpy as np
 import pytest
@@ -15,8 +17,13 @@ from certmark.local_files import model_files
 from certmark_core.claims.departures import departures_of
 from certmark_core.graph.hits import scores
 from certmark_core.jobs.second_opinion import SecondOpinion
+from certmark_core.models.folder import reading
+from certmark_core.models.folder.files import Folder
+from certmark_core.models.folder.offline_copy import offline
+from certmark_core.models.folder.tokenizer import text_settings
 from certmark_core.models.own_outputs import with_own_outputs
 from certmark_core.models.read_model import read_model
+from certmark_core.models.stored.opening import open_tensors
 from certmark_core.schemas.errors import InputError
 from certmark_core.schemas.models import ModelOptions
 from support.hub_folders import WORDS, edit, image_folder, text_folder, tokenizer
@@ -48,6 +55,22 @@ def state(tmp_path):
     return network.state_dict()
 
 
+@pytest.fixture(params=["by rule", "by loading"])
+def cause(request, monkeypatch):
+    """Picks the message to expect. Loading the folder must find a fault with the rules gone too."""
+    if request.param == "by rule":
+        return lambda by_rule, _: by_rule
+    monkeypatch.setattr(reading, "require_one_reading", lambda folder: None)
+    monkeypatch.setattr(
+        reading, "tensors_of", lambda folder: load_tensors(open_tensors(folder.files, "."))
+    )
+    return lambda _, by_loading: by_loading
+
+
+def load_tensors(opened):
+    return {name: each.whole().clone() for name, each in opened.tensors.items()}
+
+
 def test_a_complex_twin_of_a_tensor(tmp_path):
     image_folder(tmp_path)
     name, tensors = (
@@ -62,7 +85,7 @@ def test_a_complex_twin_of_a_tensor(tmp_path):
         read(tmp_path)
 
 
-def test_an_index_that_names_a_type(tmp_path):
+def test_an_index_that_names_a_type(tmp_path, cause):
     image_folder(tmp_path)
     shard = (tmp_path / "model.safetensors").rename(tmp_path / "shard.safetensors")
     places = dict.fromkeys(load_file(shard), shard.name)
@@ -71,7 +94,9 @@ def test_an_index_that_names_a_type(tmp_path):
     edit(tmp_path / "config.json", dtype=None)
 
     assert loaded(tmp_path).dtype == torch.bfloat16
-    with pytest.raises(InputError, match=r"`dtype` .bfloat16"):
+    with pytest.raises(
+        InputError, match=cause("`dtype` .bfloat16", "transformers loads it with another")
+    ):
         read(tmp_path)
 
 
@@ -109,24 +134,28 @@ def test_a_timm_folder_with_an_image_processor(tmp_path, state, name):
         read(tmp_path)
 
 
-def test_a_key_that_turns_the_library_away_from_the_image_processor(tmp_path):
+def test_a_key_that_turns_the_library_away_from_the_image_processor(tmp_path, cause):
     _, processor = image_folder(tmp_path)
     edit(tmp_path / "config.json", pretrained_cfg={})
 
     assert (
         transformers.AutoImageProcessor.from_pretrained(tmp_path).image_mean != processor.image_mean
     )
-    with pytest.raises(InputError, match="pretrained_cfg"):
+    with pytest.raises(
+        InputError, match=cause("pretrained_cfg", "normalises pictures in another way")
+    ):
         read(tmp_path)
 
 
-def test_two_architectures_of_which_the_library_knows_the_second(tmp_path):
+def test_two_architectures_of_which_the_library_knows_the_second(tmp_path, cause):
     image_folder(tmp_path, "deit")
     second = "DeiTForImageClassificationWithTeacher"
     edit(tmp_path / "config.json", architectures=["ForImageClassification", second])
 
     assert type(loaded(tmp_path)).__name__ == second
-    with pytest.raises(InputError, match="not a list of one"):
+    with pytest.raises(
+        InputError, match=cause("not a list of one", "transformers loads it with another")
+    ):
         read(tmp_path)
 
 
@@ -143,16 +172,19 @@ def test_size_and_normalisation_are_those_that_timms_loader_finds(tmp_path):
 
 
 @pytest.mark.parametrize(("share", "side"), [(1.0, 32), (0.875, 32), (1.0, 64)])
-def test_timms_crop_is_stated_where_transformers_saved_the_folder(tmp_path, state, share, side):
+def test_timms_crop_is_stated_whichever_library_saved_the_folder(
+    tmp_path, tmp_path_factory, state, share, side
+):
     config = json.loads((tmp_path / "config.json").read_text())
     changes = {"crop_pct": share, "input_size": [3, 32, 32], "mean": [0] * 3, "std": [1] * 3}
     edit(tmp_path / "config.json", pretrained_cfg=config["pretrained_cfg"] | changes, model_args={})
-    loaded(tmp_path).save_pretrained(saved := tmp_path / "saved")
+    loaded(tmp_path).save_pretrained(saved := tmp_path_factory.mktemp("saved"))
     picture = np.random.default_rng(0).integers(256, size=(side, side, 3), dtype=np.uint8)
     processor = transformers.AutoImageProcessor.from_pretrained(saved)
     sent = processor(Image.fromarray(picture))["pixel_values"][0].permute(1, 2, 0)
     is_kept = sent.shape == picture.shape and np.allclose(sent, picture / 255)
-    assert departures(saved, input_shape=(3, side, side)) == ["resized_first"] * (not is_kept)
+    for folder in (saved, tmp_path):
+        assert departures(folder, input_shape=(3, side, side)) == ["resized_first"] * (not is_kept)
 
 
 def test_only_the_folders_own_normalisation_is_as_deployed(tmp_path):
@@ -213,3 +245,48 @@ def test_a_setting_whose_name_only_some_disks_tell_apart(tmp_path):
     (tmp_path / "preprocessor_config.json").rename(tmp_path / "Preprocessor_Config.json")
     with pytest.raises(InputError, match="small letters"):
         read(tmp_path)
+
+
+def test_a_tokenizer_whose_own_class_is_not_the_one_that_the_library_chooses(tmp_path):
+    text_folder(tmp_path)
+    edit(tmp_path / "config.json", model_type="modernbert", classifier_dropout=0)
+    edit(tmp_path / "tokenizer.json", normalizer=None)
+
+    chosen = transformers.AutoTokenizer.from_pretrained(tmp_path)
+    assert chosen("FINE") != transformers.BertTokenizer.from_pretrained(tmp_path)("FINE")
+    with pytest.raises(InputError, match="BertTokenizer loads another tokenizer"):
+        text_settings(Folder.of(model_files(tmp_path)))
+
+
+@pytest.mark.parametrize(
+    "changes", [{"padding_side": "left"}, {"model_input_names": ["input_ids"]}]
+)
+def test_a_tokenizer_that_changes_a_text_in_a_pipelines_batch(tmp_path, changes):
+    text_folder(tmp_path)
+    edit(tmp_path / "tokenizer_config.json", **changes)
+
+    served = transformers.pipeline("text-classification", str(tmp_path))
+    in_batch = served(["fine", "a very cold and dull film"], batch_size=2)[0]
+    assert in_batch["score"] != pytest.approx(served("fine")[0]["score"], abs=1e-5)
+    with pytest.raises(InputError, match="another answer in a batch"):
+        read(tmp_path)
+
+
+def test_a_setting_that_only_the_default_attention_follows(tmp_path):
+    text_folder(tmp_path)
+    edit(tmp_path / "config.json", is_causal=True)
+
+    served = transformers.pipeline("text-classification", str(tmp_path))
+    assert served("fine") == served("dull")
+    with pytest.raises(InputError, match="`is_causal`"):
+        read(tmp_path)
+
+
+def test_a_loader_reaches_no_server_and_its_try_refuses_the_folder():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        server.setblocking(False)
+        with pytest.raises(InputError, match="would download"), offline(), suppress(Exception):
+            socket.create_connection(server.getsockname())
+        with pytest.raises(BlockingIOError):
+            server.accept()
+        socket.create_connection(server.getsockname()).close()

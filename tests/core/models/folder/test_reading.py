@@ -273,8 +273,7 @@ def test_timm_folders_in_their_other_layouts_and_those_that_timm_would_change(tm
     network, x = timm.create_model("test_resnet", num_classes=3).eval(), pictures(32)
     with torch.no_grad():
         wanted = network(torch.tensor(x).permute(0, 3, 1, 2) / 255)
-    state = {f"timm_model.{name}": each for name, each in network.state_dict().items()}
-    save_file(state, tmp_path / "model.safetensors")
+    save_file(network.state_dict(), tmp_path / "model.safetensors")
     flat = {"architecture": "test_resnet", "num_classes": 3, "input_size": [3, 32, 32]}
     (tmp_path / "config.json").write_text(json.dumps(flat | {"mean": [0] * 3, "std": [1] * 3}))
 
