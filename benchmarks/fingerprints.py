@@ -218,7 +218,13 @@ def hub(client: Client) -> dict[str, Any]:
 
     found = {}
     for name, task in HUB_MODELS.items():
-        published = Path(snapshot_download(name))
+        published = Path(
+            snapshot_download(
+                name,
+                allow_patterns=["*.json", "*.txt", "model.safetensors"],
+                ignore_patterns=["*/*"],
+            )
+        )
         original = client.upload_tensors(published).id
         figures, ids = _made(client, model=original)
         figures["trace"] = _traced(client, ids["model"], original)
