@@ -11,7 +11,7 @@ from scipy import stats
 
 from certmark_core.data import layout
 from certmark_core.graph.operators import RULES
-from certmark_core.jobs import certify_inputs
+from certmark_core.jobs import input_shards
 from certmark_core.schemas.attack import TRAINING_ATTACKS, AttackName
 from certmark_core.schemas.embed import RecipeName
 from certmark_core.schemas.inputs import Bounds
@@ -225,7 +225,7 @@ def labels_left_behind(dataset, rows, shape, device):
 
 PLANTED = {
     "a tensor on the CPU": (
-        lambda patch: patch.setattr(certify_inputs, "examples", labels_left_behind),
+        lambda patch: patch.setattr(input_shards, "examples", labels_left_behind),
         BALL | {"kind": "certify_inputs", "limit": 2},
     ),
     "to NumPy": (
