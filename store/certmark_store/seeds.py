@@ -15,6 +15,8 @@ import hmac
 import json
 import re
 import secrets
+from collections import Counter
+from collections.abc import Callable
 
 from sqlalchemy import select
 from sqlalchemy.orm import Session
@@ -33,7 +35,7 @@ from certmark_store.tables import Job, JobInput, Json, Project, QuestionSeed, Up
 
 # Spelling one of these out may change nothing, and must not buy new draws. Each only chooses
 # among a few readings of the bytes, so sharing a seed costs no more than asking each question.
-_OFTEN_IDLE = ("architecture", "activation", "checkpoint_key", "input_shape")
+_OFTEN_IDLE = ("architecture", "activation", "input_shape")
 
 
 def for_job(
@@ -135,7 +137,7 @@ def _question(session: Session, project: str, spec: JobSpec, spelt: Json) -> Jso
     for field, value in spelt.items():
         # A folder goes up as `NAME.zip`, so a policy that names it accepts both names.
         if field != "model" and isinstance(value, dict) and value.get("files"):
-            files = [[re.sub(r"(\.zip)+$", "", name), digest] for name, digest in value["files"]]
+            files = _shortened(value["files"], lambda name: re.sub(r"(\.zip)+$", "", name))
             asked[field] = value | {"files": sorted(files)}
     if isinstance(spec, VerifyOwnership):
         # The p-value pays for every noise setting and every reading of the suspect, and does not
@@ -179,9 +181,18 @@ def _contents(upload: Upload) -> Json:
         # Names only tell an ONNX model's several files of external data apart.
         others = [each for each in named if not each[0].lower().endswith(".onnx")]
         named = others if len(others) == len(named) - 1 else named if len(named) > 2 else []
-        named = [[base_name(name), digest] for name, digest in named]
+        named = _shortened(named, base_name)
     files = sorted(named) if len(named) > 1 else None
     return {"sha256": sha256, "options": options, "files": files}
+
+
+def _shortened(files: list[list[str]], shorten: Callable[[str], str]) -> list[list[str]]:
+    """Names and digests. A name stays whole where its short form would be another file's too.
+
+    Otherwise those files could trade contents, and another model would get the same seed.
+    """
+    uses = Counter(shorten(name) for name, _ in files)
+    return [[shorten(name) if uses[shorten(name)] == 1 else name, sha] for name, sha in files]
 
 
 def _cited_noise(session: Session, project: str, certificate_id: str) -> Json:

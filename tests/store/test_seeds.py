@@ -4,6 +4,7 @@ import hashlib
 import hmac
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from itertools import permutations
 
 import pytest
 from sqlalchemy import select
@@ -96,7 +97,6 @@ def test_another_spelling_is_the_same_question(project):
         assert project.seed(WATERMARK | spelling) == first, spelling
     for option in ({"activation": "relu"}, {"architecture": "mlp"}, {"input_shape": (4,)}):
         assert project.seed(WATERMARK, options=option) == first, option
-    assert project.seed(WATERMARK, options={"checkpoint_key": "model"}) == first
     assert project.seed(OWNERSHIP | {"significance": 1e-3}) == project.seed(OWNERSHIP)
     assert project.seed(INPUTS, options={"input_range": (-0.0, 1)}) == project.seed(INPUTS)
     for fields in (WATERMARK, OWNERSHIP):
@@ -131,6 +131,7 @@ def test_a_seed_is_never_given_to_another_question(project, database):
         project.seed(WATERMARK, model={"model.pt": b"fitted to the draws"}),
         project.seed(WATERMARK, data={"data.npz": b"other rows"}),
         project.seed(WATERMARK, model={"model.pt": b"rows"}, data={"data.npz": b"weights"}),
+        project.seed(WATERMARK, options={"checkpoint_key": "one of thousands"}),
         project.seed(WATERMARK, options={"mean": (0.5,)}),
         project.seed(WATERMARK, options={"mean": (0.5000001,)}),
         project.seed(WATERMARK, data_options={"header": False}),
@@ -147,6 +148,20 @@ def test_among_several_files_the_names_count_and_their_order_does_not(project):
     first = project.seed(INPUTS, data={"train.csv": b"1", "test.csv": b"2"})
     assert project.seed(INPUTS, data={"test.csv": b"2", "train.csv": b"1"}) == first
     assert project.seed(INPUTS, data={"train.csv": b"2", "test.csv": b"1"}) != first
+
+
+@pytest.mark.parametrize(
+    ("field", "names"),
+    [
+        ("model", ("a.onnx", "0/w", "1/w", "2\\w")),
+        ("model", ("a.onnx", "w", "old/w", "v")),
+        ("data", ("y", "x", "x.zip", "x.zip.zip")),
+    ],
+)
+def test_each_way_to_deal_the_same_contents_among_names_has_its_own_seed(project, field, names):
+    ways = [(b"first", *rest) for rest in permutations((b"1", b"2", b"3"))]
+    seeds = {project.seed(INPUTS, **{field: dict(zip(names, way, strict=True))}) for way in ways}
+    assert len(seeds) == len(ways)
 
 
 def test_a_zip_suffix_on_a_data_files_name_buys_no_seed(project):
