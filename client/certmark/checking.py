@@ -39,7 +39,7 @@ def check_certificate(
     digests = {file: file_sha256(file.path) for file in model_files(model)}
     checked = registry.check_certificate(envelope, keys, digests.values())
     _require_same_names(checked.statement.predicate["model"], digests)
-    if (folder := hub_folder(model)) and (others := folder.other_weights):
+    if (folder := hub_folder(model)) and (others := folder.strangers):
         raise CheckError(
             f"The folder also holds files that were not certified, and that a loader or a "
             f"recipient might take for a part of the model: {listing(others)}. Remove them."

@@ -17,6 +17,7 @@ from certmark_core.schemas.folders import (
     OTHER_VOCABULARY,
     SETTINGS,
     USUAL_WEIGHTS,
+    VOCABULARIES,
     holds_weights,
     is_folder,
 )
@@ -25,12 +26,16 @@ from certmark_core.schemas.folders import (
 _USUAL = [name + end for name in USUAL_WEIGHTS for end in ("", INDEX_SUFFIX)]
 # What `Trainer` saves beside the weights. No loader takes these where it finds the usual names.
 _BOOKKEEPING = re.compile(r"training_args\.bin|(rng_state(_\d+)?|scheduler|scaler)\.pth?")
+# What Git, the hub's client, editors and TensorBoard leave.
+_TOOLS = re.compile(r"\.(git|cache|huggingface|dvc|ipynb_checkpoints)(/.*)?")
+_LITTER = re.compile(
+    r"\.(git(attributes|ignore|keep)|(docker|dvc)ignore|DS_Store)|events\.out\.tfevents\.[\w.-]+"
+    r"|(?i:thumbs\.db|desktop\.ini|icon\r)"
+)
 # macOS keeps a file's attributes in `._NAME`, which begins as no weights do.
 _ATTRIBUTES = b"\0\5\26\7"
 # Tokenizers and pictures. Any other file that is not text might be weights.
 _HARMLESS_BINARIES = (".model", ".spm", ".png", ".jpg", ".jpeg", ".gif", ".webp")
-# Quantised to two bits, float32 weights would still take more than this share of their bytes.
-_LEAST_WEIGHTS_SHARE = 0.05
 
 
 @dataclass(frozen=True)
@@ -38,12 +43,12 @@ class HubFolder:
     """`files` are the weights that its loader would take, and all that surely holds no weights.
 
     The rest is `left_out`, since with a copy it could go out as the unmarked model.
-    `other_weights` are the files that are large enough for that, or that a loader might take.
+    `strangers` are all that is not among the files and is not known to be idle, hidden or not.
     """
 
     files: list[NamedFile]
     left_out: list[str]
-    other_weights: list[str]
+    strangers: list[str]
 
     @classmethod
     def at(cls, folder: Path) -> Self | None:
@@ -54,28 +59,16 @@ class HubFolder:
         chosen = _weights(folder, top)
         rest = [name for name in paths if name not in chosen]
         left_out = [name for name in rest if not _is_harmless(name, paths[name])]
-        least = _LEAST_WEIGHTS_SHARE * sum(paths[name].stat().st_size for name in chosen)
-        others = [
-            name
-            for name in left_out
-            if paths[name].stat().st_size >= least
-            or name in SETTINGS
-            or OTHER_VOCABULARY.search(name)
-        ]
-        is_usual = not set(_USUAL).isdisjoint(chosen)
-        others += [
-            name
-            for name in _named_as_weights(folder)
-            if name not in (*chosen, *others) and not (is_usual and _BOOKKEEPING.fullmatch(name))
-        ]
         taken = (*chosen, *(name for name in rest if name not in left_out))
-        return cls([NamedFile(name, paths[name]) for name in taken], left_out, others)
+        files = [NamedFile(name, paths[name]) for name in taken]
+        return cls(files, left_out, list(_strangers(folder, taken)))
 
     def with_files_of(self, other: Path, names: Collection[str]) -> Self:
         """With every file of the folder `other`, and without any of these `names` of its own."""
         theirs = {portable(p.name): p for p in visible_entries(other) if p.is_file()}
         ours = [file for file in self.files if file.name not in (*names, *theirs)]
-        return replace(self, files=[*ours, *(NamedFile(*each) for each in theirs.items())])
+        files = [*ours, *(NamedFile(*each) for each in theirs.items())]
+        return replace(self, files=files, strangers=[*self.strangers, *_strangers(other, theirs)])
 
 
 def _visible(folder: Path) -> Iterator[Path]:
@@ -86,13 +79,32 @@ def _visible(folder: Path) -> Iterator[Path]:
             yield from _visible(path)
 
 
-def _named_as_weights(folder: Path) -> Iterator[str]:
-    """Hidden files too, since loaders search by patterns that match those."""
+def _strangers(folder: Path, taken: Collection[str]) -> Iterator[str]:
+    """Loaders search a folder's whole listing, and a setting can name any file in it."""
+    is_usual = not set(_USUAL).isdisjoint(taken)
+    is_searched = VOCABULARIES[0] not in taken and not set(VOCABULARIES).isdisjoint(taken)
     for path in sorted(folder.rglob("*")):
-        if is_weights_name(path.name) and path.is_file():
-            with path.open("rb") as file:
-                if not (path.name.startswith("._") and file.read(4) == _ATTRIBUTES):
-                    yield portable(path.relative_to(folder).as_posix())
+        if (name := portable(path.relative_to(folder).as_posix())) in taken:
+            continue
+        if _TOOLS.fullmatch(name):
+            is_idle = not is_weights_name(name)
+        elif is_searched and OTHER_VOCABULARY.search(name):
+            is_idle = False
+        elif path.is_dir():
+            is_idle = not (path.is_symlink() or is_weights_name(name) or name.lower() in SETTINGS)
+        elif is_weights_name(name):
+            is_idle = _is_attributes(path) or (is_usual and bool(_BOOKKEEPING.fullmatch(name)))
+        else:
+            is_idle = _is_attributes(path) or bool(_LITTER.fullmatch(path.name))
+        if not is_idle:
+            yield name
+
+
+def _is_attributes(path: Path) -> bool:
+    if not (path.name.startswith("._") and path.is_file()):
+        return False
+    with path.open("rb") as file:
+        return file.read(4) == _ATTRIBUTES
 
 
 def is_weights_name(name: str) -> bool:

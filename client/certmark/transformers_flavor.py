@@ -83,8 +83,8 @@ def as_hub_folder(
     if not is_as_saved or settings.get("torch_dtype") not in (None, dtype):
         raise _refusal(f"would be loaded as another class or type than its {CONFIG} names")
     parts = settings.get(_COMPONENTS)
-    if parts not in [[name] for name in _CLASS_AT]:
-        raise _refusal("does not have exactly one tokenizer or image processor")
+    if parts != ["image_processor" if pipeline.startswith("Image") else "tokenizer"]:
+        raise _refusal("does not have exactly the one tokenizer or image processor that it needs")
     place, (file, key) = folder / _COMPONENTS / parts[0], _CLASS_AT[parts[0]]
     own = document(place / file).get(key) if (place / file).is_file() else None
     kinds = {str(each).removesuffix("Fast") for each in (own, settings.get(f"{parts[0]}_type"))}

@@ -3,10 +3,12 @@
 import json
 
 import pytest
+import transformers
 
 from certmark.cli.saving import Saveable, save
 from certmark.hub_folders import HubFolder
 from certmark_core.schemas.errors import InputError
+from support.hub_folders import WORDS, text_folder
 
 WEIGHTS = b"\0" * 1000
 
@@ -37,7 +39,7 @@ def index(*shards):
 )
 def test_only_the_weights_that_the_loader_takes_are_uploaded(tmp_path, files, taken, others):
     found = folder_of(tmp_path, dict.fromkeys(files, WEIGHTS))
-    assert ([file.name for file in found.files], found.other_weights) == (
+    assert ([file.name for file in found.files], found.strangers) == (
         [taken, "config.json"],
         others,
     )
@@ -52,10 +54,10 @@ def test_shards_and_harmless_files_come_along_and_small_binaries_are_named(tmp_p
     }
     found = folder_of(tmp_path, harmless | shards | {"training_args.bin": b"\0"})
     assert {file.name for file in found.files} == {*shards, "config.json", *list(harmless)[:2]}
-    assert (found.left_out, found.other_weights) == (["training_args.bin"], [])
+    assert (found.left_out, found.strangers) == (["training_args.bin"], [])
 
     adapter = {"adapter_config.json": b"{}", "adapter_model.safetensors": b"\0"}
-    assert folder_of(tmp_path, adapter).other_weights == ["adapter_model.safetensors"]
+    assert folder_of(tmp_path, adapter).strangers == ["adapter_model.safetensors"]
 
 
 @pytest.mark.parametrize(
@@ -71,13 +73,35 @@ def test_shards_and_harmless_files_come_along_and_small_binaries_are_named(tmp_p
         ("model.safetensors", "rng_state.pth", b"\0", False),
         ("model.safetensors", "._model.safetensors", b"\0", True),
         ("model.safetensors", "._model.safetensors", b"\0\5\26\7", False),
+        ("model.safetensors", ".banner", b"\0", True),
+        ("model.safetensors", ".notes", b"text", True),
+        ("model.safetensors", "small.dat", b"\0", True),
+        ("model.safetensors", ".git/index", b"\0", False),
+        ("model.safetensors", ".cache/model.safetensors.metadata", b"text", False),
+        ("model.safetensors", ".DS_Store", b"\0", False),
         ("model.safetensors", "runs/events.out.tfevents.1", b"\0", False),
     ],
 )
 def test_no_size_and_no_dot_hides_a_file_that_a_loader_might_take(
     tmp_path, main, name, content, is_other
 ):
-    assert folder_of(tmp_path, {main: WEIGHTS, name: content}).other_weights == [name] * is_other
+    assert folder_of(tmp_path, {main: WEIGHTS, name: content}).strangers == [name] * is_other
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [".tokenizer.model", "._tekken.json", "tokenizer.model/"])
+def test_an_entry_whose_mere_name_empties_the_vocabulary_is_a_stranger(tmp_path, name):
+    text_folder(tmp_path)
+    (tmp_path / "tokenizer.json").unlink()
+    (tmp_path / "vocab.txt").write_text("\n".join(WORDS))
+    before = transformers.AutoTokenizer.from_pretrained(tmp_path)("fine")
+    assert HubFolder.at(tmp_path).strangers == []
+
+    path = tmp_path / name
+    path.mkdir() if name.endswith("/") else path.write_bytes(b"\0\5\26\7")
+
+    assert transformers.AutoTokenizer.from_pretrained(tmp_path)("fine") != before
+    assert HubFolder.at(tmp_path).strangers == [path.name]
 
 
 @pytest.mark.parametrize(

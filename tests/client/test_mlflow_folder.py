@@ -8,7 +8,7 @@ import pytest
 import yaml
 
 from certmark import InputError
-from certmark.local_files import model_files
+from certmark.local_files import hub_folder, model_files
 
 MANIFEST = """\
 flavors:
@@ -162,3 +162,11 @@ def test_a_components_files_cannot_stand_for_what_is_served(logged, tmp_path, na
     (tmp_path / "components" / "tokenizer" / name).touch()
     with pytest.raises(InputError, match=said):
         model_files(tmp_path)
+
+
+@pytest.mark.slow
+def test_a_hidden_file_among_a_components_files_is_a_stranger(logged, tmp_path):
+    shutil.copytree(logged, tmp_path, dirs_exist_ok=True)
+    assert hub_folder(tmp_path).strangers == []
+    (tmp_path / "components" / "tokenizer" / ".tokenizer.model").touch()
+    assert hub_folder(tmp_path).strangers == [".tokenizer.model"]

@@ -1,5 +1,6 @@
 """A model with one output has two classes, cut at 0 for a logit and at ½ for a probability."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -34,7 +35,8 @@ def with_two_classes(
     graph: Graph, stated: Output | None, *, is_built: bool
 ) -> tuple[Graph, tuple[Notice, ...]]:
     """The output y becomes (cut, y). `is_built` if the network is ours, and so ends in a layer."""
-    is_stripped = graph.head == "sigmoid"
+    # A sigmoid after a network that we built is a pipeline's, and no part of the file.
+    is_stripped = graph.head == "sigmoid" and not is_built
     shown = "probability" if is_stripped else "logit" if is_built else _told_by(graph)
     if stated == "logit" and (is_stripped or _is_never_negative(graph)):
         raise InputError(
@@ -53,6 +55,7 @@ def with_two_classes(
     notices = [Notice(code=f"single_{read_as}", message=_READINGS[read_as])]
     if kind != shown:
         notices.append(stated_notice(kind))
+        graph = replace(graph, head="none") if is_built else graph
     pad = Node(TWO_CLASSES, "pad", (INPUT,), {"pad": [1, 0], "value": CUTS[read_as]})
     return append(graph, [pad], {}, classes=2), tuple(notices)
 

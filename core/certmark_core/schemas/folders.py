@@ -16,7 +16,8 @@ PROCESSOR, PROCESSORS = "preprocessor_config.json", "processor_config.json"
 TOKENIZER_SETTINGS = {"tokenizer_config.json", "special_tokens_map.json"}
 # A tokenizer needs one of the first three.
 VOCABULARIES = ("tokenizer.json", "vocab.txt", "vocab.json", "merges.txt", "added_tokens.json")
-# With no tokenizer.json, the library may take any such file for the vocabulary.
+# With no tokenizer.json, the library may take any file or folder with this in its path for the
+# vocabulary, and then finds no word at all.
 OTHER_VOCABULARY = re.compile(r"tekken\.json|\.model|\.spm")
 # All the files but the weights on which a folder's answers depend.
 SETTINGS = {CONFIG, PROCESSOR, PROCESSORS, *TOKENIZER_SETTINGS, *VOCABULARIES}

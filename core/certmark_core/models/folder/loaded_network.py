@@ -57,11 +57,15 @@ def _loaded(
         return
     import timm
 
+    def by_pipeline() -> Any:
+        task: Any = "image-classification"
+        return transformers.pipeline(task, place, device="cpu", trust_remote_code=False).model
+
     loaders: dict[str, Callable[[], nn.Module]] = {
         "timm": lambda: guarded(timm.create_model, f"local-dir:{place}", pretrained=True),
-        "transformers": lambda: (
-            guarded(auto.from_pretrained, place, trust_remote_code=False).timm_model
-        ),
+        "transformers": lambda: guarded(auto.from_pretrained, place, trust_remote_code=False),
+        # It tries again in other ways where that fails.
+        "a pipeline": lambda: guarded(by_pipeline),
     }
     failures = []
     for library, load in loaders.items():
@@ -72,7 +76,7 @@ def _loaded(
         except Exception as error:  # Each library takes only some of the other's folders.
             failures.append(error)
         else:
-            yield library, module
+            yield library, getattr(module, "timm_model", module)
     if len(failures) == len(loaders):
         raise failures[0]
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from certmark_core.data.messages import listing, printable, quoted, refusing_damage
 from certmark_core.graph.refusals import MAX_STORED_ELEMENTS, require_within
 from certmark_core.models.folder.files import Folder
-from certmark_core.models.folder.networks import TIMM_WRAPPER, is_timm
+from certmark_core.models.folder.networks import TIMM_WRAPPER, is_timm, timm_published
 from certmark_core.models.folder.offline_copy import other_reading
 from certmark_core.models.stored.locating import in_checkpoint
 from certmark_core.models.stored.opening import open_tensors
@@ -23,6 +23,15 @@ from certmark_core.schemas.folders import (
     PROCESSORS,
     SETTINGS,
     USUAL_WEIGHTS,
+)
+
+_TIMM_CLASS = "TimmWrapperForImageClassification"
+# Each of these is compared, or chooses nothing in a folder. Another may name other weights.
+_TIMM_SETTINGS = (
+    "architecture classifier crop_mode crop_pct custom_load description first_conv "
+    "fixed_input_size hf_hub_id input_size interpolation label_descriptions label_names "
+    "label_offset labels license mean min_input_size notes num_classes num_features origin_url "
+    "paper_ids paper_name pool_size source std tag test_crop_pct test_input_size test_pool_size url"
 )
 
 
@@ -49,6 +58,14 @@ def require_one_reading(folder: Folder) -> None:
     folder.settings(CONFIG)
     if (kind := config.get("model_type", TIMM_WRAPPER)) != TIMM_WRAPPER:
         raise other_reading(f"{CONFIG} describes both a model of timm and a {quoted(str(kind))}")
+    # Where the usual class fails, a pipeline goes on to this one.
+    if classes not in ([], [_TIMM_CLASS]):
+        raise other_reading(
+            f"{CONFIG} describes both a model of timm and {quoted(str(classes[0]))}"
+        )
+    published = timm_published(config)
+    if odd := [key for key in published if published[key] and key not in _TIMM_SETTINGS.split()]:
+        raise other_reading(f"{CONFIG} has {quoted(odd[0])} among timm's settings")
     found = sorted(folder.beside.keys() & {PROCESSOR, PROCESSORS})
     found += [key for key in config if "processor" in key or "feature_extractor" in key]
     if found:

@@ -9,6 +9,7 @@ import re
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from copy import deepcopy
 from dataclasses import dataclass
 from typing import Any
 
@@ -145,7 +146,7 @@ def _from_transformers(settings: Json, tensors: Mapping[str, Tensor], as_deploye
     kind = getattr(transformers, name)
     if kind.config_class is not type(config):
         raise _misfit(f"The `architectures` and `model_type` of {CONFIG} are of different models.")
-    _require_no_larger(lambda: kind(config), tensors)
+    _require_no_larger(lambda: kind(deepcopy(config)), tensors)  # Building changes a config.
     ours = {} if as_deployed else {"dtype": torch.float32, "attn_implementation": "eager"}
     model, found = kind.from_pretrained(
         None,

@@ -62,6 +62,7 @@ def offline_copy(folder: Folder, *, with_weights: bool = False) -> Iterator[str]
             raise
         except Exception as error:  # The libraries refuse files with errors of any type.
             reason = str(error).strip().partition("\n")[0].replace(scratch, "")
+            reason = reason or type(error).__name__
             raise other_reading(f"its library cannot load it ({printable(reason, 200)})") from error
 
 

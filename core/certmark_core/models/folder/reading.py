@@ -112,9 +112,8 @@ def _read_weights(folder: Folder, image_shape: tuple[int, ...] | None) -> Model:
 
 def _pipeline_head(config: Json, classes: int) -> Head:
     """What a `transformers` pipeline applies before it ranks the classes, which can then tie."""
-    if classes == 1:
-        return "none"
-    return "sigmoid" if config.get("problem_type") == "multi_label_classification" else "softmax"
+    is_each = classes == 1 or config.get("problem_type") == "multi_label_classification"
+    return "sigmoid" if is_each else "softmax"
 
 
 def _class_names(config: Json, model: Model) -> tuple[str, ...] | None:

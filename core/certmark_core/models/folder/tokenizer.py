@@ -122,8 +122,9 @@ def _loaded(folder: Folder, config: Json) -> Any:
         raise _unusable(
             f"{quoted(str((*odd, chosen['model_type'])[0]))} is not one that certmark builds"
         )
-    if VOCABULARIES[0] not in folder.beside and any(map(OTHER_VOCABULARY.search, folder.beside)):
-        raise _unusable("another file would be taken for its vocabulary")
+    others = [file.name for file in folder.files if OTHER_VOCABULARY.search(file.name)]
+    if others and VOCABULARIES[0] not in folder.beside:
+        raise other_reading(f"{quoted(others[0])} could be taken for its vocabulary")
     _require_affordable(folder, documents)
     with TemporaryDirectory() as scratch:
         folder.copy_to(Path(scratch), *VOCABULARIES)

@@ -117,6 +117,9 @@ def test_a_second_set_of_weights_even_if_it_has_the_same_tensors(tmp_path, state
         ({"transformers_weights": "big.safetensors"}, "big.safetensors", "only some loaders"),
         ({"model_type": "resnet"}, "model.safetensors", "both a model of timm"),
         ({"image_processor_type": "ViTImageProcessor"}, "model.safetensors", "processor_type"),
+        ({"architectures": ["ResNetForImageClassification"]}, "model.safetensors", "both a model"),
+        ({"pretrained_cfg": {"hf_hub_filename": ".b"}}, "model.safetensors", "`hf_hub_filename`"),
+        ({"pretrained_cfg": {"of_a_later_timm": 1}}, "model.safetensors", "`of_a_later_timm`"),
         ({"auto_map": {"AutoModel": "mine.Model"}}, "model.safetensors", "auto_map"),
     ],
 )
@@ -290,3 +293,41 @@ def test_a_loader_reaches_no_server_and_its_try_refuses_the_folder():
         with pytest.raises(BlockingIOError):
             server.accept()
         socket.create_connection(server.getsockname()).close()
+
+
+def test_a_pipeline_that_falls_back_on_another_class(tmp_path, state, cause):
+    changes = {"model_args": {"num_classes": 2}, "architectures": ["ResNetForImageClassification"]}
+    sizes = {"hidden_sizes": [8], "depths": [1], "embedding_size": 8}
+    edit(tmp_path / "config.json", **changes, **sizes)
+
+    served = transformers.pipeline("image-classification", str(tmp_path))
+    assert type(served.model).__name__ == "ResNetForImageClassification"
+    with pytest.raises(InputError, match=cause("both a model", "a pipeline loads it with another")):
+        read(tmp_path)
+
+
+@pytest.mark.parametrize("output", [None, "logit"])
+@pytest.mark.parametrize(("bias", "answer"), [(1e-9, -1), (-1e-9, -1), (1, 1), (-1, 0), (60, 1)])
+def test_a_single_logit_must_leave_one_half_in_the_pipelines_score(tmp_path, bias, answer, output):
+    network, _ = image_folder(tmp_path, num_labels=1)
+    with torch.no_grad():
+        network.classifier[1].weight.zero_()
+        network.classifier[1].bias.fill_(bias)
+    network.save_pretrained(tmp_path)
+    served = transformers.pipeline("image-classification", str(tmp_path))
+    assert (served(Image.new("RGB", (32, 32)))[0]["score"] == 0.5) == (answer == -1)
+
+    model, x = read(tmp_path, output=output), torch.zeros(2, 3, 32, 32)
+    assert SecondOpinion(model, model_files(tmp_path), x).answers(x).tolist() == [answer] * 2
+    assert departures_of(model.info.model_dump()) == ()
+    assert scores(with_own_outputs(model).graph, x)[0].tolist() == pytest.approx([bias])
+
+
+def test_a_single_output_that_is_called_a_probability_gets_no_sigmoid(tmp_path):
+    network, processor = image_folder(tmp_path, num_labels=1)
+    model, x = read(tmp_path, output="probability"), torch.zeros(1, 3, 32, 32)
+    wanted = network(normalize(x, processor.image_mean, processor.image_std)).logits.item()
+
+    found = SecondOpinion(model, model_files(tmp_path), x).outputs(x)
+    assert found[0].tolist() == pytest.approx([0.5, wanted])
+    assert departures(tmp_path, output="probability") == ["output_stated"]

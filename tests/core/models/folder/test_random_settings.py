@@ -38,6 +38,7 @@ ANY_CONFIG = {
     "architectures": [None, []],
     "function_to_apply": ["sigmoid"],
     "output_hidden_states": [True],
+    "gradient_checkpointing": [True],
     "tie_word_embeddings": EITHER,
     "task_specific_params": [{"text-classification": {"hidden_act": "relu"}}],
     "_name_or_path": ["deepseek-ai/deepseek-r1", "elsewhere"],

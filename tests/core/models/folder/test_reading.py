@@ -263,7 +263,7 @@ def test_what_a_processor_really_does_is_taken_or_is_a_departure(file, changes, 
 
 @slow
 def test_an_early_folder_with_notes_of_its_training_is_read(bert):
-    edit(bert / "config.json", architectures=None, seed=12345678)
+    edit(bert / "config.json", architectures=None, seed=12345678, gradient_checkpointing=True)
 
     close(of_texts(read(bert)), library_logits(bert, TEXTS))
 
@@ -278,7 +278,8 @@ def test_timm_folders_in_their_other_layouts_and_those_that_timm_would_change(tm
     (tmp_path / "config.json").write_text(json.dumps(flat | {"mean": [0] * 3, "std": [1] * 3}))
 
     close(ours(read(tmp_path), x), wanted)
-    for change in ({"label_offset": 1}, {"num_classes": 9, "model_args": {"num_classes": 3}}):
+    nested = {"pretrained_cfg": {}, "num_classes": 9, "model_args": {"num_classes": 3}}
+    for change in ({"label_offset": 1}, nested):
         (tmp_path / "config.json").write_text(json.dumps(flat | change))
         with pytest.raises(InputError, match="cut or replace the last layer"):
             read(tmp_path)
