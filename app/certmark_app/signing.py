@@ -59,6 +59,7 @@ _READ_AS = (
     "architecture",
     "activation",
     "input_shape",
+    "fixes_input_shape",
     "repairs",
     "assumptions",
     "external_data",

@@ -13,7 +13,6 @@ question and a secret that lasts as long as the signing key, and is stored to ou
 import hashlib
 import hmac
 import json
-import re
 import secrets
 from collections import Counter
 from collections.abc import Callable
@@ -21,9 +20,10 @@ from collections.abc import Callable
 from sqlalchemy import select
 from sqlalchemy.orm import Session
 
-from certmark_core.schemas.files import base_name, joint_sha256
+from certmark_core.schemas.files import base_name, joint_sha256, without_zip
 from certmark_core.schemas.folders import read_files
 from certmark_core.schemas.inputs import CertifyInputs
+from certmark_core.schemas.jobs import parse_spec
 from certmark_core.schemas.ownership import VerifyOwnership
 from certmark_core.schemas.spec import JobSpec
 from certmark_core.schemas.watermark import CertifyWatermark
@@ -32,10 +32,6 @@ from certmark_store.errors import ConflictError
 from certmark_store.heartbeat import live_devices
 from certmark_store.lookup import find_certificate, find_upload
 from certmark_store.tables import Job, JobInput, Json, Project, QuestionSeed, Upload
-
-# Spelling one of these out may change nothing, and must not buy new draws. Each only chooses
-# among a few readings of the bytes, so sharing a seed costs no more than asking each question.
-_OFTEN_IDLE = ("architecture", "activation", "input_shape")
 
 
 def for_job(
@@ -68,16 +64,19 @@ def _same_device(session: Session, asked: str | None, first: str | None) -> str 
     return asked or first
 
 
-def after_reading(session: Session, triggers: Upload) -> None:
-    """Settle the seeds and devices of the ownership tests that waited for these triggers' reading.
+def after_reading(session: Session, upload: Upload) -> None:
+    """Settle the seeds and devices of the jobs that waited for this upload's reading.
 
-    Only now is it known which committed set the file holds. None of those jobs has started.
+    Only now is it known which committed set a file of triggers holds, and which of a model's
+    options chose anything. None of those jobs has started.
     """
-    uses = Job.id.in_(select(JobInput.job_id).filter_by(upload_id=triggers.id))
-    waiting = select(Job).where(uses).filter_by(kind="verify_ownership", status="queued")
+    uses = Job.id.in_(select(JobInput.job_id).filter_by(upload_id=upload.id))
+    waiting = select(Job).where(uses).filter_by(status="queued", reads=None)
     for job in session.scalars(waiting.order_by(Job.id).with_for_update()).all():
-        spec = VerifyOwnership.model_validate(job.spec | {"device": job.device})
-        job.seed, job.device = _first_seed(session, job.project_id, spec, job.seed, None)
+        if _gives_verdict(spec := parse_spec(job.spec | {"device": job.device})):
+            job.seed, device = _first_seed(session, job.project_id, spec, job.seed, None)
+            if isinstance(spec, CertifyWatermark | VerifyOwnership):
+                job.device = device
 
 
 def _first_seed(
@@ -135,9 +134,8 @@ def _question(session: Session, project: str, spec: JobSpec, spelt: Json) -> Jso
     """The request without the spellings that must not buy new draws."""
     asked = dict(spelt)
     for field, value in spelt.items():
-        # A folder goes up as `NAME.zip`, so a policy that names it accepts both names.
         if field != "model" and isinstance(value, dict) and value.get("files"):
-            files = _shortened(value["files"], lambda name: re.sub(r"(\.zip)+$", "", name))
+            files = _shortened(value["files"], without_zip)
             asked[field] = value | {"files": sorted(files)}
     if isinstance(spec, VerifyOwnership):
         # The p-value pays for every noise setting and every reading of the suspect, and does not
@@ -177,13 +175,28 @@ def _contents(upload: Upload) -> Json:
         read = read_files([name for name, _ in named])
         named = [each for each in named if each[0] in read]
         sha256 = joint_sha256([digest for _, digest in named])
-        options = {name: each for name, each in options.items() if name not in _OFTEN_IDLE}
+        options |= _as_read(upload.info, options) if upload.info else {}
         # Names only tell an ONNX model's several files of external data apart.
         others = [each for each in named if not each[0].lower().endswith(".onnx")]
         named = others if len(others) == len(named) - 1 else named if len(named) > 2 else []
         named = _shortened(named, base_name)
     files = sorted(named) if len(named) > 1 else None
     return {"sha256": sha256, "options": options, "files": files}
+
+
+def _as_read(info: Json, typed: Json) -> Json:
+    """The options that may choose nothing, as they took effect.
+
+    One that is idle must not buy new draws. One that is not can choose among thousands of models,
+    which must not share the draws.
+    """
+    holds_graph = info["architecture"] is None
+    return {
+        "architecture": info["architecture"],
+        "activation": None if info["activation"] == "relu" else info["activation"],
+        "checkpoint_key": None if holds_graph else typed.get("checkpoint_key"),
+        "input_shape": None if info.get("fixes_input_shape") else info["input_shape"],
+    }
 
 
 def _shortened(files: list[list[str]], shorten: Callable[[str], str]) -> list[list[str]]:

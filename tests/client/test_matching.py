@@ -146,3 +146,21 @@ def test_a_policy_warns_of_a_certificate_whose_model_was_compared_with_nothing(s
     [outcome] = rules.check(envelopes, (RECORD / "public-keys.pem").read_bytes(), ()).outcomes
 
     assert "compared with NOTHING" in outcome.notes[0]
+
+
+@pytest.mark.parametrize(
+    ("found", "counts"),
+    [
+        ({}, True),
+        ({"fixes_input_shape": True}, True),
+        ({"fixes_input_shape": False}, False),
+        ({"fixes_input_shape": False, "repairs": [{"code": "folder_shape", "message": ""}]}, True),
+    ],
+)
+def test_a_shape_that_an_option_chose_must_be_the_policys(signed, found, counts):
+    model = signed["certify_inputs"].predicate["model"]
+    read_as = model["read_as"] | {"format": "onnx", "assumptions": []} | found
+    statement = changed(signed["certify_inputs"], model=model | {"read_as": read_as})
+
+    assert differences(statement, own_check(statement)) == ""
+    assert (differences(statement, own_check(statement), input_shape=None) == "") == counts

@@ -95,8 +95,6 @@ def test_another_spelling_is_the_same_question(project):
         {"callback_url": "https://example.org/done"},
     ):
         assert project.seed(WATERMARK | spelling) == first, spelling
-    for option in ({"activation": "relu"}, {"architecture": "mlp"}, {"input_shape": (4,)}):
-        assert project.seed(WATERMARK, options=option) == first, option
     assert project.seed(OWNERSHIP | {"significance": 1e-3}) == project.seed(OWNERSHIP)
     assert project.seed(INPUTS, options={"input_range": (-0.0, 1)}) == project.seed(INPUTS)
     for fields in (WATERMARK, OWNERSHIP):
@@ -224,6 +222,39 @@ def test_committed_triggers_keep_their_seed_in_another_file(project, database, i
             return session.get_one(Job, job.id).seed
 
     assert seed(b"zip", "a") == seed(b"zip with a comment", "a") != seed(b"other labels", "b")
+
+
+@pytest.mark.parametrize("is_read_first", [True, False])
+def test_a_models_options_count_as_they_took_effect(project, database, is_read_first):
+    def seed(options, **found):
+        spec = project.spec(WATERMARK, options=options)
+        info = {"architecture": None, "activation": None, "input_shape": [4]} | found
+
+        def read(session):
+            job = jobs.enqueue(session, project.id, ReadUpload(model=spec.model), reads=spec.model)
+            jobs.succeed(session, job, jobs.Ending(result={"info": info, "seal": None}))
+
+        with database.write() as session:
+            if is_read_first:
+                read(session)
+            job = jobs.submit(session, Caller(project.id, "owner", "key"), spec, None, 100)
+        with database.write() as session:
+            if not is_read_first:
+                read(session)
+            return session.get_one(Job, job.id).seed
+
+    idle = [{"checkpoint_key": "a"}, {"architecture": "mlp"}, {"input_shape": (4,)}, {}]
+    assert len({seed(each, fixes_input_shape=True) for each in idle}) == 1
+    mlp = {"architecture": "mlp"}
+    assert seed(mlp | {"activation": "relu"}, **mlp, activation="relu") == seed(mlp, **mlp)
+    chosen = [
+        seed(mlp, **mlp),
+        seed(mlp | {"checkpoint_key": "a"}, **mlp),
+        seed(mlp | {"activation": "tanh"}, **mlp, activation="tanh"),
+        seed({"input_shape": (1, 4)}, input_shape=[1, 4]),
+        seed({"input_shape": (2, 2)}, input_shape=[2, 2]),
+    ]
+    assert len(set(chosen)) == len(chosen)
 
 
 def test_a_test_that_waited_for_its_triggers_takes_the_device_of_their_first(project, database):

@@ -26,7 +26,7 @@ Read = TypeVar("Read", Model, Dataset)
 
 # Raise one when that cache's layout or its reader changes. Uploads are then read again from their
 # own files.
-CACHE_VERSIONS: dict[type, int] = {Model: 8, Dataset: 1}
+CACHE_VERSIONS: dict[type, int] = {Model: 8, Dataset: 2}
 
 # Counted for each model beside its tensors, so that tiny ones cannot pile up without end.
 _OVERHEAD_BYTES = 1 << 20

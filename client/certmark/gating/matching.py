@@ -168,8 +168,10 @@ def _reading(read_as: Mapping[str, Any], options: ModelOptions) -> Iterator[str]
         del asked["architecture"], asked["activation"], asked["checkpoint_key"]
     elif asked["activation"] in (None, "relu") and read_as.get("activation") in (None, "relu"):
         del asked["activation"]
-    assumed = read_as.get("assumptions", ())
-    was_default = any(taken["code"] == "input_shape" for taken in assumed)
-    if asked["input_shape"] is None and (holds_graph or was_default):
+    notices = (*read_as.get("assumptions", ()), *read_as.get("repairs", ()))
+    was_default = any(each["code"] in ("input_shape", "folder_shape") for each in notices)
+    # Earlier certificates do not say whether their file fixes its shape.
+    is_fixed = read_as.get("fixes_input_shape", holds_graph)
+    if asked["input_shape"] is None and (is_fixed or was_default):
         del asked["input_shape"]
     return _differences(read_as, asked)

@@ -31,7 +31,7 @@ from certmark_core.data.members import (
 )
 from certmark_core.data.messages import Report, damaged, quoted, refusing_damage
 from certmark_core.schemas.errors import InputError
-from certmark_core.schemas.files import NamedFile
+from certmark_core.schemas.files import NamedFile, without_zip
 
 _SYSTEM_NAMES = {"__macosx", "thumbs.db", "desktop.ini"}
 
@@ -91,6 +91,8 @@ def open_upload(files: Sequence[NamedFile], report: Report) -> Iterator[Contents
             stream.seek(0)
             head = stream.read(HEAD_BYTES)
             stream.close()
+            # Names order the rows, which must not hang on a suffix that seeds pass over.
+            name = without_zip(name) if len(files) > 1 else name
             upload.members.append(identify(name, size, head, file.open))
         upload.archives = len(archives)
         _add_archives(upload, archives, report)

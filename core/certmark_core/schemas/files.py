@@ -1,6 +1,7 @@
 """A user's file, on disk and on record."""
 
 import hashlib
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -29,6 +30,11 @@ class FileRecord(Schema):
 def base_name(name: str) -> str:
     """An upload's name may have folders in it, with either slash. Every reader looks past them."""
     return name.replace("\\", "/").rpartition("/")[2]
+
+
+def without_zip(name: str) -> str:
+    """A folder goes up as `NAME.zip`, so a policy that names it accepts both names."""
+    return re.sub(r"(\.zip)+$", "", name)
 
 
 def protobuf_fields(message: bytes | memoryview, *numbers: int) -> list[bytes]:

@@ -150,3 +150,11 @@ def test_an_archive_with_no_images_is_an_empty_class(content):
     refused(
         {"cat.zip": zipped(content), "dog.zip": images, "eel.zip": images}, "unclear_classes", "cat"
     )
+
+
+def test_a_zip_suffix_on_a_loose_pictures_name_does_not_move_its_row():
+    """Seeds and policies pass over that suffix, so it must not choose what a sample takes."""
+    names = ["0/a", "0/a-b", "1/a"]
+    files = {name: image_file(COLOUR[at]) for at, name in enumerate(names)}
+    renamed = {name + ".zip" * (name == "0/a"): each for name, each in files.items()}
+    assert_holds(read(renamed), COLOUR[:3], [0, 0, 1])
