@@ -27,9 +27,11 @@ _USUAL = [name + end for name in USUAL_WEIGHTS for end in ("", INDEX_SUFFIX)]
 # What `Trainer` saves beside the weights. No loader takes these where it finds the usual names.
 _BOOKKEEPING = re.compile(r"training_args\.bin|(rng_state(_\d+)?|scheduler|scaler)\.pth?")
 # What Git, the hub's client, editors and TensorBoard leave.
-_TOOLS = re.compile(r"\.(git|cache|huggingface|dvc|ipynb_checkpoints)(/.*)?")
+_TOOLS = re.compile(
+    r"\.(git(hub)?|cache|huggingface|eval_results|dvc|ipynb_checkpoints|idea|vscode)(/.*)?"
+)
 _LITTER = re.compile(
-    r"\.(git(attributes|ignore|keep)|(docker|dvc)ignore|DS_Store)|events\.out\.tfevents\.[\w.-]+"
+    r"\.(git(attributes|ignore|keep|modules)|(docker|dvc)ignore|DS_Store)|events\.out\.tfevents\.[\w.-]+"
     r"|(?i:thumbs\.db|desktop\.ini|icon\r)"
 )
 # macOS keeps a file's attributes in `._NAME`, which begins as no weights do.
@@ -86,10 +88,10 @@ def _strangers(folder: Path, taken: Collection[str]) -> Iterator[str]:
     for path in sorted(folder.rglob("*")):
         if (name := portable(path.relative_to(folder).as_posix())) in taken:
             continue
-        if _TOOLS.fullmatch(name):
-            is_idle = not is_weights_name(name)
-        elif is_searched and OTHER_VOCABULARY.search(name):
+        if is_searched and OTHER_VOCABULARY.search(name):
             is_idle = False
+        elif _TOOLS.fullmatch(name):
+            is_idle = not is_weights_name(name)
         elif path.is_dir():
             is_idle = not (path.is_symlink() or is_weights_name(name) or name.lower() in SETTINGS)
         elif is_weights_name(name):

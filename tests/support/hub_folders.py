@@ -97,6 +97,16 @@ def image_folder(folder, kind="resnet", seed=0, **settings):
     return model, processor
 
 
+def timm_folder(folder, **settings):
+    """Saves a model for 32 by 32 pictures, which its transform does not crop."""
+    import timm
+
+    torch.manual_seed(0)
+    published = {"input_size": [3, 32, 32], "crop_pct": 1.0} | settings
+    network = timm.create_model("test_resnet", num_classes=3, pretrained_cfg_overlay=published)
+    timm.models.save_for_hf(network, folder, safe_serialization=True)
+
+
 def edit(path, **changes):
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 

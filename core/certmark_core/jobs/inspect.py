@@ -19,6 +19,7 @@ from certmark_core.jobs.pacing import units_per_shard
 from certmark_core.jobs.protocol import Finished, Inputs, Outcome, Round, Span, typed_kind
 from certmark_core.models.counted import require_counted
 from certmark_core.models.model import Model
+from certmark_core.models.overlap import require_apart
 from certmark_core.robustness.exact import require_relu
 from certmark_core.schemas.base import Notice, Schema
 from certmark_core.schemas.errors import InputError
@@ -66,8 +67,10 @@ def _require_exact(graph: Graph) -> None:
     require_relu(Network(graph))
 
 
-def _methods(graph: Graph) -> Iterator[Support]:
-    uncounted = _obstacle(require_counted, graph.smallest)
+def _methods(model: Model) -> Iterator[Support]:
+    graph = model.graph
+    uncounted = _obstacle(lambda _: require_apart(model.info), graph)
+    uncounted = uncounted or _obstacle(require_counted, graph.smallest)
     for method in get_args(Method):
         check = require_interval_rules if method == "interval" else Selection.of
         obstacle = _obstacle(check, graph) or uncounted
@@ -92,7 +95,7 @@ def _input_method(graph: Graph) -> InputMethod | None:
 
 
 def _of_model(model: Model) -> InspectionResult:
-    methods, suited = tuple(_methods(model.graph)), _input_method(model.graph)
+    methods, suited = tuple(_methods(model)), _input_method(model.graph)
     return InspectionResult(model=model.info, methods=methods, input_method=suited)
 
 

@@ -9,12 +9,14 @@ import torch
 from torch import Tensor
 
 from certmark_core.claims.departures import departures_of
+from certmark_core.data.dataset import Dataset
 from certmark_core.graph import agreement
 from certmark_core.graph.hits import batch_size, margin_of, scores, with_head
 from certmark_core.graph.interpreter import Rules, interpret
 from certmark_core.jobs.protocol import Inputs
+from certmark_core.models.folder.tokenizer import require_same_ids
 from certmark_core.models.model import Model
-from certmark_core.models.runtime import CannotRunError, Runtime, open_runtime
+from certmark_core.models.runtime import CannotRunError, Runtime, open_runtime, with_processor
 from certmark_core.schemas.base import Notice
 from certmark_core.schemas.errors import InputError
 from certmark_core.schemas.files import NamedFile
@@ -34,9 +36,14 @@ _LEAST_PROBABILITY, _LEAST_HALF_PROBABILITY = 1e-30, 1e-4
 
 
 class SecondOpinion:
-    """`basis` says what the model is compared with. `x` are a few inputs to try the runtime on."""
+    """`basis` says what the model is compared with. `x` are a few inputs to try the runtime on.
 
-    def __init__(self, model: Model, files: Sequence[NamedFile], x: Tensor) -> None:
+    Unless it `takes_raw` inputs, the model is one without its folder's normalisation.
+    """
+
+    def __init__(
+        self, model: Model, files: Sequence[NamedFile], x: Tensor, *, takes_raw: bool = True
+    ) -> None:
         self._graph, self._files = model.graph.to(x.device), files
         departures = departures_of(model.info.model_dump())
         codes = {departure.code for departure in departures}
@@ -46,6 +53,8 @@ class SecondOpinion:
             # In training mode the runtime computes something else, as the claim says.
             runtime = None if "evaluation_mode" in codes else open_runtime(files, model.graph)
             if runtime is not None:
+                if takes_raw and codes.isdisjoint(("resized_first", "normalisation_replaced")):
+                    runtime = with_processor(runtime, files)
                 runtime.ways[0].outputs(x[:2])
             self._runtime = runtime
         except CannotRunError as error:
@@ -66,6 +75,11 @@ class SecondOpinion:
                 "The workers of this job do not all run the model in the same runtime.",
                 "Give every worker the same version of certmark's packages, and submit it again.",
             )
+
+    def require_same_ids(self, triggers: Dataset) -> None:
+        """The runtime gets our token ids, so its own tokenizer must give these texts the same."""
+        if (tokens := self._graph.tokens) is not None:
+            require_same_ids(self._files, tokens, triggers.x)
 
     def answers(self, x: Tensor) -> Tensor:
         """The class that wins for each input both here and in the runtime, or else −1.

@@ -135,6 +135,7 @@ def _answers(spec: VerifyOwnership, inputs: Inputs) -> _Answers:
     if _has_graph(spec, inputs):
         x = _trial(inputs).x
         opinion = SecondOpinion.of(inputs, x)
+        opinion.require_same_ids(inputs.dataset("triggers"))
         given = [None if each < 0 else each for each in opinion.answers(x).tolist()]
         return _Answers(given, opinion.basis, read_as(inputs), option_prices(inputs))
     if spec.predictions is None:

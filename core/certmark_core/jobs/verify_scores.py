@@ -90,7 +90,7 @@ class _Case:
         """The suspect's own file, without the `mean` and `std` of its upload."""
         model, x = self.inputs.model("model"), torch.from_numpy(sent).to(self.inputs.device)
         bare = Model(without_normalisation(model.graph), model.info)
-        return SecondOpinion(bare, self.inputs.model_source("model")[0], x), x
+        return SecondOpinion(bare, self.inputs.model_source("model")[0], x, takes_raw=False), x
 
     def scores(self, sent: NDArray[Any]) -> Floats:
         if self.spec.endpoint is not None:

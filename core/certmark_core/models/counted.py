@@ -76,11 +76,7 @@ def require_counted(graph: Graph) -> tuple[Notice, ...]:
     # In a real network, each pair of BatchNorm statistics follows at least one weight.
     if sum(tensors[name].numel() for name in statistics - graph.weights.keys()) > 2 * dimension:
         others |= statistics
-    held = {
-        name: tensors[name]
-        for name in sorted(others - graph.weights.keys())
-        if not name.startswith(f"{INPUT}.")
-    }
+    held = {name: tensors[name] for name in sorted(others - graph.weights.keys())}
     uneven = {name: tensor for name, tensor in held.items() if not _is_one_number(tensor)}
     count = sum(tensor.numel() for tensor in uneven.values())
     literals = len({float(held[name].flatten()[0]) for name in held.keys() - uneven.keys()})
@@ -92,7 +88,9 @@ def require_counted(graph: Graph) -> tuple[Notice, ...]:
             f"fixed numbers that no radius would cover: {_named(uneven or held)}.",
             _REMEDY,
         )
-    if not uneven:
+    # The options' own `mean` and `std` are in the certificate already.
+    uneven = {name: each for name, each in uneven.items() if not name.startswith(f"{INPUT}.")}
+    if not (count := sum(tensor.numel() for tensor in uneven.values())):
         return ()
     message = (
         f"The model also computes with {count:,} numbers that are not weights, and that the radii "
@@ -154,10 +152,12 @@ def _is_one_number(tensor: Tensor) -> bool:
 
 
 def _named(tensors: dict[str, Tensor]) -> str:
-    return listing(
-        f"a constant of {shape_text(tensor.shape)}" if name.startswith("%") else name
-        for name, tensor in tensors.items()
-    )
+    def shown(name: str, tensor: Tensor) -> str:
+        if name.startswith(f"{INPUT}."):
+            return f"the option {name.removeprefix(f'{INPUT}.')}"
+        return f"a constant of {shape_text(tensor.shape)}" if name.startswith("%") else name
+
+    return listing(shown(*each) for each in tensors.items())
 
 
 def _require_layer_counted(

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -29,7 +30,8 @@ class CannotRunError(Exception):
 class Runtime:
     """`graph` is our reading of the file. It gives the normalisation and any threshold.
 
-    For a text model, `run` takes ids and a mask.
+    For a text model, `run` takes ids and a mask. `prepare` takes raw inputs and our normalisation
+    of them to what the model's own image processor gives.
     """
 
     name: str
@@ -37,6 +39,7 @@ class Runtime:
     run: Callable[..., Tensor]
     batch: int | None
     run_labels: Callable[..., Tensor] | None = None
+    prepare: Callable[[Tensor, Tensor], Tensor] | None = None
 
     @property
     def ways(self) -> list["Runtime"]:
@@ -61,6 +64,8 @@ class Runtime:
 
     def _rows(self, run: Callable[..., Tensor], x: Tensor) -> Tensor:
         taken = normalised(self.graph, x.cpu())
+        if self.prepare:
+            taken = self.prepare(x.cpu(), taken)
         size = self.batch or max(1, min(_MOST_ROWS, _BATCH_VALUES // x[0].numel()))
         try:
             rows = torch.cat([self._batch(run, part) for part in taken.split(size)])
@@ -122,6 +127,16 @@ def open_runtime(
     except Exception as error:  # Each runtime has error types of its own.
         raise _cannot_run(error) from error
     return None
+
+
+def with_processor(runtime: Runtime, files: Sequence[NamedFile]) -> Runtime:
+    """It then sends pictures through their folder's own image processor, if there is one."""
+    if not is_folder(file.name for file in files):
+        return runtime
+    from certmark_core.models.folder.processors import as_served, loaded
+
+    found = loaded(Folder.of(files), runtime.graph.input_shape)
+    return replace(runtime, prepare=partial(as_served, found[0])) if found else runtime
 
 
 def _cannot_run(error: Exception) -> CannotRunError:

@@ -11,11 +11,11 @@ from torch import nn
 from certmark_core.graph.interpreter import logits
 from certmark_core.jobs import inspect
 from certmark_core.jobs.certify_watermark import KIND
-from certmark_core.models.counted import read_elements
+from certmark_core.models.counted import read_elements, require_counted
 from certmark_core.schemas.errors import InputError
 from certmark_core.schemas.inspection import Inspect
 from support.local_jobs import LocalInputs, run_job
-from support.model_files import Files, codes
+from support.model_files import Files, codes, read
 from support.random_graphs import random_graph
 from support.watermarks import spec
 
@@ -301,3 +301,50 @@ def test_weights_that_are_all_zero_meet_no_relative_requirement(inputs_of):
     assert result.median_radius == pytest.approx(1.5, rel=0.01)
     assert result.verdict == "fail"
     assert "no_scale" in codes(result.warnings)
+
+
+def two_layers(first, second):
+    made = module(lambda self, x: x @ self.a.reshape(3, 6).T + x @ self.b.reshape(3, 6).T)
+    made.a, made.b = nn.Parameter(first), nn.Parameter(second)
+    return made
+
+
+STORED = torch.cat([W, W]).flatten()
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "dimension"),
+    [
+        (STORED[:18], STORED[18:], 36),
+        (STORED[::2], STORED[1::2], 36),
+        (STORED[:18], STORED[:18], 18),
+        (STORED[:18], STORED[:18].view(3, 6), None),
+        (STORED[:18], STORED[17:35], None),
+        (W, torch.ones(1).expand(18), None),
+    ],
+)
+def test_each_stored_number_counts_once_or_the_job_is_refused(inputs_of, first, second, dimension):
+    inputs = inputs_of(two_layers(first, second))
+    if dimension is None:
+        with pytest.raises(InputError, match="more than once"):
+            run_job(KIND, spec(**INTERVAL), inputs)
+        method = run_job(inspect.KIND, Inspect(model="m"), inputs).result.methods[0]
+        assert "more than once" in method.obstacle
+    else:
+        assert run_job(KIND, spec(**INTERVAL), inputs).result.dimension == dimension
+
+
+def test_overlapping_views_are_found_in_a_checkpoint(tmp_path):
+    stored = torch.rand(16)
+    state = {"0.weight": stored.view(4, 4), "0.bias": stored[:4]}
+    state |= {"2.weight": torch.rand(2, 4), "2.bias": torch.rand(2)}
+    model = read(Files(tmp_path).checkpoint(state), architecture="mlp")
+    assert "weights_overlap" in codes(model.info.repairs)
+
+
+def test_a_matrix_in_the_normalisation_is_uncounted_too(tmp_path):
+    network = module(lambda self, x: x.view(-1, 3, 20).sum(2) + self.bias)
+    file = Files(tmp_path).pt2(network, (60,))
+    require_counted(read(file, std=[2]).graph)
+    with pytest.raises(InputError, match="the option std"):
+        require_counted(read(file, std=range(1, 61)).graph)

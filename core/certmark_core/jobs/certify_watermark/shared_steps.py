@@ -11,6 +11,7 @@ from certmark_core.jobs.missed_triggers import missed_triggers, reordered_classe
 from certmark_core.jobs.protocol import Inputs, Outcome
 from certmark_core.jobs.second_opinion import SecondOpinion, saturation_error
 from certmark_core.models.counted import require_counted
+from certmark_core.models.overlap import require_apart
 from certmark_core.noise.law import Noise
 from certmark_core.schemas.base import Notice
 from certmark_core.schemas.errors import InputError
@@ -40,6 +41,7 @@ def _input_warnings(spec: CertifyWatermark, inputs: Inputs) -> list[Notice]:
         raise InputError(
             reordered.code, reordered.message, "Or certify the model as it was marked."
         )
+    require_apart(info)
     graph, found = inputs.model("model").graph, list(info.warnings)
     for field in ("triggers", "control") if spec.control else ("triggers",):
         found += require_fit_for(graph, inputs.dataset(field))
@@ -55,6 +57,7 @@ def begin(spec: CertifyWatermark, inputs: Inputs) -> tuple[Trial, Subject]:
     _input_warnings(spec, inputs)
     trial = open_trial(spec, inputs)
     opinion = SecondOpinion.of(inputs, trial.x)
+    opinion.require_same_ids(inputs.dataset("triggers"))
     hits = opinion.answers(trial.x) == trial.y
     opinion.require_same_weights(trial.x)
     may_tie = trial.graph.head != "none" and not hits.any()

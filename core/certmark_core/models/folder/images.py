@@ -1,14 +1,11 @@
 """What a folder says of its images: their size and normalisation, and whether it resizes them."""
 
 import re
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
-from PIL import Image
 
 from certmark_core.data.messages import quoted
 from certmark_core.graph.refusals import refusing
@@ -18,15 +15,22 @@ from certmark_core.models.folder.networks import (
     timm_input_shape,
     timm_published,
 )
-from certmark_core.models.folder.offline_copy import offline_copy, other_reading
+from certmark_core.models.folder.offline_copy import other_reading, refusing_loader
+from certmark_core.models.folder.processors import (
+    COLOURS,
+    by_processor,
+    has_processor,
+    keeps,
+    loaded,
+    normalises,
+    processed,
+)
 from certmark_core.schemas.base import Notice
 from certmark_core.schemas.errors import InputError
 from certmark_core.schemas.folders import CONFIG, PROCESSOR, PROCESSORS
 from certmark_core.schemas.models import ModelOptions
 
 Numbers = tuple[float, ...]
-# From a picture to a tensor with its channels first.
-Process = Callable[[Image.Image], Any]
 
 # Some other classes fetch tables from the hub as they are made.
 _CLASSES = re.compile(
@@ -40,8 +44,6 @@ _USUAL_CLASSES = {
     "deit": "DeiT",
 }
 _MOST_SIDE, _LEAST_CROP = 4096, 0.5
-# Black, white and orange.
-_COLOURS = [np.full((256, 256, 3), each, np.uint8) for each in (0, 255, (255, 128, 64))]
 _REPLACED = Notice(
     code="normalisation_replaced",
     message="The `mean` or `std` of the options stands in place of the folder's own.",
@@ -89,10 +91,6 @@ class Images:
 def _alike(one: Numbers, other: Numbers) -> bool:
     """A single number stands for every channel."""
     return one == other or len({*one, *other}) == 1
-
-
-def has_processor(folder: Folder) -> bool:
-    return PROCESSOR in folder.beside or "image_processor" in folder.document(PROCESSORS)
 
 
 def images_of(folder: Folder, options: ModelOptions) -> Images:
@@ -146,8 +144,8 @@ def _processor(settings: Json, config: Json) -> Any:
 
 def _measured(processor: Any, channels: int, options: ModelOptions) -> Images:
     """Its own `image_mean` and `image_std` where they explain what it does, or else what does."""
-    process = partial(_by_processor, processor)
-    plain = [_processed(process, channels, colour) for colour in _COLOURS]
+    process = partial(by_processor, processor)
+    plain = [processed(process, channels, colour) for colour in COLOURS]
     (_, black), (_, white), _ = plain
     scale = 255 * processor.rescale_factor if processor.do_rescale else 255
     scale = 1 if abs(scale - 1) < 1e-9 else scale
@@ -157,7 +155,7 @@ def _measured(processor: Any, channels: int, options: ModelOptions) -> Images:
     fitting = [
         (mean, std)
         for mean, std in ways
-        if all(_gives_back(after * std + mean, x[0, 0]) for x, after in plain)
+        if all(normalises(x[0, 0], after, mean, std) for x, after in plain)
     ]
     shape = (black.shape[2], *black.shape[:2]) if processor.do_resize else None
     if not fitting and options.mean and options.std:
@@ -171,65 +169,22 @@ def _measured(processor: Any, channels: int, options: ModelOptions) -> Images:
     (mean, std), sides = fitting[0], (options.input_shape or shape or (3, 256, 256))[1:]
     if max(sides := (*sides, 1, 1)[:2]) > _MOST_SIDE:
         return Images(shape, _numbers(mean), _numbers(std), resizes=True)
-    is_kept = _keeps(process, (channels, *sides), mean, std)
+    is_kept = keeps(process, (channels, *sides), mean, std)
     return Images(shape, _numbers(mean), _numbers(std), resizes=not is_kept)
 
 
 def require_same_pixels(folder: Folder, images: Images, shape: tuple[int, ...]) -> None:
     """Each way in which a library prepares pictures from this folder must do what `images` says."""
-    is_said = is_timm(folder.document(CONFIG)) or (has_processor(folder) and images.mean)
-    if not is_said or shape[0] not in (1, 3):
+    if images.resizes and not images.mean:
         return
     mean, std = np.asarray(images.mean or 0), np.asarray(images.std or 1)
-    with offline_copy(folder) as place:
-        for process in _loaded(folder, place):
-            for x, after in (_processed(process, shape[0], colour) for colour in _COLOURS):
-                middle = after[len(after) // 2, after.shape[1] // 2]
-                if not _gives_back(middle * std + mean, x[0, 0]):
+    for process in loaded(folder, shape):
+        with refusing_loader():
+            for x, after in (processed(process, shape[0], colour) for colour in COLOURS):
+                if not normalises(x[0, 0], after[len(after) // 2, after.shape[1] // 2], mean, std):
                     raise other_reading("its library normalises pictures in another way")
-            if not (images.resizes or _keeps(process, shape, mean, std)):
+            if not (images.resizes or keeps(process, shape, mean, std)):
                 raise other_reading("its library resizes or crops pictures in another way")
-
-
-def _loaded(folder: Folder, place: str) -> list[Process]:
-    """Without torchvision, `transformers` takes another class for the same settings."""
-    from transformers import AutoImageProcessor
-
-    load = partial(AutoImageProcessor.from_pretrained, place, trust_remote_code=False)
-    config = folder.document(CONFIG)
-    if not is_timm(config):
-        return [partial(_by_processor, each) for each in (load(), load(backend="pil"))]
-    from timm.data import create_transform, resolve_data_config
-    from timm.models._hub import load_model_config_from_path
-
-    # `transformers` goes by the settings as they stand, and timm by what it makes of them.
-    ways = (timm_published(config), load_model_config_from_path(place)[0])
-    return [create_transform(**resolve_data_config(each)) for each in ways]
-
-
-def _by_processor(processor: Any, picture: Image.Image) -> Any:
-    return processor(images=picture, return_tensors="pt")["pixel_values"][0]
-
-
-def _processed(
-    process: Process, channels: int, pixels: NDArray[np.uint8]
-) -> tuple[NDArray[Any], NDArray[Any]]:
-    """A picture from 0 to 1, and what it becomes. Both have their channels last."""
-    picture = Image.fromarray(pixels).convert("L" if channels == 1 else "RGB")
-    found = np.moveaxis(process(picture).double().numpy(), 0, -1)
-    return np.atleast_3d(np.asarray(picture)) / 255, found
-
-
-def _keeps(process: Process, shape: tuple[int, ...], mean: Any, std: Any) -> bool:
-    """Whether it only normalises a picture of this shape."""
-    noise = np.random.default_rng(0).integers(256, size=(*shape[1:], 3), dtype=np.uint8)
-    x, after = _processed(process, shape[0], noise)
-    return x.shape == after.shape and _gives_back(after * std + mean, x)
-
-
-def _gives_back(found: NDArray[Any], pixels: NDArray[Any]) -> bool:
-    """Compared as pixels, since a large `std` shrinks any difference that comes after it."""
-    return np.allclose(found, pixels, rtol=0, atol=1e-5)
 
 
 def _numbers(values: Any) -> Numbers:

@@ -63,6 +63,8 @@ def require_one_reading(folder: Folder) -> None:
         raise other_reading(
             f"{CONFIG} describes both a model of timm and {quoted(str(classes[0]))}"
         )
+    if config.get("output_hidden_states"):
+        raise other_reading("with `output_hidden_states`, transformers runs it in another way")
     published = timm_published(config)
     if odd := [key for key in published if published[key] and key not in _TIMM_SETTINGS.split()]:
         raise other_reading(f"{CONFIG} has {quoted(odd[0])} among timm's settings")
@@ -78,7 +80,12 @@ def require_one_reading(folder: Folder) -> None:
 
 
 def tensors_of(folder: Folder) -> dict[str, Tensor]:
-    """Fresh copies, in the types that they are stored in. The files must hold nothing else."""
+    """Fresh copies, in the types that they are stored in."""
+    return {name: each.clone() for name, each in stored_tensors(folder).items()}
+
+
+def stored_tensors(folder: Folder) -> dict[str, Tensor]:
+    """With any memory that they share in the files, which must hold nothing else."""
     opened = open_tensors(folder.files, ".")
     require_within(opened.elements, MAX_STORED_ELEMENTS, "elements")
     for file in folder.weights:
@@ -93,7 +100,7 @@ def tensors_of(folder: Folder) -> dict[str, Tensor]:
             )
     if opened.others or opened.unread:
         raise other_reading("some of its tensors are complex, or have an odd name or shape")
-    return {name: each.whole().clone() for name, each in opened.tensors.items()}
+    return {name: each.whole() for name, each in opened.tensors.items()}
 
 
 def _extras(content: object) -> list[str]:

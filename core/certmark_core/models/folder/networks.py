@@ -91,9 +91,9 @@ def _ending(kind: object) -> str:
 def require_classifier(config: Json) -> None:
     """Refuse any other model quickly, before a library is imported or a weight is read."""
     is_regression = config.get("problem_type") == "regression"
-    if is_timm(config) and not is_regression:
-        return
     kind, saved = config.get("model_type"), _class_name(config)
+    if is_timm(config) and not is_regression and saved != "TimmWrapperModel":
+        return
     if is_regression or not re.search("For(Sequence|Image)Classification", saved):
         raise InputError(
             "not_a_classifier",

@@ -55,15 +55,20 @@ def offline_copy(folder: Folder, *, with_weights: bool = False) -> Iterator[str]
                 (place / name).write_text(json.dumps(_sent_to(str(damaged), folder.document(name))))
             else:
                 shutil.copyfile(file.path, place / name)
-        try:
-            with offline():
-                yield str(place)
-        except (InputError, MemoryError):
-            raise
-        except Exception as error:  # The libraries refuse files with errors of any type.
-            reason = str(error).strip().partition("\n")[0].replace(scratch, "")
-            reason = reason or type(error).__name__
-            raise other_reading(f"its library cannot load it ({printable(reason, 200)})") from error
+        with refusing_loader(scratch), offline():
+            yield str(place)
+
+
+@contextmanager
+def refusing_loader(scratch: str = "") -> Iterator[None]:
+    """The libraries refuse files with errors of any type. `scratch` is a path to leave unsaid."""
+    try:
+        yield
+    except (InputError, MemoryError):
+        raise
+    except Exception as error:
+        reason = str(error).strip().partition("\n")[0].replace(scratch, "") or type(error).__name__
+        raise other_reading(f"its library cannot load it ({printable(reason, 200)})") from error
 
 
 def _sent_to(path: str, document: Json) -> Json:

@@ -16,12 +16,14 @@ from certmark_core.graph.text_graph import text_graph
 from certmark_core.models.aten.capture import capture, capture_text
 from certmark_core.models.folder import networks
 from certmark_core.models.folder.files import Folder, Json
-from certmark_core.models.folder.images import Images, has_processor, images_of, require_same_pixels
+from certmark_core.models.folder.images import Images, images_of, require_same_pixels
 from certmark_core.models.folder.loaded_network import require_same_network
-from certmark_core.models.folder.loaders import require_one_reading, tensors_of
+from certmark_core.models.folder.loaders import require_one_reading, stored_tensors, tensors_of
+from certmark_core.models.folder.processors import has_processor
 from certmark_core.models.folder.tokenizer import text_settings
 from certmark_core.models.formats import format_of, sort_files
 from certmark_core.models.model import Model, sizes_of
+from certmark_core.models.overlap import overlap_notices
 from certmark_core.models.stored.opening import require_unambiguous
 from certmark_core.models.weights.read_weights import under_file_names
 from certmark_core.models.weights.state_dict import checked_copies
@@ -63,7 +65,11 @@ def read_folder(folder: Folder, options: ModelOptions) -> tuple[Model, ModelOpti
         found: Json = {"class_names": _class_names(config, model)}
     if not model.graph.tokens:
         found["assumptions"] = tuple(_assumptions(filled, model))
-    return model.revised(model.graph, *images.repairs(options), **found), filled
+    repairs = images.repairs(options)
+    if shape and not (options.input_shape or model.info.fixes_input_shape):
+        message = f"Took `input_shape` {','.join(map(str, shape))} from the folder."
+        repairs.append(Notice(code="folder_shape", message=message))
+    return model.revised(model.graph, *repairs, **found), filled
 
 
 def _library(folder: Folder) -> Library:
@@ -71,7 +77,8 @@ def _library(folder: Folder) -> Library:
 
 
 def _read_weights(folder: Folder, image_shape: tuple[int, ...] | None) -> Model:
-    tensors, conversions = checked_copies(tensors_of(folder))
+    stored = stored_tensors(folder)
+    tensors, conversions = checked_copies({name: each.clone() for name, each in stored.items()})
     network, config = networks.build(folder, tensors), folder.document(CONFIG)
     if image_shape is not None:
         # Only the listed types of `transformers` are built, and any of timm's.
@@ -93,6 +100,9 @@ def _read_weights(folder: Folder, image_shape: tuple[int, ...] | None) -> Model:
         network.own,
         tensors,
         in_float32=PRECISION.code not in {each.code for each in repairs},
+    )
+    repairs += overlap_notices(
+        {name: stored[name] for name in network.names.values()}, graph.weights
     )
     if idle := [name for name in tensors if name not in network.names.values()]:
         message = f"Left out tensors that the network does not load: {listing(idle)}."

@@ -3,18 +3,22 @@
 import json
 import math
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+from numpy.typing import NDArray
+
 from certmark_core.data.messages import quoted, refusing_damage
-from certmark_core.data.tokens import MAX_VOCABULARY, Tokens, refusing_tokenizer
+from certmark_core.data.tokens import MAX_VOCABULARY, Tokens, is_text, refusing_tokenizer
 from certmark_core.graph.refusals import refusing
 from certmark_core.graph.text_graph import LENGTHS, TextSettings
 from certmark_core.models.folder.files import Folder, Json, leaves, require_modest
 from certmark_core.models.folder.networks import TEXT_TYPES
 from certmark_core.models.folder.offline_copy import offline_copy, other_reading
 from certmark_core.schemas.errors import InputError
+from certmark_core.schemas.files import NamedFile
 from certmark_core.schemas.folders import CONFIG, OTHER_VOCABULARY, TOKENIZER_SETTINGS, VOCABULARIES
 
 # Other classes open word lists or fetch tables from the hub as they are made.
@@ -52,12 +56,22 @@ def text_settings(folder: Folder) -> TextSettings:
         probes = [*_PROBES, " and ".join(tokenizer.all_special_tokens)]
         wanted = tokenizer(probes, truncation=True, max_length=most, return_token_type_ids=True)
         document = tokenizer.backend_tokenizer.to_str()
-        is_random = json.loads(document)["model"].get("dropout")
         ours = Tokens(MAX_VOCABULARY, pad, document).encoded(probes, most)
-        if is_random or ours != wanted["input_ids"] or any(map(any, wanted["token_type_ids"])):
+        # The document does not say whether special tokens are split.
+        is_split = tokenizer.backend_tokenizer.encode_special_tokens
+        is_unsaid = is_split or json.loads(document)["model"].get("dropout")
+        if is_unsaid or ours != wanted["input_ids"] or any(map(any, wanted["token_type_ids"])):
             raise _unusable("its ids are random, or do not follow from tokenizer.json alone")
         _require_same_tokenizer(folder, document, pad, probes)
     return TextSettings(most, pad, document)
+
+
+def require_same_ids(files: Sequence[NamedFile], tokens: Tokens, x: NDArray[Any]) -> None:
+    """Refuse a folder whose own tokenizer gives any text among the inputs `x` other ids."""
+    if tokens.tokenizer is not None and is_text(x):
+        texts = [each.decode() for each in x.tolist()]
+        with refusing_tokenizer():
+            _require_same_tokenizer(Folder.of(files), tokens.tokenizer, tokens.pad, texts)
 
 
 def _require_same_tokenizer(folder: Folder, document: str, pad: int, probes: list[str]) -> None:

@@ -25,7 +25,7 @@ from certmark_core.graph.refusals import refusing, require_within
 from certmark_core.graph.text_graph import TextSettings
 from certmark_core.models.folder.files import Folder
 from certmark_core.models.folder.images import Images, images_of
-from certmark_core.models.folder.tokenizer import text_settings
+from certmark_core.models.folder.tokenizer import require_same_ids, text_settings
 from certmark_core.models.formats import sort_files
 from certmark_core.models.model import normalised, with_normalisation
 from certmark_core.models.onnx.labels import labels_of
@@ -76,7 +76,9 @@ def answers_of(
         stored = {proto.name for proto in model.graph.initializer}
         inputs = [each for each in model.graph.input if each.name not in stored]
         if text_inputs_of(inputs):
-            signature, rows = _texts(inputs, text_settings(hub) if hub else TextSettings(), data)
+            text = text_settings(hub) if hub else TextSettings()
+            signature, rows = _texts(inputs, text, data)
+            require_same_ids(files, Tokens(MAX_VOCABULARY, text.pad, text.tokenizer), data.x)
         else:
             images = images_of(hub, options) if hub else Images()
             repairs, options = images.repairs(options), images.filling(options)

@@ -155,12 +155,6 @@ class Archive:
         found = {entry: _view(storage[entry.member], entry) for entry in distinct}
         return {name: found[entry] for name, entry in self.entries.items()}
 
-    def tensors(self) -> dict[str, Tensor]:
-        """Every stored tensor by name, contiguous. Names for one tensor give the same object."""
-        views = {self.entries[name]: view for name, view in self.views().items()}
-        copies = {e: view.clone(memory_format=torch.contiguous_format) for e, view in views.items()}
-        return {name: copies[entry] for name, entry in self.entries.items()}
-
     def offset_of(self, name: str) -> int:
         """Where in the file the member that holds a tensor begins."""
         assert self._file.fp is not None

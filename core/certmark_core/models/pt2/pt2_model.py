@@ -21,6 +21,7 @@ from certmark_core.graph.trace import Operand, Trace
 from certmark_core.models.aten.lowering import in_training_mode, lower, require_lowerings
 from certmark_core.models.fresh import with_new_head
 from certmark_core.models.model import Model
+from certmark_core.models.overlap import once_each, overlap_notices
 from certmark_core.models.pt2.calls import (
     decode,
     decode_call,
@@ -69,7 +70,11 @@ def read_pt2(file: NamedFile, input_shape: tuple[int, ...] | None) -> Model:
         require_matching_tensors(signature, calls, archive.entries)
         meta = graph["tensor_values"][input_name]
         declared = _declared_shape(meta, program["range_constraints"], input_shape)
-        tensors = archive.tensors()
+        views = archive.views()
+        # Names for one tensor give the same object, among the copies too.
+        distinct = {id(view): view for view in views.values()}
+        copies = {at: v.clone(memory_format=torch.contiguous_format) for at, v in distinct.items()}
+        tensors = {name: copies[id(view)] for name, view in views.items()}
 
         def translate(trace: Trace) -> Operand:
             inputs = _stored_inputs(trace, signature["input_specs"], tensors)
@@ -80,6 +85,7 @@ def read_pt2(file: NamedFile, input_shape: tuple[int, ...] | None) -> Model:
         dtypes |= {call.arguments.get("dtype") or torch.float32 for call in calls}
         repairs = [EVALUATION_MODE] * any(in_training_mode(call) for call in calls)
         repairs += [PRECISION] * any(d.is_floating_point and d != torch.float32 for d in dtypes)
+        repairs += overlap_notices(once_each(views, reading.graph.weights), reading.graph.weights)
         return Model(reading.graph, reading.describe("pt2", repairs, []))
 
 
@@ -204,7 +210,7 @@ def read_reweighted(
 def tied_names(program: NamedFile, graph: Graph) -> dict[str, str]:
     """Each further name that the file has for one of the graph's tensors, and the graph's name."""
     with refusing(program.name), zipfile.ZipFile(program.path) as zipped:
-        tensors = Archive(zipped).tensors()
+        tensors = Archive(zipped).views()
     held = {id(tensors[name]): name for name in (*graph.weights, *graph.buffers) if name in tensors}
     names = {name: held[id(tensor)] for name, tensor in tensors.items() if id(tensor) in held}
     return {name: first for name, first in names.items() if name != first}

@@ -20,13 +20,13 @@ from certmark_core.jobs.second_opinion import SecondOpinion
 from certmark_core.models.folder import reading
 from certmark_core.models.folder.files import Folder
 from certmark_core.models.folder.offline_copy import offline
-from certmark_core.models.folder.tokenizer import text_settings
+from certmark_core.models.folder.tokenizer import require_same_ids, text_settings
+from certmark_core.models.model import normalised
 from certmark_core.models.own_outputs import with_own_outputs
 from certmark_core.models.read_model import read_model
-from certmark_core.models.stored.opening import open_tensors
 from certmark_core.schemas.errors import InputError
 from certmark_core.schemas.models import ModelOptions
-from support.hub_folders import WORDS, edit, image_folder, text_folder, tokenizer
+from support.hub_folders import WORDS, edit, image_folder, text_folder, timm_folder, tokenizer
 
 pytestmark = pytest.mark.slow
 
@@ -61,14 +61,7 @@ def cause(request, monkeypatch):
     if request.param == "by rule":
         return lambda by_rule, _: by_rule
     monkeypatch.setattr(reading, "require_one_reading", lambda folder: None)
-    monkeypatch.setattr(
-        reading, "tensors_of", lambda folder: load_tensors(open_tensors(folder.files, "."))
-    )
     return lambda _, by_loading: by_loading
-
-
-def load_tensors(opened):
-    return {name: each.whole().clone() for name, each in opened.tensors.items()}
 
 
 def test_a_complex_twin_of_a_tensor(tmp_path):
@@ -85,13 +78,16 @@ def test_a_complex_twin_of_a_tensor(tmp_path):
         read(tmp_path)
 
 
-def test_an_index_that_names_a_type(tmp_path, cause):
+def test_an_index_that_names_a_type(tmp_path, cause, monkeypatch):
     image_folder(tmp_path)
     shard = (tmp_path / "model.safetensors").rename(tmp_path / "shard.safetensors")
     places = dict.fromkeys(load_file(shard), shard.name)
     index = {"metadata": {"dtype": "bfloat16"}, "weight_map": places}
     (tmp_path / "model.safetensors.index.json").write_text(json.dumps(index))
     edit(tmp_path / "config.json", dtype=None)
+
+    if cause(False, True):
+        monkeypatch.setattr(reading, "stored_tensors", lambda folder: load_file(shard))
 
     assert loaded(tmp_path).dtype == torch.bfloat16
     with pytest.raises(
@@ -120,6 +116,8 @@ def test_a_second_set_of_weights_even_if_it_has_the_same_tensors(tmp_path, state
         ({"architectures": ["ResNetForImageClassification"]}, "model.safetensors", "both a model"),
         ({"pretrained_cfg": {"hf_hub_filename": ".b"}}, "model.safetensors", "`hf_hub_filename`"),
         ({"pretrained_cfg": {"of_a_later_timm": 1}}, "model.safetensors", "`of_a_later_timm`"),
+        ({"architectures": ["TimmWrapperModel"]}, "model.safetensors", "does not classify"),
+        ({"output_hidden_states": True}, "model.safetensors", "runs it in another way"),
         ({"auto_map": {"AutoModel": "mine.Model"}}, "model.safetensors", "auto_map"),
     ],
 )
@@ -331,3 +329,65 @@ def test_a_single_output_that_is_called_a_probability_gets_no_sigmoid(tmp_path):
     found = SecondOpinion(model, model_files(tmp_path), x).outputs(x)
     assert found[0].tolist() == pytest.approx([0.5, wanted])
     assert departures(tmp_path, output="probability") == ["output_stated"]
+
+
+@pytest.mark.parametrize("factor", [1e-4, 1 / 127.5, 1e3])
+def test_no_scale_of_the_pixels_hides_a_shift(tmp_path, factor):
+    image_folder(tmp_path)
+    settings = {"rescale_offset": True, "do_normalize": False, "include_top": False}
+    size = {"height": 32, "width": 32}
+    processor = transformers.EfficientNetImageProcessor(
+        rescale_factor=factor, size=size, **settings
+    )
+    processor.save_pretrained(tmp_path)
+
+    taken = normalised(read(tmp_path).graph, torch.zeros(1, 3, 32, 32))
+    torch.testing.assert_close(
+        taken, processor(Image.new("RGB", (32, 32)), return_tensors="pt")["pixel_values"]
+    )
+
+
+@pytest.mark.parametrize("library", ["transformers", "timm"])
+def test_the_jobs_own_pictures_go_through_the_image_processor(tmp_path, library):
+    """Our reading is made wrong by changing the folder after it."""
+    if library == "timm":
+        timm_folder(tmp_path)
+    else:
+        image_folder(tmp_path)
+    model, x = read(tmp_path), torch.randint(256, (2, 3, 32, 32)) / 255
+    SecondOpinion(model, model_files(tmp_path), x).answers(x)
+    if library == "timm":
+        timm_folder(tmp_path, mean=[3, 3, 3])
+    else:
+        edit(tmp_path / "preprocessor_config.json", image_mean=[3, 3, 3])
+
+    with pytest.raises(InputError, match="scores differ from ours"):
+        SecondOpinion(model, model_files(tmp_path), x).answers(x)
+
+
+def test_the_jobs_own_texts_go_through_the_tokenizer(tmp_path):
+    """Splitting special tokens leaves no trace in the tokenizer's rules."""
+    text_folder(tmp_path)
+    tokens, files = read(tmp_path).graph.tokens, model_files(tmp_path)
+    edit(tmp_path / "tokenizer_config.json", split_special_tokens=True)
+
+    require_same_ids(files, tokens, np.array([b"a fine film"]))
+    with pytest.raises(InputError, match="loads another tokenizer"):
+        require_same_ids(files, tokens, np.array([b"a fine film", b"a [MASK] film"]))
+
+
+def test_two_layers_on_the_same_stored_numbers_are_noted(tmp_path):
+    state = text_folder(tmp_path).state_dict()
+    (tmp_path / "model.safetensors").unlink()
+    name = "bert.encoder.layer.0.attention.self.{}.weight".format
+    for shared in ({}, {name("key"): state[name("query")]}):
+        torch.save(state | shared, tmp_path / "pytorch_model.bin")
+        found = [each.code for each in read(tmp_path).info.repairs]
+        assert found == ["weights_overlap"] * len(shared)
+
+
+def test_a_reading_says_whether_its_size_is_the_folders_own(tmp_path):
+    image_folder(tmp_path)
+    for options in ({}, {"input_shape": (3, 16, 64)}):
+        found = [each.code for each in read(tmp_path, **options).info.repairs]
+        assert ("folder_shape" in found) == (not options)

@@ -20,7 +20,7 @@ from certmark_core.jobs.second_opinion import SecondOpinion
 from certmark_core.models.read_model import read_model
 from certmark_core.schemas.errors import InputError
 from certmark_core.schemas.models import ModelOptions
-from support.hub_folders import image_folder, text_folder
+from support.hub_folders import image_folder, text_folder, timm_folder
 
 pytestmark = pytest.mark.slow
 
@@ -143,13 +143,6 @@ TIMM = {
     },
     "pretrained_cfg": PUBLISHED,
 }
-
-
-def timm_folder(folder):
-    torch.manual_seed(0)
-    published = {"input_size": [3, 32, 32], "crop_pct": 1.0}
-    network = timm.create_model("test_resnet", num_classes=3, pretrained_cfg_overlay=published)
-    timm.models.save_for_hf(network, folder, safe_serialization=True)
 
 
 KINDS = {

@@ -1,0 +1,61 @@
+"""Find weights that are views of the same stored numbers, which a radius would count twice."""
+
+from collections import defaultdict
+from collections.abc import Collection, Mapping
+
+import torch
+from torch import Tensor
+
+from certmark_core.data.messages import listing
+from certmark_core.models.weights.safetensors_file import identity
+from certmark_core.schemas.base import Notice
+from certmark_core.schemas.errors import InputError
+from certmark_core.schemas.models import ModelInfo
+
+_CODE = "weights_overlap"
+
+
+def once_each(stored: Mapping[str, Tensor], weights: Collection[str]) -> dict[str, Tensor]:
+    """Without further names for the very same numbers. A weight's name is the one that stays."""
+    names = {identity(stored[name]): name for name in sorted(stored, key=weights.__contains__)}
+    return {name: stored[name] for name in names.values()}
+
+
+def overlap_notices(stored: Mapping[str, Tensor], weights: Collection[str]) -> list[Notice]:
+    """`stored` are as the file holds them, with one name for each that the graph keeps apart."""
+    groups: dict[int, dict[str, Tensor]] = defaultdict(dict)
+    for name, tensor in stored.items():
+        groups[tensor.untyped_storage().data_ptr()][name] = tensor
+    names = [
+        name
+        for group in groups.values()
+        if not group.keys().isdisjoint(weights) and _overlap(list(group.values()))
+        for name in group
+    ]
+    message = f"These tensors share stored numbers, and are read as copies: {listing(names)}."
+    return [Notice(code=_CODE, message=message)] if names else []
+
+
+def _overlap(views: list[Tensor]) -> bool:
+    """Whether views of one storage reach any of its bytes twice."""
+    if len(views) == 1 and views[0].is_contiguous():
+        return False
+    reached = torch.zeros(views[0].untyped_storage().nbytes(), dtype=torch.bool)
+    for view in views:
+        width = view.element_size()
+        steps = [step * width for step in view.stride()]
+        start = int(view.storage_offset()) * width
+        reached.as_strided((*view.shape, width), (*steps, 1), start).fill_(True)
+    return int(reached.count_nonzero()) < sum(view.nbytes for view in views)
+
+
+def require_apart(info: ModelInfo) -> None:
+    """A change to one stored number would move several weights, and so go further than it seems."""
+    for repair in info.repairs:
+        if repair.code == _CODE:
+            raise InputError(
+                "uncounted_weights",
+                f"{repair.message} A radius would count those numbers more than once.",
+                "Give each weight its own numbers with `.clone()`, or use one parameter in every "
+                "place, and save the model again.",
+            )
