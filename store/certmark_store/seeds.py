@@ -190,12 +190,12 @@ def _as_read(info: Json, typed: Json) -> Json:
     One that is idle must not buy new draws. One that is not can choose among thousands of models,
     which must not share the draws.
     """
-    holds_graph = info["architecture"] is None
+    architecture, activation = info.get("architecture"), info.get("activation")
     return {
-        "architecture": info["architecture"],
-        "activation": None if info["activation"] == "relu" else info["activation"],
-        "checkpoint_key": None if holds_graph else typed.get("checkpoint_key"),
-        "input_shape": None if info.get("fixes_input_shape") else info["input_shape"],
+        "architecture": architecture,
+        "activation": None if activation == "relu" else activation,
+        "checkpoint_key": architecture and typed.get("checkpoint_key"),
+        "input_shape": None if info.get("fixes_input_shape") else info.get("input_shape"),
     }
 
 
