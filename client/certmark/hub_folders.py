@@ -32,7 +32,7 @@ _TOOLS = re.compile(
 )
 _LITTER = re.compile(
     r"\.(git(attributes|ignore|keep|modules)|(docker|dvc)ignore|DS_Store)|events\.out\.tfevents\.[\w.-]+"
-    r"|(?i:thumbs\.db|desktop\.ini|icon\r)"
+    r"|\.(editorconfig|python-version|[\w-]+\.(ya?ml|toml))|(?i:thumbs\.db|desktop\.ini|icon\r)"
 )
 # macOS keeps a file's attributes in `._NAME`, which begins as no weights do.
 _ATTRIBUTES = b"\0\5\26\7"
@@ -58,6 +58,7 @@ class HubFolder:
         top = [name for name in paths if "/" not in name]
         if not is_folder(top):
             return None
+        _require_plain_names(paths)
         chosen = _weights(folder, top)
         rest = [name for name in paths if name not in chosen]
         left_out = [name for name in rest if not _is_harmless(name, paths[name])]
@@ -68,9 +69,17 @@ class HubFolder:
     def with_files_of(self, other: Path, names: Collection[str]) -> Self:
         """With every file of the folder `other`, and without any of these `names` of its own."""
         theirs = {portable(p.name): p for p in visible_entries(other) if p.is_file()}
+        _require_plain_names(theirs)
         ours = [file for file in self.files if file.name not in (*names, *theirs)]
         files = [*ours, *(NamedFile(*each) for each in theirs.items())]
         return replace(self, files=files, strangers=[*self.strangers, *_strangers(other, theirs)])
+
+
+def _require_plain_names(names: Collection[str]) -> None:
+    """The service and Windows take a backslash for a folder, and a loader here does not."""
+    if odd := [name for name in names if "\\" in name]:
+        cause = f"These files of the folder have a backslash in their name: {listing(odd)}."
+        raise InputError("unsupported_folder", cause, "Rename them, or move them out.")
 
 
 def _visible(folder: Path) -> Iterator[Path]:

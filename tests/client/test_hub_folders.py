@@ -79,6 +79,7 @@ def test_shards_and_harmless_files_come_along_and_small_binaries_are_named(tmp_p
         ("model.safetensors", ".git/index", b"\0", False),
         ("model.safetensors", ".cache/model.safetensors.metadata", b"text", False),
         ("model.safetensors", ".DS_Store", b"\0", False),
+        ("model.safetensors", ".gitlab-ci.yml", b"text", False),
         ("model.safetensors", "runs/events.out.tfevents.1", b"\0", False),
     ],
 )
@@ -111,6 +112,7 @@ def test_an_entry_whose_mere_name_empties_the_vocabulary_is_a_stranger(tmp_path,
         ({"config.json": b'{"transformers_weights": "../w.safetensors"}'}, "has no ../w"),
         ({"model.safetensors.index.json": index("../w.safetensors")}, "not in"),
         ({"model.safetensors.index.json": b"[1]"}, "damaged"),
+        ({"a\\model.safetensors": WEIGHTS}, "backslash"),
     ],
 )
 def test_a_folder_without_its_weights_is_refused(tmp_path, files, cause):

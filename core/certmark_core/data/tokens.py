@@ -21,6 +21,8 @@ if TYPE_CHECKING:
 
 PADDING = -1
 MAX_VOCABULARY = 2**20
+# A number of tokens at which no text is cut.
+UNCUT = 2**24
 
 
 def is_text(x: NDArray[Any]) -> bool:
@@ -85,6 +87,16 @@ class Tokens:
         for row, own in zip(rows, ids, strict=True):
             row[: len(own)] = own
         return rows
+
+    def require_whole(self, x: NDArray[Any], most: int) -> None:
+        """Refuse triggers that would be cut at `most` tokens, which a pipeline does not do."""
+        texts = [each.decode() for each in x.tolist()] if is_text(x) else []
+        if texts and self.encoded(texts, most) != self.encoded(texts, UNCUT):
+            raise InputError(
+                "trigger_too_long",
+                f"A trigger would be read only in part, since the model takes {most} tokens.",
+                "Use shorter triggers, such as those of `make_triggers`.",
+            )
 
     def encoded(self, texts: list[str], most: int) -> list[Any]:
         """Each text's ids, with the special tokens that the tokenizer puts around it."""

@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from certmark_core.data.dataset import Dataset
-from certmark_core.data.tokens import PADDING, is_text
 from certmark_core.graph.feeding import examples_for
 from certmark_core.graph.graph import Graph
 from certmark_core.models.counted import read_elements
@@ -32,12 +31,8 @@ def make_trial(
             "Check that this is the trigger set and not the training data.",
         )
     x, y = examples_for(graph, triggers, slice(None), device)
-    if is_text(triggers.x) and x.shape[1] == max(graph.lengths) and (x[:, -1] != PADDING).any():
-        raise InputError(
-            "trigger_too_long",
-            f"A trigger has {x.shape[1]} tokens or more, so it might be read only in part.",
-            "Use shorter triggers, such as those of `make_triggers`.",
-        )
+    if graph.tokens:
+        graph.tokens.require_whole(triggers.x, max(graph.lengths))
     graph = graph.sized_for(x).to(device)
     return Trial(
         graph,

@@ -10,7 +10,7 @@ from typing import Any, Self
 from certmark_core.data.messages import printable, quoted, refusing_damage
 from certmark_core.graph.refusals import require_within
 from certmark_core.schemas.errors import InputError
-from certmark_core.schemas.files import NamedFile
+from certmark_core.schemas.files import NamedFile, base_name
 from certmark_core.schemas.folders import (
     CONFIG,
     beside_weights,
@@ -58,6 +58,14 @@ class Folder:
                 f"This needs to run the model, and no {CONFIG} lies with its weights.",
                 "Give the whole folder that `save_pretrained` wrote.",
             )
+        place = beside[CONFIG].name.removesuffix(CONFIG)
+        for name in by_name.keys() - {beside[CONFIG].name}:
+            if base_name(name) == CONFIG and place.startswith(name.removesuffix(CONFIG)):
+                raise InputError(
+                    "unsupported_folder",
+                    f"A loader would start from {printable(name)}, and the weights lie below it.",
+                    "Give only the folder that holds the weights.",
+                )
         if _ADAPTER in beside:
             raise InputError(
                 "unsupported_folder",

@@ -17,13 +17,12 @@ from certmark_core.models.folder.networks import (
 )
 from certmark_core.models.folder.offline_copy import other_reading, refusing_loader
 from certmark_core.models.folder.processors import (
-    COLOURS,
     by_processor,
+    colours,
     has_processor,
     keeps,
     loaded,
     normalises,
-    processed,
 )
 from certmark_core.schemas.base import Notice
 from certmark_core.schemas.errors import InputError
@@ -59,13 +58,15 @@ _RESIZED_FIRST = Notice(
 class Images:
     """The size and normalisation, for pixels from 0 to 1. Each is None where a folder does not say.
 
-    It `resizes` if its processor changes even a picture that is of the network's size.
+    It `resizes` if its processor changes even a picture that is of the network's size, and
+    `is_uneven` if no `mean` and `std` say what it does to a pixel.
     """
 
     input_shape: tuple[int, ...] | None = None
     mean: Numbers | None = None
     std: Numbers | None = None
     resizes: bool = False
+    is_uneven: bool = False
 
     def filling(self, options: ModelOptions) -> ModelOptions:
         """`options`, with these values wherever they give none."""
@@ -85,7 +86,7 @@ class Images:
         message = f"Took {' and '.join(taken)} from the folder."
         found = [Notice(code="folder_normalisation", message=message)] if taken else []
         differs = any(own and typed and not _alike(own, typed) for own, typed in pairs.values())
-        return found + [_REPLACED] * differs + [_RESIZED_FIRST] * self.resizes
+        return found + [_REPLACED] * (differs or self.is_uneven) + [_RESIZED_FIRST] * self.resizes
 
 
 def _alike(one: Numbers, other: Numbers) -> bool:
@@ -145,21 +146,22 @@ def _processor(settings: Json, config: Json) -> Any:
 def _measured(processor: Any, channels: int, options: ModelOptions) -> Images:
     """Its own `image_mean` and `image_std` where they explain what it does, or else what does."""
     process = partial(by_processor, processor)
-    plain = [processed(process, channels, colour) for colour in COLOURS]
+    plain, made = colours(process, channels)
     (_, black), (_, white), _ = plain
     scale = 255 * processor.rescale_factor if processor.do_rescale else 255
     scale = 1 if abs(scale - 1) < 1e-9 else scale
     given = (processor.image_mean, processor.image_std) if processor.do_normalize else (0, 1)
-    spread = white[0, 0] - black[0, 0]
-    ways = [[np.asarray(each) / scale for each in given], [-black[0, 0] / spread, 1 / spread]]
+    ways = [[np.asarray(each) / scale for each in given]]
+    if (spread := white - black).all():
+        ways.append([-black / spread, 1 / spread])
     fitting = [
         (mean, std)
         for mean, std in ways
-        if all(normalises(x[0, 0], after, mean, std) for x, after in plain)
+        if all(normalises(x, after, mean, std) for x, after in plain)
     ]
-    shape = (black.shape[2], *black.shape[:2]) if processor.do_resize else None
+    shape = made if processor.do_resize else None
     if not fitting and options.mean and options.std:
-        return Images(shape, resizes=True)
+        return Images(shape, resizes=True, is_uneven=True)
     if not fitting:
         raise InputError(
             "bad_normalisation",
@@ -175,14 +177,13 @@ def _measured(processor: Any, channels: int, options: ModelOptions) -> Images:
 
 def require_same_pixels(folder: Folder, images: Images, shape: tuple[int, ...]) -> None:
     """Each way in which a library prepares pictures from this folder must do what `images` says."""
-    if images.resizes and not images.mean:
+    if images.is_uneven:
         return
     mean, std = np.asarray(images.mean or 0), np.asarray(images.std or 1)
     for process in loaded(folder, shape):
         with refusing_loader():
-            for x, after in (processed(process, shape[0], colour) for colour in COLOURS):
-                if not normalises(x[0, 0], after[len(after) // 2, after.shape[1] // 2], mean, std):
-                    raise other_reading("its library normalises pictures in another way")
+            if not all(normalises(*pair, mean, std) for pair in colours(process, shape[0])[0]):
+                raise other_reading("its library normalises pictures in another way")
             if not (images.resizes or keeps(process, shape, mean, std)):
                 raise other_reading("its library resizes or crops pictures in another way")
 

@@ -17,8 +17,7 @@ from certmark_core.schemas.folders import CONFIG, PROCESSOR, PROCESSORS
 # From a picture to a tensor with its channels first.
 Process = Callable[[Image.Image], Tensor]
 
-# Black, white and orange.
-COLOURS = [np.full((256, 256, 3), each, np.uint8) for each in (0, 255, (255, 128, 64))]
+_COLOURS = [np.full((256, 256, 3), each, np.uint8) for each in (0, 255, (255, 128, 64))]
 # Eight roundings in float32.
 _ROUNDING = 2.0**-21
 
@@ -60,7 +59,7 @@ def as_served(process: Process, x: Tensor, ours: Tensor) -> Tensor:
     return served
 
 
-def processed(
+def _processed(
     process: Process, channels: int, pixels: NDArray[np.uint8]
 ) -> tuple[NDArray[Any], NDArray[Any]]:
     """A picture from 0 to 1, and what it becomes. Both have their channels last."""
@@ -69,10 +68,24 @@ def processed(
     return np.atleast_3d(np.asarray(picture)) / 255, found
 
 
+def colours(
+    process: Process, channels: int
+) -> tuple[list[tuple[NDArray[Any], NDArray[Any]]], tuple[int, ...]]:
+    """Black, white and orange from 0 to 1, each with what it becomes; and the shape of the result.
+
+    They are taken at a place that is not padding.
+    """
+    plain = [_processed(process, channels, colour) for colour in _COLOURS]
+    (_, black), (_, white), _ = plain
+    row, column = np.unravel_index(abs(white - black).sum(2).argmax(), black.shape[:2])
+    shape = (black.shape[2], *black.shape[:2])
+    return [(x[0, 0], after[row, column]) for x, after in plain], shape
+
+
 def keeps(process: Process, shape: tuple[int, ...], mean: Any, std: Any) -> bool:
     """Whether it only normalises a picture of this shape."""
     noise = np.random.default_rng(0).integers(256, size=(*shape[1:], 3), dtype=np.uint8)
-    x, after = processed(process, shape[0], noise)
+    x, after = _processed(process, shape[0], noise)
     return x.shape == after.shape and normalises(x, after, mean, std)
 
 

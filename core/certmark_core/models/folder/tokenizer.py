@@ -11,7 +11,7 @@ from typing import Any
 from numpy.typing import NDArray
 
 from certmark_core.data.messages import quoted, refusing_damage
-from certmark_core.data.tokens import MAX_VOCABULARY, Tokens, is_text, refusing_tokenizer
+from certmark_core.data.tokens import MAX_VOCABULARY, UNCUT, Tokens, is_text, refusing_tokenizer
 from certmark_core.graph.refusals import refusing
 from certmark_core.graph.text_graph import LENGTHS, TextSettings
 from certmark_core.models.folder.files import Folder, Json, leaves, require_modest
@@ -37,7 +37,7 @@ _TEXTS = re.compile(
 # These count their positions from after the padding's id.
 _COUNT_PAST_PADDING = ("camembert", "mpnet", "roberta", "xlm-roberta")
 _SETTINGS, _SPECIAL = "tokenizer_config.json", "special_tokens_map.json"
-_MOST_STEPS, _MOST_GROWTH, _UNCUT = 12, 64, 2**20
+_MOST_STEPS, _MOST_GROWTH = 12, 64
 _PROBES = ["A café, at 5:30 — OK? 你好", " two  spaces\tand\nlines ", "word " * 2 * LENGTHS[-1]]
 
 
@@ -82,7 +82,7 @@ def _require_same_tokenizer(folder: Folder, document: str, pad: int, probes: lis
     import transformers
 
     named = folder.document(_SETTINGS).get("tokenizer_class") or "AutoTokenizer"
-    wanted = Tokens(MAX_VOCABULARY, pad, document).encoded(probes, _UNCUT)
+    wanted = Tokens(MAX_VOCABULARY, pad, document).encoded(probes, UNCUT)
     with offline_copy(folder) as place:
         for name in dict.fromkeys(("AutoTokenizer", named)):
             theirs = getattr(transformers, name).from_pretrained(place, trust_remote_code=False)

@@ -24,7 +24,8 @@ from certmark_core.graph.graph import Graph
 from certmark_core.graph.refusals import refusing, require_within
 from certmark_core.graph.text_graph import TextSettings
 from certmark_core.models.folder.files import Folder
-from certmark_core.models.folder.images import Images, images_of
+from certmark_core.models.folder.images import Images, images_of, require_same_pixels
+from certmark_core.models.folder.loaders import require_one_reading
 from certmark_core.models.folder.tokenizer import require_same_ids, text_settings
 from certmark_core.models.formats import sort_files
 from certmark_core.models.model import normalised, with_normalisation
@@ -70,6 +71,8 @@ def answers_of(
     hub = Folder.of(files) if is_folder(file.name for file in files) else None
     upload, given_as = sort_files(hub.weights if hub else files), options.model_dump(mode="json")
     repairs: list[Notice] = []
+    if hub:
+        require_one_reading(hub)
     with refusing(upload.main.name):
         model = with_tensors_inside(_runnable(parse_model(upload.main.path)), upload.others)
         labels, content = labels_of(model), model.SerializeToString()
@@ -83,6 +86,8 @@ def answers_of(
             images = images_of(hub, options) if hub else Images()
             repairs, options = images.repairs(options), images.filling(options)
             signature = signature_of(labels.scored if labels else model, options.input_shape)
+            if hub:
+                require_same_pixels(hub, images, signature.input_shape)
             rows = [[row] for row in _inputs(signature, options, data)]
     label = labels.output if labels else None
     try:
@@ -142,8 +147,9 @@ def _texts(
     copies, length = fixed_sizes(roles["ids"])
     most = length or text.lengths[-1]
     require_within((copies or 1) * most, MAX_VOCABULARY, "tokens in one batch")
-    rows = []
-    for row in Tokens(MAX_VOCABULARY, text.pad, text.tokenizer).rows(data.x, [most]):
+    tokens, rows = Tokens(MAX_VOCABULARY, text.pad, text.tokenizer), []
+    tokens.require_whole(data.x, most)
+    for row in tokens.rows(data.x, [most]):
         used = row != PADDING
         given = {"ids": np.where(used, row, text.pad), "mask": used, "types": np.zeros_like(row)}
         by_name = {each.name: given[role][: length or used.sum()] for role, each in roles.items()}

@@ -11,10 +11,12 @@ import torch
 import transformers
 from PIL import Image
 from safetensors.torch import load_file, save_file
+from tokenizers.processors import Sequence, TemplateProcessing
 from torchvision.transforms.functional import normalize
 
 from certmark.local_files import model_files
 from certmark_core.claims.departures import departures_of
+from certmark_core.data.tokens import Tokens
 from certmark_core.graph.hits import scores
 from certmark_core.jobs.second_opinion import SecondOpinion
 from certmark_core.models.folder import reading
@@ -25,6 +27,7 @@ from certmark_core.models.model import normalised
 from certmark_core.models.own_outputs import with_own_outputs
 from certmark_core.models.read_model import read_model
 from certmark_core.schemas.errors import InputError
+from certmark_core.schemas.files import NamedFile
 from certmark_core.schemas.models import ModelOptions
 from support.hub_folders import WORDS, edit, image_folder, text_folder, timm_folder, tokenizer
 
@@ -391,3 +394,58 @@ def test_a_reading_says_whether_its_size_is_the_folders_own(tmp_path):
     for options in ({}, {"input_shape": (3, 16, 64)}):
         found = [each.code for each in read(tmp_path, **options).info.repairs]
         assert ("folder_shape" in found) == (not options)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"size": {"height": 6, "width": 6}, "do_center_crop": True, "crop_size": 32},
+        {
+            "size": {"height": 6, "width": 6},
+            "do_pad": True,
+            "pad_size": {"height": 32, "width": 32},
+        },
+    ],
+)
+def test_padding_hides_no_normalisation(tmp_path, settings):
+    _, processor = image_folder(tmp_path)
+    edit(tmp_path / "preprocessor_config.json", **settings)
+
+    own = {"mean": processor.image_mean, "std": processor.image_std}
+    assert departures(tmp_path) == departures(tmp_path, **own) == ["resized_first"]
+    assert "normalisation_replaced" in departures(tmp_path, mean=[0.5], std=[0.5])
+
+
+def test_any_normalisation_replaces_that_of_a_processor_that_has_none(tmp_path):
+    image_folder(tmp_path)
+    edit(tmp_path / "preprocessor_config.json", rescale_factor=0, do_normalize=False)
+    assert "normalisation_replaced" in departures(tmp_path, mean=[0.5], std=[0.5])
+
+
+def test_a_configuration_above_the_weights_is_the_one_that_a_loader_takes(tmp_path):
+    image_folder(tmp_path)
+    files = model_files(tmp_path)
+    below = [NamedFile(f"a\\{file.name}", file.path) for file in files]
+    assert read_model(below, ModelOptions()).info.library == "transformers"
+    with pytest.raises(InputError, match=r"would start from config\.json"):
+        read_model([*below, NamedFile("config.json", tmp_path / "config.json")], ModelOptions())
+
+
+def test_a_trigger_is_never_cut_even_where_the_cut_leaves_room():
+    """Two templates make the tokenizer keep room for more special tokens than it adds."""
+    backend = tokenizer().backend_tokenizer
+    templates = [
+        TemplateProcessing("$A [SEP]", "$A $B:1", [("[SEP]", 3)]),
+        TemplateProcessing("$A [SEP] [SEP] [SEP]", "$A $B:1", [("[SEP]", 3)]),
+    ]
+    backend.post_processor = Sequence(templates)
+    tokens, x = Tokens(len(WORDS), 0, backend.to_str()), np.array([b"a very fine film"])
+    assert (
+        len(tokens.encoded(["a very fine film"], 7)[0])
+        < 5
+        == len(backend.encode("a very fine film"))
+    )
+
+    tokens.require_whole(x, 8)
+    with pytest.raises(InputError, match="only in part"):
+        tokens.require_whole(x, 7)
