@@ -33,6 +33,10 @@ from certmark_store.heartbeat import live_devices
 from certmark_store.lookup import find_certificate, find_upload
 from certmark_store.tables import Job, JobInput, Json, Project, QuestionSeed, Upload
 
+# Spelling one of these out may change nothing, and must not buy new draws. So they are no part of
+# a question, and `_for_reading` goes by the effect that they turn out to have.
+_OFTEN_IDLE = ("architecture", "activation", "checkpoint_key", "input_shape")
+
 
 def for_job(
     session: Session, project: str, spec: JobSpec, secret: bytes | None = None
@@ -98,7 +102,29 @@ def _first_seed(
     new = insert(session, QuestionSeed).values(seed=fresh, device=device, **asked)
     session.execute(new.on_conflict_do_nothing())
     first = earlier or session.scalars(select(QuestionSeed).filter_by(**asked)).one()
-    return first.seed, first.device
+    return _for_reading(session, project, spec, first.seed), first.device
+
+
+def _for_reading(session: Session, project: str, spec: JobSpec, seed: str) -> str:
+    """The seed for the model as it was read, from which that of its question does not follow.
+
+    An option can choose among thousands of models, which must not share their draws. An ownership
+    test pays for that choice, and a job whose model is not yet read gets its seed again later.
+    """
+    if isinstance(spec, VerifyOwnership) or "model" not in spec.references():
+        return seed
+    upload = find_upload(session, project, "model", spec.references()["model"][1])
+    info = upload.info or {}
+    architecture, activation = info.get("architecture"), info.get("activation")
+    chosen = {
+        "architecture": architecture,
+        "activation": None if activation == "relu" else activation,
+        "checkpoint_key": architecture and upload.options.get("checkpoint_key"),
+        "input_shape": None if info.get("fixes_input_shape") else info.get("input_shape"),
+    }
+    if not any(chosen.values()):
+        return seed
+    return str(int.from_bytes(hmac.digest(seed.encode(), _digest(chosen).encode(), "sha256")[:16]))
 
 
 def _gives_verdict(spec: JobSpec) -> bool:
@@ -175,28 +201,13 @@ def _contents(upload: Upload) -> Json:
         read = read_files([name for name, _ in named])
         named = [each for each in named if each[0] in read]
         sha256 = joint_sha256([digest for _, digest in named])
-        options |= _as_read(upload.info, options) if upload.info else {}
+        options = {name: each for name, each in options.items() if name not in _OFTEN_IDLE}
         # Names only tell an ONNX model's several files of external data apart.
         others = [each for each in named if not each[0].lower().endswith(".onnx")]
         named = others if len(others) == len(named) - 1 else named if len(named) > 2 else []
         named = _shortened(named, base_name)
     files = sorted(named) if len(named) > 1 else None
     return {"sha256": sha256, "options": options, "files": files}
-
-
-def _as_read(info: Json, typed: Json) -> Json:
-    """The options that may choose nothing, as they took effect.
-
-    One that is idle must not buy new draws. One that is not can choose among thousands of models,
-    which must not share the draws.
-    """
-    architecture, activation = info.get("architecture"), info.get("activation")
-    return {
-        "architecture": architecture,
-        "activation": None if activation == "relu" else activation,
-        "checkpoint_key": architecture and typed.get("checkpoint_key"),
-        "input_shape": None if info.get("fixes_input_shape") else info.get("input_shape"),
-    }
 
 
 def _shortened(files: list[list[str]], shorten: Callable[[str], str]) -> list[list[str]]:

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from itertools import permutations
 
 import pytest
-from sqlalchemy import select
+from sqlalchemy import delete, select
 
 from certmark_core.schemas.datasets import DatasetOptions
 from certmark_core.schemas.jobs import parse_spec
@@ -95,6 +95,8 @@ def test_another_spelling_is_the_same_question(project):
         {"callback_url": "https://example.org/done"},
     ):
         assert project.seed(WATERMARK | spelling) == first, spelling
+    for option in ({"activation": "relu"}, {"input_shape": (4,)}, {"checkpoint_key": "model"}):
+        assert project.seed(WATERMARK, options=option) == first, option
     assert project.seed(OWNERSHIP | {"significance": 1e-3}) == project.seed(OWNERSHIP)
     assert project.seed(INPUTS, options={"input_range": (-0.0, 1)}) == project.seed(INPUTS)
     for fields in (WATERMARK, OWNERSHIP):
@@ -129,7 +131,6 @@ def test_a_seed_is_never_given_to_another_question(project, database):
         project.seed(WATERMARK, model={"model.pt": b"fitted to the draws"}),
         project.seed(WATERMARK, data={"data.npz": b"other rows"}),
         project.seed(WATERMARK, model={"model.pt": b"rows"}, data={"data.npz": b"weights"}),
-        project.seed(WATERMARK, options={"checkpoint_key": "one of thousands"}),
         project.seed(WATERMARK, options={"mean": (0.5,)}),
         project.seed(WATERMARK, options={"mean": (0.5000001,)}),
         project.seed(WATERMARK, data_options={"header": False}),
@@ -224,9 +225,16 @@ def test_committed_triggers_keep_their_seed_in_another_file(project, database, i
     assert seed(b"zip", "a") == seed(b"zip with a comment", "a") != seed(b"other labels", "b")
 
 
-@pytest.mark.parametrize("is_read_first", [True, False])
-def test_a_models_options_count_as_they_took_effect(project, database, is_read_first):
+def test_a_models_options_count_as_they_took_effect(project, database):
+    """Whether the model is read before the job is submitted or after, and in a new database."""
+
     def seed(options, **found):
+        (same,) = {once(options, found, is_read_first) for is_read_first in (True, False)}
+        return same
+
+    def once(options, found, is_read_first):
+        with database.write() as session:
+            session.execute(delete(QuestionSeed))
         spec = project.spec(WATERMARK, options=options)
         info = {"architecture": None, "activation": None, "input_shape": [4]} | found
 
@@ -237,7 +245,9 @@ def test_a_models_options_count_as_they_took_effect(project, database, is_read_f
         with database.write() as session:
             if is_read_first:
                 read(session)
-            job = jobs.submit(session, Caller(project.id, "owner", "key"), spec, None, 100)
+            job = jobs.submit(
+                session, Caller(project.id, "owner", "key"), spec, None, 100, b"secret"
+            )
         with database.write() as session:
             if not is_read_first:
                 read(session)

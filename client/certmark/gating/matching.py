@@ -171,7 +171,8 @@ def _reading(read_as: Mapping[str, Any], options: ModelOptions) -> Iterator[str]
     notices = (*read_as.get("assumptions", ()), *read_as.get("repairs", ()))
     was_default = any(each["code"] in ("input_shape", "folder_shape") for each in notices)
     # Earlier certificates do not say whether their file fixes its shape.
-    is_fixed = read_as.get("fixes_input_shape", holds_graph)
-    if asked["input_shape"] is None and (is_fixed or was_default):
+    is_fixed = read_as.get("fixes_input_shape")
+    needs_none = was_default or (holds_graph and is_fixed is None)
+    if is_fixed or (asked["input_shape"] is None and needs_none):
         del asked["input_shape"]
     return _differences(read_as, asked)

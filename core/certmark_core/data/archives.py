@@ -7,6 +7,7 @@ import bz2
 import gzip
 import io
 import lzma
+import re
 import stat
 import struct
 import tarfile
@@ -27,12 +28,13 @@ from certmark_core.data.members import (
     Member,
     Opener,
     identify,
-    without_suffix,
 )
 from certmark_core.data.messages import Report, damaged, quoted, refusing_damage
 from certmark_core.schemas.errors import InputError
 from certmark_core.schemas.files import NamedFile, without_zip
 
+# Any other ending may be a part of a class's name, as in `iris.setosa`.
+_ENDING = re.compile(r"(\.tar)?(\.(zip|npz|gz|tgz|bz2|tbz2?|xz|txz))?$", re.IGNORECASE)
 _SYSTEM_NAMES = {"__macosx", "thumbs.db", "desktop.ini"}
 
 _DECOMPRESSORS: dict[bytes, Callable[[IO[bytes]], Any]] = {
@@ -112,7 +114,7 @@ def _add_archives(
     hidden = []
     count = unpacked = listing = 0
     for name, entries in archives:
-        prefix = path_parts(without_suffix(name).removesuffix(".tar")) if len(archives) > 1 else ()
+        prefix = path_parts(_ENDING.sub("", without_zip(name))) if len(archives) > 1 else ()
         upload.folders.add(prefix)
         with refusing_damage(name):
             for entry in entries:

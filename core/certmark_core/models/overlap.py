@@ -1,4 +1,4 @@
-"""Find weights that are views of the same stored numbers, which a radius would count twice."""
+"""Find weights that may be one set of numbers or several, so that no radius can be measured."""
 
 from collections import defaultdict
 from collections.abc import Collection, Mapping
@@ -32,7 +32,12 @@ def overlap_notices(stored: Mapping[str, Tensor], weights: Collection[str]) -> l
         if not group.keys().isdisjoint(weights) and _overlap(list(group.values()))
         for name in group
     ]
-    message = f"These tensors share stored numbers, and are read as copies: {listing(names)}."
+    return unclear_notices(names)
+
+
+def unclear_notices(names: Collection[str]) -> list[Notice]:
+    """For tensors that share numbers in the file, although the network does not tie them."""
+    message = f"These tensors share stored numbers, but are apart in the network: {listing(names)}."
     return [Notice(code=_CODE, message=message)] if names else []
 
 
@@ -50,12 +55,12 @@ def _overlap(views: list[Tensor]) -> bool:
 
 
 def require_apart(info: ModelInfo) -> None:
-    """A change to one stored number would move several weights, and so go further than it seems."""
+    """Counted once, they could move apart unseen. Counted twice, a change would seem too short."""
     for repair in info.repairs:
         if repair.code == _CODE:
             raise InputError(
                 "uncounted_weights",
-                f"{repair.message} A radius would count those numbers more than once.",
-                "Give each weight its own numbers with `.clone()`, or use one parameter in every "
-                "place, and save the model again.",
+                f"{repair.message} A radius could count those numbers once or more than once.",
+                "Give each weight its own numbers with `.clone()` and save it again, or use one "
+                "parameter in every place and export the model as .pt2.",
             )

@@ -158,3 +158,10 @@ def test_a_zip_suffix_on_a_loose_pictures_name_does_not_move_its_row():
     files = {name: image_file(COLOUR[at]) for at, name in enumerate(names)}
     renamed = {name + ".zip" * (name == "0/a"): each for name, each in files.items()}
     assert_holds(read(renamed), COLOUR[:3], [0, 0, 1])
+
+
+@pytest.mark.parametrize("ending", ["", ".zip", ".ZIP", ".tar.gz"])
+def test_an_archive_stands_for_a_class_under_its_whole_dotted_name(ending):
+    names = ("iris.setosa", "iris.virginica", "rose")
+    files = {n + ending: zipped({"a.png": image_file(COLOUR[at])}) for at, n in enumerate(names)}
+    assert read(files).info.class_names == names

@@ -12,6 +12,7 @@ from certmark_core.graph.interpreter import logits
 from certmark_core.jobs import inspect
 from certmark_core.jobs.certify_watermark import KIND
 from certmark_core.models.counted import read_elements, require_counted
+from certmark_core.models.weights.safetensors_file import save_safetensors
 from certmark_core.schemas.errors import InputError
 from certmark_core.schemas.inspection import Inspect
 from support.local_jobs import LocalInputs, run_job
@@ -348,3 +349,17 @@ def test_a_matrix_in_the_normalisation_is_uncounted_too(tmp_path):
     require_counted(read(file, std=[2]).graph)
     with pytest.raises(InputError, match="the option std"):
         require_counted(read(file, std=range(1, 61)).graph)
+
+
+@pytest.mark.parametrize("save", [torch.save, save_safetensors])
+def test_a_tie_that_load_state_dict_does_not_make_is_refused(tmp_path, save):
+    network = nn.Sequential(nn.Linear(6, 3), nn.ReLU(), nn.Linear(3, 3))
+    state = network.state_dict() | dict.fromkeys(("0.bias", "2.bias"), BIAS)
+    save(state, path := tmp_path / "weights")
+    np.savez(tmp_path / "t.npz", x=np.eye(6, dtype="f")[:3], y=np.arange(3))
+    inputs = LocalInputs(tmp_path).add_model(path, architecture="mlp")
+
+    network.load_state_dict(state)
+    assert network[0].bias.data_ptr() != network[2].bias.data_ptr()
+    with pytest.raises(InputError, match=r"apart in the network: 0\.bias"):
+        run_job(KIND, spec(**INTERVAL), inputs.add_dataset("triggers", tmp_path / "t.npz"))

@@ -14,7 +14,7 @@ from certmark_core.models.aten.capture import capture, capture_plain
 from certmark_core.models.catalogue import CHOICES, PLAIN, RESNETS, architecture_named
 from certmark_core.models.formats import OR_EXPORT, Format
 from certmark_core.models.model import Model, sizes_of
-from certmark_core.models.overlap import once_each, overlap_notices
+from certmark_core.models.overlap import once_each, overlap_notices, unclear_notices
 from certmark_core.models.weights.fit import Fit, fit_architecture, fitting_architectures
 from certmark_core.models.weights.layer_matching import MisfitError, counter_beside, name_repairs
 from certmark_core.models.weights.state_dict import StateDict, checked_copies, open_state_dict
@@ -31,11 +31,16 @@ def read_weights(file: NamedFile, kind: Format, options: ModelOptions) -> Model:
     tensors, conversions = checked_copies(state.tensors)
     require_within(math.prod(fit.input_shape), MAX_VALUE_ELEMENTS, "elements in one input")
     module = fit.build()
+    slots = {
+        fit.names.get(our): id(each) for our, each in module.state_dict(keep_vars=True).items()
+    }
     tied = _fill(module, {our: tensors[their] for our, their in fit.names.items()}, fit.names)
     captured = capture_plain if options.architecture in PLAIN else capture
     graph = under_file_names(captured(module, fit.input_shape), fit.names, tensors)
     repairs = (*unwrapping, *conversions, *name_repairs(fit.names), *fit.repairs)
-    repairs += tuple(overlap_notices(once_each(state.tensors, graph.weights), graph.weights))
+    loose = [n for n, first in tied.items() if first in graph.weights and slots[n] != slots[first]]
+    shared = overlap_notices(once_each(state.tensors, graph.weights), graph.weights)
+    repairs += tuple(shared or unclear_notices(sorted({*loose, *(tied[name] for name in loose)})))
     if tied:
         message = f"These are other tensors under a second name, and count once: {listing(tied)}."
         repairs += (Notice(code="weights_tied", message=message),)

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from onnx import helper
 
+from certmark.local_files import model_files
 from certmark_core.data.read_dataset import read_dataset
 from certmark_core.models.onnx import runtime_process
 from certmark_core.models.onnx.quantised_suspect import answers_of
@@ -11,6 +12,7 @@ from certmark_core.schemas.datasets import DatasetOptions
 from certmark_core.schemas.errors import InputError
 from certmark_core.schemas.files import NamedFile
 from certmark_core.schemas.models import ModelOptions
+from support.hub_folders import edit, export_text, text_folder, write_reviews
 
 # In a batch with the last row, the others all round to zero.
 ROWS = [[0.1, 0.3, 0.2, 0], [0.4, 0.1, 0.2, 0], [0.5, 0.5, 0, 0], [0, 0, 900, 1]]
@@ -73,3 +75,15 @@ def test_a_costly_file_is_ended_at_the_limit(answered, monkeypatch, limit, value
     body = "e = Expand(d, wide) t = Tanh(e) y = ReduceMean(t, first)"
     with pytest.raises(InputError, match=why):
         answered(body, wide=np.array([2**24, 4]), first=np.array([0]))
+
+
+@pytest.mark.slow
+def test_a_text_suspect_gets_no_trigger_cut_short(tmp_path):
+    text_folder(tmp_path / "source")
+    folder = export_text(tmp_path / "source", tmp_path / "onnx", dynamo=False)
+    data = read_dataset(model_files(write_reviews(tmp_path / "t.csv", 8)), DatasetOptions())
+    assert len(answers_of(model_files(folder), ModelOptions(), data, tmp_path).classes) == 8
+
+    edit(folder / "tokenizer_config.json", model_max_length=5)
+    with pytest.raises(InputError, match="only in part"):
+        answers_of(model_files(folder), ModelOptions(), data, tmp_path)
