@@ -4,8 +4,10 @@ from dataclasses import replace
 from functools import reduce
 
 import numpy as np
+import onnx
 import pytest
 import torch
+import torchvision
 from torch import nn
 
 from certmark_core.graph.interpreter import logits
@@ -363,3 +365,41 @@ def test_a_tie_that_load_state_dict_does_not_make_is_refused(tmp_path, save):
     assert network[0].bias.data_ptr() != network[2].bias.data_ptr()
     with pytest.raises(InputError, match=r"apart in the network: 0\.bias"):
         run_job(KIND, spec(**INTERVAL), inputs.add_dataset("triggers", tmp_path / "t.npz"))
+
+
+def test_a_statistic_that_is_stored_as_a_weight_is_noted_and_kept_apart(tmp_path):
+    state = torchvision.models.resnet18(num_classes=2).state_dict()
+    state["bn1.running_var"] = state["bn1.weight"]
+    file = Files(tmp_path).checkpoint(state)
+
+    model = read(file, architecture="torchvision:resnet18", input_shape=(3, 32, 32))
+
+    assert "weights_overlap" in codes(model.info.repairs)
+    model.save(tmp_path)
+
+
+def test_a_second_files_header_ties_nothing_that_the_program_keeps_apart(tmp_path):
+    files = Files(tmp_path)
+    program, weights = files.pt2(two_layers(W.clone(), W + 1), (6,)), files.new("w.safetensors")
+    save_safetensors({"a": W, "b": W, "bias": BIAS}, weights.path)
+
+    model = read([program, weights])
+
+    assert model.info.dimension == 2 * W.numel()
+    model.save(tmp_path)
+
+
+@pytest.mark.parametrize("declared", ["3,2,2", "1,3,2,2"])
+def test_typing_a_files_own_shape_changes_nothing_that_counts(tmp_path, declared):
+    """Seeds, policies and prices all pass over that option."""
+    text = f"""<ir_version: 9, opset_import: ["": 17]> g (float[{declared}] x) => (float[1,2] y)
+        <float[3,2,2] mean = {{{", ".join(map(str, range(12)))}}}, int64[2] flat = {{1, 12}},
+         float[12,2] w = {{{", ".join(map(str, range(24)))}}}> {{
+        centred = Sub(x, mean)
+        row = Reshape(centred, flat)
+        y = MatMul(row, w)
+    }}"""
+    file = Files(tmp_path).raw(onnx.parser.parse_model(text).SerializeToString(), "m.onnx")
+
+    assert read(file).info == read(file, input_shape=(3, 2, 2)).info
+    assert read(file).info.weights.keys() == {"w"}

@@ -4,6 +4,7 @@ import math
 import shutil
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -86,22 +87,20 @@ def _read_proto(
         if name in used:
             with refusing(f"The tensor {name}"):
                 tensors[name] = load(proto, extents.get(name))
-    input_size = math.prod(size or 1 for size in input_shape or declared[1:] or declared)
-    roles = assign_roles(
-        model.graph, nodes, tensors, source.name, input_size, has_scalers=has_scalers
-    )
-    # A float64 constant is folded as such, and changes nothing.
-    folded = {name for name in tensors if roles[name] in (Role.SCALAR, Role.SETTING)}
-    types = {each.type.tensor_type.elem_type for each in inputs}
-    types |= {stored[name].data_type for name in folded} - {TensorProto.DOUBLE}
-    types |= {stored[name].data_type for name in tensors.keys() - folded}
-    repairs = [PRECISION] if types & REALS != {TensorProto.FLOAT} else []
-    repairs += [labels.notice] if labels else []
+    repairs = [labels.notice] if labels else []
+    roles: dict[str, Role] = {}
+
+    @cache
+    def roles_at(size: int) -> dict[str, Role]:
+        return assign_roles(model.graph, nodes, tensors, source.name, size, has_scalers=has_scalers)
 
     settings = text or TextSettings()
 
     def translate(trace: Trace) -> Operand:
-        scope = Scope(trace, tensors, roles)
+        # By the input that is read, since an option that changes no shape must change no role.
+        size = (declared[-1] or 1) if of_text else math.prod(trace.input.shape) // trace.batch
+        roles.update(roles_at(size))
+        scope = Scope(trace, tensors, roles_at(size))
         if of_text:
             given = text_inputs(trace, settings.pad)
             for role, each in of_text.items():
@@ -119,6 +118,12 @@ def _read_proto(
         reading = read_text_graph(translate, declared, settings, has_mask="mask" in of_text)
     else:
         reading = read_graph(translate, declared, input_shape)
+    # A float64 constant is folded as such, and changes nothing.
+    folded = {name for name in tensors if roles[name] in (Role.SCALAR, Role.SETTING)}
+    types = {each.type.tensor_type.elem_type for each in inputs}
+    types |= {stored[name].data_type for name in folded} - {TensorProto.DOUBLE}
+    types |= {stored[name].data_type for name in tensors.keys() - folded}
+    repairs[:0] = [PRECISION] if types & REALS != {TensorProto.FLOAT} else []
     info = reading.describe("onnx", repairs, role_warnings(model.graph, roles))
     external = {extent.location: extent.file.name for extent in extents.values()}
     found = {"external_data": external or None, "class_names": labels and labels.class_names}

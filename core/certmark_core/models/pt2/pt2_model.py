@@ -196,8 +196,9 @@ def read_reweighted(
     _refuse("Fixed, yet changed", [n for n in built_in if not are_equal(tensors[n], stored[n])])
     graph = replace(
         graph,
-        weights={name: tensors[name] for name in graph.weights},
-        buffers={name: tensors[name] for name in graph.buffers},
+        # Only the program ties tensors, whatever the other file's header says.
+        weights={name: tensors[name].clone() for name in graph.weights},
+        buffers={name: tensors[name].clone() for name in graph.buffers},
     )
     message = (
         f"Read the graph from {printable(program.name)} and the weights from "

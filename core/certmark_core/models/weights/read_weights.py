@@ -14,7 +14,7 @@ from certmark_core.models.aten.capture import capture, capture_plain
 from certmark_core.models.catalogue import CHOICES, PLAIN, RESNETS, architecture_named
 from certmark_core.models.formats import OR_EXPORT, Format
 from certmark_core.models.model import Model, sizes_of
-from certmark_core.models.overlap import once_each, overlap_notices, unclear_notices
+from certmark_core.models.overlap import overlap_notices, unclear_notices
 from certmark_core.models.weights.fit import Fit, fit_architecture, fitting_architectures
 from certmark_core.models.weights.layer_matching import MisfitError, counter_beside, name_repairs
 from certmark_core.models.weights.state_dict import StateDict, checked_copies, open_state_dict
@@ -39,7 +39,10 @@ def read_weights(file: NamedFile, kind: Format, options: ModelOptions) -> Model:
     graph = under_file_names(captured(module, fit.input_shape), fit.names, tensors)
     repairs = (*unwrapping, *conversions, *name_repairs(fit.names), *fit.repairs)
     loose = [n for n, first in tied.items() if first in graph.weights and slots[n] != slots[first]]
-    shared = overlap_notices(once_each(state.tensors, graph.weights), graph.weights)
+    held = {name: each for name, each in state.tensors.items() if name in graph.tensors}
+    shared = overlap_notices(held, graph.weights)
+    # A buffer may be a weight in the file, and must not move with it.
+    graph = replace(graph, buffers={name: each.clone() for name, each in graph.buffers.items()})
     repairs += tuple(shared or unclear_notices(sorted({*loose, *(tied[name] for name in loose)})))
     if tied:
         message = f"These are other tensors under a second name, and count once: {listing(tied)}."
