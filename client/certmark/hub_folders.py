@@ -62,6 +62,9 @@ class HubFolder:
         chosen = _weights(folder, top)
         rest = [name for name in paths if name not in chosen]
         left_out = [name for name in rest if not _is_harmless(name, paths[name])]
+        if odd := [name for name in left_out if name in SETTINGS and name.endswith(".json")]:
+            cause = f"{odd[0]} is UTF-16 or is no text, which no loader reads."
+            raise InputError("unsupported_folder", cause, "Save it as plain UTF-8.")
         taken = (*chosen, *(name for name in rest if name not in left_out))
         files = [NamedFile(name, paths[name]) for name in taken]
         return cls(files, left_out, list(_strangers(folder, taken)))

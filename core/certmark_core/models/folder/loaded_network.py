@@ -1,14 +1,14 @@
 """Load a folder's network as its users do, and require it to be the one that we built."""
 
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import chain
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from certmark_core.data.messages import quoted
+from certmark_core.data.messages import printable, quoted
 from certmark_core.models.folder import networks
 from certmark_core.models.folder.files import IDLE, Folder
 from certmark_core.models.folder.offline_copy import offline_copy, other_reading
@@ -35,6 +35,24 @@ def require_same_network(
             for name in sorted(wanted.keys() | found.keys()):
                 if not _is_same(wanted.get(name), found.get(name), in_float32):
                     raise other_reading(f"{library} loads it with another {quoted(name)}")
+
+
+def require_same_names(folder: Folder, ours: Sequence[str]) -> None:
+    """A pipeline answers with names. It may make its own up, if none of ours is among those."""
+    from transformers import AutoConfig
+
+    with offline_copy(folder) as place:
+        try:
+            table = AutoConfig.from_pretrained(place, trust_remote_code=False).id2label or {}
+        except ValueError:  # It does not know this type, so it serves nothing.
+            return
+    made_up = [f"LABEL_{number}" for number in range(len(ours))]
+    theirs = [printable(str(table.get(at, usual)), 100) for at, usual in enumerate(made_up)]
+    for number, (our, their) in enumerate(zip(ours, theirs, strict=True)):
+        if our != their and (theirs != made_up or our in made_up):
+            raise other_reading(
+                f"a pipeline calls class {number} {quoted(their)}, and not {quoted(our)}"
+            )
 
 
 def _loaded(

@@ -19,7 +19,7 @@ from certmark_core.schemas.errors import InputError
 from certmark_core.schemas.files import base_name
 from certmark_core.schemas.folders import CONFIG, PROCESSOR, PROCESSORS, TOKENIZER_SETTINGS
 
-_PLACES = re.compile(r".*_file|_?name_or_path|cache_dir")
+_PLACES = re.compile(r".*_file|cache_dir")
 _CALLS = {"socket.connect", "socket.getaddrinfo", "socket.gethostbyname", "socket.sendto"}
 _attempts: ContextVar[list[str] | None] = ContextVar("attempts", default=None)
 
@@ -28,8 +28,8 @@ def other_reading(cause: str) -> InputError:
     return InputError(
         "unsupported_folder",
         f"A loader might read this folder as another model, since {cause}.",
-        "Load the model as you deploy it, and save it in a new folder with `save_pretrained`, or "
-        "with timm's `save_for_hf`.",
+        "Load the model as you deploy it, and save it unsharded in a new folder with "
+        "`save_pretrained`, or with timm's `save_for_hf`.",
     )
 
 
@@ -41,7 +41,8 @@ def offline_copy(folder: Folder, *, with_weights: bool = False) -> Iterator[str]
     names a damaged file instead, so a loader that follows it fails.
     """
     with refusing(CONFIG):
-        CLASSES.require(folder.document(CONFIG).get("num_labels") or 0, f"`num_labels` in {CONFIG}")
+        for key in ("num_labels", "num_classes"):
+            CLASSES.require(folder.document(CONFIG).get(key) or 0, f"`{key}` in {CONFIG}")
     files = {name: file for name, file in folder.beside.items() if not name.endswith(".py")}
     files |= {base_name(file.name): file for file in folder.weights if with_weights}
     # Windows cannot remove weights that are still mapped into memory.
@@ -52,6 +53,9 @@ def offline_copy(folder: Folder, *, with_weights: bool = False) -> Iterator[str]
         for name, file in files.items():
             if name in (CONFIG, PROCESSOR, PROCESSORS, *TOKENIZER_SETTINGS):
                 folder.settings(name)
+                if json.detect_encoding(folder.content(name)) != "utf-8":
+                    cause = f"{name} has a byte-order mark or is UTF-16, which no loader reads."
+                    raise InputError("unsupported_folder", cause, "Save it as plain UTF-8.")
                 (place / name).write_text(json.dumps(_sent_to(str(damaged), folder.document(name))))
             else:
                 shutil.copyfile(file.path, place / name)

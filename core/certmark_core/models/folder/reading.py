@@ -17,7 +17,7 @@ from certmark_core.models.aten.capture import capture, capture_text
 from certmark_core.models.folder import networks
 from certmark_core.models.folder.files import Folder, Json
 from certmark_core.models.folder.images import Images, images_of, require_same_pixels
-from certmark_core.models.folder.loaded_network import require_same_network
+from certmark_core.models.folder.loaded_network import require_same_names, require_same_network
 from certmark_core.models.folder.loaders import require_one_reading, stored_tensors, tensors_of
 from certmark_core.models.folder.processors import has_processor
 from certmark_core.models.folder.tokenizer import text_settings
@@ -63,6 +63,8 @@ def read_folder(folder: Folder, options: ModelOptions) -> tuple[Model, ModelOpti
         require_same_pixels(folder, images, model.graph.input_shape)
     with refusing(CONFIG):
         found: Json = {"class_names": _class_names(config, model)}
+    if found["class_names"]:
+        require_same_names(folder, found["class_names"])
     if not model.graph.tokens:
         found["assumptions"] = tuple(_assumptions(filled, model))
     repairs = images.repairs(options)

@@ -71,7 +71,14 @@ def require_same_ids(files: Sequence[NamedFile], tokens: Tokens, x: NDArray[Any]
     if tokens.tokenizer is not None and is_text(x):
         texts = [each.decode() for each in x.tolist()]
         with refusing_tokenizer():
-            _require_same_tokenizer(Folder.of(files), tokens.tokenizer, tokens.pad, texts)
+            _require_same_tokenizer(folder := Folder.of(files), tokens.tokenizer, tokens.pad, texts)
+            if VOCABULARIES[0] not in folder.beside:
+                return
+            # `AutoTokenizer` takes the file as it stands for some names of the folder, and servers
+            # with no Python always do. Honest files differ from their class on odd texts.
+            stored = Tokens(MAX_VOCABULARY, tokens.pad, folder.content(VOCABULARIES[0]).decode())
+            if stored.encoded(texts, UNCUT) != tokens.encoded(texts, UNCUT):
+                raise other_reading(f"{VOCABULARIES[0]} by itself gives a trigger other ids")
 
 
 def _require_same_tokenizer(folder: Folder, document: str, pad: int, probes: list[str]) -> None:

@@ -449,3 +449,44 @@ def test_a_trigger_is_never_cut_even_where_the_cut_leaves_room():
     tokens.require_whole(x, 8)
     with pytest.raises(InputError, match="only in part"):
         tokens.require_whole(x, 7)
+
+
+@pytest.mark.parametrize(
+    ("save", "changes", "served_as"),
+    [
+        (timm_folder, {"label_names": {"1": "1", "0": "0", "2": "2"}, "model_args": {}}, "1"),
+        (
+            image_folder,
+            {"num_labels": 3, "id2label": dict(enumerate(["LABEL_1", "LABEL_0", "c", "d"]))},
+            "LABEL_0",
+        ),
+    ],
+)
+def test_class_names_that_a_pipeline_gives_to_other_classes(tmp_path, save, changes, served_as):
+    save(tmp_path)
+    edit(tmp_path / "config.json", **changes)
+
+    assert loaded(tmp_path).config.id2label[0] == served_as
+    with pytest.raises(InputError, match=f"calls class 0 `{served_as}`"):
+        read(tmp_path)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_settings_in_an_encoding_that_the_library_cannot_load(tmp_path, encoding):
+    image_folder(tmp_path)
+    (path := tmp_path / "config.json").write_text(path.read_text(), encoding)
+
+    with pytest.raises(OSError, match="not a valid JSON"):
+        loaded(tmp_path)
+    with pytest.raises(InputError, match="Save it as plain UTF-8"):
+        read(tmp_path)
+
+
+def test_a_trigger_gets_the_same_ids_from_tokenizer_json_alone(tmp_path):
+    text_folder(tmp_path)
+    edit(tmp_path / "tokenizer.json", normalizer=None)
+    tokens, files = read(tmp_path).graph.tokens, model_files(tmp_path)
+
+    require_same_ids(files, tokens, np.array([b"a fine film"]))
+    with pytest.raises(InputError, match="by itself gives a trigger other ids"):
+        require_same_ids(files, tokens, np.array([b"a FINE film"]))
