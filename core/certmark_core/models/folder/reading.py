@@ -82,6 +82,9 @@ def _read_weights(folder: Folder, image_shape: tuple[int, ...] | None) -> Model:
     stored = stored_tensors(folder)
     tensors, conversions = checked_copies({name: each.clone() for name, each in stored.items()})
     network, config = networks.build(folder, tensors), folder.document(CONFIG)
+    taken = {name: stored[name] for name in network.names.values()}
+    overlaps = overlap_notices(taken, taken)
+    del stored, taken  # A loader is about to make another copy.
     if image_shape is not None:
         # Only the listed types of `transformers` are built, and any of timm's.
         batch = 1 if _library(folder) == "transformers" else 2
@@ -103,9 +106,7 @@ def _read_weights(folder: Folder, image_shape: tuple[int, ...] | None) -> Model:
         tensors,
         in_float32=PRECISION.code not in {each.code for each in repairs},
     )
-    repairs += overlap_notices(
-        {name: stored[name] for name in network.names.values()}, graph.weights
-    )
+    repairs += overlaps
     if idle := [name for name in tensors if name not in network.names.values()]:
         message = f"Left out tensors that the network does not load: {listing(idle)}."
         repairs.append(Notice(code="extras_ignored", message=message))
