@@ -32,7 +32,7 @@ _TOOLS = re.compile(
 )
 _LITTER = re.compile(
     r"\.(git(attributes|ignore|keep|modules)|(docker|dvc)ignore|DS_Store)|events\.out\.tfevents\.[\w.-]+"
-    r"|\.(editorconfig|python-version|[\w-]+\.(ya?ml|toml))|(?i:thumbs\.db|desktop\.ini|icon\r)"
+    r"|\.(editorconfig|lfsconfig|python-version|[\w-]+\.(ya?ml|toml))|(?i:thumbs\.db|desktop\.ini|icon\r)"
 )
 # macOS keeps a file's attributes in `._NAME`, which begins as no weights do.
 _ATTRIBUTES = b"\0\5\26\7"

@@ -37,7 +37,7 @@ def require_same_network(
                     raise other_reading(f"{library} loads it with another {quoted(name)}")
 
 
-def require_same_names(folder: Folder, ours: Sequence[str]) -> None:
+def require_same_names(folder: Folder, ours: Sequence[str] | None, classes: int) -> None:
     """A pipeline answers with names. It may make its own up, if none of ours is among those."""
     from transformers import AutoConfig
 
@@ -46,9 +46,9 @@ def require_same_names(folder: Folder, ours: Sequence[str]) -> None:
             table = AutoConfig.from_pretrained(place, trust_remote_code=False).id2label or {}
         except ValueError:  # It does not know this type, so it serves nothing.
             return
-    made_up = [f"LABEL_{number}" for number in range(len(ours))]
+    made_up = [f"LABEL_{number}" for number in range(classes)]
     theirs = [printable(str(table.get(at, usual)), 100) for at, usual in enumerate(made_up)]
-    for number, (our, their) in enumerate(zip(ours, theirs, strict=True)):
+    for number, (our, their) in enumerate(zip(ours or made_up, theirs, strict=True)):
         if our != their and (theirs != made_up or our in made_up):
             raise other_reading(
                 f"a pipeline calls class {number} {quoted(their)}, and not {quoted(our)}"

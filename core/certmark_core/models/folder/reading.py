@@ -63,8 +63,10 @@ def read_folder(folder: Folder, options: ModelOptions) -> tuple[Model, ModelOpti
         require_same_pixels(folder, images, model.graph.input_shape)
     with refusing(CONFIG):
         found: Json = {"class_names": _class_names(config, model)}
-    if found["class_names"]:
-        require_same_names(folder, found["class_names"])
+    # With no names at all, a pipeline may guess ImageNet's, by which no data is matched here.
+    is_named = found["class_names"] or config.get("id2label") or config.get("label_names")
+    if is_named and model.graph.classes > 1:
+        require_same_names(folder, found["class_names"], model.graph.classes)
     if not model.graph.tokens:
         found["assumptions"] = tuple(_assumptions(filled, model))
     repairs = images.repairs(options)
@@ -82,7 +84,8 @@ def _read_weights(folder: Folder, image_shape: tuple[int, ...] | None) -> Model:
     stored = stored_tensors(folder)
     tensors, conversions = checked_copies({name: each.clone() for name, each in stored.items()})
     network, config = networks.build(folder, tensors), folder.document(CONFIG)
-    taken = {name: stored[name] for name in network.names.values()}
+    apart = dict(network.module.named_parameters()) | dict(network.module.named_buffers())
+    taken = {theirs: stored[theirs] for ours, theirs in network.names.items() if ours in apart}
     overlaps = overlap_notices(taken, taken)
     del stored, taken  # A loader is about to make another copy.
     if image_shape is not None:

@@ -72,13 +72,26 @@ def require_same_ids(files: Sequence[NamedFile], tokens: Tokens, x: NDArray[Any]
         texts = [each.decode() for each in x.tolist()]
         with refusing_tokenizer():
             _require_same_tokenizer(folder := Folder.of(files), tokens.tokenizer, tokens.pad, texts)
-            if VOCABULARIES[0] not in folder.beside:
-                return
-            # `AutoTokenizer` takes the file as it stands for some names of the folder, and servers
-            # with no Python always do. Honest files differ from their class on odd texts.
-            stored = Tokens(MAX_VOCABULARY, tokens.pad, folder.content(VOCABULARIES[0]).decode())
-            if stored.encoded(texts, UNCUT) != tokens.encoded(texts, UNCUT):
-                raise other_reading(f"{VOCABULARIES[0]} by itself gives a trigger other ids")
+            if VOCABULARIES[0] in folder.beside:
+                _require_stored_alike(folder, texts, tokens.encoded(texts, UNCUT))
+
+
+def _require_stored_alike(folder: Folder, texts: list[str], wanted: list[Any]) -> None:
+    """`AutoTokenizer` takes tokenizer.json as it stands for some names of the folder, and servers
+    with no Python always do. Only triggers are compared, as honest files differ on odd texts.
+    """
+    from tokenizers import Tokenizer
+
+    stored = Tokenizer.from_buffer(folder.content(VOCABULARIES[0]))
+    pads_left = (stored.padding or {}).get("direction") == "left"
+    stored.no_padding()  # It could be of any size.
+    found = stored.encode_batch_fast(texts)
+    if (
+        pads_left
+        or [each.ids for each in found] != wanted
+        or any(any(each.type_ids) for each in found)
+    ):
+        raise other_reading(f"{VOCABULARIES[0]} by itself gives a trigger other ids")
 
 
 def _require_same_tokenizer(folder: Folder, document: str, pad: int, probes: list[str]) -> None:

@@ -2,7 +2,7 @@
 
 import json
 import socket
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 
 import numpy as np
 import pytest
@@ -455,6 +455,7 @@ def test_a_trigger_is_never_cut_even_where_the_cut_leaves_room():
     ("save", "changes", "served_as"),
     [
         (timm_folder, {"label_names": {"1": "1", "0": "0", "2": "2"}, "model_args": {}}, "1"),
+        (timm_folder, {"label_names": {n: f"LABEL_{n}" for n in "102"}, "model_args": {}}, "1"),
         (
             image_folder,
             {"num_labels": 3, "id2label": dict(enumerate(["LABEL_1", "LABEL_0", "c", "d"]))},
@@ -490,3 +491,29 @@ def test_a_trigger_gets_the_same_ids_from_tokenizer_json_alone(tmp_path):
     require_same_ids(files, tokens, np.array([b"a fine film"]))
     with pytest.raises(InputError, match="by itself gives a trigger other ids"):
         require_same_ids(files, tokens, np.array([b"a FINE film"]))
+
+
+@pytest.mark.parametrize(
+    ("change", "is_alike"),
+    [
+        (lambda stored: stored.enable_padding(length=16), True),
+        (lambda stored: stored.enable_truncation(16), True),
+        (lambda stored: stored.enable_truncation(3), False),
+        (
+            lambda stored: setattr(
+                stored,
+                "post_processor",
+                TemplateProcessing("[CLS] $A:1 [SEP]", None, [("[CLS]", 2), ("[SEP]", 3)]),
+            ),
+            False,
+        ),
+    ],
+)
+def test_tokenizer_json_is_compared_with_its_own_cut_and_types(tmp_path, change, is_alike):
+    text_folder(tmp_path)
+    tokens, files = read(tmp_path).graph.tokens, model_files(tmp_path)
+    change(stored := tokenizer().backend_tokenizer)
+    stored.save(str(tmp_path / "tokenizer.json"))
+
+    with nullcontext() if is_alike else pytest.raises(InputError, match="as another model"):
+        require_same_ids(files, tokens, np.array([b"a fine film"]))
