@@ -38,6 +38,8 @@ _LITTER = re.compile(
 _ATTRIBUTES = b"\0\5\26\7"
 # Tokenizers and pictures. Any other file that is not text might be weights.
 _HARMLESS_BINARIES = (".model", ".spm", ".png", ".jpg", ".jpeg", ".gif", ".webp")
+# Quantised to two bits, float32 weights would still take more than this share of their bytes.
+_LEAST_WEIGHTS_SHARE = 0.05
 
 
 @dataclass(frozen=True)
@@ -45,7 +47,8 @@ class HubFolder:
     """`files` are the weights that its loader would take, and all that surely holds no weights.
 
     The rest is `left_out`, since with a copy it could go out as the unmarked model.
-    `strangers` are all that is not among the files and is not known to be idle, hidden or not.
+    `strangers` are all that is not among the files and is not known to be idle, hidden or not,
+    and whatever is left out and is large enough to be that model.
     """
 
     files: list[NamedFile]
@@ -67,7 +70,9 @@ class HubFolder:
             raise InputError("unsupported_folder", cause, "Save it as plain UTF-8.")
         taken = (*chosen, *(name for name in rest if name not in left_out))
         files = [NamedFile(name, paths[name]) for name in taken]
-        return cls(files, left_out, list(_strangers(folder, taken)))
+        least = _LEAST_WEIGHTS_SHARE * sum(paths[name].stat().st_size for name in chosen)
+        large = [name for name in left_out if paths[name].stat().st_size >= least]
+        return cls(files, left_out, sorted({*large, *_strangers(folder, taken)}))
 
     def with_files_of(self, other: Path, names: Collection[str]) -> Self:
         """With every file of the folder `other`, and without any of these `names` of its own."""

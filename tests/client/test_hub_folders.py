@@ -73,6 +73,8 @@ def test_shards_and_harmless_files_come_along_and_small_binaries_are_named(tmp_p
         ("model.safetensors", "rng_state.pth", b"\0", False),
         ("model.safetensors", "._model.safetensors", b"\0", True),
         ("model.safetensors", "._model.safetensors", b"\0\5\26\7", False),
+        pytest.param("model.safetensors", "training_args.bin", WEIGHTS, True, id="large arguments"),
+        pytest.param("model.safetensors", "events.out.tfevents.1", WEIGHTS, True, id="large log"),
         ("model.safetensors", ".banner", b"\0", True),
         ("model.safetensors", ".notes", b"text", True),
         ("model.safetensors", "small.dat", b"\0", True),
