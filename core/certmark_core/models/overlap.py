@@ -7,18 +7,11 @@ import torch
 from torch import Tensor
 
 from certmark_core.data.messages import listing
-from certmark_core.models.weights.safetensors_file import identity
 from certmark_core.schemas.base import Notice
 from certmark_core.schemas.errors import InputError
 from certmark_core.schemas.models import ModelInfo
 
 _CODE = "weights_overlap"
-
-
-def once_each(stored: Mapping[str, Tensor], weights: Collection[str]) -> dict[str, Tensor]:
-    """Without further names for the very same numbers. A weight's name is the one that stays."""
-    names = {identity(stored[name]): name for name in sorted(stored, key=weights.__contains__)}
-    return {name: stored[name] for name in names.values()}
 
 
 def overlap_notices(stored: Mapping[str, Tensor], weights: Collection[str]) -> list[Notice]:

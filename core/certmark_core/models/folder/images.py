@@ -117,9 +117,9 @@ def _of_timm(config: Json, options: ModelOptions) -> Images:
     usual = (IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD) if shape[0] == 3 else (None, None)
     mean, std = published.get("mean") or usual[0], published.get("std") or usual[1]
     _require_modest(published, CONFIG, keys=".*size")
-    keeps = published.get("crop_pct") == 1
-    keeps &= tuple(published.get("input_size") or ()) == (options.input_shape or shape)
-    return Images(shape, mean and _numbers(mean), std and _numbers(std), resizes=not keeps)
+    is_kept = published.get("crop_pct") == 1
+    is_kept &= tuple(published.get("input_size") or ()) == (options.input_shape or shape)
+    return Images(shape, mean and _numbers(mean), std and _numbers(std), resizes=not is_kept)
 
 
 def _require_modest(settings: Json, name: str, keys: str = ".*") -> None:

@@ -79,9 +79,7 @@ def answers_of(
         stored = {proto.name for proto in model.graph.initializer}
         inputs = [each for each in model.graph.input if each.name not in stored]
         if text_inputs_of(inputs):
-            text = text_settings(hub) if hub else TextSettings()
-            signature, rows = _texts(inputs, text, data)
-            require_same_ids(files, Tokens(MAX_VOCABULARY, text.pad, text.tokenizer), data.x)
+            signature, rows = _texts(inputs, hub, data)
         else:
             images = images_of(hub, options) if hub else Images()
             repairs, options = images.repairs(options), images.filling(options)
@@ -140,15 +138,17 @@ def _inputs(signature: Signature, options: ModelOptions, data: Dataset) -> Any:
 
 
 def _texts(
-    inputs: Sequence[onnx.ValueInfoProto], text: TextSettings, data: Dataset
+    inputs: Sequence[onnx.ValueInfoProto], hub: Folder | None, data: Dataset
 ) -> tuple[Signature, list[list[NDArray[Any]]]]:
     """Each text with no padding, unless the file fixes its number of tokens."""
-    roles = text_inputs_of(inputs)
+    roles, text = text_inputs_of(inputs), text_settings(hub) if hub else TextSettings()
     copies, length = fixed_sizes(roles["ids"])
     most = length or text.lengths[-1]
     require_within((copies or 1) * most, MAX_VOCABULARY, "tokens in one batch")
     tokens, rows = Tokens(MAX_VOCABULARY, text.pad, text.tokenizer), []
     tokens.require_whole(data.x, most)
+    if hub:
+        require_same_ids(hub.files, tokens, data.x)
     for row in tokens.rows(data.x, [most]):
         used = row != PADDING
         given = {"ids": np.where(used, row, text.pad), "mask": used, "types": np.zeros_like(row)}

@@ -21,7 +21,7 @@ from certmark_core.graph.trace import Operand, Trace
 from certmark_core.models.aten.lowering import in_training_mode, lower, require_lowerings
 from certmark_core.models.fresh import with_new_head
 from certmark_core.models.model import Model
-from certmark_core.models.overlap import once_each, overlap_notices
+from certmark_core.models.overlap import overlap_notices
 from certmark_core.models.pt2.calls import (
     decode,
     decode_call,
@@ -85,7 +85,9 @@ def read_pt2(file: NamedFile, input_shape: tuple[int, ...] | None) -> Model:
         dtypes |= {call.arguments.get("dtype") or torch.float32 for call in calls}
         repairs = [EVALUATION_MODE] * any(in_training_mode(call) for call in calls)
         repairs += [PRECISION] * any(d.is_floating_point and d != torch.float32 for d in dtypes)
-        repairs += overlap_notices(once_each(views, reading.graph.weights), reading.graph.weights)
+        # One name for each tensor, and a weight's where it has one.
+        names = {id(views[name]): name for name in (*views, *reading.graph.weights)}.values()
+        repairs += overlap_notices({name: views[name] for name in names}, reading.graph.weights)
         return Model(reading.graph, reading.describe("pt2", repairs, []))
 
 
