@@ -88,14 +88,18 @@ def _first_seed(
 ) -> tuple[str, str | None]:
     """The question's stored seed and device. A new one gets a seed from `secret`, or `fresh`."""
     spelt = _as_spelt(session, project, spec)
-    question = _digest(_question(session, project, spec, spelt))
+    fields = _question(session, project, spec, spelt)
+    question = _digest(fields)
     # Earlier versions stored a question as it was spelt. Such a seed stays, and is passed on.
     device: str | None = spec.device
     if earlier := session.get(QuestionSeed, (project, _digest(spelt))):
         fresh, device = earlier.seed, earlier.device
     elif secret is not None:
+        # Until a file of triggers is read, it is not known which set it holds. A p-value needs
+        # only that the noise does not depend on the labels, so all sets may share a suspect's seed.
+        about = _digest(fields | {"triggers": None}) if isinstance(spec, VerifyOwnership) else None
         # A project's id is new in each database, and its name is not.
-        message = f"{question} {session.get_one(Project, project).name}".encode()
+        message = f"{about or question} {session.get_one(Project, project).name}".encode()
         fresh = str(int.from_bytes(hmac.digest(secret, message, "sha256")[:16]))
     asked = {"project_id": project, "question": question}
     # Of transactions that race, one inserts. The others wait for it, and then read its seed.

@@ -304,6 +304,16 @@ def test_a_first_seed_follows_from_the_secret_the_project_and_the_question(proje
     assert len({project.enqueue(no_verdict, b"secret").seed for _ in range(2)}) == 2
 
 
+def test_repacking_unread_triggers_buys_no_seed_on_a_new_database(project, database):
+    def seed(**uploads):
+        with database.write() as session:
+            session.execute(delete(QuestionSeed))
+        return project.enqueue(project.spec(OWNERSHIP, **uploads), b"secret").seed
+
+    repacked = seed(data={"data.npz": b"rows, and a comment"})
+    assert seed() == repacked != seed(model={"model.pt": b"another suspect"})
+
+
 def test_racing_submissions_get_one_seed(project, database):
     specs, ready = [project.spec(WATERMARK) for _ in range(4)], threading.Barrier(4)
 
