@@ -1,12 +1,16 @@
 """Uploads as models and data sets. Each is read once, and what that gave is stored beside it."""
 
+import hashlib
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import cache
+from pathlib import Path
 from typing import Any, TypeVar
 
 from cachetools import LRUCache
 from sqlalchemy import select
 
+import certmark_core
 from certmark_core.data.dataset import Dataset
 from certmark_core.data.properties import Property
 from certmark_core.data.read_dataset import read_dataset
@@ -24,13 +28,23 @@ from certmark_worker.work_folder import WorkFolder
 
 Read = TypeVar("Read", Model, Dataset)
 
-# Raise one when that cache's layout or its reader changes. Uploads are then read again from their
-# own files.
-CACHE_VERSIONS: dict[type, int] = {Model: 8, Dataset: 2}
+# The core's folders whose code decides what a reading gives, and how it is stored.
+_READERS: dict[type, tuple[str, ...]] = {
+    Dataset: ("schemas", "data"),
+    Model: ("schemas", "data", "graph", "models"),
+}
 
 # Counted for each model beside its tensors, so that tiny ones cannot pile up without end.
 _OVERHEAD_BYTES = 1 << 20
 _RECENT_PROPERTIES = 2
+
+
+@cache
+def _readers_digest(kind: type) -> str:
+    """A cache's version. After any change to a reader, uploads are read again from their files."""
+    core = Path(certmark_core.__file__).parent
+    sources = sorted(path for name in _READERS[kind] for path in (core / name).rglob("*.py"))
+    return hashlib.sha256(b"\0".join(map(Path.read_bytes, sources))).hexdigest()
 
 
 def _bytes(model: Model) -> int:
@@ -96,12 +110,12 @@ class UploadCache:
             read.save(folder)
             files = [NamedFile(path.name, path) for path in folder.iterdir()]
             stored = [self._store.blobs.put_file(under, file).model_dump() for file in files]
-        return {"version": CACHE_VERSIONS[type(read)], "files": stored}
+        return {"version": _readers_digest(type(read)), "files": stored}
 
     def _load(
         self, upload: Upload, kind: type[Read], options: ModelOptions | DatasetOptions
     ) -> Read:
-        if upload.cache is not None and upload.cache["version"] == CACHE_VERSIONS[kind]:
+        if upload.cache is not None and upload.cache["version"] == _readers_digest(kind):
             with suppress(DamagedBlobError):
                 return self._open(upload.cache, kind)
         under = prefix(upload.project_id, "uploads", upload.id)
