@@ -39,12 +39,17 @@ def check_certificate(
     digests = {file: file_sha256(file.path) for file in model_files(model)}
     checked = registry.check_certificate(envelope, keys, digests.values())
     _require_same_names(checked.statement.predicate["model"], digests)
+    require_no_strangers(model)
+    return checked
+
+
+def require_no_strangers(model: Paths) -> None:
+    """Raise CheckError for a folder that holds more than a certificate can be about."""
     if (folder := hub_folder(model)) and (others := folder.strangers):
         raise CheckError(
-            f"The folder also holds files that were not certified, and that a loader or a "
+            f"The folder also holds files that no certificate covers, and that a loader or a "
             f"recipient might take for a part of the model: {listing(others)}. Remove them."
         )
-    return checked
 
 
 def _require_same_names(signed: Json, digests: Mapping[NamedFile, str]) -> None:

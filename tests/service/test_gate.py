@@ -383,3 +383,13 @@ def test_a_name_stays_text_in_every_report(embedded, here, name):
     assert page.find("h2").text == f"certmark: pass for {name}"
     assert [cell.text for cell in page.iter("td")][::3] == [name, "pass"]
     assert {"script", "img", "a", "em"}.isdisjoint(each.tag for each in page.iter())
+
+
+def test_a_folders_stray_file_is_named_before_anything_is_uploaded(embedded, here, policy_of):
+    (folder := here / "folder").mkdir()
+    for name in ("config.json", "model.safetensors", ".env"):
+        (folder / name).write_text("{}")
+    before = list(embedded.client.models())
+    with pytest.raises(CertmarkError, match=r"\.env\. Remove them"):
+        policy_of(INPUTS_CHECK).gate(folder, embedded.client)
+    assert list(embedded.client.models()) == before

@@ -128,6 +128,10 @@ class Rules:
 
     def certify(self, model: Paths, requests: Sequence[JobSpec], client: Client) -> Decision:
         """Run the `requests` on the model's files, and judge the certificates as `check` does."""
+        try:
+            checking.require_no_strangers(model)
+        except CheckError as error:
+            raise CertmarkError("wrong_certificate", str(error)) from None
         needs_graph = any(spec.needs_graph for spec in requests)
         upload = (client.upload_model if needs_graph else client.upload_tensors)(model, self.model)
         uploaded = {"model": first_copy(upload, client.models(sha256=upload.sha256)).id}
