@@ -190,6 +190,26 @@ def test_a_server_that_normalises_for_itself_is_found_out_or_paid_for(case):
     assert {token for path, token in Suspects.seen if "/raw" in path} == {None}
 
 
+def test_no_other_fingerprints_normalisation_shapes_what_an_endpoint_is_sent(case):
+    client, owner = case.client, case.owner
+    view = client.model(owner.innocent)
+    path = client.download(view, case.folder / "twice.safetensors")
+    # Whoever knows the second key could have tuned the first one's `std` to it.
+    tuned = client.upload_model(path, view.options.model_copy(update={"std": (0.21,)})).id
+    asked = {"probes": owner.data["dataset"], "strength": 0.2}
+    client.fingerprint(model=tuned, recipient="Nobody", **asked)
+    copy = client.fingerprint(model=owner.innocent, recipient="Acme", **asked).result
+    url = open_inference(case.plain, "twice", digits.as_onnx(owner, copy.model))
+
+    traced = client.trace(endpoint=url, original=tuned).result
+
+    by_file = client.trace(model=copy.model, original=tuned).result
+    assert traced.matches[0].recipient == "Acme"
+    assert traced.matches[0].score == pytest.approx(by_file.matches[0].scores["answers"], rel=0.01)
+    sent = traced.queried.sent_as
+    assert [each["std"][0] for each in (sent, *sent["then"])] == pytest.approx([0.21, 0.2])
+
+
 def test_a_served_model_shows_the_mark_in_its_scores_and_its_transcript_cannot_change(case):
     client = case.client
     made = client.mark_scores(model=case.owner.model, probes=case.owner.data["dataset"]).result

@@ -64,7 +64,8 @@ _NOTHING = Notice(
 class Notes(Schema):
     """`groups` are those still to do. The three keys are of files kept for the first of them.
 
-    An endpoint gets its inputs as `sending` says, and its answers so far are in `transcripts`.
+    An endpoint gets that group's inputs as `sending` says. For each group so far, `sent` says how
+    it got them, and `transcripts` has its answers.
     """
 
     groups: list[list[str]]
@@ -74,6 +75,7 @@ class Notes(Schema):
     wanted: str | None = None
     fitted: str | None = None
     sending: Sending | None = None
+    sent: tuple[Sending, ...] = ()
     transcripts: tuple[str, ...] = ()
     matches: tuple[Match, ...] = ()
     warnings: tuple[Notice, ...] = ()
@@ -157,12 +159,13 @@ def _stage(spec: Trace, notes: Notes, inputs: Inputs) -> Stage[Trace]:
 
 
 def _greet(spec: Trace, notes: Notes, group: Group) -> JobKind[Trace]:
-    """Find out how the endpoint takes its inputs."""
+    """Find out how the endpoint takes this group's inputs.
+
+    No other group's way will do: its `std` may have been chosen with these keys in view.
+    """
 
     def work(_: Trace, inputs: Inputs) -> Outcome:
         assert group.probes is not None
-        if notes.sending is not None:  # An earlier group has found out.
-            return notes.then("query")
         graph, x = group.original_graph, group.probes.x
         server = Server(str(spec.endpoint), inputs, graph.classes)
         mean, std = normalisation_of(graph)
@@ -180,7 +183,8 @@ def _greet(spec: Trace, notes: Notes, group: Group) -> JobKind[Trace]:
 def _query(spec: Trace, notes: Notes, group: Group) -> JobKind[Trace]:
     def conclude(transcript: Transcript) -> Outcome:
         score_rows(transcript.outputs, group.original_graph.classes)
-        return notes.then("ask", transcripts=(*notes.transcripts, kept(group.inputs, transcript)))
+        transcripts = (*notes.transcripts, kept(group.inputs, transcript))
+        return notes.then("ask", transcripts=transcripts, sent=(*notes.sent, sending))
 
     assert group.probes is not None
     sending = notes.sending
@@ -319,7 +323,9 @@ def _outcome(spec: Trace, matches: Sequence[Match], notes: Notes, inputs: Inputs
     warnings, transcript, asked = notes.warnings, None, None
     if spec.endpoint is not None and notes.sending is not None:
         transcript = joined(inputs, notes.transcripts)
-        asked = queried(spec.endpoint, transcript, notes.sending.model_dump(mode="json"))
+        first, *later = (way.model_dump(mode="json") for way in notes.sent or [notes.sending])
+        differing = {"then": later} if any(way != first for way in later) else {}
+        asked = queried(spec.endpoint, transcript, first | differing)
     matches = sorted(matches, key=lambda match: (match.log10_p, -match.score))
     detected = [
         inputs.fingerprints.issued(m.fingerprint) for m in matches if m.decision == "detected"
