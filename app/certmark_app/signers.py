@@ -102,8 +102,9 @@ class Signer:
 class CommandSigner(Signer):
     """Signs only with a key that the service already has, and has not revoked.
 
-    If that is the service's only such key, it signs every job, as any server would have to use the
-    same key. Otherwise it signs only the commands' jobs that it submitted or is polling.
+    If that is the service's only such key, it signs every job that a stopped server has left.
+    Otherwise it signs only the commands' jobs that it submitted or is polling: a live server may
+    have been given a key that it has not used yet.
     """
 
     def __init__(self, settings: Settings) -> None:
@@ -133,7 +134,12 @@ class CommandSigner(Signer):
         """Those that this process may sign. Raises SigningKeyError if it has no usable key."""
         mine = key_id(signing_key.registered(self._settings, session).public_key())
         standing = [key.id for key in public_keys.own(session) if key.revoked_at is None]
-        return [job_id for job_id in job_ids if standing == [mine] or job_id in self._followed]
+        is_alone = standing == [mine] and not self._has_server()
+        return [job_id for job_id in job_ids if is_alone or job_id in self._followed]
+
+    def _has_server(self) -> bool:
+        # A cluster's API runs on other machines, where no lock file can tell of it.
+        return self._settings.is_cluster or bool(live_servers.key_sources(self._settings.data))
 
     def _may_sign(self, session: Session, job_ids: list[str]) -> list[str]:
         try:
@@ -142,8 +148,7 @@ class CommandSigner(Signer):
             return []
 
     def require_signer(self, session: Session, job: Job) -> None:
-        # A cluster's API runs on other machines, where no lock file can tell of it.
-        if self._settings.is_cluster or live_servers.key_sources(self._settings.data):
+        if self._has_server():
             return
         cause = "The job needs a signature, and no `certmark serve` is running to give it."
         try:

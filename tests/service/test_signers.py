@@ -186,6 +186,30 @@ def test_a_command_with_the_only_key_signs_what_a_server_left(keyed, tiny):
         assert signer(client, job) == given
 
 
+def test_a_command_with_the_only_key_leaves_a_live_servers_jobs_alone(keyed, tiny, tmp_path):
+    settings, given = keyed
+    (old := tmp_path / "old.pem").write_bytes(settings["signing_key"].read_bytes())
+    with servers.serving(**settings) as server:
+        theirs = leave_unsigned(server, tiny)
+        with private(data=settings["data"], signing_key=old) as client:
+            # Jobs are signed oldest first.
+            assert signer(client, submit(client, tiny)) == given
+        replacement = new_key(settings["signing_key"])
+        assert signer(server.client, theirs) == replacement
+
+
+def test_revoking_a_stray_key_in_a_cluster_makes_no_other(keyed, new_postgres_database):
+    settings, given = keyed
+    with servers.redis() as broker:
+        shared = {"database_url": new_postgres_database(), "broker_url": broker}
+        with private(data=settings["data"], **shared) as client:
+            (stray,) = key_ids(client)
+        with servers.serving(**settings, **shared) as server:
+            line = "signing-keys", "revoke", stray
+            assert servers.command(*line, data=settings["data"], **shared).returncode == 0
+            assert key_ids(server.client) == [given]
+
+
 def test_a_changed_key_signs_once_it_is_added_and_until_it_is_revoked(keyed, tiny, tmp_path):
     settings, first = keyed
     with private(**settings) as client:

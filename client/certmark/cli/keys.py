@@ -151,8 +151,9 @@ def revoke_signing_key(key: str) -> None:
         public_keys.revoke_key(session, key := key.strip().lower())
         has_another = any(not each.revoked_at for each in public_keys.own(session))
     click.echo(f"Revoked {key}, all that it signed, and certificates on labels that it committed.")
-    # A server that is stopped may sign with a given key, and then wants no new one beside it.
-    is_served = settings.is_cluster or live_servers.key_sources(settings.data)
+    # A server that is stopped, or is a cluster's, may sign with a given key, and then wants no new
+    # one beside it.
+    is_served = live_servers.key_sources(settings.data)
     if signing_key.generated_id(settings) == key and (is_served or not has_another):
         click.get_current_context().invoke(rotate)
     else:
