@@ -1,7 +1,8 @@
 """Which of a model's numbers count as "the weights" of a watermark certificate."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -24,6 +25,7 @@ _FEW = 8
 _FIXED_SHARE = 0.1
 _ARITHMETIC = ("add", "sub", "mul", "div")
 _NUMBERS = ("value", "min", "max", "exponent", "negative_slope")
+_BETWEEN = ELEMENTWISE | {"max_pool2d", "avg_pool2d", "adaptive_avg_pool2d", "reshape", "permute"}
 _REMEDY = (
     "Export the model with these as floating-point parameters. To certify the other weights "
     "alone, set `parameters`, such as to `*`: the claim then says so."
@@ -55,7 +57,7 @@ def require_counted(graph: Graph) -> tuple[Notice, ...]:
     # For each value that does not depend on the input, the stored tensors that it comes from.
     sources: dict[str | None, set[str]] = {name: {name} for name in tensors}
     others: set[str] = set()
-    statistics: set[str] = set()
+    statistics: dict[str, set[str]] = {}
     for node in graph.nodes:
         fixed = {at: sources[name] for at, name in enumerate(node.inputs) if name in sources}
         tensors |= (own := _own_numbers(node))
@@ -68,14 +70,20 @@ def require_counted(graph: Graph) -> tuple[Notice, ...]:
                 outside = {name: tensors[name] for name in sorted(names - graph.weights.keys())}
                 _require_layer_counted(node, outside, len(outside) < len(names), is_bias=at == 2)
             elif OPERATORS[node.op].role(at) in ("mean", "variance"):
-                statistics |= names
+                statistics.setdefault(node.name, set()).update(names - graph.weights.keys())
             else:
                 others |= names
-    dimension = sum(int(mask.sum()) for mask in read_elements(graph).values())
-    _require_plain_wiring(graph, varying, dimension)
-    # In a real network, each pair of BatchNorm statistics follows at least one weight.
-    if sum(tensors[name].numel() for name in statistics - graph.weights.keys()) > 2 * dimension:
-        others |= statistics
+    reaching = {name: int(mask.sum()) for name, mask in read_elements(graph).items()}
+    _require_plain_wiring(graph, varying, dimension := sum(reaching.values()))
+    # In a real network, a BatchNorm lies beside a layer that has a weight for each of its channels.
+    room = Counter({name: 2 * count for name, count in reaching.items()})
+    for norm, layers in _layers_beside(graph, varying, statistics).items():
+        beside = {name for layer in layers for at in layer.inputs for name in sources.get(at, ())}
+        count = sum(tensors[name].numel() for name in statistics[norm])
+        if matrix := next((name for name in sorted(beside) if room[name] >= count), None):
+            room[matrix] -= count
+        else:
+            others |= statistics[norm]
     held = {name: tensors[name] for name in sorted(others - graph.weights.keys())}
     uneven = {name: tensor for name, tensor in held.items() if not _is_one_number(tensor)}
     count = sum(tensor.numel() for tensor in uneven.values())
@@ -97,6 +105,28 @@ def require_counted(graph: Graph) -> tuple[Notice, ...]:
         f"hold fixed: {_named(uneven)}."
     )
     return (Notice(code="fixed_numbers", message=message),)
+
+
+def _layers_beside(graph: Graph, varying: set[str], names: Iterable[str]) -> dict[str, list[Node]]:
+    """The layers just before and after each named node. Activations and pools may lie between."""
+    nodes = {node.name: node for node in graph.nodes if node.name in varying}
+    before = {name: varying.intersection(node.inputs) for name, node in nodes.items()}
+    after: dict[str, set[str]] = {name: set() for name in varying}
+    for name, operands in before.items():
+        for operand in operands:
+            after[operand].add(name)
+
+    def reached(start: str, steps: Mapping[str, set[str]]) -> Iterator[Node]:
+        seen, waiting = set(), [start]
+        while waiting:
+            for name in sorted(steps[waiting.pop()] & nodes.keys() - seen):
+                seen.add(name)
+                if OPERATORS[nodes[name].op].layer:
+                    yield nodes[name]
+                elif nodes[name].op in _BETWEEN:
+                    waiting.append(name)
+
+    return {name: [*reached(name, before), *reached(name, after)] for name in names}
 
 
 def _require_plain_wiring(graph: Graph, varying: set[str], dimension: int) -> None:

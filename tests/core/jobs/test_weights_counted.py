@@ -97,6 +97,24 @@ UNCOUNTED = {
         ),
         buffers={"mean": torch.arange(30.0), "var": 1 + torch.arange(30.0)},
     ),
+    "BatchNorm statistics beside idle weights": module(
+        lambda self, x: (
+            nn.functional.batch_norm(x.repeat(1, 5), self.mean, self.var).view(-1, 3, 10).sum(2)
+            + 1e-9 * (x @ self.first @ self.second + self.bias)
+        ),
+        {"first": torch.ones(6, 10), "second": torch.ones(10, 3)},
+        {"mean": torch.arange(30.0), "var": 1 + torch.arange(30.0)},
+    ),
+    "BatchNorm statistics after a layer of one weight": module(
+        lambda self, x: (
+            nn.functional.batch_norm(x.repeat(1, 5)[..., None] @ self.one, self.mean, self.var)
+            .view(-1, 3, 10)
+            .sum(2)
+            + 1e-9 * (x @ self.first @ self.second + self.bias)
+        ),
+        {"one": torch.ones(1, 1), "first": torch.ones(6, 10), "second": torch.ones(10, 3)},
+        {"mean": torch.arange(30.0), "var": 1 + torch.arange(30.0)},
+    ),
     "behind taps that meet only padding": module(
         lambda self, x: nn.functional.conv2d(
             (x[:, None] * self.w).sum(2).view(-1, 1, 3, 4), self.idle, padding=20
@@ -180,6 +198,28 @@ def test_a_few_fixed_numbers_are_named_in_a_warning(inputs_of):
     warnings = run_job(KIND, spec(**INTERVAL), inputs_of(network)).result.warnings
 
     assert "gain" in next(each.message for each in warnings if each.code == "fixed_numbers")
+
+
+@pytest.mark.parametrize(
+    "layers",
+    [
+        [nn.Linear(6, 99), nn.BatchNorm1d(99), nn.ReLU(), nn.Linear(99, 3)],
+        [nn.Linear(6, 99), nn.ReLU(), nn.BatchNorm1d(99), nn.Linear(99, 3)],
+        [nn.BatchNorm1d(6), nn.ReLU(), nn.Linear(6, 3)],
+        [
+            nn.Unflatten(1, (1, 2, 3)),
+            nn.Conv2d(1, 20, 1),
+            nn.Flatten(),
+            nn.BatchNorm1d(120),
+            nn.Linear(120, 3),
+        ],
+    ],
+)
+def test_the_statistics_of_a_batch_norm_beside_a_layer_need_no_warning(inputs_of, layers):
+    network = nn.Sequential(*layers)
+    network(torch.rand(8, 6, generator=torch.Generator().manual_seed(0)))
+
+    assert require_counted(inputs_of(network.eval()).model("model").graph) == ()
 
 
 PADDED = torch.cat([W, torch.zeros(1000, 6)])

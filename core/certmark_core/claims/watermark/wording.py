@@ -24,6 +24,8 @@ _SMOOTHING_LIMIT = (
 _LIMITS = (
     "It covers this architecture and these coordinates only: not distillation into another model, "
     "permuted or rescaled neurons, folded BatchNorm, or changes to the fixed tensors.",
+    "It does not show that the mark lies in the weights. A graph can be built to keep it in "
+    "fixed numbers, or to scale its weights up, and so to have any radius at all.",
     "It proves no legal title.",
     SIGNATURE_LIMIT,
 )
