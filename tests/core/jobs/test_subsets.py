@@ -67,3 +67,10 @@ def test_a_sample_follows_the_services_seed_and_names_the_data_sets_rows(run):
     assert len(set(rows)) == 20
     assert len(set(Y[rows])) == 4
     assert falsified(1) == rows != falsified(2)
+
+
+def test_only_a_sample_is_said_to_pass_by_luck(run):
+    def says_so(**taken):
+        return any("by luck" in each for each in run(np.eye(4), **taken).draft.claims["limits"])
+
+    assert (says_so(sample=20), says_so(limit=20), says_so()) == (True, False, False)

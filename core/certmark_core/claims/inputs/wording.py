@@ -28,6 +28,11 @@ _SOLVER_LIMIT = (
     "a margin of ten times its tolerance."
 )
 
+_SAMPLE_LIMIT = (
+    "The whole data set's accuracy may be lower than the sample's. Any change to the model's files "
+    "draws other rows, so whoever tries several and keeps the best can pass by luck."
+)
+
 # A curve misleads if this share of the inputs that are right have no radius at all.
 _LOOSE_SHARE = 0.1
 
@@ -48,6 +53,8 @@ def limits(spec: CertifyInputs, result: InputsResult) -> Iterator[str]:
             f"{whole.classes:,} classes"
         )
     yield f"It covers only {rows}, and only points within the stated input range."
+    if spec.sample and whole:
+        yield _SAMPLE_LIMIT
     if result.smoothing:
         yield from smoothing_limits(result.smoothing, result.norm)
     if result.unit:
