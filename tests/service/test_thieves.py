@@ -267,7 +267,11 @@ def test_a_checker_pays_for_every_mark_that_came_before(embedded, owner):
         line = "check-claim", path, "--public-key", "key.pem", "--significance", significance
         assert embedded.command(*line, cwd=folder).returncode == status
 
+    line = "mark-scores", owner.model, "--probes", owner.data["dataset"], "--out", "third"
+    said = " ".join(embedded.command(*line, cwd=folder).stdout.split())
+    assert f"no less than p = {(marks + 1) * (marks + 2) * 1e-5:.2g}" in said
+
     client.delete(client.dataset(later.mark), force=True)
     with transaction(embedded) as session:
         made = select(Job.seed).filter_by(kind="mark_scores").order_by(Job.id.desc())
-        assert [bool(seed) for seed in session.scalars(made.limit(2))] == [False, True]
+        assert [bool(seed) for seed in session.scalars(made.limit(3))] == [True, False, True]

@@ -10,6 +10,7 @@ from certmark_core.certificates.formatting import figure, percent
 from certmark_core.claims.fingerprint.evidence import sentence as trace_sentence
 from certmark_core.claims.ownership import evidence
 from certmark_core.claims.registry import AnyCertificate
+from certmark_core.claims.scores.evidence import price_of_mark
 from certmark_core.claims.scores.evidence import sentence as scores_sentence
 from certmark_core.data.messages import shape_text
 from certmark_core.schemas.attack import AttackResult, AttackStep
@@ -18,7 +19,12 @@ from certmark_core.schemas.embed import EmbedResult
 from certmark_core.schemas.fingerprint import FingerprintResult, Match, TraceResult
 from certmark_core.schemas.inspection import InspectionResult
 from certmark_core.schemas.ownership import OwnershipResult
-from certmark_core.schemas.scores import MarkScoresResult, ScoresResult
+from certmark_core.schemas.scores import (
+    DEFAULT_SIGNIFICANCE,
+    RIVAL_KEYS,
+    MarkScoresResult,
+    ScoresResult,
+)
 from certmark_core.schemas.spec import JobSpec
 from certmark_core.schemas.train_robust import TrainRobustResult
 from certmark_core.schemas.triggers import TriggersResult
@@ -170,10 +176,23 @@ def score_mark(result: MarkScoresResult) -> None:
         f"{result.probes:,} probes as it was."
     )
     say(f"The mark is {result.mark}. `verify-scores --mark` takes that, or its file.", "bold")
+    _say_price_of_mark(result.mark_number or 1)
+
+
+def _say_price_of_mark(number: int) -> None:
+    if (least := price_of_mark(number) / (RIVAL_KEYS + 1)) > DEFAULT_SIGNIFICANCE:
+        say(
+            f"This is mark {number:,} of its project, and a checker pays for the earlier ones. Its "
+            f"evidence can show no less than p = {least:.2g}, and `check-claim` asks for "
+            f"{DEFAULT_SIGNIFICANCE:g} by default. Make the mark that you will serve in a new "
+            "project, or with a new CERTMARK_DATA.",
+            "bold yellow",
+        )
 
 
 def extraction(result: ScoresResult) -> None:
     say(scores_sentence(result), "bold")
+    _say_price_of_mark(result.mark_number)
 
 
 def inspection(result: InspectionResult) -> None:

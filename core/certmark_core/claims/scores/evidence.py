@@ -160,12 +160,16 @@ def sentence(result: ScoresResult) -> str:
     )
 
 
-def p_among_marks(result: ScoresResult) -> float:
+def price_of_mark(number: int) -> int:
     """A claimant may draw marks until one is lucky, so the n-th pays n(n + 1).
 
     The reciprocals of those prices sum to 1, so all marks together keep to the significance.
     """
-    return min(1.0, result.p_value * result.mark_number * (result.mark_number + 1))
+    return number * (number + 1)
+
+
+def p_among_marks(result: ScoresResult) -> float:
+    return min(1.0, result.p_value * price_of_mark(result.mark_number))
 
 
 class ScoresEvidenceClaim(Claim[VerifyScores]):
