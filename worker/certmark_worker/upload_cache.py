@@ -40,10 +40,10 @@ _RECENT_PROPERTIES = 2
 
 
 @cache
-def _readers_digest(kind: type) -> str:
+def _source_digest(folders: tuple[str, ...]) -> str:
     """A cache's version. After any change to a reader, uploads are read again from their files."""
     core = Path(certmark_core.__file__).parent
-    sources = sorted(path for name in _READERS[kind] for path in (core / name).rglob("*.py"))
+    sources = sorted(path for name in folders for path in (core / name).rglob("*.py"))
     return hashlib.sha256(b"\0".join(map(Path.read_bytes, sources))).hexdigest()
 
 
@@ -110,12 +110,12 @@ class UploadCache:
             read.save(folder)
             files = [NamedFile(path.name, path) for path in folder.iterdir()]
             stored = [self._store.blobs.put_file(under, file).model_dump() for file in files]
-        return {"version": _readers_digest(type(read)), "files": stored}
+        return {"version": _source_digest(_READERS[type(read)]), "files": stored}
 
     def _load(
         self, upload: Upload, kind: type[Read], options: ModelOptions | DatasetOptions
     ) -> Read:
-        if upload.cache is not None and upload.cache["version"] == _readers_digest(kind):
+        if upload.cache is not None and upload.cache["version"] == _source_digest(_READERS[kind]):
             with suppress(DamagedBlobError):
                 return self._open(upload.cache, kind)
         under = prefix(upload.project_id, "uploads", upload.id)

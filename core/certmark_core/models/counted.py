@@ -117,7 +117,8 @@ def _layers_beside(graph: Graph, varying: set[str], names: Iterable[str]) -> dic
             after[operand].add(name)
 
     def reached(start: str, steps: Mapping[str, set[str]]) -> Iterator[Node]:
-        seen, waiting = set(), [start]
+        seen: set[str] = set()
+        waiting = [start]
         while waiting:
             for name in sorted(steps[waiting.pop()] & nodes.keys() - seen):
                 seen.add(name)
