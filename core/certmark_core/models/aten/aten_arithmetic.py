@@ -4,9 +4,11 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
+from torch import Tensor
+
 from certmark_core.graph import canonical, shaping
 from certmark_core.graph.refusals import UnsupportedVariantError
-from certmark_core.graph.trace import Operand, Trace
+from certmark_core.graph.trace import Operand, Trace, Value
 from certmark_core.models.aten.aten_shapes import Lowerings, convert
 
 TABLE = Lowerings()
@@ -17,10 +19,20 @@ def _unary(op: str, trace: Trace, x: Operand) -> Operand:
 
 
 def _binary(op: str, trace: Trace, x: Operand, other: Any, alpha: float = 1) -> Operand:
-    other = (
-        other * alpha if isinstance(other, int | float) else canonical.scaled(trace, other, alpha)
-    )
+    if isinstance(other, int | float):
+        return canonical.binary(trace, op, x, other * alpha)
+    other = other if alpha == 1 else canonical.scaled(trace, _promoted(other, x), alpha)
     return canonical.binary(trace, op, x, other)
+
+
+def _promoted(operand: Operand, *beside: Operand) -> Operand:
+    """Beside real numbers, PyTorch makes whole ones real before any product could wrap round."""
+    is_promoted = not is_real(operand) and any(map(is_real, beside))
+    return operand.float() if isinstance(operand, Tensor) and is_promoted else operand
+
+
+def is_real(operand: Operand) -> bool:
+    return isinstance(operand, Value) or operand.is_floating_point()
 
 
 def _reduce(
@@ -71,7 +83,8 @@ def _rsub(trace: Trace, x: Operand, other: float, alpha: float = 1) -> Operand:
 def _addcmul(
     trace: Trace, x: Operand, tensor1: Operand, tensor2: Operand, value: float = 1
 ) -> Operand:
-    return _binary("add", trace, x, trace.add("mul", tensor1, tensor2), value)
+    factors = (_promoted(each, x, tensor1, tensor2) for each in (tensor1, tensor2))
+    return _binary("add", trace, x, trace.add("mul", *factors), value)
 
 
 @TABLE.lowers("pow.Tensor_Scalar")
@@ -101,7 +114,10 @@ def _leaky_relu(trace: Trace, x: Operand, negative_slope: float = 0.01) -> Opera
 
 @TABLE.lowers("prelu")
 def _prelu(trace: Trace, x: Operand, weight: Operand) -> Operand:
-    return canonical.prelu(trace, x, canonical.per_channel(trace, weight, x))
+    slope = (
+        canonical.per_channel(trace, weight, x) if x.ndim else shaping.reshape(trace, weight, ())
+    )
+    return canonical.prelu(trace, x, slope)
 
 
 @TABLE.lowers("gelu")

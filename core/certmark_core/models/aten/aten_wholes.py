@@ -11,7 +11,7 @@ from torch import Tensor
 from certmark_core.graph import whole_numbers
 from certmark_core.graph.refusals import UnsupportedVariantError
 from certmark_core.graph.trace import Operand, Trace, Value
-from certmark_core.models.aten.aten_shapes import Lowerings, convert
+from certmark_core.models.aten.aten_shapes import VIEWS, Lowerings, convert
 
 TABLE = Lowerings()
 
@@ -45,7 +45,7 @@ def _embedding(trace: Trace, weight: Operand, indices: Operand, padding_idx: int
     return whole_numbers.look_up(trace, weight, 0, indices)
 
 
-@TABLE.lowers("type_as")
+@VIEWS.lowers("type_as")
 def _type_as(trace: Trace, x: Operand, other: Operand) -> Operand:
     if isinstance(other, Tensor):
         return convert(trace, x, other.dtype)  # type: ignore[no-any-return]

@@ -4,6 +4,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+from torch import Tensor
+
 from certmark_core.graph import open_batch, shaping
 from certmark_core.graph.refusals import UnsupportedVariantError, refusing, unsupported_operators
 from certmark_core.graph.trace import Operand, Trace, Value
@@ -15,12 +18,14 @@ from certmark_core.models.aten import (
     aten_shapes,
     aten_wholes,
 )
+from certmark_core.models.aten.aten_arithmetic import is_real
 
 LOWERINGS = aten_arithmetic.TABLE | aten_layers.TABLE | aten_shapes.TABLE | aten_shapes.VIEWS
 LOWERINGS = aten_assignments.TABLE | aten_resampling.TABLE | aten_wholes.TABLE | LOWERINGS
 
 # The arguments in which an open batch's size may end up, and the operators that it may pass.
 _SHAPES = ("size", "sizes", "shape", "repeats")
+_PLACEMENT = ("device", "layout", "memory_format", "pin_memory")
 _ON_SIZES = {"operator.mul": open_batch.product, "operator.floordiv": open_batch.quotient}
 
 
@@ -74,8 +79,8 @@ class _Scope:
     """Values by name, and which of them may share memory.
 
     Our operators change nothing in place. That matches PyTorch as long as no other view of the
-    changed memory is read afterwards, so such a read is refused. Only a change to a plain slice is
-    carried over to the tensor that it was cut from.
+    changed memory is read, then or afterwards, so such a read is refused. Only a change to a plain
+    slice is carried over to the tensor that it was cut from.
     """
 
     def __init__(self, inputs: Mapping[str, Operand]) -> None:
@@ -89,6 +94,8 @@ class _Scope:
         self.owners: set[str] = set()
         # For each slice of an owner, or of such a slice: its source, its axis and its start.
         self.slices: dict[str, tuple[str, int, int]] = {}
+        # For each slice, and each result in place: its uncut source, and its places on each axis.
+        self.regions: dict[str, tuple[str, list[range]]] = {}
 
     def resolve(self, argument: Any) -> Any:
         if isinstance(argument, list):
@@ -107,6 +114,8 @@ class _Scope:
         }
         step, given = trace.begin(call.target), {k: self.resolve(v) for k, v in arguments.items()}
         result = LOWERINGS[pure](trace, **given)
+        if isinstance(result, Tensor) and pure not in aten_shapes.VIEWS:
+            result = _with_pytorchs_types(call, given, result)
         results = result if isinstance(result, list) else [result]
         operands = list(_flat([given[name] for name in sorted(given) if name not in _SHAPES]))
         step.record(_ON_SIZES[pure](operands, result) if pure in _ON_SIZES else operands, results)
@@ -115,12 +124,19 @@ class _Scope:
             self.stale |= self.sharing[arguments["x"].name]
             return
         if pure != call.target:
-            sharing = self._overwrite(arguments["x"].name, result)
-            sharing |= self._carry_over(trace, arguments["x"].name)
+            changed = arguments["x"].name
+            self._require_no_overlap(changed, list(arguments.values()))
+            if pure in aten_shapes.VIEWS and result is not given["x"]:
+                # `t_` and its like move no number, so this is no part of its source any more.
+                self.slices.pop(changed, None)
+                self.regions[changed] = str(call.outputs[0]), list(map(range, result.shape))
+            sharing = self._overwrite(changed, result)
+            sharing |= self._carry_over(trace, changed)
+            self.regions[str(call.outputs[0])] = self._region(changed)
         elif pure in aten_shapes.VIEWS:
             sharing = self.sharing[arguments["x"].name]
             if pure == "slice.Tensor":
-                self._note_slice(call.outputs[0], arguments["x"].name, given)
+                self._note_slice(str(call.outputs[0]), arguments["x"].name, given)
         else:
             self.owners.update(filter(None, call.outputs))
         # Outputs past those that a lowering gives stay undefined, so reading one is refused.
@@ -132,11 +148,30 @@ class _Scope:
                 self.sharing[name] = sharing or set()
                 self.sharing[name].add(name)
 
-    def _note_slice(self, name: str | None, source: str, given: Mapping[str, Any]) -> None:
-        if name and given.get("step", 1) == 1 and (source in self.owners or source in self.slices):
-            dim = given.get("dim", 0)
-            kept = range(given["x"].shape[dim])[given.get("start") : given.get("end")]
-            self.slices[name] = source, dim, kept.start
+    def _note_slice(self, name: str, source: str, given: Mapping[str, Any]) -> None:
+        dim, cut = given.get("dim", 0), slice(*map(given.get, ("start", "end", "step")))
+        if cut.step in (None, 1) and (source in self.owners or source in self.slices):
+            self.slices[name] = source, dim, range(given["x"].shape[dim])[cut].start
+        uncut, places = self._region(source)
+        places[dim] = places[dim][cut]
+        self.regions[name] = uncut, places
+
+    def _region(self, name: str) -> tuple[str, list[range]]:
+        uncut, places = self.regions.get(name, (name, map(range, self.values[name].shape)))
+        return uncut, list(places)
+
+    def _require_no_overlap(self, changed: str, arguments: list[Any]) -> None:
+        """PyTorch may read an element of another operand after it has written there."""
+        uncut, places = self._region(changed)
+        for name in {each.name for each in _flat(arguments) if isinstance(each, Ref)}:
+            if name not in self.sharing[changed] or self.values[name] is self.values[changed]:
+                continue
+            its_uncut, its_places = self._region(name)
+            is_apart = uncut in self.owners and any(
+                a[-1] < b[0] or b[-1] < a[0] for a, b in zip(places, its_places, strict=False)
+            )
+            if its_uncut != uncut or not (is_apart or its_places == places):
+                raise UnsupportedVariantError("an operand that overlaps what it changes in place")
 
     def _carry_over(self, trace: Trace, name: str) -> set[str]:
         """Put a changed slice back into its sources, and name them. They can be read again."""
@@ -150,13 +185,13 @@ class _Scope:
 
     def _is_counter(self, name: str) -> bool:
         """BatchNorm counts its batches in training. That is harmless while nothing reads it."""
-        return name in self.stored and not _is_real(self.values[name])
+        return name in self.stored and not is_real(self.values[name])
 
     def _overwrite(self, name: str, result: Operand) -> set[str]:
         sharing, before = self.sharing[name], self.values[name]
         if sharing & self.stored:
             raise UnsupportedVariantError("a weight or buffer that it changes in place")
-        if _is_real(before) != _is_real(result):
+        if is_real(before) != is_real(result):
             raise UnsupportedVariantError("a change of type in place")
         self.stale |= sharing - {name}
         self.values[name] = result
@@ -169,5 +204,20 @@ def _flat(arguments: list[Any]) -> Iterator[Any]:
         yield from _flat(argument) if isinstance(argument, list) else [argument]
 
 
-def _is_real(operand: Operand) -> bool:
-    return isinstance(operand, Value) or operand.is_floating_point()
+def _with_pytorchs_types(call: Call, given: Mapping[str, Any], ours: Tensor) -> Tensor:
+    """A call on constants, some of them whole numbers, as PyTorch's own operator works it out.
+
+    Its type decides where a whole number wraps round, and each operator has its own rule for that.
+    The lowering has run, so the call is known and its result is small enough.
+    """
+    operands = [each for each in _flat(list(given.values())) if isinstance(each, Tensor | Value)]
+    if any(isinstance(each, Value) for each in operands) or all(map(is_real, (*operands, ours))):
+        return ours
+    name, overload = call.target.split(".")
+    arguments = {
+        key: each.clone() if key == "self" and _pure(call.target) != call.target else each
+        for key, each in zip(call.arguments, given.values(), strict=True)
+        if key not in _PLACEMENT
+    }
+    result = getattr(getattr(torch.ops.aten, name), overload)(**arguments)
+    return result if isinstance(result, Tensor) else ours
