@@ -1,8 +1,8 @@
 """Check the texts of a `.pt2` file that PyTorch turns into Python code.
 
 `torch.export.load(...).module()` evaluates size formulas, runs input guards, and pastes names
-into the source of `forward`. We run none of that, so a file whose texts did more than an export's
-do would be one model to PyTorch and another to us. Only the forms that exports write are allowed.
+into the source of `forward`. We run none of it as code, so a file whose texts did more than an
+export's would be one model to PyTorch and another to us. Only the forms that exports write pass.
 """
 
 import json

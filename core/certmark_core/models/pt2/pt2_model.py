@@ -30,6 +30,7 @@ from certmark_core.models.pt2.calls import (
     target,
 )
 from certmark_core.models.pt2.generated_code import require_distinct_attributes, require_plain_code
+from certmark_core.models.pt2.guards import require_guards_hold
 from certmark_core.models.pt2.pt2_archive import DTYPES, Archive, unsupported
 from certmark_core.models.pt2.sample_inputs import require_plain_samples
 from certmark_core.models.weights.layer_matching import is_counter
@@ -81,6 +82,10 @@ def read_pt2(file: NamedFile, input_shape: tuple[int, ...] | None) -> Model:
             return lower(trace, calls, inputs | {input_name: trace.input}, output_name)
 
         reading = read_graph(translate, declared, input_shape)
+        sizes = reading.graph.input_shape
+        if len(sizes) < len(declared):
+            sizes = _exported_size(meta["sizes"][0]), *sizes
+        require_guards_hold(program.get("guards_code", []), sizes)
         dtypes = {DTYPES[meta["dtype"]], *(tensor.dtype for tensor in tensors.values())}
         dtypes |= {call.arguments.get("dtype") or torch.float32 for call in calls}
         repairs = [EVALUATION_MODE] * any(in_training_mode(call) for call in calls)
@@ -101,6 +106,10 @@ def _only(specs: list[Any], kind: str) -> str:
             "Export a module that takes one batch of inputs and returns only its logits.",
         )
     return str(decode(found[0]).name)
+
+
+def _exported_size(size: Any) -> int:
+    return operator.index((size["as_expr"]["hint"] if "as_expr" in size else size)["as_int"])
 
 
 def _declared_shape(meta: Any, ranges: Any, given: tuple[int, ...] | None) -> list[int | None]:
@@ -125,13 +134,13 @@ def _declared_shape(meta: Any, ranges: Any, given: tuple[int, ...] | None) -> li
                     "The batch size is a formula, such as twice a `Dim`. It must be fixed, or a "
                     "`Dim` of its own."
                 )
-            fixed = size["as_expr"]["hint"] if "as_expr" in size else size
-            declared.append(operator.index(fixed["as_int"]))
+            declared.append(_exported_size(size))
             continue
         declared.append(None)
-        if given is not None and 0 < axis <= len(given):
+        # An input of one axis has no batch.
+        if given is not None and 0 <= (at := axis - (len(meta["sizes"]) > 1)) < len(given):
             # The exporter took the branches that hold in this range, and no others.
-            wanted, bounds = given[axis - 1], ranges[symbol[1]]
+            wanted, bounds = given[at], ranges[symbol[1]]
             inside = (bounds["min_val"] or 0) <= wanted <= (bounds["max_val"] or wanted)
             if not inside or chosen.setdefault(symbol[1], wanted) != wanted:
                 raise InputError(
