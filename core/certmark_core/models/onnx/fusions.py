@@ -4,6 +4,7 @@ Behind a ReLU that is shut at the job's inputs, no comparison with the runtime w
 optimiser moves and removes nodes first, so each pattern is matched loosely.
 """
 
+import math
 from collections.abc import Callable, Sequence
 
 import onnx
@@ -12,11 +13,13 @@ from certmark_core.graph.trace import Operand, Value
 from certmark_core.models.onnx.onnx_shapes import number
 from certmark_core.schemas.errors import InputError
 
+_ARITHMETIC = ("Add", "Sub", "Mul", "Div")
 # No optimiser takes one of these out of the middle of a pattern.
 _LASTING = {"Conv", "Gemm", "MatMul", "Tanh", "Erf", "Sigmoid", "Softmax"}
 # An optimiser drops one of these if it changes nothing.
-_PASSING = {"Identity", "Dropout", "Cast", "CastLike", "Reshape", "Expand", "Slice"}
-_PASSING |= {"Add", "Sub", "Mul", "Div"}
+_PASSING = {"Identity", "Dropout", "Cast", "CastLike", "Reshape", "Expand", "Slice", *_ARITHMETIC}
+# A quotient's two parts. `Flipped` is a mean less the values.
+_TURNED = (["Sqrt", "Sub"], ["Sqrt", "Flipped"], ["Flipped", "Sqrt"])
 # It takes a constant within half of this share for the one in GELU's formula.
 _NEARLY = 2e-5
 
@@ -26,6 +29,7 @@ def require_no_wrong_fusion(
 ) -> None:
     """`value` gives each of the file's names its translated operand."""
     _require_plain_normalisation(nodes, value)
+    _require_means_in_place(nodes, value)
     _require_exact_gelu_constants(nodes, value)
     turned: set[str] = set()
     powered: set[str] = set()
@@ -57,21 +61,54 @@ def require_no_wrong_fusion(
 def _require_plain_normalisation(
     nodes: Sequence[onnx.NodeProto], value: Callable[[str], Operand]
 ) -> None:
-    """The optimiser's LayerNorm pattern ignores the order of a difference and of a quotient."""
+    """The optimiser's LayerNorm pattern ignores the order of a difference and of a quotient.
+
+    It first turns a product with a reciprocal into a quotient.
+    """
     made_by: dict[str, str] = {}
     for node in nodes:
         names = [name for name in node.input if name and isinstance(value(name), Value)]
         kind, sources = node.op_type, [made_by.get(name, "") for name in names]
-        if kind == "Div" and sources in (["Sqrt", "Sub"], ["Sqrt", "Flipped"], ["Flipped", "Sqrt"]):
+        is_over_number = kind == "Div" and math.prod(value(node.input[0]).shape) == 1
+        quotient = [each.removeprefix("1/") for each in sources]
+        if kind == "Mul" and sources[:1] != quotient[:1]:
+            quotient.reverse()
+        is_quotient = kind == "Div" or (kind == "Mul" and sorted(sources) != sorted(quotient))
+        if is_quotient and quotient in _TURNED:
             raise _refusal(
                 "has a LayerNorm's steps with a difference or a quotient turned around",
                 "Write (x − mean) / deviation, and negate or invert that.",
             )
-        if kind in _PASSING and len(sources) == 1:
+        if sources and (kind == "Reciprocal" or (is_over_number and names[-1] == node.input[1])):
+            kind = f"1/{quotient[-1]}"
+        elif kind in _PASSING and len(sources) == 1:
             kind = sources[0]
-        elif kind == "Sub" and sources[:1] == ["ReduceMean"]:
+        elif kind == "Sub" and quotient[:1] == ["ReduceMean"]:
             kind = "Flipped"
         made_by.update(dict.fromkeys(node.output, kind))
+
+
+def _require_means_in_place(
+    nodes: Sequence[onnx.NodeProto], value: Callable[[str], Operand]
+) -> None:
+    """The pattern also ignores `keepdims`, and gives each mean back to the values that it is of."""
+    if not {"Pow", "Sqrt"} <= {node.op_type for node in nodes}:
+        return
+    # The rank of the values behind each mean that has dropped an axis.
+    ranks: dict[str, int] = {}
+    for node in nodes:
+        given, rank = [name for name in node.input if name], value(node.output[0]).ndim
+        if node.op_type == "ReduceMean" and 0 < rank < value(given[0]).ndim:
+            ranks[node.output[0]] = value(given[0]).ndim
+        for name in ranks.keys() & given:
+            if node.op_type in _ARITHMETIC and rank >= ranks[name]:
+                if math.prod(value(name).shape) > 1:
+                    raise _refusal(
+                        "combines a mean that has lost its axis with values that still have it",
+                        "Take the mean with `keepdim=True`, and export it again.",
+                    )
+            elif node.op_type in (*_PASSING, "Sqrt", "Reciprocal") and rank < ranks[name]:
+                ranks[node.output[0]] = ranks[name]
 
 
 def _require_exact_gelu_constants(

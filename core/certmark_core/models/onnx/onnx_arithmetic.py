@@ -22,6 +22,22 @@ from certmark_core.models.onnx.onnx_shapes import (
 TABLE = Translations()
 
 
+def in_operands_type(first: Operand | None, result: Operand) -> Operand:
+    """Each of these operators gives its first operand's type, where PyTorch may widen a whole one.
+
+    The type decides where a later product wraps round.
+    """
+    if not isinstance(first, torch.Tensor) or first.is_floating_point():
+        return result
+    if not isinstance(result, torch.Tensor):
+        if first.dtype == torch.int64:
+            return result
+        raise UnsupportedVariantError("whole numbers of fewer than 64 bits")
+    if not torch.equal(kept := result.to(first.dtype), result):
+        raise UnsupportedVariantError("whole numbers whose result does not fit their type")
+    return kept
+
+
 def _unary(op: str, c: Context, x: Operand) -> Operand:
     return c.trace.add(op, x)
 
@@ -50,6 +66,9 @@ def _reduce(
     dims = [] if axes is None else wholes(axes)
     if may_be_whole(c, x) and op in ("mean", "l2"):
         raise UnsupportedVariantError("whole numbers")
+    # ONNX Runtime adds whole numbers up in float64.
+    if op == "sum" and is_whole(x) and torch.as_tensor(x).double().abs().sum() >= 2**53:
+        raise UnsupportedVariantError("whole numbers too large to add up exactly")
     if not dims and noop_with_empty_axes:
         return c.trace.add("abs", x) if op == "l2" else x
     if op == "l2":

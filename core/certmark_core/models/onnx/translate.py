@@ -163,6 +163,8 @@ class Scope:
                 context = Context(self.trace, opset, len(node.output), self.repairs)
                 step = self.trace.begin(node.op_type)
                 result = TRANSLATIONS[node.op_type](context, *inputs, **attrs)
+                if node.op_type in onnx_arithmetic.TABLE:
+                    result = onnx_arithmetic.in_operands_type(inputs[0], result)
                 results = result if isinstance(result, list) else [result]
                 step.record(_computed_with(node.op_type, inputs, results[0]), results)
                 for name, operand in zip(node.output, results, strict=False):

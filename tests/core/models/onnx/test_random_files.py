@@ -1,6 +1,5 @@
 """Whatever odd thing a file does, it is refused or read as ONNX Runtime runs it."""
 
-import random
 from collections import Counter
 
 import numpy as np
@@ -12,40 +11,15 @@ from certmark_core.graph.hits import margin_of
 from certmark_core.graph.interpreter import logits
 from certmark_core.schemas.errors import InputError
 from support.model_files import codes, read
+from support.onnx_writing import TYPES, RandomText
 
 pytestmark = pytest.mark.slow
 
 FILES, SIDE = 1000, 8
-TYPES = {"float": 1, "uint8": 2, "int8": 3, "int32": 6, "int64": 7, "bool": 9, "double": 11}
 
 
-class Text:
-    """An ONNX graph in its text form, one random part after another."""
-
-    def __init__(self, seed):
-        self.rng, self.numbers = random.Random(seed), np.random.default_rng(seed)
-        self.lines, self.tensors = [], {}
-
-    def op(self, op, *operands, **attrs):
-        listed = ", ".join(f"{k} = {v!r}".replace("'", '"') for k, v in attrs.items())
-        name = f"v{len(self.lines)}"
-        self.lines.append(f"{name} = {op} {f'<{listed}>' * bool(attrs)} ({', '.join(operands)})")
-        return name
-
-    def stored(self, value, dtype=np.int64):
-        self.tensors[name := f"t{len(self.tensors)}"] = np.asarray(value, dtype)
-        return name
-
-    def real(self, value):
-        return self.stored(value, np.float32)
-
-    def weight(self, *shape):
-        return self.real(self.numbers.normal(size=shape))
-
-    def cast(self, x, *types):
-        for each in types:
-            x = self.op("Cast", x, to=TYPES[each])
-        return x
+class Text(RandomText):
+    """A classifier, one random part after another."""
 
     def batch(self, x="x"):
         return self.op("Shape", x, end=1)
