@@ -8,7 +8,7 @@ from typing import TypeVar
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
 
 from certmark.errors import full_package_needed
-from certmark.local_files import PathLike, Paths, hub_folder, model_files
+from certmark.local_files import PathLike, Paths, hub_folder, model_files, served_columns
 from certmark_core.certificates.envelope import CheckError, expect, key_id, read_public_keys
 from certmark_core.certificates.revocations import Revocations
 from certmark_core.claims import registry
@@ -20,6 +20,7 @@ from certmark_core.data.messages import listing
 from certmark_core.schemas.commitment import Commitment
 from certmark_core.schemas.files import NamedFile, base_name, file_sha256
 from certmark_core.schemas.folders import is_folder
+from certmark_core.schemas.models import NO_GRAPH
 from certmark_core.schemas.scores import MarkCommitment
 
 Checked = TypeVar("Checked")
@@ -40,6 +41,13 @@ def check_certificate(
     checked = registry.check_certificate(envelope, keys, digests.values())
     _require_same_names(checked.statement.predicate["model"], digests)
     require_no_strangers(model)
+    read_as = checked.statement.predicate["model"]["read_as"]
+    if (columns := served_columns(model)) and read_as.get("architecture") != NO_GRAPH:
+        expect(
+            tuple(read_as.get("feature_names") or ()) == columns,
+            f"MLflow gives the model the columns {listing(columns)}, in that order, and the "
+            "certificate does not name them so. Certify the MLflow folder itself.",
+        )
     return checked
 
 

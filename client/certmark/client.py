@@ -13,7 +13,14 @@ from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 from pydantic import BaseModel
 
 from certmark.errors import JobFailedError, ServiceError, UploadRejectedError
-from certmark.local_files import PathLike, Paths, dataset_files, hub_folder, model_files
+from certmark.local_files import (
+    PathLike,
+    Paths,
+    dataset_files,
+    hub_folder,
+    model_files,
+    with_served_columns,
+)
 from certmark.transport import Transport, form_fields, route
 from certmark_core.data.messages import listing
 from certmark_core.schemas.attack import Attack, AttackResult
@@ -114,7 +121,10 @@ class Client:
         """Upload a model and wait until it is read. One that is already there is not sent again."""
         if (folder := hub_folder(paths)) and folder.left_out:
             log.warning("Left out, since they may hold other weights: %s", listing(folder.left_out))
-        return self._upload(ModelView, model_files(paths), options or ModelOptions(), name)
+        files = model_files(paths)
+        return self._upload(
+            ModelView, files, with_served_columns(paths, options or ModelOptions()), name
+        )
 
     def upload_tensors(
         self, paths: Paths, options: ModelOptions | None = None, *, name: str | None = None

@@ -3,6 +3,7 @@
 import gzip
 import json
 import os
+import re
 import shutil
 import tempfile
 import weakref
@@ -19,10 +20,11 @@ from certmark.errors import UploadRejectedError
 from certmark.hub_folders import HubFolder
 from certmark.systems import portable, visible_entries
 from certmark.transformers_flavor import as_hub_folder, serves_plainly
-from certmark_core.data.messages import refusing_damage
+from certmark_core.data.messages import listing, refusing_damage
 from certmark_core.schemas.errors import InputError
 from certmark_core.schemas.files import NamedFile, base_name, file_sha256, protobuf_fields
 from certmark_core.schemas.folders import CONFIG, is_folder
+from certmark_core.schemas.models import NO_GRAPH, ModelOptions
 
 PathLike = str | os.PathLike[str]
 Paths = PathLike | Sequence[PathLike]
@@ -41,6 +43,8 @@ _HARMLESS_OPTIONS = {
     "execution_mode",
     "graph_optimization_level",
 }
+# A column's type, or that of the items in it.
+_WHOLE_TYPE = re.compile(r'"type": "(integer|long|boolean)"')
 _PLAIN_PROVIDERS = ("CPUExecutionProvider", "CUDAExecutionProvider")
 _HOW_TO_LOG = (
     'Log it with `mlflow.pytorch.log_model(…, input_example=…, serialization_format="pt2")` or '
@@ -165,8 +169,7 @@ def network_file(folder: Path) -> Path:
     if settings.get("code") or (served or {}).get("code"):
         raise _refusal("brings code of its own, which could change its answers")
     _require_plain_session(settings)
-    if flavor == "pytorch":
-        _require_real_inputs(_signature(folder))
+    _require_real_inputs(_inputs(folder), flavor)
     file = folder / data if flavor == "onnx" else folder / data / "model.pt2"
     # Where there are both, MLflow loads the pickle.
     if (folder / data / "model.pth").exists():
@@ -176,13 +179,53 @@ def network_file(folder: Path) -> Path:
     return file
 
 
-def _require_real_inputs(signature: Any) -> None:
-    """MLflow's server casts each request to the signature's type, and PyTorch casts it back."""
+def _inputs(folder: Path) -> list[dict[str, Any]]:
+    """The tensors or columns of an MLflow model's signature."""
     with refusing_damage(MANIFEST):
-        specs = json.loads((signature or {}).get("inputs") or "[]")
-        types = {spec["tensor-spec"]["dtype"] for spec in specs if "tensor-spec" in spec}
-    if types - {"float32", "float64"}:
+        return list(map(dict, json.loads((_signature(folder) or {}).get("inputs") or "[]")))
+
+
+def _require_real_inputs(inputs: list[dict[str, Any]], flavor: str) -> None:
+    """MLflow's server casts each request to the signature's types, and then casts it back.
+
+    Only a tensor for ONNX is not cast back, so a network that does not take it gives no answer.
+    """
+    with refusing_damage(MANIFEST):
+        types = {spec["tensor-spec"]["dtype"] for spec in inputs if "tensor-spec" in spec}
+    if flavor == "pytorch" and types - {"float32", "float64"}:
         raise _refusal("has a signature that would round its inputs, and not keep them as floats")
+    if whole := [spec.get("name", "") for spec in inputs if _WHOLE_TYPE.search(json.dumps(spec))]:
+        raise InputError(
+            "unsupported_mlflow_model",
+            f"The MLflow model has a signature that would round its inputs {listing(whole)} to "
+            "whole numbers, which can take them out of any certified range.",
+            "Log it with `infer_signature(frame.astype(float))`.",
+        )
+
+
+def served_columns(paths: Paths) -> tuple[str, ...] | None:
+    """The order in which MLflow hands named columns to the network, if `paths` is such a model."""
+    files = _named(paths)
+    if len(files) != 1 or not (files[0].path / MANIFEST).is_file() or hub_folder(paths):
+        return None
+    inputs = _inputs(files[0].path)
+    are_named = all(isinstance(spec.get("name"), str) for spec in inputs)
+    are_numbers = all(spec.get("type") in ("float", "double") for spec in inputs)
+    return tuple(spec["name"] for spec in inputs) if are_named and are_numbers and inputs else None
+
+
+def with_served_columns(paths: Paths, options: ModelOptions) -> ModelOptions:
+    """`options`, with the `served_columns` for `feature_names`."""
+    if (columns := served_columns(paths)) is None or options.architecture == NO_GRAPH:
+        return options
+    if options.feature_names not in (None, columns):
+        raise InputError(
+            "bad_feature_names",
+            f"MLflow gives this model the columns {listing(columns)}, in that order, and "
+            "`feature_names` says otherwise.",
+            "Leave `feature_names` out, or log the model with its columns in the right order.",
+        )
+    return options.model_copy(update={"feature_names": columns})
 
 
 def _require_plain_session(settings: dict[str, Any]) -> None:

@@ -393,3 +393,32 @@ def test_a_folders_stray_file_is_named_before_anything_is_uploaded(embedded, her
     with pytest.raises(CertmarkError, match=r"\.env\. Remove them"):
         policy_of(INPUTS_CHECK).gate(folder, embedded.client)
     assert list(embedded.client.models()) == before
+
+
+def test_an_mlflow_signature_orders_the_columns_and_may_not_round_them(embedded, here, policy_of):
+    import mlflow.onnx
+    import pandas
+
+    network = onnx.parser.parse_model(
+        '<ir_version: 10, opset_import: ["": 18]> g (float[N,2] x) => (float[N,2] y)'
+        "<float[2,2] w = {1, 0, 0, 1}> { y = MatMul(x, w) }"
+    )
+    frame, labels = pandas.DataFrame({"a": [0.9, 0.2, 0.8], "b": [0.1, 0.7, 0.3]}), [0, 1, 0]
+    frame.assign(label=labels).to_csv(here / "rows.csv", index=False)
+    policy = policy_of(INPUTS_CHECK.replace("ordinary.npz", "rows.csv"))
+
+    def logged(name, example):
+        signature = mlflow.models.infer_signature(example)
+        mlflow.onnx.save_model(network, here / name, signature=signature, pip_requirements=[])
+        return here / name
+
+    decisions = []
+    for order in ("ab", "ba"):
+        folder = logged(order, frame[list(order)])
+        served = np.array(mlflow.pyfunc.load_model(folder).predict(frame)["y"]).reshape(-1, 2)
+        decisions.append(policy.gate(folder, embedded.client))
+        assert decisions[-1].passed == (served.argmax(1) == labels).all() == (order == "ab")
+    with pytest.raises(CheckError, match="columns b, a"):
+        check_certificate(decisions[0].outcomes[0].envelope, embedded.client.public_keys(), folder)
+    with pytest.raises(InputError, match="round its inputs b to whole"):
+        policy.gate(logged("counts", frame.astype({"b": int})), embedded.client)

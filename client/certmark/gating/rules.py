@@ -16,7 +16,7 @@ from certmark.gating.matching import Wanted, mismatches, objections
 from certmark.gating.policy_file import read_policy
 from certmark.gating.schema import Check, ModelSource, Promotion
 from certmark.gating.submitting import certify, find_dataset, find_property, first_copy
-from certmark.local_files import PathLike, Paths, dataset_files, model_files
+from certmark.local_files import PathLike, Paths, dataset_files, model_files, with_served_columns
 from certmark_core.certificates.envelope import CheckError, read_public_keys
 from certmark_core.certificates.revocations import Revocations
 from certmark_core.claims.departures import basis_of
@@ -175,7 +175,8 @@ class Rules:
                 refused.append(f"{name}: {error}")
         if len({statement.predicate["model"]["sha256"] for statement in genuine.values()}) > 1:
             refused.append("the certificates: They are about different models.")
-        outcomes = (self._judge(c, genuine, envelopes) for c in self.checks)
+        served = replace(self, model=with_served_columns(model, self.model))
+        outcomes = (served._judge(c, genuine, envelopes) for c in self.checks)
         sha256 = joint_sha256([file_sha256(file.path) for file in files]) if files else None
         name = files[0].name if files else ""
         return Decision(name, sha256, tuple(outcomes), tuple(refused), revocations is not None)

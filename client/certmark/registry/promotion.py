@@ -76,7 +76,8 @@ def gate_version(
     stamp: dict[str, str | None] = {"gated": _stamp(policy, version)}
     try:
         with registry.downloaded(version) as folder:
-            decision = policy.certify(network_file(folder), requests, client)
+            network_file(folder)  # It refuses any folder that is not an MLflow model's.
+            decision = policy.certify(folder, requests, client)
     except (InputError, CertmarkError) as error:
         if not _is_outage(error):
             with registry.recording:
