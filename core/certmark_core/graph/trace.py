@@ -84,18 +84,18 @@ class Trace:
         self.wholes: dict[str, float] = {}
         self._folded = 0
         self._shapes: dict[str, tuple[int, ...]] = {}
-        self.input = self._declare(INPUT, shape, varies=True)
+        self.input = self.declare(INPUT, shape, varies=True)
 
     def weight(self, name: str, tensor: Tensor) -> Value:
         self.weights[name] = _stored(name, tensor)
-        return self._declare(name, tensor.shape, varies=False)
+        return self.declare(name, tensor.shape, varies=False)
 
     def buffer(self, name: str, tensor: Tensor) -> Operand:
         """Whole numbers, such as indices and counters, are kept but read as constants."""
         self.buffers[name] = _stored(name, tensor)
         if not tensor.is_floating_point():
             return tensor
-        return self._declare(name, tensor.shape, varies=False)
+        return self.declare(name, tensor.shape, varies=False)
 
     def begin(self, subject: str) -> Step:
         """Start on the file's next operator."""
@@ -127,7 +127,7 @@ class Trace:
         self.nodes[name] = Node(
             name, op, tuple(each.name if each else None for each in inputs), attrs
         )
-        return self._declare(name, shape, varies=any(each and each.varies for each in inputs))
+        return self.declare(name, shape, varies=any(each and each.varies for each in inputs))
 
     def value(self, operand: Operand, *, index: bool = False) -> Value:
         """The operand under a name that a node can read."""
@@ -139,7 +139,7 @@ class Trace:
         if not constant.isfinite().all():
             raise UnsupportedVariantError("a constant that is NaN or infinite")
         self.constants[name] = constant
-        return self._declare(name, constant.shape, varies=False)
+        return self.declare(name, constant.shape, varies=False)
 
     def reserve(self, shape: Sequence[int]) -> None:
         """Count a constant against the limit, before it is computed."""
@@ -160,7 +160,8 @@ class Trace:
                 needed.update(node.inputs)
         return [node for node in self.nodes.values() if node.name in needed]
 
-    def _declare(self, name: str, shape: Sequence[int], *, varies: bool) -> Value:
+    def declare(self, name: str, shape: Sequence[int], *, varies: bool) -> Value:
+        """A value that the caller gives its numbers, or that a node is about to."""
         if name in self.values:
             raise ValueError(f"{name} is defined twice")
         if min(shape, default=1) < 1:

@@ -221,10 +221,14 @@ def elements(trace: Trace, x: Operand, dim: int, index: Operand) -> Operand:
     return shaping.take(trace, flat, -1, one + columns * torch.arange(rows)[:, None])
 
 
+# PyTorch takes indices of these types for a mask.
+_MASKS = torch.bool, torch.uint8
+
+
 def at_indices(trace: Trace, x: Operand, indices: Sequence[Operand]) -> Operand:
     """`x[indices]`, with a constant tensor of indices for each of its first axes."""
     known = [each.long() for each in indices if isinstance(each, Tensor)]
-    if len(known) < len(indices) or any(each.dtype == torch.bool for each in indices):  # type: ignore[union-attr]
+    if len(known) < len(indices) or any(each.dtype in _MASKS for each in indices):  # type: ignore[union-attr]
         raise UnsupportedVariantError("indices that are not constant whole numbers")
     trace.reserve(torch.broadcast_shapes(*(each.shape for each in known)))
     sizes, rest = x.shape[: len(known)], x.shape[len(known) :]

@@ -55,7 +55,6 @@ VIEWS.lowers("alias", "detach", "contiguous")(lambda trace, x, memory_format=Non
 VIEWS.lowers("dropout", "feature_dropout", "alpha_dropout")(lambda trace, x, p, train: x)
 TABLE.lowers("clone", "lift_fresh_copy")(lambda trace, x, memory_format=None: x)
 TABLE.lowers("repeat")(shaping.tile)
-TABLE.lowers("index_select")(shaping.take)
 TABLE.lowers("cat", "concat")(lambda trace, tensors, dim=0: shaping.cat(trace, tensors, dim))
 
 
@@ -149,6 +148,12 @@ def _index(trace: Trace, x: Operand, indices: Sequence[Operand | None]) -> Opera
     if len(given) != 1:
         raise UnsupportedVariantError("indices for several axes that do not come first")
     return shaping.take(trace, x, *given[0])
+
+
+@TABLE.lowers("index_select")
+def _index_select(trace: Trace, x: Operand, dim: int, index: Operand) -> Operand:
+    """Even a lone index leaves the axis in place."""
+    return shaping.take(trace, x, dim, shaping.reshape(trace, index, (math.prod(index.shape),)))
 
 
 @TABLE.lowers("roll")

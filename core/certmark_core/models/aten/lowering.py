@@ -1,8 +1,8 @@
 """Run through a list of calls to ATen, PyTorch's operator library, adding each to a trace."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -45,16 +45,27 @@ class Call:
     outputs: tuple[str | None, ...]
 
 
+class Lowered(NamedTuple):
+    """A call, and what its lowering was given."""
+
+    call: Call
+    given: Mapping[str, Any]
+
+
 def require_lowerings(targets: Sequence[str]) -> None:
-    if missing := {target for target in targets if _pure(target) not in LOWERINGS}:
+    if missing := {target for target in targets if pure(target) not in LOWERINGS}:
         raise unsupported_operators(missing)
 
 
 def lower(
-    trace: Trace, calls: Sequence[Call], inputs: Mapping[str, Operand], output: str
+    trace: Trace,
+    calls: Sequence[Call],
+    inputs: Mapping[str, Operand],
+    output: str,
+    record: Callable[[Lowered], None] = lambda _: None,
 ) -> Operand:
     """Add `calls` to the trace, and return the value named `output`."""
-    scope = _Scope(inputs)
+    scope = _Scope(inputs, record)
     for call in calls:
         with refusing(call.target):
             scope.run(trace, call)
@@ -70,7 +81,7 @@ def in_training_mode(call: Call) -> bool:
     return bool(batch_statistics or given("dropout_p") or (given("train") and given("p")))
 
 
-def _pure(target: str) -> str:
+def pure(target: str) -> str:
     """`add_.Tensor` computes what `add.Tensor` does."""
     return target if target.startswith("__") else target.replace("_.", ".", 1)
 
@@ -83,7 +94,8 @@ class _Scope:
     slice is carried over to the tensor that it was cut from.
     """
 
-    def __init__(self, inputs: Mapping[str, Operand]) -> None:
+    def __init__(self, inputs: Mapping[str, Operand], record: Callable[[Lowered], None]) -> None:
+        self.record = record
         self.values: dict[str, Any] = dict(inputs)
         self.sharing = {name: {name} for name in inputs}
         self.stored = {
@@ -107,35 +119,36 @@ class _Scope:
         return self.values[argument.name]
 
     def run(self, trace: Trace, call: Call) -> None:
-        pure = _pure(call.target)
+        plain = pure(call.target)
         arguments = {
             "x" if name in ("self", "input") else name: argument
             for name, argument in call.arguments.items()
         }
         step, given = trace.begin(call.target), {k: self.resolve(v) for k, v in arguments.items()}
-        result = LOWERINGS[pure](trace, **given)
-        if isinstance(result, Tensor) and pure not in aten_shapes.VIEWS:
+        result = LOWERINGS[plain](trace, **given)
+        self.record(Lowered(call, given))
+        if isinstance(result, Tensor) and plain not in aten_shapes.VIEWS:
             result = _with_pytorchs_types(call, given, result)
         results = result if isinstance(result, list) else [result]
-        operands = list(_flat([given[name] for name in sorted(given) if name not in _SHAPES]))
-        step.record(_ON_SIZES[pure](operands, result) if pure in _ON_SIZES else operands, results)
+        operands = list(flat([given[name] for name in sorted(given) if name not in _SHAPES]))
+        step.record(_ON_SIZES[plain](operands, result) if plain in _ON_SIZES else operands, results)
         sharing: set[str] = set()
-        if pure != call.target and self._is_counter(arguments["x"].name):
+        if plain != call.target and self._is_counter(arguments["x"].name):
             self.stale |= self.sharing[arguments["x"].name]
             return
-        if pure != call.target:
+        if plain != call.target:
             changed = arguments["x"].name
             self._require_no_overlap(changed, list(arguments.values()))
-            if pure in aten_shapes.VIEWS and result is not given["x"]:
+            if plain in aten_shapes.VIEWS and result is not given["x"]:
                 # `t_` and its like move no number, so this is no part of its source any more.
                 self.slices.pop(changed, None)
                 self.regions[changed] = str(call.outputs[0]), list(map(range, result.shape))
             sharing = self._overwrite(changed, result)
             sharing |= self._carry_over(trace, changed)
             self.regions[str(call.outputs[0])] = self._region(changed)
-        elif pure in aten_shapes.VIEWS:
+        elif plain in aten_shapes.VIEWS:
             sharing = self.sharing[arguments["x"].name]
-            if pure == "slice.Tensor":
+            if plain == "slice.Tensor":
                 self._note_slice(str(call.outputs[0]), arguments["x"].name, given)
         else:
             self.owners.update(filter(None, call.outputs))
@@ -163,7 +176,7 @@ class _Scope:
     def _require_no_overlap(self, changed: str, arguments: list[Any]) -> None:
         """PyTorch may read an element of another operand after it has written there."""
         uncut, places = self._region(changed)
-        for name in {each.name for each in _flat(arguments) if isinstance(each, Ref)}:
+        for name in {each.name for each in flat(arguments) if isinstance(each, Ref)}:
             if name not in self.sharing[changed] or self.values[name] is self.values[changed]:
                 continue
             its_uncut, its_places = self._region(name)
@@ -199,9 +212,9 @@ class _Scope:
         return sharing
 
 
-def _flat(arguments: list[Any]) -> Iterator[Any]:
+def flat(arguments: list[Any]) -> Iterator[Any]:
     for argument in arguments:
-        yield from _flat(argument) if isinstance(argument, list) else [argument]
+        yield from flat(argument) if isinstance(argument, list) else [argument]
 
 
 def _with_pytorchs_types(call: Call, given: Mapping[str, Any], ours: Tensor) -> Tensor:
@@ -210,14 +223,19 @@ def _with_pytorchs_types(call: Call, given: Mapping[str, Any], ours: Tensor) -> 
     Its type decides where a whole number wraps round, and each operator has its own rule for that.
     The lowering has run, so the call is known and its result is small enough.
     """
-    operands = [each for each in _flat(list(given.values())) if isinstance(each, Tensor | Value)]
+    operands = [each for each in flat(list(given.values())) if isinstance(each, Tensor | Value)]
     if any(isinstance(each, Value) for each in operands) or all(map(is_real, (*operands, ours))):
         return ours
+    result = in_pytorch(call, given)
+    return result if isinstance(result, Tensor) else ours
+
+
+def in_pytorch(call: Call, given: Mapping[str, Any]) -> Any:
+    """What PyTorch's own operator gives for a call that has a lowering. It changes no operand."""
     name, overload = call.target.split(".")
     arguments = {
-        key: each.clone() if key == "self" and _pure(call.target) != call.target else each
+        key: each.clone() if key == "self" and pure(call.target) != call.target else each
         for key, each in zip(call.arguments, given.values(), strict=True)
         if key not in _PLACEMENT
     }
-    result = getattr(getattr(torch.ops.aten, name), overload)(**arguments)
-    return result if isinstance(result, Tensor) else ours
+    return getattr(getattr(torch.ops.aten, name), overload)(**arguments)

@@ -18,7 +18,8 @@ from certmark_core.graph.file_graph import EVALUATION_MODE, PRECISION, read_grap
 from certmark_core.graph.graph import Graph
 from certmark_core.graph.refusals import MAX_NODES, WITH_THE_FILE_ALONE, refusing, require_within
 from certmark_core.graph.trace import Operand, Trace
-from certmark_core.models.aten.lowering import in_training_mode, lower, require_lowerings
+from certmark_core.models.aten.lowering import Lowered, in_training_mode, lower, require_lowerings
+from certmark_core.models.aten.trial_calls import require_same_calls
 from certmark_core.models.fresh import with_new_head
 from certmark_core.models.model import Model
 from certmark_core.models.overlap import overlap_notices
@@ -77,11 +78,16 @@ def read_pt2(file: NamedFile, input_shape: tuple[int, ...] | None) -> Model:
         copies = {at: v.clone(memory_format=torch.contiguous_format) for at, v in distinct.items()}
         tensors = {name: copies[id(view)] for name, view in views.items()}
 
+        by_batch: dict[int, tuple[Trace, list[Lowered]]] = {}
+
         def translate(trace: Trace) -> Operand:
             inputs = _stored_inputs(trace, signature["input_specs"], tensors)
-            return lower(trace, calls, inputs | {input_name: trace.input}, output_name)
+            _, lowered = by_batch[trace.batch] = trace, []
+            inputs[input_name] = trace.input
+            return lower(trace, calls, inputs, output_name, lowered.append)
 
         reading = read_graph(translate, declared, input_shape)
+        require_same_calls(*by_batch[min(by_batch)])
         sizes = reading.graph.input_shape
         if len(sizes) < len(declared):
             sizes = _exported_size(meta["sizes"][0]), *sizes

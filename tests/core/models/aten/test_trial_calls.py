@@ -1,0 +1,44 @@
+"""A misread call of a `.pt2` is refused, even where no input of a job would show it."""
+
+import torch
+from torch import nn
+
+from certmark_core.models.aten.lowering import LOWERINGS
+from support.model_files import Files, assert_computes, read, refusal
+
+
+class Shut(nn.Module):
+    """On inputs from 0 to 1, `hidden` gets only zeros, and its result is then shut out too."""
+
+    def __init__(self, hidden):
+        super().__init__()
+        self.hidden, self.head = hidden, nn.Linear(3, 2)
+        self.w, self.g = nn.Parameter(torch.eye(3) + 1), nn.Parameter(torch.tensor([1.0, 2, 3]))
+
+    def forward(self, x):
+        return self.head(x + (self.hidden(self, (x - 5).relu()) - 100).relu())
+
+
+def test_a_wrong_lowering_is_found_behind_shut_relus(tmp_path, monkeypatch):
+    file = Files(tmp_path).pt2(network := Shut(lambda self, h: h.tanh()), (3,))
+    assert_computes(read(file).graph, network)
+
+    monkeypatch.setitem(LOWERINGS, "tanh.default", LOWERINGS["erf.default"])
+
+    assert "tanh" in refusal(file, "unsupported_operator")
+
+
+def test_a_weight_norm_whose_scales_would_be_broadcast_otherwise_is_refused(tmp_path):
+    network = Shut(lambda self, h: h @ torch._weight_norm(self.w, self.g, 0))
+
+    assert "_weight_norm" in refusal(Files(tmp_path).pt2(network, (3,)), "unsupported_operator")
+
+
+def test_a_lone_index_keeps_its_axis(tmp_path):
+    def hidden(self, h):
+        return 200 + (h[:, None] + self.w * self.g.expand(3, 3).T.index_select(1, index)).sum(1)
+
+    index = torch.tensor(1)
+    network = Shut(hidden)
+
+    assert_computes(read(Files(tmp_path).pt2(network, (3,))).graph, network)
