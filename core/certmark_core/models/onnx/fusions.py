@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 
 import onnx
 
+from certmark_core.data.messages import printable, shape_text
 from certmark_core.graph.trace import Operand, Value
 from certmark_core.models.onnx.onnx_shapes import number
 from certmark_core.schemas.errors import InputError
@@ -31,6 +32,7 @@ def require_no_wrong_fusion(
     _require_plain_normalisation(nodes, value)
     _require_means_in_place(nodes, value)
     _require_exact_gelu_constants(nodes, value)
+    _require_forward_ranges(nodes, value)
     turned: set[str] = set()
     powered: set[str] = set()
     averaged: set[str] = set()
@@ -126,6 +128,50 @@ def _require_exact_gelu_constants(
                         f"has the constant {given.item():.9g}, nearly the {exact:g} of a GELU",
                         f"Make it exactly {exact:g}, and export it again.",
                     )
+
+
+def _require_forward_ranges(
+    nodes: Sequence[onnx.NodeProto], value: Callable[[str], Operand]
+) -> None:
+    """The optimiser turns a Gather by a Range into a Slice, where a negative end means another."""
+    negative: set[str] = set()
+    for node in nodes:
+        kind = node.op_type
+        if kind == "Gather" and node.input[1] in negative:
+            raise _refusal(
+                "gathers by a Range with a negative end or step",
+                "Take those elements with a Slice, and export it again.",
+            )
+        is_negative = kind == "Range" and any(number(value(n), "an end") < 0 for n in node.input)
+        if is_negative or (kind in _PASSING and negative.intersection(node.input)):
+            negative.update(node.output)
+
+
+def require_true_annotations(
+    graph: onnx.GraphProto,
+    nodes: Sequence[onnx.NodeProto],
+    value: Callable[[str], Operand],
+    *,
+    is_batch_open: bool,
+) -> None:
+    """The optimiser believes the shapes that a file notes for its values, and folds them in.
+
+    Tools that open a batch leave its old size in them. That is harmless, since a model whose
+    scores depend on that size is refused.
+    """
+    read = {name for node in nodes for name in node.input}
+    for noted in (*graph.value_info, *graph.output):
+        if noted.name in read and noted.type.tensor_type.HasField("shape"):
+            sizes = [each.dim_value for each in noted.type.tensor_type.shape.dim]
+            shape = (found := value(noted.name)).shape
+            has_batch = is_batch_open and isinstance(found, Value) and found.varies
+            pairs = list(zip(sizes, shape, strict=False))[has_batch:]
+            if len(sizes) != len(shape) or any(0 < size != true for size, true in pairs):
+                raise _refusal(
+                    f"notes another shape for {printable(noted.name)} than its own, "
+                    f"{shape_text(shape)}",
+                    "Drop those notes with `del model.graph.value_info[:]`, and save it again.",
+                )
 
 
 def _refusal(pattern: str, remedy: str) -> InputError:

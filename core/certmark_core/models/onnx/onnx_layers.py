@@ -160,8 +160,11 @@ def _window(
 ) -> _Window:
     count = x.ndim - 2
     strides, dilations = strides or [1] * count, dilations or [1] * count
+    # ONNX Runtime pads by the one, and works out shapes by the other.
+    if pads and auto_pad != "NOTSET" and (any(pads) or auto_pad != "VALID"):
+        raise UnsupportedVariantError("both pads and auto_pad")
     if auto_pad in ("NOTSET", "VALID"):
-        pads = pads if pads and auto_pad == "NOTSET" else [0] * 2 * count
+        pads = pads or [0] * 2 * count
         if min(pads, default=0) < 0:
             raise UnsupportedVariantError("negative padding")
         widths = list(zip(pads[:count], pads[count:], strict=True))
@@ -195,6 +198,18 @@ def _conv(
     return canonical.convolution(c.trace, x, weight, bias, window.widths, groups=group, **steps)
 
 
+def _require_inferred_size(c: Context, x: Operand, window: _Window) -> None:
+    """With `ceil_mode`, a last window that starts past the input is dropped.
+
+    Before opset 22 the inferred shape still counts it, and ONNX Runtime's optimiser goes by that.
+    """
+    sides = x.shape[2:], window.kernel, window.stride, window.dilation, window.widths
+    for size, kernel, stride, gap, (before, after) in zip(*sides, strict=True):
+        last = -(-(size + before + after - (kernel - 1) * gap - 1) // stride)
+        if c.opset < 22 and last * stride >= size + before:
+            raise UnsupportedVariantError("ceil_mode and a last window past the input")
+
+
 def _padded_first(window: _Window, ceil_mode: int, auto_pad: str | None) -> bool:
     """Whether the padding must be a node of its own."""
     if ceil_mode and auto_pad not in (None, "NOTSET"):
@@ -212,6 +227,8 @@ def _max_pool(
     c: Context, x: Operand, ceil_mode: int = 0, storage_order: int = 0, **attrs: Any
 ) -> Operand:
     window = _window(x, **attrs)
+    if ceil_mode:
+        _require_inferred_size(c, x, window)
     # ONNX Runtime works out that padding as if there were no dilation.
     if max(window.dilation) > 1 and attrs.get("auto_pad", "").startswith("SAME"):
         raise UnsupportedVariantError(f"dilation and {attrs['auto_pad']}")
@@ -227,6 +244,8 @@ def _average_pool(
     c: Context, x: Operand, ceil_mode: int = 0, count_include_pad: int = 0, **attrs: Any
 ) -> Operand:
     window = _window(x, **attrs)
+    if ceil_mode:
+        _require_inferred_size(c, x, window)
     if max(window.dilation) > 1:
         raise UnsupportedVariantError("dilation")
     padded = _padded_first(window, ceil_mode, attrs.get("auto_pad"))

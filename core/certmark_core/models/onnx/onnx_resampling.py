@@ -12,7 +12,7 @@ from torch import Tensor
 from certmark_core.graph import resampling, shaping
 from certmark_core.graph.refusals import UnsupportedVariantError
 from certmark_core.graph.trace import Operand
-from certmark_core.models.onnx.onnx_shapes import Context, Translations, known
+from certmark_core.models.onnx.onnx_shapes import Context, Translations, known, ordered_axes
 
 TABLE = Translations()
 
@@ -88,7 +88,8 @@ def _resize(
         raise ValueError("it needs either scales or sizes")
     unchanged = [1.0] * x.ndim if by_scale else list(x.shape)
     wanted = list(unchanged)
-    for dim, each in zip(axes or range(x.ndim), known(given, "a size").tolist(), strict=True):
+    dims = ordered_axes(axes or None, x.ndim)
+    for dim, each in zip(dims, known(given, "a size").tolist(), strict=True):
         wanted[dim] = each
     if x.ndim < 3 or wanted[:2] != unchanged[:2] or min(wanted) <= 0:
         raise UnsupportedVariantError("anything but the axes after batch and channels")

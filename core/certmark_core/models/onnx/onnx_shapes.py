@@ -73,6 +73,14 @@ def wholes(given: Wholes) -> list[int]:
     return [int(each) for each in tensor.flatten().tolist()]
 
 
+def ordered_axes(given: Wholes | None, rank: int) -> Sequence[int]:
+    """ONNX Runtime's optimiser may ignore `axes`, and take their sizes in the usual order."""
+    dims = range(rank) if given is None else [shaping.axis(dim, rank) for dim in wholes(given)]
+    if list(dims) != sorted(set(dims)):
+        raise UnsupportedVariantError("`axes` that are not in rising order")
+    return dims
+
+
 def number(given: Operand | float, what: str) -> float:
     return known(given, what).item() if isinstance(given, Value | Tensor) else given
 
@@ -147,6 +155,9 @@ def _slice(
     dims = range(count) if axes is None else wholes(axes)
     strides = [1] * count if steps is None else wholes(steps)
     for dim, start, end, step in zip(dims, wholes(starts), wholes(ends), strides, strict=True):
+        # ONNX Runtime takes the largest integer for "to the first element", and ONNX does not.
+        if step < 0 and end >= 2**31 - 1:
+            raise UnsupportedVariantError("a backward step towards the largest integer")
         # Going backwards, Python gives nothing from a start before the axis; ONNX clamps it.
         x = shaping.narrow(c.trace, x, dim, max(start, -x.shape[dim]), end, step)
     return x
@@ -177,7 +188,7 @@ def _pad(
     axes: Wholes | None = None,
     mode: str = "constant",
 ) -> Operand:
-    dims = range(x.ndim) if axes is None else wholes(axes)
+    dims = ordered_axes(axes, x.ndim)
     sizes, widths = wholes(pads), [(0, 0)] * x.ndim
     for dim, before, after in zip(dims, sizes[: len(dims)], sizes[len(dims) :], strict=True):
         widths[dim] = (before, after)

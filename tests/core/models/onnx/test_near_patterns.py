@@ -6,13 +6,14 @@ Each is refused, or is read as the runtime runs it. A shut ReLU would hide eithe
 from collections import Counter
 
 import numpy as np
+import onnx
 import onnxruntime
 import pytest
 import torch
 
 from certmark_core.graph.interpreter import logits
 from certmark_core.schemas.errors import InputError
-from support.model_files import read
+from support.model_files import assert_computes, read, refusal
 from support.onnx_writing import RandomText
 
 pytestmark = pytest.mark.slow
@@ -96,6 +97,63 @@ class Near(RandomText):
             value = self.op(op, value, *[drawn()] * (op in ("Add", "Sub", "Mul", "Max")))
         return self.op("Mul", x, self.cast(value, "float"))
 
+    def size_of(self, x):
+        """It is folded from the inferred shape, unless the optimiser is off."""
+        return self.cast(self.op("ReduceSum", self.op("Shape", x), keepdims=0), "float")
+
+    def moved(self, x):
+        """One of the operators that take axes or windows, where the optimiser may move it."""
+        pick, order = self.rng.choice, self.rng.choice([[0, 3, 1, 2], [0, 2, 3, 1], [0, 1, 3, 2]])
+        x = self.op("Mul", self.op("Unsqueeze", x, self.stored([1])), self.weight(16, 1, 1))
+        x = self.op("Conv", x, self.weight(16, 16, 1, 1)) if self.now_and_then(0.5) else x
+        if is_turned := self.now_and_then(0.5):
+            x = self.op("Transpose", x, perm=order)
+        x = pick([self.padded, self.resized, self.pooled, self.sliced, self.gathered])(x)
+        x = self.op("Transpose", x, perm=np.argsort(order).tolist()) if is_turned else x
+        if self.now_and_then(0.3):
+            x = self.op(pick(["MaxPool", "AveragePool"]), x, kernel_shape=[2, 2])
+        return self.op("Mul", x, self.size_of(x)) if self.now_and_then(0.6) else x
+
+    def some_axes(self):
+        return self.rng.choice(
+            [[2, 3], [3, 2], [-2, -1], [3], [1, 2, 3], [0, 1, 3, 2], [0, 1, 2, 3]]
+        )
+
+    def padded(self, x):
+        axes = self.some_axes()
+        widths = [self.rng.choice([0, 1, 2]) * (at % 4 > 1) for at in axes * 2]
+        return self.op("Pad", x, self.stored(widths), self.real(0), self.stored(axes))
+
+    def resized(self, x):
+        axes = self.some_axes()
+        scales = [self.rng.choice([1, 2, 3, 1.5, 0.7]) if at % 4 > 1 else 1 for at in axes]
+        plain = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
+        settings = self.rng.choice([plain, plain, {"mode": "linear"}])
+        return self.op("Resize", x, '""', self.real(scales), axes=axes, **settings)
+
+    def pooled(self, x):
+        pick = self.rng.choice
+        window = {"kernel_shape": [pick([1, 2, 3])] * 2, "strides": [pick([1, 2, 3])] * 2}
+        window |= {"pads": [pick([0, 1])] * 4, "ceil_mode": pick([0, 1])}
+        window["auto_pad"] = pick(["NOTSET", "NOTSET", "VALID", "SAME_UPPER"])
+        return self.op(pick(["MaxPool", "AveragePool"]), x, **window)
+
+    def sliced(self, x):
+        ends = [-(2**63), -9, -3, -1, 0, 1, 2, 9, 2**31 - 1, 2**63 - 1]
+        cut = [*self.rng.choices(ends, k=2), 0, self.rng.choice([1, -1, -1, 2, -2])]
+        numbers = self.stored([1, 2, 3])
+        part = self.op("Slice", numbers, *(self.stored([each]) for each in cut))
+        first = self.op("Gather", self.op("Concat", part, numbers, axis=0), self.stored(0))
+        return self.op("Mul", x, self.cast(first, "float"))
+
+    def gathered(self, x):
+        zero = self.op("Gather", self.op("Shape", "x"), self.stored(1))
+        zero = self.op("Sub", zero, self.stored(SIDE))
+        start, limit = (self.rng.randrange(-3, 4) for _ in "ab")
+        ends = self.op("Add", zero, self.stored(start)), self.stored(limit)
+        places = self.op("Range", *ends, self.stored(1 if limit > start else -1))
+        return self.op("Gather", x, places, axis=2)
+
     def body(self, kind):
         x = self.op("MatMul", "x", self.weight(SIDE, SIDE))
         if self.now_and_then(0.3):
@@ -104,14 +162,17 @@ class Near(RandomText):
         return "\n".join([*self.lines, f"y = Flatten({y})"])
 
 
-@pytest.mark.parametrize(("kind", "files"), [("norm", 1500), ("gelu", 200), ("whole_numbers", 600)])
+@pytest.mark.parametrize(
+    ("kind", "files"), [("norm", 1500), ("gelu", 200), ("whole_numbers", 600), ("moved", 1000)]
+)
 def test_each_is_refused_or_agrees_with_the_optimised_runtime(upload, runtime, kind, files):
     onnxruntime.set_default_logger_severity(4)
     seen = Counter()
     for seed in range(files):
         text = Near(seed)
         body = text.body(kind)
-        main, _ = upload(body, f"float[1,{SIDE},{SIDE}]", opset=19, **text.tensors)
+        declared = f"float[{text.rng.choice(['1', 'N']) if kind == 'moved' else 1},{SIDE},{SIDE}]"
+        main, _ = upload(body, declared, opset=19, **text.tensors)
         x = torch.randn(1, SIDE, SIDE, generator=torch.Generator().manual_seed(seed))
         try:
             ours = logits(read(main).graph, x).numpy()
@@ -123,6 +184,22 @@ def test_each_is_refused_or_agrees_with_the_optimised_runtime(upload, runtime, k
         except Exception:  # A job on such a file says `no_runtime`.
             continue
         seen["run"] += 1
+        assert ours.shape == theirs.shape, (seed, body)
         # A quotient by nearly nothing magnifies rounding.
         assert np.allclose(ours, theirs, rtol=1e-2, atol=1e-3 * np.abs(ours).max()), (seed, body)
     assert seen["run"] > files / 4, seen
+
+
+@pytest.mark.parametrize("noted", [[1, 8], [5, "any"], [1, 4], [1, 8, 1]])
+def test_a_shape_that_the_file_notes_must_be_true_but_for_its_batch(upload, runtime, noted):
+    def note(model):
+        model.graph.value_info.append(onnx.helper.make_tensor_value_info("h", 1, noted))
+
+    body = "h = Neg(x) s = Shape<start=1>(h) n = Cast<to=1>(s) q = Mul(x, n) y = MatMul(q, w)"
+    main, _ = upload(body, "float[N,L]", edit=note, w=(8, 2))
+
+    if noted in ([1, 4], [1, 8, 1]):
+        assert "value_info" in refusal(main, "unsupported_operator", input_shape=(8,))
+    else:
+        graph = read(main, input_shape=(8,)).graph
+        assert_computes(graph, lambda x: torch.from_numpy(runtime(main.path, x)))
