@@ -1,6 +1,7 @@
 """Fingerprints that were made alike, with their original, their probes and a suspect's files."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -26,6 +27,10 @@ _PROBE_VALUES_PER_SHARD = 1 << 20
 _MOST_TIMES_THE_WORK = 20
 
 
+def _has_index(names: Iterable[str]) -> bool:
+    return any(name.endswith(INDEX_SUFFIX) for name in names)
+
+
 @dataclass(frozen=True)
 class Group:
     """What one group's views are made from."""
@@ -40,9 +45,13 @@ class Group:
 
     @cached_property
     def _files(self) -> list[NamedFile]:
+        """The original's weights, and an index only if it was committed with one.
+
+        Any other file that is given beside them is the claimant's choice.
+        """
         given, recorded = self.inputs.model_source("original")[0], self.made.model.files
         if is_folder(file.name for file in given):
-            if any(file.name.endswith(INDEX_SUFFIX) for file in given):
+            if _has_index(f.name for f in given) and _has_index(f.name for f in recorded):
                 return list(given)  # Shards hold the same tensors under any names.
             given = [file for file in given if holds_weights(file.name)]
         if is_folder(file.name for file in recorded):

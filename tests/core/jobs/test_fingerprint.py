@@ -524,7 +524,7 @@ def test_repair_keeps_the_triggers(project, taught, tmp_path):
     assert project.mark(strength=1, triggers="t", dataset="d")[0].trigger_accuracy == 1
 
 
-def test_answers_find_the_copy_whatever_options_the_claimant_gives(project, taught):
+def test_answers_find_the_copy_whatever_options_the_claimant_gives(project, taught, files):
     original = project.sources["model"][0]
     _, copy = project.mark(strength=0.3, probes="p")
     project.mark(strength=0.3, probes="p")
@@ -533,6 +533,11 @@ def test_answers_find_the_copy_whatever_options_the_claimant_gives(project, taug
 
     project.use(original, "original", architecture="mlp", activation="relu", mean=(0.3,))
     assert project.trace(copy).matches == (leak, other)
+    # Nor can the same bytes bring another network with them, as the one shard of a folder.
+    shard = NamedFile("model-1.safetensors", original[0].path)
+    index = json.dumps({"weight_map": dict.fromkeys(load_file(shard.path), shard.name)})
+    folder = [files.raw(b"{}", "config.json"), files.raw(index.encode(), "model.index.json"), shard]
+    assert project.use(folder, "original").trace(copy).matches == (leak, other)
     project.fingerprints.probe_sets.clear()
     assert codes(project.trace(copy).warnings) == {"no_answers"}
 
