@@ -175,6 +175,14 @@ def test_a_network_written_to_fit_the_labels_frames_nobody(embedded, here):
     path = client.download_output(job.id, "evidence.zip", here / "evidence.zip")
     assert check_claim(path, client.public_keys())[0].p_value == 1
 
+    asked = {"model": suspect.id, "method": "interval", "norm": "inf", "parameters": ["*"]}
+    proved = client.certify_watermark(triggers=triggers, **asked).result
+    assert (proved.trigger_accuracy, proved.threshold, proved.proves_ownership) == (1, None, False)
+    assert "network_not_fixed" in {warning.code for warning in proved.warnings}
+    # Labels that are drawn after the same `.pt2` pay nothing for it.
+    later = client.make_triggers(model=suspect.id).result.dataset
+    assert client.certify_watermark(triggers=later, **asked).result.log10_reading_price is None
+
 
 def test_check_claim_says_first_that_answers_are_the_claimants_word(embedded, here):
     client = embedded.client

@@ -8,6 +8,7 @@ from typing import Any
 from certmark_core.claims.ownership import reading_price
 from certmark_core.data.messages import listing
 from certmark_core.jobs.protocol import Inputs, Json
+from certmark_core.models.formats import sort_files
 from certmark_core.schemas.base import Notice
 from certmark_core.schemas.files import NamedFile, file_sha256
 from certmark_core.schemas.folders import is_folder, settings_files
@@ -33,6 +34,23 @@ def option_prices(inputs: Inputs) -> dict[str, float]:
         return {}
     committed = commitment.model.read_as if commitment.model else None
     return reading_price.prices(read_as(inputs), committed, inputs.dataset("triggers").x.shape[1:])
+
+
+CHOSEN_NETWORK = Notice(
+    code="network_not_fixed",
+    message="A `.pt2` beside the suspect's weights could have been written to fit the labels, so "
+    "no number of matches is enough. Test the suspect's own export, or use the `.pt2` that was "
+    "the `model` of `make_triggers`.",
+)
+
+
+def is_network_chosen(inputs: Inputs) -> bool:
+    """Whether the model's weights are read through a `.pt2` that the commitment does not name."""
+    commitment, repairs = inputs.commitment("triggers"), inputs.model("model").info.repairs
+    if commitment is None or all(each.code != "weights_replaced" for each in repairs):
+        return False
+    program = file_sha256(sort_files(inputs.model_source("model")[0]).main.path)
+    return commitment.model is None or all(f.sha256 != program for f in commitment.model.files)
 
 
 def _settings(files: Mapping[str, Any]) -> dict[str, Any]:

@@ -13,7 +13,13 @@ from certmark_core.claims.ownership.evidence import draft_evidence
 from certmark_core.claims.ownership.reading_price import natural_shape, network_price, prices
 from certmark_core.data.tokens import is_text
 from certmark_core.graph.refusals import require_within
-from certmark_core.jobs.drafting import option_prices, read_as, unfixed_settings, versions
+from certmark_core.jobs.drafting import (
+    CHOSEN_NETWORK,
+    option_prices,
+    read_as,
+    unfixed_settings,
+    versions,
+)
 from certmark_core.jobs.missed_triggers import missed_triggers, reordered_classes
 from certmark_core.jobs.pacing import draws_per_shard
 from certmark_core.jobs.protocol import (
@@ -66,12 +72,6 @@ _SHOWN_TO_SUSPECT = Notice(
     code="triggers_sent",
     message="The suspect's server has now seen the triggers, though not their labels. Whoever runs "
     "it can make it answer them otherwise from now on.",
-)
-_CHOSEN_NETWORK = Notice(
-    code="network_not_fixed",
-    message="A `.pt2` beside the suspect's weights could have been written to fit the labels, so "
-    "no number of matches is enough. Test the suspect's own export, or use the `.pt2` that was "
-    "the `model` of `make_triggers`.",
 )
 _PLAIN_ONLY = Notice(
     code="plain_test_only",
@@ -341,7 +341,7 @@ def _conclude(
         warnings.insert(0, missed)
     is_unmarked = missed is not None and missed.code == "no_watermark"
     if for_network:
-        warnings.append(_CHOSEN_NETWORK)
+        warnings.append(CHOSEN_NETWORK)
     elif paid and not is_unmarked:
         warnings.append(reading_notice(paid, threshold))
     if spec.certificate is not None and test is None and not is_unmarked:

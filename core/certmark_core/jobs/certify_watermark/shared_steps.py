@@ -2,11 +2,12 @@
 
 from typing import Any
 
+from certmark_core.claims.ownership.reading_price import UNPAYABLE
 from certmark_core.claims.watermark.figures import Radii, figures, with_ownership
 from certmark_core.claims.watermark.statement import draft_certificate
 from certmark_core.graph.feeding import inputs_for, require_fit_for
 from certmark_core.graph.hits import margin_of, scores
-from certmark_core.jobs.drafting import option_prices, versions
+from certmark_core.jobs.drafting import CHOSEN_NETWORK, is_network_chosen, option_prices, versions
 from certmark_core.jobs.missed_triggers import missed_triggers, reordered_classes
 from certmark_core.jobs.protocol import Inputs, Outcome
 from certmark_core.jobs.second_opinion import SecondOpinion, saturation_error
@@ -63,10 +64,8 @@ def begin(spec: CertifyWatermark, inputs: Inputs) -> tuple[Trial, Subject]:
     may_tie = trial.graph.head != "none" and not hits.any()
     if may_tie and (margin_of(scores(trial.graph, trial.x), trial.y) > 0).any():
         raise saturation_error()
-    found = {
-        "log10_reading_price": sum(option_prices(inputs).values()) or None,
-        "basis": opinion.basis,
-    }
+    price = sum(option_prices(inputs).values()) + UNPAYABLE * is_network_chosen(inputs)
+    found = {"log10_reading_price": price or None, "basis": opinion.basis}
     subject = describe(trial, hits, inputs.commitment("triggers"), spec.norm)
     return trial, subject.model_copy(update=found)
 
@@ -109,7 +108,8 @@ def conclude(
     ]
     is_moot = cause is not None and cause.code == "no_watermark" and not found.ownership_radius
     if subject.log10_reading_price and spec.method != "approximate" and not is_moot:
-        warnings.append(advice.reading_notice(option_prices(inputs), found.threshold))
+        paid = advice.reading_notice(option_prices(inputs), found.threshold)
+        warnings.append(CHOSEN_NETWORK if is_network_chosen(inputs) else paid)
     result = WatermarkResult(
         **dict(subject),
         **dict(found),
