@@ -20,7 +20,7 @@ from certmark_core.data.messages import listing
 from certmark_core.schemas.commitment import Commitment
 from certmark_core.schemas.files import NamedFile, base_name, file_sha256
 from certmark_core.schemas.folders import is_folder
-from certmark_core.schemas.models import NO_GRAPH
+from certmark_core.schemas.models import MAX_FEATURE_NAMES
 from certmark_core.schemas.scores import MarkCommitment
 
 Checked = TypeVar("Checked")
@@ -41,14 +41,21 @@ def check_certificate(
     checked = registry.check_certificate(envelope, keys, digests.values())
     _require_same_names(checked.statement.predicate["model"], digests)
     require_no_strangers(model)
-    read_as = checked.statement.predicate["model"]["read_as"]
-    if (columns := served_columns(model)) and read_as.get("architecture") != NO_GRAPH:
-        expect(
-            tuple(read_as.get("feature_names") or ()) == columns,
-            f"MLflow gives the model the columns {listing(columns)}, in that order, and the "
-            "certificate does not name them so. Certify the MLflow folder itself.",
-        )
+    if columns := served_columns(model):
+        _require_columns(checked.statement.predicate, columns)
     return checked
+
+
+def _require_columns(predicate: Json, columns: tuple[str, ...]) -> None:
+    """Data that has no names for its columns is in the network's own order, as requests end up."""
+    names = predicate["model"]["read_as"].get("feature_names")
+    is_guessed = any(each["code"] == "feature_order" for each in predicate["warnings"])
+    expect(
+        tuple(names) == columns if names else not is_guessed,
+        f"MLflow gives the model the columns {listing(columns)}, in that order, and the "
+        "certificate does not show that order. Certify the MLflow folder itself. If it has over "
+        f"{MAX_FEATURE_NAMES:,} columns, give the data as arrays in that order.",
+    )
 
 
 def require_no_strangers(model: Paths) -> None:

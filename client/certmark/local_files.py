@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 import yaml
+from pydantic import ValidationError
 
 from certmark.errors import UploadRejectedError
 from certmark.hub_folders import HubFolder
@@ -209,13 +210,13 @@ def served_columns(paths: Paths) -> tuple[str, ...] | None:
     if len(files) != 1 or not (files[0].path / MANIFEST).is_file() or hub_folder(paths):
         return None
     inputs = _inputs(files[0].path)
-    are_named = all(isinstance(spec.get("name"), str) for spec in inputs)
-    are_numbers = all(spec.get("type") in ("float", "double") for spec in inputs)
-    return tuple(spec["name"] for spec in inputs) if are_named and are_numbers and inputs else None
+    names = tuple(str(spec.get("name", place)).strip() for place, spec in enumerate(inputs))
+    are_columns = all(spec.get("type") not in ("tensor", "array", "object") for spec in inputs)
+    return names if are_columns and names != tuple(map(str, range(len(names)))) else None
 
 
 def with_served_columns(paths: Paths, options: ModelOptions) -> ModelOptions:
-    """`options`, with the `served_columns` for `feature_names`."""
+    """`options`, with the `served_columns` for `feature_names` if that option can hold them."""
     if (columns := served_columns(paths)) is None or options.architecture == NO_GRAPH:
         return options
     if options.feature_names not in (None, columns):
@@ -225,6 +226,10 @@ def with_served_columns(paths: Paths, options: ModelOptions) -> ModelOptions:
             "`feature_names` says otherwise.",
             "Leave `feature_names` out, or log the model with its columns in the right order.",
         )
+    try:
+        ModelOptions(feature_names=columns)
+    except ValidationError:
+        return options
     return options.model_copy(update={"feature_names": columns})
 
 

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 import yaml
 
-from certmark import InputError
-from certmark.local_files import hub_folder, model_files
+from certmark import InputError, ModelOptions
+from certmark.local_files import hub_folder, model_files, with_served_columns
 
 MANIFEST = """\
 flavors:
@@ -170,3 +170,19 @@ def test_a_hidden_file_among_a_components_files_is_a_stranger(logged, tmp_path):
     assert hub_folder(tmp_path).strangers == []
     (tmp_path / "components" / "tokenizer" / ".tokenizer.model").touch()
     assert hub_folder(tmp_path).strangers == [".tokenizer.model"]
+
+
+@pytest.mark.parametrize(
+    ("names", "kind", "taken"),
+    [
+        (["b", "a"], "string", ("b", "a")),
+        ([1, 0], "double", ("1", "0")),
+        ([0, 1], "double", None),
+        (["pixels"], "array", None),
+        ([f"column {at}" for at in range(1001)], "double", None),
+    ],
+)
+def test_a_signatures_columns_name_the_features_where_they_can(folder, names, kind, taken):
+    inputs = json.dumps([{"type": kind, "name": name} for name in names])
+    (folder / "MLmodel").write_text(MANIFEST + yaml.safe_dump({"signature": {"inputs": inputs}}))
+    assert with_served_columns(folder, ModelOptions()).feature_names == taken

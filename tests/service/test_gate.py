@@ -420,5 +420,13 @@ def test_an_mlflow_signature_orders_the_columns_and_may_not_round_them(embedded,
         assert decisions[-1].passed == (served.argmax(1) == labels).all() == (order == "ab")
     with pytest.raises(CheckError, match="columns b, a"):
         check_certificate(decisions[0].outcomes[0].envelope, embedded.client.public_keys(), folder)
+    assert policy.gate(logged("spaced", frame.rename(columns={"b": " b"})), embedded.client)
+
+    # A certificate that knew no names holds for the folder, unless it guessed a table's order.
+    np.savez(here / "rows.npz", x=frame.to_numpy("f"), y=labels)
+    arrays = policy_of(INPUTS_CHECK.replace("ordinary.npz", "rows.npz"))
+    for rules, holds in ((arrays, True), (policy, False)):
+        [made] = rules.gate(folder / "model.onnx", embedded.client).outcomes
+        assert rules.check([made.envelope], embedded.client.public_keys(), folder).passed == holds
     with pytest.raises(InputError, match="round its inputs b to whole"):
         policy.gate(logged("counts", frame.astype({"b": int})), embedded.client)

@@ -175,8 +175,8 @@ class Rules:
                 refused.append(f"{name}: {error}")
         if len({statement.predicate["model"]["sha256"] for statement in genuine.values()}) > 1:
             refused.append("the certificates: They are about different models.")
-        served = replace(self, model=with_served_columns(model, self.model))
-        outcomes = (served._judge(c, genuine, envelopes) for c in self.checks)
+        readings = self.model, with_served_columns(model, self.model)
+        outcomes = (self._judge(c, genuine, envelopes, readings) for c in self.checks)
         sha256 = joint_sha256([file_sha256(file.path) for file in files]) if files else None
         name = files[0].name if files else ""
         return Decision(name, sha256, tuple(outcomes), tuple(refused), revocations is not None)
@@ -185,10 +185,18 @@ class Rules:
         return {name: Wanted.of(source, self.folder) for name, source in check.data.items()}
 
     def _judge(
-        self, check: Check, genuine: Mapping[str, Statement], envelopes: Mapping[str, bytes]
+        self,
+        check: Check,
+        genuine: Mapping[str, Statement],
+        envelopes: Mapping[str, bytes],
+        readings: Sequence[ModelOptions],
     ) -> Outcome:
+        """A certificate's model must have been read with one of the `readings`."""
         wanted = self._wanted(check)
-        against = {n: mismatches(s, check, wanted, self.model) for n, s in genuine.items()}
+        against = {
+            name: min((mismatches(statement, check, wanted, each) for each in readings), key=len)
+            for name, statement in genuine.items()
+        }
         counting = [name for name, found in against.items() if not found]
         if not counting:
             notes = (f"{n} does not count: {'; '.join(found)}." for n, found in against.items())
