@@ -30,6 +30,10 @@ Result = TypeVar("Result", bound=Schema)
 Signed = TypeVar("Signed", bound=Schema)
 
 SIGNATURE_LIMIT = "The signature and its time are the word of whoever runs the service."
+READING_LIMIT = (
+    "The proof is about the file as certmark read it. A runtime is compared with that reading "
+    "at some inputs only, so a fault in either could still make them differ at others."
+)
 ARITHMETIC_LIMIT = (
     "The proof assumes real arithmetic, and does not carry over to fp16, int8 or another runtime."
 )

@@ -8,6 +8,7 @@ from certmark_core.claims.departures import caveat, which_model
 from certmark_core.claims.kinds import (
     ARITHMETIC_LIMIT,
     FLOAT32_LIMIT,
+    READING_LIMIT,
     SIGNATURE_LIMIT,
     Certificate,
     Condition,
@@ -53,7 +54,7 @@ def draft_certificate(
 ) -> Draft:
     """`repairs` replace the upload's own, which tell of its reading as a classifier."""
     rounding = FLOAT32_LIMIT if spec.arithmetic == "float32" else ARITHMETIC_LIMIT
-    limits = _SCOPE_LIMIT, rounding, SIGNATURE_LIMIT
+    limits = _SCOPE_LIMIT, rounding, READING_LIMIT, SIGNATURE_LIMIT
     fields = dict(result) | {"basis": None}
     claims = Drafted(**fields, settings=spec, limits=limits, versions=versions)
     made = draft(PROPERTY_CERTIFICATE, claims, result.basis, 2)

@@ -9,6 +9,7 @@ from certmark_core.claims.inputs.smoothed import shrinking, smoothing_limits
 from certmark_core.claims.kinds import (
     ARITHMETIC_LIMIT,
     FLOAT32_LIMIT,
+    READING_LIMIT,
     SIGNATURE_LIMIT,
     Condition,
     Summary,
@@ -64,6 +65,7 @@ def limits(spec: CertifyInputs, result: InputsResult) -> Iterator[str]:
         )
     if fixed := (result.widths or ()).count(0):
         yield f"It covers no change at all where the width is 0, as {fixed:,} of the widths are."
+    yield READING_LIMIT
     yield SIGNATURE_LIMIT
     yield FLOAT32_LIMIT if spec.arithmetic == "float32" else ARITHMETIC_LIMIT
     if result.certified_by_solver:

@@ -7,6 +7,7 @@ from certmark_core.claims.departures import caveat, which_model
 from certmark_core.claims.kinds import (
     ARITHMETIC_LIMIT,
     FLOAT32_LIMIT,
+    READING_LIMIT,
     SIGNATURE_LIMIT,
     Condition,
     Summary,
@@ -27,6 +28,7 @@ _LIMITS = (
     "It does not show that the mark lies in the weights. A graph can be built to keep it in "
     "fixed numbers, or to scale its weights up, and so to have any radius at all.",
     "It proves no legal title.",
+    READING_LIMIT,
     SIGNATURE_LIMIT,
 )
 
