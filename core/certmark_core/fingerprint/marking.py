@@ -52,10 +52,34 @@ def choose_marked(
         elif name in own:
             alike.append(name)
     chosen = _matching({name: tied.get(name, name) for name in sorted({*own, *tied})}, patterns)
+    if patterns is None:
+        _require_mostly_markable(opened, sum(matrices[name].size for name in chosen))
     return Marked(
         tensors={name: matrices[name].shape for name in sorted(chosen)},
         tied={name: first for name, first in tied.items() if first in chosen},
     )
+
+
+def _require_mostly_markable(opened: TensorFiles, marked: int) -> None:
+    """A binarised or fixed-point network keeps its weights in what looks like masks or tables."""
+    coarse = {
+        name: each.size
+        for name, each in opened.tensors.items()
+        if is_masking(each) or not each.is_real
+    }
+    if (count := sum(coarse.values())) > marked:
+        largest = sorted(coarse, key=lambda name: -coarse[name])
+        raise InputError(
+            "quantised_original",
+            f"Only {marked:,} weights can be marked, beside {count:,} numbers that are whole or "
+            f"take two values: {listing(largest, 4)}.",
+            "Fingerprint the floating-point model. To mark the rest alone, set `parameters`, such "
+            "as to `*`: its certificate then says so.",
+        )
+
+
+def is_masking(tensor: StoredTensor) -> bool:
+    return len(tensor.shape) > 1 and is_mask(tensor)
 
 
 def _is_markable(tensor: StoredTensor) -> bool:
@@ -98,13 +122,11 @@ def _matching(firsts: Mapping[str, str], patterns: Sequence[str] | None) -> set[
 
 
 def unmarked_tensors(opened: TensorFiles, marked: Sequence[StoredTensor]) -> list[StoredTensor]:
-    """All that the files store beside `marked`, less masks and repeats of a marked tensor."""
+    """All that the files store beside `marked`, less repeats of a marked tensor."""
     return [
         tensor
         for tensor in (*opened.tensors.values(), *opened.beside.values())
-        if tensor not in marked
-        and not (len(tensor.shape) > 1 and is_mask(tensor))
-        and not any(map(tensor.equals, marked))
+        if tensor not in marked and not any(map(tensor.equals, marked))
     ]
 
 

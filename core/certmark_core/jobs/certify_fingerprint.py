@@ -10,7 +10,7 @@ from certmark_core.claims.fingerprint.figures import VIEWS, Figures
 from certmark_core.claims.kinds import draft
 from certmark_core.data.messages import listing
 from certmark_core.fingerprint.key import Key
-from certmark_core.fingerprint.marking import unmarked_tensors, unmarked_weights
+from certmark_core.fingerprint.marking import is_masking, unmarked_tensors, unmarked_weights
 from certmark_core.fingerprint.scoring import digests_of, sums_of
 from certmark_core.fingerprint.views.vectors import open_suspect, under_first_names
 from certmark_core.jobs.drafting import versions
@@ -175,15 +175,16 @@ def _require_as_traced(opened: TensorFiles, issued: Issued, inputs: Inputs) -> N
 
 
 def _coverage(commitment: FingerprintCommitment, opened: TensorFiles) -> dict[str, float]:
-    """The marked share of all stored floating-point numbers, and how many numbers were added."""
+    """The marked share of all stored numbers, and how many numbers were added."""
     tensors = under_first_names(opened.tensors, commitment.tied)
     marked = [each for name, each in tensors.items() if commitment.tensors.get(name) == each.shape]
     count, rest = sum(each.size for each in marked), unmarked_tensors(opened, marked)
-    real = count + opened.unread + sum(each.size for each in rest if each.is_real)
     unmarked = opened.unread + sum(each.size for each in rest)
+    if (masks := commitment.masks) is None:
+        masks = sum(each.size for each in rest if is_masking(each))
     return {
-        "marked_share": count / real if count else 0.0,
-        "added_weights": max(0, unmarked - commitment.unmarked),
+        "marked_share": count / (count + unmarked) if count else 0.0,
+        "added_weights": max(0, unmarked - commitment.unmarked - masks),
     }
 
 

@@ -152,7 +152,7 @@ class CertifiedFingerprint(Schema):
     significance: Significance
     views: PositiveInt = Field(description="How many views the threshold pays for.")
     dimension: PositiveInt | None
-    marked_share: Probability | None = Field(description="Of the model's floating-point numbers.")
+    marked_share: Probability | None = Field(description="Of all the numbers in its tensors.")
     added_weights: NonNegativeInt | None = Field(description="Numbers beyond the issued copy's.")
     sums: Sums | None
     score: float | None

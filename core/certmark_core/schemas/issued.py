@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field, NonNegativeInt, PositiveInt
 
-from certmark_core.schemas.base import Name, Schema
+from certmark_core.schemas.base import Name, Schema, is_unset
 from certmark_core.schemas.fingerprint import Patterns, Strength
 from certmark_core.schemas.folders import weights_sha256
 from certmark_core.schemas.statement import Provenance, UploadRecord
@@ -28,8 +28,9 @@ class Opening(Schema):
 
 
 class FingerprintClaims(Schema):
-    """`tensors` are the marked ones, and `unmarked` counts the copy's other numbers, less masks.
+    """`tensors` are the marked ones, and `unmarked` counts the copy's other numbers, less `masks`.
 
+    Those are its matrices of two values, and are None in a commitment that did not count them.
     `tied` takes each further name of a marked tensor to the one in `tensors`. `values_sha256`
     covers the copy's marked values, and `landmark` the largest of its tensors.
     """
@@ -43,6 +44,7 @@ class FingerprintClaims(Schema):
     tensors: Shapes
     tied: dict[str, str]
     unmarked: NonNegativeInt
+    masks: NonNegativeInt | None = Field(None, exclude_if=is_unset)
     values_sha256: Hex256
     landmark: Hex256
 

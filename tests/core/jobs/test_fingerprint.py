@@ -182,7 +182,20 @@ def test_a_tied_matrix_counts_once_and_a_mask_is_left_alone(project, files, save
     assert torch.equal(after.pop("head"), after["0.weight"])
     del weights["head"]
     assert_marked(project, result, weights, after)
-    assert project.certify(copy).marked_share == 2200 / 2254
+    found = project.certify(copy)
+    assert (found.marked_share, found.added_weights) == (2200 / (2254 + 400), 0)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.int16])
+def test_weights_that_look_like_a_mask_or_a_table_are_counted(project, files, dtype):
+    coarse = {"first": (torch.arange(4000).view(100, 40) % 2).to(dtype)}
+    project.use(files.safetensors(state() | coarse))
+    assert "first" in refused("quantised_original", project.mark)
+    _, copy = project.mark(strength=0.3, parameters=["*"])
+    assert project.certify(copy).marked_share == 2200 / (2254 + 4000)
+
+    _, [plain] = project.use(files.safetensors(state())).mark(strength=0.3)
+    assert project.certify(files.safetensors(load_file(plain.path) | coarse)).added_weights == 4000
 
 
 def test_other_weights_in_the_file_are_pointed_out(project, files):

@@ -120,7 +120,7 @@ class FingerprintClaim(
             f"With certainty, the fingerprint is still detected after any change of less than "
             f"{figure(result.radius)} in {norm_name(result.norm)} to the marked weights. Those are "
             f"{result.dimension:,} numbers as the file stores them, and "
-            f"{percent(result.marked_share)} of all its weights. The significance is "
+            f"{percent(result.marked_share)} of all in its tensors. The significance is "
             f"{result.significance:g}."
         )
 

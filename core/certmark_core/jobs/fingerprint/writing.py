@@ -15,6 +15,7 @@ from certmark_core.claims.kinds import draft
 from certmark_core.fingerprint.key import Key
 from certmark_core.fingerprint.marking import (
     highest_score,
+    is_masking,
     marked_blocks,
     not_finite,
     unmarked_tensors,
@@ -142,6 +143,7 @@ def _conclude(spec: Fingerprint, notes: Notes, parts: Sequence[Written], inputs:
     ]
     written = open_tensors(copy, options.checkpoint_key)
     unmarked = unmarked_tensors(written, [written.tensors[name] for name in shapes])
+    masks = sum(each.size for each in unmarked if is_masking(each))
     claims = FingerprintClaims(
         fingerprint=drawn.id,
         serial=drawn.serial,
@@ -151,7 +153,8 @@ def _conclude(spec: Fingerprint, notes: Notes, parts: Sequence[Written], inputs:
         parameters=spec.parameters,
         tensors=shapes,
         tied=notes.marked.tied,
-        unmarked=written.unread + sum(each.size for each in unmarked),
+        unmarked=written.unread + sum(each.size for each in unmarked) - masks,
+        masks=masks,
         values_sha256=values_sha256(digests, shapes),
         landmark=digests[max(shapes, key=lambda name: math.prod(shapes[name]))],
     )
