@@ -30,8 +30,8 @@ _SOLVER_LIMIT = (
 )
 
 _SAMPLE_LIMIT = (
-    "The whole data set's accuracy may be lower than the sample's. Any change to the model's files "
-    "draws other rows, so whoever tries several and keeps the best can pass by luck."
+    "The whole data set's accuracy may be lower than the sample's. Any change to a file, an option "
+    "or a setting may draw other rows, so whoever keeps the best of several tries can pass by luck."
 )
 
 # A curve misleads if this share of the inputs that are right have no radius at all.
