@@ -49,12 +49,13 @@ def check_certificate(
 def _require_columns(predicate: Json, columns: tuple[str, ...]) -> None:
     """Data that has no names for its columns is in the network's own order, as requests end up."""
     names = predicate["model"]["read_as"].get("feature_names")
-    is_guessed = any(each["code"] == "feature_order" for each in predicate["warnings"])
+    warned = {each["code"] for each in predicate["warnings"]}
+    is_shown = tuple(names) == columns if names else "feature_order" not in warned
     expect(
-        tuple(names) == columns if names else not is_guessed,
+        is_shown and "names_dropped" not in warned,
         f"MLflow gives the model the columns {listing(columns)}, in that order, and the "
-        "certificate does not show that order. Certify the MLflow folder itself. If it has over "
-        f"{MAX_FEATURE_NAMES:,} columns, give the data as arrays in that order.",
+        "certificate does not show that order. Certify the MLflow folder itself. Give images, or "
+        f"over {MAX_FEATURE_NAMES:,} columns, as arrays in that order.",
     )
 
 

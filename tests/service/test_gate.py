@@ -422,6 +422,12 @@ def test_an_mlflow_signature_orders_the_columns_and_may_not_round_them(embedded,
         check_certificate(decisions[0].outcomes[0].envelope, embedded.client.public_keys(), folder)
     assert policy.gate(logged("spaced", frame.rename(columns={"b": " b"})), embedded.client)
 
+    # The model's author must not choose which feature gets which entry of a list.
+    listing = INPUTS_CHECK.replace("ordinary.npz", "rows.csv").replace("0.01", "[0.01, 0]")
+    for order, count in (("ab", 0), ("ba", 1)):
+        [outcome] = policy_of(listing).gate(here / order, embedded.client).outcomes
+        assert sum("`epsilon` is a list" in each for each in outcome.objections) == count
+
     # A certificate that knew no names holds for the folder, unless it guessed a table's order.
     np.savez(here / "rows.npz", x=frame.to_numpy("f"), y=labels)
     arrays = policy_of(INPUTS_CHECK.replace("ordinary.npz", "rows.npz"))
@@ -430,3 +436,27 @@ def test_an_mlflow_signature_orders_the_columns_and_may_not_round_them(embedded,
         assert rules.check([made.envelope], embedded.client.public_keys(), folder).passed == holds
     with pytest.raises(InputError, match="round its inputs b to whole"):
         policy.gate(logged("counts", frame.astype({"b": int})), embedded.client)
+
+
+def test_a_table_too_wide_to_be_matched_by_name_passes_no_signature(embedded, here, policy_of):
+    import mlflow.onnx
+    import pandas
+
+    network = onnx.parser.parse_model(
+        '<ir_version: 10, opset_import: ["": 18]> g (float[N,1001] x) => (float[N,2] y)'
+        "{ y = MatMul(x, w) }"
+    )
+    network.graph.initializer.append(onnx.numpy_helper.from_array(np.eye(1001, 2, dtype="f"), "w"))
+    frame = pandas.DataFrame(np.eye(2, 1001) * 0.9).add_prefix("gene ")
+    frame.assign(label=[0, 1]).to_csv(here / "rows.csv", index=False)
+    np.savez(here / "rows.npz", x=frame.to_numpy("f"), y=[0, 1])
+    signature = mlflow.models.infer_signature(frame.iloc[:, ::-1])
+    mlflow.onnx.save_model(network, here / "wide", signature=signature, pip_requirements=[])
+
+    def gate(data):
+        check = INPUTS_CHECK.replace("ordinary.npz", data)
+        return policy_of(check).gate(here / "wide", embedded.client)
+
+    with pytest.raises(CertmarkError, match="as arrays in that order"):
+        gate("rows.csv")
+    assert gate("rows.npz")

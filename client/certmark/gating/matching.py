@@ -112,11 +112,27 @@ def mismatches(
     return found
 
 
-def objections(statement: Statement, check: Check) -> list[str]:
+def objections(statement: Statement, check: Check, options: ModelOptions) -> list[str]:
     """Why a certificate that answers the check cannot pass it, whatever its verdict."""
     kind = certificate_kind(statement)
     repairs = _unallowed_repairs(statement, check) if kind.runs_model else []
-    return [*repairs, *kind.objections(kind.read(statement.predicate))]
+    signed = kind.read(statement.predicate)
+    return [*repairs, *_unordered_lists(statement, options), *kind.objections(signed)]
+
+
+def _unordered_lists(statement: Statement, options: ModelOptions) -> list[str]:
+    """A list follows the model's order, which its author chooses unless the policy does."""
+    predicate = statement.predicate
+    lists = {name: getattr(options, name) for name in ("mean", "std", "input_range")}
+    lists["epsilon"] = predicate["settings"].get("epsilon")
+    is_reordered = any(each["code"] == "columns_matched" for each in predicate["warnings"])
+    return [
+        f"It cannot pass, since the model takes the data's columns in an order of its own, and "
+        f"`{name}` is a list. Say which order that means, with `feature_names` under [model]."
+        for name, given in lists.items()
+        if is_reordered and options.feature_names is None and isinstance(given, list | tuple)
+        if len(given) > 1 + (name == "input_range")
+    ]
 
 
 def _unallowed_repairs(statement: Statement, check: Check) -> list[str]:

@@ -49,6 +49,10 @@ def read_features(member: Member, options: DatasetOptions, report: Report) -> Da
     labels = column_labels(table, lines, cells, options.header, report, mark)
     names = tuple(printable(column.name, 100) for column in features[: MAX_FEATURE_NAMES + 1])
     keep_names = table.has_header and len(names) <= MAX_FEATURE_NAMES
+    if table.has_header and (options.image_shape or not keep_names):
+        why = "are read as images" if keep_names else f"number over {MAX_FEATURE_NAMES:,}"
+        message = f"The table's features {why}, so they are taken in their order and not by name."
+        report.warn("names_dropped", message)
     stored = _as_pixels(table, x, lines, features) if options.pixels else x
     if options.image_shape:
         return Dataset.of("csv", _as_images(stored, options.image_shape), labels, report)

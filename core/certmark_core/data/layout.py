@@ -118,6 +118,7 @@ def _doubts(dataset: Dataset, input_shape: Shape) -> Iterator[Notice]:
             "If the model takes pixels from 0 to 1, set `pixels` for a table, or store arrays as "
             "uint8.",
         )
+    yield from (each for each in dataset.info.warnings if each.code == "names_dropped")
     if (features := dataset.info.feature_names) and "columns" not in dataset.compared:
         yield Notice(
             code="feature_order",
