@@ -6,10 +6,11 @@ optimiser moves and removes nodes first, so each pattern is matched loosely.
 
 import math
 from collections.abc import Callable, Sequence
+from itertools import product
 
+import numpy as np
 import onnx
 
-from certmark_core.data.messages import printable, shape_text
 from certmark_core.graph.trace import Operand, Value
 from certmark_core.models.onnx.onnx_shapes import number
 from certmark_core.schemas.errors import InputError
@@ -23,6 +24,12 @@ _PASSING = {"Identity", "Dropout", "Cast", "CastLike", "Reshape", "Expand", "Sli
 _TURNED = (["Sqrt", "Sub"], ["Sqrt", "Flipped"], ["Flipped", "Sqrt"])
 # It takes a constant within half of this share for the one in GELU's formula.
 _NEARLY = 2e-5
+_GELU_CONSTANTS = {
+    "Add": (1.0,),
+    "Div": (math.sqrt(2),),
+    "Pow": (3.0,),
+    "Mul": (0.5, 0.044715, math.sqrt(2 / math.pi), 0.044715 * math.sqrt(2 / math.pi)),
+}
 
 
 def require_no_wrong_fusion(
@@ -40,23 +47,23 @@ def require_no_wrong_fusion(
         kind = node.op_type
         is_turned_product = kind == "MatMul" and turned.intersection(node.input)
         if is_turned_product and any(value(name).ndim == 1 for name in node.input):
-            raise _refusal(
+            raise misrun(
                 "multiplies a transposed value by a vector",
                 "Store the vector as a matrix with one column or row, and export it again.",
             )
         if kind == "Sqrt" and averaged.intersection(node.input):
-            raise _refusal(
+            raise misrun(
                 "takes the root of a mean of powers other than squares, as if in a LayerNorm",
                 "Write the power as a product, and export it again.",
             )
         is_odd_power = kind == "Pow" and number(value(node.input[1]), "an exponent") != 2
         is_mean = kind == "ReduceMean" and not powered.isdisjoint(node.input)
-        for marked, starts in (
-            (turned, kind == "Transpose"),
-            (powered, is_odd_power),
-            (averaged, is_mean),
+        for marked, starts, ends in (
+            (turned, kind == "Transpose", kind in _LASTING),
+            (powered, is_odd_power, kind in (*_LASTING, "Pow")),
+            (averaged, is_mean, kind in (*_LASTING, "Pow")),
         ):
-            if starts or (kind not in _LASTING and marked.intersection(node.input)):
+            if starts or (not ends and marked.intersection(node.input)):
                 marked.update(filter(None, node.output))
 
 
@@ -77,7 +84,7 @@ def _require_plain_normalisation(
             quotient.reverse()
         is_quotient = kind == "Div" or (kind == "Mul" and sorted(sources) != sorted(quotient))
         if is_quotient and quotient in _TURNED:
-            raise _refusal(
+            raise misrun(
                 "has a LayerNorm's steps with a difference or a quotient turned around",
                 "Write (x − mean) / deviation, and negate or invert that.",
             )
@@ -86,7 +93,9 @@ def _require_plain_normalisation(
         elif kind in _PASSING and len(sources) == 1:
             kind = sources[0]
         elif kind == "Sub" and quotient[:1] == ["ReduceMean"]:
-            kind = "Flipped"
+            # What a LayerNorm centres may itself be a mean, as after pooling.
+            first, second = (math.prod(value(name).shape) for name in node.input)
+            kind = "Flipped" if first <= second else kind
         made_by.update(dict.fromkeys(node.output, kind))
 
 
@@ -105,7 +114,7 @@ def _require_means_in_place(
         for name in ranks.keys() & given:
             if node.op_type in _ARITHMETIC and rank >= ranks[name]:
                 if math.prod(value(name).shape) > 1:
-                    raise _refusal(
+                    raise misrun(
                         "combines a mean that has lost its axis with values that still have it",
                         "Take the mean with `keepdim=True`, and export it again.",
                     )
@@ -119,15 +128,15 @@ def _require_exact_gelu_constants(
     if not any(node.op_type in ("Erf", "Tanh") for node in nodes):
         return
     for node in nodes:
-        if exact := {"Mul": 0.5, "Add": 1.0}.get(node.op_type):
-            for given in map(value, node.input):
-                if isinstance(given, Value) or given.numel() != 1:
-                    continue
-                if 0 < abs(given.item() / exact - 1) < _NEARLY:
-                    raise _refusal(
-                        f"has the constant {given.item():.9g}, nearly the {exact:g} of a GELU",
-                        f"Make it exactly {exact:g}, and export it again.",
-                    )
+        for exact, name in product(_GELU_CONSTANTS.get(node.op_type, ()), node.input):
+            if isinstance(given := value(name), Value) or given.numel() != 1:
+                continue
+            is_exact = given.item() in (exact, float(np.float32(exact)))
+            if not is_exact and abs(given.item() / exact - 1) < _NEARLY:
+                raise misrun(
+                    f"has the constant {given.item():.9g}, nearly the {exact:.9g} of a GELU",
+                    f"Make it exactly {exact:.9g}, and export it again.",
+                )
 
 
 def _require_forward_ranges(
@@ -138,7 +147,7 @@ def _require_forward_ranges(
     for node in nodes:
         kind = node.op_type
         if kind == "Gather" and node.input[1] in negative:
-            raise _refusal(
+            raise misrun(
                 "gathers by a Range with a negative end or step",
                 "Take those elements with a Slice, and export it again.",
             )
@@ -147,33 +156,7 @@ def _require_forward_ranges(
             negative.update(node.output)
 
 
-def require_true_annotations(
-    graph: onnx.GraphProto,
-    nodes: Sequence[onnx.NodeProto],
-    value: Callable[[str], Operand],
-    *,
-    is_batch_open: bool,
-) -> None:
-    """The optimiser believes the shapes that a file notes for its values, and folds them in.
-
-    Tools that open a batch leave its old size in them. That is harmless, since a model whose
-    scores depend on that size is refused.
-    """
-    read = {name for node in nodes for name in node.input}
-    for noted in (*graph.value_info, *graph.output):
-        if noted.name in read and noted.type.tensor_type.HasField("shape"):
-            sizes = [each.dim_value for each in noted.type.tensor_type.shape.dim]
-            shape = (found := value(noted.name)).shape
-            has_batch = is_batch_open and isinstance(found, Value) and found.varies
-            pairs = list(zip(sizes, shape, strict=False))[has_batch:]
-            if len(sizes) != len(shape) or any(0 < size != true for size, true in pairs):
-                raise _refusal(
-                    f"notes another shape for {printable(noted.name)} than its own, "
-                    f"{shape_text(shape)}",
-                    "Drop those notes with `del model.graph.value_info[:]`, and save it again.",
-                )
-
-
-def _refusal(pattern: str, remedy: str) -> InputError:
+def misrun(pattern: str, remedy: str) -> InputError:
+    """The refusal of a model that the runtime may get wrong."""
     cause = f"The model {pattern}, which ONNX Runtime may compute otherwise than ONNX defines it."
     return InputError("unsupported_operator", cause, remedy)

@@ -4,7 +4,7 @@ They hold their numbers in attributes. Each such list becomes a tensor, named af
 output and the attribute, so that it is counted, trained and written back like any other.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import numpy as np
 import onnx
@@ -12,6 +12,7 @@ from onnx import helper, numpy_helper
 from torch import Tensor
 
 from certmark_core.graph.refusals import UnsupportedVariantError, refusing
+from certmark_core.graph.trace import Operand
 from certmark_core.models.onnx.labels import LINEAR
 from certmark_core.models.onnx.translate import attributes_of, operator_of
 
@@ -73,8 +74,18 @@ def _spelt_out(node: onnx.NodeProto, graph: onnx.GraphProto) -> Iterator[onnx.No
     if kind == LINEAR:
         yield helper.make_node("Gemm", [x, *names], [y], transB=1)
     else:
-        yield helper.make_node("Sub", [x, names[0]], [f"{y}.centred"])
+        yield helper.make_node("Sub", [x, names[0]], [f"{y}.centred"], doc_string=SCALER)
         yield helper.make_node("Mul", [f"{y}.centred", names[1]], [y])
+
+
+def require_scaled_rows(nodes: Sequence[onnx.NodeProto], value: Callable[[str], Operand]) -> None:
+    """A Scaler does not broadcast, so it is spelt out rightly only for rows of its own length."""
+    for node in nodes:
+        if node.doc_string == SCALER:
+            shape = value(node.input[0]).shape
+            if len(shape) > 2 or shape != value(node.output[0]).shape:
+                with refusing("Scaler"):
+                    raise UnsupportedVariantError("anything but rows of its own length")
 
 
 def _name(node: onnx.NodeProto, attribute: str) -> str:

@@ -198,18 +198,6 @@ def _conv(
     return canonical.convolution(c.trace, x, weight, bias, window.widths, groups=group, **steps)
 
 
-def _require_inferred_size(c: Context, x: Operand, window: _Window) -> None:
-    """With `ceil_mode`, a last window that starts past the input is dropped.
-
-    Before opset 22 the inferred shape still counts it, and ONNX Runtime's optimiser goes by that.
-    """
-    sides = x.shape[2:], window.kernel, window.stride, window.dilation, window.widths
-    for size, kernel, stride, gap, (before, after) in zip(*sides, strict=True):
-        last = -(-(size + before + after - (kernel - 1) * gap - 1) // stride)
-        if c.opset < 22 and last * stride >= size + before:
-            raise UnsupportedVariantError("ceil_mode and a last window past the input")
-
-
 def _padded_first(window: _Window, ceil_mode: int, auto_pad: str | None) -> bool:
     """Whether the padding must be a node of its own."""
     if ceil_mode and auto_pad not in (None, "NOTSET"):
@@ -227,8 +215,6 @@ def _max_pool(
     c: Context, x: Operand, ceil_mode: int = 0, storage_order: int = 0, **attrs: Any
 ) -> Operand:
     window = _window(x, **attrs)
-    if ceil_mode:
-        _require_inferred_size(c, x, window)
     # ONNX Runtime works out that padding as if there were no dilation.
     if max(window.dilation) > 1 and attrs.get("auto_pad", "").startswith("SAME"):
         raise UnsupportedVariantError(f"dilation and {attrs['auto_pad']}")
@@ -244,8 +230,6 @@ def _average_pool(
     c: Context, x: Operand, ceil_mode: int = 0, count_include_pad: int = 0, **attrs: Any
 ) -> Operand:
     window = _window(x, **attrs)
-    if ceil_mode:
-        _require_inferred_size(c, x, window)
     if max(window.dilation) > 1:
         raise UnsupportedVariantError("dilation")
     padded = _padded_first(window, ceil_mode, attrs.get("auto_pad"))

@@ -20,9 +20,15 @@ from certmark_core.graph.text_graph import LENGTHS, TextSettings, read_text_grap
 from certmark_core.graph.trace import Operand, Trace
 from certmark_core.graph.whole_numbers import text_inputs
 from certmark_core.models.model import Model
-from certmark_core.models.onnx.fusions import require_no_wrong_fusion, require_true_annotations
+from certmark_core.models.onnx.believed_shapes import require_believed_shapes
+from certmark_core.models.onnx.fusions import require_no_wrong_fusion
 from certmark_core.models.onnx.labels import labels_of
-from certmark_core.models.onnx.ml_operators import held_lists, in_standard_operators, replace_lists
+from certmark_core.models.onnx.ml_operators import (
+    held_lists,
+    in_standard_operators,
+    replace_lists,
+    require_scaled_rows,
+)
 from certmark_core.models.onnx.onnx_text import fixed_sizes, text_inputs_of
 from certmark_core.models.onnx.protobuf import (
     REALS,
@@ -109,8 +115,8 @@ def _read_proto(
             scope.define(source.name, trace.input)
         scope.run(nodes, opset)
         require_no_wrong_fusion(nodes, scope.get)
-        is_batch_open = len(declared) > 1 and declared[0] is None
-        require_true_annotations(model.graph, nodes, scope.get, is_batch_open=is_batch_open)
+        require_believed_shapes(model.graph, nodes, opset, trace, scope.get)
+        require_scaled_rows(nodes, scope.get)
         repairs.extend(scope.repairs)
         if labels:
             labels.require_fitting(tuple(scope.get(output.name).shape))

@@ -108,11 +108,20 @@ class Near(RandomText):
         x = self.op("Conv", x, self.weight(16, 16, 1, 1)) if self.now_and_then(0.5) else x
         if is_turned := self.now_and_then(0.5):
             x = self.op("Transpose", x, perm=order)
-        x = pick([self.padded, self.resized, self.pooled, self.sliced, self.gathered])(x)
+        x = pick([self.padded, self.resized, self.pooled, self.sliced, self.gathered, self.odd])(x)
         x = self.op("Transpose", x, perm=np.argsort(order).tolist()) if is_turned else x
         if self.now_and_then(0.3):
             x = self.op(pick(["MaxPool", "AveragePool"]), x, kernel_shape=[2, 2])
         return self.op("Mul", x, self.size_of(x)) if self.now_and_then(0.6) else x
+
+    def odd(self, x):
+        """Operators whose inferred shape may not be the one that runs."""
+        if self.now_and_then(0.5):
+            narrow = self.op("ReduceMax", x, self.stored([3]))
+            return self.op("PRelu", narrow, self.weight(self.rng.choice([1, 3])))
+        axes = self.stored(self.rng.choice([[], [4]]))
+        squeezed = self.op("Squeeze", self.op("Unsqueeze", x, self.stored([4])), axes)
+        return self.op("Mul", x, self.size_of(squeezed))
 
     def some_axes(self):
         return self.rng.choice(
@@ -126,7 +135,9 @@ class Near(RandomText):
 
     def resized(self, x):
         axes = self.some_axes()
-        scales = [self.rng.choice([1, 2, 3, 1.5, 0.7]) if at % 4 > 1 else 1 for at in axes]
+        scales = [
+            self.rng.choice([1, 2, 3, 1.5, 0.7, 5 / 3, 7 / 3]) if at % 4 > 1 else 1 for at in axes
+        ]
         plain = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
         settings = self.rng.choice([plain, plain, {"mode": "linear"}])
         return self.op("Resize", x, '""', self.real(scales), axes=axes, **settings)
@@ -190,16 +201,63 @@ def test_each_is_refused_or_agrees_with_the_optimised_runtime(upload, runtime, k
     assert seen["run"] > files / 4, seen
 
 
-@pytest.mark.parametrize("noted", [[1, 8], [5, "any"], [1, 4], [1, 8, 1]])
-def test_a_shape_that_the_file_notes_must_be_true_but_for_its_batch(upload, runtime, noted):
+@pytest.mark.parametrize(
+    ("noted", "is_asked_for", "is_read"),
+    [
+        (["N", 8], True, True),
+        ([5, "L"], False, True),
+        ([1, 8], True, False),
+        (["N", 0], True, False),
+        (["N", 4], False, False),
+        (["N", 8, 1], False, False),
+    ],
+)
+def test_a_shape_that_the_file_notes_is_true_or_harmless(
+    upload, runtime, noted, is_asked_for, is_read
+):
     def note(model):
         model.graph.value_info.append(onnx.helper.make_tensor_value_info("h", 1, noted))
 
-    body = "h = Neg(x) s = Shape<start=1>(h) n = Cast<to=1>(s) q = Mul(x, n) y = MatMul(q, w)"
-    main, _ = upload(body, "float[N,L]", edit=note, w=(8, 2))
+    between = "s = Shape(h) q = Reshape(h, s)" if is_asked_for else "q = Relu(h)"
+    main, _ = upload(f"h = Abs(x) {between} y = MatMul(q, w)", "float[N,L]", edit=note, w=(8, 2))
 
-    if noted in ([1, 4], [1, 8, 1]):
-        assert "value_info" in refusal(main, "unsupported_operator", input_shape=(8,))
-    else:
+    if is_read:
         graph = read(main, input_shape=(8,)).graph
         assert_computes(graph, lambda x: torch.from_numpy(runtime(main.path, x)))
+    else:
+        assert "value_info" in refusal(main, "unsupported_operator", input_shape=(8,))
+
+
+@pytest.mark.parametrize("power", [1, 3])
+def test_a_layer_norm_may_follow_a_mean(upload, runtime, power):
+    pooled = "q = Pow(x, p) a = ReduceMean<keepdims=0>(q, one) h = Pow(a, r)"
+    pooled = pooled if power > 1 else "h = ReduceMean<keepdims=0>(x, one)"
+    body = f"""{pooled} m = ReduceMean(h, one) c = Sub(h, m) s = Pow(c, two) v = ReduceMean(s, one)
+        e = Add(v, two) d = Sqrt(e) n = Div(c, d) y = MatMul(n, w)"""
+    numbers = {name: np.float32(n) for name, n in {"p": power, "r": 1 / power, "two": 2}.items()}
+    main, _ = upload(body, "float[N,5,4]", one=np.array([1]), w=(4, 2), **numbers)
+
+    assert_computes(read(main).graph, lambda x: torch.from_numpy(runtime(main.path, x)))
+
+
+@pytest.mark.parametrize("root", [2**0.5, 1.41421])
+def test_a_gelus_root_must_be_exact(upload, root):
+    body = "a = Div(x, root) e = Erf(a) g = Add(e, one) p = Mul(x, g) h = Mul(p, half)"
+    numbers = {"root": np.float32(root), "one": np.float32(1), "half": np.float32(0.5)}
+    main, _ = upload(f"{body} y = MatMul(h, w)", w=(4, 2), **numbers)
+
+    if root == 2**0.5:
+        assert read(main).graph.classes == 2
+    else:
+        assert "of a GELU" in refusal(main, "unsupported_operator")
+
+
+def test_a_scaler_is_not_broadcast(upload):
+    def add_domain(model):
+        model.opset_import.append(onnx.helper.make_opsetid("ai.onnx.ml", 3))
+
+    scaler = "h = ai.onnx.ml.Scaler<offset=[0.0,0.0,0.0], scale=[1.0,-1.0,0.0]>(x)"
+    body = f"{scaler} s = ReduceSum<keepdims=0>(h, last) y = MatMul(s, w)"
+    main, _ = upload(body, "float[N,3,1]", edit=add_domain, last=np.array([2]), w=(3, 2))
+
+    assert "Scaler" in refusal(main, "unsupported_operator")
