@@ -127,7 +127,10 @@ def hub_folder(paths: Paths) -> HubFolder | None:
 
 
 def _signature(folder: Path) -> Any:
-    return yaml.safe_load((folder / MANIFEST).read_bytes()).get("signature")
+    manifest = yaml.safe_load((folder / MANIFEST).read_bytes())
+    if manifest.get("is_signature_from_type_hint"):
+        raise _refusal("says that its signature comes from type hints, so MLflow would ignore it")
+    return manifest.get("signature")
 
 
 def _refusal(cause: str) -> InputError:
@@ -212,6 +215,8 @@ def served_columns(paths: Paths) -> tuple[str, ...] | None:
     inputs = _inputs(files[0].path)
     names = tuple(str(spec.get("name", place)).strip() for place, spec in enumerate(inputs))
     are_columns = all(spec.get("type") not in ("tensor", "array", "object") for spec in inputs)
+    if len(inputs) > 1 and not are_columns and any(s.get("type") != "tensor" for s in inputs):
+        raise _refusal("has arrays or objects among its signature's columns, so no order is known")
     return names if are_columns and names != tuple(map(str, range(len(names)))) else None
 
 

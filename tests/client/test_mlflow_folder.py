@@ -186,3 +186,14 @@ def test_a_signatures_columns_name_the_features_where_they_can(folder, names, ki
     inputs = json.dumps([{"type": kind, "name": name} for name in names])
     (folder / "MLmodel").write_text(MANIFEST + yaml.safe_dump({"signature": {"inputs": inputs}}))
     assert with_served_columns(folder, ModelOptions()).feature_names == taken
+
+
+@pytest.mark.parametrize(
+    ("kind", "flag", "cause"), [("array", False, "among its signature"), ("double", True, "hints")]
+)
+def test_a_signature_whose_order_is_in_doubt_is_refused(folder, kind, flag, cause):
+    inputs = json.dumps([{"type": "double", "name": "a"}, {"type": kind, "name": "b"}])
+    more = {"signature": {"inputs": inputs}, "is_signature_from_type_hint": flag}
+    (folder / "MLmodel").write_text(MANIFEST + yaml.safe_dump(more))
+    with pytest.raises(InputError, match=cause):
+        with_served_columns(folder, ModelOptions())
