@@ -98,9 +98,13 @@ def test_a_repair_must_be_allowed_by_name(signed):
     model = signed["certify_inputs"].predicate["model"]
     read_as = model["read_as"] | {"repairs": [{"code": "evaluation_mode", "message": ""}]}
     statement = changed(signed["certify_inputs"], model=model | {"read_as": read_as})
-    (objection,) = objections(statement, own_check(statement, allow_repairs=["no_runtime"]))
+
+    def objected(*allowed):
+        return objections(statement, own_check(statement, allow_repairs=allowed), ModelOptions())
+
+    (objection,) = objected("no_runtime")
     assert 'allow_repairs = ["evaluation_mode"]' in objection
-    assert not objections(statement, own_check(statement, allow_repairs=["evaluation_mode"]))
+    assert not objected("evaluation_mode")
 
 
 def test_a_pinned_data_set_of_several_files_counts_only_under_the_policys_names():

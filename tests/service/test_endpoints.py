@@ -192,13 +192,13 @@ def test_a_server_that_normalises_for_itself_is_found_out_or_paid_for(case):
 
 def test_no_other_fingerprints_normalisation_shapes_what_an_endpoint_is_sent(case):
     client, owner = case.client, case.owner
-    view = client.model(owner.innocent)
+    view = client.model(owner.model)
     path = client.download(view, case.folder / "twice.safetensors")
     # Whoever knows the second key could have tuned the first one's `std` to it.
     tuned = client.upload_model(path, view.options.model_copy(update={"std": (0.21,)})).id
     asked = {"probes": owner.data["dataset"], "strength": 0.2}
     client.fingerprint(model=tuned, recipient="Nobody", **asked)
-    copy = client.fingerprint(model=owner.innocent, recipient="Acme", **asked).result
+    copy = client.fingerprint(model=owner.model, recipient="Acme", **asked).result
     url = open_inference(case.plain, "twice", digits.as_onnx(owner, copy.model))
 
     traced = client.trace(endpoint=url, original=tuned).result

@@ -11,6 +11,7 @@ from certmark_core.graph import kernels
 from certmark_core.graph.operators import RULES
 from certmark_core.models.aten.lowering import LOWERINGS
 from certmark_core.models.onnx.translate import TRANSLATIONS
+from certmark_core.models.pt2 import pt2_model
 from certmark_core.noise.gaussian import Gaussian
 from certmark_core.schemas.errors import InputError
 from certmark_core.smoothing import activations, batches, counting
@@ -73,12 +74,18 @@ def test_a_misreading_that_shows_only_away_from_the_data_is_found(tmp_path, monk
     assert refusal("inputs", inputs, epsilon=0.05) == "runtime_disagrees"
 
 
+def misread_tanh(monkeypatch):
+    """As if the reader's own trial of each call had missed it too."""
+    monkeypatch.setitem(LOWERINGS, "tanh.default", LOWERINGS["sigmoid.default"])
+    monkeypatch.setattr(pt2_model, "require_same_calls", lambda *_: None)
+
+
 def test_a_misread_pt2_operator_fails_too(tmp_path, monkeypatch):
     torch.manual_seed(0)
     file = Files(tmp_path).pt2(nn.Sequential(nn.Linear(3, 3), nn.Tanh()), (3,)).path
     assert "PyTorch" in outcome("inputs", inputs_of(file)).result.basis.compared_with[0]
 
-    monkeypatch.setitem(LOWERINGS, "tanh.default", LOWERINGS["sigmoid.default"])
+    misread_tanh(monkeypatch)
 
     assert refusal("inputs", inputs_of(file)) == "runtime_disagrees"
 
@@ -272,7 +279,7 @@ def test_a_pt2_is_compared_at_other_weights_too(tmp_path, monkeypatch):
     file = Files(tmp_path).pt2(network, (3,)).path
     assert outcome("smoothing", inputs_of(file)).draft is not None
 
-    monkeypatch.setitem(LOWERINGS, "tanh.default", LOWERINGS["sigmoid.default"])
+    misread_tanh(monkeypatch)
 
     assert refusal("smoothing", inputs_of(file)) == "runtime_disagrees"
 
