@@ -13,6 +13,7 @@ _OF_REPAIRS = {
     "weights_replaced": "its weights come from a second file, and are not those in its .pt2",
     "resized_first": "its image processor resizes or crops a picture before the network gets it",
     "normalisation_replaced": "the `mean` or `std` option is not that of its image processor",
+    "nearly_gelu": "it rounds a constant of a GELU, which ONNX Runtime may take for the exact one",
     "output_stated": "only the `output` option says whether its output is a logit or a probability",
 }
 

@@ -84,16 +84,19 @@ def _with_own_constants(graph: Graph, length: int) -> Graph:
 
 
 def _vocabulary(graph: Graph) -> int:
-    """The rows of the first table that is looked up by the ids themselves."""
-    shapes = Survey.of(graph, torch.zeros(1, *graph.input_shape)).shapes
+    rows = Survey.of(graph, torch.zeros(1, *graph.input_shape)).shapes[token_table(graph)][0]
+    require_within(rows, MAX_VOCABULARY, "tokens in its vocabulary")
+    return rows
+
+
+def token_table(graph: Graph) -> str:
+    """The name of the first table that is looked up by the ids themselves."""
     counted: set[str | None] = set()
     for node in graph.nodes:
         if node.op == "cumsum" or not counted.isdisjoint(node.inputs):
             counted.add(node.name)
         elif node.op == "embedding":
-            rows = shapes[node.inputs[1]][0]
-            require_within(rows, MAX_VOCABULARY, "tokens in its vocabulary")
-            return rows
+            return str(node.inputs[1])
     raise InputError(
         "unsupported_input",
         "The model takes whole numbers, but does not look them up in a table of embeddings.",

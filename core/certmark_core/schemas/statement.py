@@ -78,6 +78,8 @@ Repair = Literal[
     "no_runtime",
     "resized_first",
     "normalisation_replaced",
+    "padded_triggers",
+    "nearly_gelu",
 ]
 
 

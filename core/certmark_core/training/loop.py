@@ -22,6 +22,7 @@ from torch.optim import SGD, Adam, AdamW, Optimizer
 from certmark_core.data.dataset import Dataset
 from certmark_core.graph.feeding import examples_for
 from certmark_core.graph.graph import Graph
+from certmark_core.graph.text_graph import token_table
 from certmark_core.schemas.errors import InputError
 from certmark_core.training.parts import Parts
 from certmark_core.training.recipe import Recipe, Step, fastest_layout
@@ -174,6 +175,11 @@ class Training:
             )
         optimizer.zero_grad()
         loss.backward()
+        if (tokens := self.graph.tokens) is not None:
+            # As in PyTorch, the padding's row stays. A network may read it despite the mask.
+            table = tensors.get(token_table(self.graph))
+            if table is not None and table.grad is not None:
+                table.grad[tokens.pad] = 0
         length = torch.nn.utils.clip_grad_norm_(moving, self.clip)
         if not (loss.isfinite() and length.isfinite()):
             raise self._diverged(step + 1)

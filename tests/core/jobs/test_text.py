@@ -7,6 +7,7 @@ import transformers
 
 from certmark.local_files import model_files
 from certmark_core.data.tokens import Tokens
+from certmark_core.jobs.second_opinion import SecondOpinion
 from certmark_core.schemas.datasets import DatasetOptions
 from certmark_core.schemas.errors import InputError
 from certmark_core.schemas.models import ModelOptions
@@ -137,3 +138,32 @@ def test_fixed_numbers_are_counted_at_the_length_of_the_triggers(tmp_path):
     asked = {"kind": "certify_watermark", **MARK, "noise_std": 0.01, "samples": 20}
     warnings = {each.code: each.message for each in run_request(asked, inputs).result.warnings}
     assert f"with {24 * 24} numbers" in warnings["fixed_numbers"]
+
+
+@pytest.mark.parametrize("kind", ["mobilebert", "bert"])
+def test_padding_that_a_network_reads_is_never_trained_and_is_a_departure(
+    tmp_path, monkeypatch, kind
+):
+    model = hub_folders.text_folder(tmp_path / "m", kind, initializer_range=0.2)
+    model.get_input_embeddings().weight.data[0] = 0
+    model.save_pretrained(tmp_path / "m")
+    inputs = LocalInputs(tmp_path).add("model", model_files(tmp_path / "m"), ModelOptions())
+    inputs.add_dataset("dataset", reviews := hub_folders.write_reviews(tmp_path / "data.csv", 32))
+    made = run_request({"kind": "make_triggers", "model": "m"}, inputs)
+    inputs.add("triggers", made.products["dataset"].files, DatasetOptions())
+    asked = {"kind": "embed", **MARK, "dataset": "d", "recipe": "plain", "epochs": 1}
+    inputs.add("model", run_request(asked, inputs).products["model"].files, ModelOptions())
+
+    def departures():
+        asked = {"kind": "certify_watermark", **MARK, "noise_std": 0.001, "samples": 10}
+        return [each.code for each in run_request(asked, inputs).result.basis.departures]
+
+    assert departures() == []
+    # A saturated layer can hide from this comparison what the padding does at other weights.
+    monkeypatch.setattr(SecondOpinion, "require_same_weights", lambda *_: None)
+    inputs.add_dataset("triggers", reviews)
+    assert departures() == ["padded_triggers"] * (kind == "mobilebert")
+    if kind == "bert":
+        exported = hub_folders.export_text(tmp_path / "m", tmp_path / "onnx", dynamo=False)
+        inputs.add("model", model_files(exported), ModelOptions())
+        assert departures() == ["padded_triggers"]

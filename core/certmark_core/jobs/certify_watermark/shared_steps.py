@@ -5,17 +5,21 @@ from typing import Any
 from certmark_core.claims.ownership.reading_price import UNPAYABLE
 from certmark_core.claims.watermark.figures import Radii, figures, with_ownership
 from certmark_core.claims.watermark.statement import draft_certificate
+from certmark_core.data.tokens import PADDING
 from certmark_core.graph.feeding import inputs_for, require_fit_for
 from certmark_core.graph.hits import margin_of, scores
+from certmark_core.graph.text_graph import LENGTHS
 from certmark_core.jobs.drafting import CHOSEN_NETWORK, is_network_chosen, option_prices, versions
 from certmark_core.jobs.missed_triggers import missed_triggers, reordered_classes
 from certmark_core.jobs.protocol import Inputs, Outcome
 from certmark_core.jobs.second_opinion import SecondOpinion, saturation_error
 from certmark_core.models.counted import require_counted
+from certmark_core.models.folder.files import Folder
 from certmark_core.models.overlap import require_apart
 from certmark_core.noise.law import Noise
 from certmark_core.schemas.base import Notice
 from certmark_core.schemas.errors import InputError
+from certmark_core.schemas.folders import CONFIG
 from certmark_core.schemas.spec import Guarantee
 from certmark_core.schemas.watermark import (
     CertifyWatermark,
@@ -27,6 +31,11 @@ from certmark_core.schemas.watermark import (
 from certmark_core.smoothing.counting import Trial
 from certmark_core.watermark import advice
 from certmark_core.watermark.trial import describe, make_trial
+
+_PADDED = Notice(
+    code="padded_triggers",
+    message="some triggers were padded, which at other weights may change their answers",
+)
 
 
 def open_trial(spec: CertifyWatermark, inputs: Inputs) -> Trial:
@@ -53,6 +62,21 @@ def _input_warnings(spec: CertifyWatermark, inputs: Inputs) -> list[Notice]:
     return found
 
 
+def _may_read_padding(trial: Trial, inputs: Inputs) -> bool:
+    """Whether the proof is about padded texts, where the file also takes them bare and may mind.
+
+    The other text architectures reach a padded place only through attention, under the mask.
+    """
+    if trial.graph.tokens is None or min(trial.graph.lengths) != LENGTHS[0]:
+        return False
+    if not (trial.x == PADDING).any():
+        return False
+    if inputs.model("model").info.library is None:
+        return True
+    config = Folder.of(inputs.model_source("model")[0]).document(CONFIG)
+    return config.get("model_type") == "mobilebert"
+
+
 def begin(spec: CertifyWatermark, inputs: Inputs) -> tuple[Trial, Subject]:
     """Refuse what cannot be certified, and measure the model without noise."""
     _input_warnings(spec, inputs)
@@ -65,7 +89,9 @@ def begin(spec: CertifyWatermark, inputs: Inputs) -> tuple[Trial, Subject]:
     if may_tie and (margin_of(scores(trial.graph, trial.x), trial.y) > 0).any():
         raise saturation_error()
     price = sum(option_prices(inputs).values()) + UNPAYABLE * is_network_chosen(inputs)
-    found = {"log10_reading_price": price or None, "basis": opinion.basis}
+    departures = (*opinion.basis.departures, *[_PADDED] * _may_read_padding(trial, inputs))
+    basis = opinion.basis.model_copy(update={"departures": departures})
+    found = {"log10_reading_price": price or None, "basis": basis}
     subject = describe(trial, hits, inputs.commitment("triggers"), spec.norm)
     return trial, subject.model_copy(update=found)
 

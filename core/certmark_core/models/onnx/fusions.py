@@ -5,7 +5,7 @@ optimiser moves and removes nodes first, so each pattern is matched loosely.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import product
 
 import numpy as np
@@ -13,6 +13,7 @@ import onnx
 
 from certmark_core.graph.trace import Operand, Value
 from certmark_core.models.onnx.onnx_shapes import number
+from certmark_core.schemas.base import Notice
 from certmark_core.schemas.errors import InputError
 
 _ARITHMETIC = ("Add", "Sub", "Mul", "Div")
@@ -38,7 +39,12 @@ def require_no_wrong_fusion(
     """`value` gives each of the file's names its translated operand."""
     _require_plain_normalisation(nodes, value)
     _require_means_in_place(nodes, value)
-    _require_exact_gelu_constants(nodes, value)
+    for found, exact in _nearly_in_gelu(nodes, value):
+        if exact in (0.5, 1):
+            raise misrun(
+                f"has the constant {found:.9g}, nearly the {exact:g} of a GELU",
+                f"Make it exactly {exact:g}, and export it again.",
+            )
     _require_forward_ranges(nodes, value)
     turned: set[str] = set()
     powered: set[str] = set()
@@ -122,9 +128,16 @@ def _require_means_in_place(
                 ranks[node.output[0]] = ranks[name]
 
 
-def _require_exact_gelu_constants(
+def rounded_gelu(nodes: Sequence[onnx.NodeProto], value: Callable[[str], Operand]) -> list[Notice]:
+    """People do write √2 as 1.41421, so that is a departure and no refusal."""
+    message = "A constant is nearly that of a GELU, and is read as it is stored."
+    return [Notice(code="nearly_gelu", message=message)] * any(_nearly_in_gelu(nodes, value))
+
+
+def _nearly_in_gelu(
     nodes: Sequence[onnx.NodeProto], value: Callable[[str], Operand]
-) -> None:
+) -> Iterator[tuple[float, float]]:
+    """Each constant that the optimiser may take for one of a GELU's, with that one."""
     if not any(node.op_type in ("Erf", "Tanh") for node in nodes):
         return
     for node in nodes:
@@ -133,10 +146,7 @@ def _require_exact_gelu_constants(
                 continue
             is_exact = given.item() in (exact, float(np.float32(exact)))
             if not is_exact and abs(given.item() / exact - 1) < _NEARLY:
-                raise misrun(
-                    f"has the constant {given.item():.9g}, nearly the {exact:.9g} of a GELU",
-                    f"Make it exactly {exact:.9g}, and export it again.",
-                )
+                yield given.item(), exact
 
 
 def _require_forward_ranges(

@@ -21,7 +21,7 @@ from certmark_core.graph.trace import Operand, Trace
 from certmark_core.graph.whole_numbers import text_inputs
 from certmark_core.models.model import Model
 from certmark_core.models.onnx.believed_shapes import require_believed_shapes
-from certmark_core.models.onnx.fusions import require_no_wrong_fusion
+from certmark_core.models.onnx.fusions import require_no_wrong_fusion, rounded_gelu
 from certmark_core.models.onnx.labels import labels_of
 from certmark_core.models.onnx.ml_operators import (
     held_lists,
@@ -117,7 +117,7 @@ def _read_proto(
         require_no_wrong_fusion(nodes, scope.get)
         require_believed_shapes(model.graph, nodes, opset, trace, scope.get)
         require_scaled_rows(nodes, scope.get)
-        repairs.extend(scope.repairs)
+        repairs.extend((*scope.repairs, *rounded_gelu(nodes, scope.get)))
         if labels:
             labels.require_fitting(tuple(scope.get(output.name).shape))
         return scope.get(output.name)

@@ -11,9 +11,10 @@ import onnxruntime
 import pytest
 import torch
 
+from certmark_core.claims.departures import departures_of
 from certmark_core.graph.interpreter import logits
 from certmark_core.schemas.errors import InputError
-from support.model_files import assert_computes, read, refusal
+from support.model_files import assert_computes, codes, read, refusal
 from support.onnx_writing import RandomText
 
 pytestmark = pytest.mark.slow
@@ -241,15 +242,14 @@ def test_a_layer_norm_may_follow_a_mean(upload, runtime, power):
 
 
 @pytest.mark.parametrize("root", [2**0.5, 1.41421])
-def test_a_gelus_root_must_be_exact(upload, root):
+def test_a_gelus_rounded_root_is_a_departure(upload, root):
     body = "a = Div(x, root) e = Erf(a) g = Add(e, one) p = Mul(x, g) h = Mul(p, half)"
     numbers = {"root": np.float32(root), "one": np.float32(1), "half": np.float32(0.5)}
     main, _ = upload(f"{body} y = MatMul(h, w)", w=(4, 2), **numbers)
 
-    if root == 2**0.5:
-        assert read(main).graph.classes == 2
-    else:
-        assert "of a GELU" in refusal(main, "unsupported_operator")
+    departures = departures_of(read(main).info.model_dump())
+
+    assert codes(departures) == ({"nearly_gelu"} if root != 2**0.5 else set())
 
 
 def test_a_scaler_is_not_broadcast(upload):
