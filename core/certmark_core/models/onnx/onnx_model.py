@@ -13,7 +13,13 @@ from onnx import TensorProto, helper, numpy_helper
 from torch import Tensor
 
 from certmark_core.data.messages import listing
-from certmark_core.graph.file_graph import PRECISION, FileGraph, read_graph, settled_shape
+from certmark_core.graph.file_graph import (
+    EVALUATION_MODE,
+    PRECISION,
+    FileGraph,
+    read_graph,
+    settled_shape,
+)
 from certmark_core.graph.graph import Graph
 from certmark_core.graph.refusals import WITH_THE_FILE_ALONE, refusing
 from certmark_core.graph.text_graph import LENGTHS, TextSettings, read_text_graph
@@ -30,6 +36,7 @@ from certmark_core.models.onnx.ml_operators import (
     require_scaled_rows,
 )
 from certmark_core.models.onnx.onnx_text import fixed_sizes, text_inputs_of
+from certmark_core.models.onnx.pieces import Translation
 from certmark_core.models.onnx.protobuf import (
     REALS,
     load,
@@ -41,6 +48,7 @@ from certmark_core.models.onnx.protobuf import (
 )
 from certmark_core.models.onnx.tensor_roles import Role, assign_roles, role_warnings
 from certmark_core.models.onnx.translate import Scope, needed_nodes, opset_of
+from certmark_core.models.onnx.trial_pieces import require_same_pieces
 from certmark_core.schemas.errors import InputError
 from certmark_core.schemas.files import NamedFile
 from certmark_core.schemas.models import ModelInfo
@@ -64,7 +72,10 @@ def read_onnx(
     `text` is what its folder says, should it be a text model.
     """
     with refusing(main.name):
-        reading, info = _read_proto(parse_model(main.path), others, input_shape, text)
+        reading, info, translations = _read_proto(parse_model(main.path), others, input_shape, text)
+    # These two say that the runtime computes something else.
+    if {PRECISION, EVALUATION_MODE}.isdisjoint(info.repairs):
+        require_same_pieces(main, others, translations, reading.graph.tokens)
     return Model(reading.graph, info)
 
 
@@ -73,7 +84,7 @@ def _read_proto(
     others: Sequence[NamedFile],
     input_shape: tuple[int, ...] | None,
     text: TextSettings | None = None,
-) -> tuple[FileGraph, ModelInfo]:
+) -> tuple[FileGraph, ModelInfo, list[Translation]]:
     if not model.HasField("graph"):
         raise ValueError("it holds no graph")
     labels = labels_of(model)
@@ -95,6 +106,7 @@ def _read_proto(
                 tensors[name] = load(proto, extents.get(name))
     repairs = [labels.notice] if labels else []
     roles: dict[str, Role] = {}
+    translations: list[Translation] = []
 
     @cache
     def roles_at(size: int) -> dict[str, Role]:
@@ -120,6 +132,7 @@ def _read_proto(
         repairs.extend((*scope.repairs, *rounded_gelu(nodes, scope.get)))
         if labels:
             labels.require_fitting(tuple(scope.get(output.name).shape))
+        translations.append(Translation(trace, scope.operands))
         return scope.get(output.name)
 
     if of_text:
@@ -135,7 +148,7 @@ def _read_proto(
     info = reading.describe("onnx", repairs, role_warnings(model.graph, roles))
     external = {extent.location: extent.file.name for extent in extents.values()}
     found = {"external_data": external or None, "class_names": labels and labels.class_names}
-    return reading, info.model_copy(update=found)
+    return reading, info.model_copy(update=found), translations
 
 
 @dataclass(frozen=True)
@@ -190,7 +203,7 @@ def write_onnx(
     """
     with refusing(main.name):
         model = parse_model(main.path)
-        original, _ = _read_proto(model, others, graph.input_shape, TextSettings(LENGTHS[0]))
+        original, *_ = _read_proto(model, others, graph.input_shape, TextSettings(LENGTHS[0]))
     tensors = {**graph.weights, **graph.buffers}
     expected = {**original.graph.weights, **original.graph.buffers}
     if _shapes(tensors) != _shapes(expected):

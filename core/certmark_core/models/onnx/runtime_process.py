@@ -30,6 +30,8 @@ MOST_BYTES = 2 * 2**30
 
 _COPIES = 4
 _FATAL_ONLY = 4
+_LEVELS = onnxruntime.GraphOptimizationLevel
+_TENSORS_FILE = "session.optimized_model_external_initializers_file_name"
 _TICK_SECONDS = 0.02
 _MODEL, _INPUTS, _ANSWERS = "run.onnx", "run.npz", "run.json"
 
@@ -39,11 +41,41 @@ class RunFailedError(Exception):
 
 
 def new_session(model: bytes, threads: int) -> onnxruntime.InferenceSession:
+    """With the default optimisations, as a server has it."""
+    return _session(model, _options(threads))
+
+
+def plain_session(model: bytes, threads: int) -> onnxruntime.InferenceSession:
+    """It runs the nodes as they stand."""
+    options = _options(threads)
+    options.graph_optimization_level = _LEVELS.ORT_DISABLE_ALL
+    return _session(model, options)
+
+
+def save_optimised(model: bytes, path: Path, *, with_layouts: bool) -> None:
+    """Save the graph that the runtime would run, with its tensors in a file beside it.
+
+    Without `with_layouts`, it is the graph for a processor that has no layout of its own.
+    """
+    options = _options(1)
+    if not with_layouts:
+        options.graph_optimization_level = _LEVELS.ORT_ENABLE_EXTENDED
+    options.optimized_model_filepath = str(path)
+    options.add_session_config_entry("session.disable_prepacking", "1")
+    options.add_session_config_entry(_TENSORS_FILE, f"{path.name}.data")
+    _session(model, options)
+
+
+def _options(threads: int) -> onnxruntime.SessionOptions:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
     options.log_severity_level = _FATAL_ONLY
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
     options.add_session_config_entry("session.load_model_format", "ONNX")
+    return options
+
+
+def _session(model: bytes, options: onnxruntime.SessionOptions) -> onnxruntime.InferenceSession:
     return onnxruntime.InferenceSession(
         model, options, ["CPUExecutionProvider"], read_config_from_model=0
     )

@@ -44,7 +44,7 @@ def open_session(
     `weights` stand in for the stored tensors of their names. `rank` is that of one input, which
     tells whether the file has a batch axis.
     """
-    model = _self_contained(parse_model(main.path), others)
+    model = self_contained(parse_model(main.path), others)
     for name, proto in stored_tensors(model.graph).items():
         if name in weights:
             like = helper.tensor_dtype_to_np_dtype(proto.data_type)
@@ -96,7 +96,8 @@ def as_declared(declared: onnx.ValueInfoProto, x: NDArray[Any]) -> NDArray[Any]:
     return x.astype(dtype, copy=False)
 
 
-def _self_contained(model: onnx.ModelProto, others: Sequence[NamedFile]) -> onnx.ModelProto:
+def self_contained(model: onnx.ModelProto, others: Sequence[NamedFile]) -> onnx.ModelProto:
+    """As `with_tensors_inside`. Raises ValueError for a model that the runtime is not given."""
     if unknown := sorted({*unknown_operators(model, model.graph.node)} - AFTER_SCORES):
         raise ValueError(f"it has unused operators that certmark does not run: {listing(unknown)}")
     return with_tensors_inside(model, others)

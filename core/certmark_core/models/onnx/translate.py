@@ -134,7 +134,7 @@ class Scope:
     ) -> None:
         self.trace = trace
         self.repairs: list[Notice] = []
-        self._values: dict[str, Operand] = {}
+        self.operands: dict[str, Operand] = {}
         self._left_out: dict[str, str] = {}
         for name, tensor in tensors.items():
             if roles[name] is Role.WEIGHT:
@@ -143,17 +143,17 @@ class Scope:
                 self.define(name, trace.buffer(name, tensor) if roles[name] in BUFFERS else tensor)
 
     def define(self, name: str, operand: Operand) -> None:
-        if name in self._values:
+        if name in self.operands:
             raise ValueError(f"{name} is defined twice")
-        self._values[name] = operand
+        self.operands[name] = operand
 
     def get(self, name: str) -> Operand:
         if name in self._left_out:
             with refusing(self._left_out[name]):
                 raise UnsupportedVariantError("a second output")
-        if name not in self._values:
+        if name not in self.operands:
             raise LookupError(f"the tensor {name} is missing")
-        return self._values[name]
+        return self.operands[name]
 
     def run(self, nodes: Sequence[onnx.NodeProto], opset: int) -> None:
         for node in nodes:

@@ -1,0 +1,119 @@
+"""Cut the graph that ONNX Runtime's optimiser leaves, and our trace, at the same values.
+
+The optimiser keeps the file's name for each value that it still computes. So a piece ends at such a
+value and starts at the nearest ones before it: it is one node, or several that were fused or moved.
+"""
+
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+
+import onnx
+from onnx import TensorProto, helper
+
+from certmark_core.graph.graph import Node
+from certmark_core.graph.trace import Operand, Trace, Value
+
+
+@dataclass(frozen=True)
+class Translation:
+    """The file at one shape of its input. `operands` are by the file's names."""
+
+    trace: Trace
+    operands: Mapping[str, Operand]
+
+    def nodes_for(self, value: Value, given: Collection[str]) -> list[Node]:
+        """In order, those that yield `value` from the trace's values that are `given`."""
+        behind = self.behind(value, given).difference(given)
+        return [node for name, node in self.trace.nodes.items() if name in behind]
+
+    def behind(self, value: Value, starts: Collection[str]) -> set[str]:
+        """The trace's names for `value` and what it is computed from, as far back as `starts`."""
+
+        def operands(name: str) -> Iterable[str]:
+            node = None if name in starts else self.trace.nodes.get(name)
+            return filter(None, node.inputs) if node else ()
+
+        return _reached(value.name, operands)
+
+
+@dataclass(frozen=True)
+class Piece:
+    """`model` is the runtime's side. `ours` and `theirs` are the trace's values that each takes."""
+
+    model: onnx.ModelProto
+    ours: set[str]
+    theirs: set[str]
+
+
+class Cutter:
+    """`model` is the file once optimised."""
+
+    def __init__(self, model: onnx.ModelProto, translation: Translation) -> None:
+        self._model, self._translation = model, translation
+        self._stored = {proto.name: proto for proto in model.graph.initializer}
+        self.inputs = {v.name: v for v in model.graph.input if v.name not in self._stored}
+        self._nodes = list(model.graph.node)
+        self._makers = {name: at for at, n in enumerate(self._nodes) for name in n.output if name}
+        # From the file's name for each value at which a piece may start, to the trace's.
+        self._cuts: dict[str, str] = {}
+
+    def ends(self) -> dict[str, Value]:
+        """In order, the values that both sides compute from the input."""
+        found = {name: self._translation.operands.get(name) for name in self._makers}
+        return {name: v for name, v in found.items() if isinstance(v, Value) and v.varies}
+
+    def cut_at(self, name: str, value: Value) -> None:
+        """Let later pieces start at this value, which holds float32 numbers."""
+        self._cuts[name] = value.name
+
+    def pieces(self, name: str, value: Value) -> Iterator[Piece]:
+        """The smallest piece that ends at a value, and then each wider one that may be needed.
+
+        Both sides must start further back where one skips a value that the other starts at, or
+        where we compute a value again that the optimiser has found to be a repeat.
+        """
+        starts, trace = set(self._cuts.values()), self._translation.trace
+
+        def form(each: str) -> object:
+            return trace.nodes[each].op, trace.values[each].shape
+
+        while True:
+            yield (piece := self._piece(name, value, starts))
+            within = {form(node.name) for node in self._translation.nodes_for(value, starts)[:-1]}
+            taken, shared = piece.ours | piece.theirs, piece.ours & piece.theirs
+            later = [each for each in trace.values if each in taken][1:]
+            if not (doubted := [n for n in later if n not in shared or form(n) in within]):
+                return
+            starts.remove(doubted[-1])
+
+    def _piece(self, name: str, value: Value, starts: set[str]) -> Piece:
+        def operands(each: str) -> Iterable[str]:
+            is_made = each in self._makers and self._cuts.get(each) not in starts
+            return filter(None, self._nodes[self._makers[each]].input) if is_made else ()
+
+        behind = _reached(name, operands)
+        cuts = {each: self._cuts[each] for each in behind if self._cuts.get(each) in starts}
+        behind -= cuts.keys()
+        inputs = [helper.make_tensor_value_info(each, TensorProto.FLOAT, None) for each in cuts]
+        inputs += [declared for each, declared in self.inputs.items() if each in behind]
+        places = sorted({self._makers[each] for each in behind if each in self._makers})
+        graph = helper.make_graph(
+            [self._nodes[at] for at in places],
+            "piece",
+            inputs,
+            [onnx.ValueInfoProto(name=name)],
+            [self._stored[each] for each in behind if each in self._stored],
+        )
+        # From version 4, a stored tensor need not be an input too.
+        version, opsets = max(self._model.ir_version, 4), self._model.opset_import
+        model = helper.make_model(graph, ir_version=version, opset_imports=opsets)
+        return Piece(model, starts & self._translation.behind(value, starts), set(cuts.values()))
+
+
+def _reached(first: str, following: Callable[[str], Iterable[str]]) -> set[str]:
+    found, waiting = {first}, [first]
+    while waiting:
+        new = set(following(waiting.pop())) - found
+        found |= new
+        waiting += new
+    return found
