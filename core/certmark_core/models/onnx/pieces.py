@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import onnx
 from onnx import TensorProto, helper
 
-from certmark_core.graph.graph import Node
+from certmark_core.graph.graph import INPUT, Node
 from certmark_core.graph.trace import Operand, Trace, Value
 
 
@@ -107,7 +107,8 @@ class Cutter:
         # From version 4, a stored tensor need not be an input too.
         version, opsets = max(self._model.ir_version, 4), self._model.opset_import
         model = helper.make_model(graph, ir_version=version, opset_imports=opsets)
-        return Piece(model, starts & self._translation.behind(value, starts), set(cuts.values()))
+        ours = {INPUT, *starts} & self._translation.behind(value, starts)
+        return Piece(model, ours, set(cuts.values()))
 
 
 def _reached(first: str, following: Callable[[str], Iterable[str]]) -> set[str]:
