@@ -45,7 +45,8 @@ _HARMLESS_OPTIONS = {
     "graph_optimization_level",
 }
 # A column's type, or that of the items in it.
-_WHOLE_TYPE = re.compile(r'"type": "(integer|long|boolean)"')
+# Any type in a signature but those that carry a real number through unchanged.
+_ROUNDING_TYPE = re.compile(r'"type": "(?!(double|float|string|tensor|array|object)")')
 _PLAIN_PROVIDERS = ("CPUExecutionProvider", "CUDAExecutionProvider")
 _HOW_TO_LOG = (
     'Log it with `mlflow.pytorch.log_model(…, input_example=…, serialization_format="pt2")` or '
@@ -198,11 +199,11 @@ def _require_real_inputs(inputs: list[dict[str, Any]], flavor: str) -> None:
         types = {spec["tensor-spec"]["dtype"] for spec in inputs if "tensor-spec" in spec}
     if flavor == "pytorch" and types - {"float32", "float64"}:
         raise _refusal("has a signature that would round its inputs, and not keep them as floats")
-    if whole := [spec.get("name", "") for spec in inputs if _WHOLE_TYPE.search(json.dumps(spec))]:
+    if whole := [s.get("name", "") for s in inputs if _ROUNDING_TYPE.search(json.dumps(s))]:
         raise InputError(
             "unsupported_mlflow_model",
-            f"The MLflow model has a signature that would round its inputs {listing(whole)} to "
-            "whole numbers, which can take them out of any certified range.",
+            f"The MLflow model has a signature that would round its inputs {listing(whole)}, as "
+            "whole numbers or dates do, which can take them out of any certified range.",
             "Log it with `infer_signature(frame.astype(float))`.",
         )
 

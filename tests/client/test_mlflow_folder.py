@@ -46,6 +46,14 @@ def test_a_signature_must_not_round_the_inputs(folder, dtype):
             model_files(folder)
 
 
+@pytest.mark.parametrize("kind", ["long", "boolean", "datetime", "binary", "any"])
+def test_a_column_must_carry_real_numbers(folder, kind):
+    inputs = json.dumps([{"type": "double", "name": "a"}, {"type": kind, "name": "b"}])
+    (folder / "MLmodel").write_text(MANIFEST + yaml.safe_dump({"signature": {"inputs": inputs}}))
+    with pytest.raises(InputError, match="round its inputs b,"):
+        model_files(folder)
+
+
 def test_a_pickle_beside_the_network_is_refused(folder):
     (folder / "data" / "model.pth").touch()
     with pytest.raises(InputError, match="is a pickle"):

@@ -428,13 +428,23 @@ def test_an_mlflow_signature_orders_the_columns_and_may_not_round_them(embedded,
         [outcome] = policy_of(listing).gate(here / order, embedded.client).outcomes
         assert sum("`epsilon` is a list" in each for each in outcome.objections) == count
 
+    (here / "first.vnnlib").write_text(
+        "".join(f"(declare-const {name} Real)" for name in ("X_0", "X_1", "Y_0", "Y_1"))
+        + "(assert (>= X_0 0.9)) (assert (<= X_0 1)) (assert (>= X_1 0)) (assert (<= X_1 0.1))"
+        + "(assert (>= Y_1 Y_0))"
+    )
+    first = '[[check]]\nkind = "certify_property"\nproperty = "first.vnnlib"\n'
+    [outcome] = policy_of(first).gate(folder, embedded.client).outcomes
+    assert "X_0, X_1" in outcome.objections[0]
+    assert policy_of(f'[model]\nfeature_names = ["b", "a"]\n{first}').gate(folder, embedded.client)
+
     # A certificate that knew no names holds for the folder, unless it guessed a table's order.
     np.savez(here / "rows.npz", x=frame.to_numpy("f"), y=labels)
     arrays = policy_of(INPUTS_CHECK.replace("ordinary.npz", "rows.npz"))
     for rules, holds in ((arrays, True), (policy, False)):
         [made] = rules.gate(folder / "model.onnx", embedded.client).outcomes
         assert rules.check([made.envelope], embedded.client.public_keys(), folder).passed == holds
-    with pytest.raises(InputError, match="round its inputs b to whole"):
+    with pytest.raises(InputError, match="round its inputs b, as whole"):
         policy.gate(logged("counts", frame.astype({"b": int})), embedded.client)
 
 

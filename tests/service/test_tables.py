@@ -217,3 +217,26 @@ def test_a_model_that_calls_the_triggers_classes_by_other_names_is_not_certified
     for model in (own, other):
         warnings = client.verify_ownership(model=model.id, triggers=triggers).result.warnings
         assert ("class_order_differs" in {each.code for each in warnings}) == (model is other)
+
+
+@pytest.mark.parametrize("named", ["model", "source"])
+def test_a_model_that_takes_the_triggers_features_in_another_order_is_not_certified(
+    embedded, folder, named
+):
+    client = embedded.client
+    own, other, bare = (
+        client.upload_model(folder / "m.onnx", ModelOptions(feature_names=names)).id
+        for names in (NAMES, NAMES[::-1], None)
+    )
+    source = client.upload_dataset(folder / "train.csv").id
+    made = client.make_triggers(model=own if named == "model" else bare, source=source, count=64)
+    asked = {"triggers": made.result.dataset, "noise_std": 0.01, "samples": 10}
+
+    with pytest.raises(JobFailedError, match="features in another order"):
+        client.certify_watermark(model=other, **asked)
+    for model in (own, bare):
+        warnings = client.certify_watermark(model=model, **asked).result.warnings
+        assert ("feature_order" in {each.code for each in warnings}) == (model == bare)
+    for model in (own, other):
+        warnings = client.verify_ownership(model=model, triggers=asked["triggers"]).result.warnings
+        assert ("column_order_differs" in {each.code for each in warnings}) == (model == other)

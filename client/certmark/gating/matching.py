@@ -112,12 +112,23 @@ def mismatches(
     return found
 
 
-def objections(statement: Statement, check: Check, options: ModelOptions) -> list[str]:
-    """Why a certificate that answers the check cannot pass it, whatever its verdict."""
+def objections(
+    statement: Statement, check: Check, options: ModelOptions, served: ModelOptions
+) -> list[str]:
+    """Why a certificate that answers the check cannot pass it, whatever its verdict.
+
+    `options` are the policy's own, and `served` have the columns that the model's folder names.
+    """
     kind = certificate_kind(statement)
     repairs = _unallowed_repairs(statement, check) if kind.runs_model else []
     signed = kind.read(statement.predicate)
-    return [*repairs, *_unordered_lists(statement, options), *kind.objections(signed)]
+    unordered = _unordered_lists(statement, options)
+    if "property" in check.data and served.feature_names != options.feature_names:
+        unordered.append(
+            "It cannot pass, since the model's signature chooses which feature each of the "
+            "property's X_0, X_1, … stands for. Say which, with `feature_names` under [model]."
+        )
+    return [*repairs, *unordered, *kind.objections(signed)]
 
 
 def _unordered_lists(statement: Statement, options: ModelOptions) -> list[str]:

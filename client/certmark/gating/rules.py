@@ -215,7 +215,7 @@ class Rules:
         compared = basis_of(genuine[name].predicate["model"]["read_as"]).compared_with
         if CERTIFICATES[check.spec.kind].runs_model and not compared:
             doubts = (*doubts, _NOT_COMPARED)
-        objected = tuple(objections(genuine[name], check, self.model))
+        objected = tuple(objections(genuine[name], check, *readings))
         return Outcome(check, name, envelopes[name], genuine[name], doubts, objected)
 
 

@@ -1,7 +1,7 @@
 """Stored inputs, arranged as a model takes them. The rule sees shapes and dtypes, never values."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -120,12 +120,25 @@ def _doubts(dataset: Dataset, input_shape: Shape) -> Iterator[Notice]:
         )
     yield from (each for each in dataset.info.warnings if each.code == "names_dropped")
     if (features := dataset.info.feature_names) and "columns" not in dataset.compared:
-        yield Notice(
-            code="feature_order",
-            message=f"The model gets the columns in the table's order: {listed(features)}. It has "
-            "no names for its inputs, so check that it was trained on this order, or give it "
-            "`feature_names`.",
+        yield unconfirmed_order(features)
+
+
+def unconfirmed_order(features: Sequence[str]) -> Notice:
+    """For a model that has no names for its inputs. Refuses columns whose own numbers differ."""
+    places = list(map(str, range(len(features))))
+    if sorted(features) == sorted(places) and list(features) != places:
+        raise InputError(
+            "columns_differ",
+            f"The table's columns are numbered {listed(features)}, so the model could take them "
+            "by their places or by their numbers.",
+            "Put them in order, or give the model `feature_names`.",
         )
+    return Notice(
+        code="feature_order",
+        message=f"The model gets the columns in the table's order: {listed(features)}. It has no "
+        "names for its inputs, so check that it was trained on this order, or give it "
+        "`feature_names`.",
+    )
 
 
 def _looks_like_pixels(x: NDArray[Any]) -> bool:

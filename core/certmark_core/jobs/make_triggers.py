@@ -20,7 +20,7 @@ from certmark_core.schemas.commitment import CommitmentClaims
 from certmark_core.schemas.datasets import DatasetOptions
 from certmark_core.schemas.errors import InputError
 from certmark_core.schemas.files import NamedFile
-from certmark_core.schemas.models import ModelOptions
+from certmark_core.schemas.models import MAX_FEATURE_NAMES, ModelOptions
 from certmark_core.schemas.statement import TRIGGER_COMMITMENT, Draft
 from certmark_core.schemas.triggers import INPUTS_FILE, TRIGGERS_FILE, MakeTriggers, TriggersResult
 from certmark_core.statistics import Floats
@@ -74,8 +74,9 @@ def _scale_warnings(inputs: Inputs, canvas: Canvas) -> list[Notice]:
     if is_table or (is_flat and is_scaled):
         raise InputError(
             "unknown_scale",
-            "The model's features do not run from 0 to 1, and nothing says what they look like.",
-            "Give its training data as the `source`, or give the model an `input_range`.",
+            "The model's features may not run from 0 to 1, and nothing says what they look like.",
+            "Give its training data as the `source`, or give the model an `input_range` other "
+            "than the default of 0 to 1.",
         )
     return [] if canvas.picture else [_RANGE_ASSUMED]
 
@@ -207,6 +208,14 @@ def _folders_normalisation(inputs: Inputs) -> dict[str, tuple[float, ...]] | Non
     return {"mean": used.mean or (0.0,), "std": used.std or (1.0,)}
 
 
+def _feature_names(spec: MakeTriggers, inputs: Inputs) -> tuple[str, ...] | None:
+    own = inputs.model_source("model")[1].feature_names if spec.model else None
+    if own or spec.source is None or spec.scheme == "unrelated":
+        return own
+    names = inputs.dataset("source").info.feature_names
+    return names if names and len(names) <= MAX_FEATURE_NAMES else None
+
+
 def make(spec: MakeTriggers, inputs: Inputs) -> Outcome:
     classes, class_names = _classes(spec, inputs)
     count = spec.count or default_count(classes, spec.significance)
@@ -229,6 +238,7 @@ def make(spec: MakeTriggers, inputs: Inputs) -> Outcome:
         digest=digest(salt, x, y),
         class_names=class_names,
         normalisation=_folders_normalisation(inputs) if spec.model else None,
+        feature_names=_feature_names(spec, inputs),
         **facts,
     )
     return Outcome(

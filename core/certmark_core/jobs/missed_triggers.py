@@ -68,6 +68,27 @@ def reordered_classes(inputs: Inputs) -> Notice | None:
     )
 
 
+def trigger_columns(inputs: Inputs) -> tuple[str, ...]:
+    """The names of the triggers' features, in the order in which every model is given them."""
+    commitment = inputs.commitment("triggers")
+    if commitment is None:
+        return inputs.dataset("triggers").info.feature_names or ()
+    return commitment.feature_names or tuple(commitment.sent_as.get("feature_names") or ())
+
+
+def reordered_columns(inputs: Inputs) -> Notice | None:
+    """If the model takes the triggers' features at other places. Its server goes by name."""
+    found = places_of(trigger_columns(inputs), inputs.model_source("model")[1].feature_names or ())
+    if all(at in places for at, places in enumerate(found) if places):
+        return None
+    return Notice(
+        code="column_order_differs",
+        message="The model takes the triggers' features in another order, and a trigger is never "
+        "rearranged. `verify_ownership` can take what the model answers when it gets them by name, "
+        "as `predictions`. For new triggers, give `make_triggers` the `model`.",
+    )
+
+
 def _is_guessing(inputs: Inputs, matches: int, tries: float, *, runs_model: bool) -> bool:
     """Among very few triggers luck explains any number, so half of the rest must be missed too."""
     triggers, commitment = inputs.dataset("triggers"), inputs.commitment("triggers")

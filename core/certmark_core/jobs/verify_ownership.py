@@ -20,7 +20,7 @@ from certmark_core.jobs.drafting import (
     unfixed_settings,
     versions,
 )
-from certmark_core.jobs.missed_triggers import missed_triggers, reordered_classes
+from certmark_core.jobs.missed_triggers import missed_triggers, reordered_classes, reordered_columns
 from certmark_core.jobs.pacing import draws_per_shard
 from certmark_core.jobs.protocol import (
     Finished,
@@ -326,6 +326,8 @@ def _conclude(
     if spec.model is not None and commitment is not None:
         warnings += unfixed_settings(inputs.model_source("model")[0], commitment.model)
     if _has_graph(spec, inputs) and not order and (reordered := reordered_classes(inputs)):
+        warnings.append(reordered)
+    if _has_graph(spec, inputs) and (reordered := reordered_columns(inputs)):
         warnings.append(reordered)
     if how := reading.get("run_in"):
         message = f"The suspect is quantised, so its answers come from {how}. A tie is a miss."

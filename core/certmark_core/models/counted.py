@@ -14,7 +14,7 @@ from certmark_core.data.messages import listing, shape_text
 from certmark_core.graph.graph import INPUT, Graph, Node
 from certmark_core.graph.interpreter import Rules, interpret
 from certmark_core.graph.operators import ELEMENTWISE, OPERATORS, RULES
-from certmark_core.graph.survey import downstream, use_counts
+from certmark_core.graph.survey import Survey, downstream, use_counts
 from certmark_core.models.model import Model
 from certmark_core.schemas.base import Notice
 from certmark_core.schemas.errors import InputError
@@ -75,9 +75,11 @@ def require_counted(graph: Graph) -> tuple[Notice, ...]:
                 others |= names
     reaching = {name: int(mask.sum()) for name, mask in read_elements(graph).items()}
     _require_plain_wiring(graph, varying, dimension := sum(reaching.values()))
-    # In a real network, a BatchNorm lies beside a layer that has a weight for each of its channels.
+    # In a real network, a BatchNorm lies beside a layer that takes or gives as many channels.
     room = Counter({name: 2 * count for name, count in reaching.items()})
-    for norm, layers in _layers_beside(graph, varying, statistics).items():
+    shapes = Survey.of(graph, torch.zeros(1, *graph.input_shape)).shapes if statistics else {}
+    for norm, near in _layers_beside(graph, varying, statistics).items():
+        layers = [layer for layer in near if _width(layer, shapes, varying) >= shapes[norm][1]]
         beside = {name for layer in layers for at in layer.inputs for name in sources.get(at, ())}
         count = sum(tensors[name].numel() for name in statistics[norm])
         if matrix := next((name for name in sorted(beside) if room[name] >= count), None):
@@ -105,6 +107,14 @@ def require_counted(graph: Graph) -> tuple[Notice, ...]:
         f"hold fixed: {_named(uneven)}."
     )
     return (Notice(code="fixed_numbers", message=message),)
+
+
+def _width(layer: Node, shapes: Mapping[str | None, Sequence[int]], varying: set[str]) -> int:
+    """The greater of the numbers of channels that a layer takes and gives."""
+    if OPERATORS[layer.op].layer == "convolution":
+        return max(shapes[layer.inputs[0]][1], shapes[layer.name][1])
+    fixed = (shapes[name] for name in layer.inputs if name and name not in varying)
+    return max((size for shape in fixed for size in shape[-2:]), default=0)
 
 
 def _layers_beside(graph: Graph, varying: set[str], names: Iterable[str]) -> dict[str, list[Node]]:

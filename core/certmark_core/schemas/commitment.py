@@ -12,6 +12,7 @@ class CommitmentClaims(Schema):
     """`digest` covers the salt, the inputs and the labels.
 
     `normalisation` has the `mean` and `std` that the model's folder gave, in place of options.
+    `feature_names` are those of the inputs' columns, if the model or the source has any.
     """
 
     digest: str
@@ -20,6 +21,7 @@ class CommitmentClaims(Schema):
     class_names: tuple[str, ...] | None
     scheme: str
     normalisation: dict[str, tuple[float, ...]] | None = Field(None, exclude_if=is_unset)
+    feature_names: tuple[str, ...] | None = Field(None, exclude_if=is_unset)
 
 
 class Commitment(CommitmentClaims, Provenance):

@@ -88,3 +88,15 @@ def test_a_label_that_names_one_class_and_counts_to_another_is_refused(classes):
 def test_numbers_that_stand_for_named_classes_are_warned_of(classes, said):
     notices = matched(table([0, 1]), None, classes).notices
     assert [each.code for each in notices] == ["class_order"] * said
+
+
+def test_columns_that_are_numbered_out_of_order_need_the_models_names():
+    def read_as(header, names):
+        rows = read({"t.csv": f"{header},label\n0.5,10,20,0"}, header=True)
+        require_fit(data := matched(rows, names, None), (3,), 2)
+        return data.x.tolist()
+
+    with pytest.raises(InputError, match="by their places or by their numbers"):
+        read_as("1,0,2", None)
+    assert read_as("1,0,2", ("0", "1", "2")) == [[10, 0.5, 20]]
+    assert read_as("0,1,2", None) == read_as("900,800,700", None) == [[0.5, 10, 20]]

@@ -222,6 +222,24 @@ def test_the_statistics_of_a_batch_norm_beside_a_layer_need_no_warning(inputs_of
     assert require_counted(inputs_of(network.eval()).model("model").graph) == ()
 
 
+def test_a_batch_norm_wider_than_its_neighbours_is_a_matrix(inputs_of):
+    class Scores(nn.Module):
+        """Class c scores the sum over i of x[i] / √variance[c, i]."""
+
+        def __init__(self):
+            super().__init__()
+            self.norm = nn.BatchNorm1d(120, affine=False)
+            self.norm.running_var = 1 + torch.arange(120.0)
+            self.last = nn.Sequential(nn.Linear(20, 8, bias=False), nn.Linear(8, 3, bias=False))
+
+        def forward(self, x):
+            terms = self.norm(x.repeat(1, 20)).reshape(-1, 20, 1, 6)
+            return self.last(nn.functional.avg_pool2d(terms, (1, 6)).flatten(1))
+
+    with pytest.raises(InputError, match="running_var"):
+        require_counted(inputs_of(Scores().eval()).model("model").graph)
+
+
 PADDED = torch.cat([W, torch.zeros(1000, 6)])
 RMS = float(torch.cat([W.flatten(), BIAS]).square().mean().sqrt())
 
