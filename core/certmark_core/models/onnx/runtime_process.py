@@ -52,8 +52,8 @@ def plain_session(model: bytes, threads: int) -> onnxruntime.InferenceSession:
     return _session(model, options)
 
 
-def save_optimised(model: bytes, path: Path, *, with_layouts: bool) -> None:
-    """Save the graph that the runtime would run, with its tensors in a file beside it.
+def saving_session(model: bytes, path: Path, with_layouts: bool) -> onnxruntime.InferenceSession:
+    """It saves the graph that it runs at `path`, with its tensors in a file beside it.
 
     Without `with_layouts`, it is the graph for a processor that has no layout of its own.
     """
@@ -63,7 +63,7 @@ def save_optimised(model: bytes, path: Path, *, with_layouts: bool) -> None:
     options.optimized_model_filepath = str(path)
     options.add_session_config_entry("session.disable_prepacking", "1")
     options.add_session_config_entry(_TENSORS_FILE, f"{path.name}.data")
-    _session(model, options)
+    return _session(model, options)
 
 
 def _options(threads: int) -> onnxruntime.SessionOptions:

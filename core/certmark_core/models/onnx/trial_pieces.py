@@ -4,11 +4,11 @@ A comparison of whole models misses a fault wherever its operands are zero or it
 out, and a file can arrange both for the inputs of a job.
 """
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial, reduce
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import onnx
@@ -24,9 +24,14 @@ from certmark_core.graph.operators import RULES
 from certmark_core.graph.trace import Operand, Value, varying
 from certmark_core.graph.whole_numbers import is_whole
 from certmark_core.models.onnx.labels import labels_of
-from certmark_core.models.onnx.pieces import Cutter, Translation
+from certmark_core.models.onnx.pieces import Cutter, Piece, Translation
 from certmark_core.models.onnx.protobuf import parse_model
-from certmark_core.models.onnx.runtime_process import NAME, plain_session, save_optimised
+from certmark_core.models.onnx.runtime_process import (
+    NAME,
+    new_session,
+    plain_session,
+    saving_session,
+)
 from certmark_core.models.onnx.session import as_declared, self_contained
 from certmark_core.schemas.errors import InputError
 from certmark_core.schemas.files import NamedFile
@@ -35,10 +40,15 @@ from certmark_core.schemas.files import NamedFile
 _SIZES = (1.0, 1e3, 1e-3)
 # This looks for another function, not for other rounding.
 _CLOSE = 1e-3
+# Runtimes compute a sigmoid or a softmax to a fixed number of decimal places.
+_UNDERFLOW = 1e-6
+# Rounding is asked to explain this many elements of a result, or up to half of a larger one.
+_FEW = 4096
 _BLOCKED_LAYOUT = "com.microsoft.nchwc"
 
 # Numbers for some of the trace's values.
 Given = Mapping[str, Tensor]
+T = TypeVar("T")
 
 
 def require_same_pieces(
@@ -48,37 +58,53 @@ def require_same_pieces(
     tokens: Tokens | None,
 ) -> None:
     """Refuse a file if the runtime runs a piece of it otherwise than it was translated."""
-    for with_layouts in (True, False):
-        if (model := _optimised(main, others, with_layouts=with_layouts)) is None:
-            return
+    trials = [
+        _Trial(translation, tokens, sizes)
+        for translation, sizes in zip(translations, (_SIZES, _SIZES[:1]), strict=False)
+    ]
+
+    def whole() -> onnx.ModelProto:
+        model = self_contained(parse_model(main.path), others)
+        return labels.scored if (labels := labels_of(model)) else model
+
+    def try_all(*, with_layouts: bool) -> set[str]:
+        """Returns the domains of the optimised graph's operators."""
+        with TemporaryDirectory() as folder:
+            path = Path(folder, "optimised.onnx")
+            if not _result_of(
+                lambda: saving_session(whole().SerializeToString(), path, with_layouts)
+            ):
+                if _result_of(lambda: new_session(whole().SerializeToString(), 1)):
+                    raise OSError(f"{NAME} could not save its graph in the temporary folder")
+                return set()  # The file does not run, as its second opinion will say.
+            model = onnx.load(path)
         with torch.no_grad():
-            for translation, sizes in zip(translations, (_SIZES, _SIZES[:1]), strict=False):
-                _Trial(translation, tokens).run(model, sizes)
-        # Convolutions in the processor's own layout lose their names, and so make one large piece.
-        if all(node.domain != _BLOCKED_LAYOUT for node in model.graph.node):
-            return
+            for trial in trials:
+                trial.run(model, whole)
+        return {node.domain for node in model.graph.node}
+
+    # Convolutions in the processor's own layout lose their names, and so make one large piece.
+    if _BLOCKED_LAYOUT in try_all(with_layouts=True):
+        try_all(with_layouts=False)
 
 
-def _optimised(
-    main: NamedFile, others: Sequence[NamedFile], *, with_layouts: bool
-) -> onnx.ModelProto | None:
-    """None if the runtime does not take the file, as its second opinion will then say."""
-    with TemporaryDirectory() as folder:
-        path = Path(folder, "optimised.onnx")
-        try:
-            model = self_contained(parse_model(main.path), others)
-            model = labels.scored if (labels := labels_of(model)) else model
-            save_optimised(model.SerializeToString(), path, with_layouts=with_layouts)
-        except MemoryError:
-            raise
-        except Exception:  # The runtime has error types of its own.
-            return None
-        return onnx.load(path)
+def _result_of(call: Callable[[], T]) -> T | None:
+    """None if the runtime fails. It has error types of its own."""
+    try:
+        return call()
+    except (MemoryError, OSError):
+        raise
+    except Exception:
+        return None
 
 
 class _Trial:
-    def __init__(self, translation: Translation, tokens: Tokens | None) -> None:
-        self._translation, self._trace = translation, translation.trace
+    def __init__(
+        self, translation: Translation, tokens: Tokens | None, sizes: Sequence[float]
+    ) -> None:
+        self._translation, self._trace, self._sizes = translation, translation.trace, sizes
+        # By the runtime's nodes of each piece that agreed: the type of its result.
+        self._agreed: dict[tuple[bytes, ...], torch.dtype] = {}
         self._generator = torch.Generator().manual_seed(0)
         self._stored = {**self._trace.weights, **self._trace.buffers, **self._trace.constants}
         # Ids and masks are never random numbers. Each piece works its own out from these texts.
@@ -89,29 +115,39 @@ class _Trial:
         ids[:, max(1, ids.shape[1] * 2 // 3) :] = PADDING
         return ids.float()
 
-    def run(self, model: onnx.ModelProto, sizes: Sequence[float]) -> None:
+    def run(self, model: onnx.ModelProto, whole: Callable[[], onnx.ModelProto]) -> None:
+        """`model` is the optimised graph, and `whole` gives the file's own."""
         cutter = Cutter(model, self._translation)
         for name in () if self._texts else cutter.inputs:
             cutter.cut_at(name, varying(self._translation.operands[name]))
         for name, value in cutter.ends().items():
-            for piece in cutter.pieces(name, value):
-                given = [self._drawn(piece.ours | piece.theirs, size) for size in sizes]
-                results = self._theirs(piece.model, given)
-                if results and all(map(partial(self._agrees, value), results, given)):
-                    break
-            else:
-                if results or self._theirs(model, [self._drawn([INPUT], 1)]):
+            kinds = (self._kind_if_same(piece, value) for piece in cutter.pieces(name, value))
+            if (kind := next(filter(None, kinds), None)) is None:
+                if self._theirs(whole(), [self._drawn([INPUT], 1)], new_session):
                     raise _disagreement(name)
                 return  # Nor does the file run, as its second opinion will say.
-            if results[0].dtype == torch.float32 and not is_whole(self._trace, value):
+            if kind == torch.float32 and not is_whole(self._trace, value):
                 cutter.cut_at(name, value)
+
+    def _kind_if_same(self, piece: Piece, value: Value) -> torch.dtype | None:
+        """The type of the runtime's result, if that is the `value` which we compute."""
+        graph = piece.model.graph
+        key = tuple(each.SerializeToString() for each in (*graph.node, *graph.output))
+        if key not in self._agreed:
+            given = [self._drawn(piece.ours | piece.theirs, size) for size in self._sizes]
+            results = self._theirs(piece.model, given, plain_session)
+            if results and all(map(partial(self._agrees, value), results, given)):
+                self._agreed[key] = results[0].dtype
+        return self._agreed.get(key)
 
     def _drawn(self, names: Iterable[str], size: float) -> dict[str, Tensor]:
         shapes = {name: self._trace.values[name].shape for name in sorted(names)}
         drawn = {n: size * torch.randn(s, generator=self._generator) for n, s in shapes.items()}
         return drawn | self._texts
 
-    def _theirs(self, model: onnx.ModelProto, given: Sequence[Given]) -> list[Tensor] | None:
+    def _theirs(
+        self, model: onnx.ModelProto, given: Sequence[Given], start: Callable[[bytes, int], Any]
+    ) -> list[Tensor] | None:
         """The runtime's result for each of `given`, or None if it fails."""
         stored, operands = {p.name for p in model.graph.initializer}, self._translation.operands
         inputs = [each for each in model.graph.input if each.name not in stored]
@@ -119,13 +155,12 @@ class _Trial:
             {v.name: as_declared(v, self._ours(operands[v.name], each).numpy()) for v in inputs}
             for each in given
         ]
-        try:
-            session = plain_session(model.SerializeToString(), torch.get_num_threads())
+
+        def results() -> list[Tensor]:
+            session = start(model.SerializeToString(), torch.get_num_threads())
             return [torch.from_numpy(np.asarray(session.run(None, each)[0])) for each in fed]
-        except MemoryError:
-            raise
-        except Exception:
-            return None
+
+        return _result_of(results)
 
     def _ours(
         self,
@@ -136,12 +171,12 @@ class _Trial:
     ) -> Tensor:
         if not isinstance(operand, Value):
             return operand
-        numbers: dict[str | None, Any] = {None: None}
+        numbers: dict[str, Tensor] = {}
 
         def number(name: str | None) -> Any:
-            if name in numbers:
-                return numbers[name]
-            found = given[name] if name in given else self._stored[str(name)]
+            if name is None or name in numbers:
+                return name and numbers[name]
+            found = given[name] if name in given else self._stored[name]
             return found.to(dtype) if found.is_floating_point() else found
 
         for node in self._translation.nodes_for(operand, given):
@@ -153,10 +188,12 @@ class _Trial:
         ours, theirs = self._ours(value, given), theirs.float()
         if ours.shape != theirs.shape:
             return False
+        sizes = ours.nan_to_num(0, 0, 0).abs_()
+        near = _CLOSE * (sizes + _quietest_mean(sizes)) + _UNDERFLOW * sizes.max().clamp(max=1)
         # Nothing is certified where our own value is not a number.
-        is_far = ~((theirs - ours).abs() <= _CLOSE * _sizes_near(ours)) & ours.isfinite()
-        if not is_far.any():
-            return True
+        is_far = ~((theirs - ours).abs_() <= near) & ours.isfinite()
+        if not (count := int(is_far.sum())) or count > max(_FEW, ours.numel() // 2):
+            return not count
 
         def reference(rules: Rules) -> list[Tensor]:
             return [self._ours(value, given, rules, torch.float64)[is_far][:, None]]
@@ -164,12 +201,14 @@ class _Trial:
         return unexplained_gap([theirs[is_far][:, None].double()], reference) is None
 
 
-def _sizes_near(values: Tensor) -> Tensor:
-    """Each one's size, plus the mean size of the quietest row, column or channel that holds it."""
-    sizes = values.nan_to_num(0, 0, 0).abs()
+def _quietest_mean(sizes: Tensor) -> Tensor | int:
+    """For each element, the least mean of the rows, columns and channels that hold it.
+
+    So one channel of huge numbers does not widen the tolerance of the others.
+    """
     axes = set(range(sizes.ndim))
     means = [sizes.mean(list(axes - {at}), keepdim=True) for at in axes if len(axes) > 1]
-    return sizes + (reduce(torch.minimum, means) if means else 0)
+    return reduce(torch.minimum, means) if means else 0
 
 
 def _disagreement(name: str) -> InputError:

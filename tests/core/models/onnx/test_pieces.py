@@ -1,0 +1,85 @@
+"""A fault that no input of a job reaches is found when the file is read."""
+
+from contextlib import nullcontext
+
+import numpy as np
+import onnxruntime
+import pytest
+import torch
+
+from certmark_core.graph.interpreter import logits
+from certmark_core.models.onnx import onnx_model
+from certmark_core.models.onnx.translate import TRANSLATIONS
+from certmark_core.schemas.errors import InputError
+from support.model_files import assert_computes, read, refusal
+from support.near_patterns import SIDE, Near
+
+FAR = np.float32(1e9)
+
+
+def between_shut_gates(step):
+    """`step` makes `q` from `h`. Below an input of 1e9, `h` is zero and `q` is shut out."""
+    return f"""a = Sub(x, far) h = Relu(a) {step} b = Sub(q, far) c = Relu(b) d = Add(c, x)
+        f = Flatten(d) y = MatMul(f, w)"""
+
+
+@pytest.mark.parametrize("scale", [1, 1e9])
+def test_a_misread_operator_is_refused(upload, runtime, monkeypatch, scale):
+    """A channel of huge numbers beside it must not hide it either."""
+    huge = np.array([0, 0, 0, scale], "f")
+    body = between_shut_gates("m = MatMul(h, k) q = Add(m, huge)")
+    main, _ = upload(body, "float[N,3,4]", far=FAR, huge=huge, k=(4, 4), w=(12, 2))
+    assert_computes(read(main).graph, lambda x: torch.from_numpy(runtime(main.path, x)))
+
+    real = TRANSLATIONS["MatMul"]
+    monkeypatch.setitem(
+        TRANSLATIONS,
+        "MatMul",
+        lambda c, a, b: real(c, c.trace.add("abs", a) if a.ndim > 2 else a, b),
+    )
+
+    assert "value m otherwise" in refusal(main, "runtime_disagrees")
+
+
+def test_a_convolution_is_tried_behind_the_relu_that_is_fused_into_it(upload, monkeypatch):
+    body = between_shut_gates("v = Conv<pads=[1,1,1,1]>(h, k, shut) q = Relu(v)")
+    tensors = {"k": (16, 16, 3, 3), "shut": np.full(16, -200, "f"), "w": (256, 2)}
+    main, _ = upload(body, "float[N,16,4,4]", far=FAR, **tensors)
+    read(main)
+
+    real = TRANSLATIONS["Conv"]
+    monkeypatch.setitem(TRANSLATIONS, "Conv", lambda c, *o, pads: real(c, *o, pads=[2, 0, 0, 2]))
+
+    refusal(main, "runtime_disagrees")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("kind", "files"), [("norm", 600), ("moved", 600)])
+def test_the_optimisers_faults_are_found_without_the_list_of_them(
+    upload, runtime, monkeypatch, kind, files
+):
+    """The file's own scores show each fault. The reader gets a file that shuts them out."""
+    onnxruntime.set_default_logger_severity(4)
+    monkeypatch.setattr(onnx_model, "require_no_wrong_fusion", lambda *_: None)
+    monkeypatch.setattr(onnx_model, "require_believed_shapes", lambda *_: None)
+    x = torch.randn(1, SIDE, SIDE, generator=torch.Generator().manual_seed(0))
+    faults = 0
+    for seed in range(files):
+        text = Near(seed)
+        body, declared = text.body(kind), f"float[1,{SIDE},{SIDE}]"
+        main, _ = upload(body, declared, opset=19, **text.tensors)
+        try:
+            with monkeypatch.context() as untried:
+                untried.setattr(onnx_model, "require_same_pieces", lambda *_: None)
+                ours = logits(read(main).graph, x).numpy()
+            theirs = runtime(main.path, x)
+        except Exception:  # The reader refuses it, or the runtime does.
+            continue
+        near = 1e-3 * np.abs(ours).max()
+        is_misrun = ours.shape != theirs.shape or not np.allclose(ours, theirs, 1e-2, near)
+        shut = body.replace("y = Flatten(", "open = Flatten(") + " y = Min(open, far)"
+        main, _ = upload(shut, declared, opset=19, far=-FAR, **text.tensors)
+        with pytest.raises(InputError, match="random operands") if is_misrun else nullcontext():
+            read(main)
+        faults += is_misrun
+    assert faults > 0
