@@ -8,7 +8,14 @@ from typing import TypeVar
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
 
 from certmark.errors import full_package_needed
-from certmark.local_files import PathLike, Paths, hub_folder, model_files, served_columns
+from certmark.local_files import (
+    PathLike,
+    Paths,
+    hub_folder,
+    model_files,
+    only_numbers,
+    served_columns,
+)
 from certmark_core.certificates.envelope import CheckError, expect, key_id, read_public_keys
 from certmark_core.certificates.revocations import Revocations
 from certmark_core.claims import registry
@@ -49,6 +56,8 @@ def check_certificate(
 def _require_columns(predicate: Json, columns: tuple[str, ...]) -> None:
     """Data that has no names for its columns is in the network's own order, as requests end up."""
     names = predicate["model"]["read_as"].get("feature_names")
+    if only_numbers(columns, names):
+        return
     warned = {each["code"] for each in predicate["warnings"]}
     is_shown = tuple(names) == columns if names else "feature_order" not in warned
     expect(

@@ -218,12 +218,20 @@ def served_columns(paths: Paths) -> tuple[str, ...] | None:
     are_columns = all(spec.get("type") not in ("tensor", "array", "object") for spec in inputs)
     if len(inputs) > 1 and not are_columns and any(s.get("type") != "tensor" for s in inputs):
         raise _refusal("has arrays or objects among its signature's columns, so no order is known")
-    return names if are_columns and names != tuple(map(str, range(len(names)))) else None
+    return names if are_columns and any("name" in spec for spec in inputs) else None
+
+
+def only_numbers(columns: tuple[str, ...], names: Sequence[str] | None) -> bool:
+    """Whether `columns` are 0, 1, … and so ask for no order, unless `names` has those otherwise."""
+    is_crossed = any(name in columns and name != str(at) for at, name in enumerate(names or ()))
+    return columns == tuple(map(str, range(len(columns)))) and not is_crossed
 
 
 def with_served_columns(paths: Paths, options: ModelOptions) -> ModelOptions:
     """`options`, with the `served_columns` for `feature_names` if that option can hold them."""
     if (columns := served_columns(paths)) is None or options.architecture == NO_GRAPH:
+        return options
+    if only_numbers(columns, options.feature_names):
         return options
     if options.feature_names not in (None, columns):
         raise InputError(

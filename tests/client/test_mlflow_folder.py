@@ -205,3 +205,12 @@ def test_a_signature_whose_order_is_in_doubt_is_refused(folder, kind, flag, caus
     (folder / "MLmodel").write_text(MANIFEST + yaml.safe_dump(more))
     with pytest.raises(InputError, match=cause):
         with_served_columns(folder, ModelOptions())
+
+
+def test_columns_that_are_only_numbered_still_fix_the_order_of_those_numbers(folder):
+    inputs = json.dumps([{"type": "double", "name": name} for name in "01"])
+    (folder / "MLmodel").write_text(MANIFEST + yaml.safe_dump({"signature": {"inputs": inputs}}))
+
+    assert with_served_columns(folder, own := ModelOptions(feature_names=("b", "a"))) == own
+    with pytest.raises(InputError, match="says otherwise"):
+        with_served_columns(folder, ModelOptions(feature_names=("1", "0")))

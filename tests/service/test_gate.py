@@ -436,6 +436,8 @@ def test_an_mlflow_signature_orders_the_columns_and_may_not_round_them(embedded,
     first = '[[check]]\nkind = "certify_property"\nproperty = "first.vnnlib"\n'
     [outcome] = policy_of(first).gate(folder, embedded.client).outcomes
     assert "X_0, X_1" in outcome.objections[0]
+    unheld = logged("long", frame.rename(columns={"a": "a" * 300}))
+    assert "X_0, X_1" in policy_of(first).gate(unheld, embedded.client).outcomes[0].objections[0]
     assert policy_of(f'[model]\nfeature_names = ["b", "a"]\n{first}').gate(folder, embedded.client)
 
     # A certificate that knew no names holds for the folder, unless it guessed a table's order.
@@ -470,3 +472,13 @@ def test_a_table_too_wide_to_be_matched_by_name_passes_no_signature(embedded, he
     with pytest.raises(CertmarkError, match="as arrays in that order"):
         gate("rows.csv")
     assert gate("rows.npz")
+
+    source = embedded.client.upload_dataset(here / "rows.csv").id
+    made = embedded.client.make_triggers(source=source, scheme="pattern", count=64).result
+    check = (
+        f'[[check]]\nkind = "certify_watermark"\ntriggers = "{made.dataset}"\nmethod = "interval"'
+    )
+    with pytest.raises(CertmarkError, match="as arrays in that order"):
+        policy_of(f'{check}\nnorm = "inf"\nrequire = {{ ownership_radius = 1 }}').gate(
+            here / "wide", embedded.client
+        )

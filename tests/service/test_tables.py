@@ -219,7 +219,7 @@ def test_a_model_that_calls_the_triggers_classes_by_other_names_is_not_certified
         assert ("class_order_differs" in {each.code for each in warnings}) == (model is other)
 
 
-@pytest.mark.parametrize("named", ["model", "source"])
+@pytest.mark.parametrize("named", ["model", "source", "source alone"])
 def test_a_model_that_takes_the_triggers_features_in_another_order_is_not_certified(
     embedded, folder, named
 ):
@@ -229,11 +229,14 @@ def test_a_model_that_takes_the_triggers_features_in_another_order_is_not_certif
         for names in (NAMES, NAMES[::-1], None)
     )
     source = client.upload_dataset(folder / "train.csv").id
-    made = client.make_triggers(model=own if named == "model" else bare, source=source, count=64)
+    given = {"model": {"model": own}, "source": {"model": bare}}.get(named, {"scheme": "unrelated"})
+    made = client.make_triggers(source=source, count=40, **given)
     asked = {"triggers": made.result.dataset, "noise_std": 0.01, "samples": 10}
 
     with pytest.raises(JobFailedError, match="features in another order"):
         client.certify_watermark(model=other, **asked)
+    with pytest.raises(JobFailedError, match="features in another order"):
+        client.embed(model=other, dataset=source, triggers=asked["triggers"])
     for model in (own, bare):
         warnings = client.certify_watermark(model=model, **asked).result.warnings
         assert ("feature_order" in {each.code for each in warnings}) == (model == bare)

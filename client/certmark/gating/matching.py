@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from certmark.gating.schema import Check, DataSource
-from certmark.local_files import dataset_files
+from certmark.local_files import dataset_files, only_numbers
 from certmark_core.claims.departures import basis_of
 from certmark_core.claims.registry import certificate_kind
 from certmark_core.data.messages import printable
@@ -113,17 +113,23 @@ def mismatches(
 
 
 def objections(
-    statement: Statement, check: Check, options: ModelOptions, served: ModelOptions
+    statement: Statement, check: Check, options: ModelOptions, columns: tuple[str, ...] | None
 ) -> list[str]:
     """Why a certificate that answers the check cannot pass it, whatever its verdict.
 
-    `options` are the policy's own, and `served` have the columns that the model's folder names.
+    `options` are the policy's own, and `columns` are those that the model's signature names.
     """
     kind = certificate_kind(statement)
     repairs = _unallowed_repairs(statement, check) if kind.runs_model else []
     signed = kind.read(statement.predicate)
     unordered = _unordered_lists(statement, options)
-    if "property" in check.data and served.feature_names != options.feature_names:
+    names = options.feature_names
+    if (
+        "property" in check.data
+        and columns
+        and columns != names
+        and not only_numbers(columns, names)
+    ):
         unordered.append(
             "It cannot pass, since the model's signature chooses which feature each of the "
             "property's X_0, X_1, … stands for. Say which, with `feature_names` under [model]."

@@ -16,7 +16,14 @@ from certmark.gating.matching import Wanted, mismatches, objections
 from certmark.gating.policy_file import read_policy
 from certmark.gating.schema import Check, ModelSource, Promotion
 from certmark.gating.submitting import certify, find_dataset, find_property, first_copy
-from certmark.local_files import PathLike, Paths, dataset_files, model_files, with_served_columns
+from certmark.local_files import (
+    PathLike,
+    Paths,
+    dataset_files,
+    model_files,
+    served_columns,
+    with_served_columns,
+)
 from certmark_core.certificates.envelope import CheckError, read_public_keys
 from certmark_core.certificates.revocations import Revocations
 from certmark_core.claims.departures import basis_of
@@ -175,8 +182,9 @@ class Rules:
                 refused.append(f"{name}: {error}")
         if len({statement.predicate["model"]["sha256"] for statement in genuine.values()}) > 1:
             refused.append("the certificates: They are about different models.")
+        columns = served_columns(model)
         readings = self.model, with_served_columns(model, self.model)
-        outcomes = (self._judge(c, genuine, envelopes, readings) for c in self.checks)
+        outcomes = (self._judge(c, genuine, envelopes, readings, columns) for c in self.checks)
         sha256 = joint_sha256([file_sha256(file.path) for file in files]) if files else None
         name = files[0].name if files else ""
         return Decision(name, sha256, tuple(outcomes), tuple(refused), revocations is not None)
@@ -190,8 +198,12 @@ class Rules:
         genuine: Mapping[str, Statement],
         envelopes: Mapping[str, bytes],
         readings: Sequence[ModelOptions],
+        columns: tuple[str, ...] | None,
     ) -> Outcome:
-        """A certificate's model must have been read with one of the `readings`."""
+        """A certificate's model must have been read with one of the `readings`.
+
+        `columns` are those of its MLflow signature.
+        """
         wanted = self._wanted(check)
         against = {
             name: min((mismatches(statement, check, wanted, each) for each in readings), key=len)
@@ -215,7 +227,7 @@ class Rules:
         compared = basis_of(genuine[name].predicate["model"]["read_as"]).compared_with
         if CERTIFICATES[check.spec.kind].runs_model and not compared:
             doubts = (*doubts, _NOT_COMPARED)
-        objected = tuple(objections(genuine[name], check, *readings))
+        objected = tuple(objections(genuine[name], check, self.model, columns))
         return Outcome(check, name, envelopes[name], genuine[name], doubts, objected)
 
 

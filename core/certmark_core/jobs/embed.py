@@ -8,6 +8,7 @@ from certmark_core.bounds.intervals import require_interval_rules
 from certmark_core.claims.ownership.false_claims import two_digits
 from certmark_core.graph.graph import Graph
 from certmark_core.graph.hits import margins
+from certmark_core.jobs.missed_triggers import require_same_order
 from certmark_core.jobs.protocol import Inputs, Outcome
 from certmark_core.jobs.training_rounds import Course, Measures, Trained, course_kind
 from certmark_core.jobs.training_start import NewModel, begin_training, fit_warnings
@@ -27,6 +28,8 @@ _NOTABLE_ACCURACY_LOSS = 0.05
 
 
 def _plan(spec: Embed, new: NewModel, inputs: Inputs) -> Course:
+    if not new.graph:
+        require_same_order(inputs)
     graph, data = new.starting_graph(inputs), inputs.dataset("dataset")
     test = inputs.dataset("test_dataset") if spec.test_dataset else data
     trial = make_trial(graph, inputs.dataset("triggers"), inputs.device)

@@ -20,7 +20,7 @@ from certmark_core.schemas.commitment import CommitmentClaims
 from certmark_core.schemas.datasets import DatasetOptions
 from certmark_core.schemas.errors import InputError
 from certmark_core.schemas.files import NamedFile
-from certmark_core.schemas.models import MAX_FEATURE_NAMES, ModelOptions
+from certmark_core.schemas.models import ModelOptions
 from certmark_core.schemas.statement import TRIGGER_COMMITMENT, Draft
 from certmark_core.schemas.triggers import INPUTS_FILE, TRIGGERS_FILE, MakeTriggers, TriggersResult
 from certmark_core.statistics import Floats
@@ -210,10 +210,10 @@ def _folders_normalisation(inputs: Inputs) -> dict[str, tuple[float, ...]] | Non
 
 def _feature_names(spec: MakeTriggers, inputs: Inputs) -> tuple[str, ...] | None:
     own = inputs.model_source("model")[1].feature_names if spec.model else None
-    if own or spec.source is None or spec.scheme == "unrelated":
+    if own or spec.source is None or (spec.model and spec.scheme == "unrelated"):
         return own
-    names = inputs.dataset("source").info.feature_names
-    return names if names and len(names) <= MAX_FEATURE_NAMES else None
+    info = inputs.dataset("source").info
+    return () if any(each.code == "names_dropped" for each in info.warnings) else info.feature_names
 
 
 def make(spec: MakeTriggers, inputs: Inputs) -> Outcome:

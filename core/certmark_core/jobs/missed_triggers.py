@@ -7,11 +7,13 @@ are signed, so none may name a label.
 import numpy as np
 from scipy.special import bdtrc
 
+from certmark_core.data.layout import unconfirmed_order
 from certmark_core.data.matching import places_of
 from certmark_core.jobs.diagnosis import GOOD_ENOUGH, normalisation_of_triggers
 from certmark_core.jobs.drafting import option_prices
 from certmark_core.jobs.protocol import Inputs
 from certmark_core.schemas.base import Notice
+from certmark_core.schemas.errors import InputError
 from certmark_core.watermark.trial import make_trial
 
 # Matches that guessing reaches with a higher chance than this show nothing.
@@ -68,7 +70,7 @@ def reordered_classes(inputs: Inputs) -> Notice | None:
     )
 
 
-def trigger_columns(inputs: Inputs) -> tuple[str, ...]:
+def _trigger_columns(inputs: Inputs) -> tuple[str, ...]:
     """The names of the triggers' features, in the order in which every model is given them."""
     commitment = inputs.commitment("triggers")
     if commitment is None:
@@ -78,7 +80,7 @@ def trigger_columns(inputs: Inputs) -> tuple[str, ...]:
 
 def reordered_columns(inputs: Inputs) -> Notice | None:
     """If the model takes the triggers' features at other places. Its server goes by name."""
-    found = places_of(trigger_columns(inputs), inputs.model_source("model")[1].feature_names or ())
+    found = places_of(_trigger_columns(inputs), inputs.model_source("model")[1].feature_names or ())
     if all(at in places for at, places in enumerate(found) if places):
         return None
     return Notice(
@@ -87,6 +89,24 @@ def reordered_columns(inputs: Inputs) -> Notice | None:
         "rearranged. `verify_ownership` can take what the model answers when it gets them by name, "
         "as `predictions`. For new triggers, give `make_triggers` the `model`.",
     )
+
+
+def require_same_order(inputs: Inputs) -> None:
+    """Refuse a model that has the triggers' classes or features at other places."""
+    if reordered := reordered_classes(inputs) or reordered_columns(inputs):
+        remedy = "Or give the model in the order that the triggers were made for."
+        raise InputError(reordered.code, reordered.message, remedy)
+
+
+def unconfirmed_columns(inputs: Inputs) -> list[Notice]:
+    """Where committed triggers come from named columns, which were not held against the model's."""
+    if (commitment := inputs.commitment("triggers")) is None:
+        return []  # An uploaded table brings its own warnings.
+    if commitment.feature_names == ():
+        message = "The triggers' features are taken in their source's order, and not by name."
+        return [Notice(code="names_dropped", message=message)]
+    is_unnamed = inputs.model_source("model")[1].feature_names is None
+    return [unconfirmed_order(names)] if is_unnamed and (names := _trigger_columns(inputs)) else []
 
 
 def _is_guessing(inputs: Inputs, matches: int, tries: float, *, runs_model: bool) -> bool:

@@ -75,11 +75,13 @@ def require_counted(graph: Graph) -> tuple[Notice, ...]:
                 others |= names
     reaching = {name: int(mask.sum()) for name, mask in read_elements(graph).items()}
     _require_plain_wiring(graph, varying, dimension := sum(reaching.values()))
-    # In a real network, a BatchNorm lies beside a layer that takes or gives as many channels.
+    # In a real network, a BatchNorm follows a layer that gives its channels, or feeds one.
     room = Counter({name: 2 * count for name, count in reaching.items()})
     shapes = Survey.of(graph, torch.zeros(1, *graph.input_shape)).shapes if statistics else {}
-    for norm, near in _layers_beside(graph, varying, statistics).items():
-        layers = [layer for layer in near if _width(layer, shapes, varying) >= shapes[norm][1]]
+    for norm, (before, after) in _layers_beside(graph, varying, statistics).items():
+        facing = [(layer, layer.name) for layer in before]
+        facing += [(layer, at) for layer in after for at in varying.intersection(layer.inputs)]
+        layers = [layer for layer, at in facing if _width(layer, shapes[at]) >= shapes[norm][1]]
         beside = {name for layer in layers for at in layer.inputs for name in sources.get(at, ())}
         count = sum(tensors[name].numel() for name in statistics[norm])
         if matrix := next((name for name in sorted(beside) if room[name] >= count), None):
@@ -109,15 +111,14 @@ def require_counted(graph: Graph) -> tuple[Notice, ...]:
     return (Notice(code="fixed_numbers", message=message),)
 
 
-def _width(layer: Node, shapes: Mapping[str | None, Sequence[int]], varying: set[str]) -> int:
-    """The greater of the numbers of channels that a layer takes and gives."""
-    if OPERATORS[layer.op].layer == "convolution":
-        return max(shapes[layer.inputs[0]][1], shapes[layer.name][1])
-    fixed = (shapes[name] for name in layer.inputs if name and name not in varying)
-    return max((size for shape in fixed for size in shape[-2:]), default=0)
+def _width(layer: Node, shape: Sequence[int]) -> int:
+    """The number of channels in a value that the layer takes or gives."""
+    return shape[1 if OPERATORS[layer.op].layer == "convolution" else -1]
 
 
-def _layers_beside(graph: Graph, varying: set[str], names: Iterable[str]) -> dict[str, list[Node]]:
+def _layers_beside(
+    graph: Graph, varying: set[str], names: Iterable[str]
+) -> dict[str, tuple[list[Node], list[Node]]]:
     """The layers just before and after each named node. Activations and pools may lie between."""
     nodes = {node.name: node for node in graph.nodes if node.name in varying}
     before = {name: varying.intersection(node.inputs) for name, node in nodes.items()}
@@ -137,7 +138,7 @@ def _layers_beside(graph: Graph, varying: set[str], names: Iterable[str]) -> dic
                 elif nodes[name].op in _BETWEEN:
                     waiting.append(name)
 
-    return {name: [*reached(name, before), *reached(name, after)] for name in names}
+    return {name: ([*reached(name, before)], [*reached(name, after)]) for name in names}
 
 
 def _require_plain_wiring(graph: Graph, varying: set[str], dimension: int) -> None:

@@ -12,7 +12,8 @@ class CommitmentClaims(Schema):
     """`digest` covers the salt, the inputs and the labels.
 
     `normalisation` has the `mean` and `std` that the model's folder gave, in place of options.
-    `feature_names` are those of the inputs' columns, if the model or the source has any.
+    `feature_names` are those of the inputs' columns, if the model or the source has any. They are
+    empty if the source's were not kept, as those of images and of very wide tables are not.
     """
 
     digest: str

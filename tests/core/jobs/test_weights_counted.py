@@ -10,6 +10,7 @@ import torch
 import torchvision
 from torch import nn
 
+from certmark_core.claims.watermark import wording
 from certmark_core.graph.interpreter import logits
 from certmark_core.jobs import inspect
 from certmark_core.jobs.certify_watermark import KIND
@@ -222,7 +223,8 @@ def test_the_statistics_of_a_batch_norm_beside_a_layer_need_no_warning(inputs_of
     assert require_counted(inputs_of(network.eval()).model("model").graph) == ()
 
 
-def test_a_batch_norm_wider_than_its_neighbours_is_a_matrix(inputs_of):
+@pytest.mark.parametrize("hidden", [8, 120])
+def test_a_batch_norm_wider_than_its_neighbours_is_a_matrix(inputs_of, hidden):
     class Scores(nn.Module):
         """Class c scores the sum over i of x[i] / √variance[c, i]."""
 
@@ -230,14 +232,29 @@ def test_a_batch_norm_wider_than_its_neighbours_is_a_matrix(inputs_of):
             super().__init__()
             self.norm = nn.BatchNorm1d(120, affine=False)
             self.norm.running_var = 1 + torch.arange(120.0)
-            self.last = nn.Sequential(nn.Linear(20, 8, bias=False), nn.Linear(8, 3, bias=False))
+            self.last = nn.Sequential(nn.Linear(20, hidden), nn.Linear(hidden, 3))
 
         def forward(self, x):
             terms = self.norm(x.repeat(1, 20)).reshape(-1, 20, 1, 6)
             return self.last(nn.functional.avg_pool2d(terms, (1, 6)).flatten(1))
 
-    with pytest.raises(InputError, match="running_var"):
-        require_counted(inputs_of(Scores().eval()).model("model").graph)
+    graph = inputs_of(Scores().eval()).model("model").graph
+    if hidden == 8:
+        with pytest.raises(InputError, match="running_var"):
+            require_counted(graph)
+    else:
+        assert "running_var" in require_counted(graph)[0].message
+
+
+def test_the_claim_says_that_it_covers_no_change_to_running_statistics(inputs_of):
+    def claim(*between):
+        torch.manual_seed(0)
+        network = nn.Sequential(nn.Linear(6, 9), *between, nn.Linear(9, 3)).eval()
+        result = run_job(KIND, spec(**INTERVAL), inputs_of(network)).result
+        return wording.sentence(result.model_copy(update={"median_radius": 1.0}))
+
+    assert "such as any running statistics" in claim(nn.BatchNorm1d(9))
+    assert "No change is covered" not in claim()
 
 
 PADDED = torch.cat([W, torch.zeros(1000, 6)])

@@ -18,6 +18,7 @@ from certmark_core.claims.watermark.figures import weight_scale
 from certmark_core.schemas.base import norm_name
 from certmark_core.schemas.watermark import CertifyWatermark, WatermarkResult
 
+_ANY_CHANGE = "any change to the weights"
 _SMOOTHING_LIMIT = (
     "It is about the smoothed model, and can be wrong with probability alpha. Running several "
     "jobs and keeping the best multiplies that."
@@ -48,7 +49,7 @@ def sentence(result: WatermarkResult) -> str:
 def _changed(result: WatermarkResult) -> str:
     if any(warning.code == "chosen_parameters" for warning in result.warnings):
         return f"any change to {counted(len(result.perturbed), 'chosen tensor')}, and to no other,"
-    return "any change to the weights"
+    return _ANY_CHANGE
 
 
 def _whose(result: WatermarkResult) -> str:
@@ -91,7 +92,17 @@ def _claim(result: WatermarkResult) -> str:
     if result.guarantee == "none":
         lead = "A replay proves nothing, but these counts would say that"
     doubt = "This shows no watermark, since one class may explain it. " * result.collapsed
-    return f"{doubt}{lead}, {model} {' It also '.join(claims)}{meaning}{caveat(result.basis)}"
+    meaning += _held_fixed(result) + caveat(result.basis)
+    return f"{doubt}{lead}, {model} {' It also '.join(claims)}{meaning}"
+
+
+def _held_fixed(result: WatermarkResult) -> str:
+    """A mark can lie in these as well as in the weights, and no radius covers a change to them."""
+    stored = [name for name in result.fixed if not name.startswith("%")]
+    if not stored or _changed(result) != _ANY_CHANGE:
+        return ""
+    others = counted(len(stored), "other tensor")
+    return f" No change is covered to its {others}, such as any running statistics."
 
 
 def conditions(spec: CertifyWatermark, result: WatermarkResult, held: int) -> list[Condition]:

@@ -5,7 +5,6 @@ from typing import Any
 from certmark_core.claims.ownership.reading_price import UNPAYABLE
 from certmark_core.claims.watermark.figures import Radii, figures, with_ownership
 from certmark_core.claims.watermark.statement import draft_certificate
-from certmark_core.data.layout import unconfirmed_order
 from certmark_core.data.tokens import PADDING
 from certmark_core.graph.feeding import inputs_for, require_fit_for
 from certmark_core.graph.hits import margin_of, scores
@@ -13,9 +12,8 @@ from certmark_core.graph.text_graph import LENGTHS
 from certmark_core.jobs.drafting import CHOSEN_NETWORK, is_network_chosen, option_prices, versions
 from certmark_core.jobs.missed_triggers import (
     missed_triggers,
-    reordered_classes,
-    reordered_columns,
-    trigger_columns,
+    require_same_order,
+    unconfirmed_columns,
 )
 from certmark_core.jobs.protocol import Inputs, Outcome
 from certmark_core.jobs.second_opinion import SecondOpinion, saturation_error
@@ -24,7 +22,6 @@ from certmark_core.models.folder.files import Folder
 from certmark_core.models.overlap import require_apart
 from certmark_core.noise.law import Noise
 from certmark_core.schemas.base import Notice
-from certmark_core.schemas.errors import InputError
 from certmark_core.schemas.folders import CONFIG
 from certmark_core.schemas.spec import Guarantee
 from certmark_core.schemas.watermark import (
@@ -53,17 +50,12 @@ def open_trial(spec: CertifyWatermark, inputs: Inputs) -> Trial:
 def _input_warnings(spec: CertifyWatermark, inputs: Inputs) -> list[Notice]:
     """Refuses data that does not fit the model, and a model whose weights are not all counted."""
     info = inputs.model("model").info
-    if reordered := reordered_classes(inputs) or reordered_columns(inputs):
-        raise InputError(
-            reordered.code, reordered.message, "Or certify the model as it was marked."
-        )
+    require_same_order(inputs)
     require_apart(info)
     graph, found = inputs.model("model").graph, list(info.warnings)
     for field in ("triggers", "control") if spec.control else ("triggers",):
         found += require_fit_for(graph, inputs.dataset(field))
-    is_unnamed = inputs.model_source("model")[1].feature_names is None
-    if is_unnamed and inputs.commitment("triggers") and (columns := trigger_columns(inputs)):
-        found.append(unconfirmed_order(columns))
+    found += unconfirmed_columns(inputs)
     if spec.parameters is None:
         if graph.tokens:
             graph = graph.sized_for(inputs_for(graph, inputs.dataset("triggers").x))
