@@ -177,11 +177,19 @@ def pool(trace: Trace, op: str, x: Operand, **attrs: Any) -> Operand:
     """`max_pool2d` or `avg_pool2d` over one or two axes, with a list entry for each."""
     if x.ndim not in (3, 4) or len(attrs["kernel_size"]) != x.ndim - 2:
         raise UnsupportedVariantError("anything but one or two axes after batch and channels")
+    if op == "max_pool2d" and _may_miss(x.shape[2:], attrs):
+        raise UnsupportedVariantError("padding, and a dilation wider than its input")
     if x.ndim == 4:
         return trace.add(op, x, **attrs)
     for name in attrs.keys() & {"kernel_size", "stride", "dilation", "padding"}:
         attrs[name] = [int(name != "padding"), *attrs[name]]
     return squeeze(trace, trace.add(op, unsqueeze(trace, x, [2]), **attrs), [2])
+
+
+def _may_miss(sizes: Sequence[int], window: dict[str, Any]) -> bool:
+    """Whether a window can step over all of its input, and so hold nothing but padding."""
+    axes = zip(sizes, window.get("dilation", ()), window.get("padding", ()), strict=False)
+    return any(padding and dilation > size for size, dilation, padding in axes)
 
 
 def _fixed(operand: Operand) -> bool:

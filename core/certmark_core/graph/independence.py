@@ -139,7 +139,7 @@ def _uneven_axes(trace: Trace, nodes: list[Node]) -> dict[str, set[int]]:
 def _mixing(node: Node, how: str) -> InputError:
     return InputError(
         "batch_dependent",
-        f"One input's logits may depend on the rest of its batch: a {node.op} {how}.",
+        f"One input's logits may depend on the rest of its batch: its {node.op} {how}.",
         "A certificate is about one input alone. If you have the model's source, export it in "
         "evaluation mode, with a batch of one as its input's first axis, and deploy that.",
     )

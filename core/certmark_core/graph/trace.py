@@ -114,7 +114,11 @@ class Trace:
             shapes = [tuple(each.shape) for each in operands if each is not None]
             self.reserve([operations(op, attrs, shapes, shape) - math.prod(shape)])
             result = RULES[op](*operands, **attrs)
-            if self._folds_all or _is_reproducible(op, operands, attrs, result):
+            if self._folds_all:
+                return result
+            if not OPERATORS[op].moves:
+                require_finite(result)
+            if _is_reproducible(op, operands, attrs, result):
                 return result
             if result.dtype != torch.float32:
                 raise UnsupportedVariantError("constants whose result hangs on their rounding")
@@ -136,8 +140,7 @@ class Trace:
         self.reserve(operand.shape)
         name = f"%constant{len(self.constants)}"
         constant = operand.to(torch.int64 if index else torch.float32, copy=True).contiguous()
-        if not constant.isfinite().all():
-            raise UnsupportedVariantError("a constant that is NaN or infinite")
+        require_finite(constant)
         self.constants[name] = constant
         return self.declare(name, constant.shape, varies=False)
 
@@ -185,6 +188,12 @@ class Trace:
                     blanks[at] = blank.long()
             self._shapes[key] = tuple(RULES[op](*blanks, **attrs).shape)
         return self._shapes[key]
+
+
+def require_finite(constant: Tensor) -> None:
+    """Runtimes differ on a zero's sign and on clipping infinity, and a later step can show it."""
+    if not constant.isfinite().all():
+        raise UnsupportedVariantError("a constant that is NaN or infinite")
 
 
 def _is_reproducible(op: str, operands: Sequence[Any], attrs: Attrs, result: Tensor) -> bool:

@@ -208,12 +208,14 @@ def _folders_normalisation(inputs: Inputs) -> dict[str, tuple[float, ...]] | Non
     return {"mean": used.mean or (0.0,), "std": used.std or (1.0,)}
 
 
-def _feature_names(spec: MakeTriggers, inputs: Inputs) -> tuple[str, ...] | None:
+def _columns(spec: MakeTriggers, inputs: Inputs) -> Json:
+    """What the commitment says of the names of the triggers' features."""
     own = inputs.model_source("model")[1].feature_names if spec.model else None
-    if own or spec.source is None or (spec.model and spec.scheme == "unrelated"):
-        return own
+    if spec.source is None or (spec.model and spec.scheme == "unrelated"):
+        return {"feature_names": own}
     info = inputs.dataset("source").info
-    return () if any(each.code == "names_dropped" for each in info.warnings) else info.feature_names
+    are_dropped = any(each.code == "names_dropped" for each in info.warnings)
+    return {"feature_names": own or info.feature_names, "names_dropped": are_dropped or None}
 
 
 def make(spec: MakeTriggers, inputs: Inputs) -> Outcome:
@@ -238,7 +240,7 @@ def make(spec: MakeTriggers, inputs: Inputs) -> Outcome:
         digest=digest(salt, x, y),
         class_names=class_names,
         normalisation=_folders_normalisation(inputs) if spec.model else None,
-        feature_names=_feature_names(spec, inputs),
+        **_columns(spec, inputs),
         **facts,
     )
     return Outcome(

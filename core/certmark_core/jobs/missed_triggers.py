@@ -102,7 +102,7 @@ def unconfirmed_columns(inputs: Inputs) -> list[Notice]:
     """Where committed triggers come from named columns, which were not held against the model's."""
     if (commitment := inputs.commitment("triggers")) is None:
         return []  # An uploaded table brings its own warnings.
-    if commitment.feature_names == ():
+    if commitment.names_dropped:
         message = "The triggers' features are taken in their source's order, and not by name."
         return [Notice(code="names_dropped", message=message)]
     is_unnamed = inputs.model_source("model")[1].feature_names is None

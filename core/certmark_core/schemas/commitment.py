@@ -12,8 +12,8 @@ class CommitmentClaims(Schema):
     """`digest` covers the salt, the inputs and the labels.
 
     `normalisation` has the `mean` and `std` that the model's folder gave, in place of options.
-    `feature_names` are those of the inputs' columns, if the model or the source has any. They are
-    empty if the source's were not kept, as those of images and of very wide tables are not.
+    `feature_names` are those of the inputs' columns, if the model or the source has any.
+    `names_dropped` says that the source had some which were not kept, as those of images are not.
     """
 
     digest: str
@@ -23,6 +23,7 @@ class CommitmentClaims(Schema):
     scheme: str
     normalisation: dict[str, tuple[float, ...]] | None = Field(None, exclude_if=is_unset)
     feature_names: tuple[str, ...] | None = Field(None, exclude_if=is_unset)
+    names_dropped: bool | None = Field(None, exclude_if=is_unset)
 
 
 class Commitment(CommitmentClaims, Provenance):

@@ -4,7 +4,7 @@ The optimiser keeps the file's name for each value that it still computes. So a 
 value and starts at the nearest ones before it: it is one node, or several that were fused or moved.
 """
 
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import onnx
@@ -33,7 +33,7 @@ class Translation:
             node = None if name in starts else self.trace.nodes.get(name)
             return filter(None, node.inputs) if node else ()
 
-        return _reached(value.name, operands)
+        return _reached([value.name], operands)
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ class Piece:
 
 
 class Cutter:
-    """`model` is the file once optimised."""
+    """`model` is the file as the runtime is to run it."""
 
     def __init__(self, model: onnx.ModelProto, translation: Translation) -> None:
         self._model, self._translation = model, translation
@@ -87,32 +87,43 @@ class Cutter:
             starts.remove(doubted[-1])
 
     def _piece(self, name: str, value: Value, starts: set[str]) -> Piece:
-        def operands(each: str) -> Iterable[str]:
-            is_made = each in self._makers and self._cuts.get(each) not in starts
-            return filter(None, self._nodes[self._makers[each]].input) if is_made else ()
+        model = self._part([name], lambda each: self._cuts.get(each) in starts)
+        theirs = {self._cuts[each.name] for each in model.graph.input if each.name in self._cuts}
+        return Piece(model, {INPUT, *starts} & self._translation.behind(value, starts), theirs)
 
-        behind = _reached(name, operands)
-        cuts = {each: self._cuts[each] for each in behind if self._cuts.get(each) in starts}
-        behind -= cuts.keys()
-        inputs = [helper.make_tensor_value_info(each, TensorProto.FLOAT, None) for each in cuts]
-        inputs += [declared for each, declared in self.inputs.items() if each in behind]
+    def constants(self) -> onnx.ModelProto:
+        """The part whose outputs are worked out without the input's numbers, and then meet them."""
+        operands = self._translation.operands
+        varying = {name for name, v in operands.items() if isinstance(v, Value) and v.varies}
+        read = {name for n in self._nodes if varying.intersection(n.output) for name in n.input}
+        made = {name for name, at in self._makers.items() if self._nodes[at].op_type != "Constant"}
+        return self._part(sorted(read & made - varying), varying.__contains__)
+
+    def _part(self, ends: Sequence[str], is_start: Callable[[str], bool]) -> onnx.ModelProto:
+        def operands(name: str) -> Iterable[str]:
+            is_made = name in self._makers and not is_start(name)
+            return filter(None, self._nodes[self._makers[name]].input) if is_made else ()
+
+        behind = _reached(ends, operands)
+        starts = set(filter(is_start, behind)) - self.inputs.keys()
+        behind -= starts
+        inputs = [helper.make_tensor_value_info(each, TensorProto.FLOAT, None) for each in starts]
+        inputs += [self.inputs[each] for each in behind & self.inputs.keys()]
         places = sorted({self._makers[each] for each in behind if each in self._makers})
         graph = helper.make_graph(
             [self._nodes[at] for at in places],
             "piece",
             inputs,
-            [onnx.ValueInfoProto(name=name)],
+            [onnx.ValueInfoProto(name=name) for name in ends],
             [self._stored[each] for each in behind if each in self._stored],
         )
         # From version 4, a stored tensor need not be an input too.
         version, opsets = max(self._model.ir_version, 4), self._model.opset_import
-        model = helper.make_model(graph, ir_version=version, opset_imports=opsets)
-        ours = {INPUT, *starts} & self._translation.behind(value, starts)
-        return Piece(model, ours, set(cuts.values()))
+        return helper.make_model(graph, ir_version=version, opset_imports=opsets)
 
 
-def _reached(first: str, following: Callable[[str], Iterable[str]]) -> set[str]:
-    found, waiting = {first}, [first]
+def _reached(first: Sequence[str], following: Callable[[str], Iterable[str]]) -> set[str]:
+    found, waiting = set(first), list(first)
     while waiting:
         new = set(following(waiting.pop())) - found
         found |= new

@@ -10,7 +10,6 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, TypeVar
 
-import numpy as np
 import onnx
 import torch
 from torch import Tensor
@@ -20,8 +19,9 @@ from certmark_core.data.tokens import PADDING, Tokens
 from certmark_core.graph.agreement import unexplained_gap
 from certmark_core.graph.graph import INPUT
 from certmark_core.graph.interpreter import Rules
-from certmark_core.graph.operators import RULES
-from certmark_core.graph.trace import Operand, Value, varying
+from certmark_core.graph.operators import OPERATORS, RULES
+from certmark_core.graph.refusals import refusing
+from certmark_core.graph.trace import Operand, Value, require_finite, varying
 from certmark_core.graph.whole_numbers import is_whole
 from certmark_core.models.onnx.labels import labels_of
 from certmark_core.models.onnx.pieces import Cutter, Piece, Translation
@@ -67,25 +67,39 @@ def require_same_pieces(
         model = self_contained(parse_model(main.path), others)
         return labels.scored if (labels := labels_of(model)) else model
 
-    def try_all(*, with_layouts: bool) -> set[str]:
-        """Returns the domains of the optimised graph's operators."""
-        with TemporaryDirectory() as folder:
-            path = Path(folder, "optimised.onnx")
-            if not _result_of(
-                lambda: saving_session(whole().SerializeToString(), path, with_layouts)
-            ):
-                if _result_of(lambda: new_session(whole().SerializeToString(), 1)):
-                    raise OSError(f"{NAME} could not save its graph in the temporary folder")
-                return set()  # The file does not run, as its second opinion will say.
-            model = onnx.load(path)
-        with torch.no_grad():
-            for trial in trials:
-                trial.run(model, whole)
-        return {node.domain for node in model.graph.node}
+    def try_all(model: onnx.ModelProto, trial_of: Callable[..., str | None]) -> None:
+        for trial in trials:
+            with torch.no_grad():
+                name = trial_of(trial, model)
+            # A file that does not run at all is left to its second opinion, which will say so.
+            if name is not None and trial.runs(whole()):
+                raise _disagreement(name)
 
+    if (model := _optimised(whole, with_layouts=True)) is None:
+        return
+    try_all(model, _Trial.first_wrong_piece)
     # Convolutions in the processor's own layout lose their names, and so make one large piece.
-    if _BLOCKED_LAYOUT in try_all(with_layouts=True):
-        try_all(with_layouts=False)
+    is_blocked = any(node.domain == _BLOCKED_LAYOUT for node in model.graph.node)
+    del model
+    if is_blocked and (model := _optimised(whole, with_layouts=False)):
+        try_all(model, _Trial.first_wrong_piece)
+        del model
+    try_all(whole(), _Trial.first_wrong_constant)
+
+
+def _optimised(
+    whole: Callable[[], onnx.ModelProto], *, with_layouts: bool
+) -> onnx.ModelProto | None:
+    """None if the runtime does not take the file."""
+    with TemporaryDirectory() as folder:
+        path = Path(folder, "optimised.onnx")
+        if _result_of(
+            lambda: bool(saving_session(whole().SerializeToString(), path, with_layouts))
+        ):
+            return onnx.load(path)
+    if _result_of(lambda: new_session(whole().SerializeToString(), 1)):
+        raise OSError(f"{NAME} could not save its graph in the temporary folder")
+    return None
 
 
 def _result_of(call: Callable[[], T]) -> T | None:
@@ -96,6 +110,15 @@ def _result_of(call: Callable[[], T]) -> T | None:
         raise
     except Exception:
         return None
+
+
+def _finite(op: str, *operands: Any, **attrs: Any) -> Tensor:
+    result: Tensor = RULES[op](*operands, **attrs)
+    require_finite(result)
+    return result
+
+
+_FINITE = {op: rule if OPERATORS[op].moves else partial(_finite, op) for op, rule in RULES.items()}
 
 
 class _Trial:
@@ -115,19 +138,41 @@ class _Trial:
         ids[:, max(1, ids.shape[1] * 2 // 3) :] = PADDING
         return ids.float()
 
-    def run(self, model: onnx.ModelProto, whole: Callable[[], onnx.ModelProto]) -> None:
-        """`model` is the optimised graph, and `whole` gives the file's own."""
-        cutter = Cutter(model, self._translation)
+    def runs(self, model: onnx.ModelProto) -> bool:
+        return self._theirs(model, [self._drawn([INPUT], 1)], new_session) is not None
+
+    def first_wrong_piece(self, optimised: onnx.ModelProto) -> str | None:
+        cutter = Cutter(optimised, self._translation)
         for name in () if self._texts else cutter.inputs:
             cutter.cut_at(name, varying(self._translation.operands[name]))
         for name, value in cutter.ends().items():
             kinds = (self._kind_if_same(piece, value) for piece in cutter.pieces(name, value))
             if (kind := next(filter(None, kinds), None)) is None:
-                if self._theirs(whole(), [self._drawn([INPUT], 1)], new_session):
-                    raise _disagreement(name)
-                return  # Nor does the file run, as its second opinion will say.
+                return name
             if kind == torch.float32 and not is_whole(self._trace, value):
                 cutter.cut_at(name, value)
+        return None
+
+    def first_wrong_constant(self, model: onnx.ModelProto) -> str | None:
+        """No random operand need show a wrong bound or offset. What we folded must be exact."""
+        part, operands = Cutter(model, self._translation).constants(), self._translation.operands
+        names: list[str] = [each.name for each in part.graph.output]
+        if not names:
+            return None
+        starts = (operands[each.name] for each in part.graph.input)
+        given = self._drawn({each.name for each in starts if isinstance(each, Value)}, 1)
+        if not (results := self._theirs(part, [given], plain_session)):
+            return names[0]
+        for name, theirs in zip(names, results[0], strict=True):
+            if isinstance(ours := operands[name], Value):
+                with refusing(f"The value {printable(name)}"):
+                    self._ours(ours, given, _FINITE)
+                is_same = self._agrees(ours, theirs, given)
+            else:
+                is_same = torch.equal(ours.double(), theirs.double())
+            if not is_same:
+                return name
+        return None
 
     def _kind_if_same(self, piece: Piece, value: Value) -> torch.dtype | None:
         """The type of the runtime's result, if that is the `value` which we compute."""
@@ -135,7 +180,7 @@ class _Trial:
         key = tuple(each.SerializeToString() for each in (*graph.node, *graph.output))
         if key not in self._agreed:
             given = [self._drawn(piece.ours | piece.theirs, size) for size in self._sizes]
-            results = self._theirs(piece.model, given, plain_session)
+            results = [each for (each,) in self._theirs(piece.model, given, plain_session) or ()]
             if results and all(map(partial(self._agrees, value), results, given)):
                 self._agreed[key] = results[0].dtype
         return self._agreed.get(key)
@@ -147,8 +192,8 @@ class _Trial:
 
     def _theirs(
         self, model: onnx.ModelProto, given: Sequence[Given], start: Callable[[bytes, int], Any]
-    ) -> list[Tensor] | None:
-        """The runtime's result for each of `given`, or None if it fails."""
+    ) -> list[list[Tensor]] | None:
+        """The runtime's outputs for each of `given`, or None if it fails."""
         stored, operands = {p.name for p in model.graph.initializer}, self._translation.operands
         inputs = [each for each in model.graph.input if each.name not in stored]
         fed = [
@@ -156,9 +201,9 @@ class _Trial:
             for each in given
         ]
 
-        def results() -> list[Tensor]:
+        def results() -> list[list[Tensor]]:
             session = start(model.SerializeToString(), torch.get_num_threads())
-            return [torch.from_numpy(np.asarray(session.run(None, each)[0])) for each in fed]
+            return [list(map(torch.from_numpy, session.run(None, each))) for each in fed]
 
         return _result_of(results)
 
@@ -190,7 +235,7 @@ class _Trial:
             return False
         sizes = ours.nan_to_num(0, 0, 0).abs_()
         near = _CLOSE * (sizes + _quietest_mean(sizes)) + _UNDERFLOW * sizes.max().clamp(max=1)
-        # Nothing is certified where our own value is not a number.
+        # Our −∞ in a mask may be the runtime's least number, and random operands give some NaNs.
         is_far = ~((theirs - ours).abs_() <= near) & ours.isfinite()
         if not (count := int(is_far.sum())) or count > max(_FEW, ours.numel() // 2):
             return not count

@@ -53,6 +53,39 @@ def test_a_convolution_is_tried_behind_the_relu_that_is_fused_into_it(upload, mo
     refusal(main, "runtime_disagrees")
 
 
+def test_a_misread_constant_is_refused_where_no_random_operand_would_show_it(upload, monkeypatch):
+    body = 'top = Abs(far) h = Clip(x, "", top) y = MatMul(h, w)'
+    main, _ = upload(body, far=FAR, w=(4, 2))
+    read(main)
+
+    monkeypatch.setitem(TRANSLATIONS, "Abs", lambda c, x: x.nextafter(2 * x))
+
+    assert "value top otherwise" in refusal(main, "runtime_disagrees")
+
+
+@pytest.mark.parametrize(
+    "infinite",
+    [
+        "z = Max(under, zero) i = Div(one, z)",
+        "i = Log(zero)",
+        "n = Neg(w) m = Add(w, n) z = ReduceSum<keepdims=0>(m) i = Div(one, z)",
+    ],
+)
+def test_no_constant_is_worked_out_through_an_infinity(upload, infinite):
+    numbers = {"under": np.float32(-0.0), "zero": np.float32(0), "one": np.float32(1)}
+    body = f"{infinite} s = Tanh(i) h = Mul(x, s) y = MatMul(h, w)"
+    main, _ = upload(body, w=(4, 2), **numbers)
+
+    assert "infinite" in refusal(main, "unsupported_operator")
+
+
+def test_a_pool_whose_window_can_hold_only_padding_is_refused(upload):
+    pool = "h = MaxPool<kernel_shape=[1,2], dilations=[1,2], pads=[0,1,0,1]>(x)"
+    main, _ = upload(f"{pool} f = Flatten(h) y = MatMul(f, w)", "float[N,1,3,1]", w=(3, 2))
+
+    assert "dilation wider" in refusal(main, "unsupported_operator")
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(("kind", "files"), [("norm", 600), ("moved", 600)])
 def test_the_optimisers_faults_are_found_without_the_list_of_them(
