@@ -27,6 +27,8 @@ from certmark_core.graph.operators import (
 from certmark_core.graph.refusals import UnsupportedVariantError, require_within
 from certmark_core.schemas.errors import InputError
 
+_ROUNDING = ("add", "sub", "mul", "div", "sqrt")
+
 
 @dataclass(frozen=True)
 class Value:
@@ -83,6 +85,8 @@ class Trace:
         # In a text model: the largest size of each value that is known to hold whole numbers.
         self.wholes: dict[str, float] = {}
         self._folded = 0
+        # By their ids, the folded constants that are not exact.
+        self._rounded: dict[int, Tensor] = {}
         self._shapes: dict[str, tuple[int, ...]] = {}
         self.input = self.declare(INPUT, shape, varies=True)
 
@@ -114,11 +118,7 @@ class Trace:
             shapes = [tuple(each.shape) for each in operands if each is not None]
             self.reserve([operations(op, attrs, shapes, shape) - math.prod(shape)])
             result = RULES[op](*operands, **attrs)
-            if self._folds_all:
-                return result
-            if not OPERATORS[op].moves:
-                require_finite(result)
-            if _is_reproducible(op, operands, attrs, result):
+            if self._folds_all or self._folds(op, operands, attrs, result):
                 return result
             if result.dtype != torch.float32:
                 raise UnsupportedVariantError("constants whose result hangs on their rounding")
@@ -132,6 +132,27 @@ class Trace:
             name, op, tuple(each.name if each else None for each in inputs), attrs
         )
         return self.declare(name, shape, varies=any(each and each.varies for each in inputs))
+
+    def _folds(self, op: str, operands: Sequence[Any], attrs: Attrs, result: Tensor) -> bool:
+        """Whether every runtime computes this `result` from these constants.
+
+        Their square roots differ, and an optimiser may regroup a product of rounded numbers.
+        """
+        is_rounded = any(id(each) in self._rounded for each in operands)
+        if not _is_reproducible(op, operands, attrs, result):
+            return False
+        if not OPERATORS[op].moves:
+            require_finite(result)
+        if result.dtype == torch.float32 and op in _ROUNDING:
+            if is_rounded and op in ("mul", "div"):
+                return False
+            exact = RULES[op](*(each.double() for each in operands), **attrs)
+            is_rounded |= bool((exact != result).any())
+            if is_rounded and op == "sqrt":
+                return False
+        if is_rounded:
+            self._rounded[id(result)] = result
+        return True
 
     def value(self, operand: Operand, *, index: bool = False) -> Value:
         """The operand under a name that a node can read."""

@@ -157,7 +157,7 @@ def _stored(trace: Trace, x: Number) -> Operand:
     if isinstance(x, Value):
         return x
     x = torch.as_tensor(x)
-    return trace.add("log", trace.value(torch.zeros(x.shape))) if (x == -math.inf).all() else x
+    return trace.add("log", torch.zeros(x.shape)) if (x == -math.inf).all() else x
 
 
 def is_nan(trace: Trace, x: Operand) -> Operand:

@@ -10,6 +10,7 @@ from torch import nn
 from certmark_core.graph import kernels
 from certmark_core.graph.operators import RULES
 from certmark_core.models.aten.lowering import LOWERINGS
+from certmark_core.models.onnx import onnx_model
 from certmark_core.models.onnx.translate import TRANSLATIONS
 from certmark_core.models.pt2 import pt2_model
 from certmark_core.noise.gaussian import Gaussian
@@ -29,6 +30,13 @@ JOBS = {
     "ownership": {"kind": "verify_ownership", "triggers": "t"},
 }
 X, Y = np.eye(3, dtype="f") * 0.8 + 0.1, np.arange(3)
+
+
+@pytest.fixture(autouse=True)
+def _without_the_readers_trials(monkeypatch):
+    """As if a reader's own trial of each piece had missed the faults that these tests plant."""
+    monkeypatch.setattr(onnx_model, "require_same_pieces", lambda *_: None)
+    monkeypatch.setattr(pt2_model, "require_same_calls", lambda *_: None)
 
 
 def inputs_of(path, x=X, y=Y, **options):
@@ -75,9 +83,7 @@ def test_a_misreading_that_shows_only_away_from_the_data_is_found(tmp_path, monk
 
 
 def misread_tanh(monkeypatch):
-    """As if the reader's own trial of each call had missed it too."""
     monkeypatch.setitem(LOWERINGS, "tanh.default", LOWERINGS["sigmoid.default"])
-    monkeypatch.setattr(pt2_model, "require_same_calls", lambda *_: None)
 
 
 def test_a_misread_pt2_operator_fails_too(tmp_path, monkeypatch):

@@ -128,7 +128,7 @@ class _Scope:
         result = LOWERINGS[plain](trace, **given)
         self.record(Lowered(call, given))
         if isinstance(result, Tensor) and plain not in aten_shapes.VIEWS:
-            result = _with_pytorchs_types(call, given, result)
+            result = _as_pytorch_folds(call, given, result)
         results = result if isinstance(result, list) else [result]
         operands = list(flat([given[name] for name in sorted(given) if name not in _SHAPES]))
         step.record(_ON_SIZES[plain](operands, result) if plain in _ON_SIZES else operands, results)
@@ -217,17 +217,19 @@ def flat(arguments: list[Any]) -> Iterator[Any]:
         yield from flat(argument) if isinstance(argument, list) else [argument]
 
 
-def _with_pytorchs_types(call: Call, given: Mapping[str, Any], ours: Tensor) -> Tensor:
-    """A call on constants, some of them whole numbers, as PyTorch's own operator works it out.
+def _as_pytorch_folds(call: Call, given: Mapping[str, Any], ours: Tensor) -> Tensor:
+    """A call on constants, as PyTorch's own operator works it out.
 
-    Its type decides where a whole number wraps round, and each operator has its own rule for that.
-    The lowering has run, so the call is known and its result is small enough.
+    Its type decides where a whole number wraps round, and a lowering of several steps may round
+    otherwise. The lowering has run, so the call is known and its result is small enough.
     """
     operands = [each for each in flat(list(given.values())) if isinstance(each, Tensor | Value)]
-    if any(isinstance(each, Value) for each in operands) or all(map(is_real, (*operands, ours))):
+    are_real = all(map(is_real, (*operands, ours)))
+    if any(isinstance(each, Value) for each in operands) or (are_real and in_training_mode(call)):
         return ours
-    result = in_pytorch(call, given)
-    return result if isinstance(result, Tensor) else ours
+    if not isinstance(result := in_pytorch(call, given), Tensor):
+        return ours
+    return result.to(ours.dtype) if are_real else result
 
 
 def in_pytorch(call: Call, given: Mapping[str, Any]) -> Any:

@@ -61,7 +61,7 @@ class Translations(dict[str, Translation]):
 
 def known(operand: Operand, what: str) -> Tensor:
     if isinstance(operand, Value):
-        raise UnsupportedVariantError(f"{what} that depends on the input or a weight")
+        raise UnsupportedVariantError(f"{what} that depends on the input, a weight or rounding")
     return operand
 
 

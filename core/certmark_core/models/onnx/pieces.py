@@ -12,6 +12,9 @@ from onnx import TensorProto, helper
 
 from certmark_core.graph.graph import INPUT, Node
 from certmark_core.graph.trace import Operand, Trace, Value
+from certmark_core.graph.whole_numbers import is_whole
+
+_OF_SHAPES = ("Shape", "Size")
 
 
 @dataclass(frozen=True)
@@ -70,7 +73,7 @@ class Cutter:
         """The smallest piece that ends at a value, and then each wider one that may be needed.
 
         Both sides must start further back where one skips a value that the other starts at, or
-        where we compute a value again that the optimiser has found to be a repeat.
+        computes it again. To ask for a value's shape is no use of its numbers.
         """
         starts, trace = set(self._cuts.values()), self._translation.trace
 
@@ -80,9 +83,13 @@ class Cutter:
         while True:
             yield (piece := self._piece(name, value, starts))
             within = {form(node.name) for node in self._translation.nodes_for(value, starts)[:-1]}
-            taken, shared = piece.ours | piece.theirs, piece.ours & piece.theirs
-            later = [each for each in trace.values if each in taken][1:]
-            if not (doubted := [n for n in later if n not in shared or form(n) in within]):
+            nodes = (node for node in piece.model.graph.node if node.op_type not in _OF_SHAPES)
+            read = {name, *(each for node in nodes for each in node.input)}
+            theirs = piece.theirs & {self._cuts.get(each) for each in read}
+            later = [each for each in trace.values if each in piece.ours or each in theirs][1:]
+            skipped = [each for each in later if each in piece.ours ^ theirs]
+            repeated = [each for each in later if form(each) in within]
+            if not (doubted := skipped or repeated or later * (piece.ours != theirs)):
                 return
             starts.remove(doubted[-1])
 
@@ -97,7 +104,9 @@ class Cutter:
         varying = {name for name, v in operands.items() if isinstance(v, Value) and v.varies}
         read = {name for n in self._nodes if varying.intersection(n.output) for name in n.input}
         made = {name for name, at in self._makers.items() if self._nodes[at].op_type != "Constant"}
-        return self._part(sorted(read & made - varying), varying.__contains__)
+        # Ids and masks have other types than float32, and are worked out again from the inputs.
+        real = {name for name in varying if not is_whole(self._translation.trace, operands[name])}
+        return self._part(sorted(read & made - varying), real.__contains__)
 
     def _part(self, ends: Sequence[str], is_start: Callable[[str], bool]) -> onnx.ModelProto:
         def operands(name: str) -> Iterable[str]:

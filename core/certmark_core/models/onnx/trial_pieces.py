@@ -160,19 +160,22 @@ class _Trial:
         if not names:
             return None
         starts = (operands[each.name] for each in part.graph.input)
-        given = self._drawn({each.name for each in starts if isinstance(each, Value)}, 1)
-        if not (results := self._theirs(part, [given], plain_session)):
-            return names[0]
-        for name, theirs in zip(names, results[0], strict=True):
-            if isinstance(ours := operands[name], Value):
+        reals = (v for v in starts if isinstance(v, Value) and not is_whole(self._trace, v))
+        given = self._drawn({each.name for each in reals}, 1)
+        for start in (plain_session, new_session):
+            if not (results := self._theirs(part, [given], start)):
+                return names[0]
+            for name, theirs in zip(names, results[0], strict=True):
                 with refusing(f"The value {printable(name)}"):
-                    self._ours(ours, given, _FINITE)
-                is_same = self._agrees(ours, theirs, given)
-            else:
-                is_same = torch.equal(ours.double(), theirs.double())
-            if not is_same:
-                return name
+                    if not self._is_same_constant(operands[name], theirs):
+                        return name
         return None
+
+    def _is_same_constant(self, ours: Operand, theirs: Tensor) -> bool:
+        if not isinstance(ours, Value):
+            return torch.equal(ours.double(), theirs.double())
+        self._ours(ours, {}, _FINITE)
+        return self._agrees(ours, theirs, {})
 
     def _kind_if_same(self, piece: Piece, value: Value) -> torch.dtype | None:
         """The type of the runtime's result, if that is the `value` which we compute."""

@@ -42,3 +42,17 @@ def test_a_lone_index_keeps_its_axis(tmp_path):
     network = Shut(hidden)
 
     assert_computes(read(Files(tmp_path).pt2(network, (3,))).graph, network)
+
+
+def test_a_constant_is_exactly_what_pytorch_works_out(tmp_path):
+    class Magnified(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layer = torch.nn.Linear(41, 2)
+
+        def forward(self, x):
+            steps = (torch.arange(41) - 20).float() * 0.125
+            gap = torch.nn.functional.hardsigmoid(steps) - (steps * (1 / 6) + 0.5)
+            return self.layer(x + gap * 2**24)
+
+    assert_computes(read(Files(tmp_path).pt2(network := Magnified(), (41,))).graph, network)

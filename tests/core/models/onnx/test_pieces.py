@@ -13,6 +13,7 @@ from certmark_core.models.onnx.translate import TRANSLATIONS
 from certmark_core.schemas.errors import InputError
 from support.model_files import assert_computes, read, refusal
 from support.near_patterns import SIDE, Near
+from support.onnx_writing import RandomText
 
 FAR = np.float32(1e9)
 
@@ -116,3 +117,70 @@ def test_the_optimisers_faults_are_found_without_the_list_of_them(
             read(main)
         faults += is_misrun
     assert faults > 0
+
+
+class Branches(RandomText):
+    """Layers that read any earlier value, which the optimiser fuses, shares and lays out anew."""
+
+    def layer(self, values, width):
+        pick = self.rng.choice
+        x, other = pick(values[-3:]), pick(values)
+        positive = self.real(self.numbers.uniform(0.5, 2, width))
+        each = self.weight(width)
+        return pick(
+            [
+                lambda: self.op("Conv", x, self.weight(width, width, 3, 3), pads=[1] * 4),
+                lambda: self.op("Conv", x, self.weight(width, width, 1, 1), each),
+                lambda: self.op("Conv", x, self.weight(width, 1, 3, 3), pads=[1] * 4, group=width),
+                lambda: self.op("BatchNormalization", x, each, each, self.weight(width), positive),
+                lambda: self.op(pick(["Relu", "Relu", "Sigmoid", "Tanh", "Identity"]), x),
+                lambda: self.op(pick(["Add", "Add", "Mul", "Sub"]), x, other),
+                lambda: self.op(pick(["Add", "Mul"]), x, self.weight(width, 1, 1)),
+                lambda: self.op("Mul", x, self.op("Sigmoid", x)),
+                lambda: self.op("Mul", x, self.op("GlobalAveragePool", other)),
+                lambda: self.op("MaxPool", x, kernel_shape=[3, 3], pads=[1] * 4),
+                lambda: self.op("Transpose", x, perm=[0, 1, 3, 2]),
+                lambda: self.op("MatMul", x, self.weight(4, 4)),
+                lambda: self.op("Reshape", x, self.op("Shape", other)),
+                lambda: self.op(
+                    "Conv", self.op("Concat", x, other, axis=1), self.weight(width, 2 * width, 1, 1)
+                ),
+            ]
+        )()
+
+
+@pytest.mark.slow
+def test_no_honest_network_is_refused(upload):
+    for seed in range(400):
+        text, values = Branches(seed), ["x"]
+        width = text.rng.choice([3, 4, 8, 16, 32])
+        for _ in range(text.rng.randrange(2, 14)):
+            values.append(text.layer(values, width))
+        last = text.op("Flatten", text.op("Add", values[-1], text.rng.choice(values)))
+        body = " ".join([*text.lines, f"y = MatMul({last}, {text.weight(16 * width, 2)})"])
+        main, _ = upload(body, f"float[N,{width},4,4]", **text.tensors)
+
+        assert read(main).graph.classes == 2
+
+
+@pytest.mark.parametrize(
+    "rounded",
+    ["a = Div(one, n) b = Mul(a, five) c = Sub(b, fifth)", "b = Sqrt(five) c = Sub(b, n)"],
+)
+def test_no_bound_is_worked_out_from_numbers_that_runtimes_round_differently(upload, rounded):
+    numbers = {"one": 1, "n": 25, "five": 5, "fifth": 0.2, "far": FAR}
+    numbers = {name: np.float32(each) for name, each in numbers.items()}
+    scaled, _ = upload(f"{rounded} h = Mul(x, b) y = MatMul(h, w)", w=(4, 2), **numbers)
+    body = f'{rounded} top = Mul(c, far) h = Clip(x, "", top) y = MatMul(h, w)'
+    clipped, _ = upload(body, w=(4, 2), **numbers)
+
+    assert read(scaled).graph.classes == 2
+    assert "Clip" in refusal(clipped, "unsupported_operator")
+
+
+def test_attention_may_be_masked_by_a_constant(upload, runtime):
+    mask = np.triu(np.ones((3, 3), bool), 1)
+    body = "s = Where(mask, least, x) p = Softmax(s) f = Flatten(p) y = MatMul(f, w)"
+    main, _ = upload(body, "float[N,3,3]", mask=mask, least=np.float32(-np.inf), w=(9, 2))
+
+    assert_computes(read(main).graph, lambda x: torch.from_numpy(runtime(main.path, x)))
