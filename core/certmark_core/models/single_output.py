@@ -1,5 +1,6 @@
 """A model with one output has two classes, cut at 0 for a logit and at ½ for a probability."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -8,6 +9,7 @@ import torch
 from certmark_core.graph.graph import INPUT, Graph, Node, append
 from certmark_core.graph.interpreter import logits
 from certmark_core.graph.survey import downstream
+from certmark_core.graph.text_graph import token_table
 from certmark_core.schemas.base import Notice
 from certmark_core.schemas.errors import InputError
 from certmark_core.schemas.models import Output
@@ -25,8 +27,10 @@ _SQUASHING = ("sigmoid", "softmax", "log_softmax", "clamp", "log", "exp")
 _LOGARITHMS = ("log", "log_softmax", "softplus")
 _NEVER_NEGATIVE = ("sigmoid", "softmax", "relu", "exp", "abs", "softplus", "sqrt")
 _PROBE_SCALES = (0.1, 1.0, 10.0, 1e3, 1e5)
-_PROBES = 4
-_UNBOUNDED = 1e3
+_PROBES, _TEXT_PROBES = 4, 32
+_ROUNDING = 1e-3
+# An unbounded output passes this, and the hugest inputs still multiply it by the next.
+_UNBOUNDED, _GROWTH = 1e3, 10
 # A probability may pass its ends by this much: it may be stretched, or be a rounded sum of votes.
 _STRETCH = 0.25
 
@@ -92,12 +96,12 @@ def _told_by(graph: Graph) -> Output | None:
     last = _source(graph, graph.nodes[-1].name)
     if last is None:
         return None
-    if graph.tokens:  # No random text drives an output to its ends.
-        return "logit" if last.op == "linear" and _is_plain_before(graph, last) else None
+    if graph.tokens:
+        return "logit" if last.op == "linear" and _is_a_texts_logit(graph, last) else None
     ends: list[Any] = [last.attrs.get("min"), last.attrs.get("max")]
     if last.op == "clamp" and None not in ends and ends[0] != -ends[1]:
         return "probability" if 0 <= ends[0] < 0.5 < ends[1] <= 1 else None
-    low, high = _seen_range(graph)
+    low, high = _seen_range(graph, _PROBE_SCALES)
     if low < -_STRETCH and high > _STRETCH:
         return "logit"
     varying = downstream(graph.nodes, [INPUT])
@@ -106,24 +110,34 @@ def _told_by(graph: Graph) -> Output | None:
     if high <= _STRETCH and not used.isdisjoint(_LOGARITHMS):
         return None
     is_squashed = not used.isdisjoint(_SQUASHING)
-    is_unbounded = last.op in _LAYERS and max(-low, high) > _UNBOUNDED
+    earlier = max(map(abs, _seen_range(graph, _PROBE_SCALES[:-1])))
+    is_unbounded = last.op in _LAYERS and max(-low, high) > max(_UNBOUNDED, _GROWTH * earlier)
     is_no_probability = low < -_STRETCH or (low < 0 and high > 1 + _STRETCH)
     is_negative = last.op in (*_LAYERS, "tanh") and is_no_probability and not is_squashed
     return "logit" if is_unbounded or is_negative else None
 
 
-def _is_plain_before(graph: Graph, layer: Node) -> bool:
-    """Whether nothing that could make probabilities comes straight before a layer."""
+@torch.no_grad()
+def _is_a_texts_logit(graph: Graph, layer: Node) -> bool:
+    """No text drives an output to its ends, so the model is given random embeddings."""
     before = _source(graph, layer.inputs[0])
-    return before is not None and before.op in ("tanh", "relu", "gelu", "layer_norm")
+    if before is None or before.op not in ("tanh", "relu", "gelu", "layer_norm"):
+        return False
+    generator, name = torch.Generator().manual_seed(0), token_table(graph)
+    table = torch.randn(graph.tensors[name].shape, generator=generator)
+    ids = torch.randint(len(table), (_TEXT_PROBES, min(graph.lengths)), generator=generator).float()
+    seen = torch.cat([logits(graph, ids, {name: table * scale}) for scale in _PROBE_SCALES[:3]])
+    low, high = float(seen.min()), float(seen.max())
+    # A new head's logits are all small, where a stretched probability would pass ½.
+    return low < -_STRETCH or (low < -_ROUNDING and high < CUTS["probability"])
 
 
 @torch.no_grad()
-def _seen_range(graph: Graph) -> tuple[float, float]:
+def _seen_range(graph: Graph, scales: Sequence[float]) -> tuple[float, float]:
     """The least and the most that the output is on random inputs, small and huge."""
     generator = torch.Generator().manual_seed(0)
     x = torch.randn(_PROBES, *graph.input_shape, generator=generator)
-    probes = [x * sign * scale for scale in _PROBE_SCALES for sign in (1, -1)]
+    probes = [x * sign * scale for scale in scales for sign in (1, -1)]
     seen, exact = (
         torch.cat([logits(each, probe.to(dtype)).double() for probe in probes])
         for each, dtype in ((graph, x.dtype), (graph.to("cpu", torch.float64), torch.float64))

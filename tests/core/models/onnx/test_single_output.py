@@ -9,7 +9,7 @@ X = torch.randn(50, 4, generator=torch.Generator().manual_seed(0))
 TENSORS = {"w": np.float32([[1], [-1], [2], [-2]]), "low": np.float32(0.01), "one": np.float32(1)}
 TENSORS |= {"last": [1], "zero": np.float32([[0]]), "pair": np.float32([[0, 1]])}
 TENSORS |= {"votes": np.float32([[1], [1]]), "half": np.float32([0.5])}
-TENSORS |= {"stretched": np.float32([[0.505]])}
+TENSORS |= {"stretched": np.float32([[0.505]]), "large": np.float32([[2000]])}
 
 
 def file_of(upload, ending):
@@ -54,6 +54,7 @@ def test_a_single_output_is_cut_where_its_maker_means(upload, runtime, ending, c
         "p = Sigmoid(z) y = Tanh(p)",
         "b = MatMul(z, pair) p = Sigmoid(b) q = Mul(p, one) y = MatMul(q, votes)",
         "t = Tanh(z) y = Gemm(t, stretched, half)",
+        "p = Sigmoid(z) y = MatMul(p, large)",
         "y = Exp(z)",
         "y = Relu(z)",
         "b = MatMul(z, pair) p = Softmax(b) y = Gather <axis = 1> (p, last)",
@@ -77,3 +78,23 @@ def test_rounding_does_not_turn_a_mean_of_votes_into_a_logit(upload, size):
     file = upload("z = Gemm(x, w, b) h = Relu(z) y = MatMul(h, v)", **tensors)[0]
 
     refusal(file, "output_needed")
+
+
+@pytest.mark.parametrize(
+    ("head", "is_logit"),
+    [
+        ("t = Tanh(z) y = Gemm(t, stretched)", True),
+        ("t = Tanh(z) y = Gemm(t, stretched, half)", False),
+        ("a = Gemm(z, both, ends) r = Relu(a) y = MatMul(r, difference)", False),
+    ],
+)
+def test_a_text_models_output_is_a_logit_only_if_it_goes_negative(upload, head, is_logit):
+    tensors = {"table": (50, 4), "both": np.float32([[1, 1]]), "ends": np.float32([0.5, -0.5])}
+    tensors |= TENSORS | {"difference": np.float32([[1], [-1]])}
+    body = f"e = Gather(table, x) m = ReduceMean<keepdims=0>(e, last) z = MatMul(m, w) {head}"
+    main, _ = upload(body, "int64[N,6]", **tensors)
+
+    if is_logit:
+        assert "single_logit" in codes(read(main).info.repairs)
+    else:
+        refusal(main, "output_needed")
