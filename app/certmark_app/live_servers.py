@@ -10,6 +10,7 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
+from certmark_core.schemas.errors import InputError
 from certmark_store.settings import Settings
 
 _FOLDER = "servers"
@@ -25,11 +26,21 @@ def _taking_turns(data: Path) -> FileLock:
 
 @contextmanager
 def running(settings: Settings) -> Iterator[None]:
-    """Count this process as a live server while the block lasts."""
+    """Count this process as a live server while the block lasts.
+
+    Refuses one that would sign with a generated key beside a server that was given its own.
+    """
     source = GENERATED_KEY if settings.signing_key is None else GIVEN_KEY
     (folder := settings.data / _FOLDER).mkdir(exist_ok=True)
     with _taking_turns(settings.data):
         _remove_ended(folder)
+        if source == GENERATED_KEY and any(folder.glob(f"{GIVEN_KEY}-*.lock")):
+            raise InputError(
+                "other_signing_key",
+                f"A server runs on {settings.data} with a key at CERTMARK_SIGNING_KEY, and this "
+                "one would sign some of its jobs with another.",
+                "Give both the same CERTMARK_SIGNING_KEY, or stop the other first.",
+            )
         held = FileLock(folder / f"{source}-{secrets.token_hex(8)}.lock").acquire()
     with held:
         yield

@@ -43,10 +43,9 @@ def _service(
         store = Store.open(settings)
         stack.callback(store.database.engine.dispose)
         store.database.migrate()
-        service = Service(store, workers, passing_key, is_private=is_private)
         if not (is_private or settings.is_cluster):
             stack.enter_context(live_servers.running(settings))
-        yield service
+        yield Service(store, workers, passing_key, is_private=is_private)
 
 
 def _server(service: "Service") -> "uvicorn.Server":

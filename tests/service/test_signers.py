@@ -1,6 +1,7 @@
 """A command adds no key to a service that has one, and signs no other's job with its own."""
 
 import json
+import subprocess
 from contextlib import contextmanager
 
 import pytest
@@ -196,6 +197,18 @@ def test_a_command_with_the_only_key_leaves_a_live_servers_jobs_alone(keyed, tin
             assert signer(client, submit(client, tiny)) == given
         replacement = new_key(settings["signing_key"])
         assert signer(server.client, theirs) == replacement
+
+
+def test_a_second_server_makes_no_key_beside_one_that_was_given_its_own(keyed):
+    settings, given = keyed
+    with servers.serving(**settings) as server:
+        line = [*servers.CERTMARK, "serve", "--port", "0"]
+        second = subprocess.run(
+            line, env=servers.environment(data=settings["data"]), capture_output=True, timeout=120
+        )
+
+        assert (second.returncode, b"CERTMARK_SIGNING_KEY" in second.stderr) == (2, True)
+        assert key_ids(server.client) == [given]
 
 
 def test_revoking_a_stray_key_in_a_cluster_makes_no_other(keyed, new_postgres_database):
