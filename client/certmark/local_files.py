@@ -218,6 +218,13 @@ def served_columns(paths: Paths) -> tuple[str, ...] | None:
     are_columns = all(spec.get("type") not in ("tensor", "array", "object") for spec in inputs)
     if len(inputs) > 1 and not are_columns and any(s.get("type") != "tensor" for s in inputs):
         raise _refusal("has arrays or objects among its signature's columns, so no order is known")
+    if any(not isinstance(s.get("name", ""), str) and s["name"] != n for n, s in enumerate(inputs)):
+        raise InputError(
+            "unsupported_mlflow_model",
+            "The MLflow model's signature has numbers for names, and not 0, 1, 2, … in order, so "
+            "its server would rearrange an array's columns.",
+            "Log it with `infer_signature(frame.rename(columns=str))`.",
+        )
     return names if are_columns and any("name" in spec for spec in inputs) else None
 
 

@@ -184,7 +184,7 @@ def test_a_hidden_file_among_a_components_files_is_a_stranger(logged, tmp_path):
     ("names", "kind", "taken"),
     [
         (["b", "a"], "string", ("b", "a")),
-        ([1, 0], "double", ("1", "0")),
+        (["1", "0"], "double", ("1", "0")),
         ([0, 1], "double", None),
         (["pixels"], "array", None),
         ([f"column {at}" for at in range(1001)], "double", None),
@@ -214,3 +214,10 @@ def test_columns_that_are_only_numbered_still_fix_the_order_of_those_numbers(fol
     assert with_served_columns(folder, own := ModelOptions(feature_names=("b", "a"))) == own
     with pytest.raises(InputError, match="says otherwise"):
         with_served_columns(folder, ModelOptions(feature_names=("1", "0")))
+
+
+def test_numbers_for_names_must_not_rearrange_an_array(folder):
+    inputs = json.dumps([{"type": "double", "name": name} for name in (0, 2, 1)])
+    (folder / "MLmodel").write_text(MANIFEST + yaml.safe_dump({"signature": {"inputs": inputs}}))
+    with pytest.raises(InputError, match="rearrange an array"):
+        with_served_columns(folder, ModelOptions())

@@ -237,6 +237,9 @@ def test_a_model_that_takes_the_triggers_features_in_another_order_is_not_certif
         client.certify_watermark(model=other, **asked)
     with pytest.raises(JobFailedError, match="features in another order"):
         client.embed(model=other, dataset=source, triggers=asked["triggers"])
+    shuffled = client.upload_dataset(folder / "test.csv").id
+    with pytest.raises(JobFailedError, match="data has the triggers' features in another order"):
+        client.embed(architecture="mlp", dataset=shuffled, triggers=asked["triggers"])
     for model in (own, bare):
         warnings = client.certify_watermark(model=model, **asked).result.warnings
         assert ("feature_order" in {each.code for each in warnings}) == (model == bare)

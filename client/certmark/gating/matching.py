@@ -113,7 +113,10 @@ def mismatches(
 
 
 def objections(
-    statement: Statement, check: Check, options: ModelOptions, columns: tuple[str, ...] | None
+    statement: Statement,
+    check: Check,
+    options: ModelOptions,
+    columns: tuple[str, ...] | None = None,
 ) -> list[str]:
     """Why a certificate that answers the check cannot pass it, whatever its verdict.
 

@@ -4,6 +4,8 @@ That is then the cause of whatever a certificate or an ownership test fails to s
 are signed, so none may name a label.
 """
 
+from collections.abc import Sequence
+
 import numpy as np
 from scipy.special import bdtrc
 
@@ -78,10 +80,15 @@ def _trigger_columns(inputs: Inputs) -> tuple[str, ...]:
     return commitment.feature_names or tuple(commitment.sent_as.get("feature_names") or ())
 
 
+def keeps_columns(inputs: Inputs, names: Sequence[str] | None) -> bool:
+    """Whether none of the triggers' features has another place among `names`."""
+    found = places_of(_trigger_columns(inputs), names or ())
+    return all(at in places for at, places in enumerate(found) if places)
+
+
 def reordered_columns(inputs: Inputs) -> Notice | None:
     """If the model takes the triggers' features at other places. Its server goes by name."""
-    found = places_of(_trigger_columns(inputs), inputs.model_source("model")[1].feature_names or ())
-    if all(at in places for at, places in enumerate(found) if places):
+    if keeps_columns(inputs, inputs.model_source("model")[1].feature_names):
         return None
     return Notice(
         code="column_order_differs",

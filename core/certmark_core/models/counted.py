@@ -77,7 +77,8 @@ def require_counted(graph: Graph) -> tuple[Notice, ...]:
     _require_plain_wiring(graph, varying, dimension := sum(reaching.values()))
     # In a real network, a BatchNorm follows a layer that gives its channels, or feeds one.
     room = Counter({name: 2 * count for name, count in reaching.items()})
-    shapes = Survey.of(graph, torch.zeros(1, *graph.input_shape)).shapes if statistics else {}
+    blank = torch.zeros(1, *graph.input_shape)
+    shapes = Survey.of(graph.to("cpu"), blank).shapes if statistics else {}
     for norm, (before, after) in _layers_beside(graph, varying, statistics).items():
         facing = [(layer, layer.name) for layer in before]
         facing += [(layer, at) for layer in after for at in varying.intersection(layer.inputs)]

@@ -98,11 +98,10 @@ def _claim(result: WatermarkResult) -> str:
 
 def _held_fixed(result: WatermarkResult) -> str:
     """A mark can lie in these as well as in the weights, and no radius covers a change to them."""
-    stored = [name for name in result.fixed if not name.startswith("%")]
-    if not stored or _changed(result) != _ANY_CHANGE:
-        return ""
-    others = counted(len(stored), "other tensor")
-    return f" No change is covered to its {others}, such as any running statistics."
+    has_others = any(not name.startswith("%") for name in result.fixed)
+    has_others |= any(warning.code == "fixed_numbers" for warning in result.warnings)
+    others = " No change is covered to its other numbers, such as any running statistics."
+    return others * (has_others and _changed(result) == _ANY_CHANGE)
 
 
 def conditions(spec: CertifyWatermark, result: WatermarkResult, held: int) -> list[Condition]:
