@@ -240,6 +240,8 @@ def test_a_model_that_takes_the_triggers_features_in_another_order_is_not_certif
     shuffled = client.upload_dataset(folder / "test.csv").id
     with pytest.raises(JobFailedError, match="data has the triggers' features in another order"):
         client.embed(architecture="mlp", dataset=shuffled, triggers=asked["triggers"])
+    with pytest.raises(JobFailedError, match="data has the triggers' features in another order"):
+        client.certify_watermark(model=bare, control=shuffled, **asked)
     for model in (own, bare):
         warnings = client.certify_watermark(model=model, **asked).result.warnings
         assert ("feature_order" in {each.code for each in warnings}) == (model == bare)

@@ -8,7 +8,10 @@ from certmark_core.bounds.intervals import require_interval_rules
 from certmark_core.claims.ownership.false_claims import two_digits
 from certmark_core.graph.graph import Graph
 from certmark_core.graph.hits import margins
-from certmark_core.jobs.missed_triggers import keeps_columns, require_same_order
+from certmark_core.jobs.missed_triggers import (
+    require_same_columns,
+    require_same_order,
+)
 from certmark_core.jobs.protocol import Inputs, Outcome
 from certmark_core.jobs.training_rounds import Course, Measures, Trained, course_kind
 from certmark_core.jobs.training_start import NewModel, begin_training, fit_warnings
@@ -16,7 +19,6 @@ from certmark_core.models.model import sizes_of
 from certmark_core.robustness.marking_cost import cost_warnings, input_cost
 from certmark_core.schemas.base import Notice
 from certmark_core.schemas.embed import Embed, EmbedPoint, EmbedResult, RecipeUsed
-from certmark_core.schemas.errors import InputError
 from certmark_core.training.loop import USUAL_REMEDY, Training
 from certmark_core.training.recipe import Task
 from certmark_core.training.schedule import Schedule
@@ -32,13 +34,9 @@ def _plan(spec: Embed, new: NewModel, inputs: Inputs) -> Course:
     if not new.graph:
         require_same_order(inputs)
     graph, data = new.starting_graph(inputs), inputs.dataset("dataset")
-    if not keeps_columns(inputs, data.info.feature_names):
-        raise InputError(
-            "column_order_differs",
-            "The data has the triggers' features in another order.",
-            "Put its columns in the order of the table that the triggers were made from.",
-        )
     test = inputs.dataset("test_dataset") if spec.test_dataset else data
+    for each in (data, test):
+        require_same_columns(inputs, each)
     trial = make_trial(graph, inputs.dataset("triggers"), inputs.device)
     used = embed_settings.choose_recipe(spec, graph, len(trial.y))
     schedule = embed_settings.choose_schedule(spec, graph, used.recipe, len(data), inputs.seed)

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 import numpy as np
 from scipy.special import bdtrc
 
+from certmark_core.data.dataset import Dataset
 from certmark_core.data.layout import unconfirmed_order
 from certmark_core.data.matching import places_of
 from certmark_core.jobs.diagnosis import GOOD_ENOUGH, normalisation_of_triggers
@@ -80,7 +81,7 @@ def _trigger_columns(inputs: Inputs) -> tuple[str, ...]:
     return commitment.feature_names or tuple(commitment.sent_as.get("feature_names") or ())
 
 
-def keeps_columns(inputs: Inputs, names: Sequence[str] | None) -> bool:
+def _keeps_columns(inputs: Inputs, names: Sequence[str] | None) -> bool:
     """Whether none of the triggers' features has another place among `names`."""
     found = places_of(_trigger_columns(inputs), names or ())
     return all(at in places for at, places in enumerate(found) if places)
@@ -88,7 +89,7 @@ def keeps_columns(inputs: Inputs, names: Sequence[str] | None) -> bool:
 
 def reordered_columns(inputs: Inputs) -> Notice | None:
     """If the model takes the triggers' features at other places. Its server goes by name."""
-    if keeps_columns(inputs, inputs.model_source("model")[1].feature_names):
+    if _keeps_columns(inputs, inputs.model_source("model")[1].feature_names):
         return None
     return Notice(
         code="column_order_differs",
@@ -103,6 +104,16 @@ def require_same_order(inputs: Inputs) -> None:
     if reordered := reordered_classes(inputs) or reordered_columns(inputs):
         remedy = "Or give the model in the order that the triggers were made for."
         raise InputError(reordered.code, reordered.message, remedy)
+
+
+def require_same_columns(inputs: Inputs, data: Dataset) -> None:
+    """Refuse a table that a model would get beside the triggers, with its features elsewhere."""
+    if not _keeps_columns(inputs, data.info.feature_names):
+        raise InputError(
+            "column_order_differs",
+            "The data has the triggers' features in another order.",
+            "Put its columns in the order of the table that the triggers were made from.",
+        )
 
 
 def unconfirmed_columns(inputs: Inputs) -> list[Notice]:

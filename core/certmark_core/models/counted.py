@@ -103,11 +103,13 @@ def require_counted(graph: Graph) -> tuple[Notice, ...]:
         )
     # The options' own `mean` and `std` are in the certificate already.
     uneven = {name: each for name, each in uneven.items() if not name.startswith(f"{INPUT}.")}
-    if not (count := sum(tensor.numel() for tensor in uneven.values())):
+    # Every network has a few single numbers, such as an epsilon. Many can stand in for a tensor.
+    singles = literals if literals > 2 * _FEW else 0
+    if not (count := singles + sum(tensor.numel() for tensor in uneven.values())):
         return ()
     message = (
         f"The model also computes with {count:,} numbers that are not weights, and that the radii "
-        f"hold fixed: {_named(uneven)}."
+        f"hold fixed: {_named(uneven) if uneven else 'single constants'}."
     )
     return (Notice(code="fixed_numbers", message=message),)
 

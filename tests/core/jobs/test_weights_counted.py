@@ -193,6 +193,17 @@ def test_a_matrix_may_be_joined_from_many_weights(inputs_of):
     assert (result.dimension, result.weight_rms) == (21, pytest.approx(RMS))
 
 
+def test_many_single_constants_are_warned_of_as_a_tensor_is(inputs_of):
+    def forward(self, x):
+        for step in range(20):
+            x = x + step / 100
+        return layer(self, x)
+
+    (warning,) = require_counted(inputs_of(module(forward, {"w": W})).model("model").graph)
+
+    assert (warning.code, "20 numbers" in warning.message) == ("fixed_numbers", True)
+
+
 def test_a_few_fixed_numbers_are_named_in_a_warning(inputs_of):
     network = module(lambda self, x: layer(self, x * self.gain), {"w": W}, {"gain": 1 + W[0]})
 

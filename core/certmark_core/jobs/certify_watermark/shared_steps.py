@@ -12,6 +12,7 @@ from certmark_core.graph.text_graph import LENGTHS
 from certmark_core.jobs.drafting import CHOSEN_NETWORK, is_network_chosen, option_prices, versions
 from certmark_core.jobs.missed_triggers import (
     missed_triggers,
+    require_same_columns,
     require_same_order,
     unconfirmed_columns,
 )
@@ -55,6 +56,7 @@ def _input_warnings(spec: CertifyWatermark, inputs: Inputs) -> list[Notice]:
     graph, found = inputs.model("model").graph, list(info.warnings)
     for field in ("triggers", "control") if spec.control else ("triggers",):
         found += require_fit_for(graph, inputs.dataset(field))
+        require_same_columns(inputs, inputs.dataset(field))
     found += unconfirmed_columns(inputs)
     if spec.parameters is None:
         if graph.tokens:
