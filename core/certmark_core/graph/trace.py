@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -27,7 +28,7 @@ from certmark_core.graph.operators import (
 from certmark_core.graph.refusals import UnsupportedVariantError, require_within
 from certmark_core.schemas.errors import InputError
 
-_ROUNDING = ("add", "sub", "mul", "div", "sqrt")
+_REAL_SETTINGS = ("min", "max", "value")
 
 
 @dataclass(frozen=True)
@@ -85,8 +86,6 @@ class Trace:
         # In a text model: the largest size of each value that is known to hold whole numbers.
         self.wholes: dict[str, float] = {}
         self._folded = 0
-        # By their ids, the folded constants that are not exact.
-        self._rounded: dict[int, Tensor] = {}
         self._shapes: dict[str, tuple[int, ...]] = {}
         self.input = self.declare(INPUT, shape, varies=True)
 
@@ -109,6 +108,7 @@ class Trace:
     def add(self, op: str, *operands: Operand | None, **attrs: Any) -> Operand:
         """The operator's result: a node, or a constant if every runtime computes the same one."""
         attrs = json.loads(json.dumps(attrs, allow_nan=False))
+        attrs = {name: _in_float32(name, setting) for name, setting in attrs.items()}
         shape = self._shape(op, operands, attrs)
         if OPERATORS[op].across and (first := operands[0]) is not None:
             across = mixed_axes(op, attrs, 0, first.ndim)
@@ -118,7 +118,11 @@ class Trace:
             shapes = [tuple(each.shape) for each in operands if each is not None]
             self.reserve([operations(op, attrs, shapes, shape) - math.prod(shape)])
             result = RULES[op](*operands, **attrs)
-            if self._folds_all or self._folds(op, operands, attrs, result):
+            if self._folds_all:
+                return result
+            if _is_reproducible(op, operands, attrs, result):
+                if not OPERATORS[op].moves:
+                    require_finite(result)
                 return result
             if result.dtype != torch.float32:
                 raise UnsupportedVariantError("constants whose result hangs on their rounding")
@@ -132,27 +136,6 @@ class Trace:
             name, op, tuple(each.name if each else None for each in inputs), attrs
         )
         return self.declare(name, shape, varies=any(each and each.varies for each in inputs))
-
-    def _folds(self, op: str, operands: Sequence[Any], attrs: Attrs, result: Tensor) -> bool:
-        """Whether every runtime computes this `result` from these constants.
-
-        Their square roots differ, and an optimiser may regroup a product of rounded numbers.
-        """
-        is_rounded = any(id(each) in self._rounded for each in operands)
-        if not _is_reproducible(op, operands, attrs, result):
-            return False
-        if not OPERATORS[op].moves:
-            require_finite(result)
-        if result.dtype == torch.float32 and op in _ROUNDING:
-            if is_rounded and op in ("mul", "div"):
-                return False
-            exact = RULES[op](*(each.double() for each in operands), **attrs)
-            is_rounded |= bool((exact != result).any())
-            if is_rounded and op == "sqrt":
-                return False
-        if is_rounded:
-            self._rounded[id(result)] = result
-        return True
 
     def value(self, operand: Operand, *, index: bool = False) -> Value:
         """The operand under a name that a node can read."""
@@ -211,6 +194,14 @@ class Trace:
         return self._shapes[key]
 
 
+def _in_float32(name: str, setting: Any) -> Any:
+    """A number must mean the same as a setting and as an operand, also where we work in float64."""
+    if type(setting) is not float and not (type(setting) is int and name in _REAL_SETTINGS):
+        return setting
+    largest = torch.finfo(torch.float32).max
+    return type(setting)(np.float32(max(-largest, min(setting, largest))))
+
+
 def require_finite(constant: Tensor) -> None:
     """Runtimes differ on a zero's sign and on clipping infinity, and a later step can show it."""
     if not constant.isfinite().all():
@@ -222,6 +213,8 @@ def _is_reproducible(op: str, operands: Sequence[Any], attrs: Attrs, result: Ten
 
     Any other stays a node, so that bounds allow for its rounding as they do for a layer's.
     """
+    if op == "sqrt" and result.dtype == torch.float32:  # Runtimes differ in its last digit.
+        return bool((result.double() ** 2 == operands[0]).all())
     if OPERATORS[op].moves or OPERATORS[op].rounds_once:
         return True
     if op not in ("sum", "pow") or not all((each % 1 == 0).all() for each in (*operands, result)):

@@ -9,7 +9,6 @@ import torch
 from certmark_core.graph.graph import INPUT, Graph, Node, append
 from certmark_core.graph.interpreter import logits
 from certmark_core.graph.survey import downstream
-from certmark_core.graph.text_graph import token_table
 from certmark_core.schemas.base import Notice
 from certmark_core.schemas.errors import InputError
 from certmark_core.schemas.models import Output
@@ -27,8 +26,7 @@ _SQUASHING = ("sigmoid", "softmax", "log_softmax", "clamp", "log", "exp")
 _LOGARITHMS = ("log", "log_softmax", "softplus")
 _NEVER_NEGATIVE = ("sigmoid", "softmax", "relu", "exp", "abs", "softplus", "sqrt")
 _PROBE_SCALES = (0.1, 1.0, 10.0, 1e3, 1e5)
-_PROBES, _TEXT_PROBES = 4, 32
-_ROUNDING = 1e-3
+_PROBES, _TEXT_PROBES = 4, 256
 # An unbounded output passes this, and the hugest inputs still multiply it by the next.
 _UNBOUNDED, _GROWTH = 1e3, 10
 # A probability may pass its ends by this much: it may be stretched, or be a rounded sum of votes.
@@ -96,8 +94,8 @@ def _told_by(graph: Graph) -> Output | None:
     last = _source(graph, graph.nodes[-1].name)
     if last is None:
         return None
-    if graph.tokens:
-        return "logit" if last.op == "linear" and _is_a_texts_logit(graph, last) else None
+    if graph.tokens:  # Random numbers are no texts, so only a negative output tells.
+        return "logit" if last.op == "linear" and _least_on_texts(graph) < -_STRETCH else None
     ends: list[Any] = [last.attrs.get("min"), last.attrs.get("max")]
     if last.op == "clamp" and None not in ends and ends[0] != -ends[1]:
         return "probability" if 0 <= ends[0] < 0.5 < ends[1] <= 1 else None
@@ -118,18 +116,13 @@ def _told_by(graph: Graph) -> Output | None:
 
 
 @torch.no_grad()
-def _is_a_texts_logit(graph: Graph, layer: Node) -> bool:
-    """No text drives an output to its ends, so the model is given random embeddings."""
-    before = _source(graph, layer.inputs[0])
-    if before is None or before.op not in ("tanh", "relu", "gelu", "layer_norm"):
-        return False
-    generator, name = torch.Generator().manual_seed(0), token_table(graph)
-    table = torch.randn(graph.tensors[name].shape, generator=generator)
-    ids = torch.randint(len(table), (_TEXT_PROBES, min(graph.lengths)), generator=generator).float()
-    seen = torch.cat([logits(graph, ids, {name: table * scale}) for scale in _PROBE_SCALES[:3]])
-    low, high = float(seen.min()), float(seen.max())
-    # A new head's logits are all small, where a stretched probability would pass ½.
-    return low < -_STRETCH or (low < -_ROUNDING and high < CUTS["probability"])
+def _least_on_texts(graph: Graph) -> float:
+    """On random texts, half of which say one token again and again."""
+    assert graph.tokens is not None
+    shape, generator = (_TEXT_PROBES, min(graph.lengths)), torch.Generator().manual_seed(0)
+    ids = torch.randint(graph.tokens.vocabulary, shape, generator=generator).float()
+    ids[::2] = ids[::2, :1].clone()
+    return float(logits(graph, ids).min())
 
 
 @torch.no_grad()

@@ -163,19 +163,24 @@ def test_no_honest_network_is_refused(upload):
         assert read(main).graph.classes == 2
 
 
-@pytest.mark.parametrize(
-    "rounded",
-    ["a = Div(one, n) b = Mul(a, five) c = Sub(b, fifth)", "b = Sqrt(five) c = Sub(b, n)"],
-)
-def test_no_bound_is_worked_out_from_numbers_that_runtimes_round_differently(upload, rounded):
-    numbers = {"one": 1, "n": 25, "five": 5, "fifth": 0.2, "far": FAR}
-    numbers = {name: np.float32(each) for name, each in numbers.items()}
-    scaled, _ = upload(f"{rounded} h = Mul(x, b) y = MatMul(h, w)", w=(4, 2), **numbers)
-    body = f'{rounded} top = Mul(c, far) h = Clip(x, "", top) y = MatMul(h, w)'
-    clipped, _ = upload(body, w=(4, 2), **numbers)
+def test_no_constant_is_folded_that_the_runtime_rounds_otherwise(upload):
+    """The optimiser turns (1 / 25) · 5 into 5 / 25, and square roots differ in the last digit."""
+    numbers = {name: np.float32(n) for name, n in {"one": 1, "n": 25, "five": 5}.items()}
+    assert numbers["one"] / numbers["n"] * numbers["five"] != numbers["five"] / numbers["n"]
 
-    assert read(scaled).graph.classes == 2
-    assert "Clip" in refusal(clipped, "unsupported_operator")
+    def clipped_at(top):
+        return upload(f'{top} h = Clip(x, "", top) y = MatMul(h, w)', w=(4, 2), **numbers)[0]
+
+    refusal(clipped_at("a = Div(one, n) top = Mul(a, five)"), "runtime_disagrees")
+    assert "rounding" in refusal(clipped_at("top = Sqrt(five)"), "unsupported_operator")
+    assert read(clipped_at("a = Div(five, n) r = Sqrt(n) top = Div(a, r)")).graph.classes == 2
+
+
+def test_a_default_setting_is_the_float32_number_that_the_file_could_store(upload):
+    body = "a = LeakyRelu(x) b = Mul(x, slope) h = Sub(a, b) y = MatMul(h, w)"
+    graph = read(upload(body, slope=np.float32(0.01), w=(4, 2))[0]).graph
+
+    assert not logits(graph.to("cpu", torch.float64), -torch.ones(1, 4).double()).any()
 
 
 def test_attention_may_be_masked_by_a_constant(upload, runtime):

@@ -85,13 +85,15 @@ def test_rounding_does_not_turn_a_mean_of_votes_into_a_logit(upload, size):
     [
         ("t = Tanh(z) y = Gemm(t, stretched)", True),
         ("t = Tanh(z) y = Gemm(t, stretched, half)", False),
+        ("t = Tanh(z) r = Relu(t) s = Sub(one, r) y = MatMul(s, stretched)", False),
         ("a = Gemm(z, both, ends) r = Relu(a) y = MatMul(r, difference)", False),
     ],
 )
 def test_a_text_models_output_is_a_logit_only_if_it_goes_negative(upload, head, is_logit):
-    tensors = {"table": (50, 4), "both": np.float32([[1, 1]]), "ends": np.float32([0.5, -0.5])}
+    tensors = {"table": X.numpy(), "both": np.float32([[1, 1]]), "ends": np.float32([0.5, -0.5])}
     tensors |= TENSORS | {"difference": np.float32([[1], [-1]])}
-    body = f"e = Gather(table, x) m = ReduceMean<keepdims=0>(e, last) z = MatMul(m, w) {head}"
+    body = f"""computed = Mul(table, one) e = Gather(computed, x)
+        m = ReduceMean<keepdims=0>(e, last) z = MatMul(m, w) {head}"""
     main, _ = upload(body, "int64[N,6]", **tensors)
 
     if is_logit:
