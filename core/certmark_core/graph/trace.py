@@ -86,6 +86,8 @@ class Trace:
         # In a text model: the largest size of each value that is known to hold whole numbers.
         self.wholes: dict[str, float] = {}
         self._folded = 0
+        # What each folded reciprocal is the reciprocal of, by its own first number.
+        self._divisors: dict[float, Tensor] = {}
         self._shapes: dict[str, tuple[int, ...]] = {}
         self.input = self.declare(INPUT, shape, varies=True)
 
@@ -120,9 +122,11 @@ class Trace:
             result = RULES[op](*operands, **attrs)
             if self._folds_all:
                 return result
-            if _is_reproducible(op, operands, attrs, result):
+            if _is_reproducible(op, operands, attrs, result) and not self._regroups(op, operands):
                 if not OPERATORS[op].moves:
                     require_finite(result)
+                if op == "div" and _is_one(operands[0]) and result.numel():
+                    self._divisors[float(result.flatten()[0])] = torch.as_tensor(operands[1])
                 return result
             if result.dtype != torch.float32:
                 raise UnsupportedVariantError("constants whose result hangs on their rounding")
@@ -136,6 +140,17 @@ class Trace:
             name, op, tuple(each.name if each else None for each in inputs), attrs
         )
         return self.declare(name, shape, varies=any(each and each.varies for each in inputs))
+
+    def _regroups(self, op: str, operands: Sequence[Any]) -> bool:
+        """Whether this is a · (1 / b), and not the a / b that an optimiser may make of it."""
+        if op != "mul" or not all(each.numel() for each in operands):
+            return False
+        for a, inverse in (operands, operands[::-1]):
+            if (b := self._divisors.get(float(inverse.flatten()[0]))) is not None:
+                is_whole_of_it = b.numel() == inverse.numel()
+                if not is_whole_of_it or (a / b.reshape(inverse.shape) != a * inverse).any():
+                    return True
+        return False
 
     def value(self, operand: Operand, *, index: bool = False) -> Value:
         """The operand under a name that a node can read."""
@@ -196,10 +211,15 @@ class Trace:
 
 def _in_float32(name: str, setting: Any) -> Any:
     """A number must mean the same as a setting and as an operand, also where we work in float64."""
-    if type(setting) is not float and not (type(setting) is int and name in _REAL_SETTINGS):
+    is_real = type(setting) is float or (type(setting) is int and name in _REAL_SETTINGS)
+    if not is_real or name == "exponent":  # PyTorch keeps every digit of that.
         return setting
     largest = torch.finfo(torch.float32).max
     return type(setting)(np.float32(max(-largest, min(setting, largest))))
+
+
+def _is_one(operand: Any) -> bool:
+    return bool(operand.is_floating_point() and operand.numel() == 1 and operand == 1)
 
 
 def require_finite(constant: Tensor) -> None:

@@ -92,7 +92,8 @@ def require_counted(graph: Graph) -> tuple[Notice, ...]:
     held = {name: tensors[name] for name in sorted(others - graph.weights.keys())}
     uneven = {name: tensor for name, tensor in held.items() if not _is_one_number(tensor)}
     count = sum(tensor.numel() for tensor in uneven.values())
-    literals = len({float(held[name].flatten()[0]) for name in held.keys() - uneven.keys()})
+    singles = [float(held[name].flatten()[0]) for name in held.keys() - uneven.keys()]
+    literals = len(singles)
     on_input = 2 * min(math.prod(graph.input_shape), dimension)
     if count + literals > on_input + _FIXED_SHARE * dimension + 2 * _FEW:
         raise InputError(
@@ -104,8 +105,8 @@ def require_counted(graph: Graph) -> tuple[Notice, ...]:
     # The options' own `mean` and `std` are in the certificate already.
     uneven = {name: each for name, each in uneven.items() if not name.startswith(f"{INPUT}.")}
     # Every network has a few single numbers, such as an epsilon. Many can stand in for a tensor.
-    singles = literals if literals > 2 * _FEW else 0
-    if not (count := singles + sum(tensor.numel() for tensor in uneven.values())):
+    many = literals * (len(set(singles)) > 2 * _FEW)
+    if not (count := many + sum(tensor.numel() for tensor in uneven.values())):
         return ()
     message = (
         f"The model also computes with {count:,} numbers that are not weights, and that the radii "

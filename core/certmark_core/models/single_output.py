@@ -94,16 +94,17 @@ def _told_by(graph: Graph) -> Output | None:
     last = _source(graph, graph.nodes[-1].name)
     if last is None:
         return None
+    varying = downstream(graph.nodes, [INPUT])
+    used = {node.op for node in graph.nodes if node.name in varying}
     if graph.tokens:  # Random numbers are no texts, so only a negative output tells.
-        return "logit" if last.op == "linear" and _least_on_texts(graph) < -_STRETCH else None
+        may_be = last.op == "linear" and used.isdisjoint(_LOGARITHMS)
+        return "logit" if may_be and _least_on_texts(graph) < -_STRETCH else None
     ends: list[Any] = [last.attrs.get("min"), last.attrs.get("max")]
     if last.op == "clamp" and None not in ends and ends[0] != -ends[1]:
         return "probability" if 0 <= ends[0] < 0.5 < ends[1] <= 1 else None
     low, high = _seen_range(graph, _PROBE_SCALES)
     if low < -_STRETCH and high > _STRETCH:
         return "logit"
-    varying = downstream(graph.nodes, [INPUT])
-    used = {node.op for node in graph.nodes if node.name in varying}
     # The logarithm of a probability has no floor, and passes 0 only by what was added to it.
     if high <= _STRETCH and not used.isdisjoint(_LOGARITHMS):
         return None

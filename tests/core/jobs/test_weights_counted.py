@@ -257,15 +257,20 @@ def test_a_batch_norm_wider_than_its_neighbours_is_a_matrix(inputs_of, hidden):
         assert "running_var" in require_counted(graph)[0].message
 
 
-def test_the_claim_says_that_it_covers_no_change_to_running_statistics(inputs_of):
-    def claim(*between):
-        torch.manual_seed(0)
-        network = nn.Sequential(nn.Linear(6, 9), *between, nn.Linear(9, 3)).eval()
-        result = run_job(KIND, spec(**INTERVAL), inputs_of(network)).result
-        return wording.sentence(result.model_copy(update={"median_radius": 1.0}))
+def test_the_claim_says_that_only_the_weights_may_change(inputs_of):
+    result = run_job(KIND, spec(**INTERVAL), inputs_of(module(layer, {"w": W}))).result
 
-    assert "such as any running statistics" in claim(nn.BatchNorm1d(9))
-    assert "No change is covered" not in claim()
+    assert "other numbers, such as running statistics, must stay" in wording.sentence(result)
+
+
+def test_a_matrix_of_single_numbers_with_few_values_is_refused(inputs_of):
+    def forward(self, x):
+        for step in range(40):
+            x = x * (1 + step % 2 / 8)
+        return layer(self, x)
+
+    with pytest.raises(InputError, match="40 fixed numbers"):
+        require_counted(inputs_of(module(forward, {"w": W})).model("model").graph)
 
 
 PADDED = torch.cat([W, torch.zeros(1000, 6)])

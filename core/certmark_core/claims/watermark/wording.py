@@ -19,6 +19,8 @@ from certmark_core.schemas.base import norm_name
 from certmark_core.schemas.watermark import CertifyWatermark, WatermarkResult
 
 _ANY_CHANGE = "any change to the weights"
+# A mark can lie in these as well as in the weights.
+_HELD_FIXED = " Its graph and its other numbers, such as running statistics, must stay as they are."
 _SMOOTHING_LIMIT = (
     "It is about the smoothed model, and can be wrong with probability alpha. Running several "
     "jobs and keeping the best multiplies that."
@@ -92,16 +94,8 @@ def _claim(result: WatermarkResult) -> str:
     if result.guarantee == "none":
         lead = "A replay proves nothing, but these counts would say that"
     doubt = "This shows no watermark, since one class may explain it. " * result.collapsed
-    meaning += _held_fixed(result) + caveat(result.basis)
+    meaning += _HELD_FIXED * (change == _ANY_CHANGE) + caveat(result.basis)
     return f"{doubt}{lead}, {model} {' It also '.join(claims)}{meaning}"
-
-
-def _held_fixed(result: WatermarkResult) -> str:
-    """A mark can lie in these as well as in the weights, and no radius covers a change to them."""
-    has_others = any(not name.startswith("%") for name in result.fixed)
-    has_others |= any(warning.code == "fixed_numbers" for warning in result.warnings)
-    others = " No change is covered to its other numbers, such as any running statistics."
-    return others * (has_others and _changed(result) == _ANY_CHANGE)
 
 
 def conditions(spec: CertifyWatermark, result: WatermarkResult, held: int) -> list[Condition]:

@@ -3,6 +3,7 @@
 import torch
 from torch import nn
 
+from certmark_core.graph.interpreter import logits
 from certmark_core.models.aten.lowering import LOWERINGS
 from support.model_files import Files, assert_computes, read, refusal
 
@@ -56,3 +57,14 @@ def test_a_constant_is_exactly_what_pytorch_works_out(tmp_path):
             return self.layer(x + gap * 2**24)
 
     assert_computes(read(Files(tmp_path).pt2(network := Magnified(), (41,))).graph, network)
+
+
+def test_an_exponent_that_is_nearly_whole_gives_no_number_where_pytorch_gives_none(tmp_path):
+    class Nearly(torch.nn.Linear):
+        def forward(self, x):
+            return super().forward(x[:, ::2] ** (2 + 1e-9))
+
+    graph, x = read(Files(tmp_path).pt2(network := Nearly(2, 2), (4,))).graph, -torch.ones(1, 4)
+
+    assert network(x).isnan().all()
+    assert logits(graph.to("cpu", torch.float64), x.double()).isnan().all()

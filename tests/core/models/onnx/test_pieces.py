@@ -171,8 +171,8 @@ def test_no_constant_is_folded_that_the_runtime_rounds_otherwise(upload):
     def clipped_at(top):
         return upload(f'{top} h = Clip(x, "", top) y = MatMul(h, w)', w=(4, 2), **numbers)[0]
 
-    refusal(clipped_at("a = Div(one, n) top = Mul(a, five)"), "runtime_disagrees")
-    assert "rounding" in refusal(clipped_at("top = Sqrt(five)"), "unsupported_operator")
+    for top in ("a = Div(one, n) b = Identity(a) top = Mul(five, b)", "top = Sqrt(five)"):
+        assert "rounding" in refusal(clipped_at(top), "unsupported_operator")
     assert read(clipped_at("a = Div(five, n) r = Sqrt(n) top = Div(a, r)")).graph.classes == 2
 
 

@@ -86,6 +86,7 @@ def test_rounding_does_not_turn_a_mean_of_votes_into_a_logit(upload, size):
         ("t = Tanh(z) y = Gemm(t, stretched)", True),
         ("t = Tanh(z) y = Gemm(t, stretched, half)", False),
         ("t = Tanh(z) r = Relu(t) s = Sub(one, r) y = MatMul(s, stretched)", False),
+        ("p = Sigmoid(z) r = Log(p) y = MatMul(r, stretched)", False),
         ("a = Gemm(z, both, ends) r = Relu(a) y = MatMul(r, difference)", False),
     ],
 )
