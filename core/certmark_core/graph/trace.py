@@ -5,6 +5,7 @@ Shapes come from each operator's record or from meta tensors, so nothing large i
 
 import json
 import math
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -87,7 +88,7 @@ class Trace:
         self.wholes: dict[str, float] = {}
         self._folded = 0
         # What each folded reciprocal is the reciprocal of, by its own first number.
-        self._divisors: dict[float, Tensor] = {}
+        self._divisors: defaultdict[float, list[Tensor]] = defaultdict(list)
         self._shapes: dict[str, tuple[int, ...]] = {}
         self.input = self.declare(INPUT, shape, varies=True)
 
@@ -126,7 +127,7 @@ class Trace:
                 if not OPERATORS[op].moves:
                     require_finite(result)
                 if op == "div" and _is_one(operands[0]) and result.numel():
-                    self._divisors[float(result.flatten()[0])] = torch.as_tensor(operands[1])
+                    self._divisors[float(result.flatten()[0])].append(torch.as_tensor(operands[1]))
                 return result
             if result.dtype != torch.float32:
                 raise UnsupportedVariantError("constants whose result hangs on their rounding")
@@ -146,7 +147,7 @@ class Trace:
         if op != "mul" or not all(each.numel() for each in operands):
             return False
         for a, inverse in (operands, operands[::-1]):
-            if (b := self._divisors.get(float(inverse.flatten()[0]))) is not None:
+            for b in self._divisors.get(float(inverse.flatten()[0]), ()):
                 is_whole_of_it = b.numel() == inverse.numel()
                 if not is_whole_of_it or (a / b.reshape(inverse.shape) != a * inverse).any():
                     return True
