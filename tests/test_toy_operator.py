@@ -74,7 +74,7 @@ def check_unit_length(folder):
     # No table of bounds covers it, and the record's axes keep it off the batch.
     with pytest.raises(InputError, match="no rule for: unit"):
         certify(method="interval")
-    with pytest.raises(InputError, match="a unit acts across the batch"):
+    with pytest.raises(InputError, match="its unit acts across the batch"):
         inputs.add_model(unit_length_model(folder, 0))
 
 
