@@ -111,7 +111,6 @@ class Trace:
     def add(self, op: str, *operands: Operand | None, **attrs: Any) -> Operand:
         """The operator's result: a node, or a constant if every runtime computes the same one."""
         attrs = json.loads(json.dumps(attrs, allow_nan=False))
-        attrs = {name: _in_float32(name, setting) for name, setting in attrs.items()}
         shape = self._shape(op, operands, attrs)
         if OPERATORS[op].across and (first := operands[0]) is not None:
             across = mixed_axes(op, attrs, 0, first.ndim)
@@ -136,6 +135,7 @@ class Trace:
             None if each is None else self.value(each, index=OPERATORS[op].role(at) == "index")
             for at, each in enumerate(operands)
         ]
+        attrs = {key: _in_float32(key, setting) for key, setting in attrs.items()}
         name = f"%{len(self.nodes)}"
         self.nodes[name] = Node(
             name, op, tuple(each.name if each else None for each in inputs), attrs

@@ -26,7 +26,6 @@ def between_shut_gates(step):
 
 @pytest.mark.parametrize("scale", [1, 1e9])
 def test_a_misread_operator_is_refused(upload, runtime, monkeypatch, scale):
-    """A channel of huge numbers beside it must not hide it either."""
     huge = np.array([0, 0, 0, scale], "f")
     body = between_shut_gates("m = MatMul(h, k) q = Add(m, huge)")
     main, _ = upload(body, "float[N,3,4]", far=FAR, huge=huge, k=(4, 4), w=(12, 2))
@@ -40,6 +39,27 @@ def test_a_misread_operator_is_refused(upload, runtime, monkeypatch, scale):
     )
 
     assert "value m otherwise" in refusal(main, "runtime_disagrees")
+
+
+def test_a_channel_of_huge_numbers_hides_no_fault_in_the_others(upload, monkeypatch):
+    floor, body = np.float32([-9, -9, -9, 1e12]), between_shut_gates("q = Max(h, floor)")
+    main, _ = upload(body, "float[N,3,4]", far=FAR, floor=floor, w=(12, 2))
+    read(main)
+
+    real = TRANSLATIONS["Max"]
+    monkeypatch.setitem(TRANSLATIONS, "Max", lambda c, a, b: real(c, c.trace.add("abs", a), b))
+
+    assert "value q otherwise" in refusal(main, "runtime_disagrees")
+
+
+@pytest.mark.parametrize(("number", "top"), [(1.0, 0.1), (2**40, 2**24 + 1), (3, 2**63 - 1)])
+def test_a_wider_constant_is_clipped_in_its_own_type(upload, runtime, number, top):
+    body = """c = Clip(number, "", top) d = Sub(c, near) k = Cast<to=1>(d)
+        h = Add(x, k) y = MatMul(h, w)"""
+    near = type(top)(np.float32(min(number, top)))
+    main, _ = upload(body, number=np.array(number), top=np.array(top), near=near, w=(4, 2))
+
+    assert_computes(read(main).graph, lambda x: torch.from_numpy(runtime(main.path, x)))
 
 
 def test_a_convolution_is_tried_behind_the_relu_that_is_fused_into_it(upload, monkeypatch):
