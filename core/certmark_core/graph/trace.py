@@ -6,7 +6,7 @@ Shapes come from each operator's record or from meta tensors, so nothing large i
 import json
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -175,13 +175,15 @@ class Trace:
         node = self.nodes.get(operand.name) if isinstance(operand, Value) else None
         return node if node and node.op == op else None
 
-    def needed_for(self, output: Value) -> list[Node]:
-        """The nodes that `output` depends on, in order."""
+    def needed_for(self, output: Value, given: Collection[str] = ()) -> list[Node]:
+        """The nodes that `output` depends on, in order, back to any values that are `given`."""
         needed: set[str | None] = {output.name}
+        found = []
         for node in reversed(self.nodes.values()):
-            if node.name in needed:
+            if node.name in needed and node.name not in given:
                 needed.update(node.inputs)
-        return [node for node in self.nodes.values() if node.name in needed]
+                found.append(node)
+        return found[::-1]
 
     def declare(self, name: str, shape: Sequence[int], *, varies: bool) -> Value:
         """A value that the caller gives its numbers, or that a node is about to."""

@@ -4,13 +4,13 @@ The optimiser keeps the file's name for each value that it still computes. So a 
 value and starts at the nearest ones before it: it is one node, or several that were fused or moved.
 """
 
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import onnx
 from onnx import TensorProto, helper
 
-from certmark_core.graph.graph import INPUT, Node
+from certmark_core.graph.graph import INPUT
 from certmark_core.graph.trace import Operand, Trace, Value
 from certmark_core.graph.whole_numbers import is_whole
 
@@ -23,20 +23,6 @@ class Translation:
 
     trace: Trace
     operands: Mapping[str, Operand]
-
-    def nodes_for(self, value: Value, given: Collection[str]) -> list[Node]:
-        """In order, those that yield `value` from the trace's values that are `given`."""
-        behind = self.behind(value, given).difference(given)
-        return [node for name, node in self.trace.nodes.items() if name in behind]
-
-    def behind(self, value: Value, starts: Collection[str]) -> set[str]:
-        """The trace's names for `value` and what it is computed from, as far back as `starts`."""
-
-        def operands(name: str) -> Iterable[str]:
-            node = None if name in starts else self.trace.nodes.get(name)
-            return filter(None, node.inputs) if node else ()
-
-        return _reached([value.name], operands)
 
 
 @dataclass(frozen=True)
@@ -82,7 +68,7 @@ class Cutter:
 
         while True:
             yield (piece := self._piece(name, value, starts))
-            within = {form(node.name) for node in self._translation.nodes_for(value, starts)[:-1]}
+            within = {form(node.name) for node in trace.needed_for(value, starts)[:-1]}
             nodes = (node for node in piece.model.graph.node if node.op_type not in _OF_SHAPES)
             read = {name, *(each for node in nodes for each in node.input)}
             theirs = piece.theirs & {self._cuts.get(each) for each in read}
@@ -96,7 +82,9 @@ class Cutter:
     def _piece(self, name: str, value: Value, starts: set[str]) -> Piece:
         model = self._part([name], lambda each: self._cuts.get(each) in starts)
         theirs = {self._cuts[each.name] for each in model.graph.input if each.name in self._cuts}
-        return Piece(model, {INPUT, *starts} & self._translation.behind(value, starts), theirs)
+        nodes = self._translation.trace.needed_for(value, starts)
+        read = {value.name, *(each for node in nodes for each in node.inputs)}
+        return Piece(model, {INPUT, *starts} & read, theirs)
 
     def constants(self) -> onnx.ModelProto:
         """The part whose outputs are worked out without the input's numbers, and then meet them."""

@@ -227,7 +227,7 @@ class _Trial:
             found = given[name] if name in given else self._stored[name]
             return found.to(dtype) if found.is_floating_point() else found
 
-        for node in self._translation.nodes_for(operand, given):
+        for node in self._trace.needed_for(operand, given):
             numbers[node.name] = rules[node.op](*map(number, node.inputs), **node.attrs)
         result: Tensor = number(operand.name)
         return result
