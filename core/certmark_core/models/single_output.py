@@ -1,10 +1,10 @@
 """A model with one output has two classes, cut at 0 for a logit and at ½ for a probability."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from certmark_core.graph.graph import INPUT, Graph, Node, append
 from certmark_core.graph.interpreter import logits
@@ -102,14 +102,15 @@ def _told_by(graph: Graph) -> Output | None:
     ends: list[Any] = [last.attrs.get("min"), last.attrs.get("max")]
     if last.op == "clamp" and None not in ends and ends[0] != -ends[1]:
         return "probability" if 0 <= ends[0] < 0.5 < ends[1] <= 1 else None
-    low, high = _seen_range(graph, _PROBE_SCALES)
+    *lesser, hugest = (_seen(graph, scale) for scale in _PROBE_SCALES)
+    low, high = _range_of(*lesser, hugest)
     if low < -_STRETCH and high > _STRETCH:
         return "logit"
     # The logarithm of a probability has no floor, and passes 0 only by what was added to it.
     if high <= _STRETCH and not used.isdisjoint(_LOGARITHMS):
         return None
     is_squashed = not used.isdisjoint(_SQUASHING)
-    earlier = max(map(abs, _seen_range(graph, _PROBE_SCALES[:-1])))
+    earlier = max(map(abs, _range_of(*lesser)))
     is_unbounded = last.op in _LAYERS and max(-low, high) > max(_UNBOUNDED, _GROWTH * earlier)
     is_no_probability = low < -_STRETCH or (low < 0 and high > 1 + _STRETCH)
     is_negative = last.op in (*_LAYERS, "tanh") and is_no_probability and not is_squashed
@@ -127,15 +128,19 @@ def _least_on_texts(graph: Graph) -> float:
 
 
 @torch.no_grad()
-def _seen_range(graph: Graph, scales: Sequence[float]) -> tuple[float, float]:
-    """The least and the most that the output is on random inputs, small and huge."""
+def _seen(graph: Graph, scale: float) -> Tensor:
+    """The outputs on random inputs of this size."""
     generator = torch.Generator().manual_seed(0)
     x = torch.randn(_PROBES, *graph.input_shape, generator=generator)
-    probes = [x * sign * scale for scale in scales for sign in (1, -1)]
+    probes = [x * sign * scale for sign in (1, -1)]
     seen, exact = (
         torch.cat([logits(each, probe.to(dtype)).double() for probe in probes])
         for each, dtype in ((graph, x.dtype), (graph.to("cpu", torch.float64), torch.float64))
     )
     # Where huge terms cancel, rounding alone can carry a probability past its ends.
-    seen = exact[seen.isfinite() & seen.isclose(exact, rtol=0.01, atol=1e-3)]
+    return exact[seen.isfinite() & seen.isclose(exact, rtol=0.01, atol=1e-3)]
+
+
+def _range_of(*outputs: Tensor) -> tuple[float, float]:
+    seen = torch.cat(outputs)
     return (float(seen.min()), float(seen.max())) if len(seen) else (0.0, 0.0)
