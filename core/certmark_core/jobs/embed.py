@@ -8,13 +8,10 @@ from certmark_core.bounds.intervals import require_interval_rules
 from certmark_core.claims.ownership.false_claims import two_digits
 from certmark_core.graph.graph import Graph
 from certmark_core.graph.hits import margins
-from certmark_core.jobs.missed_triggers import (
-    require_same_columns,
-    require_same_order,
-)
 from certmark_core.jobs.protocol import Inputs, Outcome
 from certmark_core.jobs.training_rounds import Course, Measures, Trained, course_kind
 from certmark_core.jobs.training_start import NewModel, begin_training, fit_warnings
+from certmark_core.jobs.trigger_order import require_same_columns, require_same_order
 from certmark_core.models.model import sizes_of
 from certmark_core.robustness.marking_cost import cost_warnings, input_cost
 from certmark_core.schemas.base import Notice

@@ -20,7 +20,7 @@ from certmark_core.jobs.drafting import (
     unfixed_settings,
     versions,
 )
-from certmark_core.jobs.missed_triggers import missed_triggers, reordered_classes, reordered_columns
+from certmark_core.jobs.missed_triggers import missed_triggers
 from certmark_core.jobs.pacing import draws_per_shard
 from certmark_core.jobs.protocol import (
     Finished,
@@ -35,6 +35,7 @@ from certmark_core.jobs.protocol import (
 )
 from certmark_core.jobs.querying import Sending, Server, asking, require_classes
 from certmark_core.jobs.second_opinion import SecondOpinion
+from certmark_core.jobs.trigger_order import reordered_classes, reordered_columns
 from certmark_core.noise.families import FAMILIES
 from certmark_core.noise.law import Noise
 from certmark_core.schemas.base import Notice, Schema

@@ -10,14 +10,14 @@ from certmark_core.graph.feeding import inputs_for, require_fit_for
 from certmark_core.graph.hits import margin_of, scores
 from certmark_core.graph.text_graph import LENGTHS
 from certmark_core.jobs.drafting import CHOSEN_NETWORK, is_network_chosen, option_prices, versions
-from certmark_core.jobs.missed_triggers import (
-    missed_triggers,
+from certmark_core.jobs.missed_triggers import missed_triggers
+from certmark_core.jobs.protocol import Inputs, Outcome
+from certmark_core.jobs.second_opinion import SecondOpinion, saturation_error
+from certmark_core.jobs.trigger_order import (
     require_same_columns,
     require_same_order,
     unconfirmed_columns,
 )
-from certmark_core.jobs.protocol import Inputs, Outcome
-from certmark_core.jobs.second_opinion import SecondOpinion, saturation_error
 from certmark_core.models.counted import require_counted
 from certmark_core.models.folder.files import Folder
 from certmark_core.models.overlap import require_apart
