@@ -44,8 +44,7 @@ _HARMLESS_OPTIONS = {
     "execution_mode",
     "graph_optimization_level",
 }
-# A column's type, or that of the items in it.
-# Any type in a signature but those that carry a real number through unchanged.
+# A type, of a column or of the items in it, that does not carry a real number through unchanged.
 _ROUNDING_TYPE = re.compile(r'"type": "(?!(double|float|string|tensor|array|object)")')
 _PLAIN_PROVIDERS = ("CPUExecutionProvider", "CUDAExecutionProvider")
 _HOW_TO_LOG = (

@@ -125,19 +125,21 @@ def objections(
     kind = certificate_kind(statement)
     repairs = _unallowed_repairs(statement, check) if kind.runs_model else []
     signed = kind.read(statement.predicate)
-    unordered = _unordered_lists(statement, options)
-    names = options.feature_names
-    if (
-        "property" in check.data
-        and columns
-        and columns != names
-        and not only_numbers(columns, names)
-    ):
-        unordered.append(
-            "It cannot pass, since the model's signature chooses which feature each of the "
-            "property's X_0, X_1, … stands for. Say which, with `feature_names` under [model]."
-        )
+    unordered = *_unordered_lists(statement, options), *_unordered_property(check, options, columns)
     return [*repairs, *unordered, *kind.objections(signed)]
+
+
+def _unordered_property(
+    check: Check, options: ModelOptions, columns: tuple[str, ...] | None
+) -> list[str]:
+    names = options.feature_names
+    if "property" not in check.data or not columns or columns == names:
+        return []
+    objection = (
+        "It cannot pass, since the model's signature chooses which feature each of the "
+        "property's X_0, X_1, … stands for. Say which, with `feature_names` under [model]."
+    )
+    return [] if only_numbers(columns, names) else [objection]
 
 
 def _unordered_lists(statement: Statement, options: ModelOptions) -> list[str]:
