@@ -17,6 +17,7 @@ _FOLDER = "servers"
 
 # A file's name starts with where its server's signing key comes from.
 GENERATED_KEY, GIVEN_KEY = "generated", "given"
+_WITH = {GENERATED_KEY: "without", GIVEN_KEY: "with"}
 
 
 def _taking_turns(data: Path) -> FileLock:
@@ -28,17 +29,18 @@ def _taking_turns(data: Path) -> FileLock:
 def running(settings: Settings) -> Iterator[None]:
     """Count this process as a live server while the block lasts.
 
-    Refuses one that would sign with a generated key beside a server that was given its own.
+    Refuses to mix servers that sign with a generated key and servers that were given their own.
     """
     source = GENERATED_KEY if settings.signing_key is None else GIVEN_KEY
     (folder := settings.data / _FOLDER).mkdir(exist_ok=True)
     with _taking_turns(settings.data):
         _remove_ended(folder)
-        if source == GENERATED_KEY and any(folder.glob(f"{GIVEN_KEY}-*.lock")):
+        other = GIVEN_KEY if source == GENERATED_KEY else GENERATED_KEY
+        if any(folder.glob(f"{other}-*.lock")):
             raise InputError(
                 "other_signing_key",
-                f"A server runs on {settings.data} with a key at CERTMARK_SIGNING_KEY, and this "
-                "one would sign some of its jobs with another.",
+                f"A server runs on {settings.data} {_WITH[other]} CERTMARK_SIGNING_KEY, so each "
+                "would sign some of the other's jobs.",
                 "Give both the same CERTMARK_SIGNING_KEY, or stop the other first.",
             )
         held = FileLock(folder / f"{source}-{secrets.token_hex(8)}.lock").acquire()

@@ -57,7 +57,7 @@ class Signer:
         return hmac.digest(key.private_bytes_raw(), b"certmark seeds", "sha256")
 
     def follow(self, job: Job) -> None:
-        """Note that a client submitted or is polling the job. A server signs it in any case."""
+        """Note that a client submitted the job or waits for it. A server signs it in any case."""
 
     def put_off(self, job_id: str, reason: str) -> None:
         """Leave this job for a while, so that what holds it up holds up no other."""
@@ -103,7 +103,7 @@ class CommandSigner(Signer):
     """Signs only with a key that the service already has, and has not revoked.
 
     If that is the service's only such key, it signs every job that a stopped server has left.
-    Otherwise it signs only the commands' jobs that it submitted or is polling: a live server may
+    Otherwise it signs only the commands' jobs that it submitted or waits for: a live server may
     have been given a key that it has not used yet.
     """
 
@@ -112,7 +112,8 @@ class CommandSigner(Signer):
         self._followed: set[str] = set()
 
     def start(self, session: Session) -> None:
-        if not public_keys.own(session):
+        # A server that is just starting has yet to register its key.
+        if not (public_keys.own(session) or live_servers.key_sources(self._settings.data)):
             signing_key.register(self._settings, session)
 
     def require_usable(self, session: Session) -> None:
@@ -157,6 +158,8 @@ class CommandSigner(Signer):
             raise ConflictError(error.code, cause, str(error)) from error
         if not is_mine:
             remedy = "No command submitted it, so start `certmark serve` on this data folder."
+            if job.submitted_by == COMMAND:
+                remedy = "Wait for it, or start `certmark serve` on this data folder."
             raise ConflictError("no_signer", cause, remedy)
 
     def why_unsigned(self, session: Session, job: Job) -> str | None:

@@ -140,11 +140,13 @@ def test_a_command_with_one_of_several_keys_signs_only_commands_jobs(keyed, tiny
     good = settings["signing_key"].read_bytes()
     with servers.serving(**settings) as server:
         theirs = leave_unsigned(server, tiny, idempotency_key="theirs")
+        assert "is still running" in server.command("download", theirs).stderr
         with private(data=settings["data"], signing_key=settings["signing_key"]) as keyless:
             abandoned = submit(keyless, tiny)
             servers.until(lambda: keyless.job(abandoned).stage == "signing")
 
     with private(data=settings["data"]) as client:
+        client.job(abandoned)  # To look at a job is not to take it over.
         # Jobs are signed oldest first, so once the newest is, the two others were passed over.
         assert "start `certmark serve`" in client.job(theirs).waiting
         assert signer(client, submit(client, tiny)) == generated
@@ -209,6 +211,18 @@ def test_a_second_server_makes_no_key_beside_one_that_was_given_its_own(keyed):
 
         assert (second.returncode, b"CERTMARK_SIGNING_KEY" in second.stderr) == (2, True)
         assert key_ids(server.client) == [given]
+
+
+def test_a_server_with_a_given_key_does_not_start_beside_one_that_made_its_own(keyed):
+    settings, given = keyed
+    with servers.serving(data=settings["data"]) as server:
+        line = [*servers.CERTMARK, "serve", "--port", "0"]
+        second = subprocess.run(
+            line, env=servers.environment(**settings), capture_output=True, timeout=120
+        )
+
+        assert (second.returncode, b"without CERTMARK_SIGNING_KEY" in second.stderr) == (2, True)
+        assert given not in key_ids(server.client)
 
 
 def test_revoking_a_stray_key_in_a_cluster_makes_no_other(keyed, new_postgres_database):

@@ -103,7 +103,8 @@ async def get_job(id: str, caller: TheCaller, service: TheService, wait: Wait = 
     def read() -> AnyJob:
         with viewing(service, caller) as views:
             job = lookup.find_job(views.session, caller.project, id)
-            service.signer.follow(job)
+            if wait:
+                service.signer.follow(job)
             return views.job(job)
 
     return await service.long_polls.settled(read, wait)

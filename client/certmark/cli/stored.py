@@ -22,7 +22,7 @@ from certmark_core.schemas.datasets import DatasetOptions
 from certmark_core.schemas.issued import FingerprintFile
 from certmark_core.schemas.models import FeatureSource, ModelOptions
 from certmark_core.schemas.summaries import About, CertificateSummary, UploadSummary
-from certmark_core.schemas.views import UploadView
+from certmark_core.schemas.views import UNSETTLED, UploadView
 
 
 def _upload_command(
@@ -129,7 +129,9 @@ def download(row_id: str, out: str) -> None:
     with connect() as client:
         match references.kind_of_id(row_id):
             case "job":
-                items = saving.of_job(client, client.job(row_id))
+                if (job := client.job(row_id)).status in UNSETTLED:
+                    raise click.UsageError(f"{row_id} is still {job.status}. Try again later.")
+                items = saving.of_job(client, job)
             case "certificate":
                 items = saving.of_certificate(client, row_id)
             case _:
