@@ -258,6 +258,19 @@ def test_what_a_revoked_key_signed_is_certified_afresh(here, policy_of):
     assert json.loads(new.envelope)["signatures"][0]["keyid"] != key
 
 
+def test_a_stray_file_does_not_stand_in_for_the_upload_of_its_name(embedded, here, policy_of):
+    model = here / "unmarked.safetensors"
+    for name in ("owner-triggers", "only-here"):
+        shutil.copy(here / "ordinary.npz", here / name)
+
+    with pytest.raises(InputError, match="both beside the policy and the name of another upload"):
+        policy_of(f"allow_uploaded_labels = true\n{POLICY}").gate(model, embedded.client)
+
+    policy = policy_of(MODEL + INPUTS_CHECK.replace("ordinary.npz", "only-here"))
+    (outcome,) = policy.gate(model, embedded.client).outcomes
+    assert any("taken for the files 'only-here'" in note for note in outcome.notes)
+
+
 def test_ordinary_images_do_not_pass_as_triggers(embedded, here, policy_of):
     client, model = embedded.client, here / "unmarked.safetensors"
     strict = MODEL + WATERMARK_CHECK.replace("owner-triggers", "ordinary.npz")

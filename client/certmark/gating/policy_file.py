@@ -12,6 +12,7 @@ from typing import Any, TypeVar, get_args
 from pydantic import BaseModel, ValidationError
 
 from certmark.gating.schema import (
+    BareWord,
     Check,
     CheckExtras,
     DataSource,
@@ -127,8 +128,10 @@ def _check(policy: PolicyFields, index: int, folder: Path) -> Check:
 def _source(value: object, place: Place, folder: Path) -> DataSource:
     """What looks like a path stays one when its file is missing, so no name can stand in for it."""
     if isinstance(value, str):
-        is_path = _PATH.search(value) or (value.strip() and (folder / value).exists())
-        value = {"id" if _ID.fullmatch(value) else "path" if is_path else "name": value}
+        field = "id" if _ID.fullmatch(value) else "path" if _PATH.search(value) else "name"
+        if field == "name" and value.strip() and (folder / value).exists():
+            return _validated(BareWord, {"path": value}, place)
+        value = {field: value}
     elif isinstance(value, list):
         value = {"path": value}
     elif not isinstance(value, dict):

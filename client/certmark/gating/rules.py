@@ -14,7 +14,7 @@ from certmark.client import Client
 from certmark.errors import CertmarkError
 from certmark.gating.matching import Wanted, mismatches, objections
 from certmark.gating.policy_file import read_policy
-from certmark.gating.schema import Check, ModelSource, Promotion
+from certmark.gating.schema import BareWord, Check, ModelSource, Promotion
 from certmark.gating.submitting import certify, find_dataset, find_property, first_copy
 from certmark.local_files import (
     PathLike,
@@ -223,6 +223,12 @@ class Rules:
             f"that name. To be exact, name it in the policy by its id, here {records[role]['id']}."
             for role, source in wanted.items()
             if source.is_only_a_name
+        )
+        doubts += tuple(
+            f"`{role}` was taken for the files {str(each.source)!r} beside the policy, and not for "
+            'an upload of that name. To be exact, write `{ path = "…" }` or `{ name = "…" }`.'
+            for role, each in wanted.items()
+            if isinstance(each.source, BareWord)
         )
         compared = basis_of(genuine[name].predicate["model"]["read_as"]).compared_with
         if CERTIFICATES[check.spec.kind].runs_model and not compared:

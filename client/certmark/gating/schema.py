@@ -59,6 +59,10 @@ class DataSource(DatasetOptions):
         return self.id or self.name or ", ".join(self.path)
 
 
+class BareWord(DataSource):
+    """A word that could be an upload's name, and is a `path` only because that exists."""
+
+
 class ModelSource(FeatureSource, ModelOptions):
     """A policy's [model]. `features` is a path."""
 

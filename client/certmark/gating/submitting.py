@@ -3,13 +3,13 @@
 import hashlib
 import itertools
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 from certmark.client import Client, Job, Upload
 from certmark.errors import JobFailedError, UploadRejectedError
 from certmark.gating.matching import Wanted, data_paths
-from certmark.gating.schema import DataSource
+from certmark.gating.schema import BareWord, DataSource
 from certmark_core import __version__
 from certmark_core.certificates.envelope import CheckError, read_public_keys, verify
 from certmark_core.claims.registry import CERTIFICATES
@@ -35,6 +35,7 @@ def find_dataset(client: Client, wanted: Wanted, folder: Path) -> DatasetView:
     """The upload that a policy means. A path is uploaded, unless the service has it already."""
     source = wanted.source
     if source.path:
+        _require_one_meaning(wanted, client.datasets)
         found = client.upload_dataset(data_paths(source, folder), source.options)
         found = first_copy(found, client.datasets(sha256=found.sha256))
     elif source.id:
@@ -52,6 +53,7 @@ def find_property(client: Client, wanted: Wanted, folder: Path) -> PropertyView:
     if len(source.path) > 1:
         raise InputError("bad_policy", "A `property` is one file.", "Give each a [[check]].")
     if source.path:
+        _require_one_meaning(wanted, client.properties)
         found = client.upload_property(data_paths(source, folder)[0])
         found = first_copy(found, client.properties(sha256=found.sha256))
     elif source.id:
@@ -61,6 +63,18 @@ def find_property(client: Client, wanted: Wanted, folder: Path) -> PropertyView:
     else:
         raise _not_found("property", "properties", source)
     return _as_wanted(found, client.property, wanted, "property")
+
+
+def _require_one_meaning(wanted: Wanted, uploads: Callable[..., Iterator[Upload]]) -> None:
+    """A stray folder beside the policy must not stand in for the upload that it names."""
+    word = str(wanted.source)
+    named = next(uploads(name=word), None) if isinstance(wanted.source, BareWord) else None
+    if named and named.sha256 != wanted.sha256:
+        raise InputError(
+            "bad_policy",
+            f"{word!r} is both beside the policy and the name of another upload, {named.id}.",
+            'Write `{ name = "…" }` for the upload, or `{ path = "…" }` for the files.',
+        )
 
 
 def _not_found(noun: str, collection: str, source: DataSource) -> InputError:
