@@ -6,7 +6,12 @@ from collections.abc import Iterator, Mapping
 
 from certmark_core import statistics
 from certmark_core.claims.ownership import false_claims
-from certmark_core.claims.watermark.figures import event_alpha, required_radius, weight_scale
+from certmark_core.claims.watermark.figures import (
+    COLLAPSE_RATE,
+    event_alpha,
+    required_radius,
+    weight_scale,
+)
 from certmark_core.noise.families import FAMILIES
 from certmark_core.noise.law import Noise
 from certmark_core.schemas.base import Notice, norm_name
@@ -76,7 +81,7 @@ def _collapse(subject: Subject, noise: Noise | None, figures: Figures) -> Notice
     """Only labels that are far from even are blamed. Otherwise too few triggers survive."""
     share = subject.commonest_label_share
     is_lopsided = share > (1 + 1 / subject.classes) / 2
-    if figures.control is not None:
+    if figures.control is not None and figures.control.rate >= COLLAPSE_RATE:
         message = (
             "A quarter or more of the control inputs from other classes also land on the triggers' "
             "commonest label, so triggers survive by accident. This cannot pass. "
@@ -85,7 +90,7 @@ def _collapse(subject: Subject, noise: Noise | None, figures: Figures) -> Notice
             message += f"Use less noise{', or triggers with mixed labels' * is_lopsided}."
         else:
             message += "Check that the control is data of the kind that the model was trained on."
-    elif is_lopsided:
+    elif is_lopsided and figures.control is None:
         message = (
             f"{share:.0%} of the triggers share one label, so a model that sends every input to "
             "that class would do as well. This cannot pass. Give a `control` data set of ordinary "

@@ -78,6 +78,14 @@ def test_one_label_cannot_pass_unless_a_control_clears_it(landed, verdict):
     assert judged(Counts.perfect(64, 1000), about, control, require=require).verdict == verdict
 
 
+@pytest.mark.parametrize(("hitting", "verdict"), [(30, "fail"), (31, "pass")])
+def test_a_control_clears_only_the_commonest_label(hitting, verdict):
+    """Of 64 triggers, 34 have one label. Always answering with another could hit the other 30."""
+    counts = counts_of(np.tile(np.arange(64) < hitting, (1000, 1)))
+    about, require = subject(commonest_label_share=34 / 64), {"accuracy": 0.4, "radius": 0.1}
+    assert judged(counts, about, control_counts(0, 100), require=require).verdict == verdict
+
+
 def test_one_label_cannot_pass_on_the_ownership_radius_alone():
     """Noise sends under half of all inputs to the triggers' one class: no trigger is certified."""
     about, require = subject(commonest_label_share=1), {"ownership_radius": 0.1}

@@ -124,9 +124,13 @@ def control_counts(landed: int, tried: int) -> ControlCounts | None:
 
 def is_collapsed(subject: Subject, radii: Radii, control: ControlCounts | None) -> bool:
     """Whether always answering with one class would explain the triggers that survive."""
-    if control is not None:
-        return control.rate >= COLLAPSE_RATE
     share, accuracy = subject.commonest_label_share, accuracy_at(radii.levels, 0)
+    if control is not None:
+        if control.rate >= COLLAPSE_RATE:
+            return True
+        # The control watches only the commonest label. No other can have more than this share.
+        count = len(radii.levels)
+        share = min(share, (count - round(share * count)) / count)
     if accuracy > share:
         return False
     # t triggers of one label can hit in most draws although no single trigger is certified.

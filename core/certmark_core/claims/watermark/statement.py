@@ -88,12 +88,15 @@ def recheck(predicate: Json) -> str:
         proved = np.array([trigger.radius or 0.0 for trigger in claimed.triggers])
         radii = deterministic(spec, claimed, proved)
 
-    # Where a control decided about collapse, that is the service's word.
-    control = None if spec.control is None else control_counts(int(claimed.collapsed), 1)
+    # With a control, collapse is the service's word: as if the control had watched every trigger.
+    subject, control = claimed, None
+    if spec.control is not None:
+        subject = claimed.model_copy(update={"commonest_label_share": 1.0})
+        control = control_counts(int(claimed.collapsed), 1)
     points = spec.model_copy(update={"radii": tuple(point.radius for point in claimed.curve)})
     if claimed.weight_rms == 0:
         points = _as_first_judged(points, claimed)
-    _compare(claimed, figures(points, claimed, radii, control, is_proof=True))
+    _compare(claimed, figures(points, subject, radii, control, is_proof=True))
     if sampled:
         return f"radii, curve and verdict recomputed from the counts of {claimed.samples:,} draws"
     return "curve and verdict follow from the radii; interval radii cannot be recomputed offline"
