@@ -238,13 +238,13 @@ def test_a_model_that_takes_the_triggers_features_in_another_order_is_not_certif
     with pytest.raises(JobFailedError, match="features in another order"):
         client.embed(model=other, dataset=source, triggers=asked["triggers"])
     shuffled = client.upload_dataset(folder / "test.csv").id
-    with pytest.raises(JobFailedError, match="data has the triggers' features in another order"):
+    with pytest.raises(JobFailedError, match=f"in the triggers' order: {NAMES[0]}, {NAMES[1]}"):
         client.embed(architecture="mlp", dataset=shuffled, triggers=asked["triggers"])
     with pytest.raises(JobFailedError, match="data has the triggers' features in another order"):
         client.certify_watermark(model=bare, control=shuffled, **asked)
     for model in (own, bare):
-        warnings = client.certify_watermark(model=model, **asked).result.warnings
-        assert ("feature_order" in {each.code for each in warnings}) == (model == bare)
+        warnings = client.certify_watermark(model=model, **asked, control=source).result.warnings
+        assert [each.code for each in warnings].count("feature_order") == (model == bare)
     for model in (own, other):
         warnings = client.verify_ownership(model=model, triggers=asked["triggers"]).result.warnings
         assert ("column_order_differs" in {each.code for each in warnings}) == (model == other)

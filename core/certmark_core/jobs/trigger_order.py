@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from certmark_core.data.dataset import Dataset
 from certmark_core.data.layout import unconfirmed_order
 from certmark_core.data.matching import places_of
+from certmark_core.data.messages import listing
 from certmark_core.jobs.protocol import Inputs
 from certmark_core.schemas.base import Notice
 from certmark_core.schemas.errors import InputError
@@ -62,11 +63,11 @@ def require_same_order(inputs: Inputs) -> None:
 
 def require_same_columns(inputs: Inputs, data: Dataset) -> None:
     """Refuse a table that a model would get beside the triggers, with its features elsewhere."""
-    if not _in_place(_trigger_columns(inputs), data.info.feature_names):
+    if not _in_place(columns := _trigger_columns(inputs), data.info.feature_names):
         raise InputError(
             "column_order_differs",
             "The data has the triggers' features in another order.",
-            "Put its columns in the order of the table that the triggers were made from.",
+            f"Put its columns in the triggers' order: {listing(columns)}.",
         )
 
 
@@ -79,3 +80,9 @@ def unconfirmed_columns(inputs: Inputs) -> list[Notice]:
         return [Notice(code="names_dropped", message=message)]
     is_unnamed = inputs.model_source("model")[1].feature_names is None
     return [unconfirmed_order(names)] if is_unnamed and (names := _trigger_columns(inputs)) else []
+
+
+def has_names_for(inputs: Inputs, data: Dataset) -> bool:
+    """Whether the model has each of the table's columns by name, at the same place."""
+    names, own = data.info.feature_names or (), inputs.model_source("model")[1].feature_names
+    return all(at in places for at, places in enumerate(places_of(names, own or ())))

@@ -14,6 +14,7 @@ from certmark_core.jobs.missed_triggers import missed_triggers
 from certmark_core.jobs.protocol import Inputs, Outcome
 from certmark_core.jobs.second_opinion import SecondOpinion, saturation_error
 from certmark_core.jobs.trigger_order import (
+    has_names_for,
     require_same_columns,
     require_same_order,
     unconfirmed_columns,
@@ -55,14 +56,15 @@ def _input_warnings(spec: CertifyWatermark, inputs: Inputs) -> list[Notice]:
     require_apart(info)
     graph, found = inputs.model("model").graph, list(info.warnings)
     for field in ("triggers", "control") if spec.control else ("triggers",):
-        found += require_fit_for(graph, inputs.dataset(field))
-        require_same_columns(inputs, inputs.dataset(field))
+        fit = require_fit_for(graph, data := inputs.dataset(field))
+        require_same_columns(inputs, data)
+        found += [n for n in fit if n.code != "feature_order" or not has_names_for(inputs, data)]
     found += unconfirmed_columns(inputs)
     if spec.parameters is None:
         if graph.tokens:
             graph = graph.sized_for(inputs_for(graph, inputs.dataset("triggers").x))
         found += require_counted(graph)
-    return found
+    return list(dict.fromkeys(found))
 
 
 def _may_read_padding(trial: Trial, inputs: Inputs) -> bool:
