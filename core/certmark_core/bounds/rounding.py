@@ -22,7 +22,9 @@ _UNIT = 2.0**-24
 _SPARE_ROUNDINGS = 4
 # exp, tanh and their kin are good to a few units in the last place in every common library.
 _LIBRARY_ROUNDINGS = 64
-_UNDERFLOW = 2.0**-100
+# An optimiser may multiply a layer's weights by the factors after it, and each product may then
+# underflow by 2⁻¹²⁶. That is within the first of these while the layer's inputs sum to the second.
+_UNDERFLOW, _MOST_SUMMED = 2.0**-60, 2.0**65
 # Nothing is claimed of larger values, so that no step inside a kernel can overflow float32.
 _LARGEST = 2.0**80
 
@@ -54,12 +56,18 @@ def _layer(
     **attrs: Any,
 ) -> Tensor:
     terms = math.prod(centre_of(weight).shape[1:]) + 1
-    sizes = (None if each is None else magnitude(each) for each in (x, weight, bias))
-    return _error(RULES[op](*sizes, **attrs), terms)
+    sizes = (None if each is None else magnitude(each) for each in (weight, bias))
+    return _error(RULES[op](_summable(x, terms), *sizes, **attrs), terms)
 
 
 def _matmul(result: Enclosure, left: Enclosure, right: Enclosure) -> Tensor:
-    return _error(magnitude(left) @ magnitude(right), centre_of(left).shape[-1])
+    terms = centre_of(left).shape[-1]
+    return _error(_summable(left, terms) @ magnitude(right), terms)
+
+
+def _summable(x: Enclosure, terms: int) -> Tensor:
+    size = magnitude(x)
+    return torch.where(size < _MOST_SUMMED / terms, size, torch.nan)
 
 
 def _average(op: str, result: Enclosure, x: Enclosure, **attrs: Any) -> Tensor:
