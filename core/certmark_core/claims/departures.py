@@ -14,6 +14,9 @@ _OF_REPAIRS = {
     "resized_first": "its image processor resizes or crops a picture before the network gets it",
     "normalisation_replaced": "the `mean` or `std` option is not that of its image processor",
     "nearly_gelu": "it rounds a constant of a GELU, which ONNX Runtime may take for the exact one",
+    "unused_nodes": "it has nodes that its scores do not need, and that could fail or change them",
+    "odd_convolution": "it has a convolution of a shape that PyTorch can get wrong on a CPU",
+    "no_runtime": "its own runtime could not run the file on random inputs, to confirm our reading",
     "output_stated": "only the `output` option says whether its output is a logit or a probability",
 }
 

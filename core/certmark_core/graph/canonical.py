@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -59,6 +59,30 @@ def linear(trace: Trace, x: Operand, weight: Operand, bias: Operand | None = Non
     return product if bias is None else binary(trace, "add", product, bias)
 
 
+class Windows(NamedTuple):
+    """A convolution's `spans`, and the two cases that `convolution` keeps from oneDNN.
+
+    With channels last, oneDNN can crash on a window that sees only padding, and can give wrong
+    values for a strided last axis with room for one window.
+    """
+
+    spans: list[int]
+    only_padding: bool
+    one_window: bool
+
+
+def windows(
+    x: Operand, weight: Operand, widths: Widths, stride: Sequence[int], gaps: Sequence[int]
+) -> Windows:
+    spans = [(size - 1) * gap + 1 for size, gap in zip(weight.shape[2:], gaps, strict=True)]
+    only_padding = any(
+        before >= span or (before > 0 and gap > size)
+        for (before, _), size, span, gap in zip(widths, x.shape[2:], spans, gaps, strict=True)
+    )
+    one_window = stride[-1] > 1 and 0 <= x.shape[-1] + sum(widths[-1]) - spans[-1] < stride[-1]
+    return Windows(spans, only_padding, one_window)
+
+
 def convolution(
     trace: Trace,
     x: Operand,
@@ -72,15 +96,8 @@ def convolution(
         raise UnsupportedVariantError("an input that is not (batch, channels, ...)")
     if min(attrs["groups"], *attrs["stride"], *attrs["dilation"]) < 1:
         raise ValueError("strides, dilations and groups must be positive")
-    stride, gaps = attrs["stride"], attrs["dilation"]
-    spans = [(size - 1) * gap + 1 for size, gap in zip(weight.shape[2:], gaps, strict=True)]
-    # With channels last, oneDNN can crash on a window that sees only padding, and can give wrong
-    # values for a strided last axis with room for one window. Neither is left for it to meet.
-    only_padding = any(
-        before >= span or (before > 0 and gap > size)
-        for (before, _), size, span, gap in zip(widths, x.shape[2:], spans, gaps, strict=True)
-    )
-    one_window = stride[-1] > 1 and 0 <= x.shape[-1] + sum(widths[-1]) - spans[-1] < stride[-1]
+    stride = attrs["stride"]
+    spans, only_padding, one_window = windows(x, weight, widths, stride, attrs["dilation"])
     if only_padding or one_window or any(before != after for before, after in widths):
         x, widths = pad(trace, x, widths), [(0, 0)] * len(widths)
     if one_window:

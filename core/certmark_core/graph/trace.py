@@ -27,6 +27,7 @@ from certmark_core.graph.operators import (
     operations,
 )
 from certmark_core.graph.refusals import UnsupportedVariantError, require_within
+from certmark_core.schemas.base import Notice
 from certmark_core.schemas.errors import InputError
 
 _REAL_SETTINGS = ("min", "max", "value")
@@ -84,6 +85,8 @@ class Trace:
         # Weights that the file holds once for each example of its batch, and along which axis.
         self.repeated: dict[str, int] = {}
         self.steps = [Step("The model")]
+        # What the operators have to say about the file's own runtime.
+        self.notices: set[Notice] = set()
         # In a text model: the largest size of each value that is known to hold whole numbers.
         self.wholes: dict[str, float] = {}
         self._folded = 0
@@ -177,13 +180,23 @@ class Trace:
 
     def needed_for(self, output: Value, given: Collection[str] = ()) -> list[Node]:
         """The nodes that `output` depends on, in order, back to any values that are `given`."""
-        needed: set[str | None] = {output.name}
+        return self._behind([output], given)
+
+    def _behind(self, outputs: Sequence[Value], given: Collection[str] = ()) -> list[Node]:
+        needed: set[str | None] = {output.name for output in outputs}
         found = []
         for node in reversed(self.nodes.values()):
             if node.name in needed and node.name not in given:
                 needed.update(node.inputs)
                 found.append(node)
         return found[::-1]
+
+    def worked_out(self, values: Sequence[Value]) -> dict[str, Tensor]:
+        """By name, the numbers of values that do not vary, at the stored weights."""
+        numbers: dict[Any, Any] = {None: None, **self.weights, **self.buffers, **self.constants}
+        for node in self._behind(values):
+            numbers[node.name] = RULES[node.op](*map(numbers.get, node.inputs), **node.attrs)
+        return {value.name: numbers[value.name] for value in values}
 
     def declare(self, name: str, shape: Sequence[int], *, varies: bool) -> Value:
         """A value that the caller gives its numbers, or that a node is about to."""

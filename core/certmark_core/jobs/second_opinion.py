@@ -59,7 +59,8 @@ class SecondOpinion:
             self._runtime = runtime
         except CannotRunError as error:
             message = f"its own runtime could not run the file, to confirm our reading ({error})"
-            departures += (Notice(code="no_runtime", message=message),)
+            others = (each for each in departures if each.code != "no_runtime")
+            departures = (*others, Notice(code="no_runtime", message=message))
         names = (self._runtime.name, PLAIN) if self._runtime else (PLAIN,)
         self.basis = Basis(compared_with=names, departures=departures)
 

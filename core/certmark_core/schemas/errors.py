@@ -28,7 +28,7 @@ class InputError(ValueError):
 
     def __init__(self, code: str, cause: str, remedy: str) -> None:
         super().__init__(f"{cause} {remedy}")
-        self.code = code
+        self.code, self.cause = code, cause
 
     @property
     def problem(self) -> Problem:

@@ -80,6 +80,8 @@ Repair = Literal[
     "normalisation_replaced",
     "padded_triggers",
     "nearly_gelu",
+    "unused_nodes",
+    "odd_convolution",
 ]
 
 

@@ -346,7 +346,8 @@ def test_an_unused_node_that_stops_the_runtime_is_a_departure(tmp_path, unused):
     with pytest.raises(Exception, match=r"NoSuchOperator|Reshape"):
         onnxruntime.InferenceSession(file).run(None, {"x": X})
 
-    assert codes(outcome("inputs", inputs_of(file)).result.basis.departures) == {"no_runtime"}
+    departures = outcome("inputs", inputs_of(file)).result.basis.departures
+    assert codes(departures) == {"no_runtime", "unused_nodes"}
 
 
 TURNED = (

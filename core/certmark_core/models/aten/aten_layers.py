@@ -1,5 +1,6 @@
 """ATen's layers: products, convolutions, normalisation, pooling and attention."""
 
+import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -8,6 +9,14 @@ from certmark_core.graph import canonical, resampling, shaping
 from certmark_core.graph.refusals import UnsupportedVariantError
 from certmark_core.graph.trace import Operand, Trace, Value
 from certmark_core.models.aten.aten_shapes import Lowerings
+from certmark_core.schemas.base import Notice
+
+_ODD_CONVOLUTION = Notice(
+    code="odd_convolution",
+    message="A convolution has a stride along its last axis and room there for one window, or a "
+    "window that sees only padding. On a CPU, PyTorch can get those wrong for a batch with its "
+    "channels last. Export the model as ONNX, or change that layer's stride or padding.",
+)
 
 TABLE = Lowerings()
 TABLE.lowers("linear")(canonical.linear)
@@ -54,8 +63,27 @@ def _convolution(
     if transposed:
         extra = _each(output_padding or 0, count)
         widths = [(a, b - more) for (a, b), more in zip(widths, extra, strict=True)]
-    slide = resampling.transposed_convolution if transposed else canonical.convolution
+    slide = resampling.transposed_convolution if transposed else _watched_convolution
     return _batched(trace, x, count, lambda x: slide(trace, x, weight, bias, widths, **steps))
+
+
+def _watched_convolution(
+    trace: Trace,
+    x: Operand,
+    weight: Operand,
+    bias: Operand | None,
+    widths: canonical.Widths,
+    **steps: Any,
+) -> Operand:
+    """Where the file ships, PyTorch hands oneDNN the cases that our own kernels avoid.
+
+    The wrong values need several rows of one window each.
+    """
+    result = canonical.convolution(trace, x, weight, bias, widths, **steps)
+    found = canonical.windows(x, weight, widths, steps["stride"], steps["dilation"])
+    if found.only_padding or (found.one_window and math.prod(result.shape[2:]) > 1):
+        trace.notices.add(_ODD_CONVOLUTION)
+    return result
 
 
 TABLE.lowers("conv_transpose1d", "conv_transpose2d.input", "conv_transpose3d.input")(

@@ -15,6 +15,7 @@ from certmark_core.graph.refusals import refusing
 from certmark_core.graph.trace import Operand, Trace
 from certmark_core.graph.whole_numbers import text_inputs
 from certmark_core.models.aten.lowering import Call, Ref, lower, require_lowerings
+from certmark_core.schemas.base import Notice
 from certmark_core.schemas.errors import InputError
 
 # With one example, export could not tell the batch from any other axis of size one.
@@ -37,8 +38,16 @@ def capture(module: nn.Module, input_shape: tuple[int, ...], batch: int = _BATCH
     share memory with the module's own, which is left in evaluation mode. A `batch` of one skips the
     proof that inputs are independent, for a network that is known to keep them so.
     """
+    return capture_with_notices(module, input_shape, batch)[0]
+
+
+def capture_with_notices(
+    module: nn.Module, input_shape: tuple[int, ...], batch: int
+) -> tuple[Graph, set[Notice]]:
+    """As `capture`, and where PyTorch may run the module otherwise."""
     trace = Trace((batch, *input_shape), batch)
-    return _lowered(trace, module, _export(module.eval(), trace.input.shape), [trace.input])
+    program = _export(module.eval(), trace.input.shape)
+    return _lowered(trace, module, program, [trace.input]), trace.notices
 
 
 def capture_text(module: nn.Module, most: int, pad: int) -> Callable[[int], Graph]:

@@ -168,7 +168,11 @@ def _from_transformers(settings: Json, tensors: Mapping[str, Tensor], as_deploye
     state = {name: by_memory.get(identity(each)) for name, each in module.state_dict().items()}
     remade = [name for name, theirs in state.items() if not (theirs or is_counter(name))]
     if remade and not as_deployed:
-        raise _misfit(f"These tensors are not loaded as they are stored: {listing(remade)}.")
+        raise InputError(
+            "wrong_architecture",
+            f"transformers remakes these tensors as it loads them: {listing(remade)}.",
+            "Export the model to ONNX or to a `.pt2`, which holds them as they run.",
+        )
     return Network(module, {ours: theirs for ours, theirs in state.items() if theirs})
 
 

@@ -13,7 +13,7 @@ from certmark_core.graph.graph import Graph, Head
 from certmark_core.graph.hits import with_head
 from certmark_core.graph.refusals import refusing
 from certmark_core.graph.text_graph import text_graph
-from certmark_core.models.aten.capture import capture, capture_text
+from certmark_core.models.aten.capture import capture_text, capture_with_notices
 from certmark_core.models.folder import networks
 from certmark_core.models.folder.files import Folder, Json
 from certmark_core.models.folder.images import Images, images_of, require_same_pixels
@@ -86,12 +86,13 @@ def _read_weights(folder: Folder, image_shape: tuple[int, ...] | None) -> Model:
     network, config = networks.build(folder, tensors), folder.document(CONFIG)
     apart = dict(network.module.named_parameters()) | dict(network.module.named_buffers())
     taken = {theirs: stored[theirs] for ours, theirs in network.names.items() if ours in apart}
-    overlaps = overlap_notices(taken, taken)
+    doubts = overlap_notices(taken, taken)
     del stored, taken  # A loader is about to make another copy.
     if image_shape is not None:
         # Only the listed types of `transformers` are built, and any of timm's.
         batch = 1 if _library(folder) == "transformers" else 2
-        captured = capture(network.module, image_shape, batch)
+        captured, of_kernels = capture_with_notices(network.module, image_shape, batch)
+        doubts += of_kernels
         graph = under_file_names(captured, network.names, tensors)
     else:
         text = text_settings(folder)
@@ -109,7 +110,7 @@ def _read_weights(folder: Folder, image_shape: tuple[int, ...] | None) -> Model:
         tensors,
         in_float32=PRECISION.code not in {each.code for each in repairs},
     )
-    repairs += overlaps
+    repairs += doubts
     if idle := [name for name in tensors if name not in network.names.values()]:
         message = f"Left out tensors that the network does not load: {listing(idle)}."
         repairs.append(Notice(code="extras_ignored", message=message))

@@ -7,12 +7,14 @@ optimiser moves and removes nodes first, so each pattern is matched loosely.
 import math
 from collections.abc import Callable, Iterator, Sequence
 from itertools import product
+from typing import TypeGuard
 
 import numpy as np
 import onnx
 
 from certmark_core.graph.trace import Operand, Value
 from certmark_core.models.onnx.onnx_shapes import number
+from certmark_core.models.onnx.pieces import Translation
 from certmark_core.schemas.base import Notice
 from certmark_core.schemas.errors import InputError
 
@@ -23,6 +25,7 @@ _LASTING = {"Conv", "Gemm", "MatMul", "Tanh", "Erf", "Sigmoid", "Softmax"}
 _PASSING = {"Identity", "Dropout", "Cast", "CastLike", "Reshape", "Expand", "Slice", *_ARITHMETIC}
 # A quotient's two parts. `Flipped` is a mean less the values.
 _TURNED = (["Sqrt", "Sub"], ["Sqrt", "Flipped"], ["Flipped", "Sqrt"])
+_IN_NORM = {over + kind for over in ("", "1/") for kind in ("ReduceMean", "Sub", "Flipped", "Sqrt")}
 # It takes a constant within half of this share for the one in GELU's formula.
 _NEARLY = 2e-5
 _GELU_CONSTANTS = {
@@ -39,12 +42,6 @@ def require_no_wrong_fusion(
     """`value` gives each of the file's names its translated operand."""
     _require_plain_normalisation(nodes, value)
     _require_means_in_place(nodes, value)
-    for found, exact in _nearly_in_gelu(nodes, value):
-        if exact in (0.5, 1):
-            raise misrun(
-                f"has the constant {found:.9g}, nearly the {exact:g} of a GELU",
-                f"Make it exactly {exact:g}, and export it again.",
-            )
     _require_forward_ranges(nodes, value)
     turned: set[str] = set()
     powered: set[str] = set()
@@ -80,29 +77,56 @@ def _require_plain_normalisation(
 
     It first turns a product with a reciprocal into a quotient.
     """
-    made_by: dict[str, str] = {}
+    # Each kind of node that a value may seem to come from, once idle nodes are dropped.
+    made_by: dict[str, set[str]] = {}
     for node in nodes:
-        names = [name for name in node.input if name and isinstance(value(name), Value)]
-        kind, sources = node.op_type, [made_by.get(name, "") for name in names]
-        is_over_number = kind == "Div" and math.prod(value(node.input[0]).shape) == 1
-        quotient = [each.removeprefix("1/") for each in sources]
-        if kind == "Mul" and sources[:1] != quotient[:1]:
-            quotient.reverse()
-        is_quotient = kind == "Div" or (kind == "Mul" and sorted(sources) != sorted(quotient))
-        if is_quotient and quotient in _TURNED:
-            raise misrun(
-                "has a LayerNorm's steps with a difference or a quotient turned around",
-                "Write (x − mean) / deviation, and negate or invert that.",
-            )
-        if sources and (kind == "Reciprocal" or (is_over_number and names[-1] == node.input[1])):
-            kind = f"1/{quotient[-1]}"
-        elif kind in _PASSING and len(sources) == 1:
-            kind = sources[0]
-        elif kind == "Sub" and quotient[:1] == ["ReduceMean"]:
-            # What a LayerNorm centres may itself be a mean, as after pooling.
-            first, second = (math.prod(value(name).shape) for name in node.input)
-            kind = "Flipped" if first <= second else kind
-        made_by.update(dict.fromkeys(node.output, kind))
+        kinds = {node.op_type}
+        if node.op_type in (*_PASSING, "Reciprocal"):
+            kinds = {
+                _seeming_kind(node, names, sources, value)
+                for names in _computed_operands(node, value)
+                for sources in product(*(made_by.get(name, {""}) for name in names))
+            }
+        made_by |= {name: {k if k in _IN_NORM else "" for k in kinds} for name in node.output}
+
+
+def _computed_operands(node: onnx.NodeProto, value: Callable[[str], Operand]) -> list[list[str]]:
+    """Those that are no constants, and again without each lone weight, which may be a 0 or a 1."""
+    operands = node.input if node.op_type in _ARITHMETIC else node.input[:1]
+    names = [name for name in operands if isinstance(value(name), Value)]
+    lone = [name for name in names if _is_lone_weight(value(name))]
+    return [names, *([name for name in names if name != left_out] for left_out in lone)]
+
+
+def _is_lone_weight(operand: Operand) -> TypeGuard[Value]:
+    """Whether it is one number that follows from stored tensors, and which we did not fold."""
+    return isinstance(operand, Value) and not operand.varies and math.prod(operand.shape) == 1
+
+
+def _seeming_kind(
+    node: onnx.NodeProto, names: list[str], sources: Sequence[str], value: Callable[[str], Operand]
+) -> str:
+    """What the node is to the pattern, if its operands `names` come from nodes of those kinds."""
+    kind = str(node.op_type)
+    is_over_number = kind == "Div" and math.prod(value(node.input[0]).shape) == 1
+    quotient = [each.removeprefix("1/") for each in sources]
+    if kind == "Mul" and [*sources[:1]] != quotient[:1]:
+        quotient.reverse()
+    is_quotient = kind == "Div" or (kind == "Mul" and sorted(sources) != sorted(quotient))
+    if is_quotient and quotient in _TURNED:
+        raise misrun(
+            "has a LayerNorm's steps with a difference or a quotient turned around",
+            "Write (x − mean) / deviation, and negate or invert that.",
+        )
+    if sources and (kind == "Reciprocal" or (is_over_number and names[-1] == node.input[1])):
+        return f"1/{quotient[-1]}"
+    if len(sources) == 1:
+        return sources[0]
+    if kind == "Sub" and quotient[:1] == ["ReduceMean"]:
+        # What a LayerNorm centres may itself be a mean, as after pooling.
+        first, second = (math.prod(value(name).shape) for name in node.input)
+        return "Flipped" if first <= second else kind
+    return kind
 
 
 def _require_means_in_place(
@@ -128,25 +152,38 @@ def _require_means_in_place(
                 ranks[node.output[0]] = ranks[name]
 
 
-def rounded_gelu(nodes: Sequence[onnx.NodeProto], value: Callable[[str], Operand]) -> list[Notice]:
-    """People do write √2 as 1.41421, so that is a departure and no refusal."""
+def rounded_gelu(nodes: Sequence[onnx.NodeProto], translation: Translation) -> list[Notice]:
+    """People do write √2 as 1.41421, so that is a departure. A rounded ½ or 1 is refused."""
+    near = list(_nearly_in_gelu(nodes, translation))
+    for found, exact in near:
+        if exact in (0.5, 1):
+            raise misrun(
+                f"has the constant {found:.9g}, nearly the {exact:g} of a GELU",
+                f"Make it exactly {exact:g}, and export it again.",
+            )
     message = "A constant is nearly that of a GELU, and is read as it is stored."
-    return [Notice(code="nearly_gelu", message=message)] * any(_nearly_in_gelu(nodes, value))
+    return [Notice(code="nearly_gelu", message=message)] * bool(near)
 
 
 def _nearly_in_gelu(
-    nodes: Sequence[onnx.NodeProto], value: Callable[[str], Operand]
+    nodes: Sequence[onnx.NodeProto], translation: Translation
 ) -> Iterator[tuple[float, float]]:
-    """Each constant that the optimiser may take for one of a GELU's, with that one."""
+    """Each number that the optimiser may take for one of a GELU's constants, with that one."""
     if not any(node.op_type in ("Erf", "Tanh") for node in nodes):
         return
-    for node in nodes:
-        for exact, name in product(_GELU_CONSTANTS.get(node.op_type, ()), node.input):
-            if isinstance(given := value(name), Value) or given.numel() != 1:
-                continue
-            is_exact = given.item() in (exact, float(np.float32(exact)))
-            if not is_exact and abs(given.item() / exact - 1) < _NEARLY:
-                yield given.item(), exact
+    uses = [
+        (exact, translation.operands[name])
+        for node in nodes
+        for exact, name in product(_GELU_CONSTANTS.get(node.op_type, ()), node.input)
+    ]
+    weights = translation.trace.worked_out([each for _, each in uses if _is_lone_weight(each)])
+    for exact, operand in uses:
+        given = weights.get(operand.name) if isinstance(operand, Value) else operand
+        if given is None or given.numel() != 1:
+            continue
+        is_exact = given.item() in (exact, float(np.float32(exact)))
+        if not is_exact and abs(given.item() / exact - 1) < _NEARLY:
+            yield given.item(), exact
 
 
 def _require_forward_ranges(

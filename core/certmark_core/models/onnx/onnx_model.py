@@ -4,8 +4,9 @@ import math
 import shutil
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
+from typing import Self
 
 import numpy as np
 import onnx
@@ -28,7 +29,7 @@ from certmark_core.graph.whole_numbers import text_inputs
 from certmark_core.models.model import Model
 from certmark_core.models.onnx.believed_shapes import require_believed_shapes
 from certmark_core.models.onnx.fusions import require_no_wrong_fusion, rounded_gelu
-from certmark_core.models.onnx.labels import labels_of
+from certmark_core.models.onnx.labels import Labels, labels_of
 from certmark_core.models.onnx.ml_operators import (
     held_lists,
     in_standard_operators,
@@ -49,6 +50,7 @@ from certmark_core.models.onnx.protobuf import (
 from certmark_core.models.onnx.tensor_roles import Role, assign_roles, role_warnings
 from certmark_core.models.onnx.translate import Scope, needed_nodes, opset_of
 from certmark_core.models.onnx.trial_pieces import require_same_pieces
+from certmark_core.models.onnx.unused_nodes import running_nodes, unread
 from certmark_core.schemas.errors import InputError
 from certmark_core.schemas.files import NamedFile
 from certmark_core.schemas.models import ModelInfo
@@ -75,7 +77,8 @@ def read_onnx(
         reading, info, translations = _read_proto(parse_model(main.path), others, input_shape, text)
     # These two say that the runtime computes something else.
     if {PRECISION, EVALUATION_MODE}.isdisjoint(info.repairs):
-        require_same_pieces(main, others, translations, reading.graph.tokens)
+        found = require_same_pieces(main, others, translations, reading.graph.tokens)
+        info = info.model_copy(update={"repairs": (*info.repairs, *found)})
     return Model(reading.graph, info)
 
 
@@ -83,14 +86,49 @@ def _read_proto(
     model: onnx.ModelProto,
     others: Sequence[NamedFile],
     input_shape: tuple[int, ...] | None,
-    text: TextSettings | None = None,
+    text: TextSettings | None,
 ) -> tuple[FileGraph, ModelInfo, list[Translation]]:
-    if not model.HasField("graph"):
-        raise ValueError("it holds no graph")
-    labels = labels_of(model)
-    has_scalers = model.producer_name == "skl2onnx" or bool(held_lists(model))
-    model = in_standard_operators(labels.scored if labels else model)
-    nodes, opset = needed_nodes(model), opset_of(model)
+    """Read the nodes that the scores need. Any others are held to the same rules, apart."""
+    file = _File.of(model)
+    read = partial(_read_nodes, file, others, input_shape, text)
+    reading, info, translations = read(needed := needed_nodes(file.model))
+    try:
+        with refusing("The file"):
+            running = running_nodes(file.model, file.labels)
+            repairs = read(running)[1].repairs if len(running) > len(needed) else ()
+        is_training = EVALUATION_MODE in {*repairs} - {*info.repairs}
+        found = [unread("One is in training mode.")] * is_training
+    except InputError as refusal:
+        found = [unread(refusal.cause)]
+    return reading, info.model_copy(update={"repairs": (*info.repairs, *found)}), translations
+
+
+@dataclass(frozen=True)
+class _File:
+    """`model` is in standard operators, and has the scores as its output."""
+
+    model: onnx.ModelProto
+    labels: Labels | None
+    has_scalers: bool
+
+    @classmethod
+    def of(cls, model: onnx.ModelProto) -> Self:
+        if not model.HasField("graph"):
+            raise ValueError("it holds no graph")
+        labels = labels_of(model)
+        has_scalers = model.producer_name == "skl2onnx" or bool(held_lists(model))
+        return cls(in_standard_operators(labels.scored if labels else model), labels, has_scalers)
+
+
+def _read_nodes(
+    file: _File,
+    others: Sequence[NamedFile],
+    input_shape: tuple[int, ...] | None,
+    text: TextSettings | None,
+    nodes: Sequence[onnx.NodeProto],
+) -> tuple[FileGraph, ModelInfo, list[Translation]]:
+    model, labels, has_scalers = file.model, file.labels, file.has_scalers
+    opset = opset_of(model)
     stored = stored_tensors(model.graph)
     extents = locate(stored, others)
     inputs = [each for each in model.graph.input if each.name not in stored]
@@ -129,7 +167,7 @@ def _read_proto(
         require_no_wrong_fusion(nodes, scope.get)
         require_believed_shapes(model.graph, nodes, opset, trace, scope.get)
         require_scaled_rows(nodes, scope.get)
-        repairs.extend((*scope.repairs, *rounded_gelu(nodes, scope.get)))
+        repairs.extend(scope.repairs)
         if labels:
             labels.require_fitting(tuple(scope.get(output.name).shape))
         translations.append(Translation(trace, scope.operands))
@@ -139,6 +177,7 @@ def _read_proto(
         reading = read_text_graph(translate, declared, settings, has_mask="mask" in of_text)
     else:
         reading = read_graph(translate, declared, input_shape)
+    repairs += rounded_gelu(nodes, translations[0])
     # A float64 constant is folded as such, and changes nothing.
     folded = {name for name in tensors if roles[name] in (Role.SCALAR, Role.SETTING)}
     types = {each.type.tensor_type.elem_type for each in inputs}
@@ -202,17 +241,17 @@ def write_onnx(
     Each tensor keeps its place and type, so a half-precision file rounds what it is given.
     """
     with refusing(main.name):
-        model = parse_model(main.path)
-        original, *_ = _read_proto(model, others, graph.input_shape, TextSettings(LENGTHS[0]))
+        file, text = _File.of(model := parse_model(main.path)), TextSettings(LENGTHS[0])
+        original, *_ = _read_nodes(file, others, graph.input_shape, text, needed_nodes(file.model))
     tensors = {**graph.weights, **graph.buffers}
     expected = {**original.graph.weights, **original.graph.buffers}
     if _shapes(tensors) != _shapes(expected):
         raise ValueError("the graph's tensors are not those of this ONNX file")
     copies = {
-        file: NamedFile(file.name, folder / f"external-{at}.data") for at, file in enumerate(others)
+        each: NamedFile(each.name, folder / f"external-{at}.data") for at, each in enumerate(others)
     }
-    for file, copy in copies.items():
-        shutil.copyfile(file.path, copy.path)
+    for each, copy in copies.items():
+        shutil.copyfile(each.path, copy.path)
     stored = stored_tensors(model.graph)
     extents = locate(stored, others)
     for name in replace_lists(model, tensors):

@@ -1,7 +1,7 @@
 """Run through an ONNX graph's nodes, translating each into a trace."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from graphlib import TopologicalSorter
 from typing import Any
 
@@ -67,14 +67,24 @@ def opset_of(model: onnx.ModelProto) -> int:
 
 def needed_nodes(model: onnx.ModelProto) -> list[onnx.NodeProto]:
     """The nodes that the outputs depend on, but for Constants. Refuses unknown operators."""
-    needed, nodes = {output.name for output in model.graph.output}, []
+    return to_translate(model, nodes_behind(model, [each.name for each in model.graph.output]))
+
+
+def nodes_behind(model: onnx.ModelProto, names: Iterable[str]) -> list[onnx.NodeProto]:
+    """In order, the nodes that these values depend on."""
+    needed, nodes = set(names), []
     for node in reversed(sorted_nodes(model)):
         if needed.intersection(node.output):
             needed.update(name for name in node.input if name)
             nodes.append(node)
+    return nodes[::-1]
+
+
+def to_translate(model: onnx.ModelProto, nodes: Sequence[onnx.NodeProto]) -> list[onnx.NodeProto]:
+    """Without the Constants, which are stored tensors. Refuses unknown operators."""
     if missing := unknown_operators(model, nodes):
         raise refusal_of(missing)
-    return [node for node in reversed(nodes) if node.op_type != "Constant"]
+    return [node for node in nodes if node.op_type != "Constant"]
 
 
 def sorted_nodes(model: onnx.ModelProto) -> list[onnx.NodeProto]:

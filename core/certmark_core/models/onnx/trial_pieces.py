@@ -10,8 +10,10 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, TypeVar
 
+import numpy as np
 import onnx
 import torch
+from onnx import numpy_helper
 from torch import Tensor
 
 from certmark_core.data.messages import printable
@@ -23,6 +25,7 @@ from certmark_core.graph.operators import OPERATORS, RULES
 from certmark_core.graph.refusals import refusing
 from certmark_core.graph.trace import Operand, Value, require_finite, varying
 from certmark_core.graph.whole_numbers import is_whole
+from certmark_core.models.onnx.fusions import misrun
 from certmark_core.models.onnx.labels import labels_of
 from certmark_core.models.onnx.pieces import Cutter, Piece, Translation
 from certmark_core.models.onnx.protobuf import parse_model
@@ -33,6 +36,8 @@ from certmark_core.models.onnx.runtime_process import (
     saving_session,
 )
 from certmark_core.models.onnx.session import as_declared, self_contained
+from certmark_core.models.onnx.translate import attributes_of
+from certmark_core.schemas.base import Notice
 from certmark_core.schemas.errors import InputError
 from certmark_core.schemas.files import NamedFile
 
@@ -45,6 +50,10 @@ _UNDERFLOW = 1e-6
 # Rounding is asked to explain this many elements of a result, or up to half of a larger one.
 _FEW = 4096
 _BLOCKED_LAYOUT = "com.microsoft.nchwc"
+_NORM = "LayerNormalization"
+# A product's own bounds leave float32 this much room, if the scales around it are merged into it.
+_MOST_MERGED = 2.0**30
+_NOT_RUN = Notice(code="no_runtime", message=f"{NAME} could not run the file on random inputs.")
 
 # Numbers for some of the trace's values.
 Given = Mapping[str, Tensor]
@@ -56,8 +65,11 @@ def require_same_pieces(
     others: Sequence[NamedFile],
     translations: Sequence[Translation],
     tokens: Tokens | None,
-) -> None:
-    """Refuse a file if the runtime runs a piece of it otherwise than it was translated."""
+) -> list[Notice]:
+    """Refuse a file if the runtime runs a piece of it otherwise than it was translated.
+
+    A file that it does not run as a whole either gets a notice instead.
+    """
     trials = [
         _Trial(translation, tokens, sizes)
         for translation, sizes in zip(translations, (_SIZES, _SIZES[:1]), strict=False)
@@ -67,24 +79,41 @@ def require_same_pieces(
         model = self_contained(parse_model(main.path), others)
         return labels.scored if (labels := labels_of(model)) else model
 
-    def try_all(model: onnx.ModelProto, trial_of: Callable[..., str | None]) -> None:
+    def wrong_in(model: onnx.ModelProto, trial_of: Callable[..., str | None]) -> list[Notice]:
         for trial in trials:
             with torch.no_grad():
-                name = trial_of(trial, model)
-            # A file that does not run at all is left to its second opinion, which will say so.
-            if name is not None and trial.runs(whole()):
-                raise _disagreement(name)
+                if (name := trial_of(trial, model)) is not None:
+                    if trial.runs(whole()):
+                        raise _disagreement(name)
+                    return [_NOT_RUN]
+        return []
 
+    # A file that does not load is left to its second opinion, which will quote the reason.
     if (model := _optimised(whole, with_layouts=True)) is None:
-        return
-    try_all(model, _Trial.first_wrong_piece)
+        return []
+    _require_tame_factors(model)
+    found = wrong_in(model, _Trial.first_wrong_piece)
     # Convolutions in the processor's own layout lose their names, and so make one large piece.
     is_blocked = any(node.domain == _BLOCKED_LAYOUT for node in model.graph.node)
     del model
-    if is_blocked and (model := _optimised(whole, with_layouts=False)):
-        try_all(model, _Trial.first_wrong_piece)
+    if is_blocked and not found and (model := _optimised(whole, with_layouts=False)):
+        found = wrong_in(model, _Trial.first_wrong_piece)
         del model
-    try_all(whole(), _Trial.first_wrong_constant)
+    return found or wrong_in(whole(), _Trial.first_wrong_constant)
+
+
+def _require_tame_factors(optimised: onnx.ModelProto) -> None:
+    """The optimiser merges the constant factors around a layer, and may leave float32's range."""
+    nodes = optimised.graph.node
+    scales = [attributes_of(n).get("alpha", 1) for n in nodes if n.op_type == "FusedMatMul"]
+    layers = {n.input[1] for n in nodes if n.op_type.endswith(("Conv", "Gemm"))}
+    weights = (numpy_helper.to_array(p) for p in optimised.graph.initializer if p.name in layers)
+    is_tame = all(1 / _MOST_MERGED <= abs(scale) <= _MOST_MERGED for scale in scales)
+    if not (is_tame and all(np.isfinite(weight).all() for weight in weights)):
+        raise misrun(
+            "has huge or tiny constant factors beside a layer",
+            "Multiply them into the layer's weights, and export it again.",
+        )
 
 
 def _optimised(
@@ -183,10 +212,44 @@ class _Trial:
         key = tuple(each.SerializeToString() for each in (*graph.node, *graph.output))
         if key not in self._agreed:
             given = [self._drawn(piece.ours | piece.theirs, size) for size in self._sizes]
-            results = [each for (each,) in self._theirs(piece.model, given, plain_session) or ()]
-            if results and all(map(partial(self._agrees, value), results, given)):
-                self._agreed[key] = results[0].dtype
+            kind = self._kind_for(piece.model, value, given)
+            if kind and (redrawn := self._redraw_norms(piece.model)):
+                kind = self._kind_for(piece.model, value, [each | redrawn for each in given])
+            if kind:
+                self._agreed[key] = kind
         return self._agreed.get(key)
+
+    def _kind_for(
+        self, model: onnx.ModelProto, value: Value, given: Sequence[Given]
+    ) -> torch.dtype | None:
+        results = [each for (each,) in self._theirs(model, given, plain_session) or ()]
+        is_same = results and all(map(partial(self._agrees, value), results, given))
+        return results[0].dtype if is_same else None
+
+    def _redraw_norms(self, model: onnx.ModelProto) -> dict[str, Tensor]:
+        """Give the piece's LayerNorms random scales and biases, and return ours to match.
+
+        A tiny scale beside a bias would hide a wrong result at every size of operand. The optimiser
+        shares equal tensors, so all that are equal get the same numbers, on both sides.
+        """
+        nodes = model.graph.node
+        if any(node.domain == _BLOCKED_LAYOUT for node in nodes):
+            return {}
+        names = {name for n in nodes if _NORM in n.op_type for name in n.input}
+        drawn: dict[str, Tensor] = {}
+        vectors = [p for p in model.graph.initializer if p.data_type == onnx.TensorProto.FLOAT]
+        vectors = [p for p in vectors if names and len(p.dims) == 1 and p.dims[0] > 1]
+        old = {p.name: torch.tensor(numpy_helper.to_array(p)) for p in vectors}
+        for name in sorted(names & old.keys()):
+            new = torch.randn(old[name].shape, generator=self._generator)
+            equal = [p for p in vectors if torch.equal(old[p.name], old[name])]
+            for proto in equal:
+                proto.CopyFrom(numpy_helper.from_array(new.numpy(), proto.name))
+            named = (self._translation.operands.get(proto.name) for proto in equal)
+            ours = [each.name for each in named if isinstance(each, Value)]
+            ours += [n for n, t in self._stored.items() if _holds(t, old[name])]
+            drawn |= {each: new.view(self._trace.values[each].shape) for each in ours}
+        return drawn
 
     def _drawn(self, names: Iterable[str], size: float) -> dict[str, Tensor]:
         shapes = {name: self._trace.values[name].shape for name in sorted(names)}
@@ -247,6 +310,11 @@ class _Trial:
             return [self._ours(value, given, rules, torch.float64)[is_far][:, None]]
 
         return unexplained_gap([theirs[is_far][:, None].double()], reference) is None
+
+
+def _holds(tensor: Tensor, vector: Tensor) -> bool:
+    is_alike = tensor.dtype == vector.dtype and tensor.numel() == len(vector)
+    return is_alike and torch.equal(tensor.flatten(), vector)
 
 
 def _quietest_mean(sizes: Tensor) -> Tensor | int:

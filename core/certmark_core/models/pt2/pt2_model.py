@@ -87,7 +87,8 @@ def read_pt2(file: NamedFile, input_shape: tuple[int, ...] | None) -> Model:
             return lower(trace, calls, inputs, output_name, lowered.append)
 
         reading = read_graph(translate, declared, input_shape)
-        require_same_calls(*by_batch[min(by_batch)])
+        trace, lowered = by_batch[min(by_batch)]
+        require_same_calls(trace, lowered)
         sizes = reading.graph.input_shape
         if len(sizes) < len(declared):
             sizes = _exported_size(meta["sizes"][0]), *sizes
@@ -99,7 +100,7 @@ def read_pt2(file: NamedFile, input_shape: tuple[int, ...] | None) -> Model:
         # One name for each tensor, and a weight's where it has one.
         names = {id(views[name]): name for name in (*views, *reading.graph.weights)}.values()
         repairs += overlap_notices({name: views[name] for name in names}, reading.graph.weights)
-        return Model(reading.graph, reading.describe("pt2", repairs, []))
+        return Model(reading.graph, reading.describe("pt2", [*repairs, *trace.notices], []))
 
 
 def _only(specs: list[Any], kind: str) -> str:

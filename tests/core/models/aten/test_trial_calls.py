@@ -1,11 +1,13 @@
 """A misread call of a `.pt2` is refused, even where no input of a job would show it."""
 
+import pytest
 import torch
 from torch import nn
 
+from certmark_core.claims.departures import departures_of
 from certmark_core.graph.interpreter import logits
 from certmark_core.models.aten.lowering import LOWERINGS
-from support.model_files import Files, assert_computes, read, refusal
+from support.model_files import Files, assert_computes, codes, read, refusal
 
 
 class Shut(nn.Module):
@@ -68,3 +70,20 @@ def test_an_exponent_that_is_nearly_whole_gives_no_number_where_pytorch_gives_no
 
     assert network(x).isnan().all()
     assert logits(graph.to("cpu", torch.float64), x.double()).isnan().all()
+
+
+@pytest.mark.parametrize(
+    ("shape", "window", "is_odd"),
+    [
+        ((1, 40, 3), {"kernel_size": 3, "stride": (1, 2), "padding": (1, 0)}, True),
+        ((2, 4, 4), {"kernel_size": 1, "padding": 1}, True),
+        ((1, 40, 3), {"kernel_size": 3, "padding": (1, 0)}, False),
+        ((2, 2, 2), {"kernel_size": 3, "stride": 2, "padding": 1}, False),
+    ],
+)
+def test_a_convolution_that_pytorch_can_get_wrong_is_a_departure(tmp_path, shape, window, is_odd):
+    network = nn.Sequential(nn.Conv2d(shape[0], 16, **window), nn.Flatten())
+
+    info = read(Files(tmp_path).pt2(network, shape)).info
+
+    assert codes(departures_of(info.model_dump())) == ({"odd_convolution"} if is_odd else set())

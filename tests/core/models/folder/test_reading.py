@@ -389,6 +389,20 @@ def test_timms_class_names_are_found_where_timm_finds_them(names, tmp_path):
     assert read(tmp_path).info.class_names == tuple(wanted)
 
 
+@pytest.mark.parametrize(("width", "is_odd"), [(64, False), (32, True)])
+def test_pictures_so_narrow_that_pytorch_can_get_them_wrong_are_a_departure(
+    tmp_path, width, is_odd
+):
+    """The network shrinks each side 32-fold."""
+    save_file(timm.create_model("test_resnet").state_dict(), tmp_path / "model.safetensors")
+    flat = {"architecture": "test_resnet", "num_classes": 1000, "input_size": [3, 64, width]}
+    (tmp_path / "config.json").write_text(json.dumps(flat))
+
+    departures = departures_of(read(tmp_path).info.model_dump())
+
+    assert ("odd_convolution" in {each.code for each in departures}) == is_odd
+
+
 def test_an_architecture_that_timms_loader_builds_otherwise_is_refused(tmp_path):
     network = timm.create_model("fbnetc_100", num_classes=2)
     timm.models.save_for_hf(network, tmp_path, safe_serialization=True)

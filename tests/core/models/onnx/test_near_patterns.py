@@ -107,3 +107,39 @@ def test_a_scaler_is_not_broadcast(upload):
     main, _ = upload(body, "float[N,3,1]", edit=add_domain, last=np.array([2]), w=(3, 2))
 
     assert "Scaler" in refusal(main, "unsupported_operator")
+
+
+def test_a_lone_weight_hides_no_turned_layer_norm(upload):
+    """The optimiser drops a product with a stored 1, which a slope makes a weight of ours."""
+    body = """r = PRelu(x, one) m = ReduceMean(r, last) c = Sub(m, r) i = Mul(c, one)
+        s = Pow(i, two) v = ReduceMean(s, last) e = Add(v, two) d = Sqrt(e) n = Div(i, d)
+        y = MatMul(n, w)"""
+    numbers = {"one": np.ones(1, "f"), "two": np.float32(2), "last": np.array([-1])}
+    main, _ = upload(body, w=(4, 2), **numbers)
+
+    assert "turned around" in refusal(main, "unsupported_operator")
+
+
+def test_a_lone_weight_hides_no_rounded_constant_of_a_gelu(upload):
+    body = """r = PRelu(x, root) a = Div(r, root) e = Erf(a) g = Add(e, one) p = Mul(r, g)
+        h = Mul(p, half) y = MatMul(h, w)"""
+    numbers = {"root": np.float32([1.41421]), "one": np.float32(1), "half": np.float32(0.5)}
+    info = read(upload(body, w=(4, 2), **numbers)[0]).info
+
+    assert "root" in info.weights
+    assert codes(departures_of(info.model_dump())) == {"nearly_gelu"}
+
+
+@pytest.mark.parametrize(("factor", "is_read"), [(1e-3, True), (1e-25, False), (1e25, False)])
+def test_factors_that_the_optimiser_would_merge_out_of_range_are_refused(
+    upload, runtime, factor, is_read
+):
+    body = "a = Mul(x, k) m = MatMul(a, w) y = Mul(m, k)"
+    main, _ = upload(body, k=np.float32(factor), w=np.eye(4, 2, dtype="f"))
+
+    if is_read:
+        assert_computes(read(main).graph, lambda x: torch.from_numpy(runtime(main.path, x)))
+    else:
+        x = torch.full((1, 4), 1 / factor)
+        assert not np.allclose(runtime(main.path, x), factor, rtol=0.1, atol=0)
+        assert "constant factors" in refusal(main, "unsupported_operator")

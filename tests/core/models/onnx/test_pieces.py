@@ -124,7 +124,7 @@ def test_the_optimisers_faults_are_found_without_the_list_of_them(
         main, _ = upload(body, declared, opset=19, **text.tensors)
         try:
             with monkeypatch.context() as untried:
-                untried.setattr(onnx_model, "require_same_pieces", lambda *_: None)
+                untried.setattr(onnx_model, "require_same_pieces", lambda *_: [])
                 ours = logits(read(main).graph, x).numpy()
             theirs = runtime(main.path, x)
         except Exception:  # The reader refuses it, or the runtime does.

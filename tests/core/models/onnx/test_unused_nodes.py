@@ -1,0 +1,42 @@
+"""ONNX Runtime runs the nodes that no output needs, so they can spoil the scores."""
+
+import numpy as np
+import pytest
+import torch
+
+from certmark_core.claims.departures import departures_of
+from certmark_core.graph.interpreter import logits
+from support.model_files import codes, read
+
+SCORES = "y = MatMul(x, w)"
+
+
+def departures(main):
+    return codes(departures_of(read(main).info.model_dump()))
+
+
+@pytest.mark.parametrize("unused", ["u = Relu(x)", "u = MatMul(x, v) t = ArgMax(u)"])
+def test_one_that_the_scores_could_have_used_changes_nothing(upload, unused):
+    main, _ = upload(f"{unused} {SCORES}", w=(4, 2), v=(4, 3))
+
+    assert departures(main) == set()
+    assert list(read(main).graph.weights) == ["w"]
+
+
+def test_one_that_fails_at_some_inputs_is_a_departure(upload, runtime):
+    main, _ = upload(f"i = Cast<to=7>(x) u = Gather(v, i) {SCORES}", w=(4, 2), v=(2,))
+    assert runtime(main.path, torch.ones(1, 4)).shape == (1, 2)
+    with pytest.raises(Exception, match="out of data bounds"):
+        runtime(main.path, torch.full((1, 4), 2.0))
+
+    assert departures(main) == {"unused_nodes"}
+
+
+def test_one_that_rewrites_a_weight_is_a_departure(upload, runtime):
+    body = """u, m, s = BatchNormalization<training_mode=1, momentum=0.0>(x, g, g, b, v)
+        t = Relu(u) h = Add(x, b) y = MatMul(h, w)"""
+    main, _ = upload(body, w=(4, 2), g=(4,), b=(4,), v=(4,))
+    x = torch.full((2, 4), 50.0)
+    assert not np.allclose(runtime(main.path, x), logits(read(main).graph, x), rtol=0.1)
+
+    assert departures(main) == {"unused_nodes"}
