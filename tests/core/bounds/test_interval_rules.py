@@ -86,6 +86,20 @@ def test_float32_results_stay_inside_whichever_operands_move(op, shapes, attrs, 
             assert (out.half_width <= 1e-4 * (1 + out.centre.abs())).all()
 
 
+@pytest.mark.parametrize("size", [2.0**55, 2.0**70])
+def test_a_later_factor_that_is_merged_into_the_weights_stays_inside(size):
+    """As an optimiser merges them, the weight and the factor underflow to nothing."""
+    x, weight, factor = (torch.tensor([[each]]) for each in (size, 2.0**-60, 2.0**-92))
+    merged = x @ (weight * factor)
+
+    layer = FLOAT32_RULES["linear"](Box.around(x.double(), 0.0), weight.double(), None)
+    out = FLOAT32_RULES["mul"](layer, factor.double())
+
+    assert merged == 0
+    assert not out.lower > merged
+    assert out.lower.isnan() == (size > 2**65)
+
+
 def test_a_linear_layer_reaches_the_extremes_over_all_corners_of_its_input():
     weight = torch.tensor([[1.0, -2.0, 0.5], [-3.0, 1.0, 2.0]]).double()
     ends = torch.tensor([[-1.0, 0.0, 2.0], [0.5, 1.0, 4.0]]).double()

@@ -35,7 +35,7 @@ X, Y = np.eye(3, dtype="f") * 0.8 + 0.1, np.arange(3)
 @pytest.fixture(autouse=True)
 def _without_the_readers_trials(monkeypatch):
     """As if a reader's own trial of each piece had missed the faults that these tests plant."""
-    monkeypatch.setattr(onnx_model, "require_same_pieces", lambda *_: None)
+    monkeypatch.setattr(onnx_model, "require_same_pieces", lambda *_: [])
     monkeypatch.setattr(pt2_model, "require_same_calls", lambda *_: None)
 
 

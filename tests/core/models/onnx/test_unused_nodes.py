@@ -1,6 +1,7 @@
 """ONNX Runtime runs the nodes that no output needs, so they can spoil the scores."""
 
 import numpy as np
+import onnxruntime
 import pytest
 import torch
 
@@ -32,11 +33,12 @@ def test_one_that_fails_at_some_inputs_is_a_departure(upload, runtime):
     assert departures(main) == {"unused_nodes"}
 
 
-def test_one_that_rewrites_a_weight_is_a_departure(upload, runtime):
+def test_one_that_rewrites_a_weight_is_a_departure(upload):
     body = """u, m, s = BatchNormalization<training_mode=1, momentum=0.0>(x, g, g, b, v)
         t = Relu(u) h = Add(x, b) y = MatMul(h, w)"""
     main, _ = upload(body, w=(4, 2), g=(4,), b=(4,), v=(4,))
-    x = torch.full((2, 4), 50.0)
-    assert not np.allclose(runtime(main.path, x), logits(read(main).graph, x), rtol=0.1)
+    session, x = onnxruntime.InferenceSession(main.path), torch.full((2, 4), 50.0)
+    *_, (later,) = (session.run(None, {"x": x.numpy()}) for _ in range(2))
+    assert not np.allclose(later, logits(read(main).graph, x), rtol=0.1)
 
     assert departures(main) == {"unused_nodes"}
