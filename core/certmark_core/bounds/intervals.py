@@ -16,6 +16,7 @@ from torch import Tensor
 from certmark_core.bounds.fusing import fused
 from certmark_core.bounds.input_rules import INPUT_RULES
 from certmark_core.bounds.interval_rules import INTERVAL_RULES, Rule, add, product
+from certmark_core.bounds.merging import merged_roundings
 from certmark_core.bounds.regions import Box, Enclosure, as_box, centre_of
 from certmark_core.bounds.rounding import ERRORS
 from certmark_core.graph.graph import INPUT, Graph, Node
@@ -34,9 +35,9 @@ _BATCH_VALUES = 1 << 20
 def _with_rounding(op: str) -> Rule:
     rule, error = INTERVAL_RULES[op], ERRORS[op]
 
-    def apply(*operands: Enclosure | None, **attrs: Any) -> Box:
-        exact = as_box(rule(*operands, **attrs))
-        return Box(exact.centre, exact.half_width + error(exact, *operands, **attrs))
+    def apply(*operands: Enclosure | None, merged: int = 0, **attrs: Any) -> Box:
+        exact, more = as_box(rule(*operands, **attrs)), {"merged": merged} if merged else {}
+        return Box(exact.centre, exact.half_width + error(exact, *operands, **attrs, **more))
 
     return apply
 
@@ -71,7 +72,9 @@ def margin_bounds(
     if rounding and centre_of(x).dtype != torch.float64:
         raise ValueError("a bound that clears float32 rounding must be computed in float64")
     rules = FLOAT32_RULES if rounding else INTERVAL_RULES
-    if isinstance(x, Box) and not rounding:
+    if rounding:
+        graph = _with_merged_roundings(graph, centre_of(x))
+    elif isinstance(x, Box):
         graph, rules = fused(graph), INPUT_RULES
     at = _last_linear(graph)
     if at is None:
@@ -85,6 +88,17 @@ def margin_bounds(
         else:
             bounds = _unfolded(rules["linear"](*operands), labels)
     return bounds.scatter(1, labels[:, None], 0.0)
+
+
+def _with_merged_roundings(graph: Graph, x: Tensor) -> Graph:
+    """Each count becomes an attribute, which only `FLOAT32_RULES` take."""
+    survey = Survey.of(graph, x)
+    counts = merged_roundings(graph.nodes, survey.shapes, survey.varying)
+    nodes = (
+        replace(n, attrs={**n.attrs, "merged": counts[n.name]}) if n.name in counts else n
+        for n in graph.nodes
+    )
+    return replace(graph, nodes=tuple(nodes))
 
 
 def least_margin(bounds: Tensor, labels: Tensor) -> Tensor:

@@ -43,8 +43,8 @@ def _one_step(result: Enclosure, *operands: Enclosure, **attrs: Any) -> Tensor:
     return _error(magnitude(result), 1)
 
 
-def _addition(result: Enclosure, left: Enclosure, right: Enclosure) -> Tensor:
-    return _error(magnitude(left) + magnitude(right), 1)
+def _addition(result: Enclosure, left: Enclosure, right: Enclosure, *, merged: int = 0) -> Tensor:
+    return _error(magnitude(left) + magnitude(right), 1 + merged)
 
 
 def _layer(
@@ -53,21 +53,25 @@ def _layer(
     x: Enclosure,
     weight: Enclosure,
     bias: Enclosure | None,
+    *,
+    merged: int = 0,
     **attrs: Any,
 ) -> Tensor:
     terms = math.prod(centre_of(weight).shape[1:]) + 1
-    sizes = (None if each is None else magnitude(each) for each in (weight, bias))
-    return _error(RULES[op](_summable(x, terms), *sizes, **attrs), terms)
+    sizes = _below(x, _MOST_SUMMED / terms), _below(weight, _LARGEST)
+    shift = None if bias is None else magnitude(bias)
+    return _error(RULES[op](*sizes, shift, **attrs), terms + merged)
 
 
-def _matmul(result: Enclosure, left: Enclosure, right: Enclosure) -> Tensor:
+def _matmul(result: Enclosure, left: Enclosure, right: Enclosure, *, merged: int = 0) -> Tensor:
     terms = centre_of(left).shape[-1]
-    return _error(_summable(left, terms) @ magnitude(right), terms)
+    return _error(_below(left, _MOST_SUMMED / terms) @ _below(right, _LARGEST), terms + merged)
 
 
-def _summable(x: Enclosure, terms: int) -> Tensor:
+def _below(x: Enclosure, limit: float) -> Tensor:
+    """The magnitude, or NaN where it reaches the limit."""
     size = magnitude(x)
-    return torch.where(size < _MOST_SUMMED / terms, size, torch.nan)
+    return torch.where(size < limit, size, torch.nan)
 
 
 def _average(op: str, result: Enclosure, x: Enclosure, **attrs: Any) -> Tensor:
@@ -91,6 +95,7 @@ def _batch_norm(
     *,
     eps: float,
     momentum: float,
+    merged: int = 0,
 ) -> Tensor:
     """Kernels multiply x, γ and 1/σ in any order, so each factor counts as `floor` at least."""
     floor = 2.0**-20
@@ -100,7 +105,7 @@ def _batch_norm(
     cancellation = (variance.abs() + abs(eps)) / (variance + eps)
     gain = torch.where((cancellation < 2) & (variance + eps > _UNDERFLOW), gain, torch.nan)
     size = (magnitude(x) + mean.abs().view(shape) + floor) * gain.view(shape)
-    return _error(size if bias is None else size + magnitude(bias).view(shape), 12)
+    return _error(size if bias is None else size + magnitude(bias).view(shape), 12 + merged)
 
 
 def _library(result: Enclosure, x: Enclosure, *, alpha: float = 0.0) -> Tensor:
@@ -146,6 +151,7 @@ def _standardise(result: Enclosure, x: Box, *, dim: list[int], eps: float) -> Te
 
 
 # Each takes an enclosure of the exact result, then the node's operands and attributes.
+# Products and shifts also take `merged`, their count from `merged_roundings`.
 # Operators that only move elements are exact, and have no entry.
 ERRORS: dict[str, Callable[..., Tensor]] = {
     **dict.fromkeys(("relu", "abs", "maximum", "minimum", "max_pool2d", "amax"), _selection),

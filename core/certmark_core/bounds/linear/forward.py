@@ -116,7 +116,8 @@ class ForwardPass:
         box = as_box(INPUT_RULES[node.op](*operands, **node.attrs))
         if not (self.rounding and node.op in ERRORS):
             return box, None
-        error = ERRORS[node.op](box, *operands, **node.attrs)
+        more = {"merged": count} if (count := self.network.merged.get(node.name)) else {}
+        error = ERRORS[node.op](box, *operands, **node.attrs, **more)
         if variance := self.network.variances.get(node.name):
             error = error + variance_error(self.boxes[variance[0]], variance[1])
         error = self.rounding * error

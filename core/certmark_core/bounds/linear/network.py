@@ -14,6 +14,7 @@ from certmark_core.bounds.linear.lowering import LOWERED, lowered
 from certmark_core.bounds.linear.products import MULTIPLY
 from certmark_core.bounds.linear.transposes import Edge
 from certmark_core.bounds.linear.windowed_rows import Shape
+from certmark_core.bounds.merging import merged_roundings
 from certmark_core.graph.graph import INPUT, Graph, Node
 from certmark_core.graph.interpreter import require_rules
 from certmark_core.graph.operators import RULES
@@ -125,6 +126,8 @@ class Network:
             self.nodes = self._with_maxima_pooled(blanks)
             blanks = self._blanks()
         self.shapes: dict[str, Shape] = {name: blank.shape[1:] for name, blank in blanks.items()}
+        sizes: dict[str | None, Shape] = {n: t.shape for n, t in (self.fixed | blanks).items()}
+        self.merged = merged_roundings(nodes, sizes, varying)
         self.edges = {name: self._edges(node, blanks) for name, node in self.nodes.items()}
         self.relaxed = {
             name
