@@ -13,6 +13,9 @@ from certmark_core.schemas.errors import InputError
 
 Widths = Sequence[tuple[int, int]]
 
+# A product's own bounds leave float32 this much room, wherever a kernel applies a factor.
+MOST_MERGED = 2.0**30
+
 
 def binary(trace: Trace, op: str, left: Operand | float, right: Operand | float) -> Operand:
     """An elementwise operator on two operands. A bias added to a `linear` joins it."""
@@ -38,6 +41,17 @@ def _as_operand(given: Operand | float, beside: Operand | float) -> Operand:
 
 def scaled(trace: Trace, x: Operand, factor: float) -> Operand:
     return x if factor == 1 else binary(trace, "mul", x, factor)
+
+
+def inner_factor(factor: float) -> float:
+    """One that belongs to an operator, whose kernel may apply it before a product or after it."""
+    if factor and not 1 / MOST_MERGED <= abs(factor) <= MOST_MERGED:
+        raise UnsupportedVariantError(f"a factor as far from 1 as {factor:.3g}")
+    return factor
+
+
+def scaled_product(trace: Trace, left: Operand, right: Operand, factor: float) -> Operand:
+    return scaled(trace, matmul(trace, left, right), inner_factor(factor))
 
 
 def matmul(trace: Trace, left: Operand, right: Operand) -> Operand:
@@ -183,8 +197,8 @@ def attention(
     """softmax(scale · query keyᵀ + mask) value."""
     if isinstance(mask, torch.Tensor) and not mask.is_floating_point():
         raise UnsupportedVariantError("a boolean mask")
-    query = scaled(trace, query, 1 / math.sqrt(query.shape[-1]) if scale is None else scale)
-    scores = matmul(trace, query, transpose(trace, key))
+    factor = 1 / math.sqrt(query.shape[-1]) if scale is None else inner_factor(scale)
+    scores = matmul(trace, scaled(trace, query, factor), transpose(trace, key))
     if mask is not None:
         scores = trace.add("add", scores, mask)
     return matmul(trace, trace.add("softmax", scores, dim=scores.ndim - 1), value)

@@ -84,7 +84,7 @@ def _addcmul(
     trace: Trace, x: Operand, tensor1: Operand, tensor2: Operand, value: float = 1
 ) -> Operand:
     factors = (_promoted(each, x, tensor1, tensor2) for each in (tensor1, tensor2))
-    return _binary("add", trace, x, trace.add("mul", *factors), value)
+    return _binary("add", trace, x, trace.add("mul", *factors), canonical.inner_factor(value))
 
 
 @TABLE.lowers("pow.Tensor_Scalar")

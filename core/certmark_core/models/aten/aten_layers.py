@@ -34,7 +34,7 @@ def _each(sizes: Sequence[int] | int, count: int) -> list[int]:
 def _addmm(
     trace: Trace, x: Operand, mat1: Operand, mat2: Operand, beta: float = 1, alpha: float = 1
 ) -> Operand:
-    product = canonical.scaled(trace, canonical.matmul(trace, mat1, mat2), alpha)
+    product = canonical.scaled_product(trace, mat1, mat2, alpha)
     return canonical.binary(trace, "add", product, canonical.scaled(trace, x, beta))
 
 

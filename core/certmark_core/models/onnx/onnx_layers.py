@@ -34,7 +34,7 @@ def _gemm(
         raise UnsupportedVariantError("operands that are not matrices")
     left = shaping.transpose(c.trace, left) if transA else left
     right = shaping.transpose(c.trace, right) if transB else right
-    product = canonical.scaled(c.trace, canonical.matmul(c.trace, left, right), alpha)
+    product = canonical.scaled_product(c.trace, left, right, alpha)
     if bias is None:
         return product
     return canonical.binary(c.trace, "add", product, canonical.scaled(c.trace, bias, beta))

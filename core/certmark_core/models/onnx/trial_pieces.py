@@ -19,6 +19,7 @@ from torch import Tensor
 from certmark_core.data.messages import printable
 from certmark_core.data.tokens import PADDING, Tokens
 from certmark_core.graph.agreement import unexplained_gap
+from certmark_core.graph.canonical import MOST_MERGED
 from certmark_core.graph.graph import INPUT
 from certmark_core.graph.interpreter import Rules
 from certmark_core.graph.operators import OPERATORS, RULES
@@ -51,8 +52,6 @@ _UNDERFLOW = 1e-6
 _FEW = 4096
 _BLOCKED_LAYOUT = "com.microsoft.nchwc"
 _NORM = "LayerNormalization"
-# A product's own bounds leave float32 this much room, if the scales around it are merged into it.
-_MOST_MERGED = 2.0**30
 _NOT_RUN = Notice(code="no_runtime", message=f"{NAME} could not run the file on random inputs.")
 
 # Numbers for some of the trace's values.
@@ -108,7 +107,7 @@ def _require_tame_factors(optimised: onnx.ModelProto) -> None:
     scales = [attributes_of(n).get("alpha", 1) for n in nodes if n.op_type == "FusedMatMul"]
     layers = {n.input[1] for n in nodes if n.op_type.endswith(("Conv", "Gemm"))}
     weights = (numpy_helper.to_array(p) for p in optimised.graph.initializer if p.name in layers)
-    is_tame = all(1 / _MOST_MERGED <= abs(scale) <= _MOST_MERGED for scale in scales)
+    is_tame = all(1 / MOST_MERGED <= abs(scale) <= MOST_MERGED for scale in scales)
     if not (is_tame and all(np.isfinite(weight).all() for weight in weights)):
         raise misrun(
             "has huge or tiny constant factors beside a layer",
