@@ -4,10 +4,13 @@ One can fail at some inputs and so leave them unanswered, or change a tensor tha
 None that the reader would accept among the needed ones can do either.
 """
 
+from collections.abc import Mapping
+
 import onnx
 from onnx import helper, numpy_helper
 
-from certmark_core.models.onnx.labels import Labels
+from certmark_core.graph.refusals import UnsupportedVariantError
+from certmark_core.models.onnx.labels import LOOKUP, Labels
 from certmark_core.models.onnx.protobuf import stored_tensors
 from certmark_core.models.onnx.translate import (
     nodes_behind,
@@ -21,18 +24,23 @@ from certmark_core.schemas.base import Notice
 _SUMMARIES = ("ArgMax", "ai.onnx.ml.ZipMap")
 _NORMALISER = "ai.onnx.ml.Normalizer"
 
+Stored = Mapping[str, onnx.TensorProto]
+
 
 def running_nodes(model: onnx.ModelProto, labels: Labels | None) -> list[onnx.NodeProto]:
     """All that are to be translated, needed or not. `model` has the scores as its output.
 
     The steps from the scores to a label are left out, since `labels_of` has read those.
     """
-    left_out, nodes = _choosing(model, labels) if labels else set(), []
+    stored = stored_tensors(model.graph)
+    left_out, nodes = _choosing(model, labels, stored) if labels else set(), []
     for node in sorted_nodes(model):
         kind = operator_of(node)
-        is_copy = kind == "Identity" and left_out.issuperset(node.input)
+        is_copy = _only_picks(node, stored) and (kind == LOOKUP or node.input[0] in left_out)
         if kind in _SUMMARIES or is_copy or left_out.intersection(node.output):
             left_out.update(node.output)
+        elif left_out.intersection(node.input):
+            raise UnsupportedVariantError(f"{kind} after a step that picks classes")
         elif kind == _NORMALISER:  # It keeps the shape, and nothing reads these nodes' numbers.
             nodes.append(helper.make_node("Identity", node.input, node.output))
         else:
@@ -40,18 +48,22 @@ def running_nodes(model: onnx.ModelProto, labels: Labels | None) -> list[onnx.No
     return to_translate(model, nodes)
 
 
-def _choosing(model: onnx.ModelProto, labels: Labels) -> set[str]:
+def _only_picks(node: onnx.NodeProto, stored: Stored) -> bool:
+    """Whether it copies elements from fixed places, so that no number can make it fail."""
+    kind, settings = operator_of(node), [stored.get(name) for name in node.input[1:] if name]
+    inline = [each for each in settings if each is not None and not each.external_data]
+    if kind not in ("Identity", "Slice", "Reshape", LOOKUP) or len(inline) < len(settings):
+        return False
+    # Any other shape may fit some batches and not others.
+    return kind != "Reshape" or all((abs(numpy_helper.to_array(s)) <= 1).all() for s in inline)
+
+
+def _choosing(model: onnx.ModelProto, labels: Labels, stored: Stored) -> set[str]:
     """The values between the scores and the label, but for a Reshape that may not always fit."""
-    stored = stored_tensors(model.graph)
-
-    def always_fits(shape: str) -> bool:
-        is_inline = shape in stored and not stored[shape].external_data
-        return is_inline and bool((abs(numpy_helper.to_array(stored[shape])) <= 1).all())
-
     scoring = nodes_behind(model, [model.graph.output[0].name])
     nodes = nodes_behind(model, [labels.output])
-    safe = [n for n in nodes if n.op_type != "Reshape" or always_fits(n.input[-1])]
-    return _outputs(safe) - _outputs(scoring)
+    safe = [node for node in nodes if node.op_type != "Reshape" or _only_picks(node, stored)]
+    return _outputs(safe) - _outputs(scoring) - stored.keys()
 
 
 def _outputs(nodes: list[onnx.NodeProto]) -> set[str]:
@@ -62,5 +74,6 @@ def unread(cause: str) -> Notice:
     return Notice(
         code="unused_nodes",
         message=f"The runtime also runs nodes that the scores do not need. {cause} To drop them, "
-        "use `onnx.utils.extract_model(path, new_path, [input_name], [output_name])`.",
+        "use `onnx.utils.extract_model(path, new_path, [input_name], [output_name])`, with the "
+        "output that gives the answer: the label if there is one, or else the first.",
     )

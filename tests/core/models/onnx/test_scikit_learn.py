@@ -17,6 +17,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.svm import SVC, LinearSVC
 from sklearn.tree import DecisionTreeClassifier
 
+from certmark_core.claims.departures import departures_of
 from certmark_core.jobs.second_opinion import SecondOpinion
 from certmark_core.models.counted import require_counted
 from certmark_core.models.read_model import read_model
@@ -81,6 +82,14 @@ def test_every_answer_is_the_runtimes_label(tmp_path, kind, target):
     rows = 3 if target != "two" else 1 if kind in ("sgd", "sgd-log", "mlp") else 2
     assert model.info.dimension == (14 * 6 + 7 * rows if kind == "mlp" else 14 * rows)
     require_counted(model.graph)
+    assert not departures_of(model.info.model_dump())
+
+
+@pytest.mark.parametrize("target", ["numbers", "two"])
+@pytest.mark.parametrize("kind", ["logistic", "sgd-log", "mlp"])
+def test_an_output_for_each_class_is_no_departure(tmp_path, kind, target):
+    model = read_model(saved(exported(kind, target, zipmap="columns"), tmp_path), OPTIONS)
+    assert not departures_of(model.info.model_dump())
 
 
 @pytest.mark.parametrize("kind", ["logistic", "mlp"])
