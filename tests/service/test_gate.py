@@ -24,6 +24,7 @@ from certmark import (
     check_certificate,
 )
 from certmark.cli import decisions
+from certmark_core.schemas.datasets import DatasetOptions
 from support import servers
 from support.gating import WATERMARK_CHECK, onnx_model
 
@@ -267,8 +268,15 @@ def test_a_stray_file_does_not_stand_in_for_the_upload_of_its_name(embedded, her
         policy_of(f"allow_uploaded_labels = true\n{POLICY}").gate(model, embedded.client)
 
     policy = policy_of(MODEL + INPUTS_CHECK.replace("ordinary.npz", "only-here"))
-    (outcome,) = policy.gate(model, embedded.client).outcomes
+    envelopes = [outcome.envelope for outcome in policy.gate(model, embedded.client).outcomes]
+    (outcome,) = policy.check(envelopes, embedded.client.public_keys(), model).outcomes
     assert any("taken for the files 'only-here'" in note for note in outcome.notes)
+
+    embedded.client.upload_dataset(
+        here / "only-here", DatasetOptions(pixels=True), name="only-here"
+    )
+    with pytest.raises(InputError, match="both beside the policy and the name of another upload"):
+        policy.gate(model, embedded.client)
 
 
 def test_ordinary_images_do_not_pass_as_triggers(embedded, here, policy_of):

@@ -69,7 +69,7 @@ def _require_one_meaning(wanted: Wanted, uploads: Callable[..., Iterator[Upload]
     """A stray folder beside the policy must not stand in for the upload that it names."""
     word = str(wanted.source)
     named = next(uploads(name=word), None) if isinstance(wanted.source, BareWord) else None
-    if named and named.sha256 != wanted.sha256:
+    if named and wanted.mismatch(_record_of(named)):
         raise InputError(
             "bad_policy",
             f"{word!r} is both beside the policy and the name of another upload, {named.id}.",
@@ -92,13 +92,15 @@ def _as_wanted(found: Upload, fetch: Callable[[str], Upload], wanted: Wanted, no
         found = fetch(found.id)
     if found.error is not None:
         raise UploadRejectedError(found.error.code, f"{source}: {found.error.detail}")
-    record = UploadRecord.model_validate(
-        dict(found) | {"read_as": found.options.model_dump()}, extra="ignore"
-    )
-    if mismatch := wanted.mismatch(record):
+    if mismatch := wanted.mismatch(_record_of(found)):
         cause = f"The {noun} {str(source)!r} {mismatch}."
         raise InputError("wrong_data", cause, f"Restore the {noun}, or correct the policy.")
     return found
+
+
+def _record_of(upload: Upload) -> UploadRecord:
+    fields = dict(upload) | {"read_as": upload.options.model_dump()}
+    return UploadRecord.model_validate(fields, extra="ignore")
 
 
 def _stands(client: Client, job: Job) -> bool:
