@@ -133,7 +133,7 @@ def test_with_no_key_and_no_server_only_what_needs_a_signature_is_refused(keyed,
         assert key_ids(client) == [given]
 
 
-def test_a_command_with_one_of_several_keys_signs_only_commands_jobs(keyed, tiny):
+def test_a_command_with_one_of_several_keys_signs_only_commands_jobs(keyed, tiny, tmp_path):
     settings, given = keyed
     with private(data=settings["data"]) as client:
         (generated,) = key_ids(client)
@@ -151,6 +151,9 @@ def test_a_command_with_one_of_several_keys_signs_only_commands_jobs(keyed, tiny
         assert "start `certmark serve`" in client.job(theirs).waiting
         assert signer(client, submit(client, tiny)) == generated
         assert {job.id for job in client.jobs(status="running")} == {theirs, abandoned}
+    saved = servers.command("download", abandoned, "--out", str(tmp_path), data=settings["data"])
+    assert saved.returncode == 0
+    with private(data=settings["data"]) as client:
         assert signer(client, abandoned) == generated
         with pytest.raises(ServiceError, match="No command submitted it"):
             submit(client, tiny, idempotency_key="theirs")

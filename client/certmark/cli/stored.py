@@ -24,6 +24,9 @@ from certmark_core.schemas.models import FeatureSource, ModelOptions
 from certmark_core.schemas.summaries import About, CertificateSummary, UploadSummary
 from certmark_core.schemas.views import UNSETTLED, UploadView
 
+# Where no server runs, a job that waits for its signature gets it from a command that waits too.
+_SIGNING_SECONDS = 5
+
 
 def _upload_command(
     name: str, noun: str, schema: type[Schema], send: Callable[..., UploadView]
@@ -129,7 +132,9 @@ def download(row_id: str, out: str) -> None:
     with connect() as client:
         match references.kind_of_id(row_id):
             case "job":
-                if (job := client.job(row_id)).status in UNSETTLED:
+                if (job := client.job(row_id)).stage == "signing":
+                    job = client.wait(row_id, timeout=_SIGNING_SECONDS)
+                if job.status in UNSETTLED:
                     raise click.UsageError(f"{row_id} is still {job.status}. Try again later.")
                 items = saving.of_job(client, job)
             case "certificate":
