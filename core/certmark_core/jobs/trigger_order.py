@@ -85,4 +85,5 @@ def unconfirmed_columns(inputs: Inputs) -> list[Notice]:
 def has_names_for(inputs: Inputs, data: Dataset) -> bool:
     """Whether the model has each of the table's columns by name, at the same place."""
     names, own = data.info.feature_names or (), inputs.model_source("model")[1].feature_names
-    return all(at in places for at, places in enumerate(places_of(names, own or ())))
+    places = places_of(names, own or ())
+    return bool(names) and all(at in each for at, each in enumerate(places))
