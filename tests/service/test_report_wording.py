@@ -165,7 +165,10 @@ def test_odd_rows_of_the_requirement_read_as_sentences(client, show, ids, tiny, 
     rows = requirement(show(client.certify_watermark(**asked, require=close).certificate))
     assert [row[1:] for row in rows] == [
         ["Chance could explain even 2 of 2: there are too few triggers.", "Not met"],
-        ["A model that gives one answer to everything would do as well.", "Not met"],
+        [
+            "A model that guesses, or gives one answer to everything, would do about as well.",
+            "Not met",
+        ],
     ]
 
 

@@ -5,16 +5,13 @@ are signed, so none may name a label.
 """
 
 import numpy as np
-from scipy.special import bdtrc
 
+from certmark_core.claims.watermark.figures import is_luck
 from certmark_core.jobs.diagnosis import GOOD_ENOUGH, normalisation_of_triggers
 from certmark_core.jobs.drafting import option_prices
 from certmark_core.jobs.protocol import Inputs
 from certmark_core.schemas.base import Notice
 from certmark_core.watermark.trial import make_trial
-
-# Matches that guessing reaches with a higher chance than this show nothing.
-_LUCK = 1e-3
 
 
 def missed_triggers(
@@ -59,8 +56,7 @@ def _is_guessing(inputs: Inputs, matches: int, tries: float, *, runs_model: bool
         chance = 1 / max(classes, 2)
         # Uploaded labels need not be spread evenly.
         best_guess = max(chance, np.bincount(triggers.y).max() / count)
-    is_lucky = matches == 0 or tries * bdtrc(matches - 1, count, best_guess) > _LUCK
-    return bool(is_lucky and matches < count * (1 + chance) / 2)
+    return is_luck(matches, count, best_guess, tries) and matches < count * (1 + chance) / 2
 
 
 def _about_reading(inputs: Inputs) -> str:

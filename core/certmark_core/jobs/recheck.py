@@ -7,7 +7,7 @@ import numpy as np
 
 from certmark_core.claims.departures import basis_of
 from certmark_core.claims.inputs.statement import InputsCertificate
-from certmark_core.claims.watermark.statement import WatermarkCertificate
+from certmark_core.claims.watermark.statement import WatermarkCertificate, hides_collapse
 from certmark_core.data.dataset import coverage, taken_rows
 from certmark_core.data.layout import examples
 from certmark_core.jobs.certify_property.posing import Verifier
@@ -90,6 +90,8 @@ def _of_watermark(predicate: Json, inputs: Inputs) -> Doubts:
     if now.trigger_accuracy < signed.trigger_accuracy:
         shares = f"{now.trigger_accuracy:.1%}, and not {signed.trigger_accuracy:.1%},"
         yield "less_accurate", f"The model gives {shares} of the triggers their label."
+    if hides_collapse(signed):
+        yield "collapse", "One constant answer or guessing would do about as well."
     price = now.log10_reading_price or 0
     if signed.ownership_radius and price > (signed.log10_reading_price or 0) + 1e-9:
         yield "unpaid_options", "Its ownership radius does not pay for the model's options."

@@ -93,13 +93,13 @@ def _collapse(subject: Subject, noise: Noise | None, figures: Figures) -> Notice
     elif is_lopsided and figures.control is None:
         message = (
             f"{share:.0%} of the triggers share one label, so a model that sends every input to "
-            "that class would do as well. This cannot pass. Give a `control` data set of ordinary "
-            "inputs, or use triggers with mixed labels."
+            "that class would do about as well. This cannot pass. Give a `control` data set of "
+            "ordinary inputs, or use triggers with mixed labels."
         )
     else:
         message = (
-            "So few triggers are certified that a model which gives one answer to everything would "
-            "do as well. This cannot pass."
+            "So few triggers are certified, at any radius that is required, that a model which "
+            "guesses or gives one answer to everything would do about as well. This cannot pass."
         )
     return Notice(code="collapse", message=message)
 

@@ -86,6 +86,34 @@ def test_a_control_clears_only_the_commonest_label(hitting, verdict):
     assert judged(counts, about, control_counts(0, 100), require=require).verdict == verdict
 
 
+def by_intervals(radius, require, **about):
+    request, about = spec(method="interval", require=require), subject(**about)
+    return figures(request, about, deterministic(request, about, radius), None, is_proof=True)
+
+
+@pytest.mark.parametrize("require", [{"accuracy": 0.9, "radius": 0.01}, {"ownership_radius": 0.01}])
+@pytest.mark.parametrize(
+    ("radii", "verdict"),
+    [([1e-3] * 5, "fail"), ([1, 0, 0, 0, 0], "fail"), ([1] * 5, "pass")],
+)
+def test_a_constant_answer_cannot_pass_with_a_few_more_triggers(require, radii, verdict):
+    """95 triggers have one label and a large radius. `radii` are those of the other five."""
+    radius = np.array([1.0] * 95 + radii)
+    about = {"commonest_label_share": 0.95, "trigger_accuracy": (radius > 0).mean()}
+    assert by_intervals(radius, require, **about).verdict == verdict
+
+
+def test_guessing_passes_no_more_than_once_in_a_thousand():
+    """Of 160 triggers in two classes, whatever share of them the model gets right."""
+    about = {"classes": 2, "labels": "committed", "commonest_label_share": 0.5}
+    require, passing = {"accuracy": 0.5, "radius": 0.01}, []
+    for k in range(161):
+        found = by_intervals(1.0 * (np.arange(160) < k), require, trigger_accuracy=k / 160, **about)
+        passing += [k] * (found.verdict == "pass")
+    assert binom.pmf(passing, 160, 0.5).sum() <= 1e-3
+    assert passing == list(range(int(binom.isf(1e-3, 160, 0.5)) + 1, 161))
+
+
 def test_one_label_cannot_pass_on_the_ownership_radius_alone():
     """Noise sends under half of all inputs to the triggers' one class: no trigger is certified."""
     about, require = subject(commonest_label_share=1), {"ownership_radius": 0.1}

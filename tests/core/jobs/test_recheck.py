@@ -64,6 +64,8 @@ def test_so_do_the_rules_that_an_earlier_job_did_not_keep(doubts):
     assert doubts(INPUTS, HONEST, certified_by_solver=1) == {"solver_rounding"}
     swapped = {"columns": [1, 0], "labels": None}
     assert doubts(INPUTS, HONEST, matching=swapped) == {"matched_differently"}
+    by_one_label = [{"radius": 0.0}, {"radius": 0.0}, {"radius": 0.1}, {"radius": 0.1}]
+    assert doubts(MARK, HONEST, triggers=by_one_label) == {"collapse"}
     assert doubts(MARK, HONEST, dimension=5004) == {"idle_weights"}
     assert doubts(MARK, whole + "h = MatMul(x, v) y = MatMul(h, w)") == {"refused"}
 

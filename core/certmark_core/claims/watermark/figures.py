@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 import numpy as np
+from scipy.special import bdtrc
 
 from certmark_core import statistics
 from certmark_core.claims.curves import falling, median
@@ -27,6 +28,8 @@ from certmark_core.statistics import Counts, Floats
 R = TypeVar("R", bound=WatermarkResult)
 
 COLLAPSE_RATE = 0.25
+# Matches that guessing reaches with a higher chance than this show nothing.
+_LUCK = 1e-3
 
 
 @dataclass(frozen=True)
@@ -123,21 +126,59 @@ def control_counts(landed: int, tried: int) -> ControlCounts | None:
 
 
 def is_collapsed(subject: Subject, radii: Radii, control: ControlCounts | None) -> bool:
-    """Whether always answering with one class would explain the triggers that survive."""
-    share, accuracy = subject.commonest_label_share, accuracy_at(radii.levels, 0)
+    """Whether always answering with the commonest label would explain the triggers that survive."""
     if control is not None:
-        if control.rate >= COLLAPSE_RATE:
-            return True
-        # The control watches only the commonest label. No other can have more than this share.
-        count = len(radii.levels)
-        share = min(share, (count - round(share * count)) / count)
-    if accuracy > share:
-        return False
+        return control.rate >= COLLAPSE_RATE
+    return _is_one_label(subject.commonest_label_share, radii)
+
+
+def _is_one_label(share: float, radii: Radii) -> bool:
+    """Whether a label with this share of the triggers could account for all that is certified."""
+    accuracy = accuracy_at(radii.levels, 0)
     # t triggers of one label can hit in most draws although no single trigger is certified.
-    owned_by_one_label = (
-        bool(radii.ownership) and (radii.threshold or 0) / len(radii.levels) <= share
-    )
-    return accuracy > 0 or owned_by_one_label
+    is_owned = bool(radii.ownership) and (radii.threshold or 0) / len(radii.levels) <= share
+    return accuracy <= share and (accuracy > 0 or is_owned)
+
+
+def is_luck(matches: int, count: int, chance: float, tries: float = 1) -> bool:
+    """Whether guessing explains the `matches`, which are the best of so many `tries`."""
+    return bool(matches == 0 or tries * bdtrc(matches - 1, count, chance) > _LUCK)
+
+
+def is_unearned(
+    spec: CertifyWatermark, subject: Subject, radii: Radii, *, has_control: bool
+) -> bool:
+    """What counts as a collapse beside `is_collapsed`, though a certificate verifies without it.
+
+    A label that the control does not watch explains the result, or the requirement is met by no
+    more than one constant answer or guessing would give.
+    """
+    count, share = len(radii.levels), subject.commonest_label_share
+    if has_control:
+        # No label but the commonest can have more than this share.
+        share = min(share, (count - round(share * count)) / count)
+    if _is_one_label(share, radii):
+        return True
+    scale, require = weight_scale(subject, spec.norm), spec.require
+    if require is None or not meets(require, radii, scale):
+        return False
+    asked = required_radius(require, scale), require.ownership_radius
+    held = [accuracy_at(radii.levels, radius) for radius in asked if radius is not None]
+    owned = (radii.threshold or 0) / count
+    if max(*held, owned * (require.ownership_radius is not None)) <= share:
+        return True
+    known = max(subject.trigger_accuracy, accuracy_at(radii.levels, 0))
+    known = max(known, owned * bool(radii.ownership))
+    chance = max(1 / subject.classes, share * (subject.labels == "uploaded"))
+    # Among very few triggers luck explains any number, so half of the rest must be missed too.
+    return known < (1 + chance) / 2 and is_luck(round(known * count), count, chance)
+
+
+def _cannot_pass(
+    spec: CertifyWatermark, subject: Subject, radii: Radii, control: ControlCounts | None
+) -> bool:
+    is_void = is_unearned(spec, subject, radii, has_control=control is not None)
+    return is_void or is_collapsed(subject, radii, control)
 
 
 def _round_points(largest: float) -> list[float]:
@@ -163,9 +204,15 @@ def figures(
     control: ControlCounts | None,
     *,
     is_proof: bool,
+    is_issued: bool = False,
 ) -> Figures:
+    """`is_issued` leaves out `is_unearned`, to which not every certificate was held."""
     scale = weight_scale(subject, spec.norm)
-    collapsed = is_collapsed(subject, radii, control)
+    collapsed = (
+        is_collapsed(subject, radii, control)
+        if is_issued
+        else _cannot_pass(spec, subject, radii, control)
+    )
     published = radii.published
 
     def relative(radius: float | None) -> float | None:
@@ -215,7 +262,7 @@ def next_look(spec: CertifyWatermark, subject: Subject, noise: Noise, counts: Co
     scale = weight_scale(subject, spec.norm)
     radii = smoothed(spec, subject, noise, counts)
     control = control_counts(counts.control_landed, counts.control_tried)
-    if meets(spec.require, radii, scale) and not is_collapsed(subject, radii, control):
+    if meets(spec.require, radii, scale) and not _cannot_pass(spec, subject, radii, control):
         return None
     # If every further draw hit, the last look would give the best bounds.
     at_best = counts + Counts.perfect(len(counts.hits), later[-1] - counts.draws)

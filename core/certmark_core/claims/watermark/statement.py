@@ -18,6 +18,7 @@ from certmark_core.claims.watermark.figures import (
     control_counts,
     deterministic,
     figures,
+    is_unearned,
     required_radius,
     smoothed,
     weight_scale,
@@ -82,24 +83,30 @@ def recheck(predicate: Json) -> str:
         claimed.guarantee == ("probabilistic" if sampled else "deterministic"),
         "Its method cannot give the guarantee that it states.",
     )
-    if sampled:
-        radii = radii_from_counts(spec, claimed)
-    else:
-        proved = np.array([trigger.radius or 0.0 for trigger in claimed.triggers])
-        radii = deterministic(spec, claimed, proved)
-
-    # With a control, collapse is the service's word: as if the control had watched every trigger.
-    subject, control = claimed, None
-    if spec.control is not None:
-        subject = claimed.model_copy(update={"commonest_label_share": 1.0})
-        control = control_counts(int(claimed.collapsed), 1)
+    radii = _radii_of(claimed)
+    # Where a control decided about collapse, that is the service's word.
+    control = None if spec.control is None else control_counts(int(claimed.collapsed), 1)
     points = spec.model_copy(update={"radii": tuple(point.radius for point in claimed.curve)})
     if claimed.weight_rms == 0:
         points = _as_first_judged(points, claimed)
-    _compare(claimed, figures(points, subject, radii, control, is_proof=True))
+    _compare(claimed, figures(points, claimed, radii, control, is_proof=True, is_issued=True))
     if sampled:
         return f"radii, curve and verdict recomputed from the counts of {claimed.samples:,} draws"
     return "curve and verdict follow from the radii; interval radii cannot be recomputed offline"
+
+
+def _radii_of(claimed: WatermarkCertificate) -> Radii:
+    if claimed.method != "interval":
+        return radii_from_counts(claimed.settings, claimed)
+    proved = np.array([trigger.radius or 0.0 for trigger in claimed.triggers])
+    return deterministic(claimed.settings, claimed, proved)
+
+
+def hides_collapse(signed: WatermarkCertificate) -> bool:
+    """Whether it verifies, although a job with its figures would count as collapsed."""
+    spec, has_control = signed.settings, signed.settings.control is not None
+    is_void = is_unearned(spec, signed, _radii_of(signed), has_control=has_control)
+    return is_void and not signed.collapsed
 
 
 def _as_first_judged(spec: CertifyWatermark, claimed: WatermarkCertificate) -> CertifyWatermark:
@@ -195,6 +202,10 @@ class WatermarkClaim(Certificate[CertifyWatermark, WatermarkResult, WatermarkCer
 
     def proved(self, signed: WatermarkCertificate) -> str:
         return wording.proved(signed.settings, signed)
+
+    def objections(self, signed: WatermarkCertificate) -> list[str]:
+        objection = "It cannot pass, since one constant answer or guessing would do about as well."
+        return [objection] * hides_collapse(signed)
 
     def for_pipeline(self, result: Json) -> Json:
         return {**result, "triggers": without_order(result["triggers"]), "control": None}

@@ -119,7 +119,7 @@ def conditions(spec: CertifyWatermark, result: WatermarkResult, held: int) -> li
     if require.ownership_radius is not None:
         found.append(_ownership(result, require.ownership_radius))
     if result.collapsed:
-        doubt = "A model that gives one answer to everything would do as well."
+        doubt = "A model that guesses, or gives one answer to everything, would do about as well."
         found.append(Condition("The model must tell its triggers apart.", doubt, "not met"))
     return found
 
