@@ -272,11 +272,16 @@ def test_a_stray_file_does_not_stand_in_for_the_upload_of_its_name(embedded, her
     (outcome,) = policy.check(envelopes, embedded.client.public_keys(), model).outcomes
     assert any("taken for the files 'only-here'" in note for note in outcome.notes)
 
-    embedded.client.upload_dataset(
-        here / "only-here", DatasetOptions(pixels=True), name="only-here"
-    )
+
+def test_nor_do_that_uploads_own_files_without_its_options(embedded, here, policy_of):
+    (here / "holdout").mkdir()
+    (here / "holdout" / "rows.csv").write_text("x,label,audited\n0.1,0,1\n0.2,1,0\n")
+    options = DatasetOptions(label_column="audited")
+    embedded.client.upload_dataset(here / "holdout", options, name="holdout")
+    policy = policy_of(MODEL + INPUTS_CHECK.replace("ordinary.npz", "holdout"))
+
     with pytest.raises(InputError, match="both beside the policy and the name of another upload"):
-        policy.gate(model, embedded.client)
+        policy.gate(here / "unmarked.safetensors", embedded.client)
 
 
 def test_ordinary_images_do_not_pass_as_triggers(embedded, here, policy_of):
