@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from certmark_core.bounds.input_rules import deviations
-from certmark_core.bounds.regions import Box, Enclosure, centre_of, magnitude
+from certmark_core.bounds.regions import Box, Enclosure, as_box, centre_of, magnitude
 from certmark_core.graph.operators import RULES
 
 _UNIT = 2.0**-24
@@ -26,7 +26,10 @@ _LIBRARY_ROUNDINGS = 64
 # underflow by 2⁻¹²⁶. That is within the first of these while the layer's inputs sum to the second.
 _UNDERFLOW, _MOST_SUMMED = 2.0**-60, 2.0**65
 # Nothing is claimed of larger values, so that no step inside a kernel can overflow float32.
-_LARGEST = 2.0**80
+# That leaves room for a merged factor of 2³⁰, and for a sum whose size shows only in its error.
+_LARGEST = 2.0**70
+# PyTorch takes the exponential of anything below a softplus's threshold, and e⁸⁹ overflows.
+_LARGEST_EXPONENT = 80.0
 
 
 def _error(size: Tensor, roundings: int) -> Tensor:
@@ -41,6 +44,12 @@ def _selection(result: Enclosure, *operands: Enclosure, **attrs: Any) -> Tensor:
 
 def _one_step(result: Enclosure, *operands: Enclosure, **attrs: Any) -> Tensor:
     return _error(magnitude(result), 1)
+
+
+def _product(result: Enclosure, left: Enclosure, right: Enclosure) -> Tensor:
+    """A kernel may first multiply either operand by a factor of its own."""
+    is_tame = (magnitude(left) < _LARGEST) & (magnitude(right) < _LARGEST)
+    return _one_step(result).where(is_tame, torch.nan)
 
 
 def _addition(result: Enclosure, left: Enclosure, right: Enclosure, *, merged: int = 0) -> Tensor:
@@ -117,6 +126,13 @@ def _gate(result: Enclosure, x: Enclosure, **attrs: Any) -> Tensor:
     return _error(1 + magnitude(x) + magnitude(result), _LIBRARY_ROUNDINGS)
 
 
+def _softplus(
+    result: Enclosure, x: Enclosure, *, beta: float = 1.0, threshold: float = 20.0
+) -> Tensor:
+    exponent = (beta * as_box(x).upper).clamp(max=threshold)
+    return _gate(result, x).where(exponent <= _LARGEST_EXPONENT, torch.nan)
+
+
 def _pow(result: Enclosure, x: Enclosure, *, exponent: float) -> Tensor:
     """Rounding a fractional exponent, or its product with log x, costs |log result| roundings."""
     return _error(magnitude(result), _LIBRARY_ROUNDINGS * (4 if exponent % 1 else 1))
@@ -155,13 +171,15 @@ def _standardise(result: Enclosure, x: Box, *, dim: list[int], eps: float) -> Te
 # Operators that only move elements are exact, and have no entry.
 ERRORS: dict[str, Callable[..., Tensor]] = {
     **dict.fromkeys(("relu", "abs", "maximum", "minimum", "max_pool2d", "amax"), _selection),
-    **dict.fromkeys(("mul", "div", "sqrt", "clamp", "leaky_relu"), _one_step),
+    **dict.fromkeys(("div", "sqrt", "clamp", "leaky_relu"), _one_step),
     **dict.fromkeys(("add", "sub"), _addition),
     **dict.fromkeys(("sigmoid", "tanh", "erf", "exp", "log", "elu"), _library),
-    **dict.fromkeys(("gelu", "silu", "hardswish", "softplus"), _gate),
+    **dict.fromkeys(("gelu", "silu", "hardswish"), _gate),
     **{op: partial(_layer, op) for op in ("linear", "convolution")},
     **{op: partial(_average, op) for op in ("avg_pool2d", "adaptive_avg_pool2d", "mean", "sum")},
+    "mul": _product,
     "matmul": _matmul,
+    "softplus": _softplus,
     "batch_norm": _batch_norm,
     "pow": _pow,
     "logsumexp": _logsumexp,

@@ -1,6 +1,7 @@
-"""Bounds in float32, held against a runtime that merges a product with the steps after it."""
+"""Bounds in float32, held against runtimes that merge or reorder the steps of a product."""
 
 import math
+from functools import partial
 
 import numpy as np
 import onnxruntime
@@ -8,10 +9,10 @@ import pytest
 import torch
 from torch import nn
 
-from certmark_core.bounds.intervals import margin_bounds
+from certmark_core.bounds.intervals import FLOAT32_RULES, margin_bounds
 from certmark_core.bounds.linear.network import Network
 from certmark_core.bounds.linear.planes import margin_planes
-from certmark_core.bounds.regions import Ball, Region
+from certmark_core.bounds.regions import Ball, Box, Region
 from certmark_core.graph.graph import INPUT, Graph, Node
 from certmark_core.graph.interpreter import logits
 from certmark_core.schemas.files import NamedFile
@@ -64,6 +65,37 @@ def test_factors_that_are_folded_into_the_weights_one_by_one():
     assert logits(graph, x)[0, 0] == 0
 
     assert max(bounds(graph, x)) <= (x @ folded.T)[0, 0] < 0
+
+
+def test_factors_on_both_sides_of_a_product_that_cancels(tmp_path):
+    """The runtime applies both at the end, to terms of 2¹²⁸."""
+    body = """s = MatMul(x, spread) a = Relu(s) l = Mul(a, small) m = MatMul(l, w)
+        h = Mul(m, large) k = Relu(h) y = MatMul(k, head)"""
+    numbers = {"spread": [[2.0**60] * 2], "w": [[2.0**68], [-(2.0**68)]], "head": [[1, 0]]}
+    file = save_onnx(tmp_path / "m.onnx", body, 1, 2, small=2.0**-60, large=2.0**30, **numbers)
+    (scores,) = onnxruntime.InferenceSession(file).run(None, {"x": np.ones((1, 1), "f")})
+    assert not np.isfinite(scores).all()
+
+    graph = read(NamedFile("m.onnx", file)).graph
+    assert np.isnan(bounds(graph, torch.ones(1, 1))).all()
+
+
+@pytest.mark.parametrize(
+    ("op", "operands", "attrs", "kernel"),
+    [
+        ("softplus", [95.0], {"threshold": 100}, partial(nn.functional.softplus, threshold=100)),
+        ("softplus", [95.0], {}, nn.functional.softplus),
+        ("mul", [2.0**100, 2.0**-90], {}, lambda a, b: torch.addcmul(b, a, b, value=2**30)),
+        ("mul", [2.0**60, 2.0**-90], {}, lambda a, b: torch.addcmul(b, a, b, value=2**30)),
+    ],
+)
+def test_nothing_is_known_just_where_a_kernel_overflows_on_the_way(op, operands, attrs, kernel):
+    operands = [torch.tensor([each]) for each in operands]
+    assert kernel(*(each.double() for each in operands)) < 1e20
+
+    out = FLOAT32_RULES[op](*(Box.around(each.double(), 0.0) for each in operands), **attrs)
+
+    assert out.upper.isfinite() == kernel(*operands).isfinite()
 
 
 class Attention(nn.Module):

@@ -19,7 +19,7 @@ Coefficients = Tensor | Sequence[float]
 
 # The C of a margin, over the columns (label, rival).
 MARGIN = (1.0, -1.0)
-# More than float64 loses if a tiny C makes a coefficient underflow, since no value passes 2⁸⁰.
+# More than float64 loses if a tiny C makes a coefficient underflow, since no value passes 2⁷⁰.
 _UNDERFLOW = 2.0**-900
 
 

@@ -19,6 +19,7 @@ def _unary(op: str, trace: Trace, x: Operand) -> Operand:
 
 
 def _binary(op: str, trace: Trace, x: Operand, other: Any, alpha: float = 1) -> Operand:
+    alpha = canonical.inner_factor(alpha)
     if isinstance(other, int | float):
         return canonical.binary(trace, op, x, other * alpha)
     other = other if alpha == 1 else canonical.scaled(trace, _promoted(other, x), alpha)
@@ -84,7 +85,7 @@ def _addcmul(
     trace: Trace, x: Operand, tensor1: Operand, tensor2: Operand, value: float = 1
 ) -> Operand:
     factors = (_promoted(each, x, tensor1, tensor2) for each in (tensor1, tensor2))
-    return _binary("add", trace, x, trace.add("mul", *factors), canonical.inner_factor(value))
+    return _binary("add", trace, x, trace.add("mul", *factors), value)
 
 
 @TABLE.lowers("pow.Tensor_Scalar")
