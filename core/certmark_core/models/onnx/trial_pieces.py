@@ -38,6 +38,7 @@ from certmark_core.models.onnx.runtime_process import (
 )
 from certmark_core.models.onnx.session import as_declared, self_contained
 from certmark_core.models.onnx.translate import attributes_of
+from certmark_core.models.onnx.unused_nodes import has_unread_steps
 from certmark_core.schemas.base import Notice
 from certmark_core.schemas.errors import InputError
 from certmark_core.schemas.files import NamedFile
@@ -94,10 +95,14 @@ def require_same_pieces(
     found = wrong_in(model, _Trial.first_wrong_piece)
     # Convolutions in the processor's own layout lose their names, and so make one large piece.
     is_blocked = any(node.domain == _BLOCKED_LAYOUT for node in model.graph.node)
+    has_unread = has_unread_steps(model)
     del model
     if is_blocked and not found and (model := _optimised(whole, with_layouts=False)):
         found = wrong_in(model, _Trial.first_wrong_piece)
         del model
+    if has_unread and not found:
+        del (model := whole()).graph.output[1:]
+        found = [] if all(trial.runs(model) for trial in trials) else [_NOT_RUN]
     return found or wrong_in(whole(), _Trial.first_wrong_constant)
 
 

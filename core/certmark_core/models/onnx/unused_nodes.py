@@ -10,7 +10,7 @@ import onnx
 from onnx import helper, numpy_helper
 
 from certmark_core.graph.refusals import UnsupportedVariantError
-from certmark_core.models.onnx.labels import LOOKUP, Labels
+from certmark_core.models.onnx.labels import LINEAR, LOOKUP, Labels
 from certmark_core.models.onnx.protobuf import stored_tensors
 from certmark_core.models.onnx.translate import (
     nodes_behind,
@@ -21,7 +21,7 @@ from certmark_core.models.onnx.translate import (
 from certmark_core.schemas.base import Notice
 
 # These sum scores up, and no number makes them fail.
-_SUMMARIES = ("ArgMax", "ai.onnx.ml.ZipMap")
+_SUMMARIES = ("ArgMax", "ai.onnx.ml.ZipMap", "ai.onnx.ml.LabelEncoder")
 _NORMALISER = "ai.onnx.ml.Normalizer"
 
 Stored = Mapping[str, onnx.TensorProto]
@@ -46,6 +46,11 @@ def running_nodes(model: onnx.ModelProto, labels: Labels | None) -> list[onnx.No
         else:
             nodes.append(node)
     return to_translate(model, nodes)
+
+
+def has_unread_steps(model: onnx.ModelProto) -> bool:
+    """Whether `running_nodes` leaves any out, whose shapes then only the runtime checks."""
+    return any(operator_of(node) in (*_SUMMARIES, LINEAR, LOOKUP) for node in model.graph.node)
 
 
 def _only_picks(node: onnx.NodeProto, stored: Stored) -> bool:

@@ -42,3 +42,16 @@ def test_one_that_rewrites_a_weight_is_a_departure(upload):
     assert not np.allclose(later, logits(read(main).graph, x), rtol=0.1)
 
     assert departures(main) == {"unused_nodes"}
+
+
+def test_one_that_fits_only_some_batches_is_a_departure(upload, runtime):
+    def add_domain(model):
+        model.opset_import.add(domain="ai.onnx.ml", version=1)
+
+    body = f"{SCORES} r = Reshape(y, row) u = ai.onnx.ml.ZipMap<classlabels_int64s=[0,1,2,3]>(r)"
+    main, _ = upload(body, edit=add_domain, w=(4, 2), row=np.array([1, -1]))
+    assert runtime(main.path, torch.ones(2, 4)).shape == (2, 2)
+    with pytest.raises(Exception, match="ZipMap"):
+        runtime(main.path, torch.ones(1, 4))
+
+    assert departures(main) == {"no_runtime"}
