@@ -77,7 +77,7 @@ class Windows(NamedTuple):
     """A convolution's `spans`, and the two cases that `convolution` keeps from oneDNN.
 
     With channels last, oneDNN can crash on a window that sees only padding, and can give wrong
-    values for a strided last axis with room for one window.
+    values for a strided last axis with room for one window. `only_padding` errs towards True.
     """
 
     spans: list[int]

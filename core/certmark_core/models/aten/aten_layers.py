@@ -5,6 +5,8 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 from certmark_core.graph import canonical, resampling, shaping
 from certmark_core.graph.refusals import UnsupportedVariantError
 from certmark_core.graph.trace import Operand, Trace, Value
@@ -81,9 +83,21 @@ def _watched_convolution(
     """
     result = canonical.convolution(trace, x, weight, bias, widths, **steps)
     found = canonical.windows(x, weight, widths, steps["stride"], steps["dilation"])
-    if found.only_padding or (found.one_window and math.prod(result.shape[2:]) > 1):
+    sizes = (each.shape[2:] for each in (x, weight, result))
+    axes = zip(*sizes, widths, steps["stride"], steps["dilation"], strict=True)
+    only_padding = found.only_padding and any(_misses_input(*axis) for axis in axes)
+    if only_padding or (found.one_window and math.prod(result.shape[2:]) > 1):
         trace.notices.add(_ODD_CONVOLUTION)
     return result
+
+
+def _misses_input(
+    size: int, taps: int, places: int, widths: tuple[int, int], stride: int, gap: int
+) -> bool:
+    """Whether some window along one axis reads nothing but padding."""
+    starts = np.arange(places) * stride - widths[0]
+    first_inside = np.maximum(0, -(starts // gap))
+    return bool(((first_inside >= taps) | (starts + first_inside * gap >= size)).any())
 
 
 TABLE.lowers("conv_transpose1d", "conv_transpose2d.input", "conv_transpose3d.input")(

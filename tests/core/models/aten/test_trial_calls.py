@@ -77,6 +77,8 @@ def test_an_exponent_that_is_nearly_whole_gives_no_number_where_pytorch_gives_no
     [
         ((1, 40, 3), {"kernel_size": 3, "stride": (1, 2), "padding": (1, 0)}, True),
         ((2, 4, 4), {"kernel_size": 1, "padding": 1}, True),
+        ((2, 4, 4), {"kernel_size": 2, "padding": 3, "dilation": 6}, True),
+        ((2, 7, 7), {"kernel_size": 3, "padding": 12, "dilation": 12}, False),
         ((1, 40, 3), {"kernel_size": 3, "padding": (1, 0)}, False),
         ((2, 2, 2), {"kernel_size": 3, "stride": 2, "padding": 1}, False),
     ],
