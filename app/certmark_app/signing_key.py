@@ -1,5 +1,6 @@
 """The key that the service signs with. It is read anew for each use, so it can change live."""
 
+from contextlib import suppress
 from pathlib import Path
 
 from cryptography.exceptions import UnsupportedAlgorithm
@@ -15,6 +16,8 @@ from certmark_store.settings import Settings
 from certmark_store.tables import PublicKey
 
 SIGNING_KEY_FILE = "signing-key.pem"
+# An empty file, which says that the service has had a key at CERTMARK_SIGNING_KEY.
+_WAS_GIVEN_FILE = "signing-key.given"
 
 _MAKE_ONE = "`openssl genpkey -algorithm ed25519`"
 _USE_THE_SERVICES = "Set CERTMARK_URL to the running service, or CERTMARK_SIGNING_KEY to its key."
@@ -79,7 +82,22 @@ def register(settings: Settings, session: Session) -> Ed25519PrivateKey:
     key = load(settings)
     public = key.public_key()
     _require_standing(public_keys.remember(session, key_id(public), public_pem(public), own=True))
+    if settings.signing_key and not (note := settings.data / _WAS_GIVEN_FILE).exists():
+        with suppress(OSError):  # A cluster needs no data folder that can be written.
+            note.touch()
     return key
+
+
+def require_not_forgotten(settings: Settings) -> None:
+    """Keep a server from generating a key only because CERTMARK_SIGNING_KEY was left unset."""
+    would_generate = settings.signing_key is None and not path_of(settings).exists()
+    if would_generate and (settings.data / _WAS_GIVEN_FILE).exists():
+        raise SigningKeyError(
+            "no_signing_key",
+            f"The service in {settings.data} signs with a key at CERTMARK_SIGNING_KEY, which is "
+            "not set.",
+            "Set it again. To give the service a new key, run `certmark signing-keys add`.",
+        )
 
 
 def registered(settings: Settings, session: Session, *, lock: bool = False) -> Ed25519PrivateKey:

@@ -36,7 +36,7 @@ def _service(
         else:
             # Started first, so that it imports torch while this process imports the API.
             workers = stack.enter_context(closing(Supervisor(settings)))
-        from certmark_app import live_servers
+        from certmark_app import live_servers, signing_key
         from certmark_app.service import Service
         from certmark_store.store import Store
 
@@ -45,6 +45,8 @@ def _service(
         store.database.migrate()
         if not (is_private or settings.is_cluster):
             stack.enter_context(live_servers.running(settings))
+        if not is_private:
+            signing_key.require_not_forgotten(settings)
         yield Service(store, workers, passing_key, is_private=is_private)
 
 

@@ -216,6 +216,21 @@ def test_a_second_server_makes_no_key_beside_one_that_was_given_its_own(keyed):
         assert key_ids(server.client) == [given]
 
 
+def test_nor_does_a_server_that_is_restarted_without_the_variable(keyed):
+    settings, given = keyed
+    with servers.serving(**settings):
+        pass
+    line, bare = [*servers.CERTMARK, "serve", "--port", "0"], {"data": settings["data"]}
+    again = subprocess.run(line, env=servers.environment(**bare), capture_output=True, timeout=120)
+    assert (again.returncode, b"signing-keys add" in again.stderr) == (2, True)
+    with private(**bare) as client:
+        assert key_ids(client) == [given]
+
+    assert servers.command("signing-keys", "add", **bare).returncode == 0
+    with servers.serving(**bare) as server:
+        assert len(key_ids(server.client)) == 2
+
+
 def test_a_server_with_a_given_key_does_not_start_beside_one_that_made_its_own(keyed):
     settings, given = keyed
     with servers.serving(data=settings["data"]) as server:
