@@ -58,6 +58,7 @@ def require_counted(graph: Graph) -> tuple[Notice, ...]:
     sources: dict[str | None, set[str]] = {name: {name} for name in tensors}
     others: set[str] = set()
     statistics: dict[str, set[str]] = {}
+    shapes = Survey.of(graph.to("cpu"), torch.zeros(1, *graph.input_shape)).shapes
     for node in graph.nodes:
         fixed = {at: sources[name] for at, name in enumerate(node.inputs) if name in sources}
         tensors |= (own := _own_numbers(node))
@@ -66,7 +67,7 @@ def require_counted(graph: Graph) -> tuple[Notice, ...]:
             continue
         others |= own.keys()
         for at, names in fixed.items():
-            if OPERATORS[node.op].layer:
+            if OPERATORS[node.op].layer or (_is_outer(node, at, shapes) and not graph.tokens):
                 outside = {name: tensors[name] for name in sorted(names - graph.weights.keys())}
                 _require_layer_counted(node, outside, len(outside) < len(names), is_bias=at == 2)
             elif OPERATORS[node.op].role(at) in ("mean", "variance"):
@@ -77,8 +78,6 @@ def require_counted(graph: Graph) -> tuple[Notice, ...]:
     _require_plain_wiring(graph, varying, dimension := sum(reaching.values()))
     # In a real network, a BatchNorm follows a layer that gives its channels, or feeds one.
     room = Counter({name: 2 * count for name, count in reaching.items()})
-    blank = torch.zeros(1, *graph.input_shape)
-    shapes = Survey.of(graph.to("cpu"), blank).shapes if statistics else {}
     for norm, (before, after) in _layers_beside(graph, varying, statistics).items():
         facing = [(layer, layer.name) for layer in before]
         facing += [(layer, at) for layer in after for at in varying.intersection(layer.inputs)]
@@ -113,6 +112,17 @@ def require_counted(graph: Graph) -> tuple[Notice, ...]:
         f"hold fixed: {_named(uneven) if uneven else 'single constants'}."
     )
     return (Notice(code="fixed_numbers", message=message),)
+
+
+def _is_outer(node: Node, at: int, shapes: Mapping[str | None, Sequence[int]]) -> bool:
+    """Whether each element meets several of a matrix, as in a layer that is spelt with `sum`.
+
+    A text model's masks meet in that way too.
+    """
+    if node.op not in _ARITHMETIC:
+        return False
+    matrix, other = shapes[node.inputs[at]], shapes[node.inputs[1 - at]]
+    return sum(n > 1 for n in matrix) > 1 and math.prod(shapes[node.name]) > math.prod(other)
 
 
 def _width(layer: Node, shape: Sequence[int]) -> int:
@@ -212,9 +222,10 @@ def _require_layer_counted(
     """Refuse a matrix or bias that is made from `fixed`, with a weight among it if `is_counted`."""
     count = sum(1 if _is_one_number(tensor) else tensor.numel() for tensor in fixed.values())
     if count > (_FEW if is_counted else 1 if is_bias else 0):
+        kind = OPERATORS[layer.op].layer or "layer"
         raise InputError(
             "uncounted_weights",
-            f"The {'bias' if is_bias else 'matrix'} of a {OPERATORS[layer.op].layer} comes from "
+            f"The {'bias' if is_bias else 'matrix'} of a {kind} comes from "
             "integers, buffers or plain attributes, which do not count as weights: "
             f"{_named(fixed)}.",
             _REMEDY,

@@ -66,6 +66,9 @@ def inputs_of(tmp_path):
 UNCOUNTED = {
     "attribute": module(layer, attributes={"w": W}),
     "buffer": module(layer, buffers={"w": W}),
+    "buffer in a product and a sum": module(
+        lambda self, x: (x[:, None] * self.w).sum(-1) + self.bias, buffers={"w": W}
+    ),
     "int8 with a trained scale": module(
         lambda self, x: x @ (self.w.float() * self.scale).T + self.bias,
         {"scale": torch.tensor(0.25)},
