@@ -40,17 +40,17 @@ CHOSEN_NETWORK = Notice(
     code="network_not_fixed",
     message="A `.pt2` beside the suspect's weights could have been written to fit the labels, so "
     "no number of matches is enough. Test the suspect's own export, or use the `.pt2` that was "
-    "the `model` of `make_triggers`.",
+    "by itself the `model` of `make_triggers`.",
 )
 
 
 def is_network_chosen(inputs: Inputs) -> bool:
-    """Whether the model's weights are read through a `.pt2` that the commitment does not name."""
+    """Whether the model's weights are read through a `.pt2` that is not the commitment's model."""
     commitment, repairs = inputs.commitment("triggers"), inputs.model("model").info.repairs
     if commitment is None or all(each.code != "weights_replaced" for each in repairs):
         return False
     program = file_sha256(sort_files(inputs.model_source("model")[0]).main.path)
-    return commitment.model is None or all(f.sha256 != program for f in commitment.model.files)
+    return commitment.model is None or commitment.model.sha256 != program
 
 
 def _settings(files: Mapping[str, Any]) -> dict[str, Any]:
