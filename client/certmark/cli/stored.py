@@ -135,7 +135,8 @@ def download(row_id: str, out: str) -> None:
                 if (job := client.job(row_id)).stage == "signing":
                     job = client.wait(row_id, timeout=_SIGNING_SECONDS)
                 if job.status in UNSETTLED:
-                    raise click.UsageError(f"{row_id} is still {job.status}. Try again later.")
+                    advice = job.waiting or "Try again later."
+                    raise click.UsageError(f"{row_id} is still {job.status}. {advice}")
                 items = saving.of_job(client, job)
             case "certificate":
                 items = saving.of_certificate(client, row_id)
