@@ -4,6 +4,8 @@ That is then the cause of whatever a certificate or an ownership test fails to s
 are signed, so none may name a label.
 """
 
+import math
+
 import numpy as np
 
 from certmark_core.claims.watermark.figures import is_luck
@@ -56,7 +58,8 @@ def _is_guessing(inputs: Inputs, matches: int, tries: float, *, runs_model: bool
         chance = 1 / max(classes, 2)
         # Uploaded labels need not be spread evenly.
         best_guess = max(chance, np.bincount(triggers.y).max() / count)
-    return is_luck(matches, count, best_guess, tries) and matches < count * (1 + chance) / 2
+    price = math.log10(tries) + (sum(option_prices(inputs).values()) if runs_model else 0)
+    return is_luck(matches, count, best_guess, price) and matches < count * (1 + chance) / 2
 
 
 def _about_reading(inputs: Inputs) -> str:

@@ -101,6 +101,8 @@ def _collapse(subject: Subject, noise: Noise | None, figures: Figures) -> Notice
             "So few triggers are certified, at any radius that is required, that a model which "
             "guesses or gives one answer to everything would do about as well. This cannot pass."
         )
+        if figures.verdict == "fail" and subject.trigger_accuracy > (1 + share) / 2:
+            message += " The model knows its triggers, so require a radius at which more survive."
     return Notice(code="collapse", message=message)
 
 

@@ -103,6 +103,21 @@ def test_a_constant_answer_cannot_pass_with_a_few_more_triggers(require, radii, 
     assert by_intervals(radius, require, **about).verdict == verdict
 
 
+def test_an_easy_part_of_a_requirement_does_not_clear_the_other():
+    """Half of the triggers share a label, and only so many reach the larger radius."""
+    radius, require = np.repeat([1, 1e-3], 32), {"accuracy": 0.5, "radius": 0.1}
+    for more in ({}, {"ownership_radius": 1e-6}):
+        assert by_intervals(radius, require | more, commonest_label_share=0.5).verdict == "fail"
+
+
+@pytest.mark.parametrize(("price", "verdict"), [(None, "pass"), (5, "pass"), (15, "fail")])
+def test_guessing_gets_a_try_for_each_reading_that_is_unpaid(price, verdict):
+    assert 1e-15 < binom.sf(29, 64, 0.1) < 1e-10
+    about = {"labels": "committed", "trigger_accuracy": 30 / 64, "log10_reading_price": price}
+    found = by_intervals(1.0 * (np.arange(64) < 30), {"accuracy": 0.4, "radius": 0.1}, **about)
+    assert found.verdict == verdict
+
+
 def test_guessing_passes_no_more_than_once_in_a_thousand():
     """Of 160 triggers in two classes, whatever share of them the model gets right."""
     about = {"classes": 2, "labels": "committed", "commonest_label_share": 0.5}

@@ -140,9 +140,9 @@ def _is_one_label(share: float, radii: Radii) -> bool:
     return accuracy <= share and (accuracy > 0 or is_owned)
 
 
-def is_luck(matches: int, count: int, chance: float, tries: float = 1) -> bool:
-    """Whether guessing explains the `matches`, which are the best of so many `tries`."""
-    return bool(matches == 0 or tries * bdtrc(matches - 1, count, chance) > _LUCK)
+def is_luck(matches: int, count: int, chance: float, log10_tries: float) -> bool:
+    """Whether guessing explains the `matches`, which are the best of so many tries."""
+    return bool(matches == 0 or bdtrc(matches - 1, count, chance) >= _LUCK * 10**-log10_tries)
 
 
 def is_unearned(
@@ -150,8 +150,8 @@ def is_unearned(
 ) -> bool:
     """What counts as a collapse beside `is_collapsed`, though a certificate verifies without it.
 
-    A label that the control does not watch explains the result, or the requirement is met by no
-    more than one constant answer or guessing would give.
+    A label that the control does not watch explains the result, or a part of the requirement is
+    met by no more than one constant answer or guessing would give.
     """
     count, share = len(radii.levels), subject.commonest_label_share
     if has_control:
@@ -162,16 +162,17 @@ def is_unearned(
     scale, require = weight_scale(subject, spec.norm), spec.require
     if require is None or not meets(require, radii, scale):
         return False
-    asked = required_radius(require, scale), require.ownership_radius
-    held = [accuracy_at(radii.levels, radius) for radius in asked if radius is not None]
     owned = (radii.threshold or 0) / count
-    if max(*held, owned * (require.ownership_radius is not None)) <= share:
+    # For each part of the requirement: its radius, and a share that is known to hold there.
+    parts = (required_radius(require, scale), 0), (require.ownership_radius, owned)
+    if any(r is not None and max(accuracy_at(radii.levels, r), held) <= share for r, held in parts):
         return True
     known = max(subject.trigger_accuracy, accuracy_at(radii.levels, 0))
     known = max(known, owned * bool(radii.ownership))
     chance = max(1 / subject.classes, share * (subject.labels == "uploaded"))
     # Among very few triggers luck explains any number, so half of the rest must be missed too.
-    return known < (1 + chance) / 2 and is_luck(round(known * count), count, chance)
+    price = subject.log10_reading_price or 0
+    return known < (1 + chance) / 2 and is_luck(round(known * count), count, chance, price)
 
 
 def _cannot_pass(
