@@ -45,12 +45,12 @@ CHOSEN_NETWORK = Notice(
 
 
 def is_network_chosen(inputs: Inputs) -> bool:
-    """Whether the model's weights are read through a `.pt2` that is not the commitment's model."""
+    """Whether the model's weights are read through a `.pt2` that the commitment does not name."""
     commitment, repairs = inputs.commitment("triggers"), inputs.model("model").info.repairs
     if commitment is None or all(each.code != "weights_replaced" for each in repairs):
         return False
     program = file_sha256(sort_files(inputs.model_source("model")[0]).main.path)
-    return commitment.model is None or commitment.model.sha256 != program
+    return commitment.model is None or all(f.sha256 != program for f in commitment.model.files)
 
 
 def _settings(files: Mapping[str, Any]) -> dict[str, Any]:
