@@ -21,7 +21,7 @@ from certmark_core.bounds.regions import Box, Enclosure, as_box, centre_of
 from certmark_core.bounds.rounding import ERRORS
 from certmark_core.graph.graph import INPUT, Graph, Node
 from certmark_core.graph.hits import for_rounded_bounds
-from certmark_core.graph.interpreter import ShrinkingBatches, interpret, require_rules
+from certmark_core.graph.interpreter import Rules, ShrinkingBatches, interpret, require_rules
 from certmark_core.graph.operators import OPERATORS
 from certmark_core.graph.survey import Survey
 from certmark_core.smoothing.selection import Selection
@@ -76,15 +76,22 @@ def margin_bounds(
         graph = _with_merged_roundings(graph, centre_of(x))
     elif isinstance(x, Box):
         graph, rules = fused(graph), INPUT_RULES
+    return _margins(graph, rules, x, labels, tensors or {})
+
+
+def _margins(
+    graph: Graph, rules: Rules, x: Enclosure, labels: Tensor, tensors: Mapping[str, Enclosure]
+) -> Tensor:
+    """With `FLOAT32_RULES`, the graph must come from `_with_merged_roundings`."""
     at = _last_linear(graph)
     if at is None:
-        bounds = _unfolded(interpret(graph, rules, x, tensors or {}), labels)
+        bounds = _unfolded(interpret(graph, rules, x, tensors), labels)
     else:
         handover = Node(graph.nodes[at].name, "operands", graph.nodes[at].inputs)
         body = replace(graph, nodes=(*graph.nodes[:at], handover))
-        operands = interpret(body, rules | {"operands": lambda *each: each}, x, tensors or {})
+        operands = interpret(body, {**rules, "operands": lambda *each: each}, x, tensors)
         if centre_of(operands[1]).shape[:-1] == (graph.classes,):
-            bounds = _folded(*operands, labels=labels, rounding=rounding)
+            bounds = _folded(*operands, labels=labels, rounding=rules is FLOAT32_RULES)
         else:
             bounds = _unfolded(rules["linear"](*operands), labels)
     return bounds.scatter(1, labels[:, None], 0.0)
@@ -159,12 +166,13 @@ def interval_radii(graph: Graph, selection: Selection, x: Tensor, y: Tensor) -> 
     require_interval_rules(graph)
     graph, lead = for_rounded_bounds(graph)
     size = _batch_size(graph.to(x.device), x[:1].float())
-    exact, y = graph.to(x.device, torch.float64), y.to(x.device)
+    exact = _with_merged_roundings(graph.to(x.device, torch.float64), x[:1].double())
+    y = y.to(x.device)
     centres = {name: each.to(x.device, torch.float64) for name, each in selection.tensors.items()}
 
     def proved(rows: Tensor, radius: float) -> Tensor:
         boxes = {name: Box.around(centre, radius) for name, centre in centres.items()}
-        bounds = margin_bounds(exact, x[rows].double(), y[rows], boxes, rounding=True)
+        bounds = _margins(exact, FLOAT32_RULES, x[rows].double(), y[rows], boxes)
         return least_margin(bounds, y[rows]) > lead
 
     radii = torch.zeros(len(x), dtype=torch.float64, device=x.device)

@@ -9,13 +9,14 @@ import pytest
 import torch
 from torch import nn
 
-from certmark_core.bounds.intervals import FLOAT32_RULES, margin_bounds
+from certmark_core.bounds.intervals import FLOAT32_RULES, interval_radii, margin_bounds
 from certmark_core.bounds.linear.network import Network
 from certmark_core.bounds.linear.planes import margin_planes
 from certmark_core.bounds.regions import Ball, Box, Region
 from certmark_core.graph.graph import INPUT, Graph, Node
 from certmark_core.graph.interpreter import logits
 from certmark_core.schemas.files import NamedFile
+from certmark_core.smoothing.selection import Selection
 from support.model_files import Files, read, refusal
 from support.onnx_text import save_onnx
 
@@ -47,7 +48,9 @@ def test_a_sum_that_starts_from_a_later_addend(tmp_path, body):
     x = torch.ones(1, len(w))
     (scores,) = onnxruntime.InferenceSession(file).run(None, {"x": np.ones((2, len(w)), "f")})
 
-    assert max(bounds(read(NamedFile("m.onnx", file)).graph, x)) <= scores[0, 0] - scores[0, 1]
+    graph, margin = read(NamedFile("m.onnx", file)).graph, scores[0, 0] - scores[0, 1]
+    assert max(bounds(graph, x)) <= margin
+    assert margin > 0 or interval_radii(graph, Selection.of(graph, ["eye"]), x, FIRST) == [0]
 
 
 def test_factors_that_are_folded_into_the_weights_one_by_one():
