@@ -4,6 +4,7 @@ import numpy as np
 import onnx
 import pytest
 
+from certmark_core.claims.registry import CERTIFICATES
 from certmark_core.schemas.errors import InputError
 from certmark_core.schemas.files import NamedFile
 from certmark_core.schemas.models import ModelOptions
@@ -15,6 +16,8 @@ INPUTS = {"kind": "certify_inputs", "dataset": "d", "epsilon": 0.01}
 MARK = {"kind": "certify_watermark", "triggers": "t", "method": "interval"}
 HONEST = "y = MatMul(x, w)"
 Y = np.array([0, 0, 1, 1])
+RECORD = {"id": "m", "name": None, "sha256": "", "files": [], "read_as": {"repairs": []}}
+KNOWN = {"job": "j", "issued_at": 0, "model": RECORD, "datasets": {}}
 
 
 @pytest.fixture
@@ -29,10 +32,8 @@ def doubts(tmp_path):
     def doubts(settings, body, model="m", **changes):
         """Of an honest file's certificate, once that file turns out to hold `body`."""
         claims = run_request({"model": "m", **settings}, inputs_of(HONEST)).draft.claims
-        record = {"id": "m", "name": None, "sha256": "", "files": [], "read_as": {"repairs": []}}
-        known = {"job": "j", "issued_at": 0, "model": record, "datasets": {}}
         inputs = inputs_of(body)
-        inputs.certificates["certificate"] = claims | known | changes
+        inputs.certificates["certificate"] = claims | KNOWN | changes
         ids = {field: settings.get(field) for field in ("dataset", "triggers")}
         again = {"kind": "recheck", "certificate": "c", "model": model, **ids}
         return codes(run_request(again, inputs).result.doubts)
@@ -68,6 +69,20 @@ def test_so_do_the_rules_that_an_earlier_job_did_not_keep(doubts):
     assert doubts(MARK, HONEST, triggers=by_one_label) == {"collapse"}
     assert doubts(MARK, HONEST, dimension=5004) == {"idle_weights"}
     assert doubts(MARK, whole + "h = MatMul(x, v) y = MatMul(h, w)") == {"refused"}
+
+
+@pytest.mark.parametrize(("radii", "objects"), [([0, 0, 1, 1], True), ([0, 1, 1, 1], False)])
+def test_a_policy_objects_to_a_collapse_that_is_not_stated(tmp_path, radii, objects):
+    """Two of the four triggers share a label."""
+    np.savez(data := tmp_path / "data.npz", x=np.eye(2, dtype="f")[Y], y=Y)
+    file = save_onnx(tmp_path / "m.onnx", HONEST, 2, 2, w=np.eye(2))
+    inputs = LocalInputs(tmp_path).add_model(file).add_dataset("triggers", data)
+    claims = run_request({"model": "m", **MARK}, inputs).draft.claims
+    kind = CERTIFICATES["certify_watermark"]
+
+    signed = kind.read(claims | KNOWN | {"triggers": [{"radius": each} for each in radii]})
+
+    assert bool(kind.objections(signed)) == objects
 
 
 def test_so_does_a_unit_of_relative_radii_below_the_weights_size(doubts):

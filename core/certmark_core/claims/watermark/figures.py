@@ -170,8 +170,8 @@ def is_unearned(
     known = max(subject.trigger_accuracy, accuracy_at(radii.levels, 0))
     known = max(known, owned * bool(radii.ownership))
     chance = max(1 / subject.classes, share * (subject.labels == "uploaded"))
-    # Among very few triggers luck explains any number, so half of the rest must be missed too.
     price = subject.log10_reading_price or 0
+    # Among very few triggers luck explains any number, so half of the rest must be missed too.
     return known < (1 + chance) / 2 and is_luck(round(known * count), count, chance, price)
 
 
