@@ -67,7 +67,9 @@ def require_counted(graph: Graph) -> tuple[Notice, ...]:
             continue
         others |= own.keys()
         for at, names in fixed.items():
-            if OPERATORS[node.op].layer or (_is_outer(node, at, shapes) and not graph.tokens):
+            is_level = len(names) == 1 and _is_one_number(tensors[min(names)])
+            is_matrix = not is_level and not graph.tokens and _is_outer(node, at, shapes)
+            if OPERATORS[node.op].layer or is_matrix:
                 outside = {name: tensors[name] for name in sorted(names - graph.weights.keys())}
                 _require_layer_counted(node, outside, len(outside) < len(names), is_bias=at == 2)
             elif OPERATORS[node.op].role(at) in ("mean", "variance"):

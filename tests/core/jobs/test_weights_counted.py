@@ -196,6 +196,18 @@ def test_a_matrix_may_be_joined_from_many_weights(inputs_of):
     assert (result.dimension, result.weight_rms) == (21, pytest.approx(RMS))
 
 
+@pytest.mark.parametrize(
+    "spread", [lambda self, x: x * self.ones, lambda self, x: x + torch.zeros(4, 4)]
+)
+def test_a_broadcast_over_one_number_is_no_matrix(inputs_of, spread):
+    def forward(self, x):
+        return layer(self, spread(self, x[:, :, None, None]).mean((2, 3)))
+
+    network = module(forward, {"w": W}, {"ones": torch.ones(4, 4)})
+
+    assert require_counted(inputs_of(network).model("model").graph) == ()
+
+
 def test_many_single_constants_are_warned_of_as_a_tensor_is(inputs_of):
     def forward(self, x):
         for step in range(20):
