@@ -4,12 +4,15 @@ import math
 from collections.abc import Iterator
 
 import numpy as np
+import torch
 
+from certmark_core.bounds.merging import merged_roundings
 from certmark_core.claims.departures import basis_of
 from certmark_core.claims.inputs.statement import InputsCertificate
 from certmark_core.claims.watermark.statement import WatermarkCertificate, hides_collapse
 from certmark_core.data.dataset import coverage, taken_rows
 from certmark_core.data.layout import examples
+from certmark_core.graph.survey import Survey
 from certmark_core.jobs.certify_property.posing import Verifier
 from certmark_core.jobs.certify_watermark.shared_steps import begin
 from certmark_core.jobs.protocol import Inputs, Json, Outcome, one_step_kind
@@ -71,9 +74,15 @@ def _of_reading(
     read_as, model = signed.model.read_as, inputs.model("model")
     yield from _of_record(read_as, model, basis)
     is_rounded = isinstance(signed, WatermarkCertificate) or signed.arithmetic == "float32"
-    may_tie = model.graph.head == "sigmoid" and cut_of(model.graph) is None
-    if is_rounded and may_tie and not basis_of(read_as).compared_with:
+    if not is_rounded or basis_of(read_as).compared_with:
+        return
+    if (graph := model.graph.to("cpu")).head == "sigmoid" and cut_of(graph) is None:
         yield "may_tie", "Its proof did not allow for the model's final sigmoids, which can tie."
+    if signed.guarantee == "deterministic":
+        survey = Survey.of(graph, torch.zeros(1, *graph.input_shape))
+        if merged_roundings(graph.nodes, survey.shapes, survey.varying):
+            cause = "the rounding of a runtime that merges a layer with the steps after it"
+            yield "merged_rounding", f"Its proof did not allow for {cause}."
 
 
 def _of_watermark(predicate: Json, inputs: Inputs) -> Doubts:

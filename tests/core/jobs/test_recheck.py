@@ -29,11 +29,11 @@ def doubts(tmp_path):
         inputs = LocalInputs(tmp_path).add_model(file)
         return inputs.add_dataset("dataset", data).add_dataset("triggers", data)
 
-    def doubts(settings, body, model="m", **changes):
+    def doubts(settings, body, model="m", record=RECORD, **changes):
         """Of an honest file's certificate, once that file turns out to hold `body`."""
         claims = run_request({"model": "m", **settings}, inputs_of(HONEST)).draft.claims
         inputs = inputs_of(body)
-        inputs.certificates["certificate"] = claims | KNOWN | changes
+        inputs.certificates["certificate"] = claims | KNOWN | {"model": record} | changes
         ids = {field: settings.get(field) for field in ("dataset", "triggers")}
         again = {"kind": "recheck", "certificate": "c", "model": model, **ids}
         return codes(run_request(again, inputs).result.doubts)
@@ -46,7 +46,7 @@ def doubts(tmp_path):
     ("body", "found"),
     [
         (HONEST, set()),
-        ("z = MatMul(x, w) y = Neg(z)", {"less_accurate"}),
+        ("z = Neg(x) y = MatMul(z, w)", {"less_accurate"}),
         (
             "on = Constant <value = bool {1}> () d = Dropout(x, half, on) y = MatMul(d, w)",
             {"read_differently", "not_as_deployed"},
@@ -69,6 +69,24 @@ def test_so_do_the_rules_that_an_earlier_job_did_not_keep(doubts):
     assert doubts(MARK, HONEST, triggers=by_one_label) == {"collapse"}
     assert doubts(MARK, HONEST, dimension=5004) == {"idle_weights"}
     assert doubts(MARK, whole + "h = MatMul(x, v) y = MatMul(h, w)") == {"refused"}
+
+
+@pytest.mark.parametrize(
+    ("settings", "is_rounded"),
+    [
+        (MARK, True),
+        (MARK | {"method": "mollifier", "noise_std": 0.1, "samples": 50}, False),
+        (INPUTS | {"arithmetic": "float32"}, True),
+        (INPUTS | {"arithmetic": "real"}, False),
+    ],
+)
+def test_so_does_a_proof_that_left_out_merged_roundings(doubts, settings, is_rounded):
+    """Only a certificate that was compared with nothing is old enough."""
+    shifted = "z = MatMul(x, w) r = Relu(x) y = Add(z, r)"
+    compared = RECORD | {"read_as": {"repairs": [], "compared_with": ["float64"]}}
+
+    assert ("merged_rounding" in doubts(settings, shifted)) == is_rounded
+    assert "merged_rounding" not in doubts(settings, shifted, record=compared)
 
 
 @pytest.mark.parametrize(("radii", "objects"), [([0, 0, 1, 1], True), ([0, 1, 1, 1], False)])
