@@ -5,7 +5,9 @@ import pytest
 
 from certmark_core.claims.watermark.wording import sentence
 from certmark_core.jobs.certify_watermark import KIND, sampling
+from certmark_core.jobs.matched_data import for_model
 from support.local_jobs import LocalInputs, run_job
+from support.onnx_text import save_onnx
 from support.watermarks import spec
 
 
@@ -158,3 +160,16 @@ def test_a_seed_gives_the_same_noise_level_and_counts_whatever_the_shards(certif
         results.append(certify("plain", seed=5, samples=100).result)
     assert results[0] == results[1]
     assert results[0].histogram[-1] < 100
+
+
+@pytest.mark.parametrize("names", [None, ("age", "income")])
+def test_a_control_without_names_does_not_confirm_a_models_order_of_features(tmp_path, names):
+    np.savez(data := tmp_path / "t.npz", x=np.eye(2, dtype="f"), y=np.arange(2))
+    file = save_onnx(tmp_path / "m.onnx", "y = MatMul(x, w)", 2, 2, w=np.eye(2))
+    inputs = LocalInputs(tmp_path).add_model(file, feature_names=names)
+    inputs.add_dataset("triggers", data).add_dataset("control", data)
+    inputs.read["control"] = for_model(inputs.dataset("control"), inputs)
+
+    found = run_job(KIND, spec(method="interval", control="c"), inputs).result
+
+    assert ("feature_order" in {each.code for each in found.warnings}) == bool(names)
