@@ -72,6 +72,7 @@ def require_counted(graph: Graph) -> tuple[Notice, ...]:
             if OPERATORS[node.op].layer or is_matrix:
                 outside = {name: tensors[name] for name in sorted(names - graph.weights.keys())}
                 _require_layer_counted(node, outside, len(outside) < len(names), is_bias=at == 2)
+                others |= names
             elif OPERATORS[node.op].role(at) in ("mean", "variance"):
                 statistics.setdefault(node.name, set()).update(names - graph.weights.keys())
             else:

@@ -126,6 +126,13 @@ UNCOUNTED = {
         {"idle": torch.ones(1, 1, 41, 41)},
         {"w": W.repeat_interleave(4, 0)},
     ),
+    "in many small layers, each with one weight": module(
+        lambda self, x: (
+            sum(x @ (getattr(self, f"w{at}") * self.bias[0]) for at in range(9)).view(-1, 1)
+            * self.bias
+        ),
+        buffers={f"w{at}": at + W[0] for at in range(9)},
+    ),
     "in the values of paddings": module(
         lambda self, x: x @ reduce(padded, NUMBERS, self.bias)[3:].view(3, 6).T
     ),
