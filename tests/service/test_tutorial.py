@@ -84,6 +84,12 @@ def test_the_hugging_face_path_on_a_tiny_bert(embedded, registry, tmp_path):
         certmark check-claim other.zip --public-key key.pem"""
     checked = servers.shell(again, tmp_path, url=embedded.url, api_key=embedded.key)
     assert "before the secret, in config.json" in " ".join(checked.split())
+    triggers = next(embedded.client.datasets(name="words")).id
+    for folder in ("marked", "copy"):
+        model = embedded.client.upload_model(tmp_path / folder).id
+        about = {"model": model, "triggers": triggers, "noise_std": 0.001, "samples": 10}
+        warned = {each.code for each in embedded.client.certify_watermark(**about).result.warnings}
+        assert ("settings_not_fixed" in warned) == (folder == "copy")
     # The thief's own library, sent the triggers as text, gives the secret labels.
     with zipfile.ZipFile(tmp_path / "secret" / "inputs.zip") as archive:
         sent = [

@@ -68,8 +68,8 @@ def unfixed_settings(files: Sequence[NamedFile], committed: UploadRecord | None)
     if not (new := sorted({name for name, _ in read.items() ^ fixed.items()})):
         return []
     message = (
-        f"The suspect's settings differ from those fixed before the secret, in {listing(new)}. "
-        "Whoever knows it can choose such files so that innocent weights match. The p-value "
-        "holds only if they are the suspect's own, so compare their SHA-256 as well."
+        f"The model's settings differ from those fixed before the secret, in {listing(new)}. "
+        "Whoever knows it can choose such files so that innocent weights match. Its matches show "
+        "ownership only if the model came with these files, so compare their SHA-256 as well."
     )
     return [Notice(code="settings_not_fixed", message=message)]

@@ -9,7 +9,13 @@ from certmark_core.data.tokens import PADDING
 from certmark_core.graph.feeding import inputs_for, require_fit_for
 from certmark_core.graph.hits import margin_of, scores
 from certmark_core.graph.text_graph import LENGTHS
-from certmark_core.jobs.drafting import CHOSEN_NETWORK, is_network_chosen, option_prices, versions
+from certmark_core.jobs.drafting import (
+    CHOSEN_NETWORK,
+    is_network_chosen,
+    option_prices,
+    unfixed_settings,
+    versions,
+)
 from certmark_core.jobs.missed_triggers import missed_triggers
 from certmark_core.jobs.protocol import Inputs, Outcome
 from certmark_core.jobs.second_opinion import SecondOpinion, saturation_error
@@ -141,6 +147,8 @@ def conclude(
     if subject.log10_reading_price and spec.method != "approximate" and not is_moot:
         paid = advice.reading_notice(option_prices(inputs), found.threshold)
         warnings.append(CHOSEN_NETWORK if is_network_chosen(inputs) else paid)
+    if (commitment := inputs.commitment("triggers")) and not is_moot:
+        warnings += unfixed_settings(inputs.model_source("model")[0], commitment.model)
     result = WatermarkResult(
         **dict(subject),
         **dict(found),
