@@ -197,6 +197,8 @@ def attention(
     """softmax(scale · query keyᵀ + mask) value."""
     if isinstance(mask, torch.Tensor) and not mask.is_floating_point():
         raise UnsupportedVariantError("a boolean mask")
+    if scale == 0:  # That would hide a product of query and key that overflows in the kernel.
+        raise UnsupportedVariantError("a scale of 0")
     factor = 1 / math.sqrt(query.shape[-1]) if scale is None else inner_factor(scale)
     scores = matmul(trace, scaled(trace, query, factor), transpose(trace, key))
     if mask is not None:

@@ -119,4 +119,7 @@ def test_a_factor_that_a_kernel_applies_too_late_to_prevent_overflow_is_refused(
 
     file = Files(tmp_path).pt2(network.float(), (4,))
     assert "a factor as far from 1" in refusal(file, "unsupported_operator")
+    assert "a scale of 0" in refusal(
+        Files(tmp_path).pt2(Attention(0.0), (4,)), "unsupported_operator"
+    )
     assert read(Files(tmp_path).pt2(Attention(8.0), (4,))).graph.classes == 2

@@ -118,6 +118,30 @@ def test_each_form_gives_what_its_runtime_does(tmp_path, form, kind):
         torch.testing.assert_close(logits(graph, x), module(x))
 
 
+@pytest.mark.parametrize("scale", [1, 1e-4])
+@pytest.mark.parametrize(
+    "layer",
+    [
+        Applied(lambda x: x.narrow(2, -3, 2).narrow(3, 1, 4)),
+        Applied(lambda x: x.movedim(-1, 1).moveaxis(1, 2)),
+        Applied(lambda x: x.swapaxes(1, -1).swapdims(2, 1)),
+        nn.PixelShuffle(2),
+        nn.PixelUnshuffle(2),
+        nn.GLU(),
+        nn.GLU(1),
+        nn.RMSNorm(6),
+        nn.RMSNorm((4, 6), 1e-3, elementwise_affine=False),
+    ],
+)
+def test_layers_that_are_spelt_with_others_give_what_pytorch_does(tmp_path, layer, scale):
+    x = scale * torch.randn(3, 8, 4, 6, generator=torch.Generator().manual_seed(0))
+    module = nn.Sequential(layer, nn.Flatten(), nn.Linear(layer(x)[0].numel(), 3)).eval()
+
+    graph = read(as_file(module, x[:2], "pt2", tmp_path), x).graph
+
+    torch.testing.assert_close(logits(graph, x), module(x))
+
+
 @pytest.mark.parametrize("form", FORMS)
 @torch.no_grad()
 def test_each_table_of_rules_holds_for_each_form_or_refuses_it(form):

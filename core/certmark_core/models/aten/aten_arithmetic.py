@@ -126,6 +126,12 @@ def _gelu(trace: Trace, x: Operand, approximate: str = "none") -> Operand:
     return trace.add("gelu", x, approximate=approximate)
 
 
+@TABLE.lowers("glu")
+def _glu(trace: Trace, x: Operand, dim: int = -1) -> Operand:
+    values, gates = shaping.split(trace, x, dim, [x.shape[dim] // 2] * 2)
+    return trace.add("mul", values, trace.add("sigmoid", gates))
+
+
 @TABLE.lowers("elu")
 def _elu(
     trace: Trace, x: Operand, alpha: float = 1.0, scale: float = 1.0, input_scale: float = 1.0

@@ -168,6 +168,21 @@ def _layer_norm(
     return trace.add("layer_norm", x, weight, bias, shape=normalized_shape, eps=eps)
 
 
+@TABLE.lowers("rms_norm")
+def _rms_norm(
+    trace: Trace,
+    x: Operand,
+    normalized_shape: Sequence[int],
+    weight: Operand | None = None,
+    eps: float | None = None,
+) -> Operand:
+    squares, axes = trace.add("pow", x, exponent=2), range(-len(normalized_shape), 0)
+    mean = canonical.reduce(trace, "mean", squares, axes, keep=True)
+    floored = canonical.binary(trace, "add", mean, 2.0**-23 if eps is None else eps)
+    scaled = trace.add("mul", x, trace.add("pow", floored, exponent=-0.5))
+    return scaled if weight is None else trace.add("mul", scaled, weight)
+
+
 @TABLE.lowers("group_norm")
 def _group_norm(
     trace: Trace,

@@ -1,17 +1,19 @@
 """ATen's resizing, which `F.interpolate` and `nn.Upsample` become."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import torch
 from torch import Tensor
 
 from certmark_core.graph import resampling
+from certmark_core.graph.refusals import UnsupportedVariantError
 from certmark_core.graph.trace import Operand, Trace
 from certmark_core.models.aten.aten_shapes import Lowerings
 
 TABLE = Lowerings()
 
+_VECTOR_CHANNELS = 4
 _KERNELS = (
     *(
         f"{kind}{axes}d"
@@ -38,7 +40,22 @@ def _resize(
         return resized
 
     factors = zip(x.shape[2:], scale_factors or (), strict=True)
-    return resampling.resize(trace, x, kernel, output_size or [size * by for size, by in factors])
+    most: Sequence[float] = output_size or [size * by for size, by in factors]
+    resized = resampling.resize(trace, x, kernel, most)
+    if x.shape[1] >= _VECTOR_CHANNELS:
+        _require_any_layout_alike(kernel, x.shape[2:])
+    return resized
+
+
+def _require_any_layout_alike(kernel: Callable[[Tensor], Tensor], sizes: Sequence[int]) -> None:
+    """PyTorch has another kernel for channels last, which can round a position the other way."""
+    probe = torch.rand(1, *sizes, 1, generator=torch.Generator().manual_seed(0))
+    alone = kernel(probe.movedim(-1, 1).contiguous())
+    interleaved = kernel(probe.repeat_interleave(_VECTOR_CHANNELS, -1).movedim(-1, 1))
+    if not torch.allclose(interleaved, alone, rtol=0, atol=1e-3):
+        raise UnsupportedVariantError(
+            "sizes at which PyTorch picks other pixels when the channels are last in memory"
+        )
 
 
 for _name in _KERNELS:

@@ -43,7 +43,8 @@ TABLE = Lowerings()
 
 VIEWS.lowers("reshape")(shaping.reshape)
 VIEWS.lowers("permute")(shaping.permute)
-VIEWS.lowers("transpose.int")(shaping.transpose)
+VIEWS.lowers("transpose.int", "swapdims")(shaping.transpose)
+VIEWS.lowers("swapaxes")(lambda trace, x, axis0, axis1: shaping.transpose(trace, x, axis0, axis1))
 VIEWS.lowers("t", "numpy_T")(lambda trace, x: shaping.permute(trace, x, range(x.ndim)[::-1]))
 VIEWS.lowers("view", "_unsafe_view")(lambda trace, x, size: shaping.reshape(trace, x, size))
 VIEWS.lowers("unsqueeze")(lambda trace, x, dim: shaping.unsqueeze(trace, x, [dim]))
@@ -108,6 +109,21 @@ def _slice(
     return shaping.narrow(trace, x, dim, start, end, step)
 
 
+@VIEWS.lowers("narrow")
+def _narrow(trace: Trace, x: Operand, dim: int, start: int, length: int) -> Operand:
+    first = start + x.shape[dim] if start < 0 else start
+    if not 0 <= first <= first + length <= x.shape[dim]:
+        raise IndexError(f"a part lies outside an axis of {x.shape[dim]}")
+    return shaping.narrow(trace, x, dim, first, first + length)
+
+
+@VIEWS.lowers("movedim.int", "moveaxis.int")
+def _movedim(trace: Trace, x: Operand, source: int, destination: int) -> Operand:
+    dims = list(range(x.ndim))
+    dims.insert(shaping.axis(destination, x.ndim), dims.pop(shaping.axis(source, x.ndim)))
+    return shaping.permute(trace, x, dims)
+
+
 @VIEWS.lowers("select.int")
 def _select(trace: Trace, x: Operand, dim: int, index: int) -> Operand:
     return shaping.take(trace, x, dim, torch.tensor(index))
@@ -154,6 +170,22 @@ def _index(trace: Trace, x: Operand, indices: Sequence[Operand | None]) -> Opera
 def _index_select(trace: Trace, x: Operand, dim: int, index: Operand) -> Operand:
     """Even a lone index leaves the axis in place."""
     return shaping.take(trace, x, dim, shaping.reshape(trace, index, (math.prod(index.shape),)))
+
+
+@TABLE.lowers("pixel_shuffle")
+def _pixel_shuffle(trace: Trace, x: Operand, upscale_factor: int) -> Operand:
+    (*outer, channels, rows, columns), by = x.shape, upscale_factor
+    cut = shaping.reshape(trace, x, (*outer, channels // by**2, by, by, rows, columns))
+    moved = shaping.permute(trace, cut, [*range(len(outer)), -5, -2, -4, -1, -3])
+    return shaping.reshape(trace, moved, (*outer, channels // by**2, rows * by, columns * by))
+
+
+@TABLE.lowers("pixel_unshuffle")
+def _pixel_unshuffle(trace: Trace, x: Operand, downscale_factor: int) -> Operand:
+    (*outer, channels, rows, columns), by = x.shape, downscale_factor
+    cut = shaping.reshape(trace, x, (*outer, channels, rows // by, by, columns // by, by))
+    moved = shaping.permute(trace, cut, [*range(len(outer)), -5, -3, -1, -4, -2])
+    return shaping.reshape(trace, moved, (*outer, channels * by**2, rows // by, columns // by))
 
 
 @TABLE.lowers("roll")

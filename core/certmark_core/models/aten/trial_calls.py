@@ -83,13 +83,31 @@ def _try(whole: Trace, lowered: Lowered, generator: torch.Generator) -> None:
     numbers.update(trace.constants.items())
     for node in trace.nodes.values():
         numbers[node.name] = RULES[node.op](*(numbers[name] for name in node.inputs), **node.attrs)
-    try:
-        theirs = in_pytorch(call, {name: filled(each) for name, each in arguments.items()})
-    except (RuntimeError, IndexError):
-        return  # Nor does the file run, as its second opinion will say.
-    for found, wanted in zip(_results(filled(ours)), _results(theirs), strict=False):
-        if isinstance(wanted, Tensor) and not _agree(found, wanted):
-            raise UnsupportedVariantError("operands on which PyTorch and certmark differ")
+    plain = {name: filled(each) for name, each in arguments.items()}
+    layouts = [plain]
+    # A convolution can crash with channels last. `odd_convolution` tells of those.
+    is_safe = all(node.op != "convolution" for node in trace.nodes.values())
+    if is_safe and any(map(_has_layouts, plain.values())):
+        layouts.insert(0, {name: _channels_last(each) for name, each in plain.items()})
+    for operands in layouts:
+        try:
+            theirs = in_pytorch(call, operands)
+        except (RuntimeError, IndexError):
+            continue  # Nor does the file run with these, as its second opinion will say.
+        for found, wanted in zip(_results(filled(ours)), _results(theirs), strict=False):
+            if isinstance(wanted, Tensor) and not _agree(found, wanted):
+                raise UnsupportedVariantError("operands on which PyTorch and certmark differ")
+
+
+def _has_layouts(argument: Any) -> bool:
+    return isinstance(argument, Tensor) and argument.ndim in (4, 5)
+
+
+def _channels_last(argument: Any) -> Any:
+    """The same numbers in the order of memory for which PyTorch has kernels of its own."""
+    if not _has_layouts(argument):
+        return argument
+    return argument.movedim(1, -1).contiguous().movedim(-1, 1)
 
 
 def _results(result: Any) -> Any:

@@ -6,6 +6,7 @@ from torch import nn
 
 from certmark_core.claims.departures import departures_of
 from certmark_core.graph.interpreter import logits
+from certmark_core.models.aten import aten_resampling
 from certmark_core.models.aten.lowering import LOWERINGS
 from support.model_files import Files, assert_computes, codes, read, refusal
 
@@ -89,3 +90,36 @@ def test_a_convolution_that_pytorch_can_get_wrong_is_a_departure(tmp_path, shape
     info = read(Files(tmp_path).pt2(network, shape)).info
 
     assert codes(departures_of(info.model_dump())) == ({"odd_convolution"} if is_odd else set())
+
+
+@pytest.mark.parametrize(
+    ("shape", "how"),
+    [
+        ((8, 70, 4), {"scale_factor": (2.0, 2.01), "mode": "nearest"}),
+        ((2, 4, 4), {"size": (128, 82), "mode": "nearest-exact"}),
+    ],
+)
+def test_a_resizing_that_depends_on_the_order_in_memory_is_refused(tmp_path, shape, how):
+    class Resized(nn.Module):
+        def forward(self, x):
+            return nn.functional.interpolate(x.permute(0, 3, 1, 2), **how)
+
+    x = torch.rand(1, *shape)
+    planar = x.permute(0, 3, 1, 2).contiguous().permute(0, 2, 3, 1)
+    assert not torch.equal(Resized()(x), Resized()(planar))
+
+    network = nn.Sequential(Resized(), nn.Conv2d(4, 2, 1), nn.AdaptiveAvgPool2d(1), nn.Flatten())
+
+    assert "channels are last" in refusal(
+        Files(tmp_path).pt2(network, shape), "unsupported_operator"
+    )
+
+
+def test_any_call_that_pytorch_runs_otherwise_with_channels_last_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr(aten_resampling, "_require_any_layout_alike", lambda *_: None)
+    resize = nn.Upsample(scale_factor=(2.0, 2.01))
+    network = nn.Sequential(resize, nn.Conv2d(4, 2, 1), nn.AdaptiveAvgPool2d(1), nn.Flatten())
+
+    said = refusal(Files(tmp_path).pt2(network, (4, 8, 70)), "unsupported_operator")
+
+    assert "PyTorch and certmark differ" in said
