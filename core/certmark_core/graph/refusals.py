@@ -24,7 +24,7 @@ WITH_THE_FILE_ALONE = (
 )
 _SUPPORTED = (
     "To be run, the network must be built from what docs/reference/operators.md lists. "
-    + WITH_THE_FILE_ALONE
+    "A `.pt2` is best saved without `run_decompositions()`. " + WITH_THE_FILE_ALONE
 )
 
 

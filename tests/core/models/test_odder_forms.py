@@ -125,6 +125,8 @@ def test_each_form_gives_what_its_runtime_does(tmp_path, form, kind):
         Applied(lambda x: x.narrow(2, -3, 2).narrow(3, 1, 4)),
         Applied(lambda x: x.movedim(-1, 1).moveaxis(1, 2)),
         Applied(lambda x: x.swapaxes(1, -1).swapdims(2, 1)),
+        Applied(lambda x: x.movedim((1, -1), (2, 1)).mT),
+        nn.ChannelShuffle(2),
         nn.PixelShuffle(2),
         nn.PixelUnshuffle(2),
         nn.GLU(),

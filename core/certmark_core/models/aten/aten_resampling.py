@@ -42,13 +42,15 @@ def _resize(
     factors = zip(x.shape[2:], scale_factors or (), strict=True)
     most: Sequence[float] = output_size or [size * by for size, by in factors]
     resized = resampling.resize(trace, x, kernel, most)
-    if x.shape[1] >= _VECTOR_CHANNELS:
-        _require_any_layout_alike(kernel, x.shape[2:])
+    _require_any_layout_alike(kernel, x.shape[2:])
     return resized
 
 
 def _require_any_layout_alike(kernel: Callable[[Tensor], Tensor], sizes: Sequence[int]) -> None:
-    """PyTorch has another kernel for channels last, which can round a position the other way."""
+    """PyTorch has another kernel for channels last, which can round a position the other way.
+
+    It takes that only for several channels, but their number can follow an open batch's size.
+    """
     probe = torch.rand(1, *sizes, 1, generator=torch.Generator().manual_seed(0))
     alone = kernel(probe.movedim(-1, 1).contiguous())
     interleaved = kernel(probe.repeat_interleave(_VECTOR_CHANNELS, -1).movedim(-1, 1))

@@ -44,6 +44,7 @@ TABLE = Lowerings()
 VIEWS.lowers("reshape")(shaping.reshape)
 VIEWS.lowers("permute")(shaping.permute)
 VIEWS.lowers("transpose.int", "swapdims")(shaping.transpose)
+VIEWS.lowers("mT")(lambda trace, x: shaping.transpose(trace, x))
 VIEWS.lowers("swapaxes")(lambda trace, x, axis0, axis1: shaping.transpose(trace, x, axis0, axis1))
 VIEWS.lowers("t", "numpy_T")(lambda trace, x: shaping.permute(trace, x, range(x.ndim)[::-1]))
 VIEWS.lowers("view", "_unsafe_view")(lambda trace, x, size: shaping.reshape(trace, x, size))
@@ -117,11 +118,20 @@ def _narrow(trace: Trace, x: Operand, dim: int, start: int, length: int) -> Oper
     return shaping.narrow(trace, x, dim, first, first + length)
 
 
-@VIEWS.lowers("movedim.int", "moveaxis.int")
-def _movedim(trace: Trace, x: Operand, source: int, destination: int) -> Operand:
-    dims = list(range(x.ndim))
-    dims.insert(shaping.axis(destination, x.ndim), dims.pop(shaping.axis(source, x.ndim)))
+@VIEWS.lowers("movedim.intlist", "moveaxis.intlist")
+def _move_axes(
+    trace: Trace, x: Operand, source: Sequence[int], destination: Sequence[int]
+) -> Operand:
+    pairs = zip(destination, source, strict=True)
+    moved = {shaping.axis(to, x.ndim): shaping.axis(at, x.ndim) for to, at in pairs}
+    others = (at for at in range(x.ndim) if at not in moved.values())
+    dims = [moved[to] if to in moved else next(others) for to in range(x.ndim)]
     return shaping.permute(trace, x, dims)
+
+
+@VIEWS.lowers("movedim.int", "moveaxis.int")
+def _move_axis(trace: Trace, x: Operand, source: int, destination: int) -> Operand:
+    return _move_axes(trace, x, [source], [destination])
 
 
 @VIEWS.lowers("select.int")
@@ -186,6 +196,12 @@ def _pixel_unshuffle(trace: Trace, x: Operand, downscale_factor: int) -> Operand
     cut = shaping.reshape(trace, x, (*outer, channels, rows // by, by, columns // by, by))
     moved = shaping.permute(trace, cut, [*range(len(outer)), -5, -3, -1, -4, -2])
     return shaping.reshape(trace, moved, (*outer, channels * by**2, rows // by, columns // by))
+
+
+@TABLE.lowers("channel_shuffle")
+def _channel_shuffle(trace: Trace, x: Operand, groups: int) -> Operand:
+    grouped = _unflatten(trace, x, 1, (groups, -1))
+    return shaping.reshape(trace, shaping.transpose(trace, grouped, 1, 2), x.shape)
 
 
 @TABLE.lowers("roll")

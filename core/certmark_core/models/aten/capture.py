@@ -128,6 +128,13 @@ def _export(module: nn.Module, shape: tuple[int, ...]) -> torch.export.ExportedP
             f"The architecture cannot be captured for inputs of shape {shape[1:]}: {reason}.",
             "Give the `input_shape` that the model was trained on.",
         ) from error
+    except (AttributeError, KeyError, TypeError) as error:
+        reason = printable(str(error).strip().partition("\n")[0])
+        raise InputError(
+            "damaged_model",
+            f"The network's own library fails to run it ({type(error).__name__}: {reason}).",
+            "Check that it runs there. In a folder's `config.json`, `return_dict` must be true.",
+        ) from error
 
 
 def _target(node: fx.Node) -> str:

@@ -25,6 +25,7 @@ LOWERINGS = aten_assignments.TABLE | aten_resampling.TABLE | aten_wholes.TABLE |
 
 # The arguments in which an open batch's size may end up, and the operators that it may pass.
 _SHAPES = ("size", "sizes", "shape", "repeats")
+_EXPANDS = ("expand.default", "expand_as.default")
 _PLACEMENT = ("device", "layout", "memory_format", "pin_memory")
 _ON_SIZES = {"operator.mul": open_batch.product, "operator.floordiv": open_batch.quotient}
 
@@ -104,6 +105,8 @@ class _Scope:
         self.stale: set[str] = set()
         # Results with memory of their own, in which no two elements can be one.
         self.owners: set[str] = set()
+        # Results of `expand`, and their views, in which several elements can be one.
+        self.expanded: set[str] = set()
         # For each slice of an owner, or of such a slice: its source, its axis and its start.
         self.slices: dict[str, tuple[str, int, int]] = {}
         # For each slice, and each result in place: its uncut source, and its places on each axis.
@@ -148,6 +151,9 @@ class _Scope:
             self.regions[str(call.outputs[0])] = self._region(changed)
         elif plain in aten_shapes.VIEWS:
             sharing = self.sharing[arguments["x"].name]
+            is_expanded = arguments["x"].name in self.expanded and plain != "contiguous.default"
+            if is_expanded or (plain in _EXPANDS and result is not given["x"]):
+                self.expanded.update(filter(None, call.outputs))
             if plain == "slice.Tensor":
                 self._note_slice(str(call.outputs[0]), arguments["x"].name, given)
         else:
@@ -204,6 +210,8 @@ class _Scope:
         sharing, before = self.sharing[name], self.values[name]
         if sharing & self.stored:
             raise UnsupportedVariantError("a weight or buffer that it changes in place")
+        if name in self.expanded:
+            raise UnsupportedVariantError("an expanded tensor that it changes in place")
         if is_real(before) != is_real(result):
             raise UnsupportedVariantError("a change of type in place")
         self.stale |= sharing - {name}

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from onnx import TensorProto
 
 from certmark_core.graph import canonical, resampling, shaping
 from certmark_core.graph.file_graph import EVALUATION_MODE
@@ -61,6 +62,11 @@ def _batch_norm(
     return canonical.batch_norm(c.trace, x, (scale, bias), (mean, variance), epsilon, 1 - momentum)
 
 
+def _require_full_precision(stash_type: int) -> None:
+    if stash_type not in (TensorProto.UNDEFINED, TensorProto.FLOAT, TensorProto.DOUBLE):
+        raise UnsupportedVariantError("statistics in a narrower type")
+
+
 @TABLE.translates("LayerNormalization")
 def _layer_norm(
     c: Context,
@@ -71,6 +77,7 @@ def _layer_norm(
     epsilon: float = 1e-5,
     stash_type: int = 1,
 ) -> Operand:
+    _require_full_precision(stash_type)
     shape = x.shape[shaping.axis(axis, x.ndim) :]
     if any(each is not None and each.shape != shape for each in (scale, bias)):
         raise UnsupportedVariantError("a scale or bias that is broadcast")
@@ -94,6 +101,7 @@ def _group_norm(
     epsilon: float = 1e-5,
     stash_type: int = 1,
 ) -> Operand:
+    _require_full_precision(stash_type)
     if scale.shape != x.shape[1:2]:
         raise UnsupportedVariantError("one scale for each group")
     return c.trace.add("group_norm", x, scale, bias, groups=num_groups, eps=epsilon)

@@ -123,3 +123,32 @@ def test_any_call_that_pytorch_runs_otherwise_with_channels_last_is_refused(tmp_
     said = refusal(Files(tmp_path).pt2(network, (4, 8, 70)), "unsupported_operator")
 
     assert "PyTorch and certmark differ" in said
+
+
+def test_it_is_refused_for_one_channel_too_since_those_can_be_the_batch(tmp_path):
+    network = nn.Sequential(
+        nn.Upsample(scale_factor=(2.0, 2.01)), nn.Conv2d(1, 2, (16, 140)), nn.Flatten()
+    )
+
+    assert "channels are last" in refusal(
+        Files(tmp_path).pt2(network, (1, 8, 70)), "unsupported_operator"
+    )
+
+
+@pytest.mark.filterwarnings("ignore:Use of masked_fill_")
+@pytest.mark.parametrize("is_copied", [False, True])
+def test_filling_an_expanded_tensor_fills_more_than_its_mask_and_is_refused(tmp_path, is_copied):
+    class Filled(nn.Linear):
+        def forward(self, x):
+            gains = torch.zeros(1, 1).expand(1, 2).T
+            gains = gains.contiguous() if is_copied else gains
+            return super().forward(x + gains.masked_fill_(torch.arange(2)[:, None] < 1, 9.0)[1])
+
+    network, x = Filled(2, 2, bias=False), torch.zeros(1, 2)
+    assert network(x).any() != is_copied
+
+    file = Files(tmp_path).pt2(network, (2,))
+    if is_copied:
+        assert_computes(read(file).graph, network)
+    else:
+        assert "an expanded tensor" in refusal(file, "unsupported_operator")

@@ -440,3 +440,11 @@ def test_a_network_is_not_free_both_with_its_folders_normalisation_and_without(t
         assert prices(other, committed, (3, 32, 32)) == {
             "image processor": pytest.approx(np.log10(128))
         }
+
+
+def test_a_folder_that_its_own_library_cannot_run_is_refused(tmp_path):
+    image_folder(tmp_path, "vit")
+    edit(tmp_path / "config.json", return_dict=False)
+
+    with pytest.raises(InputError, match="`return_dict` must be true"):
+        read(tmp_path)

@@ -280,3 +280,10 @@ def test_damaged_bytes_give_a_refusal_or_onnx_runtimes_reading(upload, runtime, 
         compared += 1
     assert refused > 500
     assert compared > 100
+
+
+def test_statistics_in_half_precision_are_refused(upload):
+    body = "h = LayerNormalization <stash_type = 10> (x, s) y = MatMul(h, w)"
+
+    with pytest.raises(InputError, match="statistics in a narrower type"):
+        read_onnx(*upload(body, s=(4,), w=(4, 3)), None)
