@@ -23,6 +23,8 @@ from certmark_core.schemas.errors import InputError
 _FEW = 8
 # Beyond a shift and a scale for each input feature, fixed numbers may be this share of the weights.
 _FIXED_SHARE = 0.1
+# Repeated readings of values go unmentioned up to this share, since every skip connection is one.
+_WIRED_SHARE = 0.01
 _ARITHMETIC = ("add", "sub", "mul", "div")
 _NUMBERS = ("value", "min", "max", "exponent", "negative_slope")
 _BETWEEN = ELEMENTWISE | {"max_pool2d", "avg_pool2d", "adaptive_avg_pool2d", "reshape", "permute"}
@@ -59,6 +61,7 @@ def require_counted(graph: Graph) -> tuple[Notice, ...]:
     others: set[str] = set()
     statistics: dict[str, set[str]] = {}
     shapes = Survey.of(graph.to("cpu"), torch.zeros(1, *graph.input_shape)).shapes
+    unvarying: dict[str | None, Node] = {n.name: n for n in graph.nodes if n.name not in varying}
     for node in graph.nodes:
         fixed = {at: sources[name] for at, name in enumerate(node.inputs) if name in sources}
         tensors |= (own := _own_numbers(node))
@@ -67,18 +70,19 @@ def require_counted(graph: Graph) -> tuple[Notice, ...]:
             continue
         others |= own.keys()
         for at, names in fixed.items():
-            is_level = len(names) == 1 and _is_one_number(tensors[min(names)])
-            is_matrix = not is_level and not graph.tokens and _is_outer(node, at, shapes)
+            steps = _made_by(node.inputs[at], unvarying)
+            is_matrix = not graph.tokens and _is_outer(node, at, shapes)
+            is_matrix = is_matrix and not _is_level([tensors[name] for name in names], steps)
             if OPERATORS[node.op].layer or is_matrix:
                 outside = {name: tensors[name] for name in sorted(names - graph.weights.keys())}
                 _require_layer_counted(node, outside, len(outside) < len(names), is_bias=at == 2)
+                _require_plain_matrix(node, steps)
                 others |= names
             elif OPERATORS[node.op].role(at) in ("mean", "variance"):
                 statistics.setdefault(node.name, set()).update(names - graph.weights.keys())
             else:
                 others |= names
     reaching = {name: int(mask.sum()) for name, mask in read_elements(graph).items()}
-    _require_plain_wiring(graph, varying, dimension := sum(reaching.values()))
     # In a real network, a BatchNorm follows a layer that gives its channels, or feeds one.
     room = Counter({name: 2 * count for name, count in reaching.items()})
     for norm, (before, after) in _layers_beside(graph, varying, statistics).items():
@@ -92,29 +96,51 @@ def require_counted(graph: Graph) -> tuple[Notice, ...]:
         else:
             others |= statistics[norm]
     held = {name: tensors[name] for name in sorted(others - graph.weights.keys())}
+    return _require_few_fixed(graph, held, sum(reaching.values()))
+
+
+def _require_few_fixed(graph: Graph, held: dict[str, Tensor], dimension: int) -> tuple[Notice, ...]:
+    """Weigh the fixed tensors in `held`, and the graph's wiring, against `dimension` weights."""
     uneven = {name: tensor for name, tensor in held.items() if not _is_one_number(tensor)}
     count = sum(tensor.numel() for tensor in uneven.values())
     singles = [float(held[name].flatten()[0]) for name in held.keys() - uneven.keys()]
     literals = len(singles)
     on_input = 2 * min(math.prod(graph.input_shape), dimension)
-    if count + literals > on_input + _FIXED_SHARE * dimension + 2 * _FEW:
+    if (spare := on_input + _FIXED_SHARE * dimension + 2 * _FEW - count - literals) < 0:
         raise InputError(
             "uncounted_weights",
             f"Beside its {dimension:,} weights, the model computes with {count + literals:,} "
             f"fixed numbers that no radius would cover: {_named(uneven or held)}.",
             _REMEDY,
         )
+    # Which value stands at each place of a `cat`, or where a slice ends, says as much as an index.
+    # Any such lookup reads some values again and again, whatever operators it is spelt with.
+    if (repeats := _repeats(graph.nodes)) > min(spare, dimension + 2 * _FEW):
+        cause = (
+            f"Beside its {dimension:,} weights, the model reads the same values again {repeats:,} "
+            "times, and no radius would cover which goes where."
+        )
+        raise InputError("uncounted_weights", cause, _WIRING_REMEDY)
     # The options' own `mean` and `std` are in the certificate already.
     uneven = {name: each for name, each in uneven.items() if not name.startswith(f"{INPUT}.")}
     # Every network has a few single numbers, such as an epsilon. Many can stand in for a tensor.
     many = literals * (len(set(singles)) > 2 * _FEW)
-    if not (count := many + sum(tensor.numel() for tensor in uneven.values())):
+    wired = repeats * (repeats > _WIRED_SHARE * dimension + 2 * _FEW)
+    if not (count := many + wired + sum(tensor.numel() for tensor in uneven.values())):
         return ()
+    named = _named(uneven) if uneven else "single constants" * bool(many)
+    wiring = f"{wired:,} choices of a value to read again" * bool(wired)
     message = (
         f"The model also computes with {count:,} numbers that are not weights, and that the radii "
-        f"hold fixed: {_named(uneven) if uneven else 'single constants'}."
+        f"hold fixed: {', and '.join(filter(None, (named, wiring)))}."
     )
     return (Notice(code="fixed_numbers", message=message),)
+
+
+def _is_level(sources: Sequence[Tensor], steps: Sequence[Node]) -> bool:
+    """Whether what `steps` make of `sources` holds one number throughout."""
+    is_moved = all(OPERATORS[step.op].moves for step in steps)
+    return is_moved and len(sources) == 1 and _is_one_number(sources[0])
 
 
 def _is_outer(node: Node, at: int, shapes: Mapping[str | None, Sequence[int]]) -> bool:
@@ -158,26 +184,13 @@ def _layers_beside(
     return {name: ([*reached(name, before)], [*reached(name, after)]) for name in names}
 
 
-def _require_plain_wiring(graph: Graph, varying: set[str], dimension: int) -> None:
-    """Refuse a graph whose wiring could stand in for weights.
-
-    Which of two values stands at each place of a `cat` says as much as a tensor of indices. Any
-    such lookup reads some values again and again, whatever operators it is spelt with.
-    """
-    fixed: dict[str | None, Node] = {n.name: n for n in graph.nodes if n.name not in varying}
-    for layer in graph.nodes:
-        if layer.name in varying and (kind := OPERATORS[layer.op].layer):
-            repeats = max(_repeats(_made_by(name, fixed)) for name in layer.inputs)
-            if repeats > _FEW:
-                cause = (
-                    f"The matrix or bias of a {kind} is put together by reading the same values "
-                    f"again {repeats:,} times, and no radius would cover which goes where."
-                )
-                raise InputError("uncounted_weights", cause, _WIRING_REMEDY)
-    if (repeats := _repeats(graph.nodes)) > dimension + 2 * _FEW:
+def _require_plain_matrix(layer: Node, steps: Sequence[Node]) -> None:
+    """Refuse a matrix or bias that `steps` look up among a few values, as indices would."""
+    if (repeats := _repeats(steps)) > _FEW:
         cause = (
-            f"Beside its {dimension:,} weights, the model reads the same values again {repeats:,} "
-            "times, and no radius would cover which goes where."
+            f"The matrix or bias of a {OPERATORS[layer.op].layer or 'layer'} is put together by "
+            f"reading the same values again {repeats:,} times, and no radius would cover which "
+            "goes where."
         )
         raise InputError("uncounted_weights", cause, _WIRING_REMEDY)
 

@@ -51,6 +51,20 @@ def joined(book):
     return torch.cat([book[code] for code in CODES])
 
 
+def lengths(ones):
+    """A matrix whose entries are the ends of slices."""
+    ends = (1 + at % 5 for at in range(120))
+    return torch.cat([ones[..., :end].sum(-1, keepdim=True) for end in ends], -1).view(-1, 20, 6)
+
+
+def beside_many(hidden):
+    return module(
+        lambda self, x: hidden(self, x).sum(-1) @ self.first @ self.second,
+        {"first": torch.ones(20, 10), "second": torch.ones(10, 3)},
+        {"ones": torch.ones(6)},
+    )
+
+
 @pytest.fixture
 def inputs_of(tmp_path):
     np.savez(tmp_path / "t.npz", x=np.eye(6, dtype="f")[:3], y=np.arange(3))
@@ -132,6 +146,13 @@ UNCOUNTED = {
             * self.bias
         ),
         buffers={f"w{at}": at + W[0] for at in range(9)},
+    ),
+    "in the ends of slices": beside_many(lambda self, x: x[:, None] * lengths(self.ones)),
+    "in the ends of slices, on a repeated input": beside_many(
+        lambda self, x: x[:, None].expand(-1, 20, -1) * lengths(self.ones)
+    ),
+    "in the ends of slices that follow the input": beside_many(
+        lambda self, x: x[:, None] * lengths(0 * x + 1)
     ),
     "in the values of paddings": module(
         lambda self, x: x @ reduce(padded, NUMBERS, self.bias)[3:].view(3, 6).T
@@ -224,6 +245,18 @@ def test_many_single_constants_are_warned_of_as_a_tensor_is(inputs_of):
     (warning,) = require_counted(inputs_of(module(forward, {"w": W})).model("model").graph)
 
     assert (warning.code, "20 numbers" in warning.message) == ("fixed_numbers", True)
+
+
+@pytest.mark.parametrize("steps", [3, 25])
+def test_many_repeated_readings_are_warned_of(inputs_of, steps):
+    def forward(self, x):
+        return sum((x[:, at % 6, None] for at in range(steps)), x) @ self.first @ self.second
+
+    network = module(forward, {"first": torch.ones(6, 20), "second": torch.ones(20, 3)})
+
+    found = require_counted(inputs_of(network).model("model").graph)
+
+    assert [f"{steps} choices" in each.message for each in found] == [True] * (steps == 25)
 
 
 def test_a_few_fixed_numbers_are_named_in_a_warning(inputs_of):
