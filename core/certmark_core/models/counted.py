@@ -23,8 +23,8 @@ from certmark_core.schemas.errors import InputError
 _FEW = 8
 # Beyond a shift and a scale for each input feature, fixed numbers may be this share of the weights.
 _FIXED_SHARE = 0.1
-# Repeated readings of values go unmentioned up to this share, since every skip connection is one.
-_WIRED_SHARE = 0.01
+# Any graph may have this many operators, and this many more for each weight.
+_FEW_STEPS, _STEPS_PER_WEIGHT = 100, 4
 _ARITHMETIC = ("add", "sub", "mul", "div")
 _NUMBERS = ("value", "min", "max", "exponent", "negative_slope")
 _BETWEEN = ELEMENTWISE | {"max_pool2d", "avg_pool2d", "adaptive_avg_pool2d", "reshape", "permute"}
@@ -33,8 +33,8 @@ _REMEDY = (
     "alone, set `parameters`, such as to `*`: the claim then says so."
 )
 _WIRING_REMEDY = (
-    "Work each layer's matrix out beforehand, and export it as one parameter. To certify the "
-    "weights as they are stored, set `parameters`, such as to `*`: the claim then says so."
+    "If the wiring puts a matrix together, export that as one parameter. To certify the weights "
+    "as they are stored, set `parameters`, such as to `*`: the claim then says so."
 )
 
 
@@ -73,10 +73,11 @@ def require_counted(graph: Graph) -> tuple[Notice, ...]:
             steps = _made_by(node.inputs[at], unvarying)
             is_matrix = not graph.tokens and _is_outer(node, at, shapes)
             is_matrix = is_matrix and not _is_level([tensors[name] for name in names], steps)
+            if OPERATORS[node.op].layer or (node.op in _ARITHMETIC and not graph.tokens):
+                _require_plain_matrix(node, steps)
             if OPERATORS[node.op].layer or is_matrix:
                 outside = {name: tensors[name] for name in sorted(names - graph.weights.keys())}
                 _require_layer_counted(node, outside, len(outside) < len(names), is_bias=at == 2)
-                _require_plain_matrix(node, steps)
                 others |= names
             elif OPERATORS[node.op].role(at) in ("mean", "variance"):
                 statistics.setdefault(node.name, set()).update(names - graph.weights.keys())
@@ -96,45 +97,53 @@ def require_counted(graph: Graph) -> tuple[Notice, ...]:
         else:
             others |= statistics[norm]
     held = {name: tensors[name] for name in sorted(others - graph.weights.keys())}
-    return _require_few_fixed(graph, held, sum(reaching.values()))
+    dimension = sum(reaching.values())
+    return (*_require_few_fixed(graph, held, dimension), *_require_little_wiring(graph, dimension))
 
 
 def _require_few_fixed(graph: Graph, held: dict[str, Tensor], dimension: int) -> tuple[Notice, ...]:
-    """Weigh the fixed tensors in `held`, and the graph's wiring, against `dimension` weights."""
+    """Weigh the fixed tensors in `held` against `dimension` weights."""
     uneven = {name: tensor for name, tensor in held.items() if not _is_one_number(tensor)}
     count = sum(tensor.numel() for tensor in uneven.values())
     singles = [float(held[name].flatten()[0]) for name in held.keys() - uneven.keys()]
     literals = len(singles)
     on_input = 2 * min(math.prod(graph.input_shape), dimension)
-    if (spare := on_input + _FIXED_SHARE * dimension + 2 * _FEW - count - literals) < 0:
+    if count + literals > on_input + _FIXED_SHARE * dimension + 2 * _FEW:
         raise InputError(
             "uncounted_weights",
             f"Beside its {dimension:,} weights, the model computes with {count + literals:,} "
             f"fixed numbers that no radius would cover: {_named(uneven or held)}.",
             _REMEDY,
         )
-    # Which value stands at each place of a `cat`, or where a slice ends, says as much as an index.
-    # Any such lookup reads some values again and again, whatever operators it is spelt with.
-    if (repeats := _repeats(graph.nodes)) > min(spare, dimension + 2 * _FEW):
-        cause = (
-            f"Beside its {dimension:,} weights, the model reads the same values again {repeats:,} "
-            "times, and no radius would cover which goes where."
-        )
-        raise InputError("uncounted_weights", cause, _WIRING_REMEDY)
     # The options' own `mean` and `std` are in the certificate already.
     uneven = {name: each for name, each in uneven.items() if not name.startswith(f"{INPUT}.")}
     # Every network has a few single numbers, such as an epsilon. Many can stand in for a tensor.
     many = literals * (len(set(singles)) > 2 * _FEW)
-    wired = repeats * (repeats > _WIRED_SHARE * dimension + 2 * _FEW)
-    if not (count := many + wired + sum(tensor.numel() for tensor in uneven.values())):
+    if not (count := many + sum(tensor.numel() for tensor in uneven.values())):
         return ()
-    named = _named(uneven) if uneven else "single constants" * bool(many)
-    wiring = f"{wired:,} choices of a value to read again" * bool(wired)
     message = (
         f"The model also computes with {count:,} numbers that are not weights, and that the radii "
-        f"hold fixed: {', and '.join(filter(None, (named, wiring)))}."
+        f"hold fixed: {_named(uneven) if uneven else 'single constants'}."
     )
     return (Notice(code="fixed_numbers", message=message),)
+
+
+def _require_little_wiring(graph: Graph, dimension: int) -> tuple[Notice, ...]:
+    """Weigh the graph itself against `dimension` weights.
+
+    Which value stands at each place of a `cat`, or where a slice ends, says as much as an index.
+    Whatever operators such a table is spelt with, each entry takes a node or a repeated reading.
+    """
+    steps, repeats = len(graph.nodes), _repeats(graph.nodes)
+    found = (
+        f"Beside its {dimension:,} weights, the model has {steps:,} operators, which read the same "
+        f"values again {repeats:,} times. So much wiring can stand in for weights, and no radius "
+        "covers it."
+    )
+    if repeats > dimension + 2 * _FEW or steps > _STEPS_PER_WEIGHT * dimension + _FEW_STEPS:
+        raise InputError("uncounted_weights", found, _WIRING_REMEDY)
+    is_notable = steps + repeats > _FIXED_SHARE * dimension + _FEW_STEPS
+    return (Notice(code="fixed_wiring", message=found),) * is_notable
 
 
 def _is_level(sources: Sequence[Tensor], steps: Sequence[Node]) -> bool:

@@ -57,6 +57,12 @@ def lengths(ones):
     return torch.cat([ones[..., :end].sum(-1, keepdim=True) for end in ends], -1).view(-1, 20, 6)
 
 
+def widened(x, step):
+    """With one more element, which repeats the one at a chosen place."""
+    width, start = x.shape[1], step % 5
+    return x[:, None].expand(-1, 2, -1).reshape(-1, 2 * width)[:, start : start + width + 1]
+
+
 def beside_many(hidden):
     return module(
         lambda self, x: hidden(self, x).sum(-1) @ self.first @ self.second,
@@ -151,8 +157,8 @@ UNCOUNTED = {
     "in the ends of slices, on a repeated input": beside_many(
         lambda self, x: x[:, None].expand(-1, 20, -1) * lengths(self.ones)
     ),
-    "in the ends of slices that follow the input": beside_many(
-        lambda self, x: x[:, None] * lengths(0 * x + 1)
+    "in a chain of slices that reads nothing twice": module(
+        lambda self, x: reduce(widened, range(60), x).view(-1, 3, 22).sum(2) + self.bias
     ),
     "in the values of paddings": module(
         lambda self, x: x @ reduce(padded, NUMBERS, self.bias)[3:].view(3, 6).T
@@ -247,16 +253,23 @@ def test_many_single_constants_are_warned_of_as_a_tensor_is(inputs_of):
     assert (warning.code, "20 numbers" in warning.message) == ("fixed_numbers", True)
 
 
-@pytest.mark.parametrize("steps", [3, 25])
-def test_many_repeated_readings_are_warned_of(inputs_of, steps):
+def test_wiring_that_could_hold_a_matrix_is_warned_of(inputs_of):
+    network = beside_many(lambda self, x: x[:, None] * lengths(0 * x + 1))
+
+    assert codes(require_counted(inputs_of(network).model("model").graph)) == {"fixed_wiring"}
+
+
+@pytest.mark.parametrize(("steps", "found"), [(3, set()), (60, {"fixed_wiring"})])
+def test_a_recurrent_network_that_is_written_as_a_loop_is_not_refused(inputs_of, steps, found):
     def forward(self, x):
-        return sum((x[:, at % 6, None] for at in range(steps)), x) @ self.first @ self.second
+        state = x @ self.first
+        for _ in range(steps):
+            state = state + (state @ self.again).tanh()
+        return state[:, :3] + self.bias
 
-    network = module(forward, {"first": torch.ones(6, 20), "second": torch.ones(20, 3)})
+    network = module(forward, {"first": torch.ones(6, 12), "again": torch.eye(12)})
 
-    found = require_counted(inputs_of(network).model("model").graph)
-
-    assert [f"{steps} choices" in each.message for each in found] == [True] * (steps == 25)
+    assert codes(require_counted(inputs_of(network).model("model").graph)) == found
 
 
 def test_a_few_fixed_numbers_are_named_in_a_warning(inputs_of):
