@@ -15,7 +15,7 @@ from certmark_core.graph.batching import batched_graph
 from certmark_core.graph.graph import Graph, Head
 from certmark_core.graph.independence import single_example
 from certmark_core.graph.open_batch import Translate, require_any_batch_alike
-from certmark_core.graph.refusals import WITH_THE_FILE_ALONE
+from certmark_core.graph.refusals import MAX_BATCH, WITH_THE_FILE_ALONE, require_within
 from certmark_core.graph.trace import Operand, Trace, Value, varying
 from certmark_core.schemas.base import Notice
 from certmark_core.schemas.errors import InputError
@@ -126,6 +126,7 @@ def _read_batched(
 ) -> FileGraph:
     batch, *sizes = declared
     shape = settled_shape(sizes, input_shape)
+    require_within(batch or 1, MAX_BATCH, "examples in its batch")
     trace = Trace((batch or 1, *shape), batch or 1)
     steps = trace.steps
     trace, output = single_example(trace, varying(translate(trace)), batch_first=True)

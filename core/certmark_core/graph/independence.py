@@ -35,15 +35,15 @@ def single_example(
     twins: dict[str, Operand] = {INPUT: single.input, **trace.constants}
     twins |= {name: single.weight(name, tensor) for name, tensor in trace.weights.items()}
     twins |= {name: single.buffer(name, tensor) for name, tensor in trace.buffers.items()}
-    places = {INPUT: _Place(-trace.input.ndim, 1)}
     nodes = trace.needed_for(output)
+    places = _places(trace, nodes)
     uneven = _uneven_axes(trace, nodes)
     uses = Counter(name for node in nodes for name in node.inputs)
     for node in nodes:
         operands = [twins[name] if name else None for name in node.inputs]
         attrs = dict(node.attrs)
         if trace.values[node.name].varies:
-            place = places[node.name] = _place_after(trace, node, places)
+            place = places[node.name]
             if node.op in ("reshape", "expand"):
                 attrs["shape"] = list(trace.values[node.name].shape)
                 attrs["shape"][place.axis] //= trace.batch
@@ -67,6 +67,19 @@ def single_example(
             "Export a model whose output has one row of scores for each input.",
         )
     return single, single.value(twins[output.name])
+
+
+def batch_axes(trace: Trace, output: Value) -> dict[str, int]:
+    """For each value behind `output` that varies, the axis from the end that holds the batch."""
+    return {name: place.axis for name, place in _places(trace, trace.needed_for(output)).items()}
+
+
+def _places(trace: Trace, nodes: list[Node]) -> dict[str, _Place]:
+    places = {INPUT: _Place(-trace.input.ndim, 1)}
+    for node in nodes:
+        if trace.values[node.name].varies:
+            places[node.name] = _place_after(trace, node, places)
+    return places
 
 
 def _place_after(trace: Trace, node: Node, places: dict[str, _Place]) -> _Place:

@@ -3,18 +3,20 @@
 The file is translated at several sizes, and its steps are compared. Every number that is known
 while translating must be either fixed or a whole multiple of the batch's size, and such a multiple
 may end up in a shape and nowhere else. No allowed step turns a multiple into a fixed number, so
-what holds at two sizes holds at all of them.
+what holds at two sizes holds at all of them. That includes the proof that examples do not mix, once
+it has followed the batch along the one axis of each value that grows with it.
 """
 
 import math
 from collections.abc import Callable, Iterator, Sequence
+from itertools import dropwhile
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from certmark_core.data.messages import printable
-from certmark_core.graph.independence import single_example
+from certmark_core.graph.independence import batch_axes, single_example
 from certmark_core.graph.operators import mixed_axes
 from certmark_core.graph.refusals import MAX_BATCH
 from certmark_core.graph.trace import Operand, Step, Trace, Value, varying
@@ -41,6 +43,7 @@ def require_any_batch_alike(translate: Translate, one: Trace, output: Value) -> 
         if of_two or of_three or any(others):
             raise _dependent("it runs at some batch sizes and not at others")
         return
+    _require_batch_where_it_grows((two, of_two), (three, of_three))
     pairs = list(zip(one.steps, two.steps, strict=True))
     for first, second in pairs:
         if not _alike(first, second, (1, 2), any_rank=True):
@@ -51,6 +54,22 @@ def require_any_batch_alike(translate: Translate, one: Trace, output: Value) -> 
         loses_axis and [*_outline(one, output)] != [*_outline(single, result)]
     ):
         raise _dependent("it treats a batch of one differently")
+
+
+def _require_batch_where_it_grows(*traced: tuple[Trace, Value]) -> None:
+    """At one size, a fixed axis can be taken for the batch. It must be the only one that grows."""
+    single_example(*traced[1], batch_first=True)
+    nodes = [trace.needed_for(output) for trace, output in traced]
+    if [node.op for node in nodes[0]] != [node.op for node in nodes[1]]:
+        raise _dependent("it takes other steps for two inputs than for three")
+    (two, of_two), (three, _) = traced
+    axes = batch_axes(two, of_two)
+    for first, second in zip(*nodes, strict=True):
+        shapes = two.values[first.name].shape, three.values[second.name].shape
+        sizes = enumerate(zip(*shapes, strict=True), start=-len(shapes[0]))
+        grown = [axis for axis, (a, b) in sizes if a != b]
+        if len(grown) > 1 or (first.name in axes and grown != [axes[first.name]]):
+            raise _dependent(f"its {first.op} lays the batch out otherwise at each size")
 
 
 def _probe(translate: Translate, one: Trace, size: int) -> tuple[Trace, Value | None]:
@@ -68,7 +87,7 @@ def _other_sizes(one: Trace) -> list[int]:
     """A batch of one can be broadcast to one other size, at which the file may run too."""
     results = (result for step in one.steps for result in step.results)
     shapes = (getattr(result, "shape", ()) for result in results)
-    sizes = sorted({size for shape in shapes for size in shape if 3 < size <= MAX_BATCH})
+    sizes = sorted({size for shape in shapes for size in shape if size > 3})
     if len(sizes) > _MOST_OTHER_SIZES:
         raise _dependent("its batch is called open, but it does not run at size two")
     return sizes
@@ -85,7 +104,7 @@ def _alike(first: Step, second: Step, sizes: tuple[int, int], *, any_rank: bool 
     if not all(_matches(*pair, sizes, may_scale=False) for pair in fixed):
         return False
     return all(
-        (any_rank and isinstance(a, Value) and a.ndim != b.ndim)
+        (any_rank and isinstance(a, Value) and a.varies and a.ndim != b.ndim)
         or _matches(a, b, sizes, may_scale=True)
         for a, b in zip(first.results, second.results, strict=False)
     )
@@ -130,8 +149,9 @@ def _outline(trace: Trace, output: Value) -> Iterator[tuple[object, ...]]:
             axes: set[Any] = {(to - value.ndim, at - value.ndim) for to, at in moves if to != at}
         else:
             axes = mixed_axes(node.op, node.attrs, 0, value.ndim)
-        start = next((at for at, size in enumerate(value.shape) if size > 1), value.ndim)
-        yield node.op, axes, value.shape[start:]
+        operands = (trace.values[name] for name in node.inputs if name)
+        shapes = (each.shape for each in (value, *operands) if each.varies)
+        yield node.op, axes, [list(dropwhile(lambda size: size == 1, shape)) for shape in shapes]
 
 
 def _dependent(how: str) -> InputError:

@@ -75,7 +75,6 @@ class Trace:
     """
 
     def __init__(self, shape: Sequence[int], batch: int, *, folds_all: bool = False) -> None:
-        require_within(batch, refusals.MAX_BATCH, "examples in its batch")
         self.batch, self._folds_all = batch, folds_all
         self.nodes: dict[str, Node] = {}
         self.values: dict[str, Value] = {}

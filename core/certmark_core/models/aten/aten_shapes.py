@@ -207,6 +207,7 @@ def _channel_shuffle(trace: Trace, x: Operand, groups: int) -> Operand:
 @TABLE.lowers("roll")
 def _roll(trace: Trace, x: Operand, shifts: Sequence[int], dims: Sequence[int]) -> Operand:
     for shift, dim in zip(shifts, dims, strict=True):
+        trace.steps[-1].lengths.append(x.shape[dim])  # Even a whole turn depends on it.
         if cut := -shift % x.shape[dim]:
             parts = shaping.split(trace, x, dim, [cut, x.shape[dim] - cut])
             x = shaping.cat(trace, parts[::-1], dim)

@@ -1,10 +1,13 @@
 """An open batch's size may make shapes, and nothing else."""
 
+import random
+
 import numpy as np
 import pytest
 import torch
 
 from certmark_core.graph.interpreter import logits
+from certmark_core.schemas.errors import InputError
 from support.model_files import read, refusal
 
 X = torch.rand(7, 4, generator=torch.Generator().manual_seed(0))
@@ -12,6 +15,8 @@ START = "n = Shape <end = 1> (x) z = MatMul(x, w) "
 SCALED = " f = Cast <to = 1> (k) y = Mul(z, f)"
 NUMBERS = {"zero": [0], "one": [1], "five": [5], "rest": [-1], "end": [2**63 - 1], "w": (4, 4)}
 NUMBERS |= {"half": np.float32([0.5]), "table": (5, 4), "cube": [-1, 2, 2], "rows": [-1, 4]}
+NUMBERS |= {"two": [2], "pairs": [2, -1], "columns": [4, -1], "sixes": [-1, 2, 6], "turned": [1, 0]}
+NUMBERS |= {"twelve": [12, -1], "wide": (4, 12), "pair": (1, 2, 1), "square": (2, 2)}
 
 DEPENDENT = {
     "the size itself": "k = Identity(n)" + SCALED,
@@ -26,6 +31,15 @@ DEPENDENT = {
     "a count of axes": "q = Squeeze(z) s = Shape(q) k = Shape(s)" + SCALED,
     "axes that a squeeze renumbers": "c = Reshape(z, cube) q = Squeeze(c) "
     "p = Softmax <axis = 1> (q) y = Reshape(p, rows)",
+    "a fixed axis of two": "r = Reshape(z, pairs) t = Transpose(r) s = Reshape(t, columns) "
+    "y = Transpose(s)",
+    "a fixed axis that holds two or three": "m = MatMul(z, wide) t = Transpose(m) "
+    "r = Reshape(t, sixes) p = Softmax <axis = 1> (r) u = Reshape(p, twelve) y = Transpose(u)",
+    "weights that are repeated along a last axis": "s = Concat <axis = 0> (two, two, n) "
+    "e = Expand(pair, s) v = Reshape(e, rows) y = Mul(z, v)",
+    "weights whose axes a squeeze renumbers": "s = Concat <axis = 0> (n, two, two) "
+    "e = Expand(square, s) q = Squeeze(e) f = Gather <axis = 1> (q, turned) v = Reshape(f, rows) "
+    "y = Mul(z, v)",
     "one other size": "a = Add(z, table) y = ReduceSum(a, zero)",
 }
 INDEPENDENT = {
@@ -58,6 +72,44 @@ def test_a_size_that_only_makes_shapes_is_read(upload, runtime, name):
     np.testing.assert_allclose(logits(read(main).graph, X), runtime(main.path, X), rtol=1e-5)
 
 
+def test_one_other_size_counts_however_large(upload):
+    main, _ = upload(START + DEPENDENT["one other size"], **NUMBERS | {"table": (65537, 1)})
+
+    assert "some batch sizes" in refusal(main, "batch_dependent")
+
+
+def shuffles(rng, source):
+    """Random moves of `source`, which has twelve numbers for each input, to `moved`."""
+    body, numbers = f"v0 = Identity({source}) ", {}
+    for at in range(count := rng.randint(1, 3)):
+        shape = [*rng.choice([[2], [3], [6], [12], [2, 3], [2, 2], [3, 4], [1, 6], [1, 1]]), -1]
+        rng.shuffle(shape)
+        numbers[f"s{at}"], order = shape, rng.sample(range(len(shape)), len(shape))
+        body += f"r{at} = Reshape(v{at}, s{at}) t{at} = Transpose <perm = {order}> (r{at}) "
+        last = rng.choice(["Identity(%)", "Squeeze(%)", "Softmax <axis = 0> (%)", "Softmax(%)"])
+        body += f"v{at + 1} = {last.replace('%', f't{at}')} "
+    return f"{body} moved = Reshape(v{count}, dozen) ", numbers
+
+
+def test_random_moves_are_refused_or_hold_at_every_size(upload, runtime):
+    start = "n = Shape <end = 1> (x) z = MatMul(x, w) s = Concat <axis = 0> (n, one) "
+    start += "e = Expand(row, s) "
+    tensors = {"w": (4, 12), "row": (1, 12), "one": [1], "dozen": [-1, 12]}
+    rng, accepted = random.Random(0), 0
+    for _ in range(600):
+        body, numbers = shuffles(rng, rng.choice("zze"))
+        main, _ = upload(start + body + "y = Mul(z, moved)", **tensors, **numbers)
+        try:
+            graph = read(main).graph
+        except InputError:
+            continue
+        accepted += 1
+        for size in (1, 2, 3, 4, 7):
+            ours, theirs = logits(graph, X[:size]), runtime(main.path, X[:size])
+            np.testing.assert_allclose(ours, theirs, rtol=1e-4, atol=1e-6, err_msg=body)
+    assert accepted > 30
+
+
 def test_an_output_with_its_batch_last_is_refused(upload):
     main, _ = upload("z = MatMul(x, w) y = Transpose(z)", w=(4, 3))
 
@@ -74,6 +126,8 @@ class Sized(torch.nn.Linear):
     [
         (lambda z, n: z * (3 - 2 * n), False),
         (lambda z, n: z / n, False),
+        (lambda z, n: z.roll(6, 0), False),
+        (lambda z, n: z.roll(4, 1), True),
         (lambda z, n: z * torch.ones(n).sum(), False),
         (lambda z, n: z.view(2 * n, 2).tanh().view(n, -1) + torch.ones(n, 1), True),
     ],
