@@ -130,8 +130,7 @@ def _read_batched(
     trace = Trace((batch or 1, *shape), batch or 1)
     steps = trace.steps
     trace, output = single_example(trace, varying(translate(trace)), batch_first=True)
-    if batch is None:
-        require_any_batch_alike(translate, trace, output)
+    warnings = require_any_batch_alike(translate, trace, output) if batch is None else []
     if not trace.weights:
         raise InputError(
             "no_weights", "The model has no weights.", "Export it with its parameters included."
@@ -154,7 +153,6 @@ def _read_batched(
     if head != "none":
         message = f"The final {head} was removed, so that the output is logits."
         repairs.append(Notice(code=f"{head.removeprefix('log_')}_removed", message=message))
-    warnings = []
     if (count := math.prod(output.shape)) != max(output.shape, default=1):
         message = (
             f"The model's output for one input has shape {output.shape}, and a classifier's is one "

@@ -9,51 +9,60 @@ it has followed the batch along the one axis of each value that grows with it.
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from itertools import dropwhile
+from itertools import count, dropwhile
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from certmark_core.data.messages import printable
+from certmark_core.graph.graph import INPUT
 from certmark_core.graph.independence import batch_axes, single_example
 from certmark_core.graph.operators import mixed_axes
 from certmark_core.graph.refusals import MAX_BATCH
 from certmark_core.graph.trace import Operand, Step, Trace, Value, varying
+from certmark_core.schemas.base import Notice
 from certmark_core.schemas.errors import InputError
 
 Translate = Callable[[Trace], Operand]
+
+ONE_AT_A_TIME = Notice(
+    code="one_input_at_a_time",
+    message="The file calls its batch open, but its shapes fit a batch of one alone. Results are "
+    "about each input when it is sent by itself.",
+)
 
 # The whole numbers that each type holds exactly.
 _EXACT = {torch.int64: 2**62, torch.float64: 2**53, torch.int32: 2**31, torch.float32: 2**24}
 _MOST_OTHER_SIZES = 64
 
 
-def require_any_batch_alike(translate: Translate, one: Trace, output: Value) -> None:
-    """`one` is the file at a batch of one, which is how it is read."""
+def require_any_batch_alike(translate: Translate, one: Trace, output: Value) -> list[Notice]:
+    """`one` is the file at a batch of one, which is how it is read. Returns any warning."""
     (two, of_two), (three, of_three) = (_probe(translate, one, size) for size in (2, 3))
     if of_two is not None:
         single, result = single_example(two, of_two, batch_first=True)
     for first, second in zip(two.steps, three.steps, strict=False):
         if first.lengths != second.lengths or not _alike(first, second, (2, 3)):
-            raise _dependent(f"{printable(first.subject)} computes with the batch's size")
+            raise dependent(f"{printable(first.subject)} computes with the batch's size")
     if of_two is None or of_three is None:
         # Many files call their batch open, yet run at size one alone, where nothing can mix.
-        others = (_probe(translate, one, size)[1] for size in _other_sizes(one))
-        if of_two or of_three or any(others):
-            raise _dependent("it runs at some batch sizes and not at others")
-        return
+        stop = min(len(two.steps), len(three.steps))
+        if of_two or of_three or _gets_past(translate, one, stop):
+            raise dependent("it runs at some batch sizes and not at others")
+        return [ONE_AT_A_TIME]
     _require_batch_where_it_grows((two, of_two), (three, of_three))
     pairs = list(zip(one.steps, two.steps, strict=True))
     for first, second in pairs:
         if not _alike(first, second, (1, 2), any_rank=True):
-            raise _dependent(f"{printable(first.subject)} treats a batch of one differently")
+            raise dependent(f"{printable(first.subject)} treats a batch of one differently")
     # A squeeze of every axis of one takes the batch's axis too, and renumbers the others.
     loses_axis = any(_ranks(first) != _ranks(second) for first, second in pairs)
     if math.prod(output.shape) != math.prod(result.shape) or (
         loses_axis and [*_outline(one, output)] != [*_outline(single, result)]
     ):
-        raise _dependent("it treats a batch of one differently")
+        raise dependent("it treats a batch of one differently")
+    return []
 
 
 def _require_batch_where_it_grows(*traced: tuple[Trace, Value]) -> None:
@@ -61,7 +70,7 @@ def _require_batch_where_it_grows(*traced: tuple[Trace, Value]) -> None:
     single_example(*traced[1], batch_first=True)
     nodes = [trace.needed_for(output) for trace, output in traced]
     if [node.op for node in nodes[0]] != [node.op for node in nodes[1]]:
-        raise _dependent("it takes other steps for two inputs than for three")
+        raise dependent("it takes other steps for two inputs than for three")
     (two, of_two), (three, _) = traced
     axes = batch_axes(two, of_two)
     for first, second in zip(*nodes, strict=True):
@@ -69,7 +78,7 @@ def _require_batch_where_it_grows(*traced: tuple[Trace, Value]) -> None:
         sizes = enumerate(zip(*shapes, strict=True), start=-len(shapes[0]))
         grown = [axis for axis, (a, b) in sizes if a != b]
         if len(grown) > 1 or (first.name in axes and grown != [axes[first.name]]):
-            raise _dependent(f"its {first.op} lays the batch out otherwise at each size")
+            raise dependent(f"its {first.op} lays the batch out otherwise at each size")
 
 
 def _probe(translate: Translate, one: Trace, size: int) -> tuple[Trace, Value | None]:
@@ -83,14 +92,28 @@ def _probe(translate: Translate, one: Trace, size: int) -> tuple[Trace, Value | 
         return trace, None
 
 
-def _other_sizes(one: Trace) -> list[int]:
-    """A batch of one can be broadcast to one other size, at which the file may run too."""
-    results = (result for step in one.steps for result in step.results)
-    shapes = (getattr(result, "shape", ()) for result in results)
-    sizes = sorted({size for shape in shapes for size in shape if size > 3})
+def _gets_past(translate: Translate, one: Trace, stop: int) -> bool:
+    """Whether some larger batch may get through the step at which small ones stop.
+
+    It would have to be broadcast against an axis of that step's result, or to divide its size.
+    """
+    shapes = [getattr(result, "shape", ()) for result in one.steps[stop - 1].results]
+    sizes = {size for shape in shapes for size in (*shape, *_prime_factors(math.prod(shape)))}
     if len(sizes) > _MOST_OTHER_SIZES:
-        raise _dependent("its batch is called open, but it does not run at size two")
-    return sizes
+        return True
+    try:
+        probes = (_probe(translate, one, size) for size in sorted(sizes - {0, 1, 2, 3}))
+        return any(output or len(trace.steps) > stop for trace, output in probes)
+    except InputError as error:
+        raise dependent("its batch is called open, but it does not run at size two") from error
+
+
+def _prime_factors(number: int) -> Iterator[int]:
+    for factor in range(2, math.isqrt(number) + 1):
+        while number % factor == 0:
+            number //= factor
+            yield factor
+    yield number
 
 
 def _ranks(step: Step) -> list[int]:
@@ -139,22 +162,36 @@ def _matches(a: Any, b: Any, sizes: tuple[int, int], *, may_scale: bool) -> bool
 
 
 def _outline(trace: Trace, output: Value) -> Iterator[tuple[object, ...]]:
-    """What each node does to one example, in terms that a leading axis of one does not change."""
-    for node in trace.needed_for(output):
-        value = trace.values[node.name]
-        if not value.varies or node.op in ("reshape", "expand"):
+    """All that the nodes do to one example, in terms that a leading axis of one does not change."""
+    nodes = [node for node in trace.needed_for(output) if trace.values[node.name].varies]
+    operands = {trace.values[name] for node in nodes for name in node.inputs if name}
+    fixed = trace.worked_out([each for each in operands if not each.varies])
+    # A fixed value goes by its numbers, and any other by the place of its node in the outline.
+    known: dict[str | None, object] = {name: hash(t.numpy().tobytes()) for name, t in fixed.items()}
+    known |= {None: None, INPUT: INPUT}
+    places = count()
+
+    def sizes(name: str | None) -> list[int]:
+        return list(dropwhile(lambda size: size == 1, trace.values[name].shape if name else ()))
+
+    for node in nodes:
+        value, first = trace.values[node.name], node.inputs[0]
+        if node.op == "reshape" or (node.op == "expand" and sizes(first) == sizes(node.name)):
+            known[node.name] = known[first]
             continue
         if node.op == "permute":
             moves = enumerate(node.attrs["dims"])
             axes: set[Any] = {(to - value.ndim, at - value.ndim) for to, at in moves if to != at}
         else:
             axes = mixed_axes(node.op, node.attrs, 0, value.ndim)
-        operands = (trace.values[name] for name in node.inputs if name)
-        shapes = (each.shape for each in (value, *operands) if each.varies)
-        yield node.op, axes, [list(dropwhile(lambda size: size == 1, shape)) for shape in shapes]
+        known[node.name] = next(places)
+        settings = {k: v for k, v in node.attrs.items() if k not in ("dim", "dims", "shape")}
+        given = [(known[name], sizes(name)) for name in node.inputs]
+        yield node.op, axes, settings, given, sizes(node.name)
+    yield (known[output.name],)
 
 
-def _dependent(how: str) -> InputError:
+def dependent(how: str) -> InputError:
     return InputError(
         "batch_dependent",
         f"One input's logits may depend on the size of its batch: {how}.",

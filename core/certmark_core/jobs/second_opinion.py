@@ -10,7 +10,7 @@ from torch import Tensor
 
 from certmark_core.claims.departures import departures_of
 from certmark_core.data.dataset import Dataset
-from certmark_core.graph import agreement
+from certmark_core.graph import agreement, open_batch
 from certmark_core.graph.hits import batch_size, margin_of, scores, with_head
 from certmark_core.graph.interpreter import Rules, interpret
 from certmark_core.jobs.protocol import Inputs
@@ -56,6 +56,9 @@ class SecondOpinion:
                 if takes_raw and codes.isdisjoint(("resized_first", "normalisation_replaced")):
                     runtime = with_processor(runtime, files)
                 runtime.ways[0].outputs(x[:2])
+                # An optimiser may drop the very node at which a larger batch would fail.
+                if open_batch.ONE_AT_A_TIME in model.info.warnings and runtime.takes_two(x):
+                    raise open_batch.dependent("it runs at size two, where its shapes do not fit")
             self._runtime = runtime
         except CannotRunError as error:
             message = f"its own runtime could not run the file, to confirm our reading ({error})"

@@ -62,6 +62,14 @@ class Runtime:
         """The class that the file's label output gives each raw input, if it has one."""
         return self._rows(self.run_labels, x)[:, 0].long() if self.run_labels else None
 
+    def takes_two(self, x: Tensor) -> bool:
+        """Whether it runs on a batch of two copies of the first input."""
+        try:
+            replace(self, batch=2).outputs(x[:1])
+        except CannotRunError:
+            return False
+        return True
+
     def _rows(self, run: Callable[..., Tensor], x: Tensor) -> Tensor:
         taken = normalised(self.graph, x.cpu())
         if self.prepare:

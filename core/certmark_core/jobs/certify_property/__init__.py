@@ -8,6 +8,7 @@ import torch
 
 from certmark_core.claims.properties import draft_certificate, verdict_of
 from certmark_core.data.properties import Property
+from certmark_core.graph.open_batch import ONE_AT_A_TIME
 from certmark_core.jobs import search_rounds
 from certmark_core.jobs.certify_property.posing import Verifier
 from certmark_core.jobs.drafting import versions
@@ -118,6 +119,8 @@ def _outcome(spec: CertifyProperty, inputs: Inputs, search: Search, basis: Basis
     repaired = {repair.code for repair in inputs.any_model("model").info.repairs}
     if options.mean or options.std or "folder_normalisation" in repaired:
         warnings.append(_NORMALISED)
+    if ONE_AT_A_TIME in inputs.any_model("model").info.warnings:
+        warnings.append(ONE_AT_A_TIME)
     if status == "unknown" and any(np.greater(*asked.boxes[at].inner).any() for at in unproved):
         warnings.append(_NO_FLOAT32)
     result = PropertyResult(

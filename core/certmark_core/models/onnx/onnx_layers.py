@@ -32,7 +32,9 @@ def _gemm(
     transB: int = 0,
 ) -> Operand:
     if (left.ndim, right.ndim) != (2, 2):
-        raise UnsupportedVariantError("operands that are not matrices")
+        raise UnsupportedVariantError(
+            "operands that are not matrices (use `flatten(1)` in place of a bare `squeeze()`)"
+        )
     left = shaping.transpose(c.trace, left) if transA else left
     right = shaping.transpose(c.trace, right) if transB else right
     product = canonical.scaled_product(c.trace, left, right, alpha)

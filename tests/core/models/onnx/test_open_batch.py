@@ -7,8 +7,9 @@ import pytest
 import torch
 
 from certmark_core.graph.interpreter import logits
+from certmark_core.jobs.second_opinion import SecondOpinion
 from certmark_core.schemas.errors import InputError
-from support.model_files import read, refusal
+from support.model_files import codes, read, refusal
 
 X = torch.rand(7, 4, generator=torch.Generator().manual_seed(0))
 START = "n = Shape <end = 1> (x) z = MatMul(x, w) "
@@ -16,7 +17,14 @@ SCALED = " f = Cast <to = 1> (k) y = Mul(z, f)"
 NUMBERS = {"zero": [0], "one": [1], "five": [5], "rest": [-1], "end": [2**63 - 1], "w": (4, 4)}
 NUMBERS |= {"half": np.float32([0.5]), "table": (5, 4), "cube": [-1, 2, 2], "rows": [-1, 4]}
 NUMBERS |= {"two": [2], "pairs": [2, -1], "columns": [4, -1], "sixes": [-1, 2, 6], "turned": [1, 0]}
-NUMBERS |= {"twelve": [12, -1], "wide": (4, 12), "pair": (1, 2, 1), "square": (2, 2)}
+NUMBERS |= {
+    "twelve": [12, -1],
+    "wide": (4, 12),
+    "long": (4, 16),
+    "pair": (1, 2, 1),
+    "square": (2, 2),
+}
+NUMBERS |= {"slab": [-1, 2, 4, 2], "back": [-2], "eights": [-1, 8], "odd": (35,), "row": [1, 4]}
 
 DEPENDENT = {
     "the size itself": "k = Identity(n)" + SCALED,
@@ -40,6 +48,10 @@ DEPENDENT = {
     "weights whose axes a squeeze renumbers": "s = Concat <axis = 0> (n, two, two) "
     "e = Expand(square, s) q = Squeeze(e) f = Gather <axis = 1> (q, turned) v = Reshape(f, rows) "
     "y = Mul(z, v)",
+    "slices that a squeeze renumbers": "m = MatMul(x, long) c = Reshape(m, slab) q = Squeeze(c) "
+    "a = Slice(q, zero, two, one) b = Slice(a, back, end, two) y = Reshape(b, eights)",
+    "a divisor of the weights": "s = Concat <axis = 0> (n, rest) v = Reshape(odd, s) "
+    "g = Slice(v, zero, one, one) y = Mul(z, g)",
     "one other size": "a = Add(z, table) y = ReduceSum(a, zero)",
 }
 INDEPENDENT = {
@@ -56,7 +68,7 @@ INDEPENDENT = {
 @pytest.mark.parametrize("name", DEPENDENT)
 def test_a_file_that_computes_with_its_batchs_size_is_refused(upload, runtime, name):
     main, _ = upload(START + DEPENDENT[name], **NUMBERS)
-    size = 5 if name in ("one size", "one other size") else 300
+    size = 5 if name in ("one size", "one other size", "a divisor of the weights") else 300
     x = X[torch.arange(size) % 7]
     alone = np.concatenate([runtime(main.path, row[None]).reshape(1, -1) for row in x])
     together = runtime(main.path, x)
@@ -76,6 +88,24 @@ def test_one_other_size_counts_however_large(upload):
     main, _ = upload(START + DEPENDENT["one other size"], **NUMBERS | {"table": (65537, 1)})
 
     assert "some batch sizes" in refusal(main, "batch_dependent")
+
+
+def test_a_file_that_runs_at_size_one_alone_says_so(upload):
+    main, _ = upload(START + "r = Reshape(z, row) y = MatMul(r, w)", **NUMBERS)
+
+    assert codes((model := read(main)).info.warnings) == {"one_input_at_a_time"}
+    assert SecondOpinion(model, [main], X).basis.departures == ()
+
+
+def test_it_is_refused_if_its_runtime_drops_the_node_that_fails(upload, runtime):
+    body = "r = Reshape(z, row) s = Shape <start = 1> (r) c = Concat <axis = 0> (rest, s) "
+    main, _ = upload(
+        START + body + "v = Reshape(z, c) m = ReduceSum(v, zero) y = Add(m, v)", **NUMBERS
+    )
+    assert not np.allclose(runtime(main.path, X[:2])[0], runtime(main.path, X[:1])[0])
+
+    with pytest.raises(InputError, match="it runs at size two"):
+        SecondOpinion(read(main), [main], X)
 
 
 def shuffles(rng, source):
@@ -126,6 +156,14 @@ class Sized(torch.nn.Linear):
     [
         (lambda z, n: z * (3 - 2 * n), False),
         (lambda z, n: z / n, False),
+        (lambda z, n: z.view(-1, 2, 2).squeeze().prelu(X[0, :2]).reshape(-1, 4), False),
+        (
+            lambda z, n: (
+                z[:, :2].squeeze().unsqueeze(1).expand_as(z.view(-1, 2, 2).squeeze()).reshape(-1, 4)
+            ),
+            False,
+        ),
+        (lambda z, n: (z.view(-1, 4, 1).squeeze() * X[0]).softmax(-1).tanh().view(-1, 4), True),
         (lambda z, n: z.roll(6, 0), False),
         (lambda z, n: z.roll(4, 1), True),
         (lambda z, n: z * torch.ones(n).sum(), False),
