@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from certmark_core.graph.graph import INPUT, Node
 from certmark_core.graph.operators import ELEMENTWISE, OPERATORS, mixed_axes
-from certmark_core.graph.trace import Operand, Trace, Value
+from certmark_core.graph.trace import Operand, Trace, Value, is_level
 from certmark_core.schemas.errors import InputError
 
 
@@ -119,7 +119,7 @@ def _spanning_operands(trace: Trace, node: Node, place: _Place) -> list[tuple[in
 def _is_repeated(trace: Trace, name: str, dim: int) -> bool:
     """Whether a stored tensor is equal copies along `dim`, as exporters leave a class token."""
     tensor = trace.weights.get(name, trace.buffers.get(name))
-    return tensor is not None and bool((tensor == tensor.narrow(dim, 0, 1)).all())
+    return tensor is not None and is_level(tensor, dim)
 
 
 def _uneven_axes(trace: Trace, nodes: list[Node]) -> dict[str, set[int]]:
@@ -129,9 +129,7 @@ def _uneven_axes(trace: Trace, nodes: list[Node]) -> dict[str, set[int]]:
         for name, value in trace.values.items()
     }
     for name, constant in trace.constants.items():
-        uneven[name] = {
-            axis for axis in uneven[name] if (constant != constant.narrow(axis, 0, 1)).any()
-        }
+        uneven[name] = {axis for axis in uneven[name] if not is_level(constant, axis)}
     for node in nodes:
         first, result = trace.values[str(node.inputs[0])], trace.values[node.name]
         if node.op in ELEMENTWISE or node.op == "expand":

@@ -20,7 +20,7 @@ from certmark_core.graph.graph import INPUT
 from certmark_core.graph.independence import batch_axes, single_example
 from certmark_core.graph.operators import mixed_axes
 from certmark_core.graph.refusals import MAX_BATCH
-from certmark_core.graph.trace import Operand, Step, Trace, Value, varying
+from certmark_core.graph.trace import Operand, Step, Trace, Value, is_level, varying
 from certmark_core.schemas.base import Notice
 from certmark_core.schemas.errors import InputError
 
@@ -149,7 +149,7 @@ def _matches(a: Any, b: Any, sizes: tuple[int, int], *, may_scale: bool) -> bool
         return True
     for dim in [dim for dim in range(a.ndim) if a.shape[dim] != b.shape[dim]]:
         # A constant with a slice for each example must have the same one for all.
-        if any((each != each.narrow(dim, 0, 1)).any() for each in (a, b)):
+        if not (is_level(a, dim) and is_level(b, dim)):
             return False
         a, b = a.narrow(dim, 0, 1), b.narrow(dim, 0, 1)
     if not (differs := a != b).any():

@@ -237,6 +237,15 @@ def _is_one(operand: Any) -> bool:
     return bool(operand.is_floating_point() and operand.numel() == 1 and operand == 1)
 
 
+def is_level(tensor: Tensor, dim: int | None = None) -> bool:
+    """Whether all slices along `dim` are the same, or without one all elements.
+
+    The sign of a zero counts, since dividing by it shows that.
+    """
+    first = tensor.flatten()[:1] if dim is None else tensor.narrow(dim, 0, 1)
+    return bool(((tensor == first) & (tensor.signbit() == first.signbit())).all())
+
+
 def require_finite(constant: Tensor) -> None:
     """Runtimes differ on a zero's sign and on clipping infinity, and a later step can show it."""
     if not constant.isfinite().all():

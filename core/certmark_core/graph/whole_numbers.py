@@ -21,7 +21,7 @@ from certmark_core.graph.canonical import binary, clamp
 from certmark_core.graph.graph import INPUT
 from certmark_core.graph.operators import OPERATORS
 from certmark_core.graph.refusals import UnsupportedVariantError
-from certmark_core.graph.trace import Operand, Trace, Value
+from certmark_core.graph.trace import Operand, Trace, Value, is_level
 
 Number = Operand | float
 
@@ -207,7 +207,7 @@ def elements(trace: Trace, x: Operand, dim: int, index: Operand) -> Operand:
     if isinstance(x, Tensor) and isinstance(index, Tensor):
         trace.reserve(index.shape)
         return x.gather(dim, index.long())
-    if isinstance(x, Tensor) and (x == x.flatten()[0]).all():
+    if isinstance(x, Tensor) and is_level(x):
         trace.reserve(index.shape)
         return x.flatten()[0].expand(index.shape)
     # Attention with relative positions picks the same entries of every head's matrix.

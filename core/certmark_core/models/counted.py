@@ -15,6 +15,7 @@ from certmark_core.graph.graph import INPUT, Graph, Node
 from certmark_core.graph.interpreter import Rules, interpret
 from certmark_core.graph.operators import ELEMENTWISE, OPERATORS, RULES
 from certmark_core.graph.survey import Survey, downstream, use_counts
+from certmark_core.graph.trace import is_level
 from certmark_core.models.model import Model
 from certmark_core.schemas.base import Notice
 from certmark_core.schemas.errors import InputError
@@ -72,7 +73,9 @@ def require_counted(graph: Graph) -> tuple[Notice, ...]:
         for at, names in fixed.items():
             steps = _made_by(node.inputs[at], unvarying)
             is_matrix = not graph.tokens and _is_outer(node, at, shapes)
-            is_matrix = is_matrix and not _is_level([tensors[name] for name in names], steps)
+            is_matrix = is_matrix and not _is_one_number_moved(
+                [tensors[name] for name in names], steps
+            )
             if OPERATORS[node.op].layer or (node.op in _ARITHMETIC and not graph.tokens):
                 _require_plain_matrix(node, steps)
             if OPERATORS[node.op].layer or is_matrix:
@@ -103,7 +106,7 @@ def require_counted(graph: Graph) -> tuple[Notice, ...]:
 
 def _require_few_fixed(graph: Graph, held: dict[str, Tensor], dimension: int) -> tuple[Notice, ...]:
     """Weigh the fixed tensors in `held` against `dimension` weights."""
-    uneven = {name: tensor for name, tensor in held.items() if not _is_one_number(tensor)}
+    uneven = {name: tensor for name, tensor in held.items() if not is_level(tensor)}
     count = sum(tensor.numel() for tensor in uneven.values())
     singles = [float(held[name].flatten()[0]) for name in held.keys() - uneven.keys()]
     literals = len(singles)
@@ -146,10 +149,10 @@ def _require_little_wiring(graph: Graph, dimension: int) -> tuple[Notice, ...]:
     return (Notice(code="fixed_wiring", message=found),) * is_notable
 
 
-def _is_level(sources: Sequence[Tensor], steps: Sequence[Node]) -> bool:
+def _is_one_number_moved(sources: Sequence[Tensor], steps: Sequence[Node]) -> bool:
     """Whether what `steps` make of `sources` holds one number throughout."""
     is_moved = all(OPERATORS[step.op].moves for step in steps)
-    return is_moved and len(sources) == 1 and _is_one_number(sources[0])
+    return is_moved and len(sources) == 1 and is_level(sources[0])
 
 
 def _is_outer(node: Node, at: int, shapes: Mapping[str | None, Sequence[int]]) -> bool:
@@ -228,10 +231,6 @@ def _own_numbers(node: Node) -> dict[str, Tensor]:
     }
 
 
-def _is_one_number(tensor: Tensor) -> bool:
-    return bool((tensor == tensor.flatten()[0]).all())
-
-
 def _named(tensors: dict[str, Tensor]) -> str:
     def shown(name: str, tensor: Tensor) -> str:
         if name.startswith(f"{INPUT}."):
@@ -245,7 +244,7 @@ def _require_layer_counted(
     layer: Node, fixed: dict[str, Tensor], is_counted: bool, *, is_bias: bool
 ) -> None:
     """Refuse a matrix or bias that is made from `fixed`, with a weight among it if `is_counted`."""
-    count = sum(1 if _is_one_number(tensor) else tensor.numel() for tensor in fixed.values())
+    count = sum(1 if is_level(tensor) else tensor.numel() for tensor in fixed.values())
     if count > (_FEW if is_counted else 1 if is_bias else 0):
         kind = OPERATORS[layer.op].layer or "layer"
         raise InputError(

@@ -160,6 +160,10 @@ UNCOUNTED = {
     "in a chain of slices that reads nothing twice": module(
         lambda self, x: reduce(widened, range(60), x).view(-1, 3, 22).sum(2) + self.bias
     ),
+    "in the signs of zeros": module(
+        lambda self, x: x @ (self.bias[0] / self.zeros).clamp(-1, 1).T,
+        buffers={"zeros": torch.zeros(3, 6).copysign(W - 1)},
+    ),
     "in the values of paddings": module(
         lambda self, x: x @ reduce(padded, NUMBERS, self.bias)[3:].view(3, 6).T
     ),

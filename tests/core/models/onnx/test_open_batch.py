@@ -108,6 +108,15 @@ def test_it_is_refused_if_its_runtime_drops_the_node_that_fails(upload, runtime)
         SecondOpinion(read(main), [main], X)
 
 
+def test_rows_that_differ_in_the_sign_of_a_zero_are_not_copies(upload, runtime):
+    body = "z = MatMul(x, w) d = Div(z, zeros) y = Tanh(d)"
+    main, _ = upload(body, "float[2,4]", w=(4, 3), zeros=np.float32([[0.0], [-0.0]]))
+    first, second = runtime(main.path, X[[0, 0]])
+    assert (first == -second).all()
+
+    refusal(main, "batch_dependent")
+
+
 def shuffles(rng, source):
     """Random moves of `source`, which has twelve numbers for each input, to `moved`."""
     body, numbers = f"v0 = Identity({source}) ", {}
