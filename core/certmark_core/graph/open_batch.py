@@ -28,8 +28,8 @@ Translate = Callable[[Trace], Operand]
 
 ONE_AT_A_TIME = Notice(
     code="one_input_at_a_time",
-    message="The file calls its batch open, but its shapes fit a batch of one alone. Results are "
-    "about each input when it is sent by itself.",
+    message="The file calls its batch open, but does not take two inputs at once. Results are "
+    "about each input when it is sent by itself, and cover no larger batch.",
 )
 
 # The whole numbers that each type holds exactly.

@@ -102,6 +102,11 @@ def _convolution_shape(attrs: Attrs, x: Shape, weight: Shape, bias: Shape | None
     return x[0], weight[0], *places
 
 
+def minds_strides(kernel: Sequence[int], groups: int) -> bool:
+    """Whether oneDNN misreads a kernel of this shape if an axis of one has an unusual stride."""
+    return groups > 1 and kernel[1] > 1 and min(kernel[2:]) == 1 < max(kernel[2:])
+
+
 def _convolution(
     x: Tensor,
     weight: Tensor,
@@ -112,6 +117,8 @@ def _convolution(
     dilation: Sequence[int],
     groups: int,
 ) -> Tensor:
+    if minds_strides(weight.shape, groups):
+        weight = weight.clone(memory_format=torch.contiguous_format)
     no_output_padding = [0] * len(stride)
     return torch.convolution(
         x, weight, bias, stride, padding, dilation, False, no_output_padding, groups

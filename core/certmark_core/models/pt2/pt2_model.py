@@ -16,6 +16,7 @@ from torch import Tensor
 from certmark_core.data.messages import listing, printable
 from certmark_core.graph.file_graph import EVALUATION_MODE, PRECISION, read_graph
 from certmark_core.graph.graph import Graph
+from certmark_core.graph.operators import minds_strides
 from certmark_core.graph.refusals import MAX_NODES, WITH_THE_FILE_ALONE, refusing, require_within
 from certmark_core.graph.trace import Operand, Trace
 from certmark_core.models.aten.lowering import Lowered, in_training_mode, lower, require_lowerings
@@ -28,6 +29,7 @@ from certmark_core.models.pt2.calls import (
     decode_call,
     require_matching_signature,
     require_matching_tensors,
+    stored_names,
     target,
 )
 from certmark_core.models.pt2.generated_code import require_distinct_attributes, require_plain_code
@@ -43,6 +45,13 @@ from certmark_core.schemas.files import NamedFile
 
 _SCHEMA_MAJOR = 8
 _SYMBOL = re.compile(r"Symbol\('(\w+)'[^()]*\)")
+
+_ODD_KERNEL = Notice(
+    code="odd_convolution",
+    message="A grouped convolution has a kernel such as 3×1 that is computed, or stored in an "
+    "unusual order. On a CPU, PyTorch can get that wrong for a batch with its channels last. "
+    "Store the kernel as a contiguous parameter, or export the model as ONNX.",
+)
 
 
 def read_pt2(file: NamedFile, input_shape: tuple[int, ...] | None) -> Model:
@@ -100,7 +109,22 @@ def read_pt2(file: NamedFile, input_shape: tuple[int, ...] | None) -> Model:
         # One name for each tensor, and a weight's where it has one.
         names = {id(views[name]): name for name in (*views, *reading.graph.weights)}.values()
         repairs += overlap_notices({name: views[name] for name in names}, reading.graph.weights)
+        stored = {value: views[name] for value, name in stored_names(signature).items()}
+        repairs += [_ODD_KERNEL] * any(_has_odd_kernel(each, stored) for each in lowered)
         return Model(reading.graph, reading.describe("pt2", [*repairs, *trace.notices], []))
+
+
+def _has_odd_kernel(lowered: Lowered, stored: Mapping[str, Tensor]) -> bool:
+    """Whether a convolution minds its kernel's strides, and those may be other than the usual."""
+    call, given = lowered
+    if "groups" not in given or "weight" not in given:
+        return False
+    if not minds_strides(shape := given["weight"].shape, given["groups"]):
+        return False
+    layouts = torch.contiguous_format, (torch.channels_last, torch.channels_last_3d)[len(shape) > 4]
+    usual = (torch.empty(shape, device="meta", memory_format=each).stride() for each in layouts)
+    kernel = stored.get(call.arguments["weight"].name)
+    return kernel is None or kernel.stride() not in usual
 
 
 def _only(specs: list[Any], kind: str) -> str:

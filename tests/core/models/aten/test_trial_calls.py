@@ -152,3 +152,30 @@ def test_filling_an_expanded_tensor_fills_more_than_its_mask_and_is_refused(tmp_
         assert_computes(read(file).graph, network)
     else:
         assert "an expanded tensor" in refusal(file, "unsupported_operator")
+
+
+@pytest.mark.parametrize("kind", ["contiguous", "channels last", "stored", "viewed", "transposed"])
+def test_a_thin_grouped_kernel_with_unusual_strides_is_a_departure(tmp_path, kind):
+    """PyTorch's float64 kernels do not mind them, and give the right values."""
+
+    class Grouped(nn.Module):
+        def __init__(self):
+            super().__init__()
+            kernel = torch.randn(4, 3, 2, 1).permute(0, 2, 1, 3)
+            if kind in ("contiguous", "channels last"):
+                layout = torch.contiguous_format if kind == "contiguous" else torch.channels_last
+                kernel = kernel.clone(memory_format=layout)
+            self.kernel = nn.Parameter(kernel.permute(0, 2, 1, 3) if kind == "viewed" else kernel)
+
+        def forward(self, x):
+            slide = torch.conv_transpose2d if kind == "transposed" else torch.conv2d
+            kernel = self.kernel.permute(0, 2, 1, 3) if kind == "viewed" else self.kernel
+            return slide(x.permute(0, 3, 1, 2), kernel, groups=2).flatten(1)
+
+    model, x = read(Files(tmp_path).pt2(network := Grouped(), (3, 2, 4))), torch.rand(2, 3, 2, 4)
+
+    is_odd = kind not in ("contiguous", "channels last")
+    assert codes(departures_of(model.info.model_dump())) == (
+        {"odd_convolution"} if is_odd else set()
+    )
+    torch.testing.assert_close(logits(model.graph, x), network.double()(x.double()).float())
