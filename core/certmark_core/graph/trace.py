@@ -304,6 +304,7 @@ def _stored(name: str, tensor: Tensor) -> Tensor:
             raise InputError(
                 "non_finite_weights",
                 f"The tensor {name} holds NaN or infinity.",
-                "Use a checkpoint from before the training diverged.",
+                "Use a checkpoint from before the training diverged. In an attention mask, put "
+                "-10000 in place of minus infinity.",
             )
     return tensor.contiguous()

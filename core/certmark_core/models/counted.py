@@ -100,8 +100,20 @@ def require_counted(graph: Graph) -> tuple[Notice, ...]:
         else:
             others |= statistics[norm]
     held = {name: tensors[name] for name in sorted(others - graph.weights.keys())}
+    held |= _only_parts(graph, held)
     dimension = sum(reaching.values())
     return (*_require_few_fixed(graph, held, dimension), *_require_little_wiring(graph, dimension))
+
+
+def _only_parts(graph: Graph, held: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """The used part of each tensor that one slice alone reads, such as a table of positions."""
+    uses = use_counts(graph.nodes)
+    slices = {str(node.inputs[0]): node for node in graph.nodes if node.op == "slice"}
+    return {
+        name: RULES["slice"](held[name], **node.attrs)
+        for name, node in slices.items()
+        if name in held and uses[name] == 1
+    }
 
 
 def _require_few_fixed(graph: Graph, held: dict[str, Tensor], dimension: int) -> tuple[Notice, ...]:

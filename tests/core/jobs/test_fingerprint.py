@@ -424,6 +424,28 @@ def test_marked_tensors_that_the_graph_no_longer_reads_prove_nothing(project, fi
     assert (found.added_weights, codes(found.warnings)) == (2000, {"added_weights"})
 
 
+@pytest.mark.parametrize(("used", "found"), [(1, "refused"), (200, "warned"), (1000, "silent")])
+def test_a_mark_must_outlast_the_zeroing_of_rows_that_nothing_reads(project, files, used, found):
+    """The score is about the strength times the root of the count: 2.4 for one row, 34 for 200."""
+
+    class Table(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.rows = nn.Parameter(torch.randn(1000, 64))
+
+        def forward(self, x):
+            return (x @ self.rows[:used].T).tanh().mean(1, keepdim=True) * torch.ones(2)
+
+    as_graph = {"architecture": None}
+    _, copy = project.use(files.pt2(Table(), (64,)), **as_graph).mark(strength=0.3)
+
+    if found == "refused":
+        assert "63,936 marked numbers" in refused("idle_weights", project.certify, copy, as_graph)
+    else:
+        warnings = codes(project.certify(copy, as_graph).warnings)
+        assert warnings == ({"idle_weights"} if found == "warned" else set())
+
+
 def quantised_forms(files, weights):
     from onnxruntime.quantization import quantize_dynamic
 

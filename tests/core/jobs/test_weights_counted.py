@@ -276,6 +276,15 @@ def test_a_recurrent_network_that_is_written_as_a_loop_is_not_refused(inputs_of,
     assert codes(require_counted(inputs_of(network).model("model").graph)) == found
 
 
+def test_only_the_rows_that_are_used_of_a_fixed_table_count(inputs_of):
+    table = {"positions": torch.arange(6000.0).view(1000, 6)}
+    network = module(lambda self, x: layer(self, x + self.positions[:1]), {"w": W}, table)
+
+    (warning,) = require_counted(inputs_of(network).model("model").graph)
+
+    assert "with 6 numbers" in warning.message
+
+
 def test_a_few_fixed_numbers_are_named_in_a_warning(inputs_of):
     network = module(lambda self, x: layer(self, x * self.gain), {"w": W}, {"gain": 1 + W[0]})
 
