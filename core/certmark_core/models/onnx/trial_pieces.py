@@ -336,5 +336,6 @@ def _disagreement(name: str) -> InputError:
         "runtime_disagrees",
         f"On random operands, {NAME} computes the model's value {printable(name)} otherwise than "
         "certmark reads it.",
-        "Write that step with other operators, and export it again. Please report the file too.",
+        "Export it with another exporter, such as PyTorch's default one, or as a `.pt2`, or write "
+        "that step with other operators. Please report the file too.",
     )
