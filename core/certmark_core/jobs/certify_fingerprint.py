@@ -6,7 +6,7 @@ from typing import Any
 
 from certmark_core.claims.fingerprint.certificate import Drafted, has_added_weights, verdict_of
 from certmark_core.claims.fingerprint.commitment import values_sha256
-from certmark_core.claims.fingerprint.figures import VIEWS, Figures, score_of
+from certmark_core.claims.fingerprint.figures import VIEWS, Figures
 from certmark_core.claims.kinds import draft
 from certmark_core.data.messages import listing
 from certmark_core.fingerprint.key import Key
@@ -14,11 +14,11 @@ from certmark_core.fingerprint.marking import is_masking, unmarked_tensors, unma
 from certmark_core.fingerprint.scoring import digests_of, sums_of
 from certmark_core.fingerprint.views.vectors import open_suspect, under_first_names
 from certmark_core.jobs.drafting import versions
+from certmark_core.jobs.idle_marks import require_mark_in_use
 from certmark_core.jobs.protocol import SHARDS_PER_ROUND, Inputs, Outcome
 from certmark_core.jobs.stages import Stage, side_by_side, staged_kind
-from certmark_core.models.counted import read_elements
 from certmark_core.models.stored.opening import open_tensors, require_unambiguous
-from certmark_core.models.stored.tensors import StoredTensor, TensorFiles
+from certmark_core.models.stored.tensors import TensorFiles
 from certmark_core.schemas.base import Notice, Schema
 from certmark_core.schemas.errors import InputError
 from certmark_core.schemas.fingerprint import CertifiedFingerprint, CertifyFingerprint, Sums
@@ -27,8 +27,6 @@ from certmark_core.schemas.issued import FingerprintCommitment, Issued, Shapes
 from certmark_core.schemas.statement import FINGERPRINT_CERTIFICATE
 
 _ELEMENTS_PER_SHARD = 1 << 28
-# Idle numbers go unmentioned if the others give this share of the score.
-_MOSTLY = 0.9
 
 
 class Notes(Schema):
@@ -147,37 +145,9 @@ def _measured(
         **_coverage(commitment, _opened(inputs)),
         "sums": sums,
     }
-    unread = _require_mark_in_use(issued, figures, inputs)
-    return _outcome(spec, issued, found, *unread, *unmarked_weights(opened.beside))
-
-
-def _require_mark_in_use(issued: Issued, figures: Figures, inputs: Inputs) -> list[Notice]:
-    """Anyone can zero the numbers that have no path to the output, so the mark must outlast that.
-
-    A text model is left out, since a longer text may read more of it.
-    """
-    if is_bare(*inputs.model_source("model")) or (graph := inputs.model("model").graph).tokens:
-        return []
-    shapes, tied = issued.commitment.tensors, issued.commitment.tied
-    tensors, unread = dict(under_first_names(_opened(inputs).tensors, tied)), {}
-    for name, is_read in read_elements(graph).items():
-        is_marked = name in tensors and tensors[name].shape == shapes.get(name) == is_read.shape
-        if is_marked and name not in tied.values() and not is_read.all():
-            tensors[name] = StoredTensor.of(tensors[name].whole() * is_read, tensors[name].file)
-            unread[name] = int((~is_read).sum())
-    if not unread:
-        return []
-    sums = sums_of(tensors, shapes, Key.of(issued.opening))
-    score = score_of(sums.product, sums.squares)
-    message = (
-        f"{sum(unread.values()):,} marked numbers have no path to the output, in "
-        f"{listing(unread, 4)}. Zeroing them changes no answer, and takes the score from "
-        f"{figures.score:.3g} to {score:.3g}, where {figures.threshold:.3g} is needed."
-    )
-    if score < figures.threshold <= figures.score:
-        remedy = "Cut them out of the model, or raise `strength`, and fingerprint it again."
-        raise InputError("idle_weights", message, remedy)
-    return [Notice(code="idle_weights", message=message)] * (score < _MOSTLY * figures.score)
+    model = None if is_bare(files, options) else inputs.model("model")
+    idle = require_mark_in_use(spec, issued, figures, model, _opened(inputs).tensors)
+    return _outcome(spec, issued, found, *unmarked_weights(opened.beside), *idle)
 
 
 def _require_as_traced(opened: TensorFiles, issued: Issued, inputs: Inputs) -> None:

@@ -14,8 +14,10 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from torch import nn
 
+from certmark.local_files import model_files
 from certmark_core.schemas.errors import InputError
 from certmark_core.schemas.files import NamedFile
+from support import hub_folders
 from support.devices import on_each_device
 from support.fingerprinting import Project, key_by_definition
 from support.model_files import Files, codes, mlp
@@ -424,26 +426,54 @@ def test_marked_tensors_that_the_graph_no_longer_reads_prove_nothing(project, fi
     assert (found.added_weights, codes(found.warnings)) == (2000, {"added_weights"})
 
 
-@pytest.mark.parametrize(("used", "found"), [(1, "refused"), (200, "warned"), (1000, "silent")])
-def test_a_mark_must_outlast_the_zeroing_of_rows_that_nothing_reads(project, files, used, found):
-    """The score is about the strength times the root of the count: 2.4 for one row, 34 for 200."""
+class Table(nn.Module):
+    """Only the first `used` of its rows reach the output."""
 
-    class Table(nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.rows = nn.Parameter(torch.randn(1000, 64))
+    def __init__(self, used, held="once"):
+        super().__init__()
+        self.used, self.head = used, nn.Parameter(torch.ones(2))
+        rows = torch.randn(1000, 64)
+        self.rows = nn.Buffer(rows) if held == "as a buffer" else nn.Parameter(rows)
+        self.again = self.rows if held == "under two names" else None
 
-        def forward(self, x):
-            return (x @ self.rows[:used].T).tanh().mean(1, keepdim=True) * torch.ones(2)
+    def forward(self, x):
+        return (x @ self.rows[: self.used].T).tanh().mean(1, keepdim=True) * self.head
 
-    as_graph = {"architecture": None}
-    _, copy = project.use(files.pt2(Table(), (64,)), **as_graph).mark(strength=0.3)
 
-    if found == "refused":
-        assert "63,936 marked numbers" in refused("idle_weights", project.certify, copy, as_graph)
+AS_GRAPH = {"architecture": None}
+
+
+@pytest.mark.parametrize("held", ["once", "under two names", "as a buffer"])
+def test_a_mark_must_outlast_the_zeroing_of_rows_that_nothing_reads(project, files, held):
+    """The score is about the strength times the root of the count, which is 2.4 for one row."""
+    read_as = {} if held == "as a buffer" else AS_GRAPH
+    _, copy = project.use(files.pt2(Table(1, held), (64,)), **read_as).mark(strength=0.3)
+
+    assert "63,936 marked numbers" in refused("idle_weights", project.certify, copy, AS_GRAPH)
+
+
+@pytest.mark.parametrize("used", [200, 1000])
+def test_a_radius_that_idle_rows_swell_is_warned_of_and_cannot_pass(project, files, used):
+    made, copy = project.use(files.pt2(Table(used), (64,)), **AS_GRAPH).mark(strength=0.3)
+    most = {"require": {"radius": 0.8 * made.radius}}
+
+    warnings = codes(project.certify(copy, AS_GRAPH).warnings)
+
+    if used == 1000:
+        assert (warnings, project.certify(copy, AS_GRAPH, **most).verdict) == (set(), "pass")
     else:
-        warnings = codes(project.certify(copy, as_graph).warnings)
-        assert warnings == ({"idle_weights"} if found == "warned" else set())
+        assert warnings == {"idle_weights"}
+        refused("idle_weights", project.certify, copy, AS_GRAPH, **most)
+
+
+@pytest.mark.parametrize(("strength", "found"), [(0.03, {"idle_weights"}), (0.5, set())])
+def test_a_text_models_mark_that_rests_on_its_tables_is_warned_of(
+    project, tmp_path, strength, found
+):
+    hub_folders.text_folder(tmp_path / "bert", vocab_size=20000)
+    _, copy = project.use(model_files(tmp_path / "bert"), **AS_GRAPH).mark(strength=strength)
+
+    assert codes(project.certify(copy, AS_GRAPH).warnings) == found
 
 
 def quantised_forms(files, weights):

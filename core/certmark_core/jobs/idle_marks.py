@@ -1,0 +1,97 @@
+"""Whether a fingerprint's figures rest on marked numbers that the model never reads.
+
+Anyone can set those to zero, with no key and at no cost. So the figures are taken again
+without them.
+"""
+
+import math
+import re
+from collections.abc import Mapping
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from certmark_core.claims.fingerprint.certificate import verdict_of
+from certmark_core.claims.fingerprint.figures import Figures
+from certmark_core.data.messages import listing, shape_text
+from certmark_core.fingerprint.key import Key
+from certmark_core.fingerprint.scoring import sums_of
+from certmark_core.fingerprint.views.vectors import under_first_names
+from certmark_core.graph.graph import Graph
+from certmark_core.models.counted import read_elements
+from certmark_core.models.model import Model
+from certmark_core.models.stored.tensors import StoredTensor
+from certmark_core.schemas.base import Notice
+from certmark_core.schemas.errors import InputError
+from certmark_core.schemas.fingerprint import CertifyFingerprint
+from certmark_core.schemas.issued import FingerprintCommitment, Issued
+
+# Idle numbers go unmentioned if the others give this share of the radius.
+_MOSTLY = 0.9
+_TABLE = re.compile(r"emb|\bw[tp]e\b", re.IGNORECASE)
+
+
+def require_mark_in_use(
+    spec: CertifyFingerprint,
+    issued: Issued,
+    figures: Figures,
+    model: Model | None,
+    stored: Mapping[str, StoredTensor],
+) -> list[Notice]:
+    """Refuse a detection or a pass that needs idle numbers, and warn of a radius that they swell.
+
+    For a text model, or tensors with no `model`, it is not known which rows of a table are read.
+    There, a detection or a pass that needs the tables gets a warning.
+    """
+    made = issued.commitment
+    graph = None if model is None or model.graph.tokens else model.graph
+    read = _outside_tables(made) if graph is None else _read_of_marked(graph, made)
+    tensors, idle = dict(under_first_names(stored, made.tied)), {}
+    for name, is_read in read.items():
+        if name in tensors and tensors[name].shape == made.tensors[name] and not is_read.all():
+            tensors[name] = StoredTensor.of(tensors[name].whole() * is_read, tensors[name].file)
+            idle[name] = int((~is_read.expand(made.tensors[name])).sum())
+    if not idle:
+        return []
+    sums = sums_of(tensors, made.tensors, Key.of(issued.opening))
+    rest = Figures.of(sums, issued.serial, spec.significance, spec.norm)
+    verdicts = [verdict_of(spec.require, f.radius, f.relative_radius) for f in (figures, rest)]
+    is_needed = rest.score < figures.threshold <= figures.score or verdicts == ["pass", "fail"]
+    where = "lie in tables of embeddings, of which some rows may never be read"
+    if graph is not None:
+        where = f"have no path to the output for inputs of shape {shape_text(graph.input_shape)}"
+    message = (
+        f"{sum(idle.values()):,} marked numbers {where}: see {listing(idle, 4)}. With them at "
+        f"zero, the radius is {rest.radius:.3g} in place of {figures.radius:.3g}, and the score is "
+        f"{rest.score:.3g} where {rest.threshold:.3g} is needed."
+    )
+    if is_needed and model and graph:
+        remedy = "Raise `strength`, or cut them out of the model, and fingerprint it again."
+        if not model.info.fixes_input_shape:
+            remedy += " If larger inputs read them, give that `input_shape` instead."
+        raise InputError("idle_weights", message, remedy)
+    is_swollen = graph is not None and rest.radius < _MOSTLY * figures.radius
+    return [Notice(code="idle_weights", message=message)] * (is_needed or is_swollen)
+
+
+def _outside_tables(made: FingerprintCommitment) -> dict[str, Tensor]:
+    """False for each table of embeddings, by its name, if those hold most of the marked numbers."""
+    tables = {made.tied.get(n, n) for n in (*made.tensors, *made.tied) if _TABLE.search(n)}
+    sizes = {name: math.prod(shape) for name, shape in made.tensors.items()}
+    is_most = 2 * sum(sizes[name] for name in tables) > sum(sizes.values())
+    return dict.fromkeys(sorted(tables) if is_most else (), torch.tensor(False))
+
+
+def _read_of_marked(graph: Graph, made: FingerprintCommitment) -> dict[str, Tensor]:
+    """By a marked tensor's first name, its elements that are read under any of its names."""
+    firsts = {name: name for name in made.tensors} | dict(made.tied)
+    # A model that was marked as bare tensors has the mark in its buffers too.
+    marked = {name: each for name, each in graph.buffers.items() if name in firsts}
+    others = {name: each for name, each in graph.buffers.items() if name not in firsts}
+    found = read_elements(replace(graph, weights={**graph.weights, **marked}, buffers=others))
+    read: dict[str, Tensor] = {}
+    for name in sorted(found.keys() & firsts.keys()):
+        if found[name].shape == made.tensors[first := firsts[name]]:
+            read[first] = found[name] | read.get(first, False)
+    return read
