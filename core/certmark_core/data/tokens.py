@@ -35,11 +35,13 @@ class Tokens:
     """What a text model takes: ids below `vocabulary`, with `pad` in the places that are unused.
 
     `tokenizer` is the JSON of the `tokenizers` library, if the model's files have one.
+    With `is_fixed`, the file takes one number of tokens alone, so every text is padded to that.
     """
 
     vocabulary: int
     pad: int = 0
     tokenizer: str | None = None
+    is_fixed: bool = False
 
     def require_fit(self, x: NDArray[Any], most: int) -> None:
         """Refuse stored inputs that are neither texts nor rows of up to `most` of its ids."""

@@ -50,6 +50,8 @@ def read_text_graph(
         return readings[-1].graph
 
     graph = text_graph(at_length, text, [tokens] if tokens else text.lengths)
+    assert graph.tokens is not None
+    graph = replace(graph, tokens=replace(graph.tokens, is_fixed=bool(tokens)))
     repairs = [each for each in readings[0].repairs if batch or each.code != "batch_freed"]
     return replace(readings[0], graph=graph, repairs=tuple(repairs))
 

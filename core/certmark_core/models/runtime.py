@@ -31,7 +31,8 @@ class Runtime:
     """`graph` is our reading of the file. It gives the normalisation and any threshold.
 
     For a text model, `run` takes ids and a mask. `prepare` takes raw inputs and our normalisation
-    of them to what the model's own image processor gives.
+    of them to what the model's own image processor gives. With `is_alone`, each text is sent
+    unpadded, beside copies of itself if the batch is fixed.
     """
 
     name: str
@@ -40,13 +41,16 @@ class Runtime:
     batch: int | None
     run_labels: Callable[..., Tensor] | None = None
     prepare: Callable[[Tensor, Tensor], Tensor] | None = None
+    is_alone: bool = False
 
     @property
     def ways(self) -> list["Runtime"]:
         """A text is sent alone or is padded to the longest of a batch, and both must agree."""
-        if self.graph.tokens is None or self.batch is not None:
+        if (tokens := self.graph.tokens) is None or (self.batch and tokens.is_fixed):
             return [self]
-        return [replace(self, batch=1), replace(self, batch=_TEXTS_TOGETHER)]
+        alone = replace(self, batch=self.batch or 1, is_alone=True)
+        together = replace(self, batch=self.batch or _TEXTS_TOGETHER)
+        return [alone] if self.batch == 1 else [alone, together]
 
     def outputs(self, x: Tensor) -> Tensor:
         """Float64 outputs for raw inputs, after any softmax or sigmoid.
@@ -75,8 +79,9 @@ class Runtime:
         if self.prepare:
             taken = self.prepare(x.cpu(), taken)
         size = self.batch or max(1, min(_MOST_ROWS, _BATCH_VALUES // x[0].numel()))
+        parts = taken.split(1 if self.is_alone else size)
         try:
-            rows = torch.cat([self._batch(run, part) for part in taken.split(size)])
+            rows = torch.cat([self._batch(run, part) for part in parts])
         except CannotRunError:
             if self.batch is not None:
                 raise
@@ -99,7 +104,7 @@ class Runtime:
             return (x,)
         longest, lengths = int((x != PADDING).sum(1).max()), self.graph.lengths
         # Triggers are all of one length, so a batch of them is given some padding to show.
-        wanted = max(lengths) if len(lengths) == 1 else longest + (len(x) > 1)
+        wanted = max(lengths) if self.graph.tokens.is_fixed else longest + (not self.is_alone)
         x = F.pad(x, (0, min(wanted, max(lengths)) - x.shape[1]), value=PADDING).long()
         return x.where(x != PADDING, self.graph.tokens.pad), (x != PADDING).long()
 

@@ -1,13 +1,16 @@
 """The jobs that run a model, on a text model."""
 
 import numpy as np
+import onnx
 import pytest
 import torch
 import transformers
 
 from certmark.local_files import model_files
 from certmark_core.data.tokens import Tokens
+from certmark_core.graph.feeding import inputs_for
 from certmark_core.jobs.second_opinion import SecondOpinion
+from certmark_core.models.read_model import read_model
 from certmark_core.schemas.datasets import DatasetOptions
 from certmark_core.schemas.errors import InputError
 from certmark_core.schemas.models import ModelOptions
@@ -167,3 +170,26 @@ def test_padding_that_a_network_reads_is_never_trained_and_is_a_departure(
         exported = hub_folders.export_text(tmp_path / "m", tmp_path / "onnx", dynamo=False)
         inputs.add("model", model_files(exported), ModelOptions())
         assert departures() == ["padded_triggers"]
+
+
+@pytest.mark.parametrize("form", ["short limit", "short limit in ONNX", "fixed batch"])
+def test_a_text_is_also_compared_unpadded_wherever_its_file_takes_that(tmp_path, form):
+    """MobileBERT reads the embedding of the place after the last token, whatever the mask says."""
+    folder = tmp_path / "m"
+    hub_folders.text_folder(folder, "mobilebert", initializer_range=0.2)
+    if form != "fixed batch":
+        hub_folders.edit(folder / "tokenizer_config.json", model_max_length=5)
+    if form != "short limit":
+        folder = hub_folders.export_text(folder, tmp_path / "onnx", dynamo=False)
+    if form == "fixed batch":
+        exported = onnx.load(folder / "model.onnx")
+        for each in exported.graph.input:
+            each.type.tensor_type.shape.dim[0].dim_value = 2
+        onnx.save(exported, folder / "model.onnx")
+    model = read_model(files := model_files(folder), ModelOptions())
+    x = inputs_for(model.graph, np.array([b"fine", b"dull"]))
+
+    with pytest.raises(InputError) as refusal:
+        SecondOpinion(model, files, x).answers(x)
+
+    assert refusal.value.code == "runtime_disagrees"

@@ -8,7 +8,6 @@ from certmark_core.claims.watermark.statement import draft_certificate
 from certmark_core.data.tokens import PADDING
 from certmark_core.graph.feeding import inputs_for, require_fit_for
 from certmark_core.graph.hits import margin_of, scores
-from certmark_core.graph.text_graph import LENGTHS
 from certmark_core.jobs.drafting import (
     CHOSEN_NETWORK,
     is_network_chosen,
@@ -78,7 +77,7 @@ def _may_read_padding(trial: Trial, inputs: Inputs) -> bool:
 
     The other text architectures reach a padded place only through attention, under the mask.
     """
-    if trial.graph.tokens is None or min(trial.graph.lengths) != LENGTHS[0]:
+    if trial.graph.tokens is None or trial.graph.tokens.is_fixed:
         return False
     if not (trial.x == PADDING).any():
         return False

@@ -268,7 +268,7 @@ def _adaptive_pool(
     if sizes == [1] * count:
         return canonical.reduce(trace, op, x, range(-count, 0), keep=True)
     if (op, count, x.ndim) != ("mean", 2, 4):
-        raise UnsupportedVariantError("an output of more than one position")
+        raise UnsupportedVariantError("an output of more than one position (try ONNX)")
     return trace.add("adaptive_avg_pool2d", x, output_size=sizes)
 
 
