@@ -5,6 +5,7 @@ import onnx
 import pytest
 import torch
 import transformers
+from tokenizers import Tokenizer
 
 from certmark.local_files import model_files
 from certmark_core.data.tokens import Tokens
@@ -193,3 +194,37 @@ def test_a_text_is_also_compared_unpadded_wherever_its_file_takes_that(tmp_path,
         SecondOpinion(model, files, x).answers(x)
 
     assert refusal.value.code == "runtime_disagrees"
+
+
+@pytest.mark.parametrize(
+    ("tokens", "padding", "is_departure"),
+    [
+        (None, None, False),
+        (None, {}, False),
+        (None, {"length": 12}, True),
+        (None, {"pad_to_multiple_of": 8}, True),
+        (12, None, False),
+        (12, {"length": 12}, False),
+        (12, {"length": 12, "pad_id": 3}, True),
+        (12, "no tokenizer", True),
+    ],
+)
+def test_padding_that_a_server_may_do_otherwise_is_a_departure(
+    tmp_path, tokens, padding, is_departure
+):
+    """The tokenizer's `[PAD]` is 0, and each trigger has six tokens."""
+    hub_folders.text_folder(tmp_path / "m")
+    folder = hub_folders.export_text(tmp_path / "m", tmp_path / "o", dynamo=False, tokens=tokens)
+    if isinstance(padding, dict):
+        stored = Tokenizer.from_file(str(folder / "tokenizer.json"))
+        stored.enable_padding(**padding)
+        stored.save(str(folder / "tokenizer.json"))
+    files = model_files(folder / "model.onnx" if padding == "no tokenizer" else folder)
+    ids = np.arange(5, 17).reshape(2, 6)
+    np.savez(path := tmp_path / "t.npz", input_ids=ids, attention_mask=ids * 0 + 1, y=np.arange(2))
+    inputs = LocalInputs(tmp_path).add("model", files, ModelOptions()).add_dataset("triggers", path)
+
+    asked = {"kind": "certify_watermark", **MARK, "noise_std": 0.001, "samples": 10}
+    found = run_request(asked, inputs).result.basis.departures
+
+    assert [each.code for each in found] == ["padded_triggers"] * is_departure

@@ -26,6 +26,7 @@ from certmark_core.jobs.trigger_order import (
 )
 from certmark_core.models.counted import require_counted
 from certmark_core.models.folder.files import Folder
+from certmark_core.models.folder.tokenizer import may_pad_otherwise
 from certmark_core.models.overlap import require_apart
 from certmark_core.noise.law import Noise
 from certmark_core.schemas.base import Notice
@@ -44,7 +45,7 @@ from certmark_core.watermark.trial import describe, make_trial
 
 _PADDED = Notice(
     code="padded_triggers",
-    message="some triggers were padded, which at other weights may change their answers",
+    message="its triggers may be padded otherwise than in the proof, which can change an answer",
 )
 
 
@@ -73,18 +74,16 @@ def _input_warnings(spec: CertifyWatermark, inputs: Inputs) -> list[Notice]:
 
 
 def _may_read_padding(trial: Trial, inputs: Inputs) -> bool:
-    """Whether the proof is about padded texts, where the file also takes them bare and may mind.
+    """Whether the triggers may be padded otherwise than in the proof, for a model that may mind.
 
     The other text architectures reach a padded place only through attention, under the mask.
     """
-    if trial.graph.tokens is None or trial.graph.tokens.is_fixed:
+    if (tokens := trial.graph.tokens) is None:
         return False
-    if not (trial.x == PADDING).any():
+    files, is_onnx = inputs.model_source("model")[0], inputs.model("model").info.library is None
+    if not (is_onnx or Folder.of(files).document(CONFIG).get("model_type") == "mobilebert"):
         return False
-    if inputs.model("model").info.library is None:
-        return True
-    config = Folder.of(inputs.model_source("model")[0]).document(CONFIG)
-    return config.get("model_type") == "mobilebert"
+    return may_pad_otherwise(files, tokens, is_padded=bool((trial.x == PADDING).any()))
 
 
 def begin(spec: CertifyWatermark, inputs: Inputs) -> tuple[Trial, Subject]:

@@ -205,7 +205,9 @@ def _channel_shuffle(trace: Trace, x: Operand, groups: int) -> Operand:
 
 
 @TABLE.lowers("roll")
-def _roll(trace: Trace, x: Operand, shifts: Sequence[int], dims: Sequence[int]) -> Operand:
+def _roll(trace: Trace, x: Operand, shifts: Sequence[int], dims: Sequence[int] = ()) -> Operand:
+    if not dims:
+        raise UnsupportedVariantError("no `dims`")
     for shift, dim in zip(shifts, dims, strict=True):
         trace.steps[-1].lengths.append(x.shape[dim])  # Even a whole turn depends on it.
         if cut := -shift % x.shape[dim]:

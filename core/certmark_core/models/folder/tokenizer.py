@@ -76,6 +76,25 @@ def require_same_ids(files: Sequence[NamedFile], tokens: Tokens, x: NDArray[Any]
                 _require_stored_alike(folder, texts, tokens.encoded(texts, UNCUT))
 
 
+def may_pad_otherwise(files: Sequence[NamedFile], tokens: Tokens, *, is_padded: bool) -> bool:
+    """Whether texts may reach the model with other padding than ours. `is_padded` if we added any.
+
+    A server that takes tokenizer.json as it stands pads as that file says.
+    """
+    from tokenizers import Tokenizer
+
+    if tokens.tokenizer is None:
+        return is_padded  # Nothing confirms the padding's id.
+    with refusing_tokenizer():
+        folder, own = Folder.of(files), {}
+        if VOCABULARIES[0] in folder.beside:
+            own = Tokenizer.from_buffer(folder.content(VOCABULARIES[0])).padding or {}
+        if not tokens.is_fixed:
+            return bool(is_padded or own.get("length") or own.get("pad_to_multiple_of"))
+        named = _loaded(folder, folder.document(CONFIG)).pad_token_id
+        return is_padded and {named, own.get("pad_id", named)} != {tokens.pad}
+
+
 def _require_stored_alike(folder: Folder, texts: list[str], wanted: list[Any]) -> None:
     """`AutoTokenizer` takes tokenizer.json as it stands for some names of the folder, and servers
     with no Python always do. Only triggers are compared, as honest files differ on odd texts.
