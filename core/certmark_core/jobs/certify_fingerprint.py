@@ -172,8 +172,9 @@ def _require_as_traced(opened: TensorFiles, issued: Issued, inputs: Inputs) -> N
     }:
         raise InputError(
             "idle_weights",
-            f"The model's output does not depend on these marked tensors: {listing(sorted(idle))}.",
-            "Certify the copy as it was issued, or fingerprint this model.",
+            f"The model's graph reads no weight or buffer of these names: {listing(sorted(idle))}.",
+            "They are marked. Certify the copy as it was issued, and read as it was then, or "
+            "fingerprint this model.",
         )
 
 

@@ -86,12 +86,13 @@ def _outside_tables(made: FingerprintCommitment) -> dict[str, Tensor]:
 def _read_of_marked(graph: Graph, made: FingerprintCommitment) -> dict[str, Tensor]:
     """By a marked tensor's first name, its elements that are read under any of its names."""
     firsts = {name: name for name in made.tensors} | dict(made.tied)
-    # A model that was marked as bare tensors has the mark in its buffers too.
-    marked = {name: each for name, each in graph.buffers.items() if name in firsts}
-    others = {name: each for name, each in graph.buffers.items() if name not in firsts}
-    found = read_elements(replace(graph, weights={**graph.weights, **marked}, buffers=others))
+    # Buffers can be marked too. Unmarked weights, such as a pruning mask, keep their zeros.
+    stored = {**graph.buffers, **graph.weights}
+    marked = {name: each for name, each in stored.items() if name in firsts}
+    others = {name: each for name, each in stored.items() if name not in firsts}
+    found = read_elements(replace(graph, weights=marked, buffers=others))
     read: dict[str, Tensor] = {}
-    for name in sorted(found.keys() & firsts.keys()):
+    for name in sorted(found):
         if found[name].shape == made.tensors[first := firsts[name]]:
             read[first] = found[name] | read.get(first, False)
     return read

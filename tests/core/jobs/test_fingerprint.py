@@ -21,6 +21,7 @@ from support import hub_folders
 from support.devices import on_each_device
 from support.fingerprinting import Project, key_by_definition
 from support.model_files import Files, codes, mlp
+from support.onnx_text import save_onnx
 
 WIDTHS = (40, 50, 4)
 MATRICES = ("0.weight", "2.weight")
@@ -450,6 +451,15 @@ def test_a_mark_must_outlast_the_zeroing_of_rows_that_nothing_reads(project, fil
     _, copy = project.use(files.pt2(Table(1, held), (64,)), **read_as).mark(strength=0.3)
 
     assert "63,936 marked numbers" in refused("idle_weights", project.certify, copy, AS_GRAPH)
+
+
+def test_what_a_pruning_mask_shuts_out_is_idle_though_onnx_holds_it_as_a_weight(project, tmp_path):
+    mask, body = np.zeros((100, 64)), "pruned = Mul(w, mask) y = MatMul(x, pruned)"
+    mask[:, 0][:50] = 1
+    path = save_onnx(tmp_path / "m.onnx", body, 100, 64, w=torch.randn(100, 64), mask=mask)
+    _, copy = project.use(NamedFile(path.name, path), **AS_GRAPH).mark(strength=0.3)
+
+    assert "6,350 marked numbers" in refused("idle_weights", project.certify, copy, AS_GRAPH)
 
 
 @pytest.mark.parametrize("used", [200, 1000])
