@@ -206,6 +206,8 @@ def test_a_text_is_also_compared_unpadded_wherever_its_file_takes_that(tmp_path,
         (12, None, False),
         (12, {"length": 12}, False),
         (12, {"length": 12, "pad_id": 3}, True),
+        (12, {"length": 12, "pad_type_id": 1}, True),
+        (12, {"length": 12, "direction": "left"}, True),
         (12, "no tokenizer", True),
     ],
 )
@@ -219,6 +221,7 @@ def test_padding_that_a_server_may_do_otherwise_is_a_departure(
         stored = Tokenizer.from_file(str(folder / "tokenizer.json"))
         stored.enable_padding(**padding)
         stored.save(str(folder / "tokenizer.json"))
+        hub_folders.edit(folder / "tokenizer_config.json", padding_side="right")
     files = model_files(folder / "model.onnx" if padding == "no tokenizer" else folder)
     ids = np.arange(5, 17).reshape(2, 6)
     np.savez(path := tmp_path / "t.npz", input_ids=ids, attention_mask=ids * 0 + 1, y=np.arange(2))

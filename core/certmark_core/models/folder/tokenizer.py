@@ -92,7 +92,9 @@ def may_pad_otherwise(files: Sequence[NamedFile], tokens: Tokens, *, is_padded: 
         if not tokens.is_fixed:
             return bool(is_padded or own.get("length") or own.get("pad_to_multiple_of"))
         named = _loaded(folder, folder.document(CONFIG)).pad_token_id
-        return is_padded and {named, own.get("pad_id", named)} != {tokens.pad}
+        ours = {"pad_id": tokens.pad, "pad_type_id": 0, "direction": "right"}
+        is_same = named == tokens.pad and all(own.get(key, it) == it for key, it in ours.items())
+        return is_padded and not is_same
 
 
 def _require_stored_alike(folder: Folder, texts: list[str], wanted: list[Any]) -> None:

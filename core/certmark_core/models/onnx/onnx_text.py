@@ -33,15 +33,24 @@ def text_inputs_of(inputs: Sequence[onnx.ValueInfoProto]) -> dict[InputRole, onn
             "unsupported_input",
             f"The model's inputs are {listing(each.name for each in inputs)}.",
             "A text model may take `input_ids`, `attention_mask` and `token_type_ids`, each shaped "
-            "(batch, tokens). Any other model must take one input, of real numbers.",
+            "(batch, tokens), with 1 in the mask for a token and 0 for padding. Any other model "
+            "must take one input, of real numbers.",
+        )
+    wide = (*whole, TensorProto.BOOL, TensorProto.FLOAT)
+    if narrow := [each.name for each in rows if each.type.tensor_type.elem_type not in wide]:
+        raise InputError(
+            "unsupported_input",
+            f"Arithmetic could wrap round or be rounded in the type of {listing(narrow)}.",
+            "Export the model with int64 inputs.",
         )
     return roles
 
 
 def _role(name: str) -> InputRole:
-    if "mask" in name.lower():
+    """Only names whose meaning is settled count. Other masks often have 1 for padding."""
+    if re.search("attention_mask|input_mask", name.lower()):
         return "mask"
-    return "types" if re.search("type|segment", name.lower()) else "ids"
+    return "types" if re.search("type_ids|segment_ids", name.lower()) else "ids"
 
 
 def fixed_sizes(ids: onnx.ValueInfoProto) -> tuple[int | None, int | None]:

@@ -17,6 +17,7 @@ from certmark_core.data.dataset import Dataset
 from certmark_core.graph.feeding import inputs_for
 from certmark_core.graph.hits import scores
 from certmark_core.jobs.second_opinion import SecondOpinion
+from certmark_core.models.onnx.onnx_text import text_inputs_of
 from certmark_core.models.onnx.quantised_suspect import answers_of
 from certmark_core.models.read_model import read_model
 from certmark_core.models.write_model import write_model
@@ -126,7 +127,7 @@ def test_a_quantised_text_model_answers_as_its_runtime_does(folder, tmp_path):
     assert answers_of(model_files(small), ModelOptions(), data, tmp_path).classes == wanted
 
 
-def small_model(tmp_path, body, inputs="int64[N,T] ids, int64[N,T] mask", opset=18):
+def small_model(tmp_path, body, inputs="int64[N,T] ids, int64[N,T] input_mask", opset=18):
     """`body` makes `rows`, by which a table of 12 rows is looked up and then added up."""
     table = ", ".join(str(each) for each in np.random.default_rng(0).normal(size=24).round(3))
     text = f"""
@@ -136,7 +137,7 @@ def small_model(tmp_path, body, inputs="int64[N,T] ids, int64[N,T] mask", opset=
          int64[1] first = {{1}}, int64[1] last = {{2}}, int64 big = {{100000000}}> {{
             {body}
             found = Gather(table, rows)
-            wide = Unsqueeze(mask, last)
+            wide = Unsqueeze(input_mask, last)
             real = Cast<to = 1>(wide)
             kept = Mul(found, real)
             y = ReduceSum<keepdims = 0>(kept, first)
@@ -194,9 +195,9 @@ def test_a_file_whose_padding_or_batch_changes_its_answers_gets_no_certificate(t
 
 
 def test_inputs_that_are_not_those_of_a_text_model_are_named(tmp_path):
-    inputs = "int64[N,T] ids, int64[N,T] mask, int64[N,T] position_ids"
+    inputs = "int64[N,T] ids, int64[N,T] input_mask, int64[N,T] position_ids"
 
-    with pytest.raises(InputError, match="inputs are ids, mask, position_ids"):
+    with pytest.raises(InputError, match="inputs are ids, input_mask, position_ids"):
         read(small_model(tmp_path, "rows = Identity(ids)", inputs))
 
 
@@ -204,7 +205,22 @@ def test_inputs_that_are_not_those_of_a_text_model_are_named(tmp_path):
 def test_a_fixed_length_with_padding_on_the_left_is_refused(folder, tmp_path):
     shutil.copytree(folder, tmp_path, dirs_exist_ok=True)
     hub_folders.edit(tmp_path / "tokenizer_config.json", padding_side="left")
-    small_model(tmp_path, "rows = Identity(ids)", "int64[N,8] ids, int64[N,8] mask")
+    small_model(tmp_path, "rows = Identity(ids)", "int64[N,8] ids, int64[N,8] input_mask")
 
     with pytest.raises(InputError, match="pads on the left"):
         read(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("more", "said"),
+    [
+        ("bool[N,T] src_key_padding_mask", "with 1 in the mask for a token"),
+        ("int64[N,T] input_mask, int64[N,T] genre_type", "inputs are ids, input_mask, genre_type"),
+        ("uint8[N,T] input_mask", "could wrap round"),
+    ],
+)
+def test_an_input_whose_meaning_is_not_settled_is_refused(more, said):
+    graph = onnx.parser.parse_graph(f"g (int64[N,T] ids, {more}) => (y) {{ y = Identity(ids) }}")
+
+    with pytest.raises(InputError, match=said):
+        text_inputs_of(graph.input)
