@@ -94,7 +94,9 @@ def test_a_collapsed_model_shows_no_watermark(client, ids, tmp_path):
     np.savez(tmp_path / "one.npz", x=np.tile(np.float32([0, 1, 0, 0]), (40, 1)), y=np.ones(40, int))
     triggers = client.upload_dataset(tmp_path / "one.npz").id
     require = Requirement(accuracy=0.9, radius=0.01)
-    job = client.certify_watermark(model=ids["model"], triggers=triggers, require=require)
+    job = client.certify_watermark(
+        model=ids["model"], triggers=triggers, noise_std=0.1, require=require
+    )
     page = client.report(job.certificate)
     assert words(page, "claim").startswith("This shows no watermark")
     assert words(page, "verdict").startswith("Fail")

@@ -26,6 +26,7 @@ _FEW = 8
 _FIXED_SHARE = 0.1
 # Any graph may have this many operators, and this many more for each weight.
 _FEW_STEPS, _STEPS_PER_WEIGHT = 100, 4
+_MASKED = "where, by a fixed mask"
 _ARITHMETIC = ("add", "sub", "mul", "div")
 _NUMBERS = ("value", "min", "max", "exponent", "negative_slope")
 _BETWEEN = ELEMENTWISE | {"max_pool2d", "avg_pool2d", "adaptive_avg_pool2d", "reshape", "permute"}
@@ -276,6 +277,13 @@ def read_elements(graph: Graph) -> dict[str, Tensor]:
     """
     generator, graph = torch.Generator().manual_seed(0), graph.to("cpu")
 
+    # A choice by a fixed mask stays what it is.
+    nodes = (
+        replace(n, op=_MASKED) if n.op == "where" and n.inputs[0] in graph.constants else n
+        for n in graph.nodes
+    )
+    graph = replace(graph, nodes=tuple(nodes))
+
     def redrawn(rule: Callable[..., Tensor]) -> Callable[..., Tensor]:
         return lambda *parts, **attrs: _Redraw.apply(rule(*parts, **attrs), generator)
 
@@ -327,11 +335,14 @@ def _window_sums(x: Tensor, *, kernel_size: list[int], **window: Any) -> Tensor:
 
 def _each_channel(x: Tensor, *parts: Tensor | None, **_: Any) -> Tensor:
     """A BatchNorm's paths. PyTorch's own gives its statistics no gradient."""
-    return x + sum(part.reshape(-1, *[1] * (x.ndim - 2)) for part in parts if part is not None)
+    shape = -1, *[1] * (x.ndim - 2)
+    scale, shift, mean, variance = (1 if each is None else each.reshape(shape) for each in parts)
+    return (x + mean + variance) * scale + shift
 
 
 _ALWAYS_OPEN: Rules = {
     **dict.fromkeys(ELEMENTWISE.difference(_ARITHMETIC), lambda *parts, **_: 1 + sum(parts)),
+    _MASKED: RULES["where"],
     "amax": torch.mean,
     "embedding": lambda ids, table: ids * table.sum(0),
     "batch_norm": _each_channel,

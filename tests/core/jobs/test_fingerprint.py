@@ -462,6 +462,27 @@ def test_what_a_pruning_mask_shuts_out_is_idle_though_onnx_holds_it_as_a_weight(
     assert "6,350 marked numbers" in refused("idle_weights", project.certify, copy, AS_GRAPH)
 
 
+@pytest.mark.parametrize("how", ["where", "masked_fill", "BatchNorm"])
+def test_so_is_what_a_fixed_choice_or_a_zero_scale_shuts_out(project, files, how):
+    class Pruned(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.w, self.norm = nn.Parameter(torch.randn(200, 32)), nn.BatchNorm1d(200)
+            self.kept = nn.Buffer(torch.arange(200)[:, None] == 0)
+            if how == "BatchNorm":
+                self.norm.weight.data[1:] = 0
+
+        def forward(self, x):
+            w = self.w.masked_fill(~self.kept, 0) if how == "masked_fill" else self.w
+            w = torch.where(self.kept, w, 0) if how == "where" else w
+            return self.norm(x @ w.T).relu()
+
+    made, copy = project.use(files.pt2(Pruned(), (32,)), **AS_GRAPH).mark(strength=0.3)
+
+    assert "old_weights" not in codes(made.warnings)
+    assert "6,368 marked numbers" in refused("idle_weights", project.certify, copy, AS_GRAPH)
+
+
 @pytest.mark.parametrize("used", [200, 1000])
 def test_a_radius_that_idle_rows_swell_is_warned_of_and_cannot_pass(project, files, used):
     made, copy = project.use(files.pt2(Table(used), (64,)), **AS_GRAPH).mark(strength=0.3)

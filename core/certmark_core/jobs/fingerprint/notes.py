@@ -136,7 +136,9 @@ def _warnings(
     spec: Fingerprint, opened: TensorFiles, model: Model | None, inputs: Inputs
 ) -> Iterator[Notice]:
     if model is not None:
-        yield from fit_warnings(spec, model.graph, inputs)
+        # Unlike training, marking changes a lone `.pt2` in place.
+        found = fit_warnings(spec, model.graph, inputs)
+        yield from (each for each in found if each.code != "old_weights" or opened.stale)
     yield from unmarked_weights(opened.others)
     if accuracy_field(spec) is None:
         yield Notice(
