@@ -51,7 +51,8 @@ def require_any_batch_alike(translate: Translate, one: Trace, output: Value) -> 
         if of_two or of_three or _gets_past(translate, one, stop):
             raise dependent("it runs at some batch sizes and not at others")
         return [ONE_AT_A_TIME]
-    _require_batch_where_it_grows((two, of_two), (three, of_three))
+    single_example(three, of_three, batch_first=True)
+    _require_batch_where_it_grows(two, of_two, three, of_three)
     pairs = list(zip(one.steps, two.steps, strict=True))
     for first, second in pairs:
         if not _alike(first, second, (1, 2), any_rank=True):
@@ -65,13 +66,11 @@ def require_any_batch_alike(translate: Translate, one: Trace, output: Value) -> 
     return []
 
 
-def _require_batch_where_it_grows(*traced: tuple[Trace, Value]) -> None:
+def _require_batch_where_it_grows(two: Trace, of_two: Value, three: Trace, of_three: Value) -> None:
     """At one size, a fixed axis can be taken for the batch. It must be the only one that grows."""
-    single_example(*traced[1], batch_first=True)
-    nodes = [trace.needed_for(output) for trace, output in traced]
+    nodes = two.needed_for(of_two), three.needed_for(of_three)
     if [node.op for node in nodes[0]] != [node.op for node in nodes[1]]:
         raise dependent("it takes other steps for two inputs than for three")
-    (two, of_two), (three, _) = traced
     axes = batch_axes(two, of_two)
     for first, second in zip(*nodes, strict=True):
         shapes = two.values[first.name].shape, three.values[second.name].shape

@@ -136,17 +136,18 @@ def _measured(
         )
     opened = open_tensors(files, options.checkpoint_key)
     _require_as_traced(opened, issued, inputs)
+    suspect = _opened(inputs)
     figures = Figures.of(sums, issued.serial, spec.significance, spec.norm)
     found = vars(figures) | {
         "fingerprint": issued.id,
         "serial": issued.serial,
         "is_issued_copy": notes.is_issued_copy,
         "parameters": commitment.parameters,
-        **_coverage(commitment, _opened(inputs)),
+        **_coverage(commitment, suspect),
         "sums": sums,
     }
     model = None if is_bare(files, options) else inputs.model("model")
-    idle = require_mark_in_use(spec, issued, figures, model, _opened(inputs).tensors)
+    idle = require_mark_in_use(spec, issued, figures, model, suspect.tensors)
     return _outcome(spec, issued, found, *unmarked_weights(opened.beside), *idle)
 
 

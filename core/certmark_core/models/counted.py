@@ -73,17 +73,15 @@ def require_counted(graph: Graph) -> tuple[Notice, ...]:
         others |= own.keys()
         for at, names in fixed.items():
             steps = _made_by(node.inputs[at], unvarying)
-            is_matrix = not graph.tokens and _is_outer(node, at, shapes)
-            is_matrix = is_matrix and not _is_one_number_moved(
-                [tensors[name] for name in names], steps
-            )
-            if OPERATORS[node.op].layer or (node.op in _ARITHMETIC and not graph.tokens):
+            is_layer = bool(OPERATORS[node.op].layer)
+            if is_layer or (node.op in _ARITHMETIC and not graph.tokens):
                 _require_plain_matrix(node, steps)
-            if OPERATORS[node.op].layer or is_matrix:
+                if not is_layer and _is_outer(node, at, shapes):
+                    is_layer = not _is_one_number_moved([tensors[name] for name in names], steps)
+            if is_layer:
                 outside = {name: tensors[name] for name in sorted(names - graph.weights.keys())}
                 _require_layer_counted(node, outside, len(outside) < len(names), is_bias=at == 2)
-                others |= names
-            elif OPERATORS[node.op].role(at) in ("mean", "variance"):
+            if OPERATORS[node.op].role(at) in ("mean", "variance"):
                 statistics.setdefault(node.name, set()).update(names - graph.weights.keys())
             else:
                 others |= names
@@ -173,8 +171,6 @@ def _is_outer(node: Node, at: int, shapes: Mapping[str | None, Sequence[int]]) -
 
     A text model's masks meet in that way too.
     """
-    if node.op not in _ARITHMETIC:
-        return False
     matrix, other = shapes[node.inputs[at]], shapes[node.inputs[1 - at]]
     return sum(n > 1 for n in matrix) > 1 and math.prod(shapes[node.name]) > math.prod(other)
 

@@ -85,6 +85,8 @@ def may_pad_otherwise(files: Sequence[NamedFile], tokens: Tokens, *, is_padded: 
 
     if tokens.tokenizer is None:
         return is_padded  # Nothing confirms the padding's id.
+    if tokens.is_fixed and not is_padded:
+        return False
     with refusing_tokenizer():
         folder, own = Folder.of(files), {}
         if VOCABULARIES[0] in folder.beside:
@@ -94,7 +96,7 @@ def may_pad_otherwise(files: Sequence[NamedFile], tokens: Tokens, *, is_padded: 
         named = _loaded(folder, folder.document(CONFIG)).pad_token_id
         ours = {"pad_id": tokens.pad, "pad_type_id": 0, "direction": "right"}
         is_same = named == tokens.pad and all(own.get(key, it) == it for key, it in ours.items())
-        return is_padded and not is_same
+        return not is_same
 
 
 def _require_stored_alike(folder: Folder, texts: list[str], wanted: list[Any]) -> None:
