@@ -15,6 +15,10 @@ from certmark_core.schemas.errors import InputError
 
 # The first is the length of a trigger, which is then run with no padding.
 LENGTHS = (6, 16, 24, 32, 48, 64, 128, 256, 512)
+FIX_THE_LENGTH = (
+    "If the model needs more tokens, or its mask does not hide all padding, export it with the "
+    "fixed number of tokens that it is served with."
+)
 
 
 @dataclass(frozen=True)
@@ -49,7 +53,13 @@ def read_text_graph(
         readings.append(read_graph(translate, [batch or 1, length], None))
         return readings[-1].graph
 
-    graph = text_graph(at_length, text, [tokens] if tokens else text.lengths)
+    try:
+        graph = text_graph(at_length, text, [tokens] if tokens else text.lengths)
+    except InputError as error:
+        if tokens or error.code != "damaged_model":
+            raise
+        cause = f"The file leaves its length open, and was tried with {text.lengths[0]} tokens."
+        raise InputError(error.code, f"{cause} {error.cause}", FIX_THE_LENGTH) from error
     assert graph.tokens is not None
     graph = replace(graph, tokens=replace(graph.tokens, is_fixed=bool(tokens)))
     repairs = [each for each in readings[0].repairs if batch or each.code != "batch_freed"]

@@ -51,7 +51,9 @@ def is_whole(trace: Trace, x: Number) -> bool:
 
 def require_whole(trace: Trace, *operands: Number) -> None:
     if not all(is_whole(trace, each) for each in operands):
-        raise UnsupportedVariantError("an operand that depends on a weight or on real inputs")
+        raise UnsupportedVariantError(
+            "an operand that is not surely whole, such as a weight or a buffer of floats,"
+        )
 
 
 def _largest(trace: Trace, x: Number) -> float:
@@ -160,11 +162,19 @@ def _stored(trace: Trace, x: Number) -> Operand:
     return trace.add("log", torch.zeros(x.shape)) if (x == -math.inf).all() else x
 
 
-def is_nan(trace: Trace, x: Operand) -> Operand:
-    """Exported attention guards against a row that is masked throughout."""
+def is_masked_throughout(trace: Trace, shares: Operand) -> Operand:
+    """Where a softmax gives NaN because its row is all −∞, which exported attention guards against.
+
+    Any other NaN is left to spoil the output, since a runtime might not have had it.
+    """
     if not trace.wholes:
         raise UnsupportedVariantError("a model that does not take text")
-    return x.isnan() if isinstance(x, Tensor) else trace.add("is_nan", x)
+    if (node := trace.producer(shares, "softmax")) is None:
+        raise UnsupportedVariantError("an operand that is not the result of a Softmax")
+    scores = trace.values[str(node.inputs[0])]
+    top = trace.add("relu", trace.add("amax", scores, dim=[node.attrs["dim"]], keepdim=True))
+    is_spoilt = trace.add("is_nan", trace.add("sub", top, top))
+    return both(trace, trace.add("is_nan", shares), negation(trace, is_spoilt))
 
 
 def running_sum(trace: Trace, x: Operand, dim: int) -> Operand:

@@ -14,7 +14,6 @@ from certmark_core.models.onnx.onnx_shapes import (
     Wholes,
     fold,
     is_whole,
-    may_be_whole,
     number,
     wholes,
 )
@@ -64,7 +63,7 @@ def _reduce(
     noop_with_empty_axes: int = 0,
 ) -> Operand:
     dims = [] if axes is None else wholes(axes)
-    if may_be_whole(c, x) and op in ("mean", "l2"):
+    if c.integers[0] and op in ("mean", "l2"):
         raise UnsupportedVariantError("whole numbers")
     # ONNX Runtime adds whole numbers up in float64.
     if op == "sum" and is_whole(x) and torch.as_tensor(x).double().abs().sum() >= 2**53:
@@ -107,7 +106,7 @@ TABLE.update(
 def _div(c: Context, left: Operand, right: Operand) -> Operand:
     if is_whole(left):
         return fold(_truncated_quotient, c, left, right)
-    if may_be_whole(c, left) and may_be_whole(c, right):
+    if c.integers[0]:
         raise UnsupportedVariantError("token ids or masks")
     return c.trace.add("div", left, right)
 
@@ -121,7 +120,7 @@ def _truncated_quotient(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor
 
 @TABLE.translates("Pow")
 def _pow(c: Context, x: Operand, exponent: Operand) -> Operand:
-    if may_be_whole(c, x) or math.prod(exponent.shape) != 1:
+    if c.integers[0] or math.prod(exponent.shape) != 1:
         raise UnsupportedVariantError("whole numbers, or several exponents")
     power = c.trace.add("pow", x, exponent=number(exponent, "an exponent"))
     return shaping.expand(c.trace, power, exponent.shape)

@@ -11,7 +11,7 @@ from certmark_core.graph import canonical, resampling, shaping
 from certmark_core.graph.file_graph import EVALUATION_MODE
 from certmark_core.graph.refusals import UnsupportedVariantError
 from certmark_core.graph.trace import Operand, Value
-from certmark_core.models.onnx.onnx_shapes import Context, Translations, may_be_whole
+from certmark_core.models.onnx.onnx_shapes import Context, Translations
 
 TABLE = Translations(
     MatMul=lambda c, left, right: canonical.matmul(c.trace, left, right),
@@ -129,7 +129,7 @@ def _attention(
         raise UnsupportedVariantError("a cache or a window")
     if query.ndim != 4 or query.shape[:2] != key.shape[:2]:
         raise UnsupportedVariantError("packed or grouped heads")
-    if isinstance(mask, Value) and may_be_whole(c, mask):
+    if isinstance(mask, Value) and c.integers[3]:
         raise UnsupportedVariantError("a boolean mask")
     if mask is not None and mask.shape[-1] != key.shape[2]:
         raise UnsupportedVariantError("a short mask")

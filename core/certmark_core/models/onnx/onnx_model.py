@@ -36,7 +36,11 @@ from certmark_core.models.onnx.ml_operators import (
     replace_lists,
     require_scaled_rows,
 )
-from certmark_core.models.onnx.onnx_text import fixed_sizes, text_inputs_of
+from certmark_core.models.onnx.onnx_text import (
+    fixed_sizes,
+    require_guards_of_softmax,
+    text_inputs_of,
+)
 from certmark_core.models.onnx.pieces import Translation
 from certmark_core.models.onnx.protobuf import (
     REALS,
@@ -160,10 +164,15 @@ def _read_nodes(
         if of_text:
             given = text_inputs(trace, settings.pad)
             for role, each in of_text.items():
-                scope.define(each.name, getattr(given, role))
+                is_real = each.type.tensor_type.elem_type in REALS
+                operand = (
+                    given.types.float() if is_real and role == "types" else getattr(given, role)
+                )
+                scope.define(each.name, operand, is_integer=not is_real)
         else:
             scope.define(source.name, trace.input)
         scope.run(nodes, opset)
+        require_guards_of_softmax(nodes)
         require_no_wrong_fusion(nodes, scope.get)
         require_believed_shapes(model.graph, nodes, opset, trace, scope.get)
         require_scaled_rows(nodes, scope.get)

@@ -35,12 +35,17 @@ _FLOATS: dict[int, torch.dtype] = {
 
 @dataclass(frozen=True)
 class Context:
-    """What a translation knows beside its operands. `outputs` is how many its node has."""
+    """What a translation knows beside its operands.
+
+    `outputs` is how many its node has, and `integers` says which of its inputs the file holds as
+    integers or truth values, whose quotients and means are cut short.
+    """
 
     trace: Trace
     opset: int
     outputs: int
     repairs: list[Notice]
+    integers: Sequence[bool]
 
 
 class Translations(dict[str, Translation]):
@@ -87,13 +92,6 @@ def number(given: Operand | float, what: str) -> float:
 
 def is_whole(operand: Operand) -> bool:
     return isinstance(operand, Tensor) and not operand.is_floating_point()
-
-
-def may_be_whole(c: Context, operand: Operand) -> bool:
-    """Whether the file may hold it as integers, whose quotients and means are cut short."""
-    return is_whole(operand) or (
-        isinstance(operand, Value) and whole_numbers.is_whole(c.trace, operand)
-    )
 
 
 TABLE = Translations(
@@ -268,7 +266,7 @@ def _cast(c: Context, x: Operand, to: int, saturate: int = 1, round_mode: str = 
 def _cast_like(
     c: Context, x: Operand, like: Operand, saturate: int = 1, round_mode: str = "up"
 ) -> Operand:
-    if isinstance(like, Value) and whole_numbers.is_whole(c.trace, like):
+    if isinstance(like, Value) and c.integers[1]:
         raise UnsupportedVariantError("the type of a token id or a mask")
     dtype = torch.float32 if isinstance(like, Value) else like.dtype
     return _cast(c, x, next(code for code, each in (_FLOATS | WHOLES).items() if each == dtype))

@@ -12,12 +12,19 @@ from torch import Tensor
 
 from certmark_core.data.messages import listing
 from certmark_core.graph import whole_numbers
-from certmark_core.graph.refusals import UnsupportedVariantError
+from certmark_core.graph.refusals import UnsupportedVariantError, refusing
 from certmark_core.graph.trace import Operand
 from certmark_core.models.onnx.onnx_shapes import Context, Translations, known, wholes
 from certmark_core.schemas.errors import InputError
 
 InputRole = Literal["ids", "mask", "types"]
+
+# TensorFlow's exporter and PyTorch's older one put a prefix or a number on a name.
+_SETTLED = re.compile(
+    r"(serving_default_)?((?P<mask>attention_mask|input_mask)|(token|input)_type_ids|segment_ids)"
+    r"([:.]\d+)?",
+    re.IGNORECASE,
+)
 
 
 def text_inputs_of(inputs: Sequence[onnx.ValueInfoProto]) -> dict[InputRole, onnx.ValueInfoProto]:
@@ -48,9 +55,20 @@ def text_inputs_of(inputs: Sequence[onnx.ValueInfoProto]) -> dict[InputRole, onn
 
 def _role(name: str) -> InputRole:
     """Only names whose meaning is settled count. Other masks often have 1 for padding."""
-    if re.search("attention_mask|input_mask", name.lower()):
-        return "mask"
-    return "types" if re.search("type_ids|segment_ids", name.lower()) else "ids"
+    if settled := _SETTLED.fullmatch(name):
+        return "mask" if settled["mask"] else "types"
+    return "ids"
+
+
+def require_guards_of_softmax(nodes: Sequence[onnx.NodeProto]) -> None:
+    """Runtimes differ on how far a NaN spreads, so no file may ask for more than attention does."""
+    softmaxes = {node.output[0] for node in nodes if node.op_type == "Softmax"}
+    tested = {node.output[0]: node.input[0] for node in nodes if node.op_type == "IsNaN"}
+    readers = (node for node in nodes if not tested.keys().isdisjoint(node.input))
+    guards = (n.op_type == "Where" and tested.get(n.input[0]) == n.input[2] for n in readers)
+    if not (softmaxes.issuperset(tested.values()) and all(guards)):
+        with refusing("IsNaN"):
+            raise UnsupportedVariantError("any use but to replace the NaNs of a Softmax")
 
 
 def fixed_sizes(ids: onnx.ValueInfoProto) -> tuple[int | None, int | None]:
@@ -73,7 +91,7 @@ TABLE = Translations(
     And=lambda c, left, right: whole_numbers.both(c.trace, left, right),
     Or=lambda c, left, right: whole_numbers.either(c.trace, left, right),
     Where=lambda c, test, yes, no: whole_numbers.where(c.trace, test, yes, no),
-    IsNaN=lambda c, x: whole_numbers.is_nan(c.trace, x),
+    IsNaN=lambda c, x: whole_numbers.is_masked_throughout(c.trace, x),
     Gather=lambda c, x, indices, axis=0: whole_numbers.look_up(c.trace, x, axis, indices),
     GatherElements=lambda c, x, indices, axis=0: whole_numbers.elements(c.trace, x, axis, indices),
 )

@@ -10,7 +10,7 @@ from onnx import helper
 from torch import Tensor
 
 from certmark_core.data.messages import printable
-from certmark_core.graph import open_batch
+from certmark_core.graph import open_batch, whole_numbers
 from certmark_core.graph.refusals import (
     MAX_NODES,
     UnsupportedVariantError,
@@ -18,7 +18,7 @@ from certmark_core.graph.refusals import (
     require_within,
     unsupported_operators,
 )
-from certmark_core.graph.trace import Operand, Trace
+from certmark_core.graph.trace import Operand, Trace, Value
 from certmark_core.models.onnx import (
     onnx_arithmetic,
     onnx_layers,
@@ -26,8 +26,9 @@ from certmark_core.models.onnx import (
     onnx_shapes,
     onnx_text,
 )
-from certmark_core.models.onnx.onnx_shapes import Context
+from certmark_core.models.onnx.onnx_shapes import Context, is_whole
 from certmark_core.models.onnx.other_models import refusal_of
+from certmark_core.models.onnx.protobuf import REALS
 from certmark_core.models.onnx.tensor_roles import BUFFERS, Role
 from certmark_core.schemas.base import Notice
 from certmark_core.schemas.errors import InputError
@@ -38,6 +39,7 @@ TRANSLATIONS |= onnx_text.TABLE
 # The newest is the last whose changes to these operators are checked by the tests.
 OPSETS = range(7, 30)
 _STANDARD = ("", "ai.onnx")
+_TESTS = ("Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual", "IsNaN")
 
 # Where an open batch's size may end up: the position of each operator's shape.
 _SHAPE_AT = {"Reshape": 1, "Expand": 1, "Tile": 1, "ConstantOfShape": 0, "Resize": 3}
@@ -146,15 +148,21 @@ class Scope:
         self.repairs: list[Notice] = []
         self.operands: dict[str, Operand] = {}
         self._left_out: dict[str, str] = {}
+        # The values that the file holds as integers or truths.
+        self._integers: set[str] = set()
         for name, tensor in tensors.items():
             if roles[name] is Role.WEIGHT:
                 self.define(name, trace.weight(name, tensor))
             else:
                 self.define(name, trace.buffer(name, tensor) if roles[name] in BUFFERS else tensor)
 
-    def define(self, name: str, operand: Operand) -> None:
+    def define(self, name: str, operand: Operand, *, is_integer: bool = False) -> None:
         if name in self.operands:
             raise ValueError(f"{name} is defined twice")
+        if is_whole(operand) or (is_integer and isinstance(operand, Value)):
+            if isinstance(operand, Value) and not whole_numbers.is_whole(self.trace, operand):
+                raise UnsupportedVariantError("integers that may not stay whole and below 2²⁴")
+            self._integers.add(name)
         self.operands[name] = operand
 
     def get(self, name: str) -> Operand:
@@ -170,17 +178,26 @@ class Scope:
             with refusing(node.op_type):
                 inputs = [self.get(name) if name else None for name in node.input]
                 attrs = {each.name: _attribute(each) for each in node.attribute}
-                context = Context(self.trace, opset, len(node.output), self.repairs)
+                integers = [name in self._integers for name in node.input]
+                context = Context(self.trace, opset, len(node.output), self.repairs, integers)
                 step = self.trace.begin(node.op_type)
                 result = TRANSLATIONS[node.op_type](context, *inputs, **attrs)
                 if node.op_type in onnx_arithmetic.TABLE:
                     result = onnx_arithmetic.in_operands_type(inputs[0], result)
                 results = result if isinstance(result, list) else [result]
                 step.record(_computed_with(node.op_type, inputs, results[0]), results)
+                is_integer = _gives_integers(node.op_type, attrs, integers)
                 for name, operand in zip(node.output, results, strict=False):
                     if name:
-                        self.define(name, operand)
+                        self.define(name, operand, is_integer=is_integer)
                 self._left_out |= dict.fromkeys(node.output[len(results) :], node.op_type)
+
+
+def _gives_integers(op_type: str, attrs: Mapping[str, Any], integers: Sequence[bool]) -> bool:
+    """Whether a result that is no constant has a type other than real numbers."""
+    if op_type == "Cast":
+        return attrs["to"] not in REALS
+    return op_type in _TESTS or integers[op_type in ("Where", "CastLike")]
 
 
 def _computed_with(op_type: str, inputs: Sequence[Any], result: Operand) -> Sequence[Any]:

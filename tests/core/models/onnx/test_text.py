@@ -127,8 +127,14 @@ def test_a_quantised_text_model_answers_as_its_runtime_does(folder, tmp_path):
     assert answers_of(model_files(small), ModelOptions(), data, tmp_path).classes == wanted
 
 
-def small_model(tmp_path, body, inputs="int64[N,T] ids, int64[N,T] input_mask", opset=18):
-    """`body` makes `rows`, by which a table of 12 rows is looked up and then added up."""
+def small_model(
+    tmp_path,
+    body,
+    inputs="int64[N,T] ids, int64[N,T] input_mask",
+    opset=18,
+    weighing="real = Cast<to = 1>(wide)",
+):
+    """`body` makes `rows`, by which a table of 12 rows is looked up, weighed and added up."""
     table = ", ".join(str(each) for each in np.random.default_rng(0).normal(size=24).round(3))
     text = f"""
         <ir_version: 9, opset_import: ["": {opset}]>
@@ -138,7 +144,7 @@ def small_model(tmp_path, body, inputs="int64[N,T] ids, int64[N,T] input_mask", 
             {body}
             found = Gather(table, rows)
             wide = Unsqueeze(input_mask, last)
-            real = Cast<to = 1>(wide)
+            {weighing}
             kept = Mul(found, real)
             y = ReduceSum<keepdims = 0>(kept, first)
         }}"""
@@ -171,7 +177,9 @@ def test_comparisons_of_ids_pick_the_rows_that_python_picks(op, python, tmp_path
     ("body", "said"),
     [
         ("rows = Div(ids, two)", "Div with token ids"),
-        ("huge = Mul(ids, big)  rows = Sub(huge, huge)", "Gather with indices"),
+        ("huge = Mul(ids, big)  rows = Sub(huge, huge)", "Mul with integers that may not"),
+        ("less = Sub(ids, big)  rows = Add(less, big)", "Sub with integers that may not"),
+        ("rows = Pow(ids, two)", "Pow with whole numbers"),
         ("small = Cast<to = 2>(ids)  rows = Cast<to = 7>(small)", "Cast with the type uint8"),
         ("rows = ReduceMean(ids, first)", "ReduceMean with whole numbers"),
     ],
@@ -179,6 +187,63 @@ def test_comparisons_of_ids_pick_the_rows_that_python_picks(op, python, tmp_path
 def test_what_integers_compute_otherwise_than_reals_is_refused(body, said, tmp_path):
     with pytest.raises(InputError, match=said):
         read(small_model(tmp_path, body))
+
+
+def assert_runs_as_in_onnx_runtime(path, x):
+    fed = {"ids": x.clamp(min=0).long().numpy(), "input_mask": (x >= 0).long().numpy()}
+    (wanted,) = onnxruntime.InferenceSession(path).run(None, fed)
+    graph = read(path).graph
+    torch.testing.assert_close(scores(graph, inputs_for(graph, x.numpy())), torch.tensor(wanted))
+
+
+def test_a_mask_that_was_cast_to_reals_may_be_divided(tmp_path):
+    steps = "ones = Cast<to = 1>(wide)  count = ReduceSum(ones, first)  real = Div(ones, count)"
+    path = small_model(tmp_path, "rows = Identity(ids)", weighing=steps)
+
+    assert_runs_as_in_onnx_runtime(path, torch.tensor([[3.0, 4, 5, -1, -1, -1]]))
+
+
+def attending(scores, use="real = Where(lost, zero, shares)"):
+    """Each token weighs itself by a softmax over one score, which is -inf for padding."""
+    return f"""
+        zero = Constant<value = float {{0}}>()  low = Constant<value = float {{-inf}}>()
+        kept_ = Cast<to = 9>(wide)  own = ReduceSum(found, last)  {scores}
+        masked = Where(kept_, scores, low)  shares = Softmax(masked)  lost = IsNaN(shares)  {use}"""
+
+
+def test_attention_may_guard_a_row_that_is_masked_throughout(tmp_path):
+    path = small_model(tmp_path, "rows = Identity(ids)", weighing=attending("scores = Abs(own)"))
+
+    assert_runs_as_in_onnx_runtime(path, torch.tensor([[3.0, 4, 5, -1, -1, -1]]))
+
+
+def test_that_guard_hides_no_other_nan(tmp_path):
+    scores_ = "size = Abs(own)  less = Neg(size)  root = Sqrt(less)  scores = Relu(root)"
+    graph = read(small_model(tmp_path, "rows = Identity(ids)", weighing=attending(scores_))).graph
+
+    assert scores(graph, torch.tensor([[3.0, 4, 5, 6, 7, 8]])).isnan().all()
+
+
+@pytest.mark.parametrize(
+    "steps",
+    [
+        "root = Sqrt(found)  some = Relu(root)  lost = IsNaN(some)  real = Cast<to = 1>(lost)",
+        attending("scores = Abs(own)", "real = Cast<to = 1>(lost)"),
+        attending("scores = Abs(own)", "real = Where(lost, zero, own)"),
+    ],
+)
+def test_any_other_question_about_nan_is_refused(steps, tmp_path):
+    with pytest.raises(InputError, match="IsNaN with"):
+        read(small_model(tmp_path, "rows = Identity(ids)", weighing=steps))
+
+
+def test_a_file_that_needs_longer_texts_is_told_to_fix_its_length(tmp_path):
+    with pytest.raises(InputError, match=r"tried with 6 tokens.*fixed number of tokens"):
+        read(
+            small_model(
+                tmp_path, "to = Constant<value = int64[2] {-1, 16}>()  rows = Reshape(ids, to)"
+            )
+        )
 
 
 def test_a_file_whose_padding_or_batch_changes_its_answers_gets_no_certificate(tmp_path):
@@ -216,6 +281,9 @@ def test_a_fixed_length_with_padding_on_the_left_is_refused(folder, tmp_path):
     [
         ("bool[N,T] src_key_padding_mask", "with 1 in the mask for a token"),
         ("int64[N,T] input_mask, int64[N,T] genre_type", "inputs are ids, input_mask, genre_type"),
+        ("int64[N,T] global_attention_mask", "with 1 in the mask for a token"),
+        ("float[N,T] inverted_attention_mask", "with 1 in the mask for a token"),
+        ("int64[N,T] input_mask, int64[N,T] entity_type_ids", "inputs are ids, input_mask, entity"),
         ("uint8[N,T] input_mask", "could wrap round"),
     ],
 )
@@ -224,3 +292,10 @@ def test_an_input_whose_meaning_is_not_settled_is_refused(more, said):
 
     with pytest.raises(InputError, match=said):
         text_inputs_of(graph.input)
+
+
+@pytest.mark.parametrize("name", ["attention_mask.1", "serving_default_input_mask:0"])
+def test_an_exporters_prefix_or_number_does_not_hide_a_mask(name):
+    text = f'g (int64[N,T] ids, int64[N,T] "{name}") => (y) {{ y = Identity(ids) }}'
+
+    assert text_inputs_of(onnx.parser.parse_graph(text).input)["mask"].name == name
