@@ -1,6 +1,6 @@
 """Before anything is signed, hold our outputs on the job's own inputs against other evaluations."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from copy import copy
 from dataclasses import replace
 from typing import Self
@@ -13,6 +13,8 @@ from certmark_core.data.dataset import Dataset
 from certmark_core.graph import agreement, open_batch
 from certmark_core.graph.hits import batch_size, margin_of, scores, with_head
 from certmark_core.graph.interpreter import Rules, interpret
+from certmark_core.graph.text_graph import FIX_THE_LENGTH
+from certmark_core.graph.trace import is_level
 from certmark_core.jobs.protocol import Inputs
 from certmark_core.models.folder.tokenizer import require_same_ids
 from certmark_core.models.model import Model
@@ -44,7 +46,7 @@ class SecondOpinion:
     def __init__(
         self, model: Model, files: Sequence[NamedFile], x: Tensor, *, takes_raw: bool = True
     ) -> None:
-        self._graph, self._files = model.graph.to(x.device), files
+        self._graph, self._files, self._device = model.graph.to(x.device), files, x.device
         departures = departures_of(model.info.model_dump())
         codes = {departure.code for departure in departures}
         self._is_coarse = "precision_changed" in codes
@@ -127,12 +129,12 @@ class SecondOpinion:
         try:
             labels = runtime.labels(x)
         except CannotRunError as error:
-            raise _disagreement(runtime.name, f"its label output fails ({error})") from error
+            raise self._disagreement(runtime.name, f"its label output fails ({error})") from error
         if labels is None:
             return torch.ones_like(best, dtype=torch.bool)
         chosen = theirs.gather(1, labels[:, None])[:, 0]
         if (theirs.amax(1) - chosen > _MOST_ROUNDING * theirs.abs().amax(1).clamp(min=1)).any():
-            raise _disagreement(runtime.name, "its label is not the class with the best score")
+            raise self._disagreement(runtime.name, "its label is not the class with the best score")
         return labels == best
 
     def require_same_weights(self, x: Tensor) -> None:
@@ -149,29 +151,52 @@ class SecondOpinion:
             name: each + step * (2 + (each / step * 1e3).cos()).copysign(each)
             for name, each in graph.weights.items()
         }
-        other, x = copy(self), x[spread(len(x), _MOVED_ROWS)]
-        other._graph = replace(graph, weights=moved).to(x.device)
-        try:
-            runtime = open_runtime(
-                self._files, replace(graph, weights=moved), with_its_weights=True
-            )
-        except CannotRunError as error:
-            raise _disagreement(
-                self._runtime.name, f"it fails on other weights ({error})"
-            ) from error
-        assert runtime is not None
+        other, runtime = self._with_weights(moved)
+        x = x[spread(len(x), _MOVED_ROWS)]
         ours = scores(other._graph, x).double()
+        other._require_agreement(runtime.name, x, ours, other._outputs(runtime, x))
+
+    def require_same_hits(self, x: Tensor, labels: Tensor, noisy: Mapping[str, Tensor]) -> None:
+        """Compare again with `noisy` for those weights, on the inputs that then keep their label.
+
+        Noise takes weights across zero and values far from their usual sizes, where a runtime may
+        spread a NaN, clip an infinity or round otherwise than we do.
+        """
+        if self._runtime is None:
+            return
+        clean = {name: each.cpu() for name, each in self._graph.weights.items()}
+        alike = {name: _as_copies(each, clean[name], self._runtime) for name, each in noisy.items()}
+        other, runtime = self._with_weights(clean | alike)
+        ours = scores(other._graph, x).double()
+        if not (hits := margin_of(ours, labels, self._graph.head) > 0).any():
+            return
+        theirs = other._outputs(runtime, x[hits])
+        if theirs.isnan().any():
+            raise self._disagreement(runtime.name, "under noise, it gives NaN where we get numbers")
+        other._require_agreement(runtime.name, x[hits], ours[hits], theirs, "under noise, ")
+
+    def _with_weights(self, weights: dict[str, Tensor]) -> tuple[Self, Runtime]:
+        """Our reading and the runtime, each with these weights, which are on the CPU."""
+        assert self._runtime is not None
+        graph = replace(self._graph.to("cpu"), weights=weights)
+        try:
+            runtime = open_runtime(self._files, graph, with_its_weights=True)
+        except CannotRunError as error:
+            how = f"it fails on other weights ({error})"
+            raise self._disagreement(self._runtime.name, how) from error
+        assert runtime is not None
+        other = copy(self)
+        other._graph = graph.to(self._device)
         # The claim is about texts that are sent alone. Padding may well matter at other weights.
-        alone = runtime.ways[0]
-        other._require_agreement(alone.name, x, ours, other._outputs(alone, x))
+        return other, runtime.ways[0]
 
     def _outputs(self, runtime: Runtime, x: Tensor) -> Tensor:
         try:
             theirs = runtime.outputs(x)
         except CannotRunError as error:
-            raise _disagreement(runtime.name, f"it fails on some of them ({error})") from error
+            raise self._disagreement(runtime.name, f"it fails on some of them ({error})") from error
         if theirs.shape[1] != self._graph.classes:
-            raise _disagreement(runtime.name, "it gives another number of outputs")
+            raise self._disagreement(runtime.name, "it gives another number of outputs")
         return theirs
 
     def _exact(self, x: Tensor, rules: Rules) -> Tensor:
@@ -189,7 +214,9 @@ class SecondOpinion:
         least = _LEAST_HALF_PROBABILITY if self._is_coarse else _LEAST_PROBABILITY
         return (outputs if head == "softmax" else outputs.exp()).clamp(min=least).log() - 1
 
-    def _require_agreement(self, name: str, x: Tensor, ours: Tensor, theirs: Tensor) -> None:
+    def _require_agreement(
+        self, name: str, x: Tensor, ours: Tensor, theirs: Tensor, when: str = ""
+    ) -> None:
         head, theirs = self._graph.head, self._comparable(theirs)
         is_close = agreement.plainly_close(theirs, self._comparable(with_head(head, ours)))
         if is_close.all():
@@ -205,7 +232,31 @@ class SecondOpinion:
                 return [self._comparable(with_head(head, self._exact(part, rules)))]
 
             if (gap := agreement.unexplained_gap([theirs[rows]], reference, *limits)) is not None:
-                raise _disagreement(name, f"its scores differ from ours by up to {gap:.2g}")
+                raise self._disagreement(
+                    name, f"{when}its scores differ from ours by up to {gap:.2g}"
+                )
+
+    def _disagreement(self, runtime: str, how: str) -> InputError:
+        tokens = self._graph.tokens
+        may_be_padding = tokens and not tokens.is_fixed and runtime.startswith("ONNX")
+        return InputError(
+            "runtime_disagrees",
+            f"On this job's inputs, the file does not run in {runtime} as certmark reads it: "
+            f"{how}. Nothing is certified.",
+            f"{FIX_THE_LENGTH} "
+            * bool(may_be_padding)
+            + "Either the model's outputs hang on rounding, as they can in half precision, or "
+            "certmark misreads it: please report the file. `verify-ownership` also takes a "
+            "suspect's answers as `predictions`.",
+        )
+
+
+def _as_copies(noisy: Tensor, clean: Tensor, runtime: Runtime) -> Tensor:
+    """A file may hold a weight once for each input of its batch, and we read only the first."""
+    for dim, size in enumerate(clean.shape):
+        if size == runtime.batch and is_level(clean, dim):
+            noisy = noisy.narrow(dim, 0, 1).expand_as(clean).contiguous()
+    return noisy
 
 
 def saturation_error() -> InputError:
@@ -214,15 +265,4 @@ def saturation_error() -> InputError:
         "For every input whose logits favour its label, the model's own outputs tie or come "
         "within rounding of a tie, because its final sigmoid or softmax saturates.",
         "Export the model without that last operator, and deploy that.",
-    )
-
-
-def _disagreement(runtime: str, how: str) -> InputError:
-    return InputError(
-        "runtime_disagrees",
-        f"On this job's inputs, the file does not run in {runtime} as certmark reads it: {how}. "
-        "Nothing is certified.",
-        "Either the model's outputs hang on rounding, as they can in half precision, or certmark "
-        "misreads it: please report the file. `verify-ownership` also takes a suspect's answers "
-        "as `predictions`.",
     )

@@ -2,18 +2,23 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
+import torch
 
 from certmark_core.claims.watermark.figures import control_counts, next_look, smoothed
 from certmark_core.jobs.certify_watermark.shared_steps import begin, conclude, open_trial
 from certmark_core.jobs.pacing import draws_per_shard, tapering_range
 from certmark_core.jobs.protocol import Finished, Inputs, Outcome, Round, Span, typed_kind
+from certmark_core.jobs.second_opinion import PLAIN, SecondOpinion
 from certmark_core.noise.families import family_of
 from certmark_core.noise.law import Noise
 from certmark_core.schemas.base import Schema
+from certmark_core.schemas.statement import Basis
 from certmark_core.schemas.watermark import CertifyWatermark, Subject
 from certmark_core.smoothing import sampler
+from certmark_core.smoothing.counting import Trial
 from certmark_core.smoothing.sampler import Draws
 from certmark_core.statistics import Counts
 from certmark_core.watermark import pilot
@@ -25,6 +30,8 @@ PRECISION = (
 
 _PILOT_PROGRESS = 0.2
 _MISS = -1e30
+# Starting a runtime on other weights takes as long as dozens of draws.
+_DRAWS_PER_RUNTIME_RUN = 500
 
 
 class SamplingState(Schema):
@@ -53,8 +60,11 @@ class PilotMargins(Schema):
 
 
 class DrawShard(Span):
+    """`basis` names any runtime that some of the draws are also run in."""
+
     sampler: int
     sigma: float
+    basis: Basis | None = None
 
 
 def _seed(spec: CertifyWatermark, inputs: Inputs) -> int:
@@ -127,8 +137,9 @@ def advance(
     if (look := next_look(spec, subject, noise, counts)) is not None:
         parts = tapering_range(counts.draws, look, state.shard_size)
         piloted = _PILOT_PROGRESS if state.stage else 0.0
+        shard = partial(DrawShard, sampler=state.sampler, sigma=sigma, basis=subject.basis)
         return Round(
-            [DrawShard(sampler=state.sampler, sigma=sigma, **dict(part)) for part in parts],
+            [shard(**dict(part)) for part in parts],
             state.model_copy(update={"sigma": sigma, "counts": counts}),
             piloted + (1 - piloted) * parts[-1].stop / spec.most_samples,
             "drawing noise",
@@ -150,6 +161,19 @@ def advance(
     )
 
 
+def _require_runtime_agrees(trial: Trial, draws: Draws, basis: Basis, inputs: Inputs) -> None:
+    """The model's own runtime gets noise too, for a share of the draws that starts at the first."""
+    if not (chosen := [index for index in draws.indices if index % _DRAWS_PER_RUNTIME_RUN == 0]):
+        return
+    opinion = SecondOpinion.of(inputs, trial.x)
+    opinion.require_basis(basis)
+    clean = trial.selection.flatten().cpu()
+    for index in chosen:
+        noisy, rng = torch.empty_like(clean), sampler.generator(draws.seed, "runtime", index)
+        sampler.Draw(draws.noise, rng).add(clean.numpy(), noisy.numpy())
+        opinion.require_same_hits(trial.x, trial.y, trial.selection.unflatten(noisy))
+
+
 def run(
     spec: CertifyWatermark, shard: PilotShard | DrawShard, inputs: Inputs
 ) -> PilotMargins | Counts:
@@ -158,7 +182,10 @@ def run(
     dimension, indices = trial.selection.dimension, range(shard.start, shard.stop)
     if isinstance(shard, DrawShard):
         noise = family_of(spec.method)(shard.sigma, spec.norm, dimension)
-        return trial.count(Draws(noise, seed, "certify", indices))
+        counts = trial.count(draws := Draws(noise, seed, "certify", indices))
+        if shard.basis and shard.basis.compared_with != (PLAIN,):
+            _require_runtime_agrees(trial, draws, shard.basis, inputs)
+        return counts
     margins = [
         trial.margins(Draws(_at_std(spec, std, dimension), seed, "pilot", indices))
         for std in shard.pilot
