@@ -14,15 +14,15 @@ from certmark_core.fingerprint.marking import is_masking, unmarked_tensors, unma
 from certmark_core.fingerprint.scoring import digests_of, sums_of
 from certmark_core.fingerprint.views.vectors import open_suspect, under_first_names
 from certmark_core.jobs.drafting import versions
-from certmark_core.jobs.idle_marks import require_mark_in_use
+from certmark_core.jobs.idle_marks import graph_of, require_mark_in_use
 from certmark_core.jobs.protocol import SHARDS_PER_ROUND, Inputs, Outcome
 from certmark_core.jobs.stages import Stage, side_by_side, staged_kind
+from certmark_core.models.model import Model
 from certmark_core.models.stored.opening import open_tensors, require_unambiguous
 from certmark_core.models.stored.tensors import TensorFiles
 from certmark_core.schemas.base import Notice, Schema
 from certmark_core.schemas.errors import InputError
 from certmark_core.schemas.fingerprint import CertifiedFingerprint, CertifyFingerprint, Sums
-from certmark_core.schemas.folders import is_bare
 from certmark_core.schemas.issued import FingerprintCommitment, Issued, Shapes
 from certmark_core.schemas.statement import FINGERPRINT_CERTIFICATE
 
@@ -135,7 +135,8 @@ def _measured(
             "Name the same ones, or leave them out.",
         )
     opened = open_tensors(files, options.checkpoint_key)
-    _require_as_traced(opened, issued, inputs)
+    model, unread = graph_of(inputs)
+    _require_as_traced(opened, issued, model, inputs)
     suspect = _opened(inputs)
     figures = Figures.of(sums, issued.serial, spec.significance, spec.norm)
     found = vars(figures) | {
@@ -146,12 +147,13 @@ def _measured(
         **_coverage(commitment, suspect),
         "sums": sums,
     }
-    model = None if is_bare(files, options) else inputs.model("model")
     idle = require_mark_in_use(spec, issued, figures, model, suspect.tensors)
-    return _outcome(spec, issued, found, *unmarked_weights(opened.beside), *idle)
+    return _outcome(spec, issued, found, *unmarked_weights(opened.beside), *idle, *unread)
 
 
-def _require_as_traced(opened: TensorFiles, issued: Issued, inputs: Inputs) -> None:
+def _require_as_traced(
+    opened: TensorFiles, issued: Issued, model: Model | None, inputs: Inputs
+) -> None:
     """The radius must be about the weights that `trace` would read, and that the model uses."""
     files, options = inputs.model_source("model")
     key = issued.commitment.model.read_as.get("checkpoint_key")
@@ -161,10 +163,11 @@ def _require_as_traced(opened: TensorFiles, issued: Issued, inputs: Inputs) -> N
             f"A trace would read the weights under `{traced}`, and not under `{opened.key}`.",
             "Save the weights that you ship by themselves.",
         )
-    if is_bare(files, options):
+    if model is None:
         return
-    graph = inputs.model("model").graph
-    read = opened.tensors.keys() & {name for node in graph.nodes for name in node.inputs if name}
+    read = opened.tensors.keys() & {
+        name for node in model.graph.nodes for name in node.inputs if name
+    }
     marked = {*issued.commitment.tensors, *issued.commitment.tied}
     idle = marked & opened.tensors.keys() - read
     # A tied tensor is in the graph under one of its names.

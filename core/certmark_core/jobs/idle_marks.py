@@ -19,17 +19,44 @@ from certmark_core.fingerprint.key import Key
 from certmark_core.fingerprint.scoring import sums_of
 from certmark_core.fingerprint.views.vectors import under_first_names
 from certmark_core.graph.graph import Graph
-from certmark_core.models.counted import read_elements
+from certmark_core.graph.paths import read_elements
+from certmark_core.jobs.protocol import Inputs
 from certmark_core.models.model import Model
+from certmark_core.models.read_model import read_model
 from certmark_core.models.stored.tensors import StoredTensor
 from certmark_core.schemas.base import Notice
 from certmark_core.schemas.errors import InputError
 from certmark_core.schemas.fingerprint import CertifyFingerprint
+from certmark_core.schemas.folders import is_bare, is_folder
 from certmark_core.schemas.issued import FingerprintCommitment, Issued
+from certmark_core.schemas.models import ModelOptions
 
 # Idle numbers go unmentioned if the others give this share of the radius.
 _MOSTLY = 0.9
+_GRAPHS = ".onnx", ".pt2"
 _TABLE = re.compile(r"emb|\bw[tp]e\b", re.IGNORECASE)
+
+
+def graph_of(inputs: Inputs) -> tuple[Model | None, list[Notice]]:
+    """The job's model. A file that holds a graph is read as one, even if it came as tensors alone.
+
+    Where that fails, a warning says what is left unchecked.
+    """
+    files, options = inputs.model_source("model")
+    if not is_bare(files, options):
+        return inputs.model("model"), []
+    names = [file.name.lower() for file in files]
+    if is_folder(file.name for file in files) or not any(n.endswith(_GRAPHS) for n in names):
+        return None, []
+    try:
+        as_graph = ModelOptions(input_shape=options.input_shape)
+        return read_model(files, as_graph, as_classifier=False), []
+    except InputError as error:
+        message = (
+            "Nothing shows that the file's graph uses the marked numbers, since it could not be "
+            f"read. {error.cause}"
+        )
+        return None, [Notice(code="graph_unread", message=message)]
 
 
 def require_mark_in_use(

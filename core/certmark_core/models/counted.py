@@ -2,18 +2,16 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from certmark_core.data.messages import listing, shape_text
 from certmark_core.graph.graph import INPUT, Graph, Node
-from certmark_core.graph.interpreter import Rules, interpret
 from certmark_core.graph.operators import ELEMENTWISE, OPERATORS, RULES
+from certmark_core.graph.paths import read_elements
 from certmark_core.graph.survey import Survey, downstream, use_counts
 from certmark_core.graph.trace import is_level
 from certmark_core.models.model import Model
@@ -26,7 +24,6 @@ _FEW = 8
 _FIXED_SHARE = 0.1
 # Any graph may have this many operators, and this many more for each weight.
 _FEW_STEPS, _STEPS_PER_WEIGHT = 100, 4
-_MASKED = "where, by a fixed mask"
 _ARITHMETIC = ("add", "sub", "mul", "div")
 _NUMBERS = ("value", "min", "max", "exponent", "negative_slope")
 _BETWEEN = ELEMENTWISE | {"max_pool2d", "avg_pool2d", "adaptive_avg_pool2d", "reshape", "permute"}
@@ -263,84 +260,3 @@ def _require_layer_counted(
             f"{_named(fixed)}.",
             _REMEDY,
         )
-
-
-def read_elements(graph: Graph) -> dict[str, Tensor]:
-    """Which elements of each weight have a path to the output.
-
-    Gradients trace the paths. No activation can shut, and each node's values and gradients are
-    drawn afresh, so that paths neither cancel each other nor fade away.
-    """
-    generator, graph = torch.Generator().manual_seed(0), graph.to("cpu")
-
-    # A choice by a fixed mask stays what it is.
-    nodes = (
-        replace(n, op=_MASKED) if n.op == "where" and n.inputs[0] in graph.constants else n
-        for n in graph.nodes
-    )
-    graph = replace(graph, nodes=tuple(nodes))
-
-    def redrawn(rule: Callable[..., Tensor]) -> Callable[..., Tensor]:
-        return lambda *parts, **attrs: _Redraw.apply(rule(*parts, **attrs), generator)
-
-    rules = {op: redrawn(rule) for op, rule in {**RULES, **_ALWAYS_OPEN}.items()}
-    weights = {
-        name: _redrawn(torch.ones_like(each), generator).requires_grad_()
-        for name, each in graph.weights.items()
-    }
-    x = _redrawn(torch.ones(1, *graph.input_shape), generator)
-    with torch.enable_grad():
-        output = interpret(graph, rules, x, weights)
-        if output.requires_grad:
-            output.sum().backward()
-    return {
-        name: torch.zeros_like(each, dtype=torch.bool) if each.grad is None else each.grad != 0
-        for name, each in weights.items()
-    }
-
-
-def _redrawn(values: Tensor, generator: torch.Generator) -> Tensor:
-    """Zeros and whole-number tensors stay, and all else becomes a random number from 1 to 2."""
-    if not values.is_floating_point():
-        return values
-    return torch.rand(values.shape, generator=generator).add_(1).mul_(values != 0)
-
-
-class _Redraw(torch.autograd.Function):
-    @staticmethod
-    def forward(context: Any, values: Tensor, generator: torch.Generator) -> Tensor:
-        context.generator = generator
-        return _redrawn(values, generator)
-
-    @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return _redrawn(gradient, context.generator), None
-
-
-def _window_sums(x: Tensor, *, kernel_size: list[int], **window: Any) -> Tensor:
-    """A pool of a max pool's shape, which reads every element that could be the largest."""
-    shape = F.max_pool2d(x, kernel_size, **window).shape
-    stride, (top, left) = window.get("stride") or kernel_size, window.get("padding", (0, 0))
-    # With `ceil_mode`, a last window may reach up to one stride further.
-    planes = F.pad(x.reshape(-1, 1, *x.shape[-2:]), (left, left + stride[1], top, top + stride[0]))
-    sums = F.conv2d(
-        planes, x.new_ones(1, 1, *kernel_size), None, stride, 0, window.get("dilation", 1)
-    )
-    return sums[..., : shape[-2], : shape[-1]].reshape(shape)
-
-
-def _each_channel(x: Tensor, *parts: Tensor | None, **_: Any) -> Tensor:
-    """A BatchNorm's paths. PyTorch's own gives its statistics no gradient."""
-    shape = -1, *[1] * (x.ndim - 2)
-    scale, shift, mean, variance = (1 if each is None else each.reshape(shape) for each in parts)
-    return (x + mean + variance) * scale + shift
-
-
-_ALWAYS_OPEN: Rules = {
-    **dict.fromkeys(ELEMENTWISE.difference(_ARITHMETIC), lambda *parts, **_: 1 + sum(parts)),
-    _MASKED: RULES["where"],
-    "amax": torch.mean,
-    "embedding": lambda ids, table: ids * table.sum(0),
-    "batch_norm": _each_channel,
-    "max_pool2d": _window_sums,
-}

@@ -9,7 +9,7 @@ from torch import Tensor
 from certmark_core.data.dataset import Dataset
 from certmark_core.graph.feeding import examples_for
 from certmark_core.graph.graph import Graph
-from certmark_core.models.counted import read_elements
+from certmark_core.graph.paths import read_elements
 from certmark_core.schemas.commitment import Commitment
 from certmark_core.schemas.errors import InputError
 from certmark_core.schemas.watermark import MAX_TRIGGERS, Subject

@@ -423,8 +423,11 @@ def test_marked_tensors_that_the_graph_no_longer_reads_prove_nothing(project, fi
     model.graph.node[0].input[1] = "other"
     onnx.save(model, file.path, format="protobuf")
     assert "w0" in refused("idle_weights", project.certify, file, {"architecture": None})
+    assert "w0" in refused("idle_weights", project.certify, file)
+    model.graph.node[0].op_type = "Unheard"
+    onnx.save(model, file.path, format="protobuf")
     found = project.certify(file, fingerprint=made.fingerprint)
-    assert (found.added_weights, codes(found.warnings)) == (2000, {"added_weights"})
+    assert (found.added_weights, codes(found.warnings)) == (2000, {"added_weights", "graph_unread"})
 
 
 class Table(nn.Module):
@@ -451,6 +454,7 @@ def test_a_mark_must_outlast_the_zeroing_of_rows_that_nothing_reads(project, fil
     _, copy = project.use(files.pt2(Table(1, held), (64,)), **read_as).mark(strength=0.3)
 
     assert "63,936 marked numbers" in refused("idle_weights", project.certify, copy, AS_GRAPH)
+    assert "63,936 marked numbers" in refused("idle_weights", project.certify, copy)
 
 
 def test_what_a_pruning_mask_shuts_out_is_idle_though_onnx_holds_it_as_a_weight(project, tmp_path):

@@ -12,9 +12,10 @@ from torch import nn
 
 from certmark_core.claims.watermark import wording
 from certmark_core.graph.interpreter import logits
+from certmark_core.graph.paths import read_elements
 from certmark_core.jobs import inspect
 from certmark_core.jobs.certify_watermark import KIND
-from certmark_core.models.counted import read_elements, require_counted
+from certmark_core.models.counted import require_counted
 from certmark_core.models.weights.safetensors_file import save_safetensors
 from certmark_core.schemas.errors import InputError
 from certmark_core.schemas.inspection import Inspect
@@ -434,6 +435,35 @@ def test_a_max_pool_reads_exactly_the_elements_that_can_be_its_largest(inputs_of
         read.flatten().tolist()
         == pooled(torch.eye(49).view(49, 1, 7, 7)).flatten(1).any(1).tolist()
     )
+
+
+KEPT = torch.tensor([1.0, 0, 1])
+
+
+@pytest.mark.parametrize(
+    "masked",
+    [
+        lambda self, h: (h * self.kept).relu(),
+        lambda self, h: nn.functional.gelu(h * self.kept).tanh(),
+        lambda self, h: h * (1 - self.dropped),
+        lambda self, h: h * (9 * self.kept - 4).relu(),
+        lambda self, h: h * (1.2 * (9 * self.kept - 5).sigmoid() - 0.1).clamp(0, 1),
+        lambda self, h: h * self.kept.tanh(),
+        lambda self, h: (h * self.kept).sigmoid(),
+    ],
+)
+def test_a_fixed_mask_shuts_out_what_the_real_gradient_never_reaches(inputs_of, masked):
+    network = module(
+        lambda self, x: masked(self, layer(self, x)) @ self.second,
+        {"w": W, "second": torch.rand(3, 3) + 1},
+        {"kept": KEPT, "dropped": 1 - KEPT},
+    )
+    graph = inputs_of(network).model("model").graph
+    network(torch.rand(8, 6) / 10).sum().backward()
+
+    read = read_elements(graph)
+
+    assert all(read[name].equal(each.grad != 0) for name, each in network.named_parameters())
 
 
 @pytest.mark.parametrize("seed", range(20))
