@@ -235,7 +235,7 @@ def succeed(session: Session, job: Job, ending: Ending) -> bool:
         upload.status = "ready"
         upload.info, upload.seal = ending.result["info"], ending.result["seal"]
         made_models.warn(session, upload)
-        if upload.seal is not None or upload.kind == "model":
+        if upload.seal is not None or upload.kind == "model" or upload.info.get("feature_names"):
             # This waits for any submission that holds the upload, so that its job is seen below.
             session.flush()
             seeds.after_reading(session, upload)

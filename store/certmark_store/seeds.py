@@ -72,7 +72,7 @@ def after_reading(session: Session, upload: Upload) -> None:
     """Settle the seeds and devices of the jobs that waited for this upload's reading.
 
     Only now is it known which committed set a file of triggers holds, and which of a model's
-    options chose anything. None of those jobs has started.
+    options chose anything, in its files or in a table's columns. None of those jobs has started.
     """
     uses = Job.id.in_(select(JobInput.job_id).filter_by(upload_id=upload.id))
     waiting = select(Job).where(uses).filter_by(status="queued", reads=None)
@@ -120,15 +120,27 @@ def _for_reading(session: Session, project: str, spec: JobSpec, seed: str) -> st
     upload = find_upload(session, project, "model", spec.references()["model"][1])
     info = upload.info or {}
     architecture, activation = info.get("architecture"), info.get("activation")
+    # Even where no names are given, since they could be once the seed is out.
+    is_table = _has_named_columns(session, project, spec)
     chosen = {
         "architecture": architecture,
         "activation": None if activation == "relu" else activation,
         "checkpoint_key": architecture and upload.options.get("checkpoint_key"),
         "input_shape": None if info.get("fixes_input_shape") else info.get("input_shape"),
+        "columns": [upload.options.get("feature_names")] if is_table else None,
     }
     if not any(chosen.values()):
         return seed
     return str(int.from_bytes(hmac.digest(seed.encode(), _digest(chosen).encode(), "sha256")[:16]))
+
+
+def _has_named_columns(session: Session, project: str, spec: JobSpec) -> bool:
+    """Whether a model's `feature_names` can arrange the job's data. They arrange no triggers."""
+    return any(
+        (find_upload(session, project, referent, row_id).info or {}).get("feature_names")
+        for field, (referent, row_id) in spec.references().items()
+        if referent == "dataset" and field != "triggers"
+    )
 
 
 def _gives_verdict(spec: JobSpec) -> bool:
@@ -167,6 +179,8 @@ def _question(session: Session, project: str, spec: JobSpec, spelt: Json) -> Jso
         if field != "model" and isinstance(value, dict) and value.get("files"):
             files = _shortened(value["files"], without_zip)
             asked[field] = value | {"files": sorted(files)}
+    if model := asked.get("model"):  # `_for_reading` goes by whether the names arrange anything.
+        asked["model"] = model | {"options": model["options"] | {"feature_names": None}}
     if isinstance(spec, VerifyOwnership):
         # The p-value pays for every noise setting and every reading of the suspect, and does not
         # need their draws to be independent. So all of them share one seed.

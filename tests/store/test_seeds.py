@@ -225,6 +225,37 @@ def test_committed_triggers_keep_their_seed_in_another_file(project, database, i
     assert seed(b"zip", "a") == seed(b"zip with a comment", "a") != seed(b"other labels", "b")
 
 
+@pytest.mark.parametrize("is_read_first", [True, False])
+@pytest.mark.parametrize(("columns", "count"), [(None, 1), (["a", "b"], 3)])
+def test_feature_names_count_only_beside_named_columns(
+    project, database, is_read_first, columns, count
+):
+    def seed(names):
+        spec = project.spec(INPUTS, options={"feature_names": names})
+        ending = jobs.Ending(result={"info": {"feature_names": columns}, "seal": None})
+
+        def read(session):
+            reading = ReadUpload(dataset=spec.dataset)
+            job = jobs.enqueue(session, project.id, reading, reads=spec.dataset)
+            jobs.succeed(session, job, ending)
+
+        with database.write() as session:
+            if is_read_first:
+                read(session)
+            job = jobs.submit(session, Caller(project.id, "owner", "key"), spec, None, 10)
+        with database.write() as session:
+            if not is_read_first:
+                read(session)
+            return session.get_one(Job, job.id).seed
+
+    seeds = {seed(names) for names in (None, ("a", "b"), ("b", "a"))}
+
+    with database.read() as session:
+        stored = session.scalars(select(QuestionSeed.seed)).one()
+    # A published seed must not tell which draws another order of the columns would get.
+    assert (len(seeds), stored in seeds) == (count, columns is None)
+
+
 def test_a_models_options_count_as_they_took_effect(project, database):
     """Whether the model is read before the job is submitted or after, and in a new database."""
 
