@@ -8,7 +8,6 @@ from certmark_core.claims.fingerprint.certificate import Drafted, has_added_weig
 from certmark_core.claims.fingerprint.commitment import values_sha256
 from certmark_core.claims.fingerprint.figures import VIEWS, Figures
 from certmark_core.claims.kinds import draft
-from certmark_core.data.messages import listing
 from certmark_core.fingerprint.key import Key
 from certmark_core.fingerprint.marking import is_masking, unmarked_tensors, unmarked_weights
 from certmark_core.fingerprint.scoring import digests_of, sums_of
@@ -17,7 +16,6 @@ from certmark_core.jobs.drafting import versions
 from certmark_core.jobs.idle_marks import graph_of, require_mark_in_use
 from certmark_core.jobs.protocol import SHARDS_PER_ROUND, Inputs, Outcome
 from certmark_core.jobs.stages import Stage, side_by_side, staged_kind
-from certmark_core.models.model import Model
 from certmark_core.models.stored.opening import open_tensors, require_unambiguous
 from certmark_core.models.stored.tensors import TensorFiles
 from certmark_core.schemas.base import Notice, Schema
@@ -135,8 +133,7 @@ def _measured(
             "Name the same ones, or leave them out.",
         )
     opened = open_tensors(files, options.checkpoint_key)
-    model, unread = graph_of(inputs)
-    _require_as_traced(opened, issued, model, inputs)
+    _require_as_traced(opened, issued, inputs)
     suspect = _opened(inputs)
     figures = Figures.of(sums, issued.serial, spec.significance, spec.norm)
     found = vars(figures) | {
@@ -147,14 +144,13 @@ def _measured(
         **_coverage(commitment, suspect),
         "sums": sums,
     }
+    model, unread = graph_of(inputs, opened)
     idle = require_mark_in_use(spec, issued, figures, model, suspect.tensors)
     return _outcome(spec, issued, found, *unmarked_weights(opened.beside), *idle, *unread)
 
 
-def _require_as_traced(
-    opened: TensorFiles, issued: Issued, model: Model | None, inputs: Inputs
-) -> None:
-    """The radius must be about the weights that `trace` would read, and that the model uses."""
+def _require_as_traced(opened: TensorFiles, issued: Issued, inputs: Inputs) -> None:
+    """The radius must be about the weights that `trace` would read."""
     files, options = inputs.model_source("model")
     key = issued.commitment.model.read_as.get("checkpoint_key")
     if key != options.checkpoint_key and (traced := open_suspect(files, key).key) != opened.key:
@@ -162,23 +158,6 @@ def _require_as_traced(
             "several_candidates",
             f"A trace would read the weights under `{traced}`, and not under `{opened.key}`.",
             "Save the weights that you ship by themselves.",
-        )
-    if model is None:
-        return
-    read = opened.tensors.keys() & {
-        name for node in model.graph.nodes for name in node.inputs if name
-    }
-    marked = {*issued.commitment.tensors, *issued.commitment.tied}
-    idle = marked & opened.tensors.keys() - read
-    # A tied tensor is in the graph under one of its names.
-    if idle := {
-        n for n in idle if not any(opened.tensors[n].equals(opened.tensors[r]) for r in read)
-    }:
-        raise InputError(
-            "idle_weights",
-            f"The model's graph reads no weight or buffer of these names: {listing(sorted(idle))}.",
-            "They are marked. Certify the copy as it was issued, and read as it was then, or "
-            "fingerprint this model.",
         )
 
 

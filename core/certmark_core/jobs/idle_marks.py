@@ -23,7 +23,7 @@ from certmark_core.graph.paths import read_elements
 from certmark_core.jobs.protocol import Inputs
 from certmark_core.models.model import Model
 from certmark_core.models.read_model import read_model
-from certmark_core.models.stored.tensors import StoredTensor
+from certmark_core.models.stored.tensors import StoredTensor, TensorFiles
 from certmark_core.schemas.base import Notice
 from certmark_core.schemas.errors import InputError
 from certmark_core.schemas.fingerprint import CertifyFingerprint
@@ -33,30 +33,34 @@ from certmark_core.schemas.models import ModelOptions
 
 # Idle numbers go unmentioned if the others give this share of the radius.
 _MOSTLY = 0.9
-_GRAPHS = ".onnx", ".pt2"
 _TABLE = re.compile(r"emb|\bw[tp]e\b", re.IGNORECASE)
 
 
-def graph_of(inputs: Inputs) -> tuple[Model | None, list[Notice]]:
+def graph_of(inputs: Inputs, opened: TensorFiles) -> tuple[Model | None, list[Notice]]:
     """The job's model. A file that holds a graph is read as one, even if it came as tensors alone.
 
-    Where that fails, a warning says what is left unchecked.
+    No option has a say in that reading, since no policy compares the options of bare tensors.
+    Where it fails, a warning says what is left unchecked.
     """
     files, options = inputs.model_source("model")
     if not is_bare(files, options):
         return inputs.model("model"), []
-    names = [file.name.lower() for file in files]
-    if is_folder(file.name for file in files) or not any(n.endswith(_GRAPHS) for n in names):
+    if opened.format not in ("onnx", "pt2"):
         return None, []
+    cause = "It is part of a folder."
     try:
-        as_graph = ModelOptions(input_shape=options.input_shape)
-        return read_model(files, as_graph, as_classifier=False), []
+        if not is_folder(file.name for file in files):
+            model = read_model(files, ModelOptions(), as_classifier=False)
+            if model.info.fixes_input_shape or model.graph.tokens:
+                return model, []
+            cause = "Its sizes are open: give its `input_shape`, and no `architecture`."
     except InputError as error:
-        message = (
-            "Nothing shows that the file's graph uses the marked numbers, since it could not be "
-            f"read. {error.cause}"
-        )
-        return None, [Notice(code="graph_unread", message=message)]
+        cause = error.cause
+    message = (
+        "Nothing shows that the file's graph uses the marked numbers, since it was not read. "
+        f"{cause}"
+    )
+    return None, [Notice(code="graph_unread", message=message)]
 
 
 def require_mark_in_use(
@@ -74,6 +78,8 @@ def require_mark_in_use(
     made = issued.commitment
     graph = None if model is None or model.graph.tokens else model.graph
     read = _outside_tables(made) if graph is None else _read_of_marked(graph, made)
+    absent = set() if model is None else _not_in_graph(model.graph, made, stored)
+    read |= dict.fromkeys(sorted(absent), torch.tensor(False))
     tensors, idle = dict(under_first_names(stored, made.tied)), {}
     for name, is_read in read.items():
         if name in tensors and tensors[name].shape == made.tensors[name] and not is_read.all():
@@ -86,20 +92,35 @@ def require_mark_in_use(
     verdicts = [verdict_of(spec.require, f.radius, f.relative_radius) for f in (figures, rest)]
     is_needed = rest.score < figures.threshold <= figures.score or verdicts == ["pass", "fail"]
     where = "lie in tables of embeddings, of which some rows may never be read"
-    if graph is not None:
+    if absent and graph is None:
+        where = f"are not in the graph, or {where}"
+    elif graph is not None:
         where = f"have no path to the output for inputs of shape {shape_text(graph.input_shape)}"
     message = (
         f"{sum(idle.values()):,} marked numbers {where}: see {listing(idle, 4)}. With them at "
         f"zero, the radius is {rest.radius:.3g} in place of {figures.radius:.3g}, and the score is "
         f"{rest.score:.3g} where {rest.threshold:.3g} is needed."
     )
-    if is_needed and model and graph:
+    if is_needed and model and (graph or absent):
         remedy = "Raise `strength`, or cut them out of the model, and fingerprint it again."
-        if not model.info.fixes_input_shape:
+        if graph and not model.info.fixes_input_shape:
             remedy += " If larger inputs read them, give that `input_shape` instead."
         raise InputError("idle_weights", message, remedy)
-    is_swollen = graph is not None and rest.radius < _MOSTLY * figures.radius
+    is_swollen = bool(graph or absent) and rest.radius < _MOSTLY * figures.radius
     return [Notice(code="idle_weights", message=message)] * (is_needed or is_swollen)
+
+
+def _not_in_graph(
+    graph: Graph, made: FingerprintCommitment, stored: Mapping[str, StoredTensor]
+) -> set[str]:
+    """The first names of the marked tensors that no node reads."""
+    read = stored.keys() & {name for node in graph.nodes for name in node.inputs}
+    # A tied tensor is in the graph under one of its names.
+    return {
+        made.tied.get(name, name)
+        for name in {*made.tensors, *made.tied} & stored.keys() - read
+        if not any(stored[name].equals(stored[each]) for each in read)
+    }
 
 
 def _outside_tables(made: FingerprintCommitment) -> dict[str, Tensor]:

@@ -455,6 +455,31 @@ def test_a_mark_must_outlast_the_zeroing_of_rows_that_nothing_reads(project, fil
 
     assert "63,936 marked numbers" in refused("idle_weights", project.certify, copy, AS_GRAPH)
     assert "63,936 marked numbers" in refused("idle_weights", project.certify, copy)
+    renamed = [NamedFile("model.pt", copy[0].path)]
+    refused("idle_weights", project.certify, renamed, {"input_shape": (7,)})
+
+
+def test_the_shape_of_bare_tensors_cannot_put_spare_rows_to_use(project, tmp_path):
+    body = (
+        "n = Shape<start=1>(x) first = Constant<value = int64[1] {0}>() "
+        "used = Slice(rows, first, n, first) y = MatMul(x, used)"
+    )
+    rows = np.random.default_rng(0).normal(size=(1000, 64))
+    file = NamedFile("m.onnx", save_onnx(tmp_path / "m.onnx", body, "L", 64, rows=rows))
+    _, copy = project.use(file).mark(strength=0.3)
+
+    refused("idle_weights", project.certify, copy, AS_GRAPH | {"input_shape": (1,)})
+    assert "graph_unread" in codes(project.certify(copy, {"input_shape": (1000,)}).warnings)
+
+
+def test_a_small_unused_tensor_in_a_mark_does_no_harm(project, files):
+    network = Table(1000)
+    network.spare = nn.Parameter(torch.randn(10, 64))
+    made, copy = project.use(files.pt2(network, (64,))).mark(strength=0.3)
+
+    found = project.certify(copy)
+
+    assert (found.radius, found.warnings) == (pytest.approx(made.radius), ())
 
 
 def test_what_a_pruning_mask_shuts_out_is_idle_though_onnx_holds_it_as_a_weight(project, tmp_path):
