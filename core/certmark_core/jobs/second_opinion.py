@@ -14,7 +14,6 @@ from certmark_core.graph import agreement, open_batch
 from certmark_core.graph.hits import batch_size, margin_of, scores, with_head
 from certmark_core.graph.interpreter import Rules, interpret
 from certmark_core.graph.text_graph import FIX_THE_LENGTH
-from certmark_core.graph.trace import is_level
 from certmark_core.jobs.protocol import Inputs
 from certmark_core.models.folder.tokenizer import require_same_ids
 from certmark_core.models.model import Model
@@ -97,10 +96,8 @@ class SecondOpinion:
         wins = margin_of(ours, best, self._graph.head) > 0
         for runtime in self._runtime.ways if self._runtime else ():
             theirs = self._outputs(runtime, x)
-            self._require_agreement(runtime.name, x, ours.double(), theirs)
-            # A class that has no chance at all has the logarithm −∞.
-            wins &= margin_of(theirs.clamp(min=torch.finfo().min), best) > 0
-            wins &= self._labelled(runtime, x, theirs, best)
+            self._require_agreement(x, ours.double(), theirs)
+            wins &= self._wins(runtime, x, theirs, best)
         return torch.where(wins, best, -1)
 
     def outputs(self, x: Tensor) -> Tensor:
@@ -113,7 +110,7 @@ class SecondOpinion:
             return with_head(self._graph.head, ours)
         for runtime in self._runtime.ways:
             theirs = self._outputs(runtime, x)
-            self._require_agreement(runtime.name, x, ours, theirs)
+            self._require_agreement(x, ours, theirs)
         return theirs
 
     def _checked_scores(self, x: Tensor) -> Tensor:
@@ -124,18 +121,23 @@ class SecondOpinion:
             raise kernel_error(gap)
         return ours
 
-    def _labelled(self, runtime: Runtime, x: Tensor, theirs: Tensor, best: Tensor) -> Tensor:
-        """Where the file's label output, if it has one, gives `best`. It must follow the scores."""
+    def _wins(self, runtime: Runtime, x: Tensor, theirs: Tensor, best: Tensor) -> Tensor:
+        """Where `best` strictly wins in the runtime's scores, and in its label output if any.
+
+        That output must follow the scores.
+        """
+        # A class that has no chance at all has the logarithm −∞.
+        wins = margin_of(theirs.clamp(min=torch.finfo().min), best) > 0
         try:
             labels = runtime.labels(x)
         except CannotRunError as error:
-            raise self._disagreement(runtime.name, f"its label output fails ({error})") from error
+            raise self.disagreement(f"its label output fails ({error})") from error
         if labels is None:
-            return torch.ones_like(best, dtype=torch.bool)
+            return wins
         chosen = theirs.gather(1, labels[:, None])[:, 0]
         if (theirs.amax(1) - chosen > _MOST_ROUNDING * theirs.abs().amax(1).clamp(min=1)).any():
-            raise self._disagreement(runtime.name, "its label is not the class with the best score")
-        return labels == best
+            raise self.disagreement("its label is not the class with the best score")
+        return wins & (labels == best)
 
     def require_same_weights(self, x: Tensor) -> None:
         """Compare again after moving every weight, as a claim about other weights needs.
@@ -154,26 +156,27 @@ class SecondOpinion:
         other, runtime = self._with_weights(moved)
         x = x[spread(len(x), _MOVED_ROWS)]
         ours = scores(other._graph, x).double()
-        other._require_agreement(runtime.name, x, ours, other._outputs(runtime, x))
+        other._require_agreement(x, ours, other._outputs(runtime, x))
 
-    def require_same_hits(self, x: Tensor, labels: Tensor, noisy: Mapping[str, Tensor]) -> None:
-        """Compare again with `noisy` for those weights, on the inputs that then keep their label.
+    def lost_hits(
+        self, weights: Mapping[str, Tensor], x: Tensor, labels: Tensor, hits: Tensor
+    ) -> Tensor:
+        """Which of our `hits` under noisy `weights` the runtime does not give.
 
-        Noise takes weights across zero and values far from their usual sizes, where a runtime may
-        spread a NaN, clip an infinity or round otherwise than we do.
+        Raises InputError if its scores differ from ours by more than rounding explains.
         """
-        if self._runtime is None:
-            return
-        clean = {name: each.cpu() for name, each in self._graph.weights.items()}
-        alike = {name: _as_copies(each, clean[name], self._runtime) for name, each in noisy.items()}
-        other, runtime = self._with_weights(clean | alike)
-        ours = scores(other._graph, x).double()
-        if not (hits := margin_of(ours, labels, self._graph.head) > 0).any():
-            return
-        theirs = other._outputs(runtime, x[hits])
-        if theirs.isnan().any():
-            raise self._disagreement(runtime.name, "under noise, it gives NaN where we get numbers")
-        other._require_agreement(runtime.name, x[hits], ours[hits], theirs, "under noise, ")
+        lost, hits = torch.zeros_like(labels, dtype=torch.bool), hits.to(x.device)
+        if self._runtime is None or not hits.any():
+            return lost
+        other, runtime = self._with_weights({name: each.cpu() for name, each in weights.items()})
+        x, labels = x[hits], labels[hits]
+        if (theirs := other._outputs(runtime, x)).isnan().any():
+            raise self.disagreement("under noise, it gives NaN where we get numbers")
+        other._require_agreement(x, scores(other._graph, x).double(), theirs, "under noise, ")
+        # In half precision near ties are common, and the claim says that it is about float32.
+        if not self._is_coarse:
+            lost[hits] = ~self._wins(runtime, x, theirs, labels)
+        return lost
 
     def _with_weights(self, weights: dict[str, Tensor]) -> tuple[Self, Runtime]:
         """Our reading and the runtime, each with these weights, which are on the CPU."""
@@ -183,7 +186,7 @@ class SecondOpinion:
             runtime = open_runtime(self._files, graph, with_its_weights=True)
         except CannotRunError as error:
             how = f"it fails on other weights ({error})"
-            raise self._disagreement(self._runtime.name, how) from error
+            raise self.disagreement(how) from error
         assert runtime is not None
         other = copy(self)
         other._graph = graph.to(self._device)
@@ -194,9 +197,9 @@ class SecondOpinion:
         try:
             theirs = runtime.outputs(x)
         except CannotRunError as error:
-            raise self._disagreement(runtime.name, f"it fails on some of them ({error})") from error
+            raise self.disagreement(f"it fails on some of them ({error})") from error
         if theirs.shape[1] != self._graph.classes:
-            raise self._disagreement(runtime.name, "it gives another number of outputs")
+            raise self.disagreement("it gives another number of outputs")
         return theirs
 
     def _exact(self, x: Tensor, rules: Rules) -> Tensor:
@@ -214,9 +217,7 @@ class SecondOpinion:
         least = _LEAST_HALF_PROBABILITY if self._is_coarse else _LEAST_PROBABILITY
         return (outputs if head == "softmax" else outputs.exp()).clamp(min=least).log() - 1
 
-    def _require_agreement(
-        self, name: str, x: Tensor, ours: Tensor, theirs: Tensor, when: str = ""
-    ) -> None:
+    def _require_agreement(self, x: Tensor, ours: Tensor, theirs: Tensor, when: str = "") -> None:
         head, theirs = self._graph.head, self._comparable(theirs)
         is_close = agreement.plainly_close(theirs, self._comparable(with_head(head, ours)))
         if is_close.all():
@@ -232,12 +233,10 @@ class SecondOpinion:
                 return [self._comparable(with_head(head, self._exact(part, rules)))]
 
             if (gap := agreement.unexplained_gap([theirs[rows]], reference, *limits)) is not None:
-                raise self._disagreement(
-                    name, f"{when}its scores differ from ours by up to {gap:.2g}"
-                )
+                raise self.disagreement(f"{when}its scores differ from ours by up to {gap:.2g}")
 
-    def _disagreement(self, runtime: str, how: str) -> InputError:
-        tokens = self._graph.tokens
+    def disagreement(self, how: str) -> InputError:
+        runtime, tokens = self.basis.compared_with[0], self._graph.tokens
         may_be_padding = tokens and not tokens.is_fixed and runtime.startswith("ONNX")
         return InputError(
             "runtime_disagrees",
@@ -249,14 +248,6 @@ class SecondOpinion:
             "certmark misreads it: please report the file. `verify-ownership` also takes a "
             "suspect's answers as `predictions`.",
         )
-
-
-def _as_copies(noisy: Tensor, clean: Tensor, runtime: Runtime) -> Tensor:
-    """A file may hold a weight once for each input of its batch, and we read only the first."""
-    for dim, size in enumerate(clean.shape):
-        if size == runtime.batch and is_level(clean, dim):
-            noisy = noisy.narrow(dim, 0, 1).expand_as(clean).contiguous()
-    return noisy
 
 
 def saturation_error() -> InputError:

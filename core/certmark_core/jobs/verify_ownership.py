@@ -36,6 +36,7 @@ from certmark_core.jobs.protocol import (
 from certmark_core.jobs.querying import Sending, Server, asking, require_classes
 from certmark_core.jobs.second_opinion import SecondOpinion
 from certmark_core.jobs.trigger_order import reordered_classes, reordered_columns
+from certmark_core.jobs.under_noise import require_runtime_agrees
 from certmark_core.noise.families import FAMILIES
 from certmark_core.noise.law import Noise
 from certmark_core.schemas.base import Notice, Schema
@@ -59,6 +60,8 @@ from certmark_core.watermark.advice import UPLOADED_LABELS, reading_notice, requ
 from certmark_core.watermark.trial import make_trial
 
 _ANY_CLASS = 10**9
+# These warnings of a suspect say that its answers in a batch may be others.
+_ALONE = "one_input_at_a_time", "one_text_at_a_time"
 
 _SPENDS_TRIGGERS = Notice(
     code="evidence_spends_triggers",
@@ -237,7 +240,10 @@ def run(spec: VerifyOwnership, shard: OwnershipShard, inputs: Inputs) -> MatchCo
     noise = _noise(spec, inputs)
     assert noise is not None
     draws = Draws(noise, inputs.seed, "ownership", range(shard.start, shard.stop))
-    return MatchCounts(histogram=_answerable(inputs, shard.order).count(draws).histogram)
+    counts = (trial := _answerable(inputs, shard.order)).count(draws)
+    if shard.start == 0:
+        require_runtime_agrees(trial, draws, SecondOpinion.of(inputs, trial.x).basis, inputs)
+    return MatchCounts(histogram=counts.histogram)
 
 
 def _querying(spec: VerifyOwnership, inputs: Inputs) -> JobKind[VerifyOwnership]:
@@ -328,8 +334,9 @@ def _conclude(
         warnings += unfixed_settings(inputs.model_source("model")[0], commitment.model)
     if _has_graph(spec, inputs) and not order and (reordered := reordered_classes(inputs)):
         warnings.append(reordered)
-    if _has_graph(spec, inputs) and (reordered := reordered_columns(inputs)):
-        warnings.append(reordered)
+    if _has_graph(spec, inputs):
+        warnings += filter(None, [reordered_columns(inputs)])
+        warnings += [each for each in inputs.model("model").info.warnings if each.code in _ALONE]
     if how := reading.get("run_in"):
         message = f"The suspect is quantised, so its answers come from {how}. A tie is a miss."
         warnings.append(Notice(code="runtime_only", message=message))

@@ -278,33 +278,6 @@ def test_a_misreading_that_zero_weights_hide_is_found(tmp_path, monkeypatch, job
     assert refusal(job, inputs_of(file)) == "runtime_disagrees"
 
 
-@pytest.mark.parametrize(
-    "step",
-    [
-        # ONNX's Clip turns an infinity into the largest number, and we keep it.
-        "huge = Exp(open) cut = Clip(huge, zero) a = Div(cut, big) c = Div(a, big) ours = Tanh(c)",
-        # ONNX Runtime's sigmoid is 0 long before PyTorch's.
-        "low = Mul(flag, far) tiny = Sigmoid(low) more = Mul(tiny, big) up = Min(more, one) "
-        "ours = Mul(up, flag)",
-    ],
-)
-def test_a_file_that_departs_from_our_reading_only_under_noise_is_found(tmp_path, step):
-    ending = (
-        "h = MatMul(x, gates) r = Relu(h) top = ReduceMax(r, axis) open = Mul(top, big) "
-        f"flag = Min(open, one) {step} loss = Sub(flag, ours) flip = Mul(loss, z) "
-        "once = Sub(z, flip) y = Sub(once, flip)"
-    )
-    numbers = {"zero": "0", "one": "1", "big": "1e30", "far": "-40"}
-    constants = [f"{name} = Constant<value = float {{{n}}}>()" for name, n in numbers.items()]
-    ending = f"axis = Constant<value = int64[1] {{1}}>() {' '.join(constants)} {ending}"
-    gates = np.random.default_rng(0).uniform(-0.002, -0.001, (3, 64))
-    inputs = inputs_of(onnx_file(tmp_path, ending, gates=gates))
-    assert outcome("smoothing", inputs, noise_std=1e-6).draft is not None
-
-    with pytest.raises(InputError, match="under noise"):
-        outcome("smoothing", inputs)
-
-
 def test_a_pt2_is_compared_at_other_weights_too(tmp_path, monkeypatch):
     network = nn.Sequential(nn.Linear(3, 3), nn.Tanh(), nn.Linear(3, 3))
     network[2].weight = network[0].weight

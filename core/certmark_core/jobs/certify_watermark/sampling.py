@@ -5,20 +5,18 @@ from dataclasses import replace
 from functools import partial
 
 import numpy as np
-import torch
 
 from certmark_core.claims.watermark.figures import control_counts, next_look, smoothed
 from certmark_core.jobs.certify_watermark.shared_steps import begin, conclude, open_trial
 from certmark_core.jobs.pacing import draws_per_shard, tapering_range
 from certmark_core.jobs.protocol import Finished, Inputs, Outcome, Round, Span, typed_kind
-from certmark_core.jobs.second_opinion import PLAIN, SecondOpinion
+from certmark_core.jobs.under_noise import require_runtime_agrees
 from certmark_core.noise.families import family_of
 from certmark_core.noise.law import Noise
 from certmark_core.schemas.base import Schema
 from certmark_core.schemas.statement import Basis
 from certmark_core.schemas.watermark import CertifyWatermark, Subject
 from certmark_core.smoothing import sampler
-from certmark_core.smoothing.counting import Trial
 from certmark_core.smoothing.sampler import Draws
 from certmark_core.statistics import Counts
 from certmark_core.watermark import pilot
@@ -30,8 +28,6 @@ PRECISION = (
 
 _PILOT_PROGRESS = 0.2
 _MISS = -1e30
-# Starting a runtime on other weights takes as long as dozens of draws.
-_DRAWS_PER_RUNTIME_RUN = 500
 
 
 class SamplingState(Schema):
@@ -161,19 +157,6 @@ def advance(
     )
 
 
-def _require_runtime_agrees(trial: Trial, draws: Draws, basis: Basis, inputs: Inputs) -> None:
-    """The model's own runtime gets noise too, for a share of the draws that starts at the first."""
-    if not (chosen := [index for index in draws.indices if index % _DRAWS_PER_RUNTIME_RUN == 0]):
-        return
-    opinion = SecondOpinion.of(inputs, trial.x)
-    opinion.require_basis(basis)
-    clean = trial.selection.flatten().cpu()
-    for index in chosen:
-        noisy, rng = torch.empty_like(clean), sampler.generator(draws.seed, "runtime", index)
-        sampler.Draw(draws.noise, rng).add(clean.numpy(), noisy.numpy())
-        opinion.require_same_hits(trial.x, trial.y, trial.selection.unflatten(noisy))
-
-
 def run(
     spec: CertifyWatermark, shard: PilotShard | DrawShard, inputs: Inputs
 ) -> PilotMargins | Counts:
@@ -183,8 +166,7 @@ def run(
     if isinstance(shard, DrawShard):
         noise = family_of(spec.method)(shard.sigma, spec.norm, dimension)
         counts = trial.count(draws := Draws(noise, seed, "certify", indices))
-        if shard.basis and shard.basis.compared_with != (PLAIN,):
-            _require_runtime_agrees(trial, draws, shard.basis, inputs)
+        require_runtime_agrees(trial, draws, shard.basis, inputs)
         return counts
     margins = [
         trial.margins(Draws(_at_std(spec, std, dimension), seed, "pilot", indices))
