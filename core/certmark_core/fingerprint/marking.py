@@ -140,6 +140,21 @@ def unmarked_weights(beside: Mapping[str, StoredTensor]) -> Iterator[Notice]:
         )
 
 
+def mostly_unmarked(
+    opened: TensorFiles, marked: Sequence[StoredTensor], patterns: Sequence[str] | None
+) -> Iterator[Notice]:
+    """Of matrices that a graph holds fixed, and that outnumber the `marked`."""
+    rest = unmarked_tensors(opened, marked) if patterns is None else ()
+    fixed = {n: t.size for n, t in opened.tensors.items() if t in rest and _is_markable(t)}
+    if (count := sum(fixed.values())) > (few := sum(each.size for each in marked)):
+        yield Notice(
+            code="mostly_unmarked",
+            message=f"The mark lies in {few:,} weights, beside {count:,} numbers in matrices that "
+            f"have none: {listing(sorted(fixed, key=lambda name: -fixed[name]), 4)}. If those "
+            "belong to layers, make them parameters and fingerprint the model again.",
+        )
+
+
 def row_sizes(rows: Tensor) -> Tensor:
     """a, as (rows, 1)."""
     sizes: Tensor = torch.linalg.vector_norm(rows, dim=1, keepdim=True, dtype=torch.float64)

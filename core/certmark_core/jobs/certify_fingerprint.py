@@ -9,7 +9,12 @@ from certmark_core.claims.fingerprint.commitment import values_sha256
 from certmark_core.claims.fingerprint.figures import VIEWS, Figures
 from certmark_core.claims.kinds import draft
 from certmark_core.fingerprint.key import Key
-from certmark_core.fingerprint.marking import is_masking, unmarked_tensors, unmarked_weights
+from certmark_core.fingerprint.marking import (
+    is_masking,
+    mostly_unmarked,
+    unmarked_tensors,
+    unmarked_weights,
+)
 from certmark_core.fingerprint.scoring import digests_of, sums_of
 from certmark_core.fingerprint.views.vectors import open_suspect, under_first_names
 from certmark_core.jobs.drafting import versions
@@ -17,7 +22,7 @@ from certmark_core.jobs.idle_marks import graph_of, require_mark_in_use
 from certmark_core.jobs.protocol import SHARDS_PER_ROUND, Inputs, Outcome
 from certmark_core.jobs.stages import Stage, side_by_side, staged_kind
 from certmark_core.models.stored.opening import open_tensors, require_unambiguous
-from certmark_core.models.stored.tensors import TensorFiles
+from certmark_core.models.stored.tensors import StoredTensor, TensorFiles
 from certmark_core.schemas.base import Notice, Schema
 from certmark_core.schemas.errors import InputError
 from certmark_core.schemas.fingerprint import CertifiedFingerprint, CertifyFingerprint, Sums
@@ -146,7 +151,8 @@ def _measured(
     }
     model, unread = graph_of(inputs, opened)
     idle = require_mark_in_use(spec, issued, figures, model, suspect.tensors)
-    return _outcome(spec, issued, found, *unmarked_weights(opened.beside), *idle, *unread)
+    few = mostly_unmarked(suspect, _marked(commitment, suspect), commitment.parameters)
+    return _outcome(spec, issued, found, *unmarked_weights(opened.beside), *few, *idle, *unread)
 
 
 def _require_as_traced(opened: TensorFiles, issued: Issued, inputs: Inputs) -> None:
@@ -161,10 +167,14 @@ def _require_as_traced(opened: TensorFiles, issued: Issued, inputs: Inputs) -> N
         )
 
 
+def _marked(commitment: FingerprintCommitment, opened: TensorFiles) -> list[StoredTensor]:
+    tensors = under_first_names(opened.tensors, commitment.tied)
+    return [each for name, each in tensors.items() if commitment.tensors.get(name) == each.shape]
+
+
 def _coverage(commitment: FingerprintCommitment, opened: TensorFiles) -> dict[str, float]:
     """The marked share of all stored numbers, and how many numbers were added."""
-    tensors = under_first_names(opened.tensors, commitment.tied)
-    marked = [each for name, each in tensors.items() if commitment.tensors.get(name) == each.shape]
+    marked = _marked(commitment, opened)
     count, rest = sum(each.size for each in marked), unmarked_tensors(opened, marked)
     unmarked = opened.unread + sum(each.size for each in rest)
     if (masks := commitment.masks) is None:

@@ -77,10 +77,11 @@ def require_mark_in_use(
     """
     made = issued.commitment
     graph = None if model is None or model.graph.tokens else model.graph
-    read = _outside_tables(made) if graph is None else _read_of_marked(graph, made)
-    absent = set() if model is None else _not_in_graph(model.graph, made, stored)
-    read |= dict.fromkeys(sorted(absent), torch.tensor(False))
     tensors, idle = dict(under_first_names(stored, made.tied)), {}
+    firsts = {} if model is None else _marked_in(model.graph, made, tensors)
+    absent = set() if model is None else made.tensors.keys() & tensors.keys() - {*firsts.values()}
+    read = _outside_tables(made) if graph is None else _read_of_marked(graph, made, firsts)
+    read |= dict.fromkeys(sorted(absent), torch.tensor(False))
     for name, is_read in read.items():
         if name in tensors and tensors[name].shape == made.tensors[name] and not is_read.all():
             tensors[name] = StoredTensor.of(tensors[name].whole() * is_read, tensors[name].file)
@@ -105,22 +106,33 @@ def require_mark_in_use(
         remedy = "Raise `strength`, or cut them out of the model, and fingerprint it again."
         if graph and not model.info.fixes_input_shape:
             remedy += " If larger inputs read them, give that `input_shape` instead."
+        if absent and model.info.format == "pt2":
+            remedy += " If one is a plain attribute that is read, make it a parameter instead."
         raise InputError("idle_weights", message, remedy)
     is_swollen = bool(graph or absent) and rest.radius < _MOSTLY * figures.radius
     return [Notice(code="idle_weights", message=message)] * (is_needed or is_swollen)
 
 
-def _not_in_graph(
+def _marked_in(
     graph: Graph, made: FingerprintCommitment, stored: Mapping[str, StoredTensor]
-) -> set[str]:
-    """The first names of the marked tensors that no node reads."""
-    read = stored.keys() & {name for node in graph.nodes for name in node.inputs}
-    # A tied tensor is in the graph under one of its names.
-    return {
-        made.tied.get(name, name)
-        for name in {*made.tensors, *made.tied} & stored.keys() - read
-        if not any(stored[name].equals(stored[each]) for each in read)
-    }
+) -> dict[str, str]:
+    """The first name of each marked tensor that a node reads, by its name in the graph.
+
+    Equal tensors count as one, and a graph holds a plain attribute as a constant with no name.
+    """
+    firsts, found = {name: name for name in made.tensors} | dict(made.tied), {}
+    for name in graph.tensors.keys() & {name for node in graph.nodes for name in node.inputs}:
+        tensor = graph.tensors[name]
+        equal = (each for each in made.tensors if each in stored and _is_same(stored[each], tensor))
+        if first := firsts.get(name) or next(equal, None):
+            found[name] = first
+    return found
+
+
+def _is_same(stored: StoredTensor, tensor: Tensor) -> bool:
+    """A graph may hold a matrix transposed."""
+    forms = (tensor, tensor.T) if tensor.ndim == 2 else (tensor,)
+    return any(f.shape == stored.shape and f.float().equal(stored.whole().float()) for f in forms)
 
 
 def _outside_tables(made: FingerprintCommitment) -> dict[str, Tensor]:
@@ -131,16 +143,18 @@ def _outside_tables(made: FingerprintCommitment) -> dict[str, Tensor]:
     return dict.fromkeys(sorted(tables) if is_most else (), torch.tensor(False))
 
 
-def _read_of_marked(graph: Graph, made: FingerprintCommitment) -> dict[str, Tensor]:
+def _read_of_marked(
+    graph: Graph, made: FingerprintCommitment, firsts: Mapping[str, str]
+) -> dict[str, Tensor]:
     """By a marked tensor's first name, its elements that are read under any of its names."""
-    firsts = {name: name for name in made.tensors} | dict(made.tied)
     # Buffers can be marked too. Unmarked weights, such as a pruning mask, keep their zeros.
-    stored = {**graph.buffers, **graph.weights}
-    marked = {name: each for name, each in stored.items() if name in firsts}
-    others = {name: each for name, each in stored.items() if name not in firsts}
-    found = read_elements(replace(graph, weights=marked, buffers=others))
+    marked = {name: graph.tensors[name] for name in sorted(firsts)}
+    others = {name: each for name, each in graph.tensors.items() if name not in firsts}
+    found = read_elements(replace(graph, weights=marked, buffers=others, constants={}))
     read: dict[str, Tensor] = {}
-    for name in sorted(found):
-        if found[name].shape == made.tensors[first := firsts[name]]:
-            read[first] = found[name] | read.get(first, False)
+    for name, is_read in found.items():
+        first = firsts[name]
+        # Under another name it may be laid out otherwise, and counts only if all of it is read.
+        is_own = first == made.tied.get(name, name) and is_read.shape == made.tensors[first]
+        read[first] = (is_read if is_own else is_read.all()) | read.get(first, False)
     return read

@@ -472,6 +472,54 @@ def test_the_shape_of_bare_tensors_cannot_put_spare_rows_to_use(project, tmp_pat
     assert "graph_unread" in codes(project.certify(copy, {"input_shape": (1000,)}).warnings)
 
 
+def test_an_equal_tensor_that_is_read_in_a_marked_ones_place_is_traced(project, tmp_path):
+    body = "a = Constant<value = int64[1] {0}>() b = Constant<value = int64[1] {2}>() "
+    body += "used = Slice(rows, a, b, a) y = MatMul(x, used)"
+    rows = np.random.default_rng(0).normal(size=(6400, 10))
+    file = NamedFile("m.onnx", save_onnx(tmp_path / "m.onnx", body, 2, rows=rows))
+    _, [copy] = project.use(file).mark(strength=0.3)
+    model = onnx.load(copy.path, format="protobuf")
+    model.graph.initializer.append(model.graph.initializer[0])
+    model.graph.initializer[1].name = model.graph.node[2].input[0] = "again"
+    onnx.save(model, tmp_path / "twice.onnx")
+
+    twice = NamedFile("twice.onnx", tmp_path / "twice.onnx")
+    assert "64,000 marked numbers" in refused("idle_weights", project.certify, twice)
+
+
+def test_numbers_that_an_attribute_lists_count_as_added(project, tmp_path):
+    rng = np.random.default_rng(0)
+    path = save_onnx(tmp_path / "m.onnx", "y = MatMul(x, w)", 784, w=rng.normal(size=(784, 10)))
+    made, [copy] = project.use(NamedFile("m.onnx", path)).mark(strength=0.3)
+    model = onnx.load(copy.path, format="protobuf")
+    listed = {"coefficients": rng.normal(size=784).tolist(), "domain": "ai.onnx.ml"}
+    model.graph.node.append(onnx.helper.make_node("LinearRegressor", ["x"], ["other"], **listed))
+    onnx.save(model, tmp_path / "more.onnx")
+
+    more = NamedFile("more.onnx", tmp_path / "more.onnx")
+    assert project.certify(more, fingerprint=made.fingerprint).added_weights == 784
+
+
+class Projected(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.frozen, self.head = torch.randn(200, 100), nn.Linear(100, 50)
+
+    def forward(self, x):
+        return self.head((x @ self.frozen).relu())
+
+
+@pytest.mark.parametrize(("read_as", "marked"), [(AS_GRAPH, 5000), ({}, 25_000)])
+def test_a_layer_in_a_plain_attribute_is_marked_or_warned_of(project, files, read_as, marked):
+    made, copy = project.use(files.pt2(Projected(), (200,)), **read_as).mark(strength=0.3)
+
+    found = project.certify(copy, read_as)
+
+    assert found.dimension == marked
+    assert codes(found.warnings) == ({"mostly_unmarked"} if read_as else set())
+    assert codes(found.warnings) <= codes(made.warnings)
+
+
 def test_a_small_unused_tensor_in_a_mark_does_no_harm(project, files):
     network = Table(1000)
     network.spare = nn.Parameter(torch.randn(10, 64))

@@ -7,7 +7,12 @@ from typing import Literal
 
 from certmark_core.claims.fingerprint.figures import decision
 from certmark_core.fingerprint.key import Key
-from certmark_core.fingerprint.marking import Marked, choose_marked, unmarked_weights
+from certmark_core.fingerprint.marking import (
+    Marked,
+    choose_marked,
+    mostly_unmarked,
+    unmarked_weights,
+)
 from certmark_core.fingerprint.scoring import digests_of, scores
 from certmark_core.fingerprint.views.vectors import plain_views, under_first_names
 from certmark_core.jobs.protocol import Inputs
@@ -90,7 +95,10 @@ def begin(spec: Fingerprint, inputs: Inputs) -> Notes:
         stage="write",
         marked=marked,
         strength=DEFAULT_STRENGTH if spec.strength == "auto" else spec.strength,
-        warnings=tuple(_warnings(spec, opened, model, inputs)),
+        warnings=(
+            *_warnings(spec, opened, model, inputs),
+            *mostly_unmarked(opened, [opened.tensors[n] for n in marked.tensors], spec.parameters),
+        ),
     )
     if spec.strength == "auto" and accuracy_field(spec):
         return notes.trying(spec, STRENGTHS[len(STRENGTHS) // 2], is_rehearsal=True)

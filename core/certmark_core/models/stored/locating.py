@@ -12,7 +12,13 @@ import torch
 from safetensors import safe_open
 
 from certmark_core.data.messages import printable, refusing_damage
-from certmark_core.graph.refusals import MAX_STORED_ELEMENTS, MAX_TENSORS, refusing, require_within
+from certmark_core.graph.refusals import (
+    MAX_RANK,
+    MAX_STORED_ELEMENTS,
+    MAX_TENSORS,
+    refusing,
+    require_within,
+)
 from certmark_core.models.formats import MAX_INDEX_BYTES
 from certmark_core.models.stored.tensors import StoredTensor, TensorFiles
 from certmark_core.models.weights.checkpoint_file import load_checkpoint
@@ -109,15 +115,21 @@ def in_pt2(file: NamedFile) -> dict[str, StoredTensor]:
         }
 
 
-def _tensors_in(message: Any) -> Iterator[Any]:
-    """Every tensor in a protobuf, at any depth: in branches, functions and attributes too."""
-    if message.DESCRIPTOR.name == "TensorProto":
+def _parts_of(message: Any, kind: str) -> Iterator[Any]:
+    """Every message of a kind in a protobuf, at any depth: in branches and functions too."""
+    if message.DESCRIPTOR.name == kind:
         yield message
+    if message.DESCRIPTOR.name == "TensorProto":
         return
     for field, value in message.ListFields():
         if field.message_type is not None:
             for each in [value] if hasattr(value, "DESCRIPTOR") else value:
-                yield from _tensors_in(each)
+                yield from _parts_of(each, kind)
+
+
+def _listed(attribute: Any) -> int:
+    """How many numbers it lists, as a linear classifier does its weights. Axes do not count."""
+    return len(attribute.floats) + len(attribute.ints) * (len(attribute.ints) > 2 * MAX_RANK)
 
 
 def _onnx_tensor(proto: Any, main: NamedFile, extent: Any) -> StoredTensor | None:
@@ -148,7 +160,7 @@ def in_onnx(main: NamedFile, others: Sequence[NamedFile]) -> TensorFiles:
     with refusing(main.name):
         model = parse_model(main.path)
         protos = stored_tensors(model.graph)
-        extents, every = locate(protos, others), list(_tensors_in(model))
+        extents, every = locate(protos, others), list(_parts_of(model, "TensorProto"))
         require_within(len(every), MAX_TENSORS, "tensors")
         total = sum(abs(math.prod(each.dims)) for each in every)
         require_within(total, MAX_STORED_ELEMENTS, "stored elements")
@@ -174,6 +186,7 @@ def in_onnx(main: NamedFile, others: Sequence[NamedFile]) -> TensorFiles:
             if node.op_type == "DequantizeLinear"
         }
     unread = total - sum(each.size for each in (*tensors.values(), *nested.values()))
+    unread += sum(map(_listed, _parts_of(model, "AttributeProto")))
     places = {extent.location: extent.file.name for extent in extents.values()} or None
     return TensorFiles(
         "onnx", (main, *others), tensors, ".", nested, unread, scaled, external_data=places
