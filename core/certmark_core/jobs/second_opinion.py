@@ -26,8 +26,9 @@ from certmark_core.smoothing.cross_check import kernel_error, spread
 from certmark_core.smoothing.selection import Selection
 
 PLAIN = "certmark's plain interpreter in float64"
+UNDER_NOISE = "under noise, "
 
-_PLAIN_ROWS, _MOVED_ROWS = 4, 16
+_PLAIN_ROWS, _LONE_ROWS, _MOVED_ROWS = 4, 4, 16
 # The weights are moved by a few times this share of their root mean square.
 _MOVE = 0.01
 # However a network magnifies rounding, no larger share of its scores is put down to that.
@@ -95,10 +96,28 @@ class SecondOpinion:
         best = ours.argmax(1)
         wins = margin_of(ours, best, self._graph.head) > 0
         for runtime in self._runtime.ways if self._runtime else ():
-            theirs = self._outputs(runtime, x)
-            self._require_agreement(x, ours.double(), theirs)
-            wins &= self._wins(runtime, x, theirs, best)
+            wins &= self._confirmed(runtime, x, ours.double(), best)
         return torch.where(wins, best, -1)
+
+    def _confirmed(
+        self, runtime: Runtime, x: Tensor, ours: Tensor, best: Tensor, when: str = ""
+    ) -> Tensor:
+        """Where `best` wins in the runtime, whose scores must agree with `ours`.
+
+        Kernels round otherwise for a lone input. So with an open batch a few inputs are also sent
+        alone, and all of them if one then loses.
+        """
+        theirs = self._outputs(runtime, x)
+        if when and theirs.isnan().any():
+            raise self.disagreement(f"{when}it gives NaN where we get numbers")
+        self._require_agreement(x, ours, theirs, when)
+        wins = self._wins(runtime, x, theirs, best)
+        if runtime.batch is None and len(x) > 1 and wins.any():
+            alone, won = replace(runtime, batch=1), wins.nonzero()[:, 0]
+            few = won[spread(len(won), _LONE_ROWS)]
+            if not self._confirmed(alone, x[few], ours[few], best[few], when).all():
+                wins &= self._confirmed(alone, x, ours, best, when)
+        return wins
 
     def outputs(self, x: Tensor) -> Tensor:
         """The runtime's outputs as float64, or ours where there is no runtime.
@@ -169,13 +188,11 @@ class SecondOpinion:
         if self._runtime is None or not hits.any():
             return lost
         other, runtime = self._with_weights({name: each.cpu() for name, each in weights.items()})
-        x, labels = x[hits], labels[hits]
-        if (theirs := other._outputs(runtime, x)).isnan().any():
-            raise self.disagreement("under noise, it gives NaN where we get numbers")
-        other._require_agreement(x, scores(other._graph, x).double(), theirs, "under noise, ")
+        ours = scores(other._graph, x[hits]).double()
+        wins = other._confirmed(runtime, x[hits], ours, labels[hits], UNDER_NOISE)
         # In half precision near ties are common, and the claim says that it is about float32.
         if not self._is_coarse:
-            lost[hits] = ~self._wins(runtime, x, theirs, labels)
+            lost[hits] = ~wins
         return lost
 
     def _with_weights(self, weights: dict[str, Tensor]) -> tuple[Self, Runtime]:
@@ -242,8 +259,8 @@ class SecondOpinion:
             "runtime_disagrees",
             f"On this job's inputs, the file does not run in {runtime} as certmark reads it: "
             f"{how}. Nothing is certified.",
-            f"{FIX_THE_LENGTH} "
-            * bool(may_be_padding)
+            f"{FIX_THE_LENGTH} " * bool(may_be_padding)
+            + "Try less noise, or a file in float32. " * (self._is_coarse and UNDER_NOISE in how)
             + "Either the model's outputs hang on rounding, as they can in half precision, or "
             "certmark misreads it: please report the file. `verify-ownership` also takes a "
             "suspect's answers as `predictions`.",

@@ -4,27 +4,22 @@ Noise takes weights across zero and values far from their usual sizes, where a r
 a NaN, clip an infinity or round otherwise than we do.
 """
 
-from dataclasses import replace
-
 import torch
 from torch import Tensor
 
 from certmark_core.graph.graph import Graph
 from certmark_core.graph.trace import is_level
 from certmark_core.jobs.protocol import Inputs
-from certmark_core.jobs.second_opinion import PLAIN, SecondOpinion
+from certmark_core.jobs.second_opinion import PLAIN, UNDER_NOISE, SecondOpinion
 from certmark_core.schemas.statement import Basis
 from certmark_core.smoothing import sampler
 from certmark_core.smoothing.counting import Trial
 from certmark_core.smoothing.sampler import Draws
-from certmark_core.smoothing.selection import Selection
 
 # Starting a runtime on other weights takes as long as dozens of draws.
 _DRAWS_PER_RUNTIME_RUN = 500
 # A near tie can fall the other way by chance, but hardly for the same trigger again and again.
 _FURTHER_RUNS, _MOST_LOSSES = 8, 2
-# Noise of this share of the job's is lost in rounding.
-_NEXT_TO_NONE = 2.0**-40
 
 
 def require_runtime_agrees(trial: Trial, draws: Draws, basis: Basis | None, inputs: Inputs) -> None:
@@ -37,16 +32,14 @@ def require_runtime_agrees(trial: Trial, draws: Draws, basis: Basis | None, inpu
 
     def lost(index: int) -> Tensor:
         noisy = _with_noise(trial, draws, index)
-        # The very path that counts draws, with noise that adds nothing more.
-        still = replace(draws.noise, sigma=draws.noise.sigma * _NEXT_TO_NONE)
-        hits = noisy.margins(replace(draws, noise=still, indices=range(1)))[0] > 0
-        return opinion.lost_hits(noisy.graph.weights, trial.x, trial.y, torch.from_numpy(hits))
+        hits = torch.from_numpy(noisy.margins_as_drawn(draws.noise) > 0)
+        return opinion.lost_hits(noisy.graph.weights, trial.x, trial.y, hits)
 
     for index in chosen:
         if (doubted := lost(index)).any():
             further = torch.stack([lost(index + 1 + run) for run in range(_FURTHER_RUNS)])
             if (further.sum(0) + doubted > _MOST_LOSSES).any():
-                raise opinion.disagreement("under noise, a label that wins for us loses there")
+                raise opinion.disagreement(f"{UNDER_NOISE}a label that wins for us loses there")
 
 
 def _with_noise(trial: Trial, draws: Draws, index: int) -> Trial:
@@ -54,9 +47,7 @@ def _with_noise(trial: Trial, draws: Draws, index: int) -> Trial:
     vector, rng = torch.empty_like(clean), sampler.generator(draws.seed, "runtime", index)
     sampler.Draw(draws.noise, rng).add(clean.numpy(), vector.numpy())
     noisy = trial.selection.unflatten(vector.to(trial.x.device))
-    noisy = {name: _as_copies(trial.graph, name, each) for name, each in noisy.items()}
-    graph = replace(trial.graph, weights={**trial.graph.weights, **noisy})
-    return replace(trial, graph=graph, selection=Selection(noisy))
+    return trial.with_weights({name: _as_copies(trial.graph, name, noisy[name]) for name in noisy})
 
 
 def _as_copies(graph: Graph, name: str, noisy: Tensor) -> Tensor:

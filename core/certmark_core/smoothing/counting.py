@@ -27,6 +27,8 @@ from certmark_core.statistics import Counts, Floats
 _CONTROL_ROWS_PER_DRAW = 32
 # A full batch on a GPU can be more draws than the whole job takes.
 _BATCHED_TURN = 8
+# Noise of this share of a job's is lost in rounding.
+_NEXT_TO_NONE = 2.0**-40
 
 # For each draw: the triggers' margins, and the control's landings if there is one.
 Rows = list[tuple[Floats, tuple[int, int] | None]]
@@ -59,13 +61,17 @@ class Control:
 
 @dataclass(frozen=True)
 class Trial:
-    """A model with its triggers (x, y), all on one device."""
+    """A model with its triggers (x, y), all on one device.
+
+    If its weights have noise on them already, `clean` holds them as they were.
+    """
 
     graph: Graph
     selection: Selection
     x: Tensor
     y: Tensor
     control: Control | None = None
+    clean: Selection | None = None
 
     def rows(self, chosen: slice | Tensor) -> "Trial":
         return replace(self, x=self.x[chosen], y=self.y[chosen])
@@ -73,6 +79,15 @@ class Trial:
     def margins(self, draws: Draws) -> Floats:
         """(draws, triggers), positive for a hit."""
         return np.stack([found for found, _ in self.runner(draws.noise).run(draws)])
+
+    def with_weights(self, noisy: dict[str, Tensor]) -> "Trial":
+        graph = replace(self.graph, weights={**self.graph.weights, **noisy})
+        return replace(self, graph=graph, selection=Selection(noisy), clean=self.selection)
+
+    def margins_as_drawn(self, noise: Noise) -> Floats:
+        """The margins with no further noise, by the very path that counts draws of `noise`."""
+        still = Draws(replace(noise, sigma=noise.sigma * _NEXT_TO_NONE), 0, "still", range(1))
+        return self.runner(noise).run(still)[0][0]
 
     def margins_at(self, tensors: dict[str, Tensor]) -> Floats:
         return margins(self.graph, self.x, self.y, tensors).cpu().numpy()
@@ -127,7 +142,9 @@ def in_lanes(trial: Trial, noise: Noise, checked: bool = False) -> Runner:
         survey = Survey.of(trial.graph, trial.x)
         # A control's inputs need noisy weights.
         if trial.control is None and fits_one_batch(survey, count):
-            moved = activations.move_noise(trial.graph, survey, trial.selection, count, noise)
+            moved = activations.move_noise(
+                trial.graph, survey, trial.clean or trial.selection, count, noise
+            )
         batch = count if moved.normals else cached_batch_size(trial.graph, survey, count)
         changing = [*moved.selection.tensors, *moved.normals]
         prepared = PreparedGraph(
@@ -135,7 +152,8 @@ def in_lanes(trial: Trial, noise: Noise, checked: bool = False) -> Runner:
         )
     control_rows = 0 if trial.control is None else _CONTROL_ROWS_PER_DRAW
     working_bytes = prepared.working_bytes + 4 * control_rows * survey.peak
-    lanes = Lanes(moved.selection, moved.normals, working_bytes)
+    left = Selection({name: trial.selection.tensors[name] for name in moved.selection.tensors})
+    lanes = Lanes(left, moved.normals, working_bytes)
 
     def run(draws: Draws) -> Rows:
         def evaluate(index: int, noisy: dict[str, Tensor]) -> tuple[Floats, tuple[int, int] | None]:

@@ -13,6 +13,7 @@ from certmark_core.models.aten.lowering import LOWERINGS
 from certmark_core.models.onnx import onnx_model
 from certmark_core.models.onnx.translate import TRANSLATIONS
 from certmark_core.models.pt2 import pt2_model
+from certmark_core.models.runtime import Runtime
 from certmark_core.noise.gaussian import Gaussian
 from certmark_core.schemas.errors import InputError
 from certmark_core.smoothing import activations, batches, counting
@@ -276,6 +277,20 @@ def test_a_misreading_that_zero_weights_hide_is_found(tmp_path, monkeypatch, job
 
     assert outcome("inputs", inputs_of(file)).result.counts["certified"] == 3
     assert refusal(job, inputs_of(file)) == "runtime_disagrees"
+
+
+@pytest.mark.parametrize("job", ["inputs", "ownership"])
+def test_an_input_must_win_when_it_is_sent_alone_too(tmp_path, monkeypatch, job):
+    """The runtime is made to lose a narrow lead at size one, as another order of sums could."""
+    outputs = Runtime.outputs
+    monkeypatch.setattr(
+        Runtime, "outputs", lambda self, x: outputs(self, x).roll(int(self.batch == 1), 1)
+    )
+    x, y = np.tile(X, (3, 1)), np.tile(Y, 3)
+
+    result = outcome(job, inputs_of(onnx_file(tmp_path, shift=1e5), x, y)).result
+
+    assert (result.matches if job == "ownership" else result.certified_accuracy) == 0
 
 
 def test_a_pt2_is_compared_at_other_weights_too(tmp_path, monkeypatch):

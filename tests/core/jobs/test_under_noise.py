@@ -94,6 +94,27 @@ def test_hits_that_only_a_folded_batch_norm_gives_are_not_counted(tmp_path):
         )
 
 
+def test_hits_that_only_a_layer_in_float64_gives_are_not_counted(tmp_path):
+    """A wide layer's noise is drawn on its outputs, in float64. Only there is f(3a) = 3f(a)."""
+    numbers = {"zero": 0, "one": 1, "three": 3, "least": 1e-4, "big": 1e6}
+    body = (
+        " ".join(f"{name} = Constant<value = float {{{n}}}>()" for name, n in numbers.items())
+        + " axis = Constant<value = int64[1] {1}>() last = Constant<value = int64[1] {2}>() "
+        "times = Constant<value = int64[2] {1, 1024}>() z = MatMul(x, w) s = ReduceSum(x, axis) "
+        "n = Mul(s, zero) o = Add(n, one) row = Tile(o, times) a = Unsqueeze(row, axis) "
+        "b = Mul(a, three) both = Concat<axis=1>(a, b) f = MatMul(both, wide) "
+        "p, q = Split<axis=1, num_outputs=2>(f) thrice = Mul(p, three) d = Sub(q, thrice) "
+        "e = Abs(d) gap = ReduceMean<keepdims=0>(e, last) over = Sub(gap, least) r = Relu(over) "
+        f"g = Mul(r, big) loss = Min(g, one) {NEGATED}"
+    )
+    # The second is so near the largest weight for which noise is moved that a draw passes it.
+    for size in (32, 40.953125):
+        wide = np.repeat([size, -size], 512)[:, None].repeat(128, 1)
+        path = save_onnx(tmp_path / "m.onnx", body, 3, 3, w=np.eye(3), wide=wide)
+
+        assert_refused_only_under_noise(inputs_of(path))
+
+
 def plain_file(folder, body="y = MatMul(x, w)"):
     return save_onnx(folder / "plain.onnx", body, 3, 3, w=np.eye(3))
 
