@@ -243,8 +243,8 @@ def _say_suspect(model: UploadRecord | None, asked: Queried | None) -> None:
         say(f"  suspect      {file.name}, SHA-256 {file.sha256}")
     if len(model.files) > 1 and model.read_as["format"] == "onnx":
         say(
-            "  The suspect must ship EVERY one of these files. Beside its weights, a graph "
-            "that the claimant wrote can give any answers.",
+            "  The suspect must ship EVERY one of these files, under these names. Beside its "
+            "weights, a graph that the claimant wrote can give any answers.",
             "bold yellow",
         )
     _say_reading(model.read_as, "ask its issuer to test the suspect again")

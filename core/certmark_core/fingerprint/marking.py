@@ -143,15 +143,19 @@ def unmarked_weights(beside: Mapping[str, StoredTensor]) -> Iterator[Notice]:
 def mostly_unmarked(
     opened: TensorFiles, marked: Sequence[StoredTensor], patterns: Sequence[str] | None
 ) -> Iterator[Notice]:
-    """Of matrices that a graph holds fixed, and that outnumber the `marked`."""
+    """Of flat tensors and those that a graph holds fixed, if they outnumber the `marked`."""
     rest = unmarked_tensors(opened, marked) if patterns is None else ()
-    fixed = {n: t.size for n, t in opened.tensors.items() if t in rest and _is_markable(t)}
+    fixed = {
+        name: each.size
+        for name, each in opened.tensors.items()
+        if each in rest and (_is_markable(each) or (each.is_real and len(each.shape) == 1))
+    }
     if (count := sum(fixed.values())) > (few := sum(each.size for each in marked)):
         yield Notice(
             code="mostly_unmarked",
-            message=f"The mark lies in {few:,} weights, beside {count:,} numbers in matrices that "
-            f"have none: {listing(sorted(fixed, key=lambda name: -fixed[name]), 4)}. If those "
-            "belong to layers, make them parameters and fingerprint the model again.",
+            message=f"The mark lies in {few:,} weights, beside {count:,} numbers that have none: "
+            f"{listing(sorted(fixed, key=lambda name: -fixed[name]), 4)}. If those are the "
+            "matrices of layers, make them parameters of that shape and fingerprint it again.",
         )
 
 

@@ -123,8 +123,9 @@ def _marked_in(
     firsts, found = {name: name for name in made.tensors} | dict(made.tied), {}
     for name in graph.tensors.keys() & {name for node in graph.nodes for name in node.inputs}:
         tensor = graph.tensors[name]
-        equal = (each for each in made.tensors if each in stored and _is_same(stored[each], tensor))
-        if first := firsts.get(name) or next(equal, None):
+        # A name proves nothing: what was tied in the original may hold other numbers now.
+        likely = (each for each in (firsts.get(name), *made.tensors) if each and each in stored)
+        if first := next((each for each in likely if _is_same(stored[each], tensor)), None):
             found[name] = first
     return found
 

@@ -487,6 +487,21 @@ def test_an_equal_tensor_that_is_read_in_a_marked_ones_place_is_traced(project, 
     assert "64,000 marked numbers" in refused("idle_weights", project.certify, twice)
 
 
+def test_a_name_that_was_tied_to_a_marked_tensor_does_not_stand_for_it(project, tmp_path):
+    rng = np.random.default_rng(0)
+    w = rng.normal(size=(784, 10))
+    path = save_onnx(tmp_path / "m.onnx", "y = MatMul(x, w)", 784, w=w, w2=w)
+    made, [copy] = project.use(NamedFile("m.onnx", path)).mark(strength=0.3)
+    model = onnx.load(copy.path, format="protobuf")
+    [again] = [each for each in model.graph.initializer if each.name == "w2"]
+    again.CopyFrom(numpy_helper.from_array(rng.normal(size=w.shape).astype("f"), "w2"))
+    model.graph.node[0].input[1] = "w2"
+    onnx.save(model, tmp_path / "other.onnx")
+
+    other, asked = NamedFile("other.onnx", tmp_path / "other.onnx"), made.fingerprint
+    assert "7,840 marked" in refused("idle_weights", project.certify, other, fingerprint=asked)
+
+
 def test_numbers_that_an_attribute_lists_count_as_added(project, tmp_path):
     rng = np.random.default_rng(0)
     path = save_onnx(tmp_path / "m.onnx", "y = MatMul(x, w)", 784, w=rng.normal(size=(784, 10)))
@@ -518,6 +533,16 @@ def test_a_layer_in_a_plain_attribute_is_marked_or_warned_of(project, files, rea
     assert found.dimension == marked
     assert codes(found.warnings) == ({"mostly_unmarked"} if read_as else set())
     assert codes(found.warnings) <= codes(made.warnings)
+
+
+def test_a_layer_that_is_stored_flat_is_warned_of(project, files):
+    weights = {"flat": torch.randn(20_000), "head": torch.randn(50, 100)}
+    made, copy = project.use(files.safetensors(weights)).mark(strength=0.3)
+
+    [warning] = project.certify(copy).warnings
+
+    assert "5,000 weights, beside 20,000 numbers" in warning.message
+    assert warning in made.warnings
 
 
 def test_a_small_unused_tensor_in_a_mark_does_no_harm(project, files):
