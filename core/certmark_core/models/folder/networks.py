@@ -95,9 +95,10 @@ def require_classifier(config: Json) -> None:
     if is_timm(config) and not is_regression and saved != "TimmWrapperModel":
         return
     if is_regression or not re.search("For(Sequence|Image)Classification", saved):
+        what = "set up for regression" if is_regression else quoted(saved)
         raise InputError(
             "not_a_classifier",
-            f"The folder's model is {quoted(saved)}, which does not classify a text or an image.",
+            f"The folder's model is {what}, and does not classify a text or an image.",
             "It can be fingerprinted with no data. Any other job needs a folder that was saved "
             "from `AutoModelForSequenceClassification` or `AutoModelForImageClassification`.",
         )

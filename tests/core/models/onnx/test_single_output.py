@@ -69,6 +69,26 @@ def test_an_output_that_is_never_negative_is_no_logit(upload, ending):
     refusal(file_of(upload, ending), "wrong_output", output="logit")
 
 
+@pytest.mark.parametrize(
+    "ending",
+    [
+        "p = Sigmoid(z) y = Mul(p, f)",
+        "p = Sigmoid(z) t = Tanh(f) y = Mul(p, t)",
+        "p = Sigmoid(z) s = Add(p, f) y = Mul(s, half)",
+        "s = Softplus(z) r = Mul(s, f) m = Neg(r) e = Exp(m) y = Sub(one, e)",
+    ],
+)
+def test_a_probability_that_a_feature_weighs_is_asked_about(upload, runtime, ending):
+    file = file_of(upload, f"f = Gather <axis = 1> (x, last) {ending}")
+    seen = runtime(file.path, (3 * X).sigmoid())
+    assert 0 <= seen.min() < 0.5 < seen.max() <= 1
+
+    refusal(file, "output_needed")
+    refusal(file, "output_needed", input_range=(-1, 1), mean=(-1,), std=(2,))
+    assert "output_stated" in codes(read(file, output="probability").info.repairs)
+    assert "single_logit" in codes(read(file, input_range=(-3, 3)).info.repairs)
+
+
 @pytest.mark.parametrize("size", [50, 1e12])
 def test_rounding_does_not_turn_a_mean_of_votes_into_a_logit(upload, size):
     """Each vote is relu(z + ½) − relu(z − ½), so the output lies between 0 and 1."""
