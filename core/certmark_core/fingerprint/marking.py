@@ -143,13 +143,17 @@ def unmarked_weights(beside: Mapping[str, StoredTensor]) -> Iterator[Notice]:
 def mostly_unmarked(
     opened: TensorFiles, marked: Sequence[StoredTensor], patterns: Sequence[str] | None
 ) -> Iterator[Notice]:
-    """Of flat tensors and those that a graph holds fixed, if they outnumber the `marked`."""
-    rest = unmarked_tensors(opened, marked) if patterns is None else ()
+    """Of all real numbers but masks, however they are held, if they outnumber the `marked`."""
+    if patterns is not None:
+        return
+    rest = unmarked_tensors(opened, marked)
     fixed = {
         name: each.size
         for name, each in opened.tensors.items()
-        if each in rest and (_is_markable(each) or (each.is_real and len(each.shape) == 1))
+        if each in rest and each.is_real and not is_masking(each)
     }
+    if opened.unread:
+        fixed["those outside any named tensor"] = opened.unread
     if (count := sum(fixed.values())) > (few := sum(each.size for each in marked)):
         yield Notice(
             code="mostly_unmarked",

@@ -68,7 +68,7 @@ def read_model(
     warnings = network.info.warnings
     if graph.classes == 1:
         try:
-            graph, repairs = with_two_classes(graph, options, is_built=not holds_graph)
+            graph, repairs = with_two_classes(graph, options.output, is_built=not holds_graph)
         except InputError as error:
             if error.code not in NO_CLASSES:
                 raise

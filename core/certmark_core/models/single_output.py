@@ -9,10 +9,9 @@ from torch import Tensor
 from certmark_core.graph.graph import INPUT, Graph, Node, append
 from certmark_core.graph.interpreter import logits
 from certmark_core.graph.survey import downstream
-from certmark_core.models.model import with_normalisation
 from certmark_core.schemas.base import Notice
 from certmark_core.schemas.errors import InputError
-from certmark_core.schemas.models import ModelOptions, Output
+from certmark_core.schemas.models import Output
 
 TWO_CLASSES = "%two_classes"
 
@@ -27,21 +26,20 @@ _SQUASHING = ("sigmoid", "softmax", "log_softmax", "clamp", "log", "exp")
 _LOGARITHMS = ("log", "log_softmax", "softplus")
 _NEVER_NEGATIVE = ("sigmoid", "softmax", "relu", "exp", "abs", "softplus", "sqrt")
 _PROBE_SCALES = (0.1, 1.0, 10.0, 1e3, 1e5)
-_PROBES, _RANGE_PROBES, _TEXT_PROBES = 4, 32, 256
+_PROBES, _TEXT_PROBES = 4, 256
 # An unbounded output passes this, and the hugest inputs still multiply it by the next.
 _UNBOUNDED, _GROWTH = 1e3, 10
 # A probability may pass its ends by this much: it may be stretched, or be a rounded sum of votes.
 _STRETCH = 0.25
-_ROUNDING = 1e-3
 
 
 def with_two_classes(
-    graph: Graph, options: ModelOptions, *, is_built: bool
+    graph: Graph, stated: Output | None, *, is_built: bool
 ) -> tuple[Graph, tuple[Notice, ...]]:
     """The output y becomes (cut, y). `is_built` if the network is ours, and so ends in a layer."""
     # A sigmoid after a network that we built is a pipeline's, and no part of the file.
-    stated, is_stripped = options.output, graph.head == "sigmoid" and not is_built
-    shown = "probability" if is_stripped else "logit" if is_built else _told_by(graph, options)
+    is_stripped = graph.head == "sigmoid" and not is_built
+    shown = "probability" if is_stripped else "logit" if is_built else _told_by(graph)
     if stated == "logit" and (is_stripped or _is_never_negative(graph)):
         raise InputError(
             "wrong_output",
@@ -91,7 +89,7 @@ def _is_never_negative(graph: Graph) -> bool:
     return last is not None and last.op in _NEVER_NEGATIVE
 
 
-def _told_by(graph: Graph, options: ModelOptions) -> Output | None:
+def _told_by(graph: Graph) -> Output | None:
     """Whether the graph shows its output to be a logit or a probability. None if it does not."""
     last = _source(graph, graph.nodes[-1].name)
     if last is None:
@@ -107,8 +105,7 @@ def _told_by(graph: Graph, options: ModelOptions) -> Output | None:
     *lesser, hugest = (_seen(graph, scale) for scale in _PROBE_SCALES)
     low, high = _range_of(*lesser, hugest)
     if low < -_STRETCH and high > _STRETCH:
-        is_plain = last.op in (*_LAYERS, "tanh") or used.isdisjoint(_SQUASHING)
-        return "logit" if is_plain or not _is_probability_in_range(graph, options) else None
+        return "logit"
     # The logarithm of a probability has no floor, and passes 0 only by what was added to it.
     if high <= _STRETCH and not used.isdisjoint(_LOGARITHMS):
         return None
@@ -131,19 +128,6 @@ def _least_on_texts(graph: Graph) -> float:
 
 
 @torch.no_grad()
-def _is_probability_in_range(graph: Graph, options: ModelOptions) -> bool:
-    """A probability that is weighed by a feature leaves 0 to 1 only outside the `input_range`."""
-    given = ModelOptions().input_range if options.input_range == "none" else options.input_range
-    low, high = torch.tensor(given).reshape(-1, 2).nan_to_num(None, _UNBOUNDED, -_UNBOUNDED).T
-    generator = torch.Generator().manual_seed(0)
-    shares = torch.rand(_RANGE_PROBES, *graph.input_shape, generator=generator).flatten(1)
-    shares[::2] = shares[::2].round()
-    x = torch.lerp(low, high, shares).view(-1, *graph.input_shape)
-    seen = logits(with_normalisation(graph, options), x)
-    return not ((seen < -_ROUNDING) | (seen > 1 + _STRETCH)).any()
-
-
-@torch.no_grad()
 def _seen(graph: Graph, scale: float) -> Tensor:
     """The outputs on random inputs of this size."""
     generator = torch.Generator().manual_seed(0)
@@ -154,7 +138,7 @@ def _seen(graph: Graph, scale: float) -> Tensor:
         for each, dtype in ((graph, x.dtype), (graph.to("cpu", torch.float64), torch.float64))
     )
     # Where huge terms cancel, rounding alone can carry a probability past its ends.
-    return exact[seen.isfinite() & seen.isclose(exact, rtol=0.01, atol=_ROUNDING)]
+    return exact[seen.isfinite() & seen.isclose(exact, rtol=0.01, atol=1e-3)]
 
 
 def _range_of(*outputs: Tensor) -> tuple[float, float]:

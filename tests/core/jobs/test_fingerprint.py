@@ -535,11 +535,21 @@ def test_a_layer_in_a_plain_attribute_is_marked_or_warned_of(project, files, rea
     assert codes(found.warnings) <= codes(made.warnings)
 
 
-def test_a_layer_that_is_stored_flat_is_warned_of(project, files):
-    weights = {"flat": torch.randn(20_000), "head": torch.randn(50, 100)}
-    made, copy = project.use(files.safetensors(weights)).mark(strength=0.3)
+@pytest.mark.parametrize("held", ["flat", "as a repeating view", "in an operator's list"])
+def test_a_layer_that_takes_no_mark_is_warned_of(project, files, tmp_path, held):
+    head, layer = torch.randn(50, 100), torch.randn(20_000)
+    if held == "in an operator's list":
+        model = onnx.load(save_onnx(tmp_path / "m.onnx", "y = MatMul(x, w)", 50, w=head.numpy()))
+        listed = {"coefficients": layer.tolist(), "domain": "ai.onnx.ml"}
+        model.graph.node.append(onnx.helper.make_node("LinearRegressor", ["y"], ["z"], **listed))
+        onnx.save(model, tmp_path / "m.onnx")
+        original = NamedFile("m.onnx", tmp_path / "m.onnx")
+    else:
+        layer = layer if held == "flat" else layer[:10_000].expand(2, -1)
+        original = files.checkpoint({"layer": layer, "head": head})
+    made, copy = project.use(original).mark(strength=0.3)
 
-    [warning] = project.certify(copy).warnings
+    [warning] = (w for w in project.certify(copy).warnings if w.code == "mostly_unmarked")
 
     assert "5,000 weights, beside 20,000 numbers" in warning.message
     assert warning in made.warnings
