@@ -27,8 +27,9 @@ def kernel_error(gap: float) -> InputError:
         "kernel_disagrees",
         "This worker's fast kernels do not give what the plain interpreter gives in float64: "
         f"they differ by {gap:.2g}, which rounding does not explain. Nothing is certified.",
-        "This is a fault in certmark, PyTorch or the machine. Try another worker, and please "
-        "report the model's layers and the worker's processor.",
+        "If the job adds noise, try less: it may carry values beyond the range of float32. "
+        "Otherwise this is a fault in certmark, PyTorch or the machine. Try another worker, and "
+        "please report the model's layers and the worker's processor.",
     )
 
 

@@ -100,7 +100,8 @@ def require_classifier(config: Json) -> None:
             "not_a_classifier",
             f"The folder's model is {what}, and does not classify a text or an image.",
             "It can be fingerprinted with no data. Any other job needs a folder that was saved "
-            "from `AutoModelForSequenceClassification` or `AutoModelForImageClassification`.",
+            "from `AutoModelForSequenceClassification` or `AutoModelForImageClassification`. "
+            "A property can be certified of its ONNX file alone.",
         )
     if kind not in (*TEXT_TYPES, *IMAGE_TYPES) or not saved.endswith(_ending(kind)):
         raise InputError(
