@@ -15,6 +15,7 @@ _UNDONE = (
     "single_logit",
     "single_probability",
     "output_stated",
+    "output_overridden",
 )
 
 

@@ -1,5 +1,6 @@
 """A model with one output has two classes, cut at 0 for a logit and at ½ for a probability."""
 
+from collections.abc import Collection
 from dataclasses import replace
 from typing import Any
 
@@ -24,6 +25,7 @@ _MOVES = ("reshape", "permute", "slice", "index_select", "expand")
 _LAYERS = ("linear", "convolution", "matmul", "batch_norm")
 _SQUASHING = ("sigmoid", "softmax", "log_softmax", "clamp", "log", "exp")
 _LOGARITHMS = ("log", "log_softmax", "softplus")
+_BENDING = (*_SQUASHING, "softplus", "tanh", "erf", "cos")
 _NEVER_NEGATIVE = ("sigmoid", "softmax", "relu", "exp", "abs", "softplus", "sqrt")
 _PROBE_SCALES = (0.1, 1.0, 10.0, 1e3, 1e5)
 _PROBES, _TEXT_PROBES = 4, 256
@@ -56,15 +58,17 @@ def with_two_classes(
     read_as = "logit" if is_stripped else kind
     notices = [Notice(code=f"single_{read_as}", message=_READINGS[read_as])]
     if kind != shown:
-        notices.append(stated_notice(kind))
+        notices += stated_notices(kind, shown)
         graph = replace(graph, head="none") if is_built else graph
     pad = Node(TWO_CLASSES, "pad", (INPUT,), {"pad": [1, 0], "value": CUTS[read_as]})
     return append(graph, [pad], {}, classes=2), tuple(notices)
 
 
-def stated_notice(kind: str) -> Notice:
+def stated_notices(kind: Output, shown: Output | None) -> list[Notice]:
+    """For an output that the option calls a `kind`, where the model has `shown` no such thing."""
     message = f"The single output is taken to be a {kind} on the word of the `output` option."
-    return Notice(code="output_stated", message=message)
+    otherwise = Notice(code="output_overridden", message=f"Without it, it is read as a {shown}.")
+    return [Notice(code="output_stated", message=message), *[otherwise] * bool(shown)]
 
 
 def cut_of(graph: Graph) -> float | None:
@@ -74,16 +78,21 @@ def cut_of(graph: Graph) -> float | None:
     return CUTS["probability"] if graph.head == "sigmoid" else graph.nodes[-1].attrs["value"]
 
 
-def _source(graph: Graph, name: str | None) -> Node | None:
-    """The node that computes a value, past those that only move its elements."""
-    by_name: dict[str | None, Node] = {node.name: node for node in graph.nodes}
-    while name in by_name and by_name[name].op in _MOVES:
-        name = by_name[name].inputs[0]
-    return by_name.get(name)
+def _unmoved(graph: Graph, name: str | None) -> str | None:
+    """The value that this one comes from, past the nodes that only move its elements."""
+    moved = {node.name: node.inputs[0] for node in graph.nodes if node.op in _MOVES}
+    while name in moved:
+        name = moved[name]
+    return name
+
+
+def _last_step(graph: Graph) -> Node | None:
+    name = _unmoved(graph, graph.nodes[-1].name)
+    return next((node for node in graph.nodes if node.name == name), None)
 
 
 def _is_never_negative(graph: Graph) -> bool:
-    last = _source(graph, graph.nodes[-1].name)
+    last = _last_step(graph)
     if last is not None and last.op == "clamp":
         return last.attrs["min"] is not None and last.attrs["min"] >= 0
     return last is not None and last.op in _NEVER_NEGATIVE
@@ -91,7 +100,7 @@ def _is_never_negative(graph: Graph) -> bool:
 
 def _told_by(graph: Graph) -> Output | None:
     """Whether the graph shows its output to be a logit or a probability. None if it does not."""
-    last = _source(graph, graph.nodes[-1].name)
+    last = _last_step(graph)
     if last is None:
         return None
     varying = downstream(graph.nodes, [INPUT])
@@ -102,6 +111,8 @@ def _told_by(graph: Graph) -> Output | None:
     ends: list[Any] = [last.attrs.get("min"), last.attrs.get("max")]
     if last.op == "clamp" and None not in ends and ends[0] != -ends[1]:
         return "probability" if 0 <= ends[0] < 0.5 < ends[1] <= 1 else None
+    if _is_blend(graph, varying):
+        return None
     *lesser, hugest = (_seen(graph, scale) for scale in _PROBE_SCALES)
     low, high = _range_of(*lesser, hugest)
     if low < -_STRETCH and high > _STRETCH:
@@ -115,6 +126,37 @@ def _told_by(graph: Graph) -> Output | None:
     is_no_probability = low < -_STRETCH or (low < 0 and high > 1 + _STRETCH)
     is_negative = last.op in (*_LAYERS, "tanh") and is_no_probability and not is_squashed
     return "logit" if is_unbounded or is_negative else None
+
+
+def _is_blend(graph: Graph, varying: Collection[str]) -> bool:
+    """Whether the steps after the last layer take a ratio, or join values of which none is a score.
+
+    Such an output, like a probability times a feature, can leave 0 to 1 on random inputs though
+    it never does on real ones. A score is a layer's output that nothing has bent since.
+    """
+    scores: set[str] = set()
+    blends: set[str] = set()
+    for node in graph.nodes:
+        parts = {name for name in node.inputs if name in varying}
+        is_ratio = node.op == "div" and node.inputs[1] in parts
+        is_ratio |= node.op == "pow" and node.attrs["exponent"] < 0
+        has_score = not scores.isdisjoint(parts)
+        if node.op in _LAYERS and _sums_features(graph, node, varying):
+            scores.add(node.name)
+        elif is_ratio or parts & blends or (len(parts) > 1 and not has_score):
+            blends.add(node.name)
+        elif has_score and node.op not in _BENDING:
+            scores.add(node.name)
+    return graph.nodes[-1].name in blends
+
+
+def _sums_features(graph: Graph, layer: Node, varying: Collection[str]) -> bool:
+    """False for one that only picks or scales them, and for a product of two varying values."""
+    fixed = [name for name in layer.inputs[:2] if name and name not in varying]
+    if not fixed or layer.op == "batch_norm":
+        return False
+    weight = graph.tensors.get(_unmoved(graph, fixed[0]) or "")
+    return weight is None or int(weight.count_nonzero()) > min((*weight.shape, 1)[:2])
 
 
 @torch.no_grad()

@@ -62,7 +62,9 @@ def prices(
         found["image processor"] = math.log10(2 * SHARE)
     # An option that only repeats what the graph tells changes nothing.
     if _has_repair(read_as, "output_stated"):
-        found["output"] = _price(ours.output, (before.output,), math.log10(2))
+        # Where the graph does tell, that reading is the free one.
+        outputs = (*[None] * _has_repair(read_as, "output_overridden"), before.output)
+        found["output"] = _price(ours.output, outputs, math.log10(2))
     if not read_as.get("fixes_input_shape") and ours.input_shape is not None:
         found["input_shape"] = _shape_price(ours, before, tuple(trigger_shape))
     if ours.architecture is not None:

@@ -36,7 +36,7 @@ from certmark_core.models.onnx.protobuf import parse_model, stored_tensors
 from certmark_core.models.onnx.runtime_process import NAME, RunFailedError, run_apart
 from certmark_core.models.onnx.session import AFTER_SCORES, as_declared, with_tensors_inside
 from certmark_core.models.onnx.translate import operator_of
-from certmark_core.models.single_output import CUTS, stated_notice
+from certmark_core.models.single_output import CUTS, stated_notices
 from certmark_core.schemas.base import Notice
 from certmark_core.schemas.errors import InputError
 from certmark_core.schemas.files import NamedFile
@@ -166,7 +166,7 @@ def _of_two_classes(
     kind = stated or seen
     cut = CUTS[kind]
     notices = [Notice(code=f"single_{kind}", message=f"Class 1 wins above {cut:g}.")]
-    notices += [stated_notice(kind)] * (kind != seen)
+    notices += stated_notices(kind, seen) * (kind != seen)
     return [None if each is None or each == cut else int(each > cut) for each in outputs], notices
 
 

@@ -5,6 +5,7 @@ import pytest
 from onnx import helper
 
 from certmark.local_files import model_files
+from certmark_core.claims.ownership.reading_price import prices
 from certmark_core.data.read_dataset import read_dataset
 from certmark_core.models.onnx import runtime_process
 from certmark_core.models.onnx.quantised_suspect import answers_of
@@ -42,7 +43,7 @@ def test_a_single_output_is_cut_where_its_range_says_unless_an_option_is_paid_fo
     assert found.classes == [0, 1, 1, 0]
     stated = answered("m = MatMul(d, w) y = Sub(m, b)", output="probability", **second)
     assert stated.classes == [0, 0, 0, 0]
-    assert stated.read_as["repairs"][-1]["code"] == "output_stated"
+    assert prices(stated.read_as, {"output": "probability"}, (4,))["output"] == np.log10(64)
 
 
 @pytest.mark.parametrize(

@@ -1,8 +1,13 @@
+from contextlib import suppress
+
 import numpy as np
 import pytest
 import torch
 
+from certmark_core.claims.ownership.reading_price import prices
 from certmark_core.graph.interpreter import logits
+from certmark_core.models.single_output import cut_of
+from certmark_core.schemas.errors import InputError
 from support.model_files import codes, read, refusal
 
 X = torch.randn(50, 4, generator=torch.Generator().manual_seed(0))
@@ -10,6 +15,8 @@ TENSORS = {"w": np.float32([[1], [-1], [2], [-2]]), "low": np.float32(0.01), "on
 TENSORS |= {"last": [1], "zero": np.float32([[0]]), "pair": np.float32([[0, 1]])}
 TENSORS |= {"votes": np.float32([[1], [1]]), "half": np.float32([0.5])}
 TENSORS |= {"stretched": np.float32([[0.505]]), "large": np.float32([[2000]])}
+TENSORS |= {"pick": np.float32([[0], [1], [0], [0]]), "unit": np.float32([[1]])}
+TENSORS |= {"some": np.float32([[1], [1], [0], [0]]), "all": np.ones((4, 1), "f")}
 
 
 def file_of(upload, ending):
@@ -75,6 +82,12 @@ def test_an_output_that_is_never_negative_is_no_logit(upload, ending):
         "p = Sigmoid(z) y = Mul(p, f)",
         "p = Sigmoid(z) t = Tanh(f) y = Mul(p, t)",
         "p = Sigmoid(z) s = Add(p, f) y = Mul(s, half)",
+        "p = Sigmoid(z) c = MatMul(x, pick) y = Mul(p, c)",
+        "p = Sigmoid(z) s = Mul(p, f) y = MatMul(s, unit)",
+        "e = Erf(z) s = Add(e, one) p = Mul(s, half) y = Mul(p, f)",
+        "e = Tanh(z) s = Add(e, one) p = Mul(s, half) y = Mul(p, f)",
+        "a = MatMul(x, some) t = MatMul(x, all) y = Div(a, t)",
+        "a = MatMul(x, some) t = MatMul(x, all) r = Reciprocal(t) y = Mul(a, r)",
         "s = Softplus(z) r = Mul(s, f) m = Neg(r) e = Exp(m) y = Sub(one, e)",
     ],
 )
@@ -84,9 +97,40 @@ def test_a_probability_that_a_feature_weighs_is_asked_about(upload, runtime, end
     assert 0 <= seen.min() < 0.5 < seen.max() <= 1
 
     refusal(file, "output_needed")
-    refusal(file, "output_needed", input_range=(-1, 1), mean=(-1,), std=(2,))
     assert "output_stated" in codes(read(file, output="probability").info.repairs)
-    assert "single_logit" in codes(read(file, input_range=(-3, 3)).info.repairs)
+
+
+def test_the_logarithm_of_a_weighed_probability_is_asked_about(upload):
+    ending = "f = MatMul(x, pick) p = Sigmoid(z) q = Mul(p, f) y = Log(q)"
+    refusal(file_of(upload, ending), "output_needed")
+
+
+@pytest.mark.parametrize(
+    "ending",
+    [
+        "g = MatMul(x, some) p = Sigmoid(g) y = Mul(p, z)",
+        "g = MatMul(x, some) y = Mul(g, z)",
+        "f = MatMul(x, pick) y = Add(f, z)",
+        "g = MatMul(x, some) a = Relu(g) b = Relu(z) y = Sub(a, b)",
+        "t = Tanh(x) s = Mul(x, t) q = Add(s, x) y = MatMul(q, w)",
+    ],
+)
+def test_a_layers_output_stays_a_logit_when_it_is_gated_or_added_to(upload, ending):
+    assert "single_logit" in codes(read(file_of(upload, ending)).info.repairs)
+
+
+@pytest.mark.parametrize("ending", ["y = Identity(z)", "y = Sigmoid(z)", "y = Relu(z)"])
+@pytest.mark.parametrize("committed", ["logit", "probability"])
+def test_at_most_one_reading_of_a_suspects_output_is_free(upload, ending, committed):
+    file, free = file_of(upload, ending), set()
+    for stated in (None, "logit", "probability"):
+        with suppress(InputError):
+            model = read(file, output=stated)
+            read_as = model.info.model_dump() | {"output": stated}
+            if "output" not in prices(read_as, {"output": committed}, (4,)):
+                free.add(cut_of(model.graph))
+
+    assert len(free) == (ending != "y = Relu(z)" or committed == "probability")
 
 
 @pytest.mark.parametrize("size", [50, 1e12])
