@@ -27,6 +27,8 @@ LOWERINGS = aten_assignments.TABLE | aten_resampling.TABLE | aten_wholes.TABLE |
 _SHAPES = ("size", "sizes", "shape", "repeats")
 _EXPANDS = ("expand.default", "expand_as.default")
 _PLACEMENT = ("device", "layout", "memory_format", "pin_memory")
+# In place, these read an operand's element only to write the one at its own place.
+_BY_ELEMENT = ("add", "sub", "mul", "div", "addcmul", "copy")
 _ON_SIZES = {"operator.mul": open_batch.product, "operator.floordiv": open_batch.quotient}
 
 
@@ -141,7 +143,8 @@ class _Scope:
             return
         if plain != call.target:
             changed = arguments["x"].name
-            self._require_no_overlap(changed, list(arguments.values()))
+            others = [each for name, each in arguments.items() if name != "x"]
+            self._require_no_overlap(changed, others, plain.split(".")[0] in _BY_ELEMENT)
             if plain in aten_shapes.VIEWS and result is not given["x"]:
                 # `t_` and its like move no number, so this is no part of its source any more.
                 self.slices.pop(changed, None)
@@ -179,17 +182,18 @@ class _Scope:
         uncut, places = self.regions.get(name, (name, map(range, self.values[name].shape)))
         return uncut, list(places)
 
-    def _require_no_overlap(self, changed: str, arguments: list[Any]) -> None:
+    def _require_no_overlap(self, changed: str, others: list[Any], is_by_element: bool) -> None:
         """PyTorch may read an element of another operand after it has written there."""
         uncut, places = self._region(changed)
-        for name in {each.name for each in flat(arguments) if isinstance(each, Ref)}:
-            if name not in self.sharing[changed] or self.values[name] is self.values[changed]:
+        for name in {each.name for each in flat(others) if isinstance(each, Ref)}:
+            is_itself = self.values[name] is self.values[changed]
+            if name not in self.sharing[changed] or (is_by_element and is_itself):
                 continue
             its_uncut, its_places = self._region(name)
             is_apart = uncut in self.owners and any(
                 a[-1] < b[0] or b[-1] < a[0] for a, b in zip(places, its_places, strict=False)
             )
-            if its_uncut != uncut or not (is_apart or its_places == places):
+            if its_uncut != uncut or not (is_apart or (is_by_element and its_places == places)):
                 raise UnsupportedVariantError("an operand that overlaps what it changes in place")
 
     def _carry_over(self, trace: Trace, name: str) -> set[str]:

@@ -159,6 +159,31 @@ def test_a_slice_may_be_added_in_place_to_itself_or_to_one_that_lies_apart(start
     assert torch.equal(ours(calls, {"x": x}, "h"), wanted)
 
 
+@pytest.mark.parametrize("operand", ["mat1", "mat2"])
+@pytest.mark.parametrize(
+    ("target", "more"),
+    [
+        ("clone.default", {}),
+        ("alias.default", {}),
+        ("view.default", {"size": [4, 4]}),
+        ("slice.Tensor", {"dim": 1, "start": 0, "end": 4}),
+    ],
+)
+def test_a_product_in_place_may_not_read_what_it_writes(operand, target, more):
+    x = torch.arange(16.0).view(4, 4)
+    factors = {"mat1": Ref("x"), "mat2": Ref("x"), operand: Ref("other")}
+    calls = [
+        Call("clone.default", {"self": Ref("x")}, ("h",)),
+        Call(target, {"self": Ref("h"), **more}, ("other",)),
+        Call("addmm_.default", {"self": Ref("h"), **factors}, ("sum",)),
+    ]
+    if target == "clone.default":
+        assert torch.equal(ours(calls, {"x": x}, "sum"), x + x @ x)
+    else:
+        with pytest.raises(InputError, match="overlaps"):
+            ours(calls, {"x": x}, "sum")
+
+
 def test_a_weight_cannot_be_changed_through_a_conversion_to_its_own_type():
     trace = Trace((4, 4), 1)
     calls = [
