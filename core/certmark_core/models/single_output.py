@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 from dataclasses import replace
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -25,7 +25,7 @@ _MOVES = ("reshape", "permute", "slice", "index_select", "expand")
 _LAYERS = ("linear", "convolution", "matmul", "batch_norm")
 _SQUASHING = ("sigmoid", "softmax", "log_softmax", "clamp", "log", "exp")
 _LOGARITHMS = ("log", "log_softmax", "softplus")
-_BENDING = (*_SQUASHING, "softplus", "tanh", "erf", "cos")
+_BENDING = (*_SQUASHING, "softplus", "tanh", "erf", "cos", "minimum", "maximum")
 _NEVER_NEGATIVE = ("sigmoid", "softmax", "relu", "exp", "abs", "softplus", "sqrt")
 _PROBE_SCALES = (0.1, 1.0, 10.0, 1e3, 1e5)
 _PROBES, _TEXT_PROBES = 4, 256
@@ -111,43 +111,50 @@ def _told_by(graph: Graph) -> Output | None:
     ends: list[Any] = [last.attrs.get("min"), last.attrs.get("max")]
     if last.op == "clamp" and None not in ends and ends[0] != -ends[1]:
         return "probability" if 0 <= ends[0] < 0.5 < ends[1] <= 1 else None
-    if _is_blend(graph, varying):
+    if (ending := _ending(graph, varying)) == "blend":
         return None
     *lesser, hugest = (_seen(graph, scale) for scale in _PROBE_SCALES)
     low, high = _range_of(*lesser, hugest)
+    grows = max(-low, high) > max(_UNBOUNDED, _GROWTH * max(map(abs, _range_of(*lesser))))
+    if ending == "product" and not grows:
+        return None
     if low < -_STRETCH and high > _STRETCH:
         return "logit"
     # The logarithm of a probability has no floor, and passes 0 only by what was added to it.
     if high <= _STRETCH and not used.isdisjoint(_LOGARITHMS):
         return None
     is_squashed = not used.isdisjoint(_SQUASHING)
-    earlier = max(map(abs, _range_of(*lesser)))
-    is_unbounded = last.op in _LAYERS and max(-low, high) > max(_UNBOUNDED, _GROWTH * earlier)
+    is_unbounded = last.op in _LAYERS and grows
     is_no_probability = low < -_STRETCH or (low < 0 and high > 1 + _STRETCH)
     is_negative = last.op in (*_LAYERS, "tanh") and is_no_probability and not is_squashed
     return "logit" if is_unbounded or is_negative else None
 
 
-def _is_blend(graph: Graph, varying: Collection[str]) -> bool:
-    """Whether the steps after the last layer take a ratio, or join values of which none is a score.
+def _ending(graph: Graph, varying: Collection[str]) -> Literal["blend", "product", "plain"]:
+    """What the steps after the last layer do. A score is a layer's output that nothing has bent.
 
-    Such an output, like a probability times a feature, can leave 0 to 1 on random inputs though
-    it never does on real ones. A score is a layer's output that nothing has bent since.
+    A blend takes a ratio, or joins values of which none is a score. Like a probability times a
+    feature, it can leave 0 to 1 on random inputs though it never does on real ones. A product
+    multiplies a score by another value that varies.
     """
     scores: set[str] = set()
     blends: set[str] = set()
+    products: set[str] = set()
     for node in graph.nodes:
+        if node.op in _LAYERS and _sums_features(graph, node, varying):
+            scores.add(node.name)
+            continue
         parts = {name for name in node.inputs if name in varying}
         is_ratio = node.op == "div" and node.inputs[1] in parts
         is_ratio |= node.op == "pow" and node.attrs["exponent"] < 0
-        has_score = not scores.isdisjoint(parts)
-        if node.op in _LAYERS and _sums_features(graph, node, varying):
-            scores.add(node.name)
-        elif is_ratio or parts & blends or (len(parts) > 1 and not has_score):
+        if is_ratio or parts & blends or (len(parts) > 1 and not parts & scores):
             blends.add(node.name)
-        elif has_score and node.op not in _BENDING:
+        elif parts & scores and node.op not in _BENDING:
             scores.add(node.name)
-    return graph.nodes[-1].name in blends
+        if parts & products or (len(parts) > 1 and node.op in ("mul", "matmul", "linear")):
+            products.add(node.name)
+    last = graph.nodes[-1].name
+    return "blend" if last in blends else "product" if last in products else "plain"
 
 
 def _sums_features(graph: Graph, layer: Node, varying: Collection[str]) -> bool:

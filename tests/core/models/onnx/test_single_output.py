@@ -88,6 +88,8 @@ def test_an_output_that_is_never_negative_is_no_logit(upload, ending):
         "e = Tanh(z) s = Add(e, one) p = Mul(s, half) y = Mul(p, f)",
         "a = MatMul(x, some) t = MatMul(x, all) y = Div(a, t)",
         "a = MatMul(x, some) t = MatMul(x, all) r = Reciprocal(t) y = Mul(a, r)",
+        "a = Relu(z) p = Min(a, one) y = Mul(p, f)",
+        "a = Relu(z) s = Sub(z, one) b = Relu(s) p = Sub(a, b) t = Tanh(f) y = Mul(p, t)",
         "s = Softplus(z) r = Mul(s, f) m = Neg(r) e = Exp(m) y = Sub(one, e)",
     ],
 )
