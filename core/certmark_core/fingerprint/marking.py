@@ -141,9 +141,12 @@ def unmarked_weights(beside: Mapping[str, StoredTensor]) -> Iterator[Notice]:
 
 
 def mostly_unmarked(
-    opened: TensorFiles, marked: Sequence[StoredTensor], patterns: Sequence[str] | None
+    opened: TensorFiles,
+    marked: Sequence[StoredTensor],
+    patterns: Sequence[str] | None,
+    idle: int = 0,
 ) -> Iterator[Notice]:
-    """Of all real numbers but masks, however they are held, if they outnumber the `marked`."""
+    """Of all real numbers but masks, if they outnumber the `marked` less the `idle` among those."""
     if patterns is not None:
         return
     rest = unmarked_tensors(opened, marked)
@@ -154,7 +157,7 @@ def mostly_unmarked(
     }
     if opened.unread:
         fixed["those outside any named tensor"] = opened.unread
-    if (count := sum(fixed.values())) > (few := sum(each.size for each in marked)):
+    if (count := sum(fixed.values())) > (few := sum(each.size for each in marked) - idle):
         yield Notice(
             code="mostly_unmarked",
             message=f"The mark lies in {few:,} weights, beside {count:,} numbers that have none: "

@@ -150,8 +150,8 @@ def _measured(
         "sums": sums,
     }
     model, unread = graph_of(inputs, opened)
-    idle = require_mark_in_use(spec, issued, figures, model, suspect.tensors)
-    few = mostly_unmarked(suspect, _marked(commitment, suspect), commitment.parameters)
+    spare, idle = require_mark_in_use(spec, issued, figures, model, suspect.tensors)
+    few = mostly_unmarked(suspect, _marked(commitment, suspect), commitment.parameters, spare)
     return _outcome(spec, issued, found, *unmarked_weights(opened.beside), *few, *idle, *unread)
 
 

@@ -31,7 +31,7 @@ from certmark_core.schemas.folders import is_bare, is_folder
 from certmark_core.schemas.issued import FingerprintCommitment, Issued
 from certmark_core.schemas.models import ModelOptions
 
-# Idle numbers go unmentioned if the others give this share of the radius.
+# Idle numbers go unmentioned if the others make up this share of the radius and of the count.
 _MOSTLY = 0.9
 _TABLE = re.compile(r"emb|\bw[tp]e\b", re.IGNORECASE)
 
@@ -69,8 +69,10 @@ def require_mark_in_use(
     figures: Figures,
     model: Model | None,
     stored: Mapping[str, StoredTensor],
-) -> list[Notice]:
-    """Refuse a detection or a pass that needs idle numbers, and warn of a radius that they swell.
+) -> tuple[int, list[Notice]]:
+    """Refuse a detection or a pass that needs idle numbers, and warn if they swell a figure.
+
+    The count is of the marked numbers that are known to be idle.
 
     For a text model, or tensors with no `model`, it is not known which rows of a table are read.
     There, a detection or a pass that needs the tables gets a warning.
@@ -87,7 +89,7 @@ def require_mark_in_use(
             tensors[name] = StoredTensor.of(tensors[name].whole() * is_read, tensors[name].file)
             idle[name] = int((~is_read.expand(made.tensors[name])).sum())
     if not idle:
-        return []
+        return 0, []
     sums = sums_of(tensors, made.tensors, Key.of(issued.opening))
     rest = Figures.of(sums, issued.serial, spec.significance, spec.norm)
     verdicts = [verdict_of(spec.require, f.radius, f.relative_radius) for f in (figures, rest)]
@@ -109,8 +111,12 @@ def require_mark_in_use(
         if absent and model.info.format == "pt2":
             remedy += " If one is a plain attribute that is read, make it a parameter instead."
         raise InputError("idle_weights", message, remedy)
-    is_swollen = bool(graph or absent) and rest.radius < _MOSTLY * figures.radius
-    return [Notice(code="idle_weights", message=message)] * (is_needed or is_swollen)
+    known = sum(count for name, count in idle.items() if graph or name in absent)
+    marked = sum(map(math.prod, made.tensors.values()))
+    is_swollen = known > 0 and (
+        rest.radius < _MOSTLY * figures.radius or marked - known < _MOSTLY * marked
+    )
+    return known, [Notice(code="idle_weights", message=message)] * (is_needed or is_swollen)
 
 
 def _marked_in(

@@ -555,6 +555,22 @@ def test_a_layer_that_takes_no_mark_is_warned_of(project, files, tmp_path, held)
     assert warning in made.warnings
 
 
+def test_idle_zeros_do_not_hide_how_few_weights_are_marked(project, files):
+    class Padded(Projected):
+        def forward(self, x):
+            return (x @ self.frozen).relu() @ self.rows[:50].T
+
+    network = Padded()
+    network.head, network.rows = None, nn.Parameter(torch.randn(550, 100))
+    network.rows.data[50:] = 0
+    _, copy = project.use(files.pt2(network, (200,)), **AS_GRAPH).mark(strength=0.3)
+
+    said = {each.code: each.message for each in project.certify(copy, AS_GRAPH).warnings}
+
+    assert "50,000 marked numbers have no path" in said["idle_weights"]
+    assert "5,000 weights, beside 20,000 numbers" in said["mostly_unmarked"]
+
+
 def test_a_small_unused_tensor_in_a_mark_does_no_harm(project, files):
     network = Table(1000)
     network.spare = nn.Parameter(torch.randn(10, 64))
