@@ -6,6 +6,8 @@ import json
 import pytest
 import torch
 
+from certmark_core.models.aten.lowering import LOWERINGS, Call, Ref
+from certmark_core.models.pt2.calls import changed_in_place
 from support.pt2_files import (
     CONSTANTS,
     PROGRAM,
@@ -75,6 +77,29 @@ class Counting(Net):
         y = super().forward(x) * (self.calls if self.twin is None else self.twin)
         self.calls.add_(1)
         return y
+
+
+def test_a_call_is_taken_to_write_only_if_its_schema_says_so():
+    checked = []
+    for plain in LOWERINGS:
+        name, overload = plain.split(".")
+        for each in (name, f"{name}_"):
+            if op := getattr(getattr(torch.ops.aten, each, None), overload, None):
+                call = Call(f"{each}.{overload}", {"self": Ref("x")}, ("y",))
+                assert bool(changed_in_place(call)) == op._schema.is_mutable, call.target
+                checked.append(call.target)
+
+    assert {"__or__.Tensor", "add_.Tensor"} <= set(checked)
+
+
+def test_a_count_that_is_read_on_the_left_of_an_or_is_refused(refusal):
+    class Either(Counting):
+        def forward(self, x):
+            y = Net.forward(self, x) * (self.calls | self.twin)
+            self.calls.add_(1)
+            return y
+
+    assert "b_calls, which it changes in place" in refusal(exported(Either(True).eval()))
 
 
 @pytest.mark.parametrize("twin", [False, True])
