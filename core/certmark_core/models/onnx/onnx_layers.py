@@ -125,6 +125,7 @@ def _attention(
 ) -> Operand:
     if chosen := [name for name, option in options.items() if option]:
         raise UnsupportedVariantError(", ".join(chosen))
+    _require_full_precision(softmax_precision or TensorProto.FLOAT)
     if any(each is not None for each in cache) or any("window" in name for name in options):
         raise UnsupportedVariantError("a cache or a window")
     if query.ndim != 4 or query.shape[:2] != key.shape[:2]:

@@ -282,6 +282,14 @@ def test_damaged_bytes_give_a_refusal_or_onnx_runtimes_reading(upload, runtime, 
     assert compared > 100
 
 
+def test_attention_in_half_precision_is_refused(upload):
+    body = """q = Reshape(x, heads) h = Attention <softmax_precision = 10> (q, q, q)
+        y = Flatten(h)"""
+
+    with pytest.raises(InputError, match="in a narrower type"):
+        read_onnx(*upload(body, heads=[-1, 1, 2, 2], opset=23), None)
+
+
 def test_statistics_in_half_precision_are_refused(upload):
     body = "h = LayerNormalization <stash_type = 10> (x, s) y = MatMul(h, w)"
 
