@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
 import torch
@@ -180,7 +180,10 @@ def _width(layer: Node, shape: Sequence[int]) -> int:
 def _layers_beside(
     graph: Graph, varying: set[str], names: Iterable[str]
 ) -> dict[str, tuple[list[Node], list[Node]]]:
-    """The layers just before and after each named node. Activations and pools may lie between."""
+    """The layers just before and after each named node. Activations and pools may lie between.
+
+    A side has none if any path there meets no layer, since one on a side branch proves nothing.
+    """
     nodes = {node.name: node for node in graph.nodes if node.name in varying}
     before = {name: varying.intersection(node.inputs) for name, node in nodes.items()}
     after: dict[str, set[str]] = {name: set() for name in varying}
@@ -188,18 +191,23 @@ def _layers_beside(
         for operand in operands:
             after[operand].add(name)
 
-    def reached(start: str, steps: Mapping[str, set[str]]) -> Iterator[Node]:
+    def reached(start: str, steps: Mapping[str, set[str]]) -> list[Node]:
         seen: set[str] = set()
-        waiting = [start]
+        waiting, layers = [start], []
         while waiting:
-            for name in sorted(steps[waiting.pop()] & nodes.keys() - seen):
+            if not (further := steps[waiting.pop()]) or not further <= nodes.keys():
+                return []
+            for name in sorted(further - seen):
                 seen.add(name)
                 if OPERATORS[nodes[name].op].layer:
-                    yield nodes[name]
+                    layers.append(nodes[name])
                 elif nodes[name].op in _BETWEEN:
                     waiting.append(name)
+                else:
+                    return []
+        return layers
 
-    return {name: ([*reached(name, before)], [*reached(name, after)]) for name in names}
+    return {name: (reached(name, before), reached(name, after)) for name in names}
 
 
 def _require_plain_matrix(layer: Node, steps: Sequence[Node]) -> None:

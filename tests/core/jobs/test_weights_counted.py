@@ -130,6 +130,17 @@ UNCOUNTED = {
         {"first": torch.ones(6, 10), "second": torch.ones(10, 3)},
         {"mean": torch.arange(30.0), "var": 1 + torch.arange(30.0)},
     ),
+    "BatchNorm statistics that also feed a layer on a side branch": module(
+        lambda self, x: (
+            (h := nn.functional.batch_norm(x.repeat(1, 10), self.mean, self.var))
+            .view(-1, 3, 20)
+            .sum(2)
+            + h @ self.side
+            + self.bias
+        ),
+        {"side": torch.ones(60, 1)},
+        {"mean": torch.arange(60.0), "var": 1 + torch.arange(60.0)},
+    ),
     "BatchNorm statistics after a layer of one weight": module(
         lambda self, x: (
             nn.functional.batch_norm(x.repeat(1, 5)[..., None] @ self.one, self.mean, self.var)
