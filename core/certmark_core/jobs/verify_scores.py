@@ -142,8 +142,8 @@ def _require_comparable(case: _Case) -> None:
     if chosen:
         raise InputError(
             "reading_not_fixed",
-            f"The suspect's {', '.join(sorted(chosen))} was not fixed before the key was drawn, "
-            "so it could have been chosen to fit the wave.",
+            f"The suspect's {', '.join(sorted(chosen))} was not fixed as its one reading before "
+            "the key was drawn, so it could have been chosen to fit the wave.",
             "Test the suspect's own ONNX or .pt2 file with no options, or its `endpoint`.",
         )
 
