@@ -202,25 +202,28 @@ def test_neither_noise_nor_options_buy_an_ownership_test_a_seed(project):
     assert len(seeds) == 3
 
 
+def seed_once_read(project, database, spec, data, ending, is_read_first):
+    def read(session):
+        reading = ReadUpload(dataset=data)
+        job = jobs.enqueue(session, project.id, reading, reads=data)
+        jobs.succeed(session, job, ending)
+
+    with database.write() as session:
+        if is_read_first:
+            read(session)
+        job = jobs.submit(session, Caller(project.id, "owner", "key"), spec, None, 10)
+    with database.write() as session:
+        if not is_read_first:
+            read(session)
+        return session.get_one(Job, job.id).seed
+
+
 @pytest.mark.parametrize("is_read_first", [True, False])
 def test_committed_triggers_keep_their_seed_in_another_file(project, database, is_read_first):
     def seed(content, digest):
         spec = project.spec(OWNERSHIP, data={"triggers.npz": content})
         ending = jobs.Ending(result={"info": {}, "seal": {"digest": digest, "envelope": "signed"}})
-
-        def read(session):
-            reading = ReadUpload(dataset=spec.triggers)
-            job = jobs.enqueue(session, project.id, reading, reads=spec.triggers)
-            jobs.succeed(session, job, ending)
-
-        with database.write() as session:
-            if is_read_first:
-                read(session)
-            job = jobs.submit(session, Caller(project.id, "owner", "key"), spec, None, 10)
-        with database.write() as session:
-            if not is_read_first:
-                read(session)
-            return session.get_one(Job, job.id).seed
+        return seed_once_read(project, database, spec, spec.triggers, ending, is_read_first)
 
     assert seed(b"zip", "a") == seed(b"zip with a comment", "a") != seed(b"other labels", "b")
 
@@ -233,20 +236,7 @@ def test_feature_names_count_only_beside_named_columns(
     def seed(names):
         spec = project.spec(INPUTS, options={"feature_names": names})
         ending = jobs.Ending(result={"info": {"feature_names": columns}, "seal": None})
-
-        def read(session):
-            reading = ReadUpload(dataset=spec.dataset)
-            job = jobs.enqueue(session, project.id, reading, reads=spec.dataset)
-            jobs.succeed(session, job, ending)
-
-        with database.write() as session:
-            if is_read_first:
-                read(session)
-            job = jobs.submit(session, Caller(project.id, "owner", "key"), spec, None, 10)
-        with database.write() as session:
-            if not is_read_first:
-                read(session)
-            return session.get_one(Job, job.id).seed
+        return seed_once_read(project, database, spec, spec.dataset, ending, is_read_first)
 
     seeds = {seed(names) for names in (None, ("a", "b"), ("b", "a"))}
 
