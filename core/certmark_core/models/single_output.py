@@ -1,6 +1,6 @@
 """A model with one output has two classes, cut at 0 for a logit and at ½ for a probability."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import Any, Literal
 
@@ -78,16 +78,18 @@ def cut_of(graph: Graph) -> float | None:
     return CUTS["probability"] if graph.head == "sigmoid" else graph.nodes[-1].attrs["value"]
 
 
-def _unmoved(graph: Graph, name: str | None) -> str | None:
-    """The value that this one comes from, past the nodes that only move its elements."""
-    moved = {node.name: node.inputs[0] for node in graph.nodes if node.op in _MOVES}
-    while name in moved:
-        name = moved[name]
-    return name
+def _origins(graph: Graph) -> dict[str | None, str | None]:
+    """For each node that only moves elements, the value that they first come from."""
+    found: dict[str | None, str | None] = {}
+    for node in graph.nodes:
+        if node.op in _MOVES:
+            found[node.name] = found.get(node.inputs[0], node.inputs[0])
+    return found
 
 
 def _last_step(graph: Graph) -> Node | None:
-    name = _unmoved(graph, graph.nodes[-1].name)
+    output = graph.nodes[-1].name
+    name = _origins(graph).get(output, output)
     return next((node for node in graph.nodes if node.name == name), None)
 
 
@@ -140,8 +142,10 @@ def _ending(graph: Graph, varying: Collection[str]) -> Literal["blend", "product
     scores: set[str] = set()
     blends: set[str] = set()
     products: set[str] = set()
+    tensors: dict[str | None, Tensor] = dict(graph.tensors.items())
+    tensors |= {name: tensors[of] for name, of in _origins(graph).items() if of in tensors}
     for node in graph.nodes:
-        if node.op in _LAYERS and _sums_features(graph, node, varying):
+        if node.op in _LAYERS and _sums_features(node, tensors, varying):
             scores.add(node.name)
             continue
         parts = {name for name in node.inputs if name in varying}
@@ -157,12 +161,14 @@ def _ending(graph: Graph, varying: Collection[str]) -> Literal["blend", "product
     return "blend" if last in blends else "product" if last in products else "plain"
 
 
-def _sums_features(graph: Graph, layer: Node, varying: Collection[str]) -> bool:
+def _sums_features(
+    layer: Node, tensors: Mapping[str | None, Tensor], varying: Collection[str]
+) -> bool:
     """False for one that only picks or scales them, and for a product of two varying values."""
     fixed = [name for name in layer.inputs[:2] if name and name not in varying]
     if not fixed or layer.op == "batch_norm":
         return False
-    weight = graph.tensors.get(_unmoved(graph, fixed[0]) or "")
+    weight = tensors.get(fixed[0])
     return weight is None or int(weight.count_nonzero()) > min((*weight.shape, 1)[:2])
 
 

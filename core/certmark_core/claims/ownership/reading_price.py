@@ -63,7 +63,8 @@ def prices(
     # An option that only repeats what the graph tells changes nothing.
     if _has_repair(read_as, "output_stated"):
         # Where the graph does tell, that reading is the free one.
-        outputs = (*[None] * _has_repair(read_as, "output_overridden"), before.output)
+        is_told = _has_repair(read_as, "output_overridden")
+        outputs = (None, before.output) if is_told else (before.output,)
         found["output"] = _price(ours.output, outputs, math.log10(2))
     if not read_as.get("fixes_input_shape") and ours.input_shape is not None:
         found["input_shape"] = _shape_price(ours, before, tuple(trigger_shape))

@@ -47,6 +47,10 @@ class Call:
     arguments: Mapping[str, Any]
     outputs: tuple[str | None, ...]
 
+    @property
+    def is_in_place(self) -> bool:
+        return pure(self.target) != self.target
+
 
 class Lowered(NamedTuple):
     """A call, and what its lowering was given."""
@@ -138,10 +142,10 @@ class _Scope:
         operands = list(flat([given[name] for name in sorted(given) if name not in _SHAPES]))
         step.record(_ON_SIZES[plain](operands, result) if plain in _ON_SIZES else operands, results)
         sharing: set[str] = set()
-        if plain != call.target and self._is_counter(arguments["x"].name):
+        if call.is_in_place and self._is_counter(arguments["x"].name):
             self.stale |= self.sharing[arguments["x"].name]
             return
-        if plain != call.target:
+        if call.is_in_place:
             changed = arguments["x"].name
             others = [each for name, each in arguments.items() if name != "x"]
             self._require_no_overlap(changed, others, plain.split(".")[0] in _BY_ELEMENT)
@@ -248,7 +252,7 @@ def in_pytorch(call: Call, given: Mapping[str, Any]) -> Any:
     """What PyTorch's own operator gives for a call that has a lowering. It changes no operand."""
     name, overload = call.target.split(".")
     arguments = {
-        key: each.clone() if key == "self" and pure(call.target) != call.target else each
+        key: each.clone() if key == "self" and call.is_in_place else each
         for key, each in zip(call.arguments, given.values(), strict=True)
         if key not in _PLACEMENT
     }

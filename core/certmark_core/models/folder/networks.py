@@ -88,14 +88,17 @@ def _ending(kind: object) -> str:
     return "ForSequenceClassification" if kind in TEXT_TYPES else "ForImageClassification"
 
 
+def is_regression(config: Json) -> bool:
+    return config.get("problem_type") == "regression"
+
+
 def require_classifier(config: Json) -> None:
     """Refuse any other model quickly, before a library is imported or a weight is read."""
-    is_regression = config.get("problem_type") == "regression"
     kind, saved = config.get("model_type"), _class_name(config)
-    if is_timm(config) and not is_regression and saved != "TimmWrapperModel":
+    if is_timm(config) and not is_regression(config) and saved != "TimmWrapperModel":
         return
-    if is_regression or not re.search("For(Sequence|Image)Classification", saved):
-        what = "set up for regression" if is_regression else quoted(saved)
+    if is_regression(config) or not re.search("For(Sequence|Image)Classification", saved):
+        what = "set up for regression" if is_regression(config) else quoted(saved)
         raise InputError(
             "not_a_classifier",
             f"The folder's model is {what}, and does not classify a text or an image.",

@@ -39,7 +39,7 @@ _TYPE_KEYS = ("dtype", "torch_dtype")
 def read_folder(folder: Folder, options: ModelOptions) -> tuple[Model, ModelOptions]:
     """The network alone, and `options` with the folder's normalisation where they give none."""
     config = folder.document(CONFIG)
-    if not folder.is_onnx or config.get("problem_type") == "regression":
+    if not folder.is_onnx or networks.is_regression(config):
         networks.require_classifier(config)
     require_one_reading(folder)
     is_image = networks.is_timm(config) or config.get("model_type") in networks.IMAGE_TYPES

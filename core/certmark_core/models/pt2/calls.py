@@ -13,7 +13,7 @@ import torch
 
 from certmark_core.data.messages import printable
 from certmark_core.graph.refusals import UnsupportedVariantError, refusing
-from certmark_core.models.aten.lowering import Call, Ref, pure, require_lowerings
+from certmark_core.models.aten.lowering import Call, Ref, require_lowerings
 from certmark_core.models.pt2.generated_code import require_identifier, require_quotable
 from certmark_core.models.pt2.pt2_archive import (
     DTYPES,
@@ -90,7 +90,7 @@ def references(call: Call) -> list[str]:
 
 def changed_in_place(call: Call) -> str | None:
     """The value that a call such as `add_.Tensor` overwrites, which is its first."""
-    return references(call)[0] if pure(call.target) != call.target else None
+    return references(call)[0] if call.is_in_place else None
 
 
 def decode(argument: Any) -> Any:

@@ -43,6 +43,8 @@ def test_a_single_output_is_cut_where_its_range_says_unless_an_option_is_paid_fo
     assert found.classes == [0, 1, 1, 0]
     stated = answered("m = MatMul(d, w) y = Sub(m, b)", output="probability", **second)
     assert stated.classes == [0, 0, 0, 0]
+    said = [repair["code"] for repair in stated.read_as["repairs"]]
+    assert said[-2:] == ["output_stated", "output_overridden"]
     assert prices(stated.read_as, {"output": "probability"}, (4,))["output"] == np.log10(64)
 
 

@@ -275,6 +275,7 @@ def test_a_folder_that_is_set_up_for_regression_has_no_classes(folder, tmp_path)
         read(tmp_path)
 
 
+@pytest.mark.slow
 def test_a_fixed_length_with_padding_on_the_left_is_refused(folder, tmp_path):
     shutil.copytree(folder, tmp_path, dirs_exist_ok=True)
     hub_folders.edit(tmp_path / "tokenizer_config.json", padding_side="left")
