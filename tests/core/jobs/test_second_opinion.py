@@ -97,6 +97,25 @@ def test_a_misread_pt2_operator_fails_too(tmp_path, monkeypatch):
     assert refusal("inputs", inputs_of(file)) == "runtime_disagrees"
 
 
+class Counting(nn.Linear):
+    def __init__(self):
+        super().__init__(3, 3)
+        self.register_buffer("calls", torch.ones(3, dtype=torch.int64))
+
+    def forward(self, x):
+        y = super().forward(x) * self.calls
+        self.calls.add_(1)
+        return y
+
+
+def test_a_pt2_whose_state_the_reader_missed_fails_too(tmp_path, monkeypatch):
+    monkeypatch.setattr(pt2_model, "require_matching_tensors", lambda *_: None)
+    program = torch.export.export(Counting().eval(), (torch.zeros(3, 3),))
+    torch.export.save(program, tmp_path / "m.pt2")
+
+    assert refusal("inputs", inputs_of(tmp_path / "m.pt2")) == "runtime_disagrees"
+
+
 def test_normalisation_and_magnified_rounding_are_no_disagreement(tmp_path):
     rng = np.random.default_rng(0)
     half = rng.normal(size=(500, 3))

@@ -4,7 +4,6 @@ Neither our lowerings nor `torch.export.load` take part. The program is decoded 
 operators in our table are called, so nothing from the file is run as code.
 """
 
-import copy
 import zipfile
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -15,13 +14,7 @@ from torch import Tensor
 
 from certmark_core.graph.refusals import refusing
 from certmark_core.models.aten.lowering import Call, Ref
-from certmark_core.models.pt2.calls import (
-    changed_in_place,
-    decode_call,
-    references,
-    resolve,
-    stored_names,
-)
+from certmark_core.models.pt2.calls import decode_call, references, resolve, stored_names
 from certmark_core.models.pt2.pt2_archive import DTYPES, Archive
 from certmark_core.schemas.files import NamedFile
 
@@ -58,8 +51,8 @@ def open_program(
     """The program as a function of a batch, and the batch size that it fixes, if it does.
 
     `read_pt2` must have accepted the file. The function takes float32 on the CPU and returns the
-    program's own output, in its own type and with any final softmax or sigmoid. A program that
-    was exported in training mode runs in training mode, from the stored state at every call.
+    program's own output, in its own type and with any final softmax or sigmoid. What a call
+    changes in the stored tensors stays changed, as in PyTorch, so a later call can show it.
     `weights` are written over the stored tensors of their names, and so over any that share them.
     `rank` is that of one input, which tells whether the program has a batch axis.
     """
@@ -80,10 +73,6 @@ def open_program(
                 tensors[name]
             )
         stored = {value: tensors[name] for value, name in stored_names(signature).items()}
-    # In training mode, BatchNorm updates its statistics although it is not an in-place operator.
-    changes_state = any(
-        changed_in_place(step.call) in stored or step.arguments.get("training") for step in steps
-    )
     spent = _last_uses(steps, output_name)
 
     is_unbatched = len(axes) == rank
@@ -91,7 +80,7 @@ def open_program(
     @torch.no_grad()
     def run(batch: Tensor) -> Tensor:
         batch = batch[0] if is_unbatched else batch
-        values: dict[str, Any] = copy.deepcopy(stored) if changes_state else dict(stored)
+        values: dict[str, Any] = dict(stored)
         # A copy, since the program may change its input in place.
         values[input_name] = torch.empty_permuted(batch.shape, axes, dtype=dtype).copy_(batch)
         for step, names in zip(steps, spent, strict=True):

@@ -136,7 +136,7 @@ class Tracking(Net):
         return self.norm(self.conv(x)).mean((2, 3)) + before
 
 
-def test_training_mode_starts_from_the_stored_state_at_every_call(replay):
+def test_a_call_meets_the_state_that_the_last_one_left(replay):
     content = exported(Tracking().train())
     module = torch.export.load(io.BytesIO(content)).module()
     first, second = module(X[:2]), module(X[:2])
@@ -145,7 +145,7 @@ def test_training_mode_starts_from_the_stored_state_at_every_call(replay):
 
     assert not torch.allclose(first, second)
     assert_equal(run(X[:2]), first)
-    assert_equal(run(X[:2]), first)
+    assert_equal(run(X[:2]), second)
 
 
 def test_neither_our_lowerings_nor_pytorchs_loader_take_part(replay, sound, tmp_path, monkeypatch):
