@@ -86,13 +86,16 @@ def require_counted(graph: Graph) -> tuple[Notice, ...]:
     # In a real network, a BatchNorm follows a layer that gives its channels, or feeds one.
     room = Counter({name: 2 * count for name, count in reaching.items()})
     for norm, (before, after) in _layers_beside(graph, varying, statistics).items():
-        facing = [(layer, layer.name) for layer in before]
-        facing += [(layer, at) for layer in after for at in varying.intersection(layer.inputs)]
-        layers = [layer for layer, at in facing if _width(layer, shapes[at]) >= shapes[norm][1]]
-        beside = {name for layer in layers for at in layer.inputs for name in sources.get(at, ())}
         count = sum(tensors[name].numel() for name in statistics[norm])
-        if matrix := next((name for name in sorted(beside) if room[name] >= count), None):
-            room[matrix] -= count
+        giving = [(layer, layer.name) for layer in before]
+        taking = [(layer, at) for layer in after for at in varying.intersection(layer.inputs)]
+        # Every layer on a side must have room, or a narrow one could open a way round a wide one.
+        for side in filter(None, (giving, taking)):
+            matrices = [_roomiest(layer, sources, room) for layer, _ in side]
+            is_wide = all(_width(layer, shapes[at]) >= shapes[norm][1] for layer, at in side)
+            if is_wide and all(room[name] >= count for name in matrices):
+                room[max(matrices, key=room.__getitem__)] -= count
+                break
         else:
             others |= statistics[norm]
     held = {name: tensors[name] for name in sorted(others - graph.weights.keys())}
@@ -175,6 +178,12 @@ def _is_outer(node: Node, at: int, shapes: Mapping[str | None, Sequence[int]]) -
 def _width(layer: Node, shape: Sequence[int]) -> int:
     """The number of channels in a value that the layer takes or gives."""
     return shape[1 if OPERATORS[layer.op].layer == "convolution" else -1]
+
+
+def _roomiest(layer: Node, sources: Mapping[str | None, set[str]], room: Counter[str]) -> str:
+    """Of the stored tensors that a layer computes with, the one that has most `room` left."""
+    names = sorted(name for at in layer.inputs for name in sources.get(at, ()))
+    return max(names, key=room.__getitem__, default="")
 
 
 def _layers_beside(

@@ -141,6 +141,15 @@ UNCOUNTED = {
         {"side": torch.ones(60, 1)},
         {"mean": torch.arange(60.0), "var": 1 + torch.arange(60.0)},
     ),
+    "BatchNorm statistics that feed a wide layer, and one weight beside it": module(
+        lambda self, x: (
+            (h := nn.functional.batch_norm(x.repeat(1, 10), self.mean, self.var)) @ self.side
+            + (nn.functional.avg_pool1d(h.view(-1, 3, 20), 20) @ self.one).view(-1, 3)
+            + self.bias
+        ),
+        {"side": torch.ones(60, 1), "one": torch.ones(1, 1)},
+        {"mean": torch.arange(60.0), "var": 1 + torch.arange(60.0)},
+    ),
     "BatchNorm statistics after a layer of one weight": module(
         lambda self, x: (
             nn.functional.batch_norm(x.repeat(1, 5)[..., None] @ self.one, self.mean, self.var)
