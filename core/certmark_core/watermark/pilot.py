@@ -9,7 +9,12 @@ from scipy.special import ndtr
 
 from certmark_core import statistics
 from certmark_core.claims.ownership import false_claims
-from certmark_core.claims.watermark.figures import event_alpha, required_radius, weight_scale
+from certmark_core.claims.watermark.figures import (
+    event_alpha,
+    paid_threshold,
+    required_radius,
+    weight_scale,
+)
 from certmark_core.noise.families import family_of, proof_of
 from certmark_core.schemas.watermark import CertifyWatermark, Subject
 from certmark_core.statistics import Floats
@@ -62,7 +67,7 @@ def promise(
         if radius and spec.require.accuracy:
             needed = int(np.searchsorted(np.arange(1, m + 1) / m, spec.require.accuracy))
             shares.append(each[needed] / radius)
-        t = false_claims.threshold(m, subject.classes, spec.significance)
+        t = paid_threshold(spec, subject, m)
         if spec.require.ownership_radius and t:
             shares.append(at_least[t - 1] / spec.require.ownership_radius)
     return min(shares, default=0.0), each[(m - 1) // 2], each.mean()

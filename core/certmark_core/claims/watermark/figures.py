@@ -43,7 +43,7 @@ class Radii:
     ownership: float | None
 
 
-def _threshold(spec: CertifyWatermark, subject: Subject, triggers: int) -> int | None:
+def paid_threshold(spec: CertifyWatermark, subject: Subject, triggers: int) -> int | None:
     """Certificates sign no number of noise settings, so theirs is always that of format 1."""
     prices = subject.log10_reading_price or 0.0, false_claims.FORMAT_1_SETTINGS
     return false_claims.threshold(triggers, subject.classes, spec.significance, *prices)
@@ -64,7 +64,7 @@ def smoothed(spec: CertifyWatermark, subject: Subject, noise: Noise, counts: Cou
     alpha = event_alpha(spec, m, spec.most_samples)
     at_least = np.cumsum(counts.histogram[::-1])[::-1][1:]
     p_at_least = statistics.lower_bound(at_least, counts.draws, alpha)
-    t = _threshold(spec, subject, m)
+    t = paid_threshold(spec, subject, m)
     owned = None if t is None else float(noise.radius(p_at_least[t - 1]))
 
     if spec.method == "certified_watermarks":
@@ -82,7 +82,7 @@ def smoothed(spec: CertifyWatermark, subject: Subject, noise: Noise, counts: Cou
 
 def deterministic(spec: CertifyWatermark, subject: Subject, radius: Floats) -> Radii:
     """Radii proved for the deployed model. They hold at once, so the t-th largest keeps t."""
-    t = _threshold(spec, subject, len(radius))
+    t = paid_threshold(spec, subject, len(radius))
     levels = falling(radius)
     triggers = tuple(TriggerFigures(radius=each) for each in radius)
     return Radii(triggers, levels, None, t, None if t is None else float(levels[t - 1]))
