@@ -140,15 +140,15 @@ def test_mlflows_server_is_tested_by_triggers_and_by_fingerprint(case, decision)
         assert "CLAIMANT'S WORD" not in done.stdout
 
 
-def open_inference(host, name, path, batch=-1):
+def open_inference(host, name, path, batch=-1, row=(1, 8, 8)):
     session = onnxruntime.InferenceSession(path)
-    described = {"name": "pixels", "datatype": "FP32", "shape": [batch, 1, 8, 8]}
+    described = {"name": "pixels", "datatype": "FP32", "shape": [batch, *row]}
 
     def infer(handler, body):
         [given] = body["inputs"]
         if given["name"] != "pixels" or batch not in (-1, given["shape"][0]):
             return handler.reply({"error": "unexpected input"}, 400)
-        x = np.array(given["data"], np.float32).reshape(given["shape"])
+        x = np.array(given["data"], np.float32).reshape(-1, 1, 8, 8)
         [y] = session.run(None, {"input": x})
         handler.reply({"outputs": [{"name": "y", "shape": y.shape, "data": y.ravel().tolist()}]})
 
@@ -176,6 +176,16 @@ def test_a_server_that_takes_one_input_at_a_time_gets_its_token_and_no_record_do
         with suppress(OSError):
             records.append(path.read_bytes())
     assert not any(TOKEN.encode() in each for each in (*records, str(failure.value).encode()))
+
+
+def test_of_a_servers_declared_shape_and_the_committed_one_only_the_first_is_free(case):
+    url = open_inference(case.plain, "flat", digits.as_onnx(case.owner, case.copy.model), row=[64])
+
+    def price(**shape):
+        job = case.client.verify_ownership(endpoint=url, triggers=case.triggers, **shape)
+        return 10**job.result.log10_reading_price
+
+    assert (price(), price(input_shape=(1, 8, 8))) == (1, pytest.approx(64))
 
 
 def test_a_server_that_normalises_for_itself_is_found_out_or_paid_for(case):

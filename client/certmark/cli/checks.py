@@ -17,7 +17,7 @@ from certmark_core.certificates.envelope import CheckError
 from certmark_core.claims.departures import basis_of
 from certmark_core.claims.fingerprint.evidence import is_trace_evidence
 from certmark_core.claims.fingerprint.evidence import sentence as trace_sentence
-from certmark_core.claims.ownership.evidence import Evidence
+from certmark_core.claims.ownership.evidence import PRICE_CORRECTED, Evidence
 from certmark_core.claims.ownership.evidence import sentence as ownership_sentence
 from certmark_core.claims.registry import certificate_kind, sentence_of
 from certmark_core.claims.scores.evidence import ScoresEvidence, is_scores_evidence, p_among_marks
@@ -194,11 +194,8 @@ def report_claim(
     )
     if order := evidence.class_order:
         say(f"               and for every order of the classes; ours are the suspect's {order}")
-    if evidence.format == 1 and evidence.log10_reading_price:
-        say(
-            "  corrected    its signed p-value did not pay for those options; the one below does. "
-            "A new test pays less if the suspect's file fixes its input shape"
-        )
+    if PRICE_CORRECTED in evidence.warnings:
+        say(f"  corrected    {PRICE_CORRECTED.message}")
     return _conclude(evidence, ownership_sentence(evidence), evidence.p_value or 1, significance)
 
 

@@ -32,8 +32,8 @@ def option_prices(inputs: Inputs) -> dict[str, float]:
     """log₁₀ of what each reading option multiplies a p-value by. Uploaded labels have no p."""
     if (commitment := inputs.commitment("triggers")) is None:
         return {}
-    committed = commitment.model.read_as if commitment.model else None
-    return reading_price.prices(read_as(inputs), committed, inputs.dataset("triggers").x.shape[1:])
+    stored = inputs.dataset("triggers").x.shape[1:]
+    return reading_price.prices(read_as(inputs), commitment.read_as, stored)
 
 
 CHOSEN_NETWORK = Notice(

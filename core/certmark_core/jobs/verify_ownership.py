@@ -1,5 +1,6 @@
 """The `verify_ownership` job: the plain test, and the smoothed one where it is available."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -10,7 +11,7 @@ from certmark_core.claims import transcripts
 from certmark_core.claims.departures import departures_of
 from certmark_core.claims.ownership import class_order, false_claims
 from certmark_core.claims.ownership.evidence import draft_evidence
-from certmark_core.claims.ownership.reading_price import natural_shape, network_price, prices
+from certmark_core.claims.ownership.reading_price import SHARE, natural_shape, network_price, prices
 from certmark_core.data.tokens import is_text
 from certmark_core.graph.refusals import require_within
 from certmark_core.jobs.drafting import (
@@ -159,8 +160,7 @@ def _from_runtime(inputs: Inputs) -> _Answers:
     triggers, commitment = inputs.dataset("triggers"), inputs.commitment("triggers")
     require_within(len(triggers), MAX_TRIGGERS, "triggers to answer")
     found = answers_of(*inputs.model_source("model"), triggers, inputs.folder)
-    committed = commitment.model.read_as if commitment and commitment.model else None
-    paid = prices(found.read_as, committed, triggers.x.shape[1:]) if commitment else {}
+    paid = prices(found.read_as, commitment.read_as, triggers.x.shape[1:]) if commitment else {}
     basis = Basis(compared_with=(NAME,), departures=departures_of(found.read_as))
     return _Answers(found.classes, basis, found.read_as, paid)
 
@@ -269,6 +269,9 @@ def _querying(spec: VerifyOwnership, inputs: Inputs) -> JobKind[VerifyOwnership]
         if sent_as and sent.input_shape == server.row_shape:
             sent_as["fixes_input_shape"] = True
         paid = prices(sent_as, committed or None, stored) if commitment and sent_as else {}
+        # The shape that a server declares is the free one, even if it takes the committed one too.
+        if commitment and sent_as and server.row_shape not in (None, sent.input_shape):
+            paid.setdefault("input_shape", math.log10(SHARE))
         given = transcripts.classes_in(transcript.outputs)
         return _conclude(spec, inputs, _Answers(given, None, sent_as, paid, transcript))
 

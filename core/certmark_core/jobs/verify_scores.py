@@ -108,9 +108,9 @@ class _Case:
 
 
 def _reads_otherwise(inputs: Inputs, shape: tuple[int, ...]) -> bool:
-    """Whether the suspect's own graph also takes `shape`. Bare weights fit only one such."""
-    if inputs.model("model").info.architecture is not None:
-        return False
+    """Whether the suspect also takes `shape`. Of bare weights, only an `mlp` fits two such."""
+    if (info := inputs.model("model").info).architecture is not None:
+        return info.architecture == "mlp"
     files, options = inputs.model_source("model")
     try:
         read_model(files, ModelOptions(input_shape=shape, output=options.output))
@@ -126,8 +126,6 @@ def _require_comparable(case: _Case) -> None:
         cause = f"The suspect has {graph.classes:,} classes, and the marked model {made.classes:,}."
         raise InputError("other_classes", cause, "Check that this is the suspect of this mark.")
     reading, stored = read_as(inputs), case.probes.shape[1:]
-    if reading["architecture"] == "mlp" and graph.input_shape == stored[:2]:
-        reading["input_shape"] = natural_shape(stored)  # It flattens both alike.
     chosen = prices(reading, made.model.read_as, stored).keys() - _DECIDED_HERE
     # The probes' own shape was fixed too, and is for a suspect that cannot take the original's.
     is_natural = tuple(reading["input_shape"]) == natural_shape(stored)

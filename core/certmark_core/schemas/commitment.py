@@ -30,6 +30,11 @@ class Commitment(CommitmentClaims, Provenance):
     """The predicate of a signed commitment."""
 
     @property
+    def read_as(self) -> dict[str, Any]:
+        """How its model was read, with the `normalisation`. A suspect's options pay against it."""
+        return self.model.read_as | {"normalisation": self.normalisation} if self.model else {}
+
+    @property
     def sent_as(self) -> dict[str, Any]:
         """How its model's network takes the triggers, which is the free way to send them."""
         read_as = self.model.read_as | {"repairs": ()} if self.model else {}

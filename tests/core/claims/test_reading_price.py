@@ -14,6 +14,7 @@ from certmark_core.claims.ownership import false_claims, reading_price
 from certmark_core.claims.ownership.reading_price import prices
 
 MLP = {"format": "safetensors", "architecture": "mlp", "activation": "relu", "input_shape": [784]}
+LAST = MLP | {"input_shape": [32, 32, 3]}
 RESNET = {"format": "checkpoint", "architecture": "resnet20", "input_shape": [3, 32, 32]}
 OWN = {"mean": [0.4921, 0.4837, 0.4502], "std": [0.2437, 0.2411, 0.2593]}
 
@@ -51,6 +52,11 @@ def test_shapes_and_architectures_are_not_undercounted():
     [
         (MLP, None, (28, 28), set()),
         (MLP | {"input_shape": [1, 28, 28], "mean": [0], "std": [1]}, None, (28, 28), set()),
+        (LAST, LAST, (32, 32, 3), set()),
+        (MLP | {"input_shape": [3072]}, LAST, (32, 32, 3), {"input_shape"}),
+        (LAST, None, (32, 32, 3), {"input_shape"}),
+        (MLP, MLP | {"input_shape": [28, 28]}, (28, 28), set()),
+        (MLP, MLP | {"input_shape": [3, 28, 28]}, (28, 28), set()),
         (MLP | {"input_range": "none"}, None, (784,), set()),
         (RESNET, None, (32, 32, 3), set()),
         (RESNET | OWN, RESNET | OWN, (32, 32, 3), set()),
@@ -66,6 +72,17 @@ def test_shapes_and_architectures_are_not_undercounted():
 )
 def test_only_what_was_fixed_before_the_labels_is_free(read_as, committed, shape, charged):
     assert prices(read_as, committed, shape).keys() == charged
+
+
+def test_every_free_reading_scales_inputs_as_the_committed_folder_did():
+    def folder(**scaling):
+        return {"repairs": [{"code": "folder_normalisation", "message": f"Took {scaling}."}]}
+
+    committed = folder(**OWN) | {"normalisation": {k: np.float32(OWN[k]).tolist() for k in OWN}}
+    others = [{}, {"mean": [0], "std": [1]}, {"mean": OWN["mean"]}, folder(mean=[0.5], std=[0.5])]
+
+    assert prices(folder(**OWN), committed, (3, 8, 8)) == prices(OWN, committed, (3, 8, 8)) == {}
+    assert all(log10_price(each, committed, (3, 8, 8)) >= math.log10(64) for each in others)
 
 
 def test_a_copy_with_its_own_normalisation_is_still_detected():

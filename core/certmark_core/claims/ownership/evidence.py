@@ -27,6 +27,7 @@ from certmark_core.claims.ownership import class_order, false_claims
 from certmark_core.claims.ownership.commitment import about_triggers, open_seal, read_seal
 from certmark_core.claims.ownership.reading_price import network_price, prices
 from certmark_core.noise.families import FAMILIES
+from certmark_core.schemas.base import Notice
 from certmark_core.schemas.commitment import Commitment
 from certmark_core.schemas.endpoints import Transcript
 from certmark_core.schemas.ownership import OwnershipResult, VerifyOwnership
@@ -41,6 +42,12 @@ _LIMITS = (
     "suspect whose files, and their names, the claimant neither altered nor chose among many.",
     "A detected watermark proves no legal title.",
     SIGNATURE_LIMIT,
+)
+
+PRICE_CORRECTED = Notice(
+    code="price_corrected",
+    message="The signed p-value did not pay in full for the suspect's options, and this one does. "
+    "A new test pays less if the suspect's file fixes its input shape.",
 )
 
 
@@ -139,8 +146,8 @@ def recheck(predicate: Json) -> str:
 def check_evidence(path: Path, keys: Sequence[Ed25519PublicKey]) -> tuple[Evidence, Commitment]:
     """Check an evidence file from end to end, or raise CheckError.
 
-    Evidence of format 1 did not pay for its suspect's options. It comes back with the p-value,
-    threshold and decision that it has once they are paid for.
+    Evidence that paid too little for its suspect's options, as format 1 paid nothing, comes back
+    with the p-value, threshold and decision that it has once they are paid for, and a warning.
     """
     with reading_zip(path, "an evidence.zip") as archive, tempfile.TemporaryDirectory() as folder:
         with archive.open(_ENVELOPE) as member:
@@ -157,26 +164,24 @@ def _with_reading_paid(
 ) -> Evidence:
     price, committed = 0.0, commitment.model
     if (suspect := evidence.model) is not None:
-        before = committed.read_as if committed else None
-        price = sum(prices(suspect.read_as, before, trigger_shape).values())
+        price = sum(prices(suspect.read_as, commitment.read_as, trigger_shape).values())
         price += network_price(suspect.read_as, [file.sha256 for file in suspect.files], committed)
     elif evidence.queried is not None:
         before = commitment.sent_as or None
         price = sum(prices(evidence.queried.sent_as, before, trigger_shape).values())
-    if evidence.log10_reading_price is not None:
-        expect(
-            evidence.log10_reading_price >= price - 1e-9,
-            "Its p-value does not pay for the options that its suspect was read with.",
-        )
+    if (signed := evidence.log10_reading_price) is not None and signed >= price - 1e-9:
         return evidence
-    size, costs = (evidence.count, evidence.classes), (price, false_claims.FORMAT_1_SETTINGS)
+    size = evidence.count, evidence.classes
+    settings = evidence.noise_settings or false_claims.FORMAT_1_SETTINGS
+    costs = price + class_order.log10_price(evidence.class_order), settings
     p = float(false_claims.p_value(evidence.matches, *size, *costs))
     paid = {
         "p_value": p,
         "threshold": false_claims.threshold(*size, evidence.significance, *costs),
         "decision": false_claims.decision(p, evidence.significance),
         "log10_reading_price": price,
-        "noise_settings": false_claims.FORMAT_1_SETTINGS,
+        "noise_settings": settings,
+        "warnings": (*evidence.warnings, *[PRICE_CORRECTED] * (price > 0)),
     }
     return evidence.model_copy(update=paid)
 

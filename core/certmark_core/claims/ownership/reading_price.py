@@ -5,13 +5,15 @@ one free value, which was fixed before the labels were drawn, and any other valu
 Over all other values of one option, the reciprocals of these prices sum to at most 1/32.
 docs/methods/watermarks.md shows why the p-value has room for that.
 
-Signed evidence is rechecked against these prices, so changing one needs a new statement format.
+A checker prices signed evidence again, and corrects a p-value that paid less than it finds.
 """
 
 import math
 from collections.abc import Collection, Mapping, Sequence
 from decimal import Decimal
 from typing import Any
+
+import numpy as np
 
 from certmark_core.schemas.models import ModelOptions
 from certmark_core.schemas.statement import UploadRecord
@@ -51,15 +53,10 @@ def prices(
 ) -> dict[str, float]:
     """The log₁₀ of each price that is not 1, by the option's name.
 
-    `read_as` is how the suspect was read, and `committed` how the commitment's model was.
+    `read_as` is how the suspect was read, and `committed` is `Commitment.read_as`.
     """
     ours, before = _options(read_as), _options(committed or {})
-    chosen, favoured = _normalisation(read_as), (_normalisation(committed or {}), _UNCHANGED)
-    found = {"mean and std": _price(chosen, favoured, _normalisation_count(chosen))}
-    # An option that is left out means one thing beside an image processor, and another without.
-    inherits = {_has_repair(each, "folder_normalisation") for each in (read_as, committed or {})}
-    if len(inherits) == 2 and not (ours.mean and ours.std):
-        found["image processor"] = math.log10(2 * SHARE)
+    found = _normalisation_prices(read_as, committed or {})
     # An option that only repeats what the graph tells changes nothing.
     if _has_repair(read_as, "output_stated"):
         # Where the graph does tell, that reading is the free one.
@@ -90,6 +87,34 @@ def network_price(
         return 0.0
     is_fixed = committed and committed.read_as["format"] == "pt2" and committed.sha256 in digests
     return 0.0 if is_fixed else UNPAYABLE
+
+
+def _normalisation_prices(
+    read_as: Mapping[str, Any], committed: Mapping[str, Any]
+) -> dict[str, float]:
+    """Only the committed scaling is free, whether a folder gives it or it is typed."""
+    taken, taken_before = _taken_from_folder(read_as), _taken_from_folder(committed)
+    if not taken and (applied := committed.get("normalisation")):
+        committed, taken_before = applied, None
+    chosen, fixed = _normalisation(read_as), _normalisation(committed)
+    # Inputs are scaled in float32, and a commitment records a folder's values in it.
+    if _in_float32(chosen) == _in_float32(fixed):
+        chosen = fixed
+    return {
+        "mean and std": _price(chosen, (fixed, _UNCHANGED), _normalisation_count(chosen)),
+        # An option that is left out means whatever the image processor beside it says.
+        "image processor": math.log10(2 * SHARE) * (taken != taken_before),
+    }
+
+
+def _in_float32(normalisation: Normalisation) -> list[bytes]:
+    return [np.array(values, np.float32).tobytes() for values in normalisation]
+
+
+def _taken_from_folder(read_as: Mapping[str, Any]) -> str | None:
+    """The sentence that lists the `mean` and `std` that a reading took from a folder."""
+    repairs = read_as.get("repairs", ())
+    return next((r["message"] for r in repairs if r["code"] == "folder_normalisation"), None)
 
 
 def _has_repair(read_as: Mapping[str, Any], code: str) -> bool:
@@ -123,14 +148,15 @@ def natural_shape(stored: Shape) -> Shape:
 
 def _shape_price(ours: ModelOptions, before: ModelOptions, stored: Shape) -> float:
     shape, size, natural = tuple(ours.input_shape or ()), math.prod(stored), natural_shape(stored)
-    # An `mlp` flattens its input, so to it these two are the same.
+    fixed = tuple(before.input_shape or natural)
     if ours.architecture == "mlp":
-        favoured: tuple[Shape, ...] = (natural,)
-        shape = natural if shape == (size,) else shape
-    else:
-        favoured = (tuple(before.input_shape or natural), natural)
+        # It flattens its input, so these are the same to it. Its weights fit only one size.
+        alike = (size,), natural[natural[0] == 1 :]
+        is_told = before.architecture == "mlp" and math.prod(fixed) == math.prod(shape)
+        shape = natural if shape in alike else shape
+        fixed = fixed if is_told and fixed not in alike else natural
     # Data fits a shape of its own size, or of three times that if grey is repeated.
-    return _price(shape, favoured, math.log10(shape_count(size) + shape_count(3 * size)))
+    return _price(shape, (fixed, natural), math.log10(shape_count(size) + shape_count(3 * size)))
 
 
 def shape_count(size: int) -> int:
