@@ -124,7 +124,9 @@ class _Scope:
         if not isinstance(argument, Ref):
             return argument
         if argument.name in self.stale:
-            raise UnsupportedVariantError("a tensor that was changed in place through a view")
+            raise UnsupportedVariantError(
+                "a tensor that was changed in place through a view (use a slice like `h[:, 0:1]`)"
+            )
         return self.values[argument.name]
 
     def run(self, trace: Trace, call: Call) -> None:
@@ -142,7 +144,7 @@ class _Scope:
         operands = list(flat([given[name] for name in sorted(given) if name not in _SHAPES]))
         step.record(_ON_SIZES[plain](operands, result) if plain in _ON_SIZES else operands, results)
         sharing: set[str] = set()
-        if call.is_in_place and self._is_counter(arguments["x"].name):
+        if call.target == "add_.Tensor" and self._is_counter(arguments["x"].name):
             self.stale |= self.sharing[arguments["x"].name]
             return
         if call.is_in_place:

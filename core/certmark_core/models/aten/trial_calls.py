@@ -94,8 +94,8 @@ def _try(whole: Trace, lowered: Lowered, generator: torch.Generator) -> None:
             theirs = in_pytorch(call, operands)
         except (RuntimeError, IndexError):
             continue  # Nor does the file run with these, as its second opinion will say.
-        for found, wanted in zip(_results(filled(ours)), _results(theirs), strict=False):
-            if isinstance(wanted, Tensor) and not _agree(found, wanted):
+        for found, wanted in zip(results_of(filled(ours)), results_of(theirs), strict=False):
+            if isinstance(wanted, Tensor) and not agree(found, wanted):
                 raise UnsupportedVariantError("operands on which PyTorch and certmark differ")
 
 
@@ -110,11 +110,13 @@ def _channels_last(argument: Any) -> Any:
     return argument.movedim(1, -1).contiguous().movedim(-1, 1)
 
 
-def _results(result: Any) -> Any:
+def results_of(result: Any) -> Any:
+    """A call gives one result or several."""
     return result if isinstance(result, list | tuple) else [result]
 
 
-def _agree(found: Tensor, wanted: Tensor) -> bool:
+def agree(found: Tensor, wanted: Tensor) -> bool:
+    """Whether two results of one call differ by no more than rounding."""
     if found.shape != wanted.shape or not wanted.numel():
         return found.shape == wanted.shape
     near = _CLOSE * max(1.0, float(wanted.float().nan_to_num(0, 0, 0).abs().max()))

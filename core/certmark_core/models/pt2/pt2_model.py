@@ -34,7 +34,9 @@ from certmark_core.models.pt2.calls import (
 )
 from certmark_core.models.pt2.generated_code import require_distinct_attributes, require_plain_code
 from certmark_core.models.pt2.guards import require_guards_hold
+from certmark_core.models.pt2.memory_layouts import require_any_layout
 from certmark_core.models.pt2.pt2_archive import DTYPES, Archive, unsupported
+from certmark_core.models.pt2.replay import Program
 from certmark_core.models.pt2.sample_inputs import require_plain_samples
 from certmark_core.models.weights.layer_matching import is_counter
 from certmark_core.models.weights.safetensors_file import are_equal, load_safetensors
@@ -106,6 +108,8 @@ def read_pt2(file: NamedFile, input_shape: tuple[int, ...] | None) -> Model:
         dtypes |= {call.arguments.get("dtype") or torch.float32 for call in calls}
         repairs = [EVALUATION_MODE] * any(in_training_mode(call) for call in calls)
         repairs += [PRECISION] * any(d.is_floating_point and d != torch.float32 for d in dtypes)
+        if not repairs:  # With either of those, no claim is about the program as it runs.
+            require_any_layout(Program(program["graph_module"], views), reading.graph.input_shape)
         # One name for each tensor, and a weight's where it has one.
         names = {id(views[name]): name for name in (*views, *reading.graph.weights)}.values()
         repairs += overlap_notices({name: views[name] for name in names}, reading.graph.weights)

@@ -24,10 +24,10 @@ def read(tmp_path):
 def refusal(read):
     """The words with which an archive is refused as unsupported."""
 
-    def words(content):
+    def words(content, code="unsupported_pt2"):
         with pytest.raises(InputError) as caught:
             read(content)
-        assert caught.value.code == "unsupported_pt2", caught.value
+        assert caught.value.code == code, caught.value
         return str(caught.value)
 
     return words
