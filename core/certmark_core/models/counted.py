@@ -57,6 +57,8 @@ def require_counted(graph: Graph) -> tuple[Notice, ...]:
     varying, tensors = downstream(graph.nodes, [INPUT]), dict(graph.tensors)
     # For each value that does not depend on the input, the stored tensors that it comes from.
     sources: dict[str | None, set[str]] = {name: {name} for name in tensors}
+    # And at most how many elements of the weights, as the narrowest value on the way tells.
+    carried: dict[str | None, int] = {name: each.numel() for name, each in graph.weights.items()}
     others: set[str] = set()
     statistics: dict[str, set[str]] = {}
     shapes = Survey.of(graph.to("cpu"), torch.zeros(1, *graph.input_shape)).shapes
@@ -66,6 +68,8 @@ def require_counted(graph: Graph) -> tuple[Notice, ...]:
         tensors |= (own := _own_numbers(node))
         if node.name not in varying:
             sources[node.name] = set(own).union(*fixed.values())
+            taken = sum(carried.get(name, 0) for name in set(node.inputs))
+            carried[node.name] = min(taken, math.prod(shapes[node.name]))
             continue
         others |= own.keys()
         for at, names in fixed.items():
@@ -92,8 +96,8 @@ def require_counted(graph: Graph) -> tuple[Notice, ...]:
         # Every layer on a side must have room, or a narrow one could open a way round a wide one.
         for side in filter(None, (giving, taking)):
             matrices = [_roomiest(layer, sources, room) for layer, _ in side]
-            is_wide = all(_width(layer, shapes[at]) >= shapes[norm][1] for layer, at in side)
-            if is_wide and all(room[name] >= count for name in matrices):
+            widths = (_width(layer, shapes[at], carried) for layer, at in side)
+            if min(widths) >= shapes[norm][1] and all(room[name] >= count for name in matrices):
                 room[max(matrices, key=room.__getitem__)] -= count
                 break
         else:
@@ -175,9 +179,10 @@ def _is_outer(node: Node, at: int, shapes: Mapping[str | None, Sequence[int]]) -
     return sum(n > 1 for n in matrix) > 1 and math.prod(shapes[node.name]) > math.prod(other)
 
 
-def _width(layer: Node, shape: Sequence[int]) -> int:
-    """The number of channels in a value that the layer takes or gives."""
-    return shape[1 if OPERATORS[layer.op].layer == "convolution" else -1]
+def _width(layer: Node, shape: Sequence[int], carried: Mapping[str | None, int]) -> int:
+    """The channels of a value that the layer takes or gives, or its matrix's weights if fewer."""
+    channels = shape[1 if OPERATORS[layer.op].layer == "convolution" else -1]
+    return min(channels, sum(carried.get(name, 0) for name in layer.inputs[:2]))
 
 
 def _roomiest(layer: Node, sources: Mapping[str | None, set[str]], room: Counter[str]) -> str:

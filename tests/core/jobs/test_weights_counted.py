@@ -150,6 +150,21 @@ UNCOUNTED = {
         {"side": torch.ones(60, 1), "one": torch.ones(1, 1)},
         {"mean": torch.arange(60.0), "var": 1 + torch.arange(60.0)},
     ),
+    "BatchNorm statistics after a layer that borrows one weight": module(
+        lambda self, x: (
+            nn.functional.batch_norm(
+                x @ self.real[:1, :1].expand(6, 60),
+                self.mean,
+                self.var,
+            )
+            .view(-1, 3, 20)
+            .sum(2)
+            + (x @ self.real).view(-1, 3, 4).sum(2)
+            + self.bias
+        ),
+        {"real": torch.ones(6, 12)},
+        {"mean": torch.arange(60.0), "var": 1 + torch.arange(60.0)},
+    ),
     "BatchNorm statistics after a layer of one weight": module(
         lambda self, x: (
             nn.functional.batch_norm(x.repeat(1, 5)[..., None] @ self.one, self.mean, self.var)
