@@ -34,6 +34,19 @@ def unclear_notices(names: Collection[str]) -> list[Notice]:
     return [Notice(code=_CODE, message=message)] if names else []
 
 
+def is_expanded(tensor: Tensor) -> bool:
+    """Whether it repeats its elements along an axis."""
+    return any(
+        size > 1 and not step for size, step in zip(tensor.shape, tensor.stride(), strict=True)
+    )
+
+
+def overlaps_itself(tensor: Tensor) -> bool:
+    """Whether two elements are one number in another way, as in the windows of `unfold`."""
+    once = tensor[tuple(slice(None if step else 1) for step in tensor.stride())]
+    return _overlap([once])
+
+
 def _overlap(views: list[Tensor]) -> bool:
     """Whether views of one storage reach any of its bytes twice."""
     if len(views) == 1 and views[0].is_contiguous():

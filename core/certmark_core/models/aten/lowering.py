@@ -1,6 +1,6 @@
 """Run through a list of calls to ATen, PyTorch's operator library, adding each to a trace."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -22,6 +22,8 @@ from certmark_core.models.aten.aten_arithmetic import is_real
 
 LOWERINGS = aten_arithmetic.TABLE | aten_layers.TABLE | aten_shapes.TABLE | aten_shapes.VIEWS
 LOWERINGS = aten_assignments.TABLE | aten_resampling.TABLE | aten_wholes.TABLE | LOWERINGS
+# Export leaves `.contiguous()` out wherever its example does not need it.
+MAKE_DENSE = "(first call `.clone(memory_format=torch.contiguous_format)` on it)"
 
 # The arguments in which an open batch's size may end up, and the operators that it may pass.
 _SHAPES = ("size", "sizes", "shape", "repeats")
@@ -70,9 +72,14 @@ def lower(
     inputs: Mapping[str, Operand],
     output: str,
     record: Callable[[Lowered], None] = lambda _: None,
+    expanded: Collection[str] = (),
 ) -> Operand:
-    """Add `calls` to the trace, and return the value named `output`."""
+    """Add `calls` to the trace, and return the value named `output`.
+
+    `expanded` are the inputs that PyTorch holds with repeated elements.
+    """
     scope = _Scope(inputs, record)
+    scope.expanded.update(expanded)
     for call in calls:
         with refusing(call.target):
             scope.run(trace, call)
@@ -135,6 +142,9 @@ class _Scope:
             "x" if name in ("self", "input") else name: argument
             for name, argument in call.arguments.items()
         }
+        # PyTorch's CPU kernel can scramble its result for such a query.
+        if "query" in arguments and arguments["query"].name in self.expanded:
+            raise UnsupportedVariantError(f"a query that may be expanded {MAKE_DENSE}")
         step, given = trace.begin(call.target), {k: self.resolve(v) for k, v in arguments.items()}
         result = LOWERINGS[plain](trace, **given)
         self.record(Lowered(call, given))

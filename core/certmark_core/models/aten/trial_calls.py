@@ -119,5 +119,7 @@ def agree(found: Tensor, wanted: Tensor) -> bool:
     """Whether two results of one call differ by no more than rounding."""
     if found.shape != wanted.shape or not wanted.numel():
         return found.shape == wanted.shape
+    if not (found.is_floating_point() or wanted.is_floating_point()):
+        return bool((found == wanted).all())
     near = _CLOSE * max(1.0, float(wanted.float().nan_to_num(0, 0, 0).abs().max()))
     return torch.allclose(found.float(), wanted.float(), rtol=0, atol=near, equal_nan=True)

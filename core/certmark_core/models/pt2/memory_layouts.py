@@ -1,7 +1,8 @@
 """Refuse a program whose results hang on how its values lie in memory.
 
 Our graphs know nothing of strides. A few of PyTorch's kernels go wrong on unusual ones, and which
-strides a call meets depends on the layout of the batch that the program is given.
+strides a call meets depends on the layout of the batch that the program is given. The known faults
+are refused by rule, in any layout. This trial looks for others.
 """
 
 from collections.abc import Callable, Mapping
@@ -16,11 +17,9 @@ from torch.utils._pytree import tree_map_only
 
 from certmark_core.graph.refusals import UnsupportedVariantError, refusing
 from certmark_core.models.aten.aten_shapes import VIEWS
-from certmark_core.models.aten.lowering import flat, pure
+from certmark_core.models.aten.lowering import MAKE_DENSE, flat, pure
 from certmark_core.models.aten.trial_calls import agree, results_of
 from certmark_core.models.pt2.replay import Program, Step
-
-_ADD_CONTIGUOUS = "(call `.contiguous()` on it first)"
 
 
 def require_any_layout(program: Program, input_shape: tuple[int, ...]) -> None:
@@ -36,7 +35,9 @@ def require_any_layout(program: Program, input_shape: tuple[int, ...]) -> None:
             return _convolved(step, arguments)
         is_dense = all(t.stride() == dense_strides(t.shape) for t in _tensors(arguments))
         if not is_dense and (form := repr((target, _each_tensor(arguments, _form)))) not in tried:
-            tried.add(form)
+            # Other operands are not drawn again, so one such call says nothing of the next.
+            if all(map(Tensor.is_floating_point, _tensors(arguments))):
+                tried.add(form)
             _try(step, arguments, generator)
         return step.perform(arguments)
 
@@ -67,15 +68,11 @@ def _try(step: Step, arguments: Mapping[str, Any], generator: torch.Generator) -
 
     strided = _each_tensor(arguments, redrawn)
     with refusing(step.call.target):
-        # Attention goes wrong on such a query in more layouts than can be tried.
-        query = _form(strided["query"]) if "query" in strided else []
-        if any(size > 1 and stride == 0 for size, stride in query[1:]):
-            raise UnsupportedVariantError(f"a query that is expanded {_ADD_CONTIGUOUS}")
         wanted = results_of(step.perform(_each_tensor(strided, _dense)))[0]
         found = results_of(step.perform(strided))[0]
         if isinstance(wanted, Tensor) and not agree(found, wanted):
             raise UnsupportedVariantError(
-                f"an operand whose layout in memory changes PyTorch's result {_ADD_CONTIGUOUS}"
+                f"an operand whose layout in memory changes PyTorch's result {MAKE_DENSE}"
             )
 
 

@@ -23,7 +23,7 @@ from certmark_core.models.aten.lowering import Lowered, in_training_mode, lower,
 from certmark_core.models.aten.trial_calls import require_same_calls
 from certmark_core.models.fresh import with_new_head
 from certmark_core.models.model import Model
-from certmark_core.models.overlap import overlap_notices
+from certmark_core.models.overlap import is_expanded, overlap_notices, overlaps_itself
 from certmark_core.models.pt2.calls import (
     decode,
     decode_call,
@@ -84,6 +84,10 @@ def read_pt2(file: NamedFile, input_shape: tuple[int, ...] | None) -> Model:
         meta = graph["tensor_values"][input_name]
         declared = _declared_shape(meta, program["range_constraints"], input_shape)
         views = archive.views()
+        if odd := [name for name, view in views.items() if overlaps_itself(view)]:
+            raise unsupported(f"These tensors overlap themselves, so clone them: {listing(odd)}.")
+        stored = {value: views[name] for value, name in stored_names(signature).items()}
+        expanded = [value for value, view in stored.items() if is_expanded(view)]
         # Names for one tensor give the same object, among the copies too.
         distinct = {id(view): view for view in views.values()}
         copies = {at: v.clone(memory_format=torch.contiguous_format) for at, v in distinct.items()}
@@ -95,7 +99,7 @@ def read_pt2(file: NamedFile, input_shape: tuple[int, ...] | None) -> Model:
             inputs = _stored_inputs(trace, signature["input_specs"], tensors)
             _, lowered = by_batch[trace.batch] = trace, []
             inputs[input_name] = trace.input
-            return lower(trace, calls, inputs, output_name, lowered.append)
+            return lower(trace, calls, inputs, output_name, lowered.append, expanded)
 
         reading = read_graph(translate, declared, input_shape)
         trace, lowered = by_batch[min(by_batch)]
@@ -113,7 +117,6 @@ def read_pt2(file: NamedFile, input_shape: tuple[int, ...] | None) -> Model:
         # One name for each tensor, and a weight's where it has one.
         names = {id(views[name]): name for name in (*views, *reading.graph.weights)}.values()
         repairs += overlap_notices({name: views[name] for name in names}, reading.graph.weights)
-        stored = {value: views[name] for value, name in stored_names(signature).items()}
         repairs += [_ODD_KERNEL] * any(_has_odd_kernel(each, stored) for each in lowered)
         return Model(reading.graph, reading.describe("pt2", [*repairs, *trace.notices], []))
 

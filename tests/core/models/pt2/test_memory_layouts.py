@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from certmark_core.graph.hits import scores
+from certmark_core.models.pt2 import pt2_model
 from support.pt2_files import exported
 
 CODE = "unsupported_operator"
@@ -20,13 +21,13 @@ class Attending(nn.Module):
         super().__init__()
         torch.manual_seed(0)
         self.query, self.conv, self.out = query, nn.Conv2d(3, 8, 2), nn.Linear(16, 3)
-        self.learned = nn.Parameter(torch.randn(1, 1, 2, 8))
+        self.register_buffer("repeating", torch.randn(4, 1, 1, 8).expand(-1, -1, 2, -1))
 
     def forward(self, x):
         features = self.conv(x)
         tokens = features.flatten(2).transpose(1, 2).contiguous()[:, None]
         attended = F.scaled_dot_product_attention(self.query(self, features), tokens, tokens)
-        return self.out(attended.flatten(1)) + self.learned.sum()
+        return self.out(attended.flatten(1))
 
 
 def pooled(_, features):
@@ -37,21 +38,25 @@ def loaded(content):
     return torch.export.load(io.BytesIO(content)).module()
 
 
-def test_a_query_that_is_expanded_is_refused_though_it_works_in_the_examples_layout(refusal):
-    content = exported(Attending(pooled).eval(), LAST)
-
-    assert "a query that is expanded (call `.contiguous()`" in refusal(content, CODE)
-
-
 @pytest.mark.parametrize(
     "query",
     [
-        lambda self, features: pooled(self, features).contiguous(),
-        lambda self, features: self.learned.expand(len(features), -1, -1, -1),
+        pooled,
+        lambda self, features: pooled(self, features).reshape(-1, 1, 2, 8),
+        lambda self, _: self.repeating,
     ],
 )
-def test_a_contiguous_query_or_one_for_the_whole_batch_is_read(read, query):
+def test_a_query_that_may_be_expanded_is_refused_in_any_layout(refusal, query):
     content = exported(Attending(query).eval(), LAST)
+
+    assert "a query that may be expanded (first call `.clone(" in refusal(content, CODE)
+
+
+def test_the_remedy_for_such_a_query_works(read):
+    def cloned(self, features):
+        return pooled(self, features).clone(memory_format=torch.contiguous_format)
+
+    content = exported(Attending(cloned).eval(), LAST)
 
     for x in (X, LAST):
         torch.testing.assert_close(scores(read(content).graph, X), loaded(content)(x).detach())
@@ -71,12 +76,14 @@ class Copying(nn.Linear):
 
 
 @pytest.mark.parametrize("after", [lambda x: x, lambda x: (x - 2).relu()])
-def test_a_copy_onto_a_tensor_that_overlaps_itself_is_refused_even_of_zeros(refusal, after):
+def test_a_tensor_that_overlaps_itself_is_refused_by_rule_and_by_trial(refusal, monkeypatch, after):
     module, x = Copying(after).eval(), 9 * X[:1]
     plain = F.linear(after(x)[:, 0, :2, :2].flatten(1), module.weight, module.bias)
     content = exported(module, x)
 
     assert not torch.allclose(loaded(content)(x), plain)
+    assert "overlap themselves, so clone them: scratch" in refusal(content)
+    monkeypatch.setattr(pt2_model, "overlaps_itself", lambda _: False)
     assert "copy.default with an operand whose layout in memory" in refusal(content, CODE)
 
 
