@@ -12,9 +12,9 @@ from certmark_core.data.dataset import Dataset
 from certmark_core.data.layout import model_inputs
 from certmark_core.data.tokens import is_text
 from certmark_core.graph.graph import INPUT
+from certmark_core.jobs.drafting import read_as
 from certmark_core.jobs.matched_data import for_model
 from certmark_core.jobs.protocol import Inputs, Json, Outcome, Product, one_step_kind
-from certmark_core.models.model import input_options
 from certmark_core.schemas.base import Notice
 from certmark_core.schemas.commitment import CommitmentClaims
 from certmark_core.schemas.datasets import DatasetOptions
@@ -200,14 +200,6 @@ def _is_text(spec: MakeTriggers, inputs: Inputs) -> bool:
     return spec.scheme == "tokens" or is_text(inputs.dataset("source").x)
 
 
-def _folders_normalisation(inputs: Inputs) -> dict[str, tuple[float, ...]] | None:
-    given = inputs.model_source("model")[1]
-    used = input_options(inputs.model("model").graph, given)
-    if (used.mean, used.std) == (given.mean, given.std):
-        return None
-    return {"mean": used.mean or (0.0,), "std": used.std or (1.0,)}
-
-
 def _columns(spec: MakeTriggers, inputs: Inputs) -> Json:
     """What the commitment says of the names of the triggers' features."""
     own = inputs.model_source("model")[1].feature_names if spec.model else None
@@ -239,7 +231,7 @@ def make(spec: MakeTriggers, inputs: Inputs) -> Outcome:
     claims = CommitmentClaims(
         digest=digest(salt, x, y),
         class_names=class_names,
-        normalisation=_folders_normalisation(inputs) if spec.model else None,
+        normalisation=read_as(inputs).get("normalisation") if spec.model else None,
         **_columns(spec, inputs),
         **facts,
     )

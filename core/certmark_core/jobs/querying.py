@@ -16,6 +16,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from certmark_core.claims.ownership.reading_price import natural_shape
 from certmark_core.claims.transcripts import scores_in
 from certmark_core.data import served
 from certmark_core.data.layout import model_inputs
@@ -95,7 +96,7 @@ class Sending(Schema):
         if is_text(x):
             return np.asarray(x)
         mean, std = (
-            np.array(values, np.float32).reshape(shape_of_list(name, len(values), self.input_shape))
+            self._laid_out(name, values, natural_shape(x.shape[1:]))
             for name, values in (("mean", self.mean or (0,)), ("std", self.std or (1,)))
         )
         with np.errstate(all="ignore"):
@@ -104,6 +105,13 @@ class Sending(Schema):
             cause = "`mean` and `std` take the inputs beyond what float32 can hold."
             raise InputError("bad_normalisation", cause, "Give the model's own values.")
         return sent
+
+    def _laid_out(self, name: str, values: Sequence[float], image: tuple[int, ...]) -> NDArray[Any]:
+        """A flat input takes an image channel by channel, so each value serves many features."""
+        numbers, shape = np.array(values, np.float32), self.input_shape
+        if len(image) == 3 and len(numbers) == image[0] and shape == (math.prod(image),):
+            numbers = numbers.repeat(image[1] * image[2])
+        return numbers.reshape(shape_of_list(name, len(numbers), shape))
 
 
 class Asked(Schema):

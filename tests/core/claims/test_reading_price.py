@@ -74,15 +74,37 @@ def test_only_what_was_fixed_before_the_labels_is_free(read_as, committed, shape
     assert prices(read_as, committed, shape).keys() == charged
 
 
-def test_every_free_reading_scales_inputs_as_the_committed_folder_did():
-    def folder(**scaling):
-        return {"repairs": [{"code": "folder_normalisation", "message": f"Took {scaling}."}]}
+def from_folder(mean, std):
+    applied = {"mean": np.float32(mean).tolist(), "std": np.float32(std).tolist()}
+    taken = {"code": "folder_normalisation", "message": f"Took {applied}"}
+    return {"repairs": [taken], "normalisation": applied}
 
-    committed = folder(**OWN) | {"normalisation": {k: np.float32(OWN[k]).tolist() for k in OWN}}
-    others = [{}, {"mean": [0], "std": [1]}, {"mean": OWN["mean"]}, folder(mean=[0.5], std=[0.5])]
 
-    assert prices(folder(**OWN), committed, (3, 8, 8)) == prices(OWN, committed, (3, 8, 8)) == {}
-    assert all(log10_price(each, committed, (3, 8, 8)) >= math.log10(64) for each in others)
+def test_a_scaling_is_free_just_if_it_is_the_committed_one_however_it_is_spelt():
+    replaced = {"repairs": [{"code": "normalisation_replaced"}]}
+    unchanged = {"mean": [0], "std": [1]}
+    spellings = [
+        [OWN, OWN | replaced, from_folder(**OWN), from_folder(**OWN) | {"mean": OWN["mean"]}],
+        [{}, unchanged, unchanged | replaced, from_folder(**unchanged)],
+        [{"mean": [0.5]}, {"mean": [0.5] * 3, "std": [1]}, from_folder([0.5], [1])],
+    ]
+
+    for ours, theirs in itertools.product(spellings, repeat=2):
+        for read_as, committed in itertools.product(ours, theirs):
+            price = log10_price(read_as, committed, (3, 8, 8))
+            assert price == 0 if ours is theirs else price >= math.log10(64)
+
+
+def test_a_flat_input_takes_the_committed_channels_values_pixel_by_pixel():
+    flat = {"input_shape": [12], "fixes_input_shape": True}
+    committed = OWN | {"input_shape": [3, 2, 2]}
+
+    def price(spread):
+        return log10_price(
+            flat | {k: spread(OWN[k], 4).tolist() for k in OWN}, committed, (3, 2, 2)
+        )
+
+    assert price(np.repeat) == 0 < price(np.tile)
 
 
 def test_a_copy_with_its_own_normalisation_is_still_detected():

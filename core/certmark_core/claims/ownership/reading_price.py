@@ -93,13 +93,15 @@ def _normalisation_prices(
     read_as: Mapping[str, Any], committed: Mapping[str, Any]
 ) -> dict[str, float]:
     """Only the committed scaling is free, whether a folder gives it or it is typed."""
+    applied, before = _applied(read_as), _applied(committed)
+    if applied and before:
+        shapes = read_as.get("input_shape") or (), committed.get("input_shape") or ()
+        if all(_scale_alike(*pair, *shapes) for pair in zip(applied, before, strict=True)):
+            return {}
     taken, taken_before = _taken_from_folder(read_as), _taken_from_folder(committed)
-    if not taken and (applied := committed.get("normalisation")):
-        committed, taken_before = applied, None
     chosen, fixed = _normalisation(read_as), _normalisation(committed)
-    # Inputs are scaled in float32, and a commitment records a folder's values in it.
-    if _in_float32(chosen) == _in_float32(fixed):
-        chosen = fixed
+    if before and not taken:
+        fixed, taken_before = before, None
     return {
         "mean and std": _price(chosen, (fixed, _UNCHANGED), _normalisation_count(chosen)),
         # An option that is left out means whatever the image processor beside it says.
@@ -107,8 +109,21 @@ def _normalisation_prices(
     }
 
 
-def _in_float32(normalisation: Normalisation) -> list[bytes]:
-    return [np.array(values, np.float32).tobytes() for values in normalisation]
+def _applied(read_as: Mapping[str, Any]) -> Normalisation | None:
+    """None if a folder gave values that the reading does not record."""
+    if _taken_from_folder(read_as):
+        return _normalisation(read_as["normalisation"]) if read_as.get("normalisation") else None
+    return _normalisation({field: read_as.get(field) for field in ("mean", "std")})
+
+
+def _scale_alike(
+    ours: Sequence[float], before: Sequence[float], our_shape: Sequence[int], shape: Sequence[int]
+) -> bool:
+    """In float32, as inputs are scaled. A flat input takes each channel's value for each pixel."""
+    values = np.array(before, np.float32)
+    if len(our_shape) == 1 < len(values) and len(shape) == 3 and shape[0] == len(values):
+        values = values.repeat(shape[1] * shape[2])
+    return np.array_equal(np.array(ours, np.float32), values)
 
 
 def _taken_from_folder(read_as: Mapping[str, Any]) -> str | None:
