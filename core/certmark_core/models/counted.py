@@ -26,7 +26,7 @@ _FIXED_SHARE = 0.1
 _FEW_STEPS, _STEPS_PER_WEIGHT = 100, 4
 _ARITHMETIC = ("add", "sub", "mul", "div")
 _NUMBERS = ("value", "min", "max", "exponent", "negative_slope")
-_BETWEEN = ELEMENTWISE | {"max_pool2d", "avg_pool2d", "adaptive_avg_pool2d", "reshape", "permute"}
+_POOLS, _MOVES = {"max_pool2d", "avg_pool2d", "adaptive_avg_pool2d"}, {"reshape", "permute"}
 _REMEDY = (
     "Export the model with these as floating-point parameters. To certify the other weights "
     "alone, set `parameters`, such as to `*`: the claim then says so."
@@ -57,7 +57,7 @@ def require_counted(graph: Graph) -> tuple[Notice, ...]:
     varying, tensors = downstream(graph.nodes, [INPUT]), dict(graph.tensors)
     # For each value that does not depend on the input, the stored tensors that it comes from.
     sources: dict[str | None, set[str]] = {name: {name} for name in tensors}
-    # And at most how many elements of the weights, as the narrowest value on the way tells.
+    # The size of each value in which every element is a weight of its own.
     carried: dict[str | None, int] = {name: each.numel() for name, each in graph.weights.items()}
     others: set[str] = set()
     statistics: dict[str, set[str]] = {}
@@ -68,8 +68,8 @@ def require_counted(graph: Graph) -> tuple[Notice, ...]:
         tensors |= (own := _own_numbers(node))
         if node.name not in varying:
             sources[node.name] = set(own).union(*fixed.values())
-            taken = sum(carried.get(name, 0) for name in set(node.inputs))
-            carried[node.name] = min(taken, math.prod(shapes[node.name]))
+            if node.op in (*_MOVES, "slice") and node.inputs[0] in carried:
+                carried[node.name] = math.prod(shapes[node.name])
             continue
         others |= own.keys()
         for at, names in fixed.items():
@@ -89,7 +89,7 @@ def require_counted(graph: Graph) -> tuple[Notice, ...]:
     reaching = {name: int(mask.sum()) for name, mask in read_elements(graph).items()}
     # In a real network, a BatchNorm follows a layer that gives its channels, or feeds one.
     room = Counter({name: 2 * count for name, count in reaching.items()})
-    for norm, (before, after) in _layers_beside(graph, varying, statistics).items():
+    for norm, (before, after) in _layers_beside(graph, varying, statistics, shapes).items():
         count = sum(tensors[name].numel() for name in statistics[norm])
         giving = [(layer, layer.name) for layer in before]
         taking = [(layer, at) for layer in after for at in varying.intersection(layer.inputs)]
@@ -192,11 +192,15 @@ def _roomiest(layer: Node, sources: Mapping[str | None, set[str]], room: Counter
 
 
 def _layers_beside(
-    graph: Graph, varying: set[str], names: Iterable[str]
+    graph: Graph,
+    varying: set[str],
+    names: Iterable[str],
+    shapes: Mapping[str | None, Sequence[int]],
 ) -> dict[str, tuple[list[Node], list[Node]]]:
     """The layers just before and after each named node. Activations and pools may lie between.
 
     A side has none if any path there meets no layer, since one on a side branch proves nothing.
+    Nor has it any if a pool there could sum over channels, as the layer in disguise would.
     """
     nodes = {node.name: node for node in graph.nodes if node.name in varying}
     before = {name: varying.intersection(node.inputs) for name, node in nodes.items()}
@@ -207,7 +211,7 @@ def _layers_beside(
 
     def reached(start: str, steps: Mapping[str, set[str]]) -> list[Node]:
         seen: set[str] = set()
-        waiting, layers = [start], []
+        waiting, layers, between = [start], [], []
         while waiting:
             if not (further := steps[waiting.pop()]) or not further <= nodes.keys():
                 return []
@@ -215,11 +219,14 @@ def _layers_beside(
                 seen.add(name)
                 if OPERATORS[nodes[name].op].layer:
                     layers.append(nodes[name])
-                elif nodes[name].op in _BETWEEN:
+                elif nodes[name].op in ELEMENTWISE | _POOLS | _MOVES:
                     waiting.append(name)
+                    between.append(nodes[name])
                 else:
                     return []
-        return layers
+        rank = len(shapes[start])
+        is_moved = any(node.op in _MOVES or len(shapes[node.name]) != rank for node in between)
+        return [] if is_moved and any(node.op in _POOLS for node in between) else layers
 
     return {name: (reached(name, before), reached(name, after)) for name in names}
 

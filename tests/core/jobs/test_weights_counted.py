@@ -72,6 +72,15 @@ def beside_many(hidden):
     )
 
 
+def after_borrowing(matrix):
+    def forward(self, x):
+        hidden = nn.functional.batch_norm(x @ matrix(self.real), self.mean, self.var)
+        return hidden.view(-1, 3, 20).sum(2) + (x @ self.real).view(-1, 3, 4).sum(2) + self.bias
+
+    statistics = {"mean": torch.arange(60.0), "var": 1 + torch.arange(60.0)}
+    return module(forward, {"real": torch.ones(6, 12)}, statistics)
+
+
 @pytest.fixture
 def inputs_of(tmp_path):
     np.savez(tmp_path / "t.npz", x=np.eye(6, dtype="f")[:3], y=np.arange(3))
@@ -150,19 +159,27 @@ UNCOUNTED = {
         {"side": torch.ones(60, 1), "one": torch.ones(1, 1)},
         {"mean": torch.arange(60.0), "var": 1 + torch.arange(60.0)},
     ),
-    "BatchNorm statistics after a layer that borrows one weight": module(
+    "BatchNorm statistics after a layer that borrows one weight": after_borrowing(
+        lambda real: real[:1, :1].expand(6, 60)
+    ),
+    "BatchNorm statistics after a layer that cuts one weight from copies": after_borrowing(
+        lambda real: real.expand(6, 60, 6, 12)[..., 0, 0]
+    ),
+    "BatchNorm statistics after a layer of the weights' mean": after_borrowing(
+        lambda real: real.expand(6, 60, 6, 12).mean((2, 3))
+    ),
+    "BatchNorm statistics that are pooled over channels, then widened for a layer": module(
         lambda self, x: (
-            nn.functional.batch_norm(
-                x @ self.real[:1, :1].expand(6, 60),
-                self.mean,
-                self.var,
-            )
-            .view(-1, 3, 20)
-            .sum(2)
-            + (x @ self.real).view(-1, 3, 4).sum(2)
+            (
+                nn.functional.avg_pool1d(
+                    nn.functional.batch_norm(x.repeat(1, 10), self.mean, self.var).view(-1, 3, 20),
+                    20,
+                )
+                + x.repeat(1, 10)[:, None]
+            ).matmul(self.real)[..., 0]
             + self.bias
         ),
-        {"real": torch.ones(6, 12)},
+        {"real": torch.ones(60, 1)},
         {"mean": torch.arange(60.0), "var": 1 + torch.arange(60.0)},
     ),
     "BatchNorm statistics after a layer of one weight": module(
