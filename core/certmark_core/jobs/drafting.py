@@ -9,7 +9,7 @@ from certmark_core.claims.ownership import reading_price
 from certmark_core.data.messages import listing
 from certmark_core.jobs.protocol import Inputs, Json
 from certmark_core.models.formats import sort_files
-from certmark_core.models.model import input_options
+from certmark_core.models.model import folders_normalisation, input_options
 from certmark_core.schemas.base import Notice
 from certmark_core.schemas.files import NamedFile, file_sha256
 from certmark_core.schemas.folders import is_folder, settings_files
@@ -24,16 +24,10 @@ def versions() -> dict[str, str]:
 
 
 def read_as(inputs: Inputs) -> Json:
-    """The model's options, with what its reading found in place of those that it overrides.
-
-    If a folder gave a `mean` or `std`, then `normalisation` has both as they are applied.
-    """
+    """The model's options, with what its reading found in place of those that it overrides."""
     options, model = inputs.model_source("model")[1], inputs.model("model")
     found = options.model_dump(mode="json") | model.info.model_dump(mode="json", include=_FOUND)
-    if any(repair.code == "folder_normalisation" for repair in model.info.repairs):
-        used = input_options(model.graph, options)
-        found["normalisation"] = {"mean": [*(used.mean or [0.0])], "std": [*(used.std or [1.0])]}
-    return found
+    return found | folders_normalisation(model.info.repairs, input_options(model.graph, options))
 
 
 def option_prices(inputs: Inputs) -> dict[str, float]:

@@ -1,6 +1,7 @@
 """A model once read, the cache that keeps it, and the normalisation in front of its graph."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
@@ -85,6 +86,13 @@ def input_options(graph: Graph, options: ModelOptions) -> ModelOptions:
         mean=options.mean or (None if mean == [0] else mean),
         std=options.std or (None if std == [1] else std),
     )
+
+
+def folders_normalisation(repairs: Iterable[Notice], used: ModelOptions) -> dict[str, Any]:
+    """If a folder gave a `mean` or `std`, what a record of the reading says of the `used` ones."""
+    if all(repair.code != "folder_normalisation" for repair in repairs):
+        return {}
+    return {"normalisation": {"mean": list(used.mean or [0.0]), "std": list(used.std or [1.0])}}
 
 
 def without_normalisation(graph: Graph) -> Graph:

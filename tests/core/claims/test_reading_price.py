@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from contextlib import suppress
 
 import numpy as np
 import pytest
@@ -12,6 +13,9 @@ from torchvision import models
 
 from certmark_core.claims.ownership import false_claims, reading_price
 from certmark_core.claims.ownership.reading_price import prices
+from certmark_core.data.layout import model_inputs
+from certmark_core.models.model import shape_of_list
+from certmark_core.schemas.errors import InputError
 
 MLP = {"format": "safetensors", "architecture": "mlp", "activation": "relu", "input_shape": [784]}
 LAST = MLP | {"input_shape": [32, 32, 3]}
@@ -95,16 +99,31 @@ def test_a_scaling_is_free_just_if_it_is_the_committed_one_however_it_is_spelt()
             assert price == 0 if ours is theirs else price >= math.log10(64)
 
 
-def test_a_flat_input_takes_the_committed_channels_values_pixel_by_pixel():
-    flat = {"input_shape": [12], "fixes_input_shape": True}
-    committed = OWN | {"input_shape": [3, 2, 2]}
+@pytest.mark.parametrize(
+    ("stored", "shapes"),
+    [
+        ((3, 4, 4), [(3, 4, 4), (4, 4, 3), (48,)]),
+        ((4, 4, 3), [(3, 4, 4), (4, 4, 3), (48,)]),
+        ((4, 4), [(1, 4, 4), (4, 4, 1), (16,)]),
+    ],
+)
+def test_a_mean_is_free_just_if_each_element_of_a_trigger_gets_the_committed_value(stored, shapes):
+    size, readings = math.prod(stored), []
+    for shape in shapes:
+        places = model_inputs(np.arange(size, dtype="f").reshape(1, *stored), shape).flatten()
+        lists = [[1, 2, 3], [1, 2, 3, 4]]
+        lists += [f(each, size // len(each)) for each in lists for f in (np.tile, np.repeat)]
+        for mean in lists:
+            with suppress(InputError):
+                spread = np.broadcast_to(
+                    np.reshape(mean, shape_of_list("", len(mean), shape)), shape
+                )
+                read_as = {"input_shape": shape, "fixes_input_shape": True, "mean": list(mean)}
+                readings.append((read_as, spread.flatten()[places.argsort()].tolist()))
 
-    def price(spread):
-        return log10_price(
-            flat | {k: spread(OWN[k], 4).tolist() for k in OWN}, committed, (3, 2, 2)
-        )
-
-    assert price(np.repeat) == 0 < price(np.tile)
+    assert len(readings) >= 8
+    for (ours, applied), (committed, before) in itertools.product(readings, repeat=2):
+        assert (not prices(ours, committed, stored)) == (applied == before)
 
 
 def test_a_copy_with_its_own_normalisation_is_still_detected():

@@ -14,6 +14,7 @@ from decimal import Decimal
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from certmark_core.schemas.models import ModelOptions
 from certmark_core.schemas.statement import UploadRecord
@@ -56,7 +57,7 @@ def prices(
     `read_as` is how the suspect was read, and `committed` is `Commitment.read_as`.
     """
     ours, before = _options(read_as), _options(committed or {})
-    found = _normalisation_prices(read_as, committed or {})
+    found = _normalisation_prices(read_as, committed or {}, tuple(trigger_shape))
     # An option that only repeats what the graph tells changes nothing.
     if _has_repair(read_as, "output_stated"):
         # Where the graph does tell, that reading is the free one.
@@ -90,18 +91,20 @@ def network_price(
 
 
 def _normalisation_prices(
-    read_as: Mapping[str, Any], committed: Mapping[str, Any]
+    read_as: Mapping[str, Any], committed: Mapping[str, Any], stored: Shape
 ) -> dict[str, float]:
     """Only the committed scaling is free, whether a folder gives it or it is typed."""
     applied, before = _applied(read_as), _applied(committed)
-    if applied and before:
-        shapes = read_as.get("input_shape") or (), committed.get("input_shape") or ()
-        if all(_scale_alike(*pair, *shapes) for pair in zip(applied, before, strict=True)):
-            return {}
     taken, taken_before = _taken_from_folder(read_as), _taken_from_folder(committed)
-    chosen, fixed = _normalisation(read_as), _normalisation(committed)
-    if before and not taken:
-        fixed, taken_before = before, None
+    chosen = _normalisation(read_as)
+    fixed: Normalisation | None = _normalisation(committed)
+    if applied and before:
+        shapes = [tuple(each.get("input_shape") or ()) for each in (read_as, committed)]
+        if all(_scale_alike(pair, shapes, stored) for pair in zip(applied, before, strict=True)):
+            return {}
+        # The committed numbers may be typed and yet lie along another axis.
+        fixed = fixed if taken and chosen == _UNCHANGED else None
+        taken_before = taken and taken_before
     return {
         "mean and std": _price(chosen, (fixed, _UNCHANGED), _normalisation_count(chosen)),
         # An option that is left out means whatever the image processor beside it says.
@@ -116,14 +119,29 @@ def _applied(read_as: Mapping[str, Any]) -> Normalisation | None:
     return _normalisation({field: read_as.get(field) for field in ("mean", "std")})
 
 
-def _scale_alike(
-    ours: Sequence[float], before: Sequence[float], our_shape: Sequence[int], shape: Sequence[int]
-) -> bool:
-    """In float32, as inputs are scaled. A flat input takes each channel's value for each pixel."""
-    values = np.array(before, np.float32)
-    if len(our_shape) == 1 < len(values) and len(shape) == 3 and shape[0] == len(values):
-        values = values.repeat(shape[1] * shape[2])
-    return np.array_equal(np.array(ours, np.float32), values)
+def _scale_alike(lists: Sequence[Sequence[float]], shapes: Sequence[Shape], stored: Shape) -> bool:
+    """Whether two lists, for inputs of two shapes, give each element of a trigger one value."""
+    values = [np.array(each, np.float32) for each in lists]
+    if all(shapes) and math.prod(shapes[0]) == math.prod(shapes[1]):
+        values = [_by_element(*pair, stored) for pair in zip(values, shapes, strict=True)]
+    return np.array_equal(values[0], values[1])
+
+
+def _by_element(values: NDArray[np.float32], shape: Shape, stored: Shape) -> NDArray[np.float32]:
+    """A `mean` or `std` as it is applied, with an image's channels first, as a flat input has."""
+    size = math.prod(shape)
+    if shape == (size,) and math.prod(stored) == size:
+        shape = natural_shape(stored)
+    if len(values) == size:
+        spread = values.reshape(shape)
+    elif len(values) == shape[0]:
+        spread = np.broadcast_to(values, shape[::-1]).T
+    elif len(values) in (1, shape[-1]):
+        spread = np.broadcast_to(values, shape)
+    else:
+        return values
+    is_last = len(shape) == 3 and natural_shape(shape) != shape
+    return (np.moveaxis(spread, -1, 0) if is_last else spread).flatten()
 
 
 def _taken_from_folder(read_as: Mapping[str, Any]) -> str | None:

@@ -28,7 +28,7 @@ from certmark_core.models.folder.images import Images, images_of, require_same_p
 from certmark_core.models.folder.loaders import require_one_reading
 from certmark_core.models.folder.tokenizer import require_same_ids, text_settings
 from certmark_core.models.formats import sort_files
-from certmark_core.models.model import normalised, with_normalisation
+from certmark_core.models.model import folders_normalisation, normalised, with_normalisation
 from certmark_core.models.onnx.labels import labels_of
 from certmark_core.models.onnx.onnx_model import Signature, signature_of
 from certmark_core.models.onnx.onnx_text import fixed_sizes, text_inputs_of
@@ -103,6 +103,7 @@ def answers_of(
         "fixes_input_shape": signature.is_fixed,
         "repairs": [each.model_dump() for each in repairs],
         "run_in": HOW,
+        **folders_normalisation(repairs, options),
     }
     return Answered(given, given_as | found)
 
