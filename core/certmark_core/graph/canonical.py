@@ -132,10 +132,11 @@ def batch_norm(
     names = [each.name if isinstance(each, Value) else "" for each in statistics]
     if any(each is not None and each.shape != x.shape[1:2] for each in (*affine, *statistics)):
         raise ValueError("BatchNorm needs one number for each channel")
-    if names[1] in trace.buffers and (trace.buffers[names[1]] + eps <= 0).any():
+    stored = trace.buffers.get(names[1], statistics[1])
+    if isinstance(stored, torch.Tensor) and (stored + eps <= 0).any():
         raise InputError(
             "damaged_model",
-            f"The variance {names[1]} is not positive.",
+            f"The variance {names[1] or 'of a BatchNorm'} is not positive.",
             "Export the model again from a sound checkpoint.",
         )
     if names[0] != names[1] and all(name in trace.buffers for name in names):

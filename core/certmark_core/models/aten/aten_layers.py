@@ -119,6 +119,9 @@ def _weight_norm(trace: Trace, v: Operand, g: Operand, dim: int = 0) -> Operand:
     # Intervals have a rule for a product, and none for a power.
     squares = trace.add("mul", v, v)
     total = canonical.reduce(trace, "sum", squares, others, keep=True) if others else squares
+    # PyTorch's fused kernel takes one gain for each slice, where we would broadcast.
+    if tuple(g.shape) != tuple(total.shape) and (dim != -1 or g.ndim):
+        raise UnsupportedVariantError("gains of another shape than the norms")
     return trace.add("mul", v, trace.add("div", g, trace.add("sqrt", total)))
 
 
@@ -211,6 +214,8 @@ def _instance_norm(
 ) -> Operand:
     if running_mean is not None or not use_input_stats:
         raise UnsupportedVariantError("running statistics")
+    if eps <= 0:  # PyTorch then takes 0/0 to be 0.
+        raise UnsupportedVariantError("no epsilon")
     return trace.add("group_norm", x, weight, bias, groups=x.shape[1], eps=eps)
 
 

@@ -63,10 +63,11 @@ def _try(whole: Trace, lowered: Lowered, generator: torch.Generator) -> None:
         if not isinstance(argument, Value):
             return argument
         name = f"operand {len(numbers)}"
-        if (stored := whole.buffers.get(argument.name)) is not None:
-            numbers[name] = stored
-            return trace.buffer(name, stored)
         numbers[name] = torch.randn(argument.shape, generator=generator)
+        if argument is given.get("running_var"):
+            numbers[name].abs_()
+        if argument.name in whole.buffers:
+            return trace.buffer(name, numbers[name])
         return trace.declare(name, argument.shape, varies=argument.varies)
 
     def filled(argument: Any) -> Any:

@@ -35,7 +35,15 @@ def test_a_wrong_lowering_is_found_behind_shut_relus(tmp_path, monkeypatch):
 def test_a_weight_norm_whose_scales_would_be_broadcast_otherwise_is_refused(tmp_path):
     network = Shut(lambda self, h: h @ torch._weight_norm(self.w, self.g, 0))
 
-    assert "_weight_norm" in refusal(Files(tmp_path).pt2(network, (3,)), "unsupported_operator")
+    assert "gains of another" in refusal(Files(tmp_path).pt2(network, (3,)), "unsupported_operator")
+
+
+def test_a_buffer_that_hides_a_wrong_lowering_is_drawn_anew(tmp_path, monkeypatch):
+    network = Shut(lambda self, h: h + self.zeros.tanh())
+    network.register_buffer("zeros", torch.zeros(3))
+    monkeypatch.setitem(LOWERINGS, "tanh.default", LOWERINGS["erf.default"])
+
+    assert "tanh" in refusal(Files(tmp_path).pt2(network, (3,)), "unsupported_operator")
 
 
 def test_a_lone_index_keeps_its_axis(tmp_path):
