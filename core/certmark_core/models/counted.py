@@ -87,10 +87,15 @@ def require_counted(graph: Graph) -> tuple[Notice, ...]:
             else:
                 others |= names
     reaching = {name: int(mask.sum()) for name, mask in read_elements(graph).items()}
-    # In a real network, a BatchNorm follows a layer that gives its channels, or feeds one.
+    # In a real network, a BatchNorm follows a layer that gives its channels, or feeds one, and has
+    # a scale and a shift that can do whatever its statistics do. Either spares those a refusal.
     room = Counter({name: 2 * count for name, count in reaching.items()})
+    used_once = {
+        name for name, uses in use_counts(graph.nodes).items() if uses == 1
+    } & reaching.keys()
+    norms, doubted = {node.name: node for node in graph.nodes}, set[str]()
     for norm, (before, after) in _layers_beside(graph, varying, statistics, shapes).items():
-        count = sum(tensors[name].numel() for name in statistics[norm])
+        count, is_beside = sum(tensors[name].numel() for name in statistics[norm]), False
         giving = [(layer, layer.name) for layer in before]
         taking = [(layer, at) for layer in after for at in varying.intersection(layer.inputs)]
         # Every layer on a side must have room, or a narrow one could open a way round a wide one.
@@ -99,13 +104,19 @@ def require_counted(graph: Graph) -> tuple[Notice, ...]:
             widths = (_width(layer, shapes[at], carried) for layer, at in side)
             if min(widths) >= shapes[norm][1] and all(room[name] >= count for name in matrices):
                 room[max(matrices, key=room.__getitem__)] -= count
+                is_beside = True
                 break
-        else:
-            others |= statistics[norm]
+        is_affine = used_once.issuperset(norms[norm].inputs[1:3])
+        if not (is_beside and is_affine):
+            (doubted if is_beside or is_affine else others).update(statistics[norm])
     held = {name: tensors[name] for name in sorted(others - graph.weights.keys())}
     held |= _only_parts(graph, held)
     dimension = sum(reaching.values())
-    return (*_require_few_fixed(graph, held, dimension), *_require_little_wiring(graph, dimension))
+    fixed_numbers = _require_few_fixed(graph, held, dimension)
+    spared = {name: tensors[name] for name in sorted(doubted) if not is_level(tensors[name])}
+    if sum(each.numel() for each in spared.values()) > _FIXED_SHARE * dimension:
+        fixed_numbers = _fixed_notices(held | spared)
+    return (*fixed_numbers, *_require_little_wiring(graph, dimension))
 
 
 def _only_parts(graph: Graph, held: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -122,9 +133,7 @@ def _only_parts(graph: Graph, held: Mapping[str, Tensor]) -> dict[str, Tensor]:
 def _require_few_fixed(graph: Graph, held: dict[str, Tensor], dimension: int) -> tuple[Notice, ...]:
     """Weigh the fixed tensors in `held` against `dimension` weights."""
     uneven = {name: tensor for name, tensor in held.items() if not is_level(tensor)}
-    count = sum(tensor.numel() for tensor in uneven.values())
-    singles = [float(held[name].flatten()[0]) for name in held.keys() - uneven.keys()]
-    literals = len(singles)
+    count, literals = sum(tensor.numel() for tensor in uneven.values()), len(held) - len(uneven)
     on_input = 2 * min(math.prod(graph.input_shape), dimension)
     if count + literals > on_input + _FIXED_SHARE * dimension + 2 * _FEW:
         raise InputError(
@@ -133,10 +142,16 @@ def _require_few_fixed(graph: Graph, held: dict[str, Tensor], dimension: int) ->
             f"fixed numbers that no radius would cover: {_named(uneven or held)}.",
             _REMEDY,
         )
+    return _fixed_notices(held)
+
+
+def _fixed_notices(held: dict[str, Tensor]) -> tuple[Notice, ...]:
+    uneven = {name: tensor for name, tensor in held.items() if not is_level(tensor)}
+    singles = [float(held[name].flatten()[0]) for name in held.keys() - uneven.keys()]
     # The options' own `mean` and `std` are in the certificate already.
     uneven = {name: each for name, each in uneven.items() if not name.startswith(f"{INPUT}.")}
     # Every network has a few single numbers, such as an epsilon. Many can stand in for a tensor.
-    many = literals * (len(set(singles)) > 2 * _FEW)
+    many = len(singles) * (len(set(singles)) > 2 * _FEW)
     if not (count := many + sum(tensor.numel() for tensor in uneven.values())):
         return ()
     message = (

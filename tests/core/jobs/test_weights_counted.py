@@ -310,6 +310,23 @@ def test_many_single_constants_are_warned_of_as_a_tensor_is(inputs_of):
     assert (warning.code, "20 numbers" in warning.message) == ("fixed_numbers", True)
 
 
+@pytest.mark.parametrize(
+    ("is_affine", "is_stored", "found"),
+    [(True, True, set()), (False, True, {"fixed_numbers"}), (True, False, {"fixed_numbers"})],
+)
+def test_many_statistics_are_warned_of_unless_a_layer_and_a_scale_go_with_them(
+    inputs_of, is_affine, is_stored, found
+):
+    layers = nn.Linear(6, 60), nn.Linear(60, 3)
+    first, last = layers if is_stored else map(nn.utils.parametrizations.weight_norm, layers)
+    norm = nn.BatchNorm1d(60, affine=is_affine)
+    norm.running_mean.uniform_(), norm.running_var.uniform_(1, 2)
+
+    graph = inputs_of(nn.Sequential(first, norm, nn.ReLU(), last)).model("model").graph
+
+    assert codes(require_counted(graph)) == found
+
+
 def test_wiring_that_could_hold_a_matrix_is_warned_of(inputs_of):
     network = beside_many(lambda self, x: x[:, None] * lengths(0 * x + 1))
 
