@@ -145,6 +145,9 @@ class _Scope:
         # PyTorch's CPU kernel can scramble its result for such a query.
         if "query" in arguments and arguments["query"].name in self.expanded:
             raise UnsupportedVariantError(f"a query that may be expanded {MAKE_DENSE}")
+        # Some kernels keep it in float64, where we would round it by far more than usual.
+        if 0 < abs(arguments.get("eps") or 0) < torch.finfo(torch.float32).tiny:
+            raise UnsupportedVariantError("an epsilon that is too small for float32")
         step, given = trace.begin(call.target), {k: self.resolve(v) for k, v in arguments.items()}
         result = LOWERINGS[plain](trace, **given)
         self.record(Lowered(call, given))

@@ -46,6 +46,15 @@ def test_a_buffer_that_hides_a_wrong_lowering_is_drawn_anew(tmp_path, monkeypatc
     assert "tanh" in refusal(Files(tmp_path).pt2(network, (3,)), "unsupported_operator")
 
 
+def test_an_epsilon_that_float32_cannot_hold_is_refused(tmp_path):
+    def hidden(self, h):
+        return h @ nn.functional.batch_norm(self.w, None, None, training=True, eps=0.75e-45)
+
+    assert "too small for float32" in refusal(
+        Files(tmp_path).pt2(Shut(hidden), (3,)), "unsupported_operator"
+    )
+
+
 def test_a_lone_index_keeps_its_axis(tmp_path):
     def hidden(self, h):
         return 200 + (h[:, None] + self.w * self.g.expand(3, 3).T.index_select(1, index)).sum(1)
