@@ -82,6 +82,7 @@ Repair = Literal[
     "nearly_gelu",
     "unused_nodes",
     "odd_convolution",
+    "repeated_weights",
 ]
 
 

@@ -79,6 +79,22 @@ def test_equal_weights_that_are_no_copies_get_noise_of_their_own(tmp_path):
     assert_refused_only_under_noise(inputs_of(path))
 
 
+def test_a_copy_of_a_weight_for_each_row_is_a_departure_under_noise(tmp_path):
+    path = save_onnx(
+        tmp_path / "m.onnx", "z = MatMul(x, w) y = Add(z, b)", 3, 3, w=np.eye(3), b=np.zeros((3, 3))
+    )
+    model = onnx.load(path)
+    for each in (*model.graph.input, *model.graph.output):
+        each.type.tensor_type.shape.dim[0].dim_value = 3
+    onnx.save(model, path)
+
+    def departures(**settings):
+        return [each.code for each in run(inputs_of(path), **settings).result.basis.departures]
+
+    assert departures(noise_std=0.01, samples=60) == ["repeated_weights"]
+    assert departures(method="interval", norm="inf") == []
+
+
 def test_hits_that_only_a_folded_batch_norm_gives_are_not_counted(tmp_path):
     """In float32, 2²⁶ swallows what is added to it, unless the two layers are merged first."""
     network = nn.Sequential(nn.Conv2d(3, 3, 1), nn.BatchNorm2d(3), nn.AvgPool2d(16), nn.Flatten())

@@ -28,6 +28,7 @@ from certmark_core.models.counted import require_counted
 from certmark_core.models.folder.files import Folder
 from certmark_core.models.folder.tokenizer import may_pad_otherwise
 from certmark_core.models.overlap import require_apart
+from certmark_core.noise.families import proof_of
 from certmark_core.noise.law import Noise
 from certmark_core.schemas.base import Notice
 from certmark_core.schemas.folders import CONFIG
@@ -46,6 +47,11 @@ from certmark_core.watermark.trial import describe, make_trial
 _PADDED = Notice(
     code="padded_triggers",
     message="its triggers may be padded otherwise than in the proof, which can change an answer",
+)
+_REPEATED = Notice(
+    code="repeated_weights",
+    message="it holds a copy of some weights for each row of its batch, and the proof sends every "
+    "trigger through the first row's",
 )
 
 
@@ -99,6 +105,11 @@ def begin(spec: CertifyWatermark, inputs: Inputs) -> tuple[Trial, Subject]:
         raise saturation_error()
     price = sum(option_prices(inputs).values()) + UNPAYABLE * is_network_chosen(inputs)
     departures = (*opinion.basis.departures, *[_PADDED] * _may_read_padding(trial, inputs))
+    # In the file each copy has noise of its own, which changes how many triggers hit together.
+    if proof_of(spec.method) and _REPEATED.code in {
+        r.code for r in inputs.model("model").info.repairs
+    }:
+        departures += (_REPEATED,)
     basis = opinion.basis.model_copy(update={"departures": departures})
     found = {"log10_reading_price": price or None, "basis": basis}
     subject = describe(trial, hits, inputs.commitment("triggers"), spec.norm)
