@@ -8,6 +8,7 @@ import numpy as np
 import onnxruntime
 import pytest
 import torch
+from safetensors.torch import save_file
 from sqlalchemy import select
 
 from certmark import CheckError, JobFailedError, ModelOptions, audit, check_claim, check_scores
@@ -159,6 +160,29 @@ def test_the_originals_idle_output_option_buys_no_second_reading(embedded, tmp_p
     assert client.verify_scores(model=client.upload_model(one).id, mark=mark).result.p_value > 0
     with pytest.raises(JobFailedError, match="output was not fixed"):
         client.verify_scores(model=client.upload_model(one, stated).id, mark=mark)
+
+
+@pytest.mark.parametrize("activation", [torch.nn.ReLU, torch.nn.Tanh])
+def test_weights_are_read_in_one_network_only(embedded, tmp_path, activation):
+    def network():
+        return torch.nn.Sequential(torch.nn.Linear(6, 8), activation(), torch.nn.Linear(8, 2))
+
+    client, x = embedded.client, np.random.default_rng(0).random((200, 6), "f")
+    np.savez(tmp_path / "probes.npz", x=x, y=np.arange(200) % 2)
+    save_file(network().state_dict(), weights := tmp_path / "innocent.safetensors")
+    program = Files(tmp_path).pt2(network(), (6,)).path.rename(tmp_path / "own.pt2")
+    probes = client.upload_dataset(tmp_path / "probes.npz").id
+    mark = client.mark_scores(model=client.upload_model(program).id, probes=probes).result.mark
+    bare = client.upload_model(weights, ModelOptions(architecture="mlp")).id
+    pair = client.upload_model([program, weights]).id
+
+    score = client.verify_scores(model=bare, mark=mark).result.score
+
+    if activation is torch.nn.ReLU:
+        assert client.verify_scores(model=pair, mark=mark).result.score == pytest.approx(score)
+    else:
+        with pytest.raises(JobFailedError, match="pt2 was not fixed"):
+            client.verify_scores(model=pair, mark=mark)
 
 
 def test_a_file_that_takes_two_shapes_is_read_only_in_the_originals(embedded, tmp_path):

@@ -58,6 +58,8 @@ def test_shapes_and_architectures_are_not_undercounted():
         (MLP | {"input_shape": [1, 28, 28], "mean": [0], "std": [1]}, None, (28, 28), set()),
         (LAST, LAST, (32, 32, 3), set()),
         (MLP | {"input_shape": [3072]}, LAST, (32, 32, 3), {"input_shape"}),
+        (MLP, {"format": "pt2"}, (28, 28), {"network"}),
+        (MLP, {"format": "onnx"}, (28, 28), set()),
         (LAST, None, (32, 32, 3), {"input_shape"}),
         (MLP, MLP | {"input_shape": [28, 28]}, (28, 28), set()),
         (MLP, MLP | {"input_shape": [3, 28, 28]}, (28, 28), set()),
@@ -104,6 +106,7 @@ def test_a_scaling_is_free_just_if_it_is_the_committed_one_however_it_is_spelt()
     [
         ((3, 4, 4), [(3, 4, 4), (4, 4, 3), (48,)]),
         ((4, 4, 3), [(3, 4, 4), (4, 4, 3), (48,)]),
+        ((48,), [(3, 4, 4), (4, 4, 3), (48,)]),
         ((4, 4), [(1, 4, 4), (4, 4, 1), (16,)]),
     ],
 )

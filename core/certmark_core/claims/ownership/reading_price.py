@@ -69,6 +69,9 @@ def prices(
     if ours.architecture is not None:
         names = _library_name(ours), (_library_name(before), None)
         found["architecture"] = _price(*names, math.log10(MOST_ARCHITECTURES))
+        # The same weights could be put in the committed program, which is the free network.
+        if names == (None, (None, None)) and committed and _is_program(committed):
+            found["network"] = math.log10(SHARE)
         activations = ours.activation or "relu", (before.activation or "relu", "relu")
         found["activation"] = _price(*activations, math.log10(2)) if ours.activation else 0
         keys = ours.checkpoint_key, (None, before.checkpoint_key)
@@ -140,7 +143,8 @@ def _by_element(values: NDArray[np.float32], shape: Shape, stored: Shape) -> NDA
         spread = np.broadcast_to(values, shape)
     else:
         return values
-    is_last = len(shape) == 3 and natural_shape(shape) != shape
+    # Flat triggers are fed as they are stored, whatever the shape.
+    is_last = len(stored) > 1 and len(shape) == 3 and natural_shape(shape) != shape
     return (np.moveaxis(spread, -1, 0) if is_last else spread).flatten()
 
 
@@ -148,6 +152,10 @@ def _taken_from_folder(read_as: Mapping[str, Any]) -> str | None:
     """The sentence that lists the `mean` and `std` that a reading took from a folder."""
     repairs = read_as.get("repairs", ())
     return next((r["message"] for r in repairs if r["code"] == "folder_normalisation"), None)
+
+
+def _is_program(read_as: Mapping[str, Any]) -> bool:
+    return read_as.get("format") == "pt2" and not _has_repair(read_as, "weights_replaced")
 
 
 def _has_repair(read_as: Mapping[str, Any], code: str) -> bool:
