@@ -230,6 +230,8 @@ def _in_float32(name: str, setting: Any) -> Any:
     if not is_real or name == "exponent":  # PyTorch keeps every digit of that.
         return setting
     largest = torch.finfo(torch.float32).max
+    if abs(setting) > largest and name not in ("min", "max"):
+        raise UnsupportedVariantError(f"a setting, `{name}`, that is too large for float32")
     return type(setting)(np.float32(max(-largest, min(setting, largest))))
 
 

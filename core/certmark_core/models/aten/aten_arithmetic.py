@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from certmark_core.graph import canonical, shaping
@@ -21,6 +22,9 @@ def _unary(op: str, trace: Trace, x: Operand) -> Operand:
 def _binary(op: str, trace: Trace, x: Operand, other: Any, alpha: float = 1) -> Operand:
     alpha = canonical.inner_factor(alpha)
     if isinstance(other, int | float):
+        # PyTorch rounds each to float32 first, which changes a tiny one by much.
+        if alpha != 1 and any(0 < abs(each) < torch.finfo().tiny for each in (other, alpha)):
+            raise UnsupportedVariantError("a number that is too small for float32, and a factor")
         return canonical.binary(trace, op, x, other * alpha)
     other = other if alpha == 1 else canonical.scaled(trace, _promoted(other, x), alpha)
     return canonical.binary(trace, op, x, other)

@@ -31,6 +31,7 @@ _EXPANDS = ("expand.default", "expand_as.default")
 _PLACEMENT = ("device", "layout", "memory_format", "pin_memory")
 # In place, these read an operand's element only to write the one at its own place.
 _BY_ELEMENT = ("add", "sub", "mul", "div", "addcmul", "copy")
+_FLOAT32 = torch.finfo(torch.float32)
 _ON_SIZES = {"operator.mul": open_batch.product, "operator.floordiv": open_batch.quotient}
 
 
@@ -145,9 +146,9 @@ class _Scope:
         # PyTorch's CPU kernel can scramble its result for such a query.
         if "query" in arguments and arguments["query"].name in self.expanded:
             raise UnsupportedVariantError(f"a query that may be expanded {MAKE_DENSE}")
-        # Some kernels keep it in float64, where we would round it by far more than usual.
-        if 0 < abs(arguments.get("eps") or 0) < torch.finfo(torch.float32).tiny:
-            raise UnsupportedVariantError("an epsilon that is too small for float32")
+        # Some kernels keep it in float64. Our rounding of such a one could change much.
+        if (eps := arguments.get("eps")) and not _FLOAT32.tiny <= eps <= _FLOAT32.max:
+            raise UnsupportedVariantError("an epsilon that is no ordinary positive float32")
         step, given = trace.begin(call.target), {k: self.resolve(v) for k, v in arguments.items()}
         result = LOWERINGS[plain](trace, **given)
         self.record(Lowered(call, given))

@@ -46,13 +46,19 @@ def test_a_buffer_that_hides_a_wrong_lowering_is_drawn_anew(tmp_path, monkeypatc
     assert "tanh" in refusal(Files(tmp_path).pt2(network, (3,)), "unsupported_operator")
 
 
-def test_an_epsilon_that_float32_cannot_hold_is_refused(tmp_path):
-    def hidden(self, h):
-        return h @ nn.functional.batch_norm(self.w, None, None, training=True, eps=0.75e-45)
+@pytest.mark.parametrize(
+    "matrix",
+    [
+        lambda w: nn.functional.batch_norm(w, None, None, training=True, eps=0.75e-45),
+        lambda w: nn.functional.layer_norm(w, (3,), eps=1e50),
+        lambda w: nn.functional.group_norm(w, 1, eps=-0.1),
+        lambda w: torch.add(w, 0.75e-45, alpha=2**30),
+    ],
+)
+def test_a_number_that_float32_would_change_by_much_is_refused(tmp_path, matrix):
+    file = Files(tmp_path).pt2(Shut(lambda self, h: h @ matrix(self.w)), (3,))
 
-    assert "too small for float32" in refusal(
-        Files(tmp_path).pt2(Shut(hidden), (3,)), "unsupported_operator"
-    )
+    assert "float32" in refusal(file, "unsupported_operator")
 
 
 def test_a_lone_index_keeps_its_axis(tmp_path):
