@@ -162,10 +162,12 @@ def test_the_originals_idle_output_option_buys_no_second_reading(embedded, tmp_p
         client.verify_scores(model=client.upload_model(one, stated).id, mark=mark)
 
 
-@pytest.mark.parametrize("activation", [torch.nn.ReLU, torch.nn.Tanh])
-def test_weights_are_read_in_one_network_only(embedded, tmp_path, activation):
-    def network():
-        return torch.nn.Sequential(torch.nn.Linear(6, 8), activation(), torch.nn.Linear(8, 2))
+@pytest.mark.parametrize("outputs", [1, 2])
+def test_weights_are_read_in_one_network_only(embedded, tmp_path, outputs):
+    def network(width=8):
+        return torch.nn.Sequential(
+            torch.nn.Linear(6, width), torch.nn.Tanh(), torch.nn.Linear(width, outputs)
+        )
 
     client, x = embedded.client, np.random.default_rng(0).random((200, 6), "f")
     np.savez(tmp_path / "probes.npz", x=x, y=np.arange(200) % 2)
@@ -176,13 +178,12 @@ def test_weights_are_read_in_one_network_only(embedded, tmp_path, activation):
     bare = client.upload_model(weights, ModelOptions(architecture="mlp")).id
     pair = client.upload_model([program, weights]).id
 
-    score = client.verify_scores(model=bare, mark=mark).result.score
-
-    if activation is torch.nn.ReLU:
-        assert client.verify_scores(model=pair, mark=mark).result.score == pytest.approx(score)
-    else:
-        with pytest.raises(JobFailedError, match="pt2 was not fixed"):
-            client.verify_scores(model=pair, mark=mark)
+    assert client.verify_scores(model=pair, mark=mark).result.decision == "not_detected"
+    with pytest.raises(JobFailedError, match="beside the original's"):
+        client.verify_scores(model=bare, mark=mark)
+    save_file(network(width=9).state_dict(), weights)
+    wider = client.upload_model(weights, ModelOptions(architecture="mlp")).id
+    assert client.verify_scores(model=wider, mark=mark).result.decision == "not_detected"
 
 
 def test_a_file_that_takes_two_shapes_is_read_only_in_the_originals(embedded, tmp_path):

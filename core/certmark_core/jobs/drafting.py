@@ -1,5 +1,7 @@
 """What a statement says of how it was made: the software, and how its model was read."""
 
+import hashlib
+import json
 from collections.abc import Mapping, Sequence
 from functools import cache
 from importlib.metadata import version
@@ -10,6 +12,7 @@ from certmark_core.data.messages import listing
 from certmark_core.jobs.protocol import Inputs, Json
 from certmark_core.models.formats import sort_files
 from certmark_core.models.model import folders_normalisation, input_options
+from certmark_core.models.weights.safetensors_file import load_safetensors
 from certmark_core.schemas.base import Notice
 from certmark_core.schemas.files import NamedFile, file_sha256
 from certmark_core.schemas.folders import is_folder, settings_files
@@ -53,6 +56,26 @@ def is_network_chosen(inputs: Inputs) -> bool:
         return False
     program = file_sha256(sort_files(inputs.model_source("model")[0]).main.path)
     return commitment.model is None or all(f.sha256 != program for f in commitment.model.files)
+
+
+def state_digest(inputs: Inputs) -> str | None:
+    """Of the names and shapes in a `.pt2`'s state dict, or in a safetensors file of bare weights.
+
+    A file with the same classes can be read beside a `.pt2` only if it has that one's digest.
+    """
+    model, files = inputs.model("model"), inputs.model_source("model")[0]
+    if model.info.format == "pt2":
+        from certmark_core.models.pt2.pt2_model import tied_names
+
+        state = {**model.graph.weights, **model.graph.buffers}
+        tied = tied_names(sort_files(files).main, model.graph)
+        state |= {name: state[first] for name, first in tied.items()}
+    elif model.info.format == "safetensors" and model.info.architecture:
+        state = dict(load_safetensors(sort_files(files).main))
+    else:
+        return None
+    shapes = sorted((name, list(tensor.shape)) for name, tensor in state.items())
+    return hashlib.sha256(json.dumps(shapes).encode()).hexdigest()
 
 
 def _settings(files: Mapping[str, Any]) -> dict[str, Any]:

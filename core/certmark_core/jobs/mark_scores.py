@@ -16,6 +16,7 @@ from certmark_core.data.messages import listing, printable
 from certmark_core.graph.feeding import require_numbers
 from certmark_core.graph.graph import Graph
 from certmark_core.graph.hits import scores
+from certmark_core.jobs.drafting import state_digest
 from certmark_core.jobs.matched_data import for_model
 from certmark_core.jobs.protocol import Inputs, Outcome, Product, one_step_kind
 from certmark_core.jobs.second_opinion import SecondOpinion
@@ -154,6 +155,7 @@ def mark(spec: MarkScores, inputs: Inputs) -> Outcome:
         input_shape=graph.input_shape,
         mean=mean,
         std=std,
+        state_sha256=state_digest(inputs) if inputs.model("model").info.format == "pt2" else None,
     )
     warnings = (
         *_warnings(wave, axes, agreement, key, coordinates, after),

@@ -6,7 +6,6 @@ decides how inputs are normalised, and refuses any other option that was not fix
 
 import math
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -23,14 +22,11 @@ from certmark_core.claims.scores.commitment import OpenMark, open_mark
 from certmark_core.claims.scores.evidence import draft_evidence
 from certmark_core.claims.transcripts import queried
 from certmark_core.graph.feeding import require_numbers
-from certmark_core.graph.interpreter import logits
-from certmark_core.jobs.drafting import read_as, unfixed_settings, versions
+from certmark_core.jobs.drafting import read_as, state_digest, unfixed_settings, versions
 from certmark_core.jobs.protocol import SHARDS_PER_ROUND, Inputs, JobKind, Outcome
 from certmark_core.jobs.querying import Sending, Server, asking, better_sending, score_rows
 from certmark_core.jobs.second_opinion import SecondOpinion
 from certmark_core.jobs.stages import Stage, side_by_side, staged_kind
-from certmark_core.models.catalogue import PLAIN, RESNETS
-from certmark_core.models.formats import sort_files
 from certmark_core.models.model import Model, without_normalisation
 from certmark_core.models.read_model import read_model
 from certmark_core.schemas.base import Notice, Schema
@@ -44,7 +40,7 @@ from certmark_core.schemas.statement import Basis
 from certmark_core.statistics import Floats
 
 _VALUES_PER_SHARD = 1 << 20
-_DECIDED_HERE = {"mean and std", "image processor", "network"}
+_DECIDED_HERE = {"mean and std", "image processor"}
 
 _SPENDS_MARK = Notice(
     code="evidence_spends_mark",
@@ -123,22 +119,6 @@ def _reads_otherwise(inputs: Inputs, shape: tuple[int, ...]) -> bool:
     return True
 
 
-def _fits_another_network(inputs: Inputs) -> bool:
-    """Whether weights that came beside a `.pt2` give other scores in a built-in architecture."""
-    files, graph = inputs.model_source("model")[0], inputs.model("model").graph.to("cpu")
-    if all(repair.code != "weights_replaced" for repair in inputs.model("model").info.repairs):
-        return False
-    x = torch.rand(8, *graph.input_shape, generator=torch.Generator().manual_seed(0))
-    ours = logits(without_normalisation(graph), x)
-    for name in (*PLAIN, *RESNETS):
-        options = ModelOptions(architecture=name, input_shape=graph.input_shape)
-        with suppress(InputError):
-            other = logits(read_model(sort_files(files).others, options).graph, x)
-            if other.shape == ours.shape and not torch.allclose(other, ours, atol=1e-5):
-                return True
-    return False
-
-
 def _require_comparable(case: _Case) -> None:
     inputs, made = case.inputs, case.mark.commitment
     require_numbers(graph := inputs.model("model").graph)
@@ -151,8 +131,11 @@ def _require_comparable(case: _Case) -> None:
     is_natural = tuple(reading["input_shape"]) == natural_shape(stored)
     if "input_shape" in chosen and is_natural and not _reads_otherwise(inputs, made.input_shape):
         chosen.remove("input_shape")
+    # Bare weights that do not fit the original's `.pt2` have no second network.
+    if "network" in chosen and made.state_sha256 and made.state_sha256 != state_digest(inputs):
+        chosen.remove("network")
     digests = [file_sha256(file.path) for file in inputs.model_source("model")[0]]
-    if network_price(reading, digests, made.model) or _fits_another_network(inputs):
+    if network_price(reading, digests, made.model):
         chosen.add(".pt2")
     # Even the original's `output` would be a second reading, beside the one that the graph tells.
     if any(repair["code"] == "output_stated" for repair in reading["repairs"]):
@@ -162,7 +145,8 @@ def _require_comparable(case: _Case) -> None:
             "reading_not_fixed",
             f"The suspect's {', '.join(sorted(chosen))} was not fixed as its one reading before "
             "the key was drawn, so it could have been chosen to fit the wave.",
-            "Test the suspect's own ONNX or .pt2 file with no options, or its `endpoint`.",
+            "Upload its weights beside the original's .pt2. " * ("network" in chosen)
+            + "Test the suspect's own ONNX or .pt2 file with no options, or its `endpoint`.",
         )
 
 

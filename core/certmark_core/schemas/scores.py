@@ -4,7 +4,7 @@ from typing import Annotated, ClassVar, Literal
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
-from certmark_core.schemas.base import Notice, Probability, Schema
+from certmark_core.schemas.base import Notice, Probability, Schema, is_unset
 from certmark_core.schemas.endpoints import EndpointUrl, OptionalQueried, has_one_suspect
 from certmark_core.schemas.fingerprint import Decision
 from certmark_core.schemas.spec import Id, JobSpec, Referent
@@ -60,6 +60,7 @@ class MarkClaims(Wave):
     """`digest` covers the secret and the probes. `mean` and `std` are the model's normalisation.
 
     `mark_number` is its place among its project's marks, which the signer fills in.
+    `state_sha256` covers the names and shapes of the model's tensors, if it is a `.pt2`.
     """
 
     digest: str
@@ -68,6 +69,7 @@ class MarkClaims(Wave):
     mean: tuple[float, ...]
     std: tuple[float, ...]
     mark_number: PositiveInt | None = None
+    state_sha256: str | None = Field(None, exclude_if=is_unset)
 
 
 class MarkCommitment(MarkClaims, Provenance):

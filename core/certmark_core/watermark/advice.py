@@ -34,7 +34,9 @@ def reading_notice(prices: Mapping[str, float], threshold: int | None) -> Notice
         message=f"The commitment did not fix this model's {', '.join(prices)}, so an ownership "
         f"test multiplies p by 10^{sum(prices.values()):.1f}, and {needed}. Options cost nothing "
         "if they are those of the `model` given to `make_triggers`. A `mean` or `std` costs less "
-        "with fewer digits: two or three are enough for a real copy.",
+        "with fewer digits: two or three are enough for a real copy."
+        + " Bare weights pay nothing beside the committed .pt2."
+        * ("network" in prices),
     )
 
 

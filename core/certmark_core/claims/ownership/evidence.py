@@ -47,7 +47,7 @@ _LIMITS = (
 PRICE_CORRECTED = Notice(
     code="price_corrected",
     message="The signed p-value did not pay in full for the suspect's options, and this one does. "
-    "A new test pays less if the suspect's file fixes its input shape.",
+    "A new test says which options have a price, and may avoid them.",
 )
 
 
