@@ -12,6 +12,7 @@ from functools import partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from certmark_core.bounds.input_rules import deviations
@@ -130,7 +131,12 @@ def _softplus(
     result: Enclosure, x: Enclosure, *, beta: float = 1.0, threshold: float = 20.0
 ) -> Tensor:
     exponent = (beta * as_box(x).upper).clamp(max=threshold)
-    return _gate(result, x).where(exponent <= _LARGEST_EXPONENT, torch.nan)
+    error = _gate(result, x)
+    if isinstance(x, Tensor):
+        # Float32 may take the other side of the step. A box's own rule allows for that.
+        is_at_step = (beta * x - threshold).abs() <= 1e-6 * abs(threshold) + _UNDERFLOW
+        error = error + is_at_step * (F.logsigmoid(beta * x) / beta).abs()
+    return error.where(exponent <= _LARGEST_EXPONENT, torch.nan)
 
 
 def _pow(result: Enclosure, x: Enclosure, *, exponent: float) -> Tensor:

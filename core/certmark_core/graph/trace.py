@@ -227,7 +227,9 @@ class Trace:
 def _in_float32(name: str, setting: Any) -> Any:
     """A number must mean the same as a setting and as an operand, also where we work in float64."""
     is_real = type(setting) is float or (type(setting) is int and name in _REAL_SETTINGS)
-    if not is_real or name == "exponent":  # PyTorch keeps every digit of that.
+    if name == "exponent" and setting and not torch.finfo().tiny <= abs(setting) <= 2**24:
+        raise UnsupportedVariantError("an exponent that float32 would make 0, or even")
+    if not is_real or name == "exponent":  # Some of PyTorch's kernels keep every digit of that.
         return setting
     largest = torch.finfo(torch.float32).max
     if abs(setting) > largest and name not in ("min", "max"):

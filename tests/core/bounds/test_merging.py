@@ -101,6 +101,16 @@ def test_nothing_is_known_just_where_a_kernel_overflows_on_the_way(op, operands,
     assert out.upper.isfinite() == kernel(*operands).isfinite()
 
 
+def test_a_fixed_value_at_the_step_of_a_softplus_may_fall_on_either_side():
+    x, attrs = torch.tensor([5.0]), {"beta": float(np.float32(0.1)), "threshold": 0.5}
+    narrow, wide = (nn.functional.softplus(each, **attrs) for each in (x, x.double()))
+    assert narrow - wide > 4
+
+    out = FLOAT32_RULES["softplus"](x.double(), **attrs)
+
+    assert out.lower <= wide < narrow <= out.upper
+
+
 class Attention(nn.Module):
     def __init__(self, scale):
         super().__init__()

@@ -22,9 +22,10 @@ def _unary(op: str, trace: Trace, x: Operand) -> Operand:
 def _binary(op: str, trace: Trace, x: Operand, other: Any, alpha: float = 1) -> Operand:
     alpha = canonical.inner_factor(alpha)
     if isinstance(other, int | float):
-        # PyTorch rounds each to float32 first, which changes a tiny one by much.
-        if alpha != 1 and any(0 < abs(each) < torch.finfo().tiny for each in (other, alpha)):
-            raise UnsupportedVariantError("a number that is too small for float32, and a factor")
+        # PyTorch rounds each to float32 first, which changes a tiny or huge one by much.
+        limits, sizes = torch.finfo(), (abs(each) for each in (other, alpha) if each)
+        if alpha != 1 and not all(limits.tiny <= size <= limits.max for size in sizes):
+            raise UnsupportedVariantError("a factor, and a number outside float32's normal range")
         return canonical.binary(trace, op, x, other * alpha)
     other = other if alpha == 1 else canonical.scaled(trace, _promoted(other, x), alpha)
     return canonical.binary(trace, op, x, other)

@@ -53,6 +53,8 @@ def test_a_buffer_that_hides_a_wrong_lowering_is_drawn_anew(tmp_path, monkeypatc
         lambda w: nn.functional.layer_norm(w, (3,), eps=1e50),
         lambda w: nn.functional.group_norm(w, 1, eps=-0.1),
         lambda w: torch.add(w, 0.75e-45, alpha=2**30),
+        lambda w: w**1e-50,
+        lambda w: w**16777217,
     ],
 )
 def test_a_number_that_float32_would_change_by_much_is_refused(tmp_path, matrix):
