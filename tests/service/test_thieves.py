@@ -12,6 +12,7 @@ from safetensors.torch import save_file
 from sqlalchemy import select
 
 from certmark import CheckError, JobFailedError, ModelOptions, audit, check_claim, check_scores
+from certmark_core.models.networks import cifar_resnet
 from certmark_core.schemas.attack import AttackName
 from certmark_store.tables import Job
 from support import digits
@@ -164,7 +165,7 @@ def test_the_originals_idle_output_option_buys_no_second_reading(embedded, tmp_p
 
 @pytest.mark.parametrize("outputs", [1, 2])
 def test_weights_are_read_in_one_network_only(embedded, tmp_path, outputs):
-    def network(width=8):
+    def network(width=8, outputs=outputs):
         return torch.nn.Sequential(
             torch.nn.Linear(6, width), torch.nn.Tanh(), torch.nn.Linear(width, outputs)
         )
@@ -181,6 +182,10 @@ def test_weights_are_read_in_one_network_only(embedded, tmp_path, outputs):
     assert client.verify_scores(model=pair, mark=mark).result.decision == "not_detected"
     with pytest.raises(JobFailedError, match="beside the original's"):
         client.verify_scores(model=bare, mark=mark)
+    if outputs == 1:
+        save_file(network(outputs=2).state_dict(), weights)
+        with pytest.raises(JobFailedError, match="pt2 was not fixed"):
+            client.verify_scores(model=client.upload_model([program, weights]).id, mark=mark)
     save_file(network(width=9).state_dict(), weights)
     wider = client.upload_model(weights, ModelOptions(architecture="mlp")).id
     assert client.verify_scores(model=wider, mark=mark).result.decision == "not_detected"
@@ -204,6 +209,22 @@ def test_a_file_that_takes_two_shapes_is_read_only_in_the_originals(embedded, tm
     assert tested(first, (3, 4, 4)).decision == tested(either, (4, 4, 3)).decision == "not_detected"
     with pytest.raises(JobFailedError, match="input_shape was not fixed"):
         tested(either, (3, 4, 4))
+
+
+def test_bare_weights_that_take_two_shapes_are_read_only_in_the_originals(embedded, tmp_path):
+    client, rng = embedded.client, np.random.default_rng(0)
+    np.savez(tmp_path / "probes.npz", x=rng.random((200, 64, 1), "f"), y=np.arange(200) % 2)
+    w = rng.normal(size=(64, 2))
+    original = save_onnx(tmp_path / "m.onnx", "f = Flatten(x) y = MatMul(f, w)", "1,8,8", 2, w=w)
+    probes = client.upload_dataset(tmp_path / "probes.npz").id
+    mark = client.mark_scores(model=client.upload_model(original).id, probes=probes).result.mark
+    save_file(
+        cifar_resnet("resnet20", 1, 2).state_dict(), weights := tmp_path / "innocent.safetensors"
+    )
+    options = ModelOptions(architecture="resnet20", input_shape=(1, 64, 1))
+
+    with pytest.raises(JobFailedError, match="input_shape was not fixed"):
+        client.verify_scores(model=client.upload_model(weights, options).id, mark=mark)
 
 
 def test_an_audit_runs_every_attack_and_tests_each_mark(embedded, owner):

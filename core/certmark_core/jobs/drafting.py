@@ -59,17 +59,15 @@ def is_network_chosen(inputs: Inputs) -> bool:
 
 
 def state_digest(inputs: Inputs) -> str | None:
-    """Of the names and shapes in a `.pt2`'s state dict, or in a safetensors file of bare weights.
-
-    A file with the same classes can be read beside a `.pt2` only if it has that one's digest.
-    """
+    """Of the names and shapes in a lone `.pt2`'s state dict, or in weights that have no graph."""
     model, files = inputs.model("model"), inputs.model_source("model")[0]
-    if model.info.format == "pt2":
+    if model.info.format == "pt2" and len(files) == 1:
         from certmark_core.models.pt2.pt2_model import tied_names
 
         state = {**model.graph.weights, **model.graph.buffers}
-        tied = tied_names(sort_files(files).main, model.graph)
-        state |= {name: state[first] for name, first in tied.items()}
+        state |= {name: state[first] for name, first in tied_names(files[0], model.graph).items()}
+    elif model.info.format == "pt2":
+        state = dict(load_safetensors(sort_files(files).others[0]))
     elif model.info.format == "safetensors" and model.info.architecture:
         state = dict(load_safetensors(sort_files(files).main))
     else:

@@ -108,12 +108,11 @@ class _Case:
 
 
 def _reads_otherwise(inputs: Inputs, shape: tuple[int, ...]) -> bool:
-    """Whether the suspect also takes `shape`. Of bare weights, only an `mlp` fits two such."""
-    if (info := inputs.model("model").info).architecture is not None:
-        return info.architecture == "mlp"
+    """Whether the suspect's network also takes `shape`."""
     files, options = inputs.model_source("model")
+    kept = options.model_dump(include={"architecture", "activation", "checkpoint_key", "output"})
     try:
-        read_model(files, ModelOptions(input_shape=shape, output=options.output))
+        read_model(files, ModelOptions(input_shape=shape, **kept))
     except InputError:
         return False
     return True
@@ -131,9 +130,11 @@ def _require_comparable(case: _Case) -> None:
     is_natural = tuple(reading["input_shape"]) == natural_shape(stored)
     if "input_shape" in chosen and is_natural and not _reads_otherwise(inputs, made.input_shape):
         chosen.remove("input_shape")
-    # Bare weights that do not fit the original's `.pt2` have no second network.
-    if "network" in chosen and made.state_sha256 and made.state_sha256 != state_digest(inputs):
-        chosen.remove("network")
+    # Weights are read beside the original's `.pt2` if they fit it exactly, and otherwise bare.
+    if made.state_sha256 and made.state_sha256 != state_digest(inputs):
+        chosen.discard("network")
+        if any(repair["code"] == "weights_replaced" for repair in reading["repairs"]):
+            chosen.add(".pt2")
     digests = [file_sha256(file.path) for file in inputs.model_source("model")[0]]
     if network_price(reading, digests, made.model):
         chosen.add(".pt2")
