@@ -224,10 +224,16 @@ class Trace:
         return self._shapes[key]
 
 
+def fits_float32(number: float) -> bool:
+    """Whether it is 0 or in float32's normal range, where rounding changes it only a little."""
+    limits = torch.finfo(torch.float32)
+    return not number or limits.tiny <= abs(number) <= limits.max
+
+
 def _in_float32(name: str, setting: Any) -> Any:
     """A number must mean the same as a setting and as an operand, also where we work in float64."""
     is_real = type(setting) is float or (type(setting) is int and name in _REAL_SETTINGS)
-    if name == "exponent" and setting and not torch.finfo().tiny <= abs(setting) <= 2**24:
+    if name == "exponent" and not (fits_float32(setting) and abs(setting) <= 2**24):
         raise UnsupportedVariantError("an exponent that float32 would make 0, or even")
     if not is_real or name == "exponent":  # Some of PyTorch's kernels keep every digit of that.
         return setting

@@ -4,12 +4,11 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from certmark_core.graph import canonical, shaping
 from certmark_core.graph.refusals import UnsupportedVariantError
-from certmark_core.graph.trace import Operand, Trace, Value
+from certmark_core.graph.trace import Operand, Trace, Value, fits_float32
 from certmark_core.models.aten.aten_shapes import Lowerings, convert
 
 TABLE = Lowerings()
@@ -23,8 +22,7 @@ def _binary(op: str, trace: Trace, x: Operand, other: Any, alpha: float = 1) -> 
     alpha = canonical.inner_factor(alpha)
     if isinstance(other, int | float):
         # PyTorch rounds each to float32 first, which changes a tiny or huge one by much.
-        limits, sizes = torch.finfo(), (abs(each) for each in (other, alpha) if each)
-        if alpha != 1 and not all(limits.tiny <= size <= limits.max for size in sizes):
+        if alpha != 1 and not (fits_float32(other) and fits_float32(alpha)):
             raise UnsupportedVariantError("a factor, and a number outside float32's normal range")
         return canonical.binary(trace, op, x, other * alpha)
     other = other if alpha == 1 else canonical.scaled(trace, _promoted(other, x), alpha)

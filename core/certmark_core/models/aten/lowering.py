@@ -9,7 +9,7 @@ from torch import Tensor
 
 from certmark_core.graph import open_batch, shaping
 from certmark_core.graph.refusals import UnsupportedVariantError, refusing, unsupported_operators
-from certmark_core.graph.trace import Operand, Trace, Value
+from certmark_core.graph.trace import Operand, Trace, Value, fits_float32
 from certmark_core.models.aten import (
     aten_arithmetic,
     aten_assignments,
@@ -31,7 +31,6 @@ _EXPANDS = ("expand.default", "expand_as.default")
 _PLACEMENT = ("device", "layout", "memory_format", "pin_memory")
 # In place, these read an operand's element only to write the one at its own place.
 _BY_ELEMENT = ("add", "sub", "mul", "div", "addcmul", "copy")
-_FLOAT32 = torch.finfo(torch.float32)
 _ON_SIZES = {"operator.mul": open_batch.product, "operator.floordiv": open_batch.quotient}
 
 
@@ -147,7 +146,7 @@ class _Scope:
         if "query" in arguments and arguments["query"].name in self.expanded:
             raise UnsupportedVariantError(f"a query that may be expanded {MAKE_DENSE}")
         # Some kernels keep it in float64. Our rounding of such a one could change much.
-        if (eps := arguments.get("eps")) and not _FLOAT32.tiny <= eps <= _FLOAT32.max:
+        if (eps := arguments.get("eps")) and not (eps > 0 and fits_float32(eps)):
             raise UnsupportedVariantError("an epsilon that is no ordinary positive float32")
         step, given = trace.begin(call.target), {k: self.resolve(v) for k, v in arguments.items()}
         result = LOWERINGS[plain](trace, **given)
