@@ -131,15 +131,18 @@ def _require_comparable(case: _Case) -> None:
     if "input_shape" in chosen and is_natural and not _reads_otherwise(inputs, made.input_shape):
         chosen.remove("input_shape")
     # Weights are read beside the original's `.pt2` if they fit it exactly, and otherwise bare.
-    if made.state_sha256 and made.state_sha256 != state_digest(inputs):
+    repaired = {repair["code"] for repair in reading["repairs"]}
+    is_pair = "weights_replaced" in repaired
+    may_fit = made.state_sha256 and (is_pair or "network" in chosen)
+    if may_fit and made.state_sha256 != state_digest(inputs):
         chosen.discard("network")
-        if any(repair["code"] == "weights_replaced" for repair in reading["repairs"]):
+        if is_pair:
             chosen.add(".pt2")
     digests = [file_sha256(file.path) for file in inputs.model_source("model")[0]]
     if network_price(reading, digests, made.model):
         chosen.add(".pt2")
     # Even the original's `output` would be a second reading, beside the one that the graph tells.
-    if any(repair["code"] == "output_stated" for repair in reading["repairs"]):
+    if "output_stated" in repaired:
         chosen.add("output")
     if chosen:
         raise InputError(
