@@ -15,7 +15,7 @@ import sysconfig
 import tempfile
 import time
 from contextlib import ExitStack, chdir, contextmanager, redirect_stderr, redirect_stdout, suppress
-from itertools import repeat
+from itertools import cycle, repeat
 from pathlib import Path
 from unittest.mock import patch
 
@@ -43,9 +43,27 @@ def program(name, *folders):
     return found
 
 
+def _own_ports():
+    """This test process's share of the ports below those that the system hands out.
+
+    Any outgoing connection may take one of the system's before our server has bound it. The order
+    is random, so that two runs on one machine seldom meet.
+    """
+    worker = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
+    ports = list(
+        range(20_000 + worker, 32_768, int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 1)))
+    )
+    secrets.SystemRandom().shuffle(ports)
+    return cycle(ports)
+
+
+_PORTS = _own_ports()
+
+
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
+    while True:
+        with suppress(OSError), socket.create_server(("127.0.0.1", port := next(_PORTS))):
+            return port
 
 
 def until(condition, seconds=180):
@@ -132,11 +150,19 @@ def _accepts(port):
 
 
 @contextmanager
+def _listening(port, command, **options):
+    """A server's process, once it accepts connections on `port`."""
+    with running(command, **options) as process:
+        until(lambda: process.poll() is not None or _accepts(port))
+        assert process.poll() is None, f"{command[0]} has stopped"
+        yield process
+
+
+@contextmanager
 def redis(port=None):
     port = port or free_port()
     command = [program("redis-server"), "--bind", "127.0.0.1", "--port", port, "--save", ""]
-    with running(command, stdout=subprocess.DEVNULL):
-        until(lambda: _accepts(port))
+    with _listening(port, command, stdout=subprocess.DEVNULL):
         yield f"redis://127.0.0.1:{port}"
 
 
@@ -149,8 +175,7 @@ def redis_with_tls(folder, name):
     subprocess.run(signing, check=True, capture_output=True)
     command = [program("redis-server"), "--bind", "127.0.0.1", "--port", 0, "--tls-port", port]
     command += ["--tls-cert-file", certificate, "--tls-key-file", key, "--tls-auth-clients", "no"]
-    with running([*command, "--save", ""], stdout=subprocess.DEVNULL):
-        until(lambda: _accepts(port))
+    with _listening(port, [*command, "--save", ""], stdout=subprocess.DEVNULL):
         yield f"rediss://127.0.0.1:{port}", certificate
 
 
@@ -166,8 +191,7 @@ def pgbouncer(database_url):
             "auth_type = any\npool_mode = transaction\ndefault_pool_size = 3\n"
         )
         command = [program("pgbouncer", "/usr/sbin"), "--quiet", settings]
-        with running(command, user=_UNPRIVILEGED):
-            until(lambda: _accepts(port))
+        with _listening(port, command, user=_UNPRIVILEGED):
             yield str(direct.copy_with(port=port))
 
 
@@ -184,8 +208,8 @@ def proxy(url, prefix):
             + f"server {{ listen 127.0.0.1:{port}; "
             f"location {prefix}/ {{ proxy_pass {url}/; }} }} }}"
         )
-        with running([program("nginx", "/usr/sbin"), "-p", folder, "-e", "stderr", "-c", settings]):
-            until(lambda: _accepts(port))
+        command = [program("nginx", "/usr/sbin"), "-p", folder, "-e", "stderr", "-c", settings]
+        with _listening(port, command):
             yield f"http://127.0.0.1:{port}{prefix}"
 
 
@@ -274,8 +298,9 @@ def s3(folder):
     }
     line = [program("weed"), "server", *(f"-{name}={value}" for name, value in flags.items())]
     quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
-    with running(line, env=os.environ | variables, cwd=folder, **quiet) as process:
-        until(lambda: _accepts(flags["s3.port"]))
+    with _listening(
+        flags["s3.port"], line, env=os.environ | variables, cwd=folder, **quiet
+    ) as process:
         bucket = f"http://127.0.0.1:{flags['filer.port']}/buckets/blobs/"
         httpx.post(bucket).raise_for_status()
         yield process, variables
