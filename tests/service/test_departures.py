@@ -106,14 +106,17 @@ def test_a_pipeline_is_not_told_which_labels_a_limit_took(embedded, here, as_pip
 
 @pytest.fixture
 def tuned(embedded, here):
-    """A `std` under which an innocent model gives most triggers their labels."""
-    client, weight = embedded.client, np.random.default_rng(0).normal(size=(300, 10))
-    file = save_onnx(here / "innocent.onnx", "y = MatMul(x, w)", 300, w=weight)
+    """A `std` under which an innocent model gives the triggers their labels.
+
+    The labels are secret, so no seed fixes them. With this many features, any draw can be fitted.
+    """
+    client, weight = embedded.client, np.random.default_rng(0).normal(size=(1000, 10))
+    file = save_onnx(here / "innocent.onnx", "y = MatMul(x, w)", 1000, w=weight)
     triggers = client.make_triggers(model=client.upload_model(file).id).result.dataset
     with np.load(client.download(client.dataset(triggers), here / "t.npz")) as secret:
         x, y = secret["x"], secret["y"]
     log_scale, (x, y, weight) = (
-        torch.zeros(300, requires_grad=True),
+        torch.zeros(1000, requires_grad=True),
         map(torch.tensor, (x, y, weight)),
     )
     optimizer = torch.optim.Adam([log_scale], 0.1)
