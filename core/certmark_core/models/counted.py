@@ -1,8 +1,7 @@
 """Which of a model's numbers count as "the weights" of a watermark certificate."""
 
 import math
-from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import torch
@@ -10,11 +9,12 @@ from torch import Tensor
 
 from certmark_core.data.messages import listing, shape_text
 from certmark_core.graph.graph import INPUT, Graph, Node
-from certmark_core.graph.operators import ELEMENTWISE, OPERATORS, RULES
+from certmark_core.graph.operators import OPERATORS, RULES
 from certmark_core.graph.paths import read_elements
 from certmark_core.graph.survey import Survey, downstream, use_counts
 from certmark_core.graph.trace import is_level
 from certmark_core.models.model import Model
+from certmark_core.models.norm_statistics import unexplained_statistics
 from certmark_core.schemas.base import Notice
 from certmark_core.schemas.errors import InputError
 
@@ -26,7 +26,6 @@ _FIXED_SHARE = 0.1
 _FEW_STEPS, _STEPS_PER_WEIGHT = 100, 4
 _ARITHMETIC = ("add", "sub", "mul", "div")
 _NUMBERS = ("value", "min", "max", "exponent", "negative_slope")
-_POOLS, _MOVES = {"max_pool2d", "avg_pool2d", "adaptive_avg_pool2d"}, {"reshape", "permute"}
 _REMEDY = (
     "Export the model with these as floating-point parameters. To certify the other weights "
     "alone, set `parameters`, such as to `*`: the claim then says so."
@@ -57,10 +56,8 @@ def require_counted(graph: Graph) -> tuple[Notice, ...]:
     varying, tensors = downstream(graph.nodes, [INPUT]), dict(graph.tensors)
     # For each value that does not depend on the input, the stored tensors that it comes from.
     sources: dict[str | None, set[str]] = {name: {name} for name in tensors}
-    # The size of each value in which every element is a weight of its own.
-    carried: dict[str | None, int] = {name: each.numel() for name, each in graph.weights.items()}
     others: set[str] = set()
-    statistics: dict[str, set[str]] = {}
+    statistics: dict[str, dict[str, Tensor]] = {}
     shapes = Survey.of(graph.to("cpu"), torch.zeros(1, *graph.input_shape)).shapes
     unvarying: dict[str | None, Node] = {n.name: n for n in graph.nodes if n.name not in varying}
     for node in graph.nodes:
@@ -68,8 +65,6 @@ def require_counted(graph: Graph) -> tuple[Notice, ...]:
         tensors |= (own := _own_numbers(node))
         if node.name not in varying:
             sources[node.name] = set(own).union(*fixed.values())
-            if node.op in (*_MOVES, "slice") and node.inputs[0] in carried:
-                carried[node.name] = math.prod(shapes[node.name])
             continue
         others |= own.keys()
         for at, names in fixed.items():
@@ -79,36 +74,16 @@ def require_counted(graph: Graph) -> tuple[Notice, ...]:
                 _require_plain_matrix(node, steps)
                 if not is_layer and _is_outer(node, at, shapes):
                     is_layer = not _is_one_number_moved([tensors[name] for name in names], steps)
+            outside = {name: tensors[name] for name in sorted(names - graph.weights.keys())}
             if is_layer:
-                outside = {name: tensors[name] for name in sorted(names - graph.weights.keys())}
                 _require_layer_counted(node, outside, len(outside) < len(names), is_bias=at == 2)
             if OPERATORS[node.op].role(at) in ("mean", "variance"):
-                statistics.setdefault(node.name, set()).update(names - graph.weights.keys())
+                statistics.setdefault(node.name, {}).update(outside)
             else:
                 others |= names
     reaching = {name: int(mask.sum()) for name, mask in read_elements(graph).items()}
-    # In a real network, a BatchNorm follows a layer that gives its channels, or feeds one, and has
-    # a scale and a shift that can do whatever its statistics do. Either spares those a refusal.
-    room = Counter({name: 2 * count for name, count in reaching.items()})
-    used_once = {
-        name for name, uses in use_counts(graph.nodes).items() if uses == 1
-    } & reaching.keys()
-    norms, doubted = {node.name: node for node in graph.nodes}, set[str]()
-    for norm, (before, after) in _layers_beside(graph, varying, statistics, shapes).items():
-        count, is_beside = sum(tensors[name].numel() for name in statistics[norm]), False
-        giving = [(layer, layer.name) for layer in before]
-        taking = [(layer, at) for layer in after for at in varying.intersection(layer.inputs)]
-        # Every layer on a side must have room, or a narrow one could open a way round a wide one.
-        for side in filter(None, (giving, taking)):
-            matrices = [_roomiest(layer, sources, room) for layer, _ in side]
-            widths = (_width(layer, shapes[at], carried) for layer, at in side)
-            if min(widths) >= shapes[norm][1] and all(room[name] >= count for name in matrices):
-                room[max(matrices, key=room.__getitem__)] -= count
-                is_beside = True
-                break
-        is_affine = used_once.issuperset(norms[norm].inputs[1:3])
-        if not (is_beside and is_affine):
-            (doubted if is_beside or is_affine else others).update(statistics[norm])
+    unexplained, doubted = unexplained_statistics(graph, statistics, sources, shapes, reaching)
+    others |= unexplained
     held = {name: tensors[name] for name in sorted(others - graph.weights.keys())}
     held |= _only_parts(graph, held)
     dimension = sum(reaching.values())
@@ -192,58 +167,6 @@ def _is_outer(node: Node, at: int, shapes: Mapping[str | None, Sequence[int]]) -
     """
     matrix, other = shapes[node.inputs[at]], shapes[node.inputs[1 - at]]
     return sum(n > 1 for n in matrix) > 1 and math.prod(shapes[node.name]) > math.prod(other)
-
-
-def _width(layer: Node, shape: Sequence[int], carried: Mapping[str | None, int]) -> int:
-    """The channels of a value that the layer takes or gives, or its matrix's weights if fewer."""
-    channels = shape[1 if OPERATORS[layer.op].layer == "convolution" else -1]
-    return min(channels, sum(carried.get(name, 0) for name in layer.inputs[:2]))
-
-
-def _roomiest(layer: Node, sources: Mapping[str | None, set[str]], room: Counter[str]) -> str:
-    """Of the stored tensors that a layer computes with, the one that has most `room` left."""
-    names = sorted(name for at in layer.inputs for name in sources.get(at, ()))
-    return max(names, key=room.__getitem__, default="")
-
-
-def _layers_beside(
-    graph: Graph,
-    varying: set[str],
-    names: Iterable[str],
-    shapes: Mapping[str | None, Sequence[int]],
-) -> dict[str, tuple[list[Node], list[Node]]]:
-    """The layers just before and after each named node. Activations and pools may lie between.
-
-    A side has none if any path there meets no layer, since one on a side branch proves nothing.
-    Nor has it any if a pool there could sum over channels, as the layer in disguise would.
-    """
-    nodes = {node.name: node for node in graph.nodes if node.name in varying}
-    before = {name: varying.intersection(node.inputs) for name, node in nodes.items()}
-    after: dict[str, set[str]] = {name: set() for name in varying}
-    for name, operands in before.items():
-        for operand in operands:
-            after[operand].add(name)
-
-    def reached(start: str, steps: Mapping[str, set[str]]) -> list[Node]:
-        seen: set[str] = set()
-        waiting, layers, between = [start], [], []
-        while waiting:
-            if not (further := steps[waiting.pop()]) or not further <= nodes.keys():
-                return []
-            for name in sorted(further - seen):
-                seen.add(name)
-                if OPERATORS[nodes[name].op].layer:
-                    layers.append(nodes[name])
-                elif nodes[name].op in ELEMENTWISE | _POOLS | _MOVES:
-                    waiting.append(name)
-                    between.append(nodes[name])
-                else:
-                    return []
-        rank = len(shapes[start])
-        is_moved = any(node.op in _MOVES or len(shapes[node.name]) != rank for node in between)
-        return [] if is_moved and any(node.op in _POOLS for node in between) else layers
-
-    return {name: (reached(name, before), reached(name, after)) for name in names}
 
 
 def _require_plain_matrix(layer: Node, steps: Sequence[Node]) -> None:
