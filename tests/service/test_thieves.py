@@ -188,7 +188,13 @@ def test_weights_are_read_in_one_network_only(embedded, tmp_path, outputs):
             client.verify_scores(model=client.upload_model([program, weights]).id, mark=mark)
     save_file(network(width=9).state_dict(), weights)
     wider = client.upload_model(weights, ModelOptions(architecture="mlp")).id
-    assert client.verify_scores(model=wider, mark=mark).result.decision == "not_detected"
+    missed = client.verify_scores(model=wider, mark=mark).result
+    assert missed.decision == "not_detected"
+    assert "network_assumed" in {warning.code for warning in missed.warnings}
+    torch.save(network().state_dict(), checkpoint := tmp_path / "innocent.pth")
+    typed = client.upload_model(checkpoint, ModelOptions(architecture="mlp", activation="tanh"))
+    with pytest.raises(JobFailedError, match="takes safetensors"):
+        client.verify_scores(model=typed.id, mark=mark)
 
 
 def test_a_file_that_takes_two_shapes_is_read_only_in_the_originals(embedded, tmp_path):

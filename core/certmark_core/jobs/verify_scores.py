@@ -33,6 +33,7 @@ from certmark_core.schemas.base import Notice, Schema
 from certmark_core.schemas.endpoints import Transcript
 from certmark_core.schemas.errors import InputError
 from certmark_core.schemas.files import NamedFile, file_sha256
+from certmark_core.schemas.folders import is_folder
 from certmark_core.schemas.models import ModelOptions
 from certmark_core.schemas.ownership import EVIDENCE_FILE
 from certmark_core.schemas.scores import RIVAL_KEYS, ScoresResult, VerifyScores
@@ -112,10 +113,25 @@ def _reads_otherwise(inputs: Inputs, shape: tuple[int, ...]) -> bool:
     files, options = inputs.model_source("model")
     kept = options.model_dump(include={"architecture", "activation", "checkpoint_key", "output"})
     try:
-        read_model(files, ModelOptions(input_shape=shape, **kept))
+        # A typed scaling fits any shape, which a folder's own may not.
+        read_model(files, ModelOptions(input_shape=shape, mean=(0.0,), std=(1.0,), **kept))
     except InputError:
         return False
     return True
+
+
+def _advice_for_bare_weights(case: _Case) -> str:
+    """How they can be read in the original's network, if that came as a file."""
+    made = case.mark.commitment
+    if case.inputs.model("model").info.architecture is None:
+        return ""
+    if is_folder(file.name for file in made.model.files):
+        beside = "config.json"
+    elif made.state_sha256:
+        beside = ".pt2, which takes safetensors with its own names and its own tied weights"
+    else:
+        return ""
+    return f"If these are weights of the same network, upload them beside the original's {beside}. "
 
 
 def _require_comparable(case: _Case) -> None:
@@ -149,7 +165,7 @@ def _require_comparable(case: _Case) -> None:
             "reading_not_fixed",
             f"The suspect's {', '.join(sorted(chosen))} was not fixed as its one reading before "
             "the key was drawn, so it could have been chosen to fit the wave.",
-            "Upload its weights beside the original's .pt2. " * ("network" in chosen)
+            _advice_for_bare_weights(case)
             + "Test the suspect's own ONNX or .pt2 file with no options, or its `endpoint`.",
         )
 
@@ -209,6 +225,9 @@ def _conclude(
     warnings = [_SPENDS_MARK]
     if spec.model is not None:
         warnings += unfixed_settings(inputs.model_source("model")[0], mark.commitment.model)
+        if p > spec.significance and (advice := _advice_for_bare_weights(case)):
+            message = f"The suspect's layers and activation were assumed. {advice}".strip()
+            warnings.append(Notice(code="network_assumed", message=message))
     if (agreement := np.mean(scores.argmax(1) == inputs.dataset("mark").y)) < 0.5:
         message = (
             f"The suspect gives only {agreement:.0%} of the probes the original's class. It may be "
