@@ -53,6 +53,13 @@ def _product(result: Enclosure, left: Enclosure, right: Enclosure) -> Tensor:
     return _one_step(result).where(is_tame, torch.nan)
 
 
+def _quotient(result: Enclosure, left: Enclosure, right: Enclosure) -> Tensor:
+    """A kernel may multiply by the reciprocal instead."""
+    divisor = as_box(right)
+    least = divisor.centre.abs() - divisor.half_width
+    return _product(result, left, right).where(least > 1 / _LARGEST, torch.nan)
+
+
 def _addition(result: Enclosure, left: Enclosure, right: Enclosure, *, merged: int = 0) -> Tensor:
     return _error(magnitude(left) + magnitude(right), 1 + merged)
 
@@ -113,7 +120,9 @@ def _batch_norm(
     gain = (1.0 if weight is None else magnitude(weight) + floor) / (variance + eps).sqrt()
     # A negative variance cancels against eps, which magnifies the rounding of both.
     cancellation = (variance.abs() + abs(eps)) / (variance + eps)
-    gain = torch.where((cancellation < 2) & (variance + eps > _UNDERFLOW), gain, torch.nan)
+    # A huge σ could hide that x·γ overflows.
+    is_tame = (variance + eps > _UNDERFLOW) & (variance + eps < _LARGEST)
+    gain = torch.where((cancellation < 2) & is_tame, gain, torch.nan)
     size = (magnitude(x) + mean.abs().view(shape) + floor) * gain.view(shape)
     return _error(size if bias is None else size + magnitude(bias).view(shape), 12 + merged)
 
@@ -131,11 +140,12 @@ def _softplus(
     result: Enclosure, x: Enclosure, *, beta: float = 1.0, threshold: float = 20.0
 ) -> Tensor:
     exponent = (beta * as_box(x).upper).clamp(max=threshold)
-    error = _gate(result, x)
+    jump = torch.zeros_like(exponent)
     if isinstance(x, Tensor):
         # Float32 may take the other side of the step. A box's own rule allows for that.
         is_at_step = (beta * x - threshold).abs() <= 1e-6 * abs(threshold) + _UNDERFLOW
-        error = error + is_at_step * (F.logsigmoid(beta * x) / beta).abs()
+        jump = (F.logsigmoid(beta * x) / beta).abs().where(is_at_step, 0)
+    error = jump + _gate(magnitude(result) + jump, x)
     return error.where(exponent <= _LARGEST_EXPONENT, torch.nan)
 
 
@@ -177,13 +187,14 @@ def _standardise(result: Enclosure, x: Box, *, dim: list[int], eps: float) -> Te
 # Operators that only move elements are exact, and have no entry.
 ERRORS: dict[str, Callable[..., Tensor]] = {
     **dict.fromkeys(("relu", "abs", "maximum", "minimum", "max_pool2d", "amax"), _selection),
-    **dict.fromkeys(("div", "sqrt", "clamp", "leaky_relu"), _one_step),
+    **dict.fromkeys(("sqrt", "clamp", "leaky_relu"), _one_step),
     **dict.fromkeys(("add", "sub"), _addition),
     **dict.fromkeys(("sigmoid", "tanh", "erf", "exp", "log", "elu"), _library),
     **dict.fromkeys(("gelu", "silu", "hardswish"), _gate),
     **{op: partial(_layer, op) for op in ("linear", "convolution")},
     **{op: partial(_average, op) for op in ("avg_pool2d", "adaptive_avg_pool2d", "mean", "sum")},
     "mul": _product,
+    "div": _quotient,
     "matmul": _matmul,
     "softplus": _softplus,
     "batch_norm": _batch_norm,

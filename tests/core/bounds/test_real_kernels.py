@@ -12,6 +12,7 @@ import pytest
 import torch
 
 from certmark_core.bounds.input_rules import INPUT_RULES
+from certmark_core.bounds.intervals import FLOAT32_RULES
 from certmark_core.bounds.regions import Box, as_box
 from certmark_core.bounds.rounding import ERRORS
 from certmark_core.graph.operators import ELEMENTWISE, RULES
@@ -64,13 +65,13 @@ def at_each_length(kernel, operands):
     return [torch.cat([kernel(*part) for part in each]) for each in parts]
 
 
-def assert_enclosed(op, operands, attrs, results):
+def assert_enclosed(op, operands, attrs, results, least_claimed=0.1):
     for as_operand in (torch.Tensor.double, lambda each: Box.around(each.double(), 0.0)):
         given = [as_operand(each) for each in operands]
         exact = as_box(INPUT_RULES[op](*given, **attrs))
         width = exact.half_width + ERRORS[op](exact, *given, **attrs)
         is_claimed = width.isfinite() & exact.centre.isfinite()
-        assert is_claimed.float().mean() > 0.1
+        assert is_claimed.float().mean() >= least_claimed
         for result in results:
             is_inside = (result.double() - exact.centre).abs() <= width
             assert torch.stack(operands, 1)[is_claimed & ~is_inside].tolist() == []
@@ -92,6 +93,40 @@ def test_a_function_of_two(op):
     results = at_each_length(RULES[op], pair) + in_runtime(f"{PAIRS[op]}(x, z)", pair)
 
     assert_enclosed(op, pair, {}, results)
+
+
+@pytest.mark.parametrize("beta", [1e-40, 1e-10, 1e-4, 0.1, 7.0])
+@pytest.mark.parametrize("threshold", [0.0, 1e-3, 0.5])
+def test_numbers_around_the_step_of_a_softplus(beta, threshold):
+    attrs = {"beta": float(np.float32(beta)), "threshold": float(np.float32(threshold))}
+    near = threshold / beta * (1 + torch.arange(-32, 32).double() * 2**-24)
+    x = [torch.cat([near.float(), numbers(0)])]
+
+    assert_enclosed("softplus", x, attrs, at_each_length(partial(RULES["softplus"], **attrs), x), 0)
+
+
+def test_a_quotient_that_is_taken_as_a_product_with_the_reciprocal():
+    """PyTorch does so on CUDA, for a single divisor."""
+    x, z = numbers(0), numbers(1)
+
+    assert_enclosed("div", [x, z], {}, [x * (1 / z)])
+
+
+def test_a_batch_norm_in_each_order_of_its_factors():
+    x, gain, mean, variance = map(numbers, range(4))
+    variance = variance.abs()
+    gain[::50], variance[::50] = 2.0**127, 2.0**126
+    inverse = (variance + 0.125).rsqrt()
+    scale = gain * inverse
+    orders = gain * (x - mean) * inverse, (x - mean) * inverse * gain, x * scale - mean * scale
+    given = x[None].double(), gain.double(), None, mean.double(), variance.double()
+
+    out = FLOAT32_RULES["batch_norm"](*given, eps=0.125, momentum=0.1)
+
+    is_claimed = out.half_width.isfinite()
+    assert is_claimed.float().mean() > 0.1
+    for result in orders:
+        assert ((result - out.centre).abs() <= out.half_width)[is_claimed].all()
 
 
 def test_every_function_with_an_allowance_is_tried():

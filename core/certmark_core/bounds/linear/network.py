@@ -62,7 +62,8 @@ def require_stored_constants(graph: Graph) -> None:
         raise InputError(
             "unsupported_operator",
             f"The model computes some of its weights, by: {', '.join(sorted(computed))}.",
-            "Leave `arithmetic` at `real`, or export the model with its constants folded.",
+            "Leave `arithmetic` at `real`, or store the results in the model before you export it. "
+            "If they are attention's scale, export as .pt2, or as ONNX with `dynamo=True`.",
         )
 
 
