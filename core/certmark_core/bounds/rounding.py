@@ -29,6 +29,9 @@ _UNDERFLOW, _MOST_SUMMED = 2.0**-60, 2.0**65
 # Nothing is claimed of larger values, so that no step inside a kernel can overflow float32.
 # That leaves room for a merged factor of 2³⁰, and for a sum whose size shows only in its error.
 _LARGEST = 2.0**70
+# Weights overflow at 2¹²⁸ if large factors are multiplied into them, even where the input is 0.
+# With this share of the largest weight in its error, the layer's result is then too large as well.
+_FOLDED_SHARE = 2.0**-56
 # PyTorch takes the exponential of anything below a softplus's threshold, and e⁸⁹ overflows.
 _LARGEST_EXPONENT = 80.0
 
@@ -77,12 +80,15 @@ def _layer(
     terms = math.prod(centre_of(weight).shape[1:]) + 1
     sizes = _below(x, _MOST_SUMMED / terms), _below(weight, _LARGEST)
     shift = None if bias is None else magnitude(bias)
-    return _error(RULES[op](*sizes, shift, **attrs), terms + merged)
+    error = _error(RULES[op](*sizes, shift, **attrs), terms + merged)
+    return error + _FOLDED_SHARE * sizes[1].amax()
 
 
 def _matmul(result: Enclosure, left: Enclosure, right: Enclosure, *, merged: int = 0) -> Tensor:
     terms = centre_of(left).shape[-1]
-    return _error(_below(left, _MOST_SUMMED / terms) @ _below(right, _LARGEST), terms + merged)
+    # Every error is at least _UNIT of its size, so this puts the same share of `right` in it.
+    size = _below(left, _MOST_SUMMED / terms) + _FOLDED_SHARE / _UNIT
+    return _error(size @ _below(right, _LARGEST), terms + merged)
 
 
 def _below(x: Enclosure, limit: float) -> Tensor:

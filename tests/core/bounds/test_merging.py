@@ -83,6 +83,22 @@ def test_factors_on_both_sides_of_a_product_that_cancels(tmp_path):
     assert np.isnan(bounds(graph, torch.ones(1, 1))).all()
 
 
+def test_no_radius_reaches_weights_that_overflow_when_factors_are_folded_in(tmp_path):
+    """The convolution sees only zeros, and an infinite weight times 0 is NaN."""
+    body = """n = Neg(x) r = Relu(n) c = Conv(r, w) a = Mul(c, large) b = Mul(a, large)
+        d = Mul(b, small) s = Add(d, x) f = Flatten(s) y = MatMul(f, head)"""
+    numbers = {"large": 2.0**64, "small": 2.0**-100, "head": [[1000, 0]]}
+    x = torch.ones(1, 1, 1, 1)
+
+    def file(weight):
+        return save_onnx(tmp_path / "m.onnx", body, "1,1,1", 2, w=[[[[weight]]]], **numbers)
+
+    assert np.isnan(onnxruntime.InferenceSession(file(1.01)).run(None, {"x": x.numpy()})).all()
+
+    graph = read(NamedFile("m.onnx", file(0.01))).graph
+    assert interval_radii(graph, Selection.of(graph, ["w"]), x, FIRST) < 1
+
+
 @pytest.mark.parametrize(
     ("op", "operands", "attrs", "kernel"),
     [
