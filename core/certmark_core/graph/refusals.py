@@ -41,11 +41,11 @@ def require_within(count: int, limit: int, what: str) -> None:
         )
 
 
-def unsupported_operators(names: Iterable[str]) -> InputError:
+def unsupported_operators(names: Iterable[str], advice: str = "") -> InputError:
     return InputError(
         "unsupported_operator",
         f"The model needs operators that are not supported: {listing(sorted(set(names)), 50)}.",
-        _SUPPORTED,
+        advice + _SUPPORTED,
     )
 
 

@@ -63,7 +63,9 @@ class Lowered(NamedTuple):
 
 def require_lowerings(targets: Sequence[str]) -> None:
     if missing := {target for target in targets if pure(target) not in LOWERINGS}:
-        raise unsupported_operators(missing)
+        has_block = any(name.endswith("wrap_with_set_grad_enabled") for name in missing)
+        advice = "Export it with no `torch.no_grad()` inside `forward`, or as ONNX. " * has_block
+        raise unsupported_operators(missing, advice)
 
 
 def lower(

@@ -22,6 +22,18 @@ def test_a_weight_used_twice_counts_once(read, sound):
     assert model.info.dimension == sum(each.numel() for each in module.parameters())
 
 
+def test_a_block_without_gradients_is_named(read):
+    class Frozen(Net):
+        def forward(self, x):
+            with torch.no_grad():
+                return super().forward(x)
+
+    with pytest.raises(InputError) as caught:
+        read(exported(Frozen().eval()))
+
+    assert "torch.no_grad()" in str(caught.value)
+
+
 @pytest.mark.filterwarnings("ignore::FutureWarning")
 def test_a_decomposed_program_is_read(read):
     model = read(exported(Net().eval(), decompose=True))
