@@ -216,8 +216,8 @@ def _branched(
             radii[row], statuses[row] = full_radius(spec.epsilon), "certified"
         elif key := search.violated.get(row):
             point = torch.from_numpy(np.load(inputs.fetch(key)))[None]
-            files += kept_one(spec, inputs, state.deviations, row, point, radii[row])
-            statuses[row] = "falsified"
+            if kept := kept_one(spec, inputs, state.deviations, row, point, radii[row]):
+                files, statuses[row] = files + kept, "falsified"
     changed = {"radii": radii, "statuses": statuses, "files": files, "branching": turn.branching}
     return state.model_copy(update=changed), turn.spent
 

@@ -71,8 +71,8 @@ class BranchAnswer(Schema):
 class Findings(Schema):
     """A radius and a status for each row, the kept `files` of counterexamples, and three totals.
 
-    These count the bounds computed, the inputs that the solver certified, and the inputs whose
-    logits favour their label although the model's outputs tie.
+    These count the bounds computed, the inputs that the solver certified, and the inputs that
+    count as misclassified only by rounding.
     """
 
     radii: list[float]
@@ -98,14 +98,18 @@ def to_bound(spec: CertifyInputs, graph: Graph) -> tuple[Graph, float]:
     return for_rounded_bounds(graph) if spec.arithmetic == "float32" else (graph, 0.0)
 
 
-def _kept(
-    inputs: Inputs, ball: Ball, index: Tensor, x: Tensor, points: Tensor, y: Tensor, radii: Tensor
-) -> list[str]:
-    """Store counterexamples, after checking that none of them contradicts a proved radius."""
+def _confirmed(
+    opinion: SecondOpinion, ball: Ball, x: Tensor, points: Tensor, y: Tensor, radii: Tensor
+) -> Tensor:
+    """Which counterexamples hold in the model's own runtime. None may contradict a proof."""
+    if len(x) and (ball.distance(points, x) < radii).any():
+        raise RuntimeError("a counterexample lies inside a proved radius, so nothing is certified")
+    return opinion.leads(points, y) < 0
+
+
+def _kept(inputs: Inputs, index: Tensor, points: Tensor, y: Tensor) -> list[str]:
     if not len(index):
         return []
-    if (ball.distance(points, x) < radii).any():
-        raise RuntimeError("a counterexample lies inside a proved radius, so nothing is certified")
     path = inputs.folder / counterexamples.FILE_NAME
     counterexamples.save_part(path, index, points, y)
     return [inputs.keep(path)]
@@ -119,16 +123,26 @@ def kept_one(
     point: Tensor,
     radius: float,
 ) -> list[str]:
+    """The file of one counterexample, or none if the model's own runtime does not confirm it."""
     x, label = (each.cpu() for each in rows_of(spec, inputs, row, row + 1))
     index = torch.from_numpy(taken(spec, inputs)[row : row + 1])
     proved = torch.tensor([radius], dtype=torch.float64)
-    return _kept(inputs, ball_of(spec, inputs, deviations), index, x, point, label, proved)
+    opinion, ball = SecondOpinion.of(inputs, x), ball_of(spec, inputs, deviations)
+    is_lost = _confirmed(opinion, ball, x, point, label, proved)
+    return _kept(inputs, index, point, label) if is_lost else []
 
 
 def _right(opinion: SecondOpinion, shard: BoundShard, x: Tensor, labels: Tensor) -> Tensor:
     """The rows that get their label both here and in the model's own runtime."""
     opinion.require_basis(shard.basis)
     return (opinion.answers(x) == labels).nonzero()[:, 0]
+
+
+def _ties(opinion: SecondOpinion, graph: Graph, x: Tensor, labels: Tensor, hits: Tensor) -> int:
+    """How many rows are no `hits`, although our logits or the runtime favour the label."""
+    missed = torch.ones_like(labels, dtype=torch.bool).index_fill(0, hits, False)
+    ours = margin_of(scores(graph, x), labels)[missed]
+    return int(((ours > 0) | (opinion.leads(x[missed], labels[missed]) > 0)).sum())
 
 
 def _compare_corners(
@@ -148,7 +162,7 @@ def _bound(spec: CertifyInputs, shard: BoundShard, inputs: Inputs) -> Findings:
     x, labels = rows_of(spec, inputs, shard.start, shard.stop)
     opinion, seed = SecondOpinion.of(inputs, x), (inputs.seed + shard.start) % 2**63
     hits = _right(opinion, shard, x, labels)
-    ties = int((margin_of(scores(graph, x), labels) > 0).sum()) - len(hits)
+    ties = _ties(opinion, graph, x, labels, hits)
     bounded, lead = to_bound(spec, graph)
     network = Network(bounded.to(inputs.device, torch.float64))
     rounding = ROUNDING[spec.arithmetic]
@@ -183,11 +197,13 @@ def _bound(spec: CertifyInputs, shard: BoundShard, inputs: Inputs) -> Findings:
             ),
         )
         found, points = (torch.cat(each) for each in zip(*attempts, strict=True))
-        lost = left[found]
+        lost, points = left[found], points[found]
+        is_lost = _confirmed(opinion, ball, x[lost], points, labels[lost], radii[lost])
+        lost, points = lost[is_lost], points[is_lost]
         for row in lost.tolist():
             statuses[row] = "falsified"
         index = torch.from_numpy(taken(spec, inputs))[lost.cpu() + shard.start]
-        files = _kept(inputs, ball, index, x[lost], points[found], labels[lost], radii[lost])
+        files = _kept(inputs, index, points, labels[lost])
     calls = int(proofs.calls.sum())
     return Findings(radii=radii.tolist(), statuses=statuses, files=files, calls=calls, ties=ties)
 
@@ -218,6 +234,7 @@ def _solve(spec: CertifyInputs, shard: SolveShard, inputs: Inputs) -> Findings:
     if status == "certified":
         _compare_whole_ball(spec, inputs, x, ball, row)
     files = [] if point is None else kept_one(spec, inputs, shard.deviations, row, point, radius)
+    status = "unknown" if status == "falsified" and not files else status
     solved = int(status == "certified")
     return Findings(radii=[radius], statuses=[status], files=files, solved=solved)
 

@@ -132,6 +132,10 @@ class SecondOpinion:
             self._require_agreement(x, ours, theirs)
         return theirs
 
+    def leads(self, x: Tensor, labels: Tensor) -> Tensor:
+        """Each label's `outputs` less the best other class's, as (N,)."""
+        return _leads(self.outputs(x), labels) if len(x) else x.new_zeros(0)
+
     def _checked_scores(self, x: Tensor) -> Tensor:
         ours = scores(self._graph, x)
         few = spread(len(x), _PLAIN_ROWS)
@@ -145,8 +149,7 @@ class SecondOpinion:
 
         That output must follow the scores.
         """
-        # A class that has no chance at all has the logarithm −∞.
-        wins = margin_of(theirs.clamp(min=torch.finfo().min), best) > 0
+        wins = _leads(theirs, best) > 0
         try:
             labels = runtime.labels(x)
         except CannotRunError as error:
@@ -265,6 +268,11 @@ class SecondOpinion:
             "certmark misreads it: please report the file. `verify-ownership` also takes a "
             "suspect's answers as `predictions`.",
         )
+
+
+def _leads(outputs: Tensor, labels: Tensor) -> Tensor:
+    # A class that has no chance at all has the logarithm −∞.
+    return margin_of(outputs.clamp(min=torch.finfo().min), labels)
 
 
 def saturation_error() -> InputError:

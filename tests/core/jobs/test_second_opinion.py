@@ -229,6 +229,51 @@ def test_an_input_whose_outputs_tie_is_not_certified(tmp_path):
     assert "tied_outputs" in codes(result.warnings)
 
 
+def vanishing(folder, gain):
+    """Exactly, class 1 wins from x = 0.87 on. The runtime's sigmoid is 0 throughout."""
+    body = "z = Gemm(x, w, b) s = Sigmoid(z) e = Add(s, tiny) l = Log(e) y = Gemm(l, v, c)"
+    numbers = {"w": [[30]], "b": [-50], "tiny": 1e-12, "v": [[0, gain]], "c": [1, 1 + 24 * gain]}
+    return save_onnx(folder / "m.onnx", body, 1, 2, **numbers)
+
+
+def saturating(folder):
+    """Class 1 has the larger logit from x = 2/3 on, where both outputs are 1."""
+    return save_onnx(
+        folder / "m.onnx", "z = Gemm(x, w, b) y = Sigmoid(z)", 1, 2, w=[[0, 30]], b=[20, 0]
+    )
+
+
+@pytest.mark.parametrize(
+    "way", [{}, {"attack": "none", "branch": 10}, {"attack": "none", "exact": 10}]
+)
+def test_no_input_is_falsified_unless_another_class_wins_in_the_runtime(tmp_path, way):
+    file, grid = saturating(tmp_path), np.linspace(0, 1, 1001, dtype="f")[:, None]
+    outputs = onnxruntime.InferenceSession(file).run(None, {"x": grid})[0]
+    assert (outputs[:, 0] >= outputs[:, 1]).all()
+
+    found = outcome("inputs", inputs_of(file, grid[100:101], [0]), epsilon=0.9, **way)
+
+    assert [each.status for each in found.result.inputs] == ["unknown"]
+    assert not found.outputs
+
+
+def test_the_runtime_must_agree_at_a_counterexample_too(tmp_path):
+    inputs = inputs_of(vanishing(tmp_path, 1), np.float32([[0.1]]), [0])
+
+    assert outcome("inputs", inputs, epsilon=0.9, attack="none").result.counts["unknown"] == 1
+    assert refusal("inputs", inputs, epsilon=0.9) == "runtime_disagrees"
+
+
+def test_an_input_that_only_our_reading_gets_wrong_is_flagged(tmp_path):
+    file, x = vanishing(tmp_path, 2e-7), np.float32([[0.1], [0.99]])
+    assert not onnxruntime.InferenceSession(file).run(None, {"x": x})[0].argmax(1).any()
+
+    result = outcome("inputs", inputs_of(file, x, [0, 0])).result
+
+    assert [each.status == "misclassified" for each in result.inputs] == [False, True]
+    assert "tied_outputs" in codes(result.warnings)
+
+
 def test_float32_and_intervals_stop_before_the_outputs_can_tie(tmp_path):
     # The label's logit is 100·x₀ + 5, and the other's 100·x₀, so only saturation can tie them.
     tensors = {"w": [[100, 100]], "b": [5, 0]}

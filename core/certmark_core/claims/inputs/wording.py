@@ -138,8 +138,8 @@ def warnings(
     yield from coverage_warnings(coverage)
     if ties:
         message = (
-            f"For {ties:,} of the inputs the logits favour the label, but the model's own outputs "
-            "tie or come within rounding of a tie, so they count as misclassified."
+            f"For {ties:,} of the inputs the model's own outputs tie, or rounding decides "
+            "whether the label wins, so they count as misclassified."
         )
         yield Notice(code="tied_outputs", message=message)
 
