@@ -16,6 +16,7 @@ from certmark_core.models.networks import cifar_resnet
 from certmark_core.schemas.attack import AttackName
 from certmark_store.tables import Job
 from support import digits
+from support.hub_folders import timm_folder
 from support.model_files import Files, mlp
 from support.onnx_text import save_onnx
 from support.stored import transaction
@@ -195,6 +196,20 @@ def test_weights_are_read_in_one_network_only(embedded, tmp_path, outputs):
     typed = client.upload_model(checkpoint, ModelOptions(architecture="mlp", activation="tanh"))
     with pytest.raises(JobFailedError, match="takes safetensors"):
         client.verify_scores(model=typed.id, mark=mark)
+
+
+def test_a_folders_weights_are_tested_as_the_refusal_advises(embedded, tmp_path):
+    client, x = embedded.client, np.random.default_rng(0).random((100, 3, 32, 32), "f")
+    np.savez(tmp_path / "probes.npz", x=x, y=np.arange(100) % 3)
+    timm_folder(folder := tmp_path / "own")
+    probes = client.upload_dataset(tmp_path / "probes.npz").id
+    mark = client.mark_scores(model=client.upload_model(folder).id, probes=probes).result.mark
+    weights, named = folder / "model.safetensors", ModelOptions(architecture="timm:test_resnet")
+
+    with pytest.raises(JobFailedError, match=r"original's config\.json, as model\.safetensors"):
+        client.verify_scores(model=client.upload_model(weights, named).id, mark=mark)
+    beside = client.upload_model([weights, folder / "config.json"]).id
+    assert client.verify_scores(model=beside, mark=mark).result.decision == "not_detected"
 
 
 def test_a_file_that_takes_two_shapes_is_read_only_in_the_originals(embedded, tmp_path):

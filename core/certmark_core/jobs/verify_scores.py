@@ -33,7 +33,7 @@ from certmark_core.schemas.base import Notice, Schema
 from certmark_core.schemas.endpoints import Transcript
 from certmark_core.schemas.errors import InputError
 from certmark_core.schemas.files import NamedFile, file_sha256
-from certmark_core.schemas.folders import is_folder
+from certmark_core.schemas.folders import USUAL_WEIGHTS, is_folder, settings_files
 from certmark_core.schemas.models import ModelOptions
 from certmark_core.schemas.ownership import EVIDENCE_FILE
 from certmark_core.schemas.scores import RIVAL_KEYS, ScoresResult, VerifyScores
@@ -125,9 +125,9 @@ def _advice_for_bare_weights(case: _Case) -> str:
     made = case.mark.commitment
     if case.inputs.model("model").info.architecture is None:
         return ""
-    if is_folder(file.name for file in made.model.files):
-        beside = "config.json"
-    elif made.state_sha256:
+    if is_folder(names := [file.name for file in made.model.files]):
+        beside = f"{', '.join(settings_files(names))}, as {' or '.join(USUAL_WEIGHTS)}"
+    elif made.state_sha256 and len(names) == 1:
         beside = ".pt2, which takes safetensors with its own names and its own tied weights"
     else:
         return ""
