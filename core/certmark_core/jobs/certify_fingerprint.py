@@ -21,6 +21,7 @@ from certmark_core.jobs.drafting import versions
 from certmark_core.jobs.idle_marks import graph_of, require_mark_in_use
 from certmark_core.jobs.protocol import SHARDS_PER_ROUND, Inputs, Outcome
 from certmark_core.jobs.stages import Stage, side_by_side, staged_kind
+from certmark_core.models.overlap import require_own_numbers
 from certmark_core.models.stored.opening import open_tensors, require_unambiguous
 from certmark_core.models.stored.tensors import StoredTensor, TensorFiles
 from certmark_core.schemas.base import Notice, Schema
@@ -139,6 +140,8 @@ def _measured(
         )
     opened = open_tensors(files, options.checkpoint_key)
     _require_as_traced(opened, issued, inputs)
+    held = _marked(commitment, opened).items()
+    require_own_numbers({name: each.loaded for name, each in held if each.loaded is not None})
     suspect = _opened(inputs)
     figures = Figures.of(sums, issued.serial, spec.significance, spec.norm)
     found = vars(figures) | {
@@ -151,7 +154,8 @@ def _measured(
     }
     model, unread = graph_of(inputs, opened)
     spare, idle = require_mark_in_use(spec, issued, figures, model, suspect.tensors)
-    few = mostly_unmarked(suspect, _marked(commitment, suspect), commitment.parameters, spare)
+    marked = list(_marked(commitment, suspect).values())
+    few = mostly_unmarked(suspect, marked, commitment.parameters, spare)
     return _outcome(spec, issued, found, *unmarked_weights(opened.beside), *few, *idle, *unread)
 
 
@@ -167,14 +171,14 @@ def _require_as_traced(opened: TensorFiles, issued: Issued, inputs: Inputs) -> N
         )
 
 
-def _marked(commitment: FingerprintCommitment, opened: TensorFiles) -> list[StoredTensor]:
+def _marked(commitment: FingerprintCommitment, opened: TensorFiles) -> dict[str, StoredTensor]:
     tensors = under_first_names(opened.tensors, commitment.tied)
-    return [each for name, each in tensors.items() if commitment.tensors.get(name) == each.shape]
+    return {name: t for name, t in tensors.items() if commitment.tensors.get(name) == t.shape}
 
 
 def _coverage(commitment: FingerprintCommitment, opened: TensorFiles) -> dict[str, float]:
     """The marked share of all stored numbers, and how many numbers were added."""
-    marked = _marked(commitment, opened)
+    marked = list(_marked(commitment, opened).values())
     count, rest = sum(each.size for each in marked), unmarked_tensors(opened, marked)
     unmarked = opened.unread + sum(each.size for each in rest)
     if (masks := commitment.masks) is None:

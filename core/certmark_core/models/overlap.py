@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Mapping
+from itertools import pairwise
 
 import torch
 from torch import Tensor
@@ -16,16 +17,20 @@ _CODE = "weights_overlap"
 
 def overlap_notices(stored: Mapping[str, Tensor], weights: Collection[str]) -> list[Notice]:
     """`stored` are as the file holds them, with one name for each that the graph keeps apart."""
+    return unclear_notices(_overlapping(stored, weights))
+
+
+def _overlapping(stored: Mapping[str, Tensor], weights: Collection[str]) -> list[str]:
+    """The names in each storage that holds one of `weights`, and some number more than once."""
     groups: dict[int, dict[str, Tensor]] = defaultdict(dict)
     for name, tensor in stored.items():
         groups[tensor.untyped_storage().data_ptr()][name] = tensor
-    names = [
+    return [
         name
         for group in groups.values()
         if not group.keys().isdisjoint(weights) and _overlap(list(group.values()))
         for name in group
     ]
-    return unclear_notices(names)
 
 
 def unclear_notices(names: Collection[str]) -> list[Notice]:
@@ -49,8 +54,9 @@ def overlaps_itself(tensor: Tensor) -> bool:
 
 def _overlap(views: list[Tensor]) -> bool:
     """Whether views of one storage reach any of its bytes twice."""
-    if len(views) == 1 and views[0].is_contiguous():
-        return False
+    if all(view.is_contiguous() for view in views):
+        spans = sorted((view.data_ptr(), view.nbytes) for view in views if view.nbytes)
+        return any(start + size > later for (start, size), (later, _) in pairwise(spans))
     reached = torch.zeros(views[0].untyped_storage().nbytes(), dtype=torch.bool)
     for view in views:
         width = view.element_size()
@@ -64,9 +70,19 @@ def require_apart(info: ModelInfo) -> None:
     """Counted once, they could move apart unseen. Counted twice, a change would seem too short."""
     for repair in info.repairs:
         if repair.code == _CODE:
-            raise InputError(
-                "uncounted_weights",
-                f"{repair.message} A radius could count those numbers once or more than once.",
-                "Give each weight its own numbers with `.clone()` and save it again, or use one "
-                "parameter in every place and export the model as .pt2.",
-            )
+            raise _counted_twice(repair.message)
+
+
+def require_own_numbers(stored: Mapping[str, Tensor]) -> None:
+    """The same for tensors with no graph, each of which is to count in full."""
+    if names := _overlapping(stored, stored):
+        raise _counted_twice(f"Some stored numbers stand in several places of {listing(names)}.")
+
+
+def _counted_twice(cause: str) -> InputError:
+    return InputError(
+        "uncounted_weights",
+        f"{cause} A radius could count those numbers once or more than once.",
+        "Give each weight its own numbers with `.clone()` and save it again, or use one "
+        "parameter in every place and export the model as .pt2.",
+    )

@@ -219,6 +219,29 @@ def test_weights_are_pointed_out_wherever_a_checkpoint_keeps_them(project, files
         assert "more." in project.mark(strength=0.3)[0].warnings[0].message
 
 
+@pytest.mark.parametrize(
+    "views",
+    [
+        lambda flat: (flat[:2400].view(40, 60), flat[1:2401].view(40, 60)),
+        lambda flat: (flat[:2400].view(40, 60), flat[:2400].view(40, 60).t()),
+        lambda flat: (flat[:2400].view(40, 60), flat[2400:].unfold(0, 60, 50)),
+    ],
+)
+def test_no_radius_counts_a_stored_number_twice(project, files, views):
+    def marked(a, b):
+        return project.use(files.checkpoint({"a": a, "b": b})).mark(strength=0.3)
+
+    flat = torch.randn(4800, generator=torch.manual_seed(0))
+    _, [copy] = marked(*flat.view(2, 40, 60))
+    assert project.certify(copy).dimension == len(flat)
+
+    result, [copy] = marked(*views(flat))
+
+    refused("uncounted_weights", project.certify, copy)
+    apart = {name: each.contiguous().clone() for name, each in torch.load(copy.path).items()}
+    assert project.certify(files.checkpoint(apart)).dimension == result.dimension
+
+
 def test_two_towers_in_one_dictionary_are_both_marked(project, files):
     towers = {
         f"{side}.layers.{n}": t
