@@ -185,21 +185,24 @@ def advance(
         state, spent = _branched(spec, inputs, state, searched)
         if searches := state.branching.searches:
             parts = [
-                BranchShard(row=row, search=shard, deviations=state.deviations)
+                BranchShard(row=row, search=shard, deviations=state.deviations, basis=state.basis)
                 for row, search in searches.items()
                 for shard in search.out
             ]
             return Round(parts, state, share * (1 + min(searches) / count), "branching", spent)
     waiting = [row for row in range(state.next, count) if state.statuses[row] == "unknown"]
     if spec.exact and waiting:
-        chosen = [
-            SolveShard(row=row, radius=state.radii[row], deviations=state.deviations)
-            for row in waiting[:SHARDS_PER_ROUND]
-        ]
+        chosen = [_left_open(state, row) for row in waiting[:SHARDS_PER_ROUND]]
         reached = chosen[-1].row + 1 if len(chosen) < len(waiting) else count
         state = state.model_copy(update={"next": reached})
         return Round(chosen, state, 1 - share * (1 - reached / count), "solving", spent)
     return _outcome(spec, inputs, state)
+
+
+def _left_open(state: InputsState, row: int) -> SolveShard:
+    return SolveShard(
+        row=row, radius=state.radii[row], deviations=state.deviations, basis=state.basis
+    )
 
 
 def _branched(
@@ -216,7 +219,7 @@ def _branched(
             radii[row], statuses[row] = full_radius(spec.epsilon), "certified"
         elif key := search.violated.get(row):
             point = torch.from_numpy(np.load(inputs.fetch(key)))[None]
-            if kept := kept_one(spec, inputs, state.deviations, row, point, radii[row]):
+            if kept := kept_one(spec, inputs, _left_open(state, row), point):
                 files, statuses[row] = files + kept, "falsified"
     changed = {"radii": radii, "statuses": statuses, "files": files, "branching": turn.branching}
     return state.model_copy(update=changed), turn.spent

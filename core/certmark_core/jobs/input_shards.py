@@ -55,12 +55,14 @@ class SolveShard(Schema):
     row: int
     radius: float
     deviations: str | None = None
+    basis: Basis | None = None
 
 
 class BranchShard(Schema):
     row: int
     search: SearchShard
     deviations: str | None = None
+    basis: Basis | None = None
 
 
 class BranchAnswer(Schema):
@@ -98,6 +100,13 @@ def to_bound(spec: CertifyInputs, graph: Graph) -> tuple[Graph, float]:
     return for_rounded_bounds(graph) if spec.arithmetic == "float32" else (graph, 0.0)
 
 
+def _opinion(inputs: Inputs, x: Tensor, basis: Basis | None) -> SecondOpinion:
+    """A shard that was planned before an upgrade may have no `basis`."""
+    opinion = SecondOpinion.of(inputs, x)
+    opinion.require_basis(basis or opinion.basis)
+    return opinion
+
+
 def _confirmed(
     opinion: SecondOpinion, ball: Ball, x: Tensor, points: Tensor, y: Tensor, radii: Tensor
 ) -> Tensor:
@@ -115,27 +124,15 @@ def _kept(inputs: Inputs, index: Tensor, points: Tensor, y: Tensor) -> list[str]
     return [inputs.keep(path)]
 
 
-def kept_one(
-    spec: CertifyInputs,
-    inputs: Inputs,
-    deviations: str | None,
-    row: int,
-    point: Tensor,
-    radius: float,
-) -> list[str]:
+def kept_one(spec: CertifyInputs, inputs: Inputs, left: SolveShard, point: Tensor) -> list[str]:
     """The file of one counterexample, or none if the model's own runtime does not confirm it."""
+    row = left.row
     x, label = (each.cpu() for each in rows_of(spec, inputs, row, row + 1))
     index = torch.from_numpy(taken(spec, inputs)[row : row + 1])
-    proved = torch.tensor([radius], dtype=torch.float64)
-    opinion, ball = SecondOpinion.of(inputs, x), ball_of(spec, inputs, deviations)
+    proved = torch.tensor([left.radius], dtype=torch.float64)
+    opinion, ball = _opinion(inputs, x, left.basis), ball_of(spec, inputs, left.deviations)
     is_lost = _confirmed(opinion, ball, x, point, label, proved)
     return _kept(inputs, index, point, label) if is_lost else []
-
-
-def _right(opinion: SecondOpinion, shard: BoundShard, x: Tensor, labels: Tensor) -> Tensor:
-    """The rows that get their label both here and in the model's own runtime."""
-    opinion.require_basis(shard.basis)
-    return (opinion.answers(x) == labels).nonzero()[:, 0]
 
 
 def _ties(opinion: SecondOpinion, graph: Graph, x: Tensor, labels: Tensor, hits: Tensor) -> int:
@@ -160,8 +157,8 @@ def _bound(spec: CertifyInputs, shard: BoundShard, inputs: Inputs) -> Findings:
     graph = inputs.model("model").graph.to(inputs.device)
     ball = ball_of(spec, inputs, shard.deviations)
     x, labels = rows_of(spec, inputs, shard.start, shard.stop)
-    opinion, seed = SecondOpinion.of(inputs, x), (inputs.seed + shard.start) % 2**63
-    hits = _right(opinion, shard, x, labels)
+    opinion, seed = _opinion(inputs, x, shard.basis), (inputs.seed + shard.start) % 2**63
+    hits = (opinion.answers(x) == labels).nonzero()[:, 0]
     ties = _ties(opinion, graph, x, labels, hits)
     bounded, lead = to_bound(spec, graph)
     network = Network(bounded.to(inputs.device, torch.float64))
@@ -209,10 +206,10 @@ def _bound(spec: CertifyInputs, shard: BoundShard, inputs: Inputs) -> Findings:
 
 
 def _compare_whole_ball(
-    spec: CertifyInputs, inputs: Inputs, x: Tensor, ball: Ball, row: int
+    spec: CertifyInputs, inputs: Inputs, x: Tensor, ball: Ball, shard: BranchShard | SolveShard
 ) -> None:
     again, whole = x.repeat_interleave(_CORNERS, 0), full_radius(spec.epsilon)
-    opinion, seed = SecondOpinion.of(inputs, x), (inputs.seed + row) % 2**63
+    opinion, seed = _opinion(inputs, x, shard.basis), (inputs.seed + shard.row) % 2**63
     _compare_corners(opinion, again, ball, torch.full((_CORNERS,), whole, device=x.device), seed)
 
 
@@ -220,7 +217,7 @@ def _branch(spec: CertifyInputs, shard: BranchShard, inputs: Inputs) -> BranchAn
     row, graph = shard.row, inputs.model("model").graph.to(inputs.device)
     ball, (x, label) = ball_of(spec, inputs, shard.deviations), rows_of(spec, inputs, row, row + 1)
     bounded, lead = to_bound(spec, graph)
-    compare = partial(_compare_whole_ball, spec, inputs, x, ball, row)
+    compare = partial(_compare_whole_ball, spec, inputs, x, ball, shard)
     rounding, seed = ROUNDING[spec.arithmetic], (inputs.seed + row) % 2**63
     asked = OpenInput(graph, bounded, x, label, ball, lead, rounding, seed, compare)
     return BranchAnswer(row=row, search=search_rounds.run(shard.search, asked, inputs))
@@ -232,8 +229,8 @@ def _solve(spec: CertifyInputs, shard: SolveShard, inputs: Inputs) -> Findings:
     status, point = settle(inputs.model("model").graph, x, label, ball, spec.exact or 0)
     radius = full_radius(spec.epsilon) if status == "certified" else shard.radius
     if status == "certified":
-        _compare_whole_ball(spec, inputs, x, ball, row)
-    files = [] if point is None else kept_one(spec, inputs, shard.deviations, row, point, radius)
+        _compare_whole_ball(spec, inputs, x, ball, shard)
+    files = [] if point is None else kept_one(spec, inputs, shard, point)
     status = "unknown" if status == "falsified" and not files else status
     solved = int(status == "certified")
     return Findings(radii=[radius], statuses=[status], files=files, solved=solved)

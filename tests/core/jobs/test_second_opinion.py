@@ -1,5 +1,7 @@
 """Nothing is drafted unless the runtime, the fast path and the plain interpreter agree."""
 
+from dataclasses import replace
+
 import numpy as np
 import onnxruntime
 import pytest
@@ -9,6 +11,8 @@ from torch import nn
 
 from certmark_core.graph import kernels
 from certmark_core.graph.operators import RULES
+from certmark_core.jobs import second_opinion
+from certmark_core.jobs.protocol import load_job
 from certmark_core.models.aten.lowering import LOWERINGS
 from certmark_core.models.onnx import onnx_model
 from certmark_core.models.onnx.translate import TRANSLATIONS
@@ -19,7 +23,7 @@ from certmark_core.schemas.errors import InputError
 from certmark_core.smoothing import activations, batches, counting
 from certmark_core.smoothing.sampler import Draws
 from certmark_core.watermark.trial import make_trial
-from support.local_jobs import LocalInputs, run_request
+from support.local_jobs import LocalInputs, run_job, run_request
 from support.model_files import Files, codes
 from support.onnx_text import save_onnx
 
@@ -255,6 +259,23 @@ def test_no_input_is_falsified_unless_another_class_wins_in_the_runtime(tmp_path
 
     assert [each.status for each in found.result.inputs] == ["unknown"]
     assert not found.outputs
+
+
+@pytest.mark.parametrize("way", ["branch", "exact"])
+def test_a_later_step_may_not_lose_the_runtime(tmp_path, monkeypatch, way):
+    def run(spec, shard, inputs):
+        if "row" in shard:
+            monkeypatch.setattr(second_opinion, "open_runtime", lambda *_: None)
+        return kind.run(spec, shard, inputs)
+
+    inputs = inputs_of(onnx_file(tmp_path))
+    spec, kind = load_job(
+        {"model": "m", **JOBS["inputs"], "epsilon": 0.5, "attack": "none", way: 10}
+    )
+    assert run_job(kind, spec, inputs).result.counts["falsified"] == 3
+
+    with pytest.raises(InputError, match="same runtime"):
+        run_job(replace(kind, run=run), spec, inputs)
 
 
 def test_the_runtime_must_agree_at_a_counterexample_too(tmp_path):
