@@ -264,8 +264,9 @@ class SecondOpinion:
             f"{how}. Nothing is certified.",
             f"{FIX_THE_LENGTH} " * bool(may_be_padding)
             + "Try less noise, or a file in float32. " * (self._is_coarse and UNDER_NOISE in how)
-            + "Either the model's outputs hang on rounding, as they can in half precision, or "
-            "certmark misreads it: please report the file. `verify-ownership` also takes a "
+            + "Either the model's outputs hang on rounding, as they can in half precision or after "
+            "the logarithm of a probability, or certmark misreads it: please report the file. An "
+            "export of the logits in float32 avoids the former. `verify-ownership` also takes a "
             "suspect's answers as `predictions`.",
         )
 
