@@ -12,6 +12,7 @@ import threading
 import zipfile
 from collections import OrderedDict
 from collections.abc import Callable
+from itertools import pairwise
 from typing import Any, BinaryIO
 
 import torch
@@ -185,4 +186,26 @@ def _unpickle(stream: BinaryIO, old_format_bytes: int | None) -> object:
         content = torch.load(stream, map_location=on_cpu, weights_only=True)
     if any(storage.nbytes() != size for storage, size in sizes):
         raise ValueError("a tensor reaches past its data")
+    tensors = [each for each in _without_attributes(content) if isinstance(each, torch.Tensor)]
+    # The old format can make one storage of a part of another, which would hide that they overlap.
+    spans = sorted({(s.data_ptr(), s.nbytes()) for s in map(torch.Tensor.untyped_storage, tensors)})
+    if any(start + size > later for (start, size), (later, _) in pairwise(spans)):
+        raise ValueError("the storages of its tensors overlap")
     return content
+
+
+def _without_attributes(content: object) -> list[object]:
+    """Every object in a checkpoint, each stripped of the attributes that the file gave it.
+
+    One could hide a method that we call, such as `data_ptr`. Loading the weights calls none.
+    """
+    found, waiting = {}, [content]
+    while waiting:
+        if id(each := waiting.pop()) in found:
+            continue
+        found[id(each)] = each
+        if isinstance(each, torch.Tensor | OrderedDict):
+            vars(each).clear()
+        if isinstance(each, dict | list | tuple | set):
+            waiting += each.values() if isinstance(each, dict) else each
+    return list(found.values())

@@ -23,7 +23,7 @@ _LAYOUT, _OLD_LAYOUT = "tensor_order", "certmark.layout"
 def identity(tensor: Tensor) -> object:
     """Equal for two views of the very same numbers."""
     place = tensor.data_ptr() if tensor.numel() else id(tensor)
-    return place, tensor.dtype, tensor.shape, tensor.stride()
+    return place, tensor.dtype, tensor.shape, tensor.stride(), tensor.is_neg(), tensor.is_conj()
 
 
 def load_safetensors(file: NamedFile) -> dict[str, Tensor]:

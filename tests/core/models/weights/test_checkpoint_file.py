@@ -189,6 +189,60 @@ def test_a_tensor_with_no_bytes_in_an_old_file_is_never_read_from_stale_memory(f
     assert "0.weight" in refusal(files.raw(no_storages), "non_finite_weights", architecture="mlp")
 
 
+def negated(first, second):
+    return first, first._neg_view()
+
+
+def negated_in_secret(first, second):
+    second = torch.nn.Parameter(first._neg_view())
+    second.is_neg = collections.OrderedDict
+    return first, second
+
+
+def at_one_false_address(first, second):
+    first, second = map(torch.nn.Parameter, (first, second))
+    first.data_ptr = second.data_ptr = torch.Size
+    return first, second
+
+
+@pytest.mark.parametrize("disguised", [negated, negated_in_secret, at_one_false_address])
+def test_tensors_are_tied_only_if_pytorch_loads_the_same_values(files, disguised):
+    state = mlp(4, 4, 4).state_dict()
+    state["0.weight"], state["2.weight"] = disguised(state["0.weight"], state["2.weight"])
+    file = files.checkpoint(state)
+    (loaded := mlp(4, 4, 4, seed=1)).load_state_dict(torch.load(file.path, weights_only=True))
+    assert not torch.equal(loaded[0].weight, loaded[2].weight)
+
+    assert_computes(read(file, architecture="mlp").graph, loaded)
+
+
+@pytest.mark.parametrize("second", [15, 16])
+def test_the_old_formats_views_of_a_storage_may_not_overlap(files, second):
+    class Pickler(pickle.Pickler):
+        def persistent_id(self, each):
+            if isinstance(each, range):
+                view = str(each.start), each.start, len(each)
+                return "storage", torch.FloatStorage, "whole", "cpu", 32, view
+            return None
+
+    rebuild, stream = torch._utils._rebuild_tensor, io.BytesIO()
+    state = {
+        name: Calls(rebuild, range(start, start + 16), 0, (4, 4), (4, 1))
+        for name, start in (("0.weight", 0), ("2.weight", second))
+    }
+    for each in (torch.serialization.MAGIC_NUMBER, 1001, {}, state, ["whole"]):
+        Pickler(stream, 2).dump(each)
+    file = files.raw(
+        stream.getvalue() + np.int64(32).tobytes() + np.arange(32, dtype="f").tobytes()
+    )
+    assert torch.load(file.path, weights_only=True)["2.weight"][0, 0] == second
+
+    if second < 16:
+        assert "overlap" in refusal(file, "damaged_file", architecture="mlp")
+    else:
+        assert read(file, architecture="mlp").graph.weights["2.weight"][0, 0] == second
+
+
 def test_reading_leaves_pytorchs_allow_list_alone(files):
     file = files.checkpoint(mlp(3, 2).state_dict())
     read(file, architecture="mlp")
