@@ -280,6 +280,7 @@ def saturation_error() -> InputError:
     return InputError(
         "saturated_outputs",
         "For every input whose logits favour its label, the model's own outputs tie or come "
-        "within rounding of a tie, because its final sigmoid or softmax saturates.",
-        "Export the model without that last operator, and deploy that.",
+        "within rounding of a tie, after its final sigmoid or softmax.",
+        "If that saturates, export the model without it, and deploy that. If the logits are "
+        "nearly equal, the model may be untrained.",
     )
