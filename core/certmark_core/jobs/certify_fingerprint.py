@@ -23,7 +23,7 @@ from certmark_core.jobs.protocol import SHARDS_PER_ROUND, Inputs, Outcome
 from certmark_core.jobs.stages import Stage, side_by_side, staged_kind
 from certmark_core.models.overlap import require_own_numbers
 from certmark_core.models.stored.opening import open_tensors, require_unambiguous
-from certmark_core.models.stored.tensors import StoredTensor, TensorFiles
+from certmark_core.models.stored.tensors import StoredTensor, TensorFiles, views_of
 from certmark_core.schemas.base import Notice, Schema
 from certmark_core.schemas.errors import InputError
 from certmark_core.schemas.fingerprint import CertifiedFingerprint, CertifyFingerprint, Sums
@@ -140,8 +140,7 @@ def _measured(
         )
     opened = open_tensors(files, options.checkpoint_key)
     _require_as_traced(opened, issued, inputs)
-    held = _marked(commitment, opened).items()
-    require_own_numbers({name: each.loaded for name, each in held if each.loaded is not None})
+    require_own_numbers(views_of(_marked(commitment, opened)))
     suspect = _opened(inputs)
     figures = Figures.of(sums, issued.serial, spec.significance, spec.norm)
     found = vars(figures) | {

@@ -73,10 +73,19 @@ def require_apart(info: ModelInfo) -> None:
             raise _counted_twice(repair.message)
 
 
-def require_own_numbers(stored: Mapping[str, Tensor]) -> None:
-    """The same for tensors with no graph, each of which is to count in full."""
-    if names := _overlapping(stored, stored):
-        raise _counted_twice(f"Some stored numbers stand in several places of {listing(names)}.")
+def shared_marks(marked: Mapping[str, Tensor]) -> list[Notice]:
+    """For the tensors of a fingerprint, each of which is to count in full."""
+    names = _overlapping(marked, marked)
+    message = (
+        f"Some stored numbers stand in several places of {listing(names)}, so a copy in this form "
+        "can be traced, but not certified."
+    )
+    return [Notice(code=_CODE, message=message)] if names else []
+
+
+def require_own_numbers(marked: Mapping[str, Tensor]) -> None:
+    for notice in shared_marks(marked):
+        raise _counted_twice(notice.message)
 
 
 def _counted_twice(cause: str) -> InputError:

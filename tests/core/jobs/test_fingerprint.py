@@ -237,9 +237,20 @@ def test_no_radius_counts_a_stored_number_twice(project, files, views):
 
     result, [copy] = marked(*views(flat))
 
+    assert "weights_overlap" in codes(result.warnings)
     refused("uncounted_weights", project.certify, copy)
     apart = {name: each.contiguous().clone() for name, each in torch.load(copy.path).items()}
     assert project.certify(files.checkpoint(apart)).dimension == result.dimension
+
+
+def test_a_negated_view_has_no_numbers_of_its_own(project, files):
+    weights = dict(zip("ab", torch.randn(2, 40, 60, generator=torch.manual_seed(0)), strict=True))
+    result, [copy] = project.use(files.safetensors(weights)).mark(strength=0.3)
+    a = load_file(copy.path)["a"]
+
+    altered = files.checkpoint({"a": a, "b": a._neg_view()})
+
+    refused("uncounted_weights", project.certify, altered, fingerprint=result.fingerprint)
 
 
 def test_two_towers_in_one_dictionary_are_both_marked(project, files):

@@ -18,8 +18,9 @@ from certmark_core.fingerprint.views.vectors import plain_views, under_first_nam
 from certmark_core.jobs.protocol import Inputs
 from certmark_core.jobs.training_start import fit_warnings
 from certmark_core.models.model import Model
+from certmark_core.models.overlap import shared_marks
 from certmark_core.models.stored.opening import open_tensors, require_unambiguous
-from certmark_core.models.stored.tensors import TensorFiles
+from certmark_core.models.stored.tensors import TensorFiles, views_of
 from certmark_core.schemas.base import Notice, Schema
 from certmark_core.schemas.errors import InputError
 from certmark_core.schemas.fingerprint import DEFAULT_STRENGTH, Fingerprint
@@ -98,6 +99,7 @@ def begin(spec: Fingerprint, inputs: Inputs) -> Notes:
         warnings=(
             *_warnings(spec, opened, model, inputs),
             *mostly_unmarked(opened, [opened.tensors[n] for n in marked.tensors], spec.parameters),
+            *shared_marks(views_of({name: opened.tensors[name] for name in marked.tensors})),
         ),
     )
     if spec.strength == "auto" and accuracy_field(spec):

@@ -30,6 +30,7 @@ class StoredTensor:
     """One that is `loaded`, or else one that lies at `offset` in `file`, row after row.
 
     For a loaded one, `offset` is where its whole storage lies, if the file holds that as it is.
+    `view` is that tensor before any sign was applied, so it shows which numbers the file shares.
     """
 
     shape: tuple[int, ...]
@@ -37,13 +38,14 @@ class StoredTensor:
     file: NamedFile
     offset: int | None
     loaded: Tensor | None = None
+    view: Tensor | None = None
 
     @classmethod
     def of(cls, loaded: Tensor, file: NamedFile, offset: int | None = None) -> "StoredTensor":
         # PyTorch may note a sign or a conjugate beside the stored bytes.
         offset = None if loaded.is_neg() or loaded.is_conj() else offset
         values = loaded.detach().resolve_conj().resolve_neg()
-        return cls(tuple(loaded.shape), loaded.dtype, file, offset, values)
+        return cls(tuple(loaded.shape), loaded.dtype, file, offset, values, loaded.detach())
 
     @property
     def size(self) -> int:
@@ -84,6 +86,11 @@ class StoredTensor:
         if (self.shape, self.dtype) != (other.shape, other.dtype):
             return False
         return all(map(torch.equal, self.blocks(), other.blocks()))
+
+
+def views_of(tensors: Mapping[str, StoredTensor]) -> dict[str, Tensor]:
+    """Those that can share numbers. One that is read from its file has bytes of its own."""
+    return {name: each.view for name, each in tensors.items() if each.view is not None}
 
 
 @dataclass(frozen=True)
