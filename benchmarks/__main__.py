@@ -27,6 +27,7 @@ from benchmarks import (
     growth,
     jobs,
     lists,
+    opinion,
     reading,
     retention,
     service,
@@ -53,6 +54,7 @@ def _served(measure: Callable[[certmark.Client], object]) -> object:
 # Each gets an empty folder, and gives rows of the speed table.
 SPEED: dict[str, Callable[[Path], Iterable[Figure]]] = {
     "verdict": jobs.verdict,
+    "opinion": opinion.measure,
     "draws": draws.measure,
     "approximate": jobs.approximate,
     "workers": jobs.workers,

@@ -48,7 +48,7 @@ class Workload:
         return run_job(KIND, spec, self.inputs).result
 
 
-def _module(name: str) -> tuple[nn.Module, tuple[int, ...], float]:
+def plain_module(name: str) -> tuple[nn.Module, tuple[int, ...], float]:
     """With its input's shape, and a noise level that leaves its values in their usual range."""
     torch.manual_seed(0)
     if name == "mlp":
@@ -67,7 +67,7 @@ def _module(name: str) -> tuple[nn.Module, tuple[int, ...], float]:
 
 def workload(name: str, folder: Path, triggers: int | Path = TRIGGERS) -> Workload:
     """`triggers` is a file, or a number of random images with the labels that the model gives."""
-    module, shape, noise_std = _module(name)
+    module, shape, noise_std = plain_module(name)
     save_file(module.state_dict(), folder / f"{name}.safetensors")
     inputs = LocalInputs(folder, device=DEVICE)
     inputs.add_model(folder / f"{name}.safetensors", architecture=name, input_shape=shape)
