@@ -47,7 +47,7 @@ _MAX_TAR_PADDING = 2**24
 
 @dataclass
 class Contents:
-    """An upload's `members` in the order stored, and its `folders`, empty ones included."""
+    """An upload's `members`, each archive's in the order stored, and all its `folders`."""
 
     members: list[Member] = field(default_factory=list)
     folders: set[tuple[str, ...]] = field(default_factory=set)
@@ -78,7 +78,8 @@ def open_upload(files: Sequence[NamedFile], report: Report) -> Iterator[Contents
     upload = Contents()
     with ExitStack() as stack:
         archives = []
-        for file in files:
+        # Digests and seeds take no notice of the order in which the files were sent.
+        for file in sorted(files, key=lambda file: (without_zip(file.name), file.name)):
             size = file.path.stat().st_size
             limits.FILE_BYTES.require(size, quoted(file.name))
             if not size:

@@ -65,6 +65,9 @@ def read_arrays(
     require_only(options, {"resize", "split"}, "arrays")
     named = {_ENDING.sub("", array.name): array for array in arrays}
     if ids := named.get("input_ids"):
+        if doubled := [a.name for a in arrays if a not in named.values()]:
+            cause = f"Other arrays have the same names but for the ending: {listed(doubled)}."
+            raise InputError("duplicate_file", cause, "Keep one of each.")
         arrays = [replace(ids, name="x"), *(named[n] for n in named if n not in _OF_TOKENIZERS)]
     inputs, labels = _pair_arrays(arrays, options.split, report)
     x_header, y_header = _read_header(inputs), _read_header(labels)

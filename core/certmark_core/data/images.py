@@ -11,10 +11,17 @@ from certmark_core.data.archives import Contents
 from certmark_core.data.class_numbers import Labels, labels_from_names
 from certmark_core.data.dataset import Dataset
 from certmark_core.data.label_table import ImageIndex, LabelTable
-from certmark_core.data.members import Kind, Member, without_suffix
+from certmark_core.data.members import Kind, Member
 from certmark_core.data.messages import Report, listed, quoted, require_only
 from certmark_core.data.pixels import stack_images
-from certmark_core.data.splits import choose_split, is_split, split_words, unknown_split, words
+from certmark_core.data.splits import (
+    by_part_name,
+    choose_split,
+    is_split,
+    split_words,
+    unknown_split,
+    words,
+)
 from certmark_core.schemas.datasets import DatasetOptions
 from certmark_core.schemas.errors import InputError
 
@@ -61,7 +68,7 @@ def _label_table(
         table = read(tables[0])
         if table.names_images or in_one_folder:
             return table
-    elif naming := {without_suffix(m.name): m for m in tables if read(m).names_images}:
+    elif naming := by_part_name([m for m in tables if read(m).names_images]):
         member = naming[choose_split(naming, options.split if len(naming) > 1 else None, report)]
         report.skipped("ignored_files", "other tables", [m.name for m in tables if m != member])
         return read(member)

@@ -6,9 +6,9 @@ from certmark_core.data.archives import Contents, open_upload
 from certmark_core.data.arrays import read_arrays
 from certmark_core.data.dataset import Dataset
 from certmark_core.data.features import read_features
-from certmark_core.data.members import Kind, suffix, without_suffix
+from certmark_core.data.members import Kind, suffix
 from certmark_core.data.messages import Report, listed
-from certmark_core.data.splits import choose_split
+from certmark_core.data.splits import by_part_name, choose_split
 from certmark_core.data.texts import JSON_SUFFIXES, read_json_lines
 from certmark_core.schemas.datasets import DatasetOptions
 from certmark_core.schemas.errors import InputError
@@ -55,9 +55,7 @@ def _read(upload: Contents, options: DatasetOptions, report: Report) -> Dataset:
         raise _nothing_to_read(upload)
     others = [member for member in upload.members if member not in tables]
     report.skipped("ignored_files", "files that are not tables", [m.name for m in others])
-    parts = {without_suffix(table.name): table for table in tables}
-    if len(parts) < len(tables):
-        parts = {table.name: table for table in tables}
+    parts = by_part_name(tables)
     read = read_json_lines if tables == records else read_features
     return read(parts[choose_split(parts, options.split, report)], options, report)
 

@@ -1,8 +1,9 @@
 """Choosing among a data set's parts, such as train and test. None is ever chosen unasked."""
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
+from certmark_core.data.members import Member, without_suffix
 from certmark_core.data.messages import Report, listed, quoted
 from certmark_core.schemas.errors import InputError
 
@@ -27,6 +28,12 @@ def split_words(name: str) -> set[str]:
 def is_split(name: str, wanted: str) -> bool:
     """Whether `name`, such as `mnist_test`, is a way of saying the split `wanted`."""
     return name == wanted or (bool(words(wanted)) and set(words(wanted)) <= set(words(name)))
+
+
+def by_part_name(members: Sequence[Member]) -> dict[str, Member]:
+    """A file's suffix is left out of its name, unless only that tells two apart."""
+    parts = {without_suffix(member.name): member for member in members}
+    return parts if len(parts) == len(members) else {member.name: member for member in members}
 
 
 def choose_split(names: Collection[str], wanted: str | None, report: Report) -> str:

@@ -186,3 +186,9 @@ def test_arrays_are_resized_as_torchvision_resizes():
         dataset = read({"a.npz": npz(x=arrange(COLOUR), y=LABELS)}, resize="8x4")
         assert_holds(dataset, arrange(expected), LABELS)
     refused({"a.npz": npz(x=GREY[:, 0], y=LABELS)}, "not_images", resize="8")
+
+
+def test_two_arrays_of_token_ids_are_refused():
+    files = {"input_ids.npy": npy(np.array([[2, 3]])), "y.npy": npy(np.array([1]))}
+
+    refused(files | {"input_ids-idx2-b": npy(np.array([[3, 2]]))}, "duplicate_file", "input_ids")

@@ -1,5 +1,6 @@
 import pytest
 
+from certmark_core.schemas.errors import InputError
 from core.data.data_files import (
     GREY,
     assert_holds,
@@ -39,6 +40,25 @@ def upload(table):
 )
 def test_every_form_labels_the_same_images_in_the_tables_order(table):
     assert_holds(read(upload(table)), GREY[[2, 0, 1]], [1, 11, 2])
+
+
+def test_two_tables_of_one_name_need_a_split():
+    files = {"images.zip": zipped(IMAGES), "test.csv": CLEAN, "test.tsv": "2.png\t1\n0.png\t0\n"}
+
+    refused(files, "several_splits", "test.csv", "test.tsv")
+    assert_holds(read(files, split="test.csv"), GREY[[2, 0, 1]], [1, 11, 2])
+
+
+def test_the_order_in_which_files_are_sent_decides_nothing():
+    """Which image an ambiguous cell meets first decides which column looks like the names."""
+    names = ["u.png", "v.png", "p/a.png", "q/a.png", "p/b.png", "q/b.png"]
+    files = {name: image_file(GREY[at]) for at, name in enumerate(names)}
+    rows = "u.png,v.png,1,test", "a.png,b.png,0,train", "p/a.png,p/b.png,0,train"
+    files["t.csv"] = "\n".join(["c1,c2,label,split", *rows])
+
+    for first in (["q/a.png", "p/b.png"], ["p/a.png", "q/b.png"]):
+        with pytest.raises(InputError, match="both column"):
+            read({name: files[name] for name in [*first, *files]}, split="test")
 
 
 def test_the_table_may_come_beside_the_archive():
