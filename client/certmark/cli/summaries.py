@@ -32,7 +32,7 @@ from certmark_core.schemas.triggers import TriggersResult
 _RUNNERS_UP = 3
 _SUITED = {
     "bounds": "For its inputs, bounds suit this model. They are the default of `certify-inputs`, "
-    "and are about the model as deployed.",
+    "and need no smoothing where it is deployed.",
     "smoothing": "For its inputs, smoothing suits this model, since bounds prove little or nothing "
     "of it. Use `train-robust --recipe gaussian`, and then `certify-inputs --method smoothing`.",
 }

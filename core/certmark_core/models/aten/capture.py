@@ -42,7 +42,7 @@ def capture(module: nn.Module, input_shape: tuple[int, ...], batch: int = _BATCH
 
 
 def capture_with_notices(
-    module: nn.Module, input_shape: tuple[int, ...], batch: int
+    module: nn.Module, input_shape: tuple[int, ...], batch: int = _BATCH
 ) -> tuple[Graph, set[Notice]]:
     """As `capture`, and where PyTorch may run the module otherwise."""
     trace = Trace((batch, *input_shape), batch)

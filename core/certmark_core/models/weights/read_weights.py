@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from certmark_core.data.messages import listing
 from certmark_core.graph.graph import Graph
 from certmark_core.graph.refusals import MAX_VALUE_ELEMENTS, require_within
-from certmark_core.models.aten.capture import capture, capture_plain
+from certmark_core.models.aten.capture import capture_plain, capture_with_notices
 from certmark_core.models.catalogue import CHOICES, PLAIN, RESNETS, architecture_named
 from certmark_core.models.formats import OR_EXPORT, Format
 from certmark_core.models.model import Model, sizes_of
@@ -35,9 +35,12 @@ def read_weights(file: NamedFile, kind: Format, options: ModelOptions) -> Model:
         fit.names.get(our): id(each) for our, each in module.state_dict(keep_vars=True).items()
     }
     tied = _fill(module, {our: tensors[their] for our, their in fit.names.items()}, fit.names)
-    captured = capture_plain if options.architecture in PLAIN else capture
-    graph = under_file_names(captured(module, fit.input_shape), fit.names, tensors)
-    repairs = (*unwrapping, *conversions, *name_repairs(fit.names), *fit.repairs)
+    if options.architecture in PLAIN:
+        captured, of_kernels = capture_plain(module, fit.input_shape), set[Notice]()
+    else:
+        captured, of_kernels = capture_with_notices(module, fit.input_shape)
+    graph = under_file_names(captured, fit.names, tensors)
+    repairs = (*unwrapping, *conversions, *name_repairs(fit.names), *fit.repairs, *of_kernels)
     loose = [n for n, first in tied.items() if first in graph.weights and slots[n] != slots[first]]
     held = {name: each for name, each in state.tensors.items() if name in graph.tensors}
     shared = overlap_notices(held, graph.weights)

@@ -24,6 +24,7 @@ from certmark_core.models.model import Model
 from certmark_core.models.read_model import read_model
 from certmark_core.models.write_model import write_model
 from certmark_core.schemas.errors import InputError
+from certmark_core.schemas.files import NamedFile
 from certmark_core.schemas.models import ModelOptions
 from support import hub_folders, published
 from support.hub_folders import edit, image_folder, library_logits, text_folder
@@ -398,9 +399,12 @@ def test_pictures_so_narrow_that_pytorch_can_get_them_wrong_are_a_departure(
     flat = {"architecture": "test_resnet", "num_classes": 1000, "input_size": [3, 64, width]}
     (tmp_path / "config.json").write_text(json.dumps(flat))
 
-    departures = departures_of(read(tmp_path).info.model_dump())
+    named = ModelOptions(architecture="timm:test_resnet", input_shape=(3, 64, width))
+    bare = read_model([NamedFile("model.safetensors", tmp_path / "model.safetensors")], named)
 
-    assert ("odd_convolution" in {each.code for each in departures}) == is_odd
+    for model in (read(tmp_path), bare):
+        departures = departures_of(model.info.model_dump())
+        assert ("odd_convolution" in {each.code for each in departures}) == is_odd
 
 
 def test_an_architecture_that_timms_loader_builds_otherwise_is_refused(tmp_path):
