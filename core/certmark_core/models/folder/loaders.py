@@ -107,4 +107,4 @@ def _extras(content: object) -> list[str]:
     """timm prefers what lies under such keys as `state_dict_ema`."""
     if not isinstance(content, dict):
         return [f"a {type(content).__name__}"]
-    return [str(key) for key, each in dict.items(content) if not isinstance(each, Tensor)]
+    return [str(key) for key, each in content.items() if not isinstance(each, Tensor)]

@@ -201,7 +201,7 @@ def _other_tensors(content: object, seen: set[object]) -> Iterator[tuple[str, Te
         if isinstance(value, Tensor):
             yield f"{path[1:]} ({len(seen)})", value
         elif isinstance(value, dict | list | tuple | set):
-            items = dict.items(value) if isinstance(value, dict) else enumerate(value)
+            items = value.items() if isinstance(value, dict) else enumerate(value)
             waiting += [(printable(f"{path}.{_label(at)}"), each) for at, each in items]
 
 

@@ -12,10 +12,13 @@ import threading
 import zipfile
 from collections import OrderedDict
 from collections.abc import Callable
+from contextlib import nullcontext
+from functools import partial
 from itertools import pairwise
 from typing import Any, BinaryIO
 
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from certmark_core.data.messages import listing, printable, refusing_damage
 from certmark_core.graph.refusals import require_within
@@ -43,6 +46,7 @@ _TENSOR_PARTS = re.compile(
 _QUANTISED_PARTS = re.compile(
     r"torch\.(_utils\._rebuild_qtensor|(QU?Int8|ComplexFloat|ComplexDouble)Storage|qu?int8|per_(tensor|channel)_affine)"
 )
+_MAKES_TENSORS = re.compile(r"empty|set_|detach|lift_fresh|_empty_\w*affine_quantized")
 
 
 class _Skipped:
@@ -69,7 +73,7 @@ _SKIPPED = {
 }
 _STAND_INS: dict[str, Any] = {
     **{f"{module}.{name}": _Skipped for module, line in _SKIPPED.items() for name in line.split()},
-    "collections.defaultdict": lambda *_: {},
+    "collections.defaultdict": lambda _factory=None, *content: dict(*content),
     "lightning.fabric.utilities.data.AttributeDict": OrderedDict,
     "lightning.pytorch.utilities.parsing.AttributeDict": OrderedDict,
     "lightning_fabric.utilities.data.AttributeDict": OrderedDict,
@@ -166,6 +170,22 @@ def _refuse_code(file: NamedFile, wanted: set[str]) -> None:
         )
 
 
+class _Unread(TorchDispatchMode):
+    """Lets a pickle make tensors, and look into none.
+
+    The old format fills its storages last, so an offset that is taken from one is anything at all.
+    """
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # PyTorch would otherwise take seconds to import its compiler.
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if not _MAKES_TENSORS.fullmatch(func.overloadpacket.__name__):
+            raise ValueError("it reads a tensor before that has its values")
+        return func(*args, **kwargs or {})
+
+
 def _unpickle(stream: BinaryIO, old_format_bytes: int | None) -> object:
     sizes: list[tuple[torch.UntypedStorage, int]] = []
     spent = 0
@@ -177,16 +197,23 @@ def _unpickle(stream: BinaryIO, old_format_bytes: int | None) -> object:
             spent += storage.nbytes()
             if spent > old_format_bytes:
                 raise ValueError("its tensors are larger than the file")
-            storage.fill_(0xFF)  # NaN in every floating-point type, which is refused by name.
             sizes.append((storage, storage.nbytes()))
+            storage._set_from_file = partial(fill, storage)
         return storage
 
+    def fill(storage: Any, *source: Any) -> None:
+        torch.UntypedStorage._set_from_file(storage, *source)
+        del storage._set_from_file
+
     allowed: list[Any] = [(stand_in, name) for name, stand_in in _STAND_INS.items()]
-    with _ALLOW_LIST, torch.serialization.safe_globals(allowed):
+    unread = nullcontext() if old_format_bytes is None else _Unread()  # type: ignore[no-untyped-call]
+    with _ALLOW_LIST, torch.serialization.safe_globals(allowed), unread:
         content = torch.load(stream, map_location=on_cpu, weights_only=True)
     if any(storage.nbytes() != size for storage, size in sizes):
         raise ValueError("a tensor reaches past its data")
-    tensors = [each for each in _without_attributes(content) if isinstance(each, torch.Tensor)]
+    if any("_set_from_file" in vars(storage) and size for storage, size in sizes):
+        raise ValueError("it holds no values for one of its tensors")
+    tensors = _tensors_in(content)
     # The old format can make one storage of a part of another, which would hide that they overlap.
     spans = sorted({(s.data_ptr(), s.nbytes()) for s in map(torch.Tensor.untyped_storage, tensors)})
     if any(start + size > later for (start, size), (later, _) in pairwise(spans)):
@@ -194,18 +221,16 @@ def _unpickle(stream: BinaryIO, old_format_bytes: int | None) -> object:
     return content
 
 
-def _without_attributes(content: object) -> list[object]:
-    """Every object in a checkpoint, each stripped of the attributes that the file gave it.
-
-    One could hide a method that we call, such as `data_ptr`. Loading the weights calls none.
-    """
+def _tensors_in(content: object) -> list[torch.Tensor]:
+    """Every tensor in a checkpoint. No attribute from the file may hide a method, as `keys`."""
     found, waiting = {}, [content]
     while waiting:
         if id(each := waiting.pop()) in found:
             continue
         found[id(each)] = each
-        if isinstance(each, torch.Tensor | OrderedDict):
-            vars(each).clear()
+        given = getattr(each, "__dict__", ()) if isinstance(each, torch.Tensor | dict) else ()
+        if hidden := [name for name in given if hasattr(type(each), name)]:
+            raise ValueError(f"it replaces {listing(hidden)} on a tensor or a dictionary")
         if isinstance(each, dict | list | tuple | set):
             waiting += each.values() if isinstance(each, dict) else each
-    return list(found.values())
+    return [each for each in found.values() if isinstance(each, torch.Tensor)]

@@ -27,6 +27,7 @@ from certmark_core.schemas.files import NamedFile
 
 _MAX_DEPTH = 4
 _PACKED = "_packed_params._packed_params"
+_PLAIN = (str, bytes, int, float, type(None))
 
 
 @dataclass(frozen=True)
@@ -65,9 +66,47 @@ def open_state_dict(
     for each in dictionaries_in(content):
         _check_names(each.whole)
     state = choose(content, key)
+    _require_one_meaning(content, state)
     _require_affordable(state.whole)
     _require_usable(state.tensors)
     return state, _repairs(content, state)
+
+
+def _require_one_meaning(content: object, state: StateDict) -> None:
+    """A certificate names the weights by their key, so that must lead a user to no others."""
+    ours = {name: id(tensor) for name, tensor in state.whole.items()}
+    for place in _places(content, "" if state.key == "." else f"{state.key}."):
+        held = {n: id(t) for n, t in _entries(place, False).items() if isinstance(t, Tensor)}
+        if state.prefix or held != ours:
+            raise _ambiguous(f"`{state.key}` also leads to something else")
+
+
+def _places(content: object, path: str) -> list[object]:
+    """All but the plain values that `path`, which ends in a dot, leads to. Keys may hold dots."""
+    waiting, seen, found = [(content, 0)], set(), []
+    while waiting:
+        each, at = waiting.pop()
+        if isinstance(each, _PLAIN) or (id(each), at) in seen:
+            continue
+        seen.add((id(each), at))
+        if at == len(path):
+            found.append(each)
+        # Only a full unpickling would show that a NumPy string, say, repeats another key.
+        if isinstance(each, dict) and not all(isinstance(key, (*_PLAIN, tuple)) for key in each):
+            raise _ambiguous("a key on the way to them is neither plain text nor a number")
+        if isinstance(each, dict | list | tuple):
+            entries = each.items() if isinstance(each, dict) else enumerate(each)
+            steps = ((f"{key}.", value) for key, value in entries)
+            waiting += [(value, at + len(s)) for s, value in steps if path.startswith(s, at)]
+    return found
+
+
+def _ambiguous(why: str) -> InputError:
+    return InputError(
+        "several_candidates",
+        f"It is not clear which of the file's weights are meant, since {why}.",
+        "Save the weights that you deploy by themselves.",
+    )
 
 
 def _repairs(content: object, state: StateDict) -> tuple[Notice, ...]:
@@ -173,7 +212,6 @@ def _entries(content: Any, in_lists: bool) -> dict[str, Any]:
     if in_lists and isinstance(content, list | tuple):
         nested = (dict, list, tuple)
         return {str(at): each for at, each in enumerate(content) if isinstance(each, nested)}
-    # A pickle can set attributes on an OrderedDict, and so hide its methods.
     keys = content if isinstance(content, dict) else ()
     return {key: content[key] for key in keys if isinstance(key, str)}
 
@@ -191,9 +229,9 @@ def _dictionaries(
     for name, value in entries.items():
         # A quantised linear layer saves its weight and its bias as a pair.
         if name.endswith(_PACKED) and isinstance(value, tuple) and len(value) == 2:
-            pair = zip(("weight", "bias"), value, strict=True)
-            stem = name.removesuffix(_PACKED)
-            tensors |= {stem + role: each for role, each in pair if isinstance(each, Tensor)}
+            for role, each in zip(("weight", "bias"), value, strict=True):
+                if isinstance(each, Tensor) and getattr(value[0], "is_quantized", False):
+                    tensors.setdefault(name.removesuffix(_PACKED) + role, each)
     if any(tensor.dim() >= 2 for tensor in tensors.values()):
         yield StateDict(".".join(path), tensors)
     for name, value in entries.items():

@@ -12,6 +12,7 @@ import zipfile
 import numpy as np
 import pytest
 import torch
+from torch.torch_version import TorchVersion
 
 from certmark_core.models.weights import checkpoint_file
 from support.model_files import assert_computes, codes, mlp, read, refusal
@@ -186,61 +187,119 @@ def test_a_tensor_with_no_bytes_in_an_old_file_is_never_read_from_stale_memory(f
         list(pickletools.genops(stream))
     no_storages = stream.getvalue()[: stream.tell()] + pickle.dumps([], 2)
 
-    assert "0.weight" in refusal(files.raw(no_storages), "non_finite_weights", architecture="mlp")
+    assert "no values" in refusal(files.raw(no_storages), "damaged_file", architecture="mlp")
 
 
-def negated(first, second):
-    return first, first._neg_view()
-
-
-def negated_in_secret(first, second):
-    second = torch.nn.Parameter(first._neg_view())
-    second.is_neg = collections.OrderedDict
-    return first, second
-
-
-def at_one_false_address(first, second):
-    first, second = map(torch.nn.Parameter, (first, second))
-    first.data_ptr = second.data_ptr = torch.Size
-    return first, second
-
-
-@pytest.mark.parametrize("disguised", [negated, negated_in_secret, at_one_false_address])
-def test_tensors_are_tied_only_if_pytorch_loads_the_same_values(files, disguised):
+def test_a_negated_view_is_no_second_name(files):
     state = mlp(4, 4, 4).state_dict()
-    state["0.weight"], state["2.weight"] = disguised(state["0.weight"], state["2.weight"])
-    file = files.checkpoint(state)
+    file = files.checkpoint(state | {"2.weight": state["0.weight"]._neg_view()})
     (loaded := mlp(4, 4, 4, seed=1)).load_state_dict(torch.load(file.path, weights_only=True))
-    assert not torch.equal(loaded[0].weight, loaded[2].weight)
+    assert torch.equal(loaded[0].weight, -loaded[2].weight)
 
     assert_computes(read(file, architecture="mlp").graph, loaded)
 
 
-@pytest.mark.parametrize("second", [15, 16])
-def test_the_old_formats_views_of_a_storage_may_not_overlap(files, second):
+class WithAttributes:
+    def __init__(self, kind, entries, **attributes):
+        self.parts = kind, (), attributes, None, iter(entries.items())
+
+    def __reduce__(self):
+        return self.parts
+
+
+@pytest.mark.parametrize("kind", [collections.OrderedDict, collections.Counter])
+@pytest.mark.parametrize("method", ["data_ptr", "is_neg", "keys", "values", "harmless"])
+def test_no_attribute_may_hide_a_method(files, kind, method):
+    state = (module := mlp(4, 4, 4)).state_dict(keep_vars=True)
+    for tensor in state.values():
+        setattr(tensor, "harmless" if hasattr(dict, method) else method, torch.Size)
+    file = files.checkpoint(WithAttributes(kind, state, **{method: torch.Size}))
+
+    if method == "harmless":
+        assert_computes(read(file, architecture="mlp").graph, module)
+    else:
+        assert method in refusal(file, "damaged_file", architecture="mlp")
+
+
+def old_format(files, **offsets):
+    """Matrices of 4×4 in the numbers 0 to 299. An offset is a `range` for a view of the storage."""
+
     class Pickler(pickle.Pickler):
         def persistent_id(self, each):
+            if each is bytearray:
+                return "storage", torch.ByteStorage, "byte", "cpu", 1, None
             if isinstance(each, range):
-                view = str(each.start), each.start, len(each)
-                return "storage", torch.FloatStorage, "whole", "cpu", 32, view
+                view = (str(each.start), each.start, len(each)) if len(each) < 300 else None
+                return "storage", torch.FloatStorage, "whole", "cpu", 300, view
             return None
 
-    rebuild, stream = torch._utils._rebuild_tensor, io.BytesIO()
-    state = {
-        name: Calls(rebuild, range(start, start + 16), 0, (4, 4), (4, 1))
-        for name, start in (("0.weight", 0), ("2.weight", second))
-    }
+    stream, state = io.BytesIO(), {}
+    for name, at in offsets.items():
+        place = (at, 0) if isinstance(at, range) else (range(300), at)
+        state[f"{name}.weight"] = Calls(torch._utils._rebuild_tensor, *place, (4, 4), (4, 1))
     for each in (torch.serialization.MAGIC_NUMBER, 1001, {}, state, ["whole"]):
         Pickler(stream, 2).dump(each)
-    file = files.raw(
-        stream.getvalue() + np.int64(32).tobytes() + np.arange(32, dtype="f").tobytes()
-    )
-    assert torch.load(file.path, weights_only=True)["2.weight"][0, 0] == second
+    stream.write(np.int64(300).tobytes() + np.arange(300, dtype="f").tobytes())
+    return files.raw(stream.getvalue())
 
-    if second < 16:
-        assert "overlap" in refusal(file, "damaged_file", architecture="mlp")
-    else:
-        assert read(file, architecture="mlp").graph.weights["2.weight"][0, 0] == second
+
+def test_the_old_formats_views_of_a_storage_may_not_overlap(files):
+    apart, over = (old_format(files, fc1=range(16), fc2=range(at, at + 16)) for at in (16, 15))
+    assert torch.load(over.path, weights_only=True)["fc2.weight"][0, 0] == 15
+
+    assert read(apart, architecture="mlp").graph.weights["fc2.weight"][0, 0] == 16
+    assert "overlap" in refusal(over, "damaged_file", architecture="mlp")
+
+
+def test_no_offset_is_taken_from_memory_that_is_not_filled_yet(files):
+    unfilled = Calls(torch._utils._rebuild_tensor, bytearray, 0, (), ())
+    file = old_format(files, fc1=280, fc2=unfilled)
+    assert torch.load(file.path, weights_only=True)["fc2.weight"].shape == (4, 4)
+
+    assert "before that has its values" in refusal(file, "damaged_file", architecture="mlp")
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        lambda real, decoy: {"last": real, "model": real, "model.": decoy},
+        lambda real, decoy: {"last": real, "model": real} | {f"model.{n}": decoy[n] for n in decoy},
+        lambda real, decoy: {
+            "model.": decoy,
+            "history": {str(at): {"confusion": torch.eye(2)} for at in range(99)},
+            "model": real,
+        },
+        lambda real, decoy: {"model.": decoy, "model": real | {"param_groups": []}},
+        lambda real, decoy: WithAttributes(
+            collections.OrderedDict, {"model": decoy, Calls(TorchVersion, "model"): real}
+        ),
+    ],
+)
+def test_a_key_leads_to_no_other_weights_than_those_read(files, content):
+    real, decoy = (mlp(4, 4, seed=seed).state_dict() for seed in range(2))
+    file = files.checkpoint(content(real, decoy))
+    loaded = torch.load(file.path, weights_only=False)["model"]
+    assert torch.equal(loaded["0.weight"], real["0.weight"])
+
+    refusal(file, "several_candidates", architecture="mlp", checkpoint_key="model")
+
+
+def test_a_default_dictionary_keeps_the_entries_that_it_starts_with(files):
+    class Started:
+        def __reduce__(self):
+            first, later = {"0.bias": state["0.bias"]}, [("0.weight", state["0.weight"])]
+            return collections.defaultdict, (None, first), None, None, iter(later)
+
+    state = (module := mlp(4, 4)).state_dict()
+
+    assert_computes(read(files.checkpoint(Started()), architecture="mlp").graph, module)
+
+
+def test_no_packed_pair_stands_in_for_a_layers_own_weights(files):
+    packed = {"0._packed_params._packed_params": (torch.eye(4), None)}
+    file = files.checkpoint((module := mlp(4, 4)).state_dict() | packed)
+
+    assert_computes(read(file, architecture="mlp").graph, module)
 
 
 def test_reading_leaves_pytorchs_allow_list_alone(files):
