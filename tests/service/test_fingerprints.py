@@ -203,28 +203,24 @@ def test_the_original_is_not_deleted_by_mistake_and_no_serial_number_is_given_tw
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("name", "is_taken"), [("again.npz", True), ("again.jsonl", False)])
-def test_probes_may_come_back_under_no_name_that_picks_another_reader(
-    embedded, tmp_path, name, is_taken
-):
-    client, probes = embedded.client, tmp_path / "probes.npz"
-    save_file(mlp(100, 100, 10, seed=len(name)).state_dict(), file := tmp_path / "m.safetensors")
-    np.savez(
-        probes, x=np.random.default_rng(len(name)).random((64, 100), "f"), y=np.arange(64) % 10
-    )
-    original, first = (
-        client.upload_model(file, ModelOptions(architecture="mlp")).id,
-        client.upload_dataset(probes),
-    )
+@pytest.mark.parametrize("name", ["again.npz", "again.jsonl", "again.jsonl/"])
+def test_probes_may_come_back_under_no_name_that_picks_another_reader(embedded, tmp_path, name):
+    client, probes, seed = embedded.client, tmp_path / "probes.npz", len(name)
+    save_file(mlp(100, 100, 10, seed=seed).state_dict(), file := tmp_path / "m.safetensors")
+    np.savez(probes, x=np.random.default_rng(seed).random((64, 100), "f"), y=np.arange(64) % 10)
+    original = client.upload_model(file, ModelOptions(architecture="mlp")).id
+    first = client.upload_dataset(probes)
     copy = client.fingerprint(model=original, recipient="A", probes=first.id, strength=0.3).result
     client.delete(first, force=True)
 
-    client.upload_dataset(probes.rename(tmp_path / name))
+    again = embedded.http.post("/v1/datasets", files={"file": (name, probes.read_bytes())}).json()
+    servers.until(lambda: client.dataset(again["id"]).status == "ready")
 
     [match] = client.trace(model=copy.model, original=original).result.matches
-    assert ("answers" in match.scores) == is_taken
+    assert ("answers" in match.scores) == name.endswith(".npz")
 
 
+@pytest.mark.slow
 def test_a_fingerprint_moves_to_an_installation_that_trusts_its_signer(server, made, tmp_path):
     folder, exported = made.folder, tmp_path / "fingerprint.json"
     run(server, folder, f"export-fingerprint {made.one['fingerprint']} --out {exported}")

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from sqlalchemy import ColumnElement, select
 
 from certmark_core.certificates.envelope import read_unverified
+from certmark_core.data.archives import loose_name
 from certmark_core.data.dataset import Dataset
 from certmark_core.data.members import suffix
 from certmark_core.data.texts import JSON_SUFFIXES
@@ -89,4 +90,4 @@ class StoredFingerprints:
 
 def _is_json(name: str) -> bool:
     """The one thing that a lone file's name decides, since some text is a valid table too."""
-    return suffix(name.lower().removesuffix(".gz")) in JSON_SUFFIXES
+    return suffix(loose_name(name).lower().removesuffix(".gz")) in JSON_SUFFIXES

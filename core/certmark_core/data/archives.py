@@ -84,7 +84,7 @@ def open_upload(files: Sequence[NamedFile], report: Report) -> Iterator[Contents
             limits.FILE_BYTES.require(size, quoted(file.name))
             if not size:
                 raise InputError("no_data", f"{quoted(file.name)} is empty.", "Save it again.")
-            name = "/".join(part for part in path_parts(file.name) if part != "..")
+            name = loose_name(file.name)
             stream = stack.enter_context(file.path.open("rb"))
             with refusing_damage(name):
                 entries = _archive_entries(name, stream, stack)
@@ -101,6 +101,11 @@ def open_upload(files: Sequence[NamedFile], report: Report) -> Iterator[Contents
         _add_archives(upload, archives, report)
         _require_distinct(upload.members)
         yield upload
+
+
+def loose_name(name: str) -> str:
+    """What the readers call a file that was uploaded under this name."""
+    return "/".join(part for part in path_parts(name) if part != "..")
 
 
 def path_parts(path: str) -> tuple[str, ...]:

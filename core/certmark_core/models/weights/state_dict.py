@@ -202,7 +202,7 @@ def choose(content: object, key: str | None) -> StateDict:
         )
     raise InputError(
         "unknown_checkpoint_key",
-        f"The file holds no weights under `{key}`. It has {keys}.",
+        f"The file holds no weights under `{key}`, unless they repeat others. It has {keys}.",
         "Set `checkpoint_key` to one of those, or leave it out.",
     )
 
