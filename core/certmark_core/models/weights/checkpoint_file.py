@@ -2,7 +2,7 @@
 
 PyTorch's `weights_only` loader does the work. The pickle is listed first, as opcodes, to name
 what it asks for and to hold it to a shorter list than PyTorch's own, which has constructors that
-allocate any amount of memory.
+allocate any amount of memory. It then has a `DryRun`.
 """
 
 import io
@@ -12,13 +12,9 @@ import threading
 import zipfile
 from collections import OrderedDict
 from collections.abc import Callable
-from contextlib import nullcontext
-from functools import partial
-from itertools import pairwise
 from typing import Any, BinaryIO
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from certmark_core.data.messages import listing, printable, refusing_damage
 from certmark_core.graph.refusals import require_within
@@ -30,10 +26,13 @@ from certmark_core.models.formats import (
     record_fault,
     runs_code,
 )
+from certmark_core.models.weights.plain_pickle import DryRun, Storage
 from certmark_core.schemas.errors import InputError
 from certmark_core.schemas.files import NamedFile
 
 MAX_UNPACKED_BYTES = 8 * 2**30
+# Before PyTorch 1.6: so many pickles in a row, the first a magic number, and then the tensors.
+_OLD_PICKLES = 5
 
 _SAVE_WEIGHTS = 'Save the weights alone, with `torch.save(model.state_dict(), "weights.pt")`.'
 
@@ -46,7 +45,6 @@ _TENSOR_PARTS = re.compile(
 _QUANTISED_PARTS = re.compile(
     r"torch\.(_utils\._rebuild_qtensor|(QU?Int8|ComplexFloat|ComplexDouble)Storage|qu?int8|per_(tensor|channel)_affine)"
 )
-_MAKES_TENSORS = re.compile(r"empty|set_|detach|lift_fresh|_empty_\w*affine_quantized")
 
 
 class _Skipped:
@@ -97,15 +95,23 @@ def load_checkpoint(
     with refusing_damage(file.name, is_wrapped=True), file.path.open("rb") as stream:
         zipped = stream.read(4) == ZIP_START
         stream.seek(0)
-        wanted = _list_zip(stream) if zipped else _list_old_format(file, stream)
+        pickled = _in_zip(stream) if zipped else _in_old_format(file, stream)
+        opcodes = io.BytesIO(pickled)
+        wanted = {name for _ in range(1 if zipped else _OLD_PICKLES) for name in _globals(opcodes)}
         if takes_quantised:
             wanted = {name for name in wanted if not _QUANTISED_PARTS.fullmatch(name)}
         _refuse_code(file, wanted)
         stream.seek(0)
-        return _unpickle(through(stream), None if zipped else file.path.stat().st_size)
+        if zipped:
+            _require_plain_zip(stream, pickled)
+        else:
+            _require_plain_old_format(pickled, file.path.stat().st_size)
+        stream.seek(0)
+        return _unpickle(through(stream))
 
 
-def _list_zip(stream: BinaryIO) -> set[str]:
+def _in_zip(stream: BinaryIO) -> bytes:
+    """Its pickle."""
     with zipfile.ZipFile(stream) as archive:
         records = archive.infolist()
         require_within(
@@ -116,30 +122,30 @@ def _list_zip(stream: BinaryIO) -> set[str]:
         if fault := next(filter(None, map(record_fault, records)), None):
             raise ValueError(f"one of its records {fault}")
         with archive.open(pickled) as member:
-            wanted = _globals(io.BytesIO(member.read(pickled.file_size)))
+            content = member.read(pickled.file_size)
         # PyTorch does not compare the checksums, and would read a flipped bit as a weight.
         if broken := archive.testzip():
             raise ValueError(f"{broken} fails its checksum")
-    return wanted
+    return content
 
 
-def _list_old_format(file: NamedFile, stream: BinaryIO) -> set[str]:
-    """Before PyTorch 1.6: five pickles in a row, the first a magic number, then the tensors."""
-    pickles = io.BytesIO(stream.read(MAX_INDEX_BYTES))
-    if OLD_CHECKPOINT.to_bytes(10, "little") not in pickles.getbuffer()[:32].tobytes():
+def _in_old_format(file: NamedFile, stream: BinaryIO) -> bytes:
+    """The start of the file, which holds its pickles."""
+    pickles = stream.read(MAX_INDEX_BYTES)
+    if OLD_CHECKPOINT.to_bytes(10, "little") not in pickles[:32]:
         raise InputError(
             "unsafe_file",
             f"{printable(file.name)} is a pickle that torch.save did not write, and loading it "
             "could run code from the file.",
             f"{_SAVE_WEIGHTS} {EXPORT_LINES}",
         )
-    return {name for _ in range(5) for name in _globals(pickles)}
+    return pickles
 
 
 def _globals(stream: BinaryIO) -> set[str]:
     """Every class and function that the next pickle names."""
     names = set()
-    for opcode, argument, _ in pickletools.genops(stream):
+    for opcode, argument, position in pickletools.genops(stream):
         if opcode.name == "PROTO" and argument in (4, 5):
             raise InputError(
                 "unsafe_file",
@@ -147,6 +153,9 @@ def _globals(stream: BinaryIO) -> set[str]:
                 "without running code from the file.",
                 f"{_SAVE_WEIGHTS} Leave `pickle_protocol` at its default.",
             )
+        # Python makes room for every number up to the one under which an object is noted.
+        if opcode.name.endswith("PUT") and int(argument or 0) > (position or 0):
+            raise ValueError("its pickle numbers more objects than it has")
         if opcode.name in ("GLOBAL", "INST"):
             names.add(str(argument).replace(" ", ".").replace("__builtin__.", "builtins."))
     return names
@@ -170,67 +179,27 @@ def _refuse_code(file: NamedFile, wanted: set[str]) -> None:
         )
 
 
-class _Unread(TorchDispatchMode):
-    """Lets a pickle make tensors, and look into none.
-
-    The old format fills its storages last, so an offset that is taken from one is anything at all.
-    """
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # PyTorch would otherwise take seconds to import its compiler.
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if not _MAKES_TENSORS.fullmatch(func.overloadpacket.__name__):
-            raise ValueError("it reads a tensor before that has its values")
-        return func(*args, **kwargs or {})
+def _require_plain_zip(stream: BinaryIO, pickled: bytes) -> None:
+    # The two libraries look for a record in different ways.
+    if torch._C.PyTorchFileReader(stream).get_record("data.pkl") != pickled:
+        raise ValueError("PyTorch finds another pickle in it")
+    DryRun(io.BytesIO(pickled)).load()
 
 
-def _unpickle(stream: BinaryIO, old_format_bytes: int | None) -> object:
-    sizes: list[tuple[torch.UntypedStorage, int]] = []
-    spent = 0
-
-    def on_cpu(storage: Any, _device: str) -> Any:
-        # The old format allocates each storage here, and fills it later if the file has its bytes.
-        nonlocal spent
-        if old_format_bytes is not None:
-            spent += storage.nbytes()
-            if spent > old_format_bytes:
-                raise ValueError("its tensors are larger than the file")
-            sizes.append((storage, storage.nbytes()))
-            storage._set_from_file = partial(fill, storage)
-        return storage
-
-    def fill(storage: Any, *source: Any) -> None:
-        torch.UntypedStorage._set_from_file(storage, *source)
-        del storage._set_from_file
-
-    allowed: list[Any] = [(stand_in, name) for name, stand_in in _STAND_INS.items()]
-    unread = nullcontext() if old_format_bytes is None else _Unread()  # type: ignore[no-untyped-call]
-    with _ALLOW_LIST, torch.serialization.safe_globals(allowed), unread:
-        content = torch.load(stream, map_location=on_cpu, weights_only=True)
-    if any(storage.nbytes() != size for storage, size in sizes):
-        raise ValueError("a tensor reaches past its data")
-    if any("_set_from_file" in vars(storage) and size for storage, size in sizes):
+def _require_plain_old_format(pickled: bytes, file_bytes: int) -> None:
+    """PyTorch allocates each storage that is named, and fills those that the last pickle lists."""
+    stream = io.BytesIO(pickled)
+    storages: dict[str, Storage] = {}
+    for _ in range(_OLD_PICKLES):
+        last = (run := DryRun(stream)).load()
+        storages |= run.storages
+    if sum(storage.size for storage in storages.values()) > file_bytes:
+        raise ValueError("its tensors are larger than the file")
+    if type(last) is not list or storages.keys() - last:
         raise ValueError("it holds no values for one of its tensors")
-    tensors = _tensors_in(content)
-    # The old format can make one storage of a part of another, which would hide that they overlap.
-    spans = sorted({(s.data_ptr(), s.nbytes()) for s in map(torch.Tensor.untyped_storage, tensors)})
-    if any(start + size > later for (start, size), (later, _) in pairwise(spans)):
-        raise ValueError("the storages of its tensors overlap")
-    return content
 
 
-def _tensors_in(content: object) -> list[torch.Tensor]:
-    """Every tensor in a checkpoint. No attribute from the file may hide a method, as `keys`."""
-    found, waiting = {}, [content]
-    while waiting:
-        if id(each := waiting.pop()) in found:
-            continue
-        found[id(each)] = each
-        given = getattr(each, "__dict__", ()) if isinstance(each, torch.Tensor | dict) else ()
-        if hidden := [name for name in given if hasattr(type(each), name)]:
-            raise ValueError(f"it replaces {listing(hidden)} on a tensor or a dictionary")
-        if isinstance(each, dict | list | tuple | set):
-            waiting += each.values() if isinstance(each, dict) else each
-    return [each for each in found.values() if isinstance(each, torch.Tensor)]
+def _unpickle(stream: BinaryIO) -> object:
+    allowed: list[Any] = [(stand_in, name) for name, stand_in in _STAND_INS.items()]
+    with _ALLOW_LIST, torch.serialization.safe_globals(allowed):
+        return torch.load(stream, map_location="cpu", weights_only=True)

@@ -208,12 +208,14 @@ def choose(content: object, key: str | None) -> StateDict:
 
 
 def _entries(content: Any, in_lists: bool) -> dict[str, Any]:
-    """A list's entries go by their numbers, and are of interest only if they hold further ones."""
-    if in_lists and isinstance(content, list | tuple):
-        nested = (dict, list, tuple)
-        return {str(at): each for at, each in enumerate(content) if isinstance(each, nested)}
-    keys = content if isinstance(content, dict) else ()
-    return {key: content[key] for key in keys if isinstance(key, str)}
+    """Entries that go by numbers, as in a list, are of interest only if they hold further ones."""
+    listed = enumerate(content) if in_lists and isinstance(content, list | tuple) else ()
+    return {
+        str(key): each
+        for key, each in (content.items() if isinstance(content, dict) else listed)
+        if isinstance(key, str)
+        or (in_lists and isinstance(key, int) and isinstance(each, dict | list | tuple))
+    }
 
 
 def _dictionaries(

@@ -243,12 +243,12 @@ def old_format(files, **offsets):
     return files.raw(stream.getvalue())
 
 
-def test_the_old_formats_views_of_a_storage_may_not_overlap(files):
-    apart, over = (old_format(files, fc1=range(16), fc2=range(at, at + 16)) for at in (16, 15))
+def test_no_storage_is_a_part_of_another(files):
+    whole, over = old_format(files, fc1=0, fc2=16), old_format(files, fc1=0, fc2=range(15, 31))
     assert torch.load(over.path, weights_only=True)["fc2.weight"][0, 0] == 15
 
-    assert read(apart, architecture="mlp").graph.weights["fc2.weight"][0, 0] == 16
-    assert "overlap" in refusal(over, "damaged_file", architecture="mlp")
+    assert read(whole, architecture="mlp").graph.weights["fc2.weight"][0, 0] == 16
+    assert "storage in an unusual way" in refusal(over, "damaged_file", architecture="mlp")
 
 
 def test_no_offset_is_taken_from_memory_that_is_not_filled_yet(files):
@@ -256,7 +256,7 @@ def test_no_offset_is_taken_from_memory_that_is_not_filled_yet(files):
     file = old_format(files, fc1=280, fc2=unfilled)
     assert torch.load(file.path, weights_only=True)["fc2.weight"].shape == (4, 4)
 
-    assert "before that has its values" in refusal(file, "damaged_file", architecture="mlp")
+    assert "plain numbers" in refusal(file, "damaged_file", architecture="mlp")
 
 
 @pytest.mark.parametrize(
@@ -293,6 +293,118 @@ def test_a_default_dictionary_keeps_the_entries_that_it_starts_with(files):
     state = (module := mlp(4, 4)).state_dict()
 
     assert_computes(read(files.checkpoint(Started()), architecture="mlp").graph, module)
+
+
+class Built:
+    """An object that is given each of the states in turn."""
+
+    def __init__(self, made, *states):
+        self.made, self.states = made, states
+
+
+class Building(pickle._Pickler):
+    def save(self, each, save_persistent_id=True):
+        if not isinstance(each, Built):
+            return super().save(each, save_persistent_id)
+        self.save(each.made)
+        for state in each.states:
+            self.save(state)
+            self.write(pickle.BUILD)
+        return None
+
+
+def saved_as_built(files, content, old):
+    module = types.ModuleType("building")
+    module.Pickler, module.dump = Building, pickle.dump
+    return files.checkpoint(content, old=old, pickle_module=module)
+
+
+def no_parameter():
+    return Calls(torch._utils._rebuild_parameter, None, False, collections.OrderedDict())
+
+
+def grown(empty, *before):
+    return Built(empty, *before, (empty, 0, (4,), (1,)))
+
+
+def on_a_false_storage():
+    holder = {"dtype": torch.float32, "_untyped_storage": no_parameter()}
+    storage = Built(collections.OrderedDict(), holder)
+    return Calls(torch._utils._rebuild_tensor, storage, 0, (4,), (1,))
+
+
+@either_format
+@pytest.mark.parametrize(
+    "bias", [lambda: grown(torch.zeros(1), ()), lambda: grown(no_parameter()), on_a_false_storage]
+)
+def test_no_tensor_holds_memory_that_is_not_from_the_file(files, bias, old):
+    file = saved_as_built(files, {"0.weight": torch.eye(4), "0.bias": bias()}, old)
+    assert torch.load(file.path, weights_only=True)["0.bias"].shape == (4,)
+
+    assert "its pickle" in refusal(file, "damaged_file", architecture="mlp")
+
+
+@either_format
+def test_no_extra_rewrites_the_weights_while_they_load(files, old):
+    state = {"0.weight": torch.eye(4)}
+    extra = Built(argparse.Namespace(), (None, {"__dict__": state}), {"0.weight": -torch.eye(4)})
+    file = saved_as_built(files, {"model": state, "args": extra}, old)
+    assert torch.load(file.path, weights_only=False)["model"]["0.weight"][0, 0] == -1
+
+    assert "sets attributes" in refusal(file, "damaged_file", architecture="mlp")
+
+
+@either_format
+@pytest.mark.parametrize("device", ["cuda:1", "meta"])
+def test_weights_may_be_from_any_device_that_holds_values(files, monkeypatch, device, old):
+    monkeypatch.setattr(torch.serialization, "location_tag", lambda _: device)
+    file = files.checkpoint((module := mlp(4, 4)).state_dict(), old=old)
+
+    if device == "meta":
+        assert "meta device" in refusal(file, "damaged_file", architecture="mlp")
+    else:
+        assert_computes(read(file, architecture="mlp").graph, module)
+
+
+def test_a_record_that_is_shorter_than_its_storage_is_refused(files):
+    with (
+        zipfile.ZipFile(files.checkpoint(mlp(4, 4).state_dict()).path) as whole,
+        zipfile.ZipFile(stream := io.BytesIO(), "w") as cut,
+    ):
+        for name in whole.namelist():
+            cut.writestr(name, whole.read(name)[: 8 if name.endswith("data/0") else None])
+
+    refusal(files.raw(stream.getvalue()), "damaged_file", architecture="mlp")
+
+
+def test_the_pickle_that_is_checked_is_the_one_that_is_loaded(files):
+    """PyTorch takes no notice of a name's letter case."""
+    states = [{"0.weight": torch.eye(4)}, {"0.weight": torch.eye(4).T}]
+    plain, other = (zipfile.ZipFile(files.checkpoint(each).path) for each in states)
+    with plain, other, zipfile.ZipFile(stream := io.BytesIO(), "w") as both:
+        records = [(name, plain.read(name)) for name in plain.namelist()]
+        records.insert(1, ("archive/DATA.PKL", other.read("archive/data.pkl")))
+        for record in records:
+            both.writestr(*record)
+    file = files.raw(stream.getvalue())
+
+    assert not torch.load(file.path, weights_only=True)["0.weight"].is_contiguous()
+
+    assert "another pickle" in refusal(file, "damaged_file", architecture="mlp")
+
+
+def test_a_pickle_cannot_ask_for_a_huge_table_of_objects(files):
+    start = pickle.dumps(torch.serialization.MAGIC_NUMBER, 2)
+    huge = pickle.NONE + pickle.LONG_BINPUT + b"\xff" * 4 + pickle.STOP
+
+    assert "more objects" in refusal(files.raw(start + huge), "damaged_file", architecture="mlp")
+
+
+def test_weights_may_lie_under_a_number(files):
+    folds = {at: mlp(4, 4, seed=at).state_dict() for at in (1, 2)}
+    model = read(files.checkpoint({"folds": folds}), architecture="mlp", checkpoint_key="folds.2")
+
+    assert_computes(model.graph, mlp(4, 4, seed=2))
 
 
 def test_no_packed_pair_stands_in_for_a_layers_own_weights(files):
