@@ -60,7 +60,7 @@ class _Skipped:
 _SKIPPED = {
     "argparse": "Namespace",
     "types": "SimpleNamespace",
-    "builtins": "dict list tuple int long float range slice frozenset bytes",
+    "builtins": "dict list tuple int long float str unicode range xrange slice frozenset bytes",
     "datetime": "date datetime timedelta timezone",
     "pathlib": "Path PosixPath WindowsPath PurePosixPath PureWindowsPath",
     "pathlib._local": "Path PosixPath WindowsPath PurePosixPath PureWindowsPath",

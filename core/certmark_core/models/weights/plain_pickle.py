@@ -13,6 +13,7 @@ from typing import Any, BinaryIO, NamedTuple, Self
 from torch.nn import Parameter
 
 _TENSORS = ("_rebuild_tensor", "_rebuild_tensor_v2", "_rebuild_qtensor")
+_DICTIONARIES = ("OrderedDict", "AttributeDict", "Counter", "defaultdict")
 # What may be given attributes, and the class whose own those may not replace.
 _WITH_ATTRIBUTES: dict[str, type] = {
     "OrderedDict": OrderedDict,
@@ -36,14 +37,7 @@ class _Dummy:
     """Each class or function that the pickle names is a subclass, and its result an instance."""
 
     def __new__(cls, *arguments: Any) -> Self:
-        if cls.__name__ in _TENSORS:
-            _require_layout(*arguments[:4])
-        elif cls.__name__.startswith("_rebuild_parameter"):
-            _require(type(arguments[0]).__name__ in _TENSORS, "makes a parameter of no tensor")
-            for state in arguments[3:]:
-                _require_attributes(state, Parameter)
-        elif cls.__name__ == "scalar":  # An older NumPy would give back any other object as it is.
-            _require(type(arguments[1]).__name__ in ("encode", "bytes", "str"), "wraps an object")
+        _require_usual_call(cls.__name__, *arguments)
         return super().__new__(cls)
 
     def __setstate__(self, state: object) -> None:
@@ -68,7 +62,8 @@ class DryRun(pickle.Unpickler):
         self.storages: dict[str, Storage] = {}
 
     def find_class(self, module: str, name: str) -> type:
-        return _dummy(name)
+        # PyTorch joins the two with a dot, wherever the file has split them.
+        return _dummy(name.rpartition(".")[2])
 
     def persistent_load(self, named: Any) -> Storage:
         tag, kind, key, device, size, *views = named
@@ -78,6 +73,25 @@ class DryRun(pickle.Unpickler):
         storage = Storage(kind.__name__, size)
         _require(self.storages.setdefault(key, storage) == storage, "gives one storage two forms")
         return storage
+
+
+def _require_usual_call(name: str, *arguments: Any) -> None:
+    """The other callables that a checkpoint may name give nothing that weights can come from."""
+    if name in _TENSORS:
+        _require_layout(*arguments[:4])
+    elif name.startswith("_rebuild_parameter"):
+        _require(type(arguments[0]).__name__ in _TENSORS, "makes a parameter of no tensor")
+        for state in arguments[3:]:
+            _require_attributes(state, Parameter)
+    elif name in _DICTIONARIES:
+        # The order of a set, and so which of two entries wins, changes from load to load.
+        for entries in arguments[name == "defaultdict" :]:
+            is_listed = type(entries) is list and all(type(e) in (list, tuple) for e in entries)
+            _require(is_listed or type(entries) is dict, "fills a dictionary in an unusual way")
+    elif name == "encode":
+        _require(arguments[1:] == ("latin1",), "uses a codec")
+    elif name == "scalar":  # An older NumPy would give back any other object as it is.
+        _require(type(arguments[1]).__name__ in ("encode", "bytes", "str"), "wraps an object")
 
 
 def _require_layout(storage: object, offset: int, shape: Any, strides: Any) -> None:

@@ -407,6 +407,33 @@ def test_weights_may_lie_under_a_number(files):
     assert_computes(model.graph, mlp(4, 4, seed=2))
 
 
+def test_a_name_is_checked_wherever_it_is_split(files):
+    state = mlp(4, 4).state_dict(keep_vars=True)
+    state["0.weight"].data_ptr = torch.Size
+    whole = files.checkpoint(state, old=True).path.read_bytes()
+    file = files.raw(whole.replace(b"torch._utils\n", b"torch\n_utils."))
+    assert torch.load(file.path, weights_only=True)["0.weight"].data_ptr is torch.Size
+
+    assert "data_ptr" in refusal(file, "damaged_file", architecture="mlp")
+
+
+@pytest.mark.parametrize("kind", [collections.OrderedDict, collections.Counter])
+def test_no_dictionary_is_made_from_a_set(files, kind):
+    pairs = [("0.weight", torch.eye(4)), ("0.weight", -torch.eye(4))]
+
+    for entries in (Calls(set, pairs), [Calls(set, list(pairs[0]))]):
+        file = files.checkpoint(Calls(kind, entries))
+        assert "fills a dictionary" in refusal(file, "damaged_file", architecture="mlp")
+
+
+def test_python_2s_dictionaries_and_names_are_read(files):
+    pairs = list(map(list, (module := mlp(4, 4)).state_dict().items()))
+    extras = {"epochs": range(3), "notes": collections.defaultdict(str), "raw": b"\xff"}
+    file = files.checkpoint({"model": Calls(collections.OrderedDict, pairs), **extras})
+
+    assert_computes(read(file, architecture="mlp").graph, module)
+
+
 def test_no_packed_pair_stands_in_for_a_layers_own_weights(files):
     packed = {"0._packed_params._packed_params": (torch.eye(4), None)}
     file = files.checkpoint((module := mlp(4, 4)).state_dict() | packed)
