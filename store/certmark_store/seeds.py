@@ -122,10 +122,11 @@ def _for_reading(session: Session, project: str, spec: JobSpec, seed: str) -> st
     architecture, activation = info.get("architecture"), info.get("activation")
     # Even where no names are given, since they could be once the seed is out.
     is_table = _has_named_columns(session, project, spec)
+    key = info.get("plainest_key", upload.options.get("checkpoint_key")) or None
     chosen = {
         "architecture": architecture,
         "activation": None if activation == "relu" else activation,
-        "checkpoint_key": architecture and upload.options.get("checkpoint_key"),
+        "checkpoint_key": architecture and key,
         "input_shape": None if info.get("fixes_input_shape") else info.get("input_shape"),
         "columns": [upload.options.get("feature_names")] if is_table else None,
     }

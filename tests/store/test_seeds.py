@@ -278,6 +278,7 @@ def test_a_models_options_count_as_they_took_effect(project, database):
     assert len({seed(each, fixes_input_shape=True) for each in idle}) == 1
     mlp = {"architecture": "mlp"}
     assert seed(mlp | {"activation": "relu"}, **mlp, activation="relu") == seed(mlp, **mlp)
+    assert seed(mlp | {"checkpoint_key": "b"}, **mlp, plainest_key="") == seed(mlp, **mlp)
     chosen = [
         seed(mlp, **mlp),
         seed(mlp | {"checkpoint_key": "a"}, **mlp),

@@ -114,6 +114,8 @@ class ModelInfo(Schema):
     `class_names` are the model's own, in the order of its outputs, if its files give any.
     `library` built the network of a Hugging Face folder. A model that `takes_text` has the most
     tokens of a text as its `input_shape`.
+    `plainest_key` stands for every `checkpoint_key` that chooses the same bare weights, and is
+    empty if they need none.
     """
 
     format: str
@@ -133,6 +135,7 @@ class ModelInfo(Schema):
     class_names: tuple[str, ...] | None = Field(None, exclude_if=is_unset)
     library: Library | None = Field(None, exclude_if=is_unset)
     takes_text: Literal[True] | None = Field(None, exclude_if=is_unset)
+    plainest_key: str | None = Field(None, exclude_if=is_unset)
 
 
 class TensorsInfo(Schema):

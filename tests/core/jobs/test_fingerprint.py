@@ -3,6 +3,8 @@
 import json
 import math
 import zipfile
+from argparse import Namespace
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -251,6 +253,17 @@ def test_a_negated_view_has_no_numbers_of_its_own(project, files):
     altered = files.checkpoint({"a": a, "b": a._neg_view()})
 
     refused("uncounted_weights", project.certify, altered, fingerprint=result.fingerprint)
+
+
+def test_tensors_count_even_in_an_object_that_is_not_read(project, files):
+    _, [copy] = project.use(files.checkpoint({"model": state()})).mark(strength=0.3)
+    marked = torch.load(copy.path)
+
+    found = project.certify(files.checkpoint(marked | {"args": Namespace(original=state())}))
+
+    assert found.added_weights == sum(each.numel() for each in state().values())
+    twice = files.checkpoint(marked | {Path("model"): 0})
+    refused("several_candidates", project.certify, twice)
 
 
 def test_two_towers_in_one_dictionary_are_both_marked(project, files):

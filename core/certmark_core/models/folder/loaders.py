@@ -94,7 +94,7 @@ def stored_tensors(folder: Folder) -> dict[str, Tensor]:
                 dtype = json.loads(file.path.read_bytes()).get("metadata", {}).get("dtype")
             if dtype not in (None, "float32"):
                 raise other_reading(f"{printable(file.name)} sets the `dtype` {quoted(str(dtype))}")
-        elif opened.format == "checkpoint" and (extras := _extras(in_checkpoint(file)[0])):
+        elif opened.format == "checkpoint" and (extras := _extras(in_checkpoint(file)[0].content)):
             raise other_reading(
                 f"{printable(file.name)} holds more than tensors: {listing(extras)}"
             )

@@ -21,7 +21,7 @@ from certmark_core.graph.refusals import (
 )
 from certmark_core.models.formats import MAX_INDEX_BYTES
 from certmark_core.models.stored.tensors import StoredTensor, TensorFiles
-from certmark_core.models.weights.checkpoint_file import load_checkpoint
+from certmark_core.models.weights.checkpoint_file import Checkpoint, load_checkpoint
 from certmark_core.schemas.files import NamedFile
 
 _SAFETENSORS_TYPES = {
@@ -92,16 +92,16 @@ class _Watched(io.RawIOBase):
         return int(self._stream.readinto(buffer))  # type: ignore[attr-defined]
 
 
-def in_checkpoint(file: NamedFile) -> tuple[object, dict[int, int]]:
-    """Its content, and each storage's offset.
+def in_checkpoint(file: NamedFile) -> tuple[Checkpoint, dict[int, int]]:
+    """What it holds, and each storage's offset.
 
     The offsets go by the storages' addresses. They are hints, which a writer must confirm.
     """
     offsets: dict[int, int] = {}
-    content = load_checkpoint(
+    checkpoint = load_checkpoint(
         file, through=lambda stream: _Watched(stream, offsets), takes_quantised=True
     )
-    return content, offsets
+    return checkpoint, offsets
 
 
 def in_pt2(file: NamedFile) -> dict[str, StoredTensor]:

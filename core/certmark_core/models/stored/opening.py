@@ -1,7 +1,7 @@
 """Open any model's files as stored tensors: one file, shards with their index, or a folder's."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -26,6 +26,7 @@ from certmark_core.models.weights.state_dict import (
     choose,
     dictionaries_in,
     is_plain_name,
+    require_one_meaning,
 )
 from certmark_core.schemas.errors import InputError
 from certmark_core.schemas.files import NamedFile, base_name
@@ -166,16 +167,21 @@ def _open_weights(
 ) -> TensorFiles:
     """`listed` gives each tensor's shard. A lone checkpoint may nest its weights."""
     if kind == "checkpoint" and listed is None:
-        content, offsets = locating.in_checkpoint(shards[0])
+        (content, numbers), offsets = locating.in_checkpoint(shards[0])
         state = _chosen(content, key, or_first)
+        if not or_first:
+            require_one_meaning(content, state)
         seen = {identity(each) for each in state.tensors.values() if not each.is_quantized}
         seen |= {id(each) for each in state.tensors.values()}
-        rest = _loaded(dict(_other_tensors(content, seen)), shards[0], offsets)
+        rest = _loaded(beside := dict(_other_tensors(content, seen)), shards[0], offsets)
+        unread = numbers - _numbers_behind([*state.tensors.values(), *beside.values()])
         tensors = _loaded(state.tensors, shards[0], offsets)
     else:
         every: dict[str, StoredTensor] = {}
+        unread = 0
         for shard in shards:
-            every |= _in_shard(kind, shard, listed)
+            held, hidden = _in_shard(kind, shard, listed)
+            every, unread = every | held, unread + hidden
             require_within(len(every), MAX_TENSORS, "tensors")
             _require_loadable(every)
         if missing := sorted((listed or {}).keys() - every.keys()):
@@ -186,7 +192,15 @@ def _open_weights(
         state = _chosen(shapes, key, or_first)
         tensors = {name: every.pop(name) for name in state.tensors}
         rest = {printable(name, 2000): each for name, each in every.items()}
-    return TensorFiles(kind, shards, tensors, state.key, rest)
+    return TensorFiles(kind, shards, tensors, state.key, rest, unread)
+
+
+def _numbers_behind(tensors: Iterable[Tensor]) -> int:
+    """The elements of their storages."""
+    storages = ((each.untyped_storage(), each.element_size()) for each in tensors)
+    return sum(
+        {storage.data_ptr(): storage.nbytes() // size for storage, size in storages}.values()
+    )
 
 
 def _other_tensors(content: object, seen: set[object]) -> Iterator[tuple[str, Tensor]]:
@@ -211,21 +225,22 @@ def _label(key: object) -> str:
 
 def _in_shard(
     kind: Format, shard: NamedFile, listed: dict[str, str] | None
-) -> dict[str, StoredTensor]:
+) -> tuple[dict[str, StoredTensor], int]:
+    """Its tensors, and how many numbers it stores elsewhere."""
     if kind == "safetensors":
-        tensors = locating.in_safetensors(shard)
+        tensors, hidden = locating.in_safetensors(shard), 0
     else:
-        content, offsets = locating.in_checkpoint(shard)
+        (content, numbers), offsets = locating.in_checkpoint(shard)
         entries = content if isinstance(content, dict) else {}
         named = {name: entries[name] for name in entries if isinstance(entries[name], Tensor)}
-        tensors = _loaded(named, shard, offsets)
+        tensors, hidden = _loaded(named, shard, offsets), numbers - _numbers_behind(named.values())
     # Some loaders go by the index, and others take whatever a shard holds.
     if listed is not None and (
         strays := [str(name) for name in tensors if listed.get(name) != base_name(shard.name)]
     ):
         cause = f"The index does not place these in {printable(shard.name)}: {listing(strays)}."
         raise InputError("missing_file", cause, "Download or save the model again.")
-    return tensors
+    return tensors, hidden
 
 
 def _loaded(

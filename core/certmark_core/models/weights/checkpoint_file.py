@@ -8,11 +8,12 @@ allocate any amount of memory. It then has a `DryRun`.
 import io
 import pickletools
 import re
+import tarfile
 import threading
 import zipfile
 from collections import OrderedDict
 from collections.abc import Callable
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
 import torch
 
@@ -81,16 +82,23 @@ _STAND_INS: dict[str, Any] = {
 _ALLOW_LIST = threading.Lock()
 
 
+class Checkpoint(NamedTuple):
+    """`content` has a placeholder for each NumPy value, path and the like.
+
+    `numbers` counts the elements of all its storages, those that placeholders dropped included.
+    """
+
+    content: object
+    numbers: int
+
+
 def load_checkpoint(
     file: NamedFile,
     *,
     through: Callable[[BinaryIO], Any] = lambda stream: stream,
     takes_quantised: bool = False,
-) -> object:
-    """The file's content, with a placeholder for each NumPy value, path and the like.
-
-    PyTorch reads the file `through` a wrapper. `takes_quantised` admits complex tensors too.
-    """
+) -> Checkpoint:
+    """PyTorch reads the file `through` a wrapper. `takes_quantised` admits complex tensors too."""
     # PyTorch wraps the reason for a failure in advice to load the file unsafely.
     with refusing_damage(file.name, is_wrapped=True), file.path.open("rb") as stream:
         zipped = stream.read(4) == ZIP_START
@@ -102,12 +110,9 @@ def load_checkpoint(
             wanted = {name for name in wanted if not _QUANTISED_PARTS.fullmatch(name)}
         _refuse_code(file, wanted)
         stream.seek(0)
-        if zipped:
-            _require_plain_zip(stream, pickled)
-        else:
-            _require_plain_old_format(pickled, file.path.stat().st_size)
+        storages = _dry_run_zip(stream, pickled) if zipped else _dry_run_old_format(file, pickled)
         stream.seek(0)
-        return _unpickle(through(stream))
+        return Checkpoint(_unpickle(through(stream)), sum(each.size for each in storages.values()))
 
 
 def _in_zip(stream: BinaryIO) -> bytes:
@@ -179,24 +184,28 @@ def _refuse_code(file: NamedFile, wanted: set[str]) -> None:
         )
 
 
-def _require_plain_zip(stream: BinaryIO, pickled: bytes) -> None:
+def _dry_run_zip(stream: BinaryIO, pickled: bytes) -> dict[str, Storage]:
     # The two libraries look for a record in different ways.
     if torch._C.PyTorchFileReader(stream).get_record("data.pkl") != pickled:
         raise ValueError("PyTorch finds another pickle in it")
-    DryRun(io.BytesIO(pickled)).load()
+    (run := DryRun(io.BytesIO(pickled))).load()
+    return run.storages
 
 
-def _require_plain_old_format(pickled: bytes, file_bytes: int) -> None:
+def _dry_run_old_format(file: NamedFile, pickled: bytes) -> dict[str, Storage]:
     """PyTorch allocates each storage that is named, and fills those that the last pickle lists."""
     stream = io.BytesIO(pickled)
     storages: dict[str, Storage] = {}
     for _ in range(_OLD_PICKLES):
         last = (run := DryRun(stream)).load()
         storages |= run.storages
-    if sum(storage.size for storage in storages.values()) > file_bytes:
+    if sum(storage.size for storage in storages.values()) > file.path.stat().st_size:
         raise ValueError("its tensors are larger than the file")
     if type(last) is not list or storages.keys() - last:
         raise ValueError("it holds no values for one of its tensors")
+    if tarfile.is_tarfile(file.path):
+        raise ValueError("it is a tar archive too, which PyTorch would try first")
+    return storages
 
 
 def _unpickle(stream: BinaryIO) -> object:

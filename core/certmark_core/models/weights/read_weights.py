@@ -56,6 +56,7 @@ def read_weights(file: NamedFile, kind: Format, options: ModelOptions) -> Model:
         activation=fit.activation,
         input_shape=graph.input_shape,
         tied=tied,
+        plainest_key=state.plainest_key,
         repairs=repairs,
         assumptions=fit.assumptions,
         **sizes_of(graph),

@@ -3,8 +3,9 @@
 import re
 from collections import defaultdict
 from collections.abc import Collection, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
-from itertools import islice
+from itertools import islice, takewhile
 from typing import Any
 
 import torch
@@ -37,6 +38,7 @@ class StateDict:
     path: str
     whole: dict[str, Tensor]
     prefix: str = ""
+    plainest_key: str | None = None
 
     @property
     def key(self) -> str:
@@ -62,43 +64,47 @@ def open_state_dict(
     file: NamedFile, kind: Format, key: str | None
 ) -> tuple[StateDict, tuple[Notice, ...]]:
     """The weights that `key` names, and repairs that say what else the file held."""
-    content = load_safetensors(file) if kind == "safetensors" else load_checkpoint(file)
+    content = load_safetensors(file) if kind == "safetensors" else load_checkpoint(file).content
     for each in dictionaries_in(content):
         _check_names(each.whole)
     state = choose(content, key)
-    _require_one_meaning(content, state)
+    require_one_meaning(content, state)
     _require_affordable(state.whole)
     _require_usable(state.tensors)
-    return state, _repairs(content, state)
+    return replace(state, plainest_key=_plainest_key(content, state)), _repairs(content, state)
 
 
-def _require_one_meaning(content: object, state: StateDict) -> None:
-    """A certificate names the weights by their key, so that must lead a user to no others."""
-    ours = {name: id(tensor) for name, tensor in state.whole.items()}
-    for place in _places(content, "" if state.key == "." else f"{state.key}."):
-        held = {n: id(t) for n, t in _entries(place, False).items() if isinstance(t, Tensor)}
-        if state.prefix or held != ours:
-            raise _ambiguous(f"`{state.key}` also leads to something else")
+def _plainest_key(content: object, state: StateDict) -> str:
+    """One spelling for all the keys that choose these tensors. It is empty if none is needed."""
+    with suppress(InputError):
+        only = choose(content, None)
+        if (only.path, only.tensors.keys()) == (state.path, state.tensors.keys()):
+            return ""
+    levels = zip(*(name.split(".")[:-1] for name in state.tensors), strict=False)
+    shared = takewhile(lambda parts: len(set(parts)) == 1, levels)
+    return replace(state, prefix=".".join(parts[0] for parts in shared)).key
 
 
-def _places(content: object, path: str) -> list[object]:
-    """All but the plain values that `path`, which ends in a dot, leads to. Keys may hold dots."""
-    waiting, seen, found = [(content, 0)], set(), []
-    while waiting:
-        each, at = waiting.pop()
-        if isinstance(each, _PLAIN) or (id(each), at) in seen:
-            continue
-        seen.add((id(each), at))
-        if at == len(path):
-            found.append(each)
+def require_one_meaning(content: object, state: StateDict) -> None:
+    """A certificate names the weights by their key, so at each step there must be one way on."""
+    place, rest = content, "" if state.key == "." else f"{state.key}."
+    while True:
         # Only a full unpickling would show that a NumPy string, say, repeats another key.
-        if isinstance(each, dict) and not all(isinstance(key, (*_PLAIN, tuple)) for key in each):
+        if isinstance(place, dict) and not all(isinstance(key, (*_PLAIN, tuple)) for key in place):
             raise _ambiguous("a key on the way to them is neither plain text nor a number")
-        if isinstance(each, dict | list | tuple):
-            entries = each.items() if isinstance(each, dict) else enumerate(each)
-            steps = ((f"{key}.", value) for key, value in entries)
-            waiting += [(value, at + len(s)) for s, value in steps if path.startswith(s, at)]
-    return found
+        listed = enumerate(place) if isinstance(place, list | tuple) else ()
+        entries = place.items() if isinstance(place, dict) else listed
+        named = [(f"{key}.", each) for key, each in entries if not isinstance(each, _PLAIN)]
+        steps = [(key, each) for key, each in named if rest.startswith(key)]
+        if len(steps) != 1 or any(key.startswith(rest) and key != rest for key, _ in named):
+            break
+        place, rest = steps[0][1], rest.removeprefix(steps[0][0])
+    held, ours = (
+        {name: id(tensor) for name, tensor in tensors.items()}
+        for tensors in (_tensors_among(_entries(place, False)), state.whole)
+    )
+    if steps or rest != state.prefix or held != ours:
+        raise _ambiguous(f"`{state.key}` also leads to something else")
 
 
 def _ambiguous(why: str) -> InputError:
@@ -227,6 +233,14 @@ def _dictionaries(
     entries = _entries(content, in_lists)
     if "param_groups" in entries:  # An optimiser, whose moments have the weights' shapes.
         return
+    tensors = _tensors_among(entries)
+    if any(tensor.dim() >= 2 for tensor in tensors.values()):
+        yield StateDict(".".join(path), tensors)
+    for name, value in entries.items():
+        yield from _dictionaries(value, (*path, printable(name)), seen, in_lists)
+
+
+def _tensors_among(entries: dict[str, Any]) -> dict[str, Tensor]:
     tensors = {name: value for name, value in entries.items() if isinstance(value, Tensor)}
     for name, value in entries.items():
         # A quantised linear layer saves its weight and its bias as a pair.
@@ -234,10 +248,7 @@ def _dictionaries(
             for role, each in zip(("weight", "bias"), value, strict=True):
                 if isinstance(each, Tensor) and getattr(value[0], "is_quantized", False):
                     tensors.setdefault(name.removesuffix(_PACKED) + role, each)
-    if any(tensor.dim() >= 2 for tensor in tensors.values()):
-        yield StateDict(".".join(path), tensors)
-    for name, value in entries.items():
-        yield from _dictionaries(value, (*path, printable(name)), seen, in_lists)
+    return tensors
 
 
 def is_plain_name(name: object) -> bool:

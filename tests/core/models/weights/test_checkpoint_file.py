@@ -6,6 +6,7 @@ import pathlib
 import pickle
 import pickletools
 import sys
+import tarfile
 import types
 import zipfile
 
@@ -398,6 +399,59 @@ def test_a_pickle_cannot_ask_for_a_huge_table_of_objects(files):
     huge = pickle.NONE + pickle.LONG_BINPUT + b"\xff" * 4 + pickle.STOP
 
     assert "more objects" in refusal(files.raw(start + huge), "damaged_file", architecture="mlp")
+
+
+@pytest.mark.parametrize(
+    ("key", "rival"),
+    [
+        ("state.net", lambda real: {"state": real | {"param_groups": 0}}),
+        ("folds.0.net", lambda real: {"folds": {0: real}}),
+        ("folds.0.net", lambda real: {"folds": [real]}),
+        ("state.net", lambda real: {"state": Calls(dict, list(real.items()))}),
+    ],
+)
+def test_a_key_leads_into_the_names_of_no_other_weights(files, key, rival):
+    decoy = mlp(4, 4).state_dict()
+    real = {f"net.{name}": -each for name, each in decoy.items()}
+    assert read(files.checkpoint({key: decoy}), architecture="mlp", checkpoint_key=key)
+
+    file = files.checkpoint(rival(real) | {key: decoy})
+
+    refusal(file, "several_candidates", architecture="mlp", checkpoint_key=key)
+
+
+def test_every_spelling_of_a_key_has_one_plainest_form(files):
+    def forms(content, *keys):
+        file = files.checkpoint(content)
+        return {
+            read(file, architecture="mlp", checkpoint_key=key).info.plainest_key for key in keys
+        }
+
+    one, other = (
+        {f"a.b.{name}": each for name, each in mlp(4, 4, 4, seed=seed).state_dict().items()}
+        for seed in range(2)
+    )
+
+    assert forms([one], None, "0", "0.a", "0.a.", "0.a.b") == {""}
+    assert forms([one, other], "0", "0.a", "0.a.b", "1") == {"0.a.b", "1.a.b"}
+
+
+def test_an_old_file_that_is_a_tar_archive_too_is_refused(files):
+    stream = io.BytesIO(files.checkpoint(mlp(4, 4).state_dict(), old=True).path.read_bytes())
+    magic = pickle.dumps(pickle.load(stream), 2)
+    # The rest of the first block hides in the second pickle, as a text that is never used.
+    start = magic + pickle.PROTO + b"\x02" + pickle.SHORT_BINSTRING + b"\xff"
+    block = bytearray(tarfile.TarInfo("x").tobuf(tarfile.USTAR_FORMAT))
+    block[: len(start)] = start
+    at = len(start) + 255
+    block[at : at + 2] = pickle.SHORT_BINSTRING + bytes([510 - at - 128])
+    block[384:386] = pickle.SHORT_BINSTRING + bytes([126])
+    block[148:156] = b" " * 8
+    block[148:156] = b"%06o\0 " % sum(block)
+    file = files.raw(bytes(block) + stream.read()[2:])
+    assert tarfile.is_tarfile(file.path)
+
+    assert "tar archive" in refusal(file, "damaged_file", architecture="mlp")
 
 
 def test_weights_may_lie_under_a_number(files):
