@@ -14,6 +14,16 @@ from certmark_core.schemas.errors import InputError
 from certmark_core.schemas.files import NamedFile
 from certmark_core.schemas.models import ModelOptions
 
+either_format = pytest.mark.parametrize("old", [False, True], ids=["zip", "pre-1.6"])
+
+
+class Calls:
+    def __init__(self, function, *arguments):
+        self.call = function, arguments
+
+    def __reduce__(self):
+        return self.call
+
 
 class Files:
     """Saves under paths that say nothing of the format, as the service does."""
