@@ -18,6 +18,7 @@ from certmark_core.claims.fingerprint.commitment import open_file
 from certmark_core.claims.registry import CERTIFICATES
 from certmark_core.schemas.fingerprint import Fingerprint
 from support import servers
+from support.hub_folders import image_folder
 from support.model_files import mlp
 from support.versions import holder
 
@@ -327,3 +328,25 @@ def test_a_hugging_face_folder_comes_back_ready_for_from_pretrained(embedded, tm
     assert "aligned" in run(embedded, tmp_path, "trace leak --original gpt")
     np.savez(tmp_path / "data.npz", x=np.zeros((2, 4), np.float32), y=[0, 1])
     assert "not classify" in run(embedded, tmp_path, "inspect gpt data.npz", status=2)
+
+
+@pytest.mark.slow
+def test_a_folders_key_counts_for_a_policy_as_it_does_for_the_mark(embedded, tmp_path):
+    client, part = embedded.client, ModelOptions(checkpoint_key="vit.encoder")
+    image_folder(tmp_path / "vit", "vit")
+    original = client.upload_model(tmp_path / "vit", part).id
+    copy = client.model(
+        client.fingerprint(model=original, recipient="A", strength=0.5).result.model
+    )
+    (folder := tmp_path / "copy").mkdir()
+    for file in copy.files:
+        client.download(copy, folder / file.name, file=file.name)
+    job = client.certify_fingerprint(model=copy.id, require={"relative_radius": 0.1})
+
+    def passes(options):
+        (tmp_path / "policy.toml").write_text(options + POLICY)
+        policy = Policy.load(tmp_path / "policy.toml")
+        return bool(policy.check([client.envelope(job.certificate)], client.public_keys(), folder))
+
+    assert passes('[model]\ncheckpoint_key = "vit.encoder"\n')
+    assert not passes("")

@@ -99,7 +99,7 @@ def mismatches(
     found = [
         *_settings(type(check.spec).model_validate(predicate["settings"]), check.spec),
         *_data(provenance.datasets, data),
-        *_reading(provenance.model.read_as, options),
+        *_reading(provenance.model.read_as, options, certificate_kind(statement).runs_model),
     ]
     for field, (referent, wanted) in check.spec.references().items():
         if referent == "fingerprint" and predicate[field] != wanted:
@@ -196,14 +196,17 @@ def _data(records: Mapping[str, UploadRecord], data: Mapping[str, Wanted]) -> It
             yield f"its `{field}` {mismatch}"
 
 
-def _reading(read_as: Mapping[str, Any], options: ModelOptions) -> Iterator[str]:
+def _reading(read_as: Mapping[str, Any], options: ModelOptions, runs_model: bool) -> Iterator[str]:
     """`read_as` holds what was found, so an option that is left out stands for its default."""
     asked = dict.fromkeys(ModelOptions.model_fields) | options.model_dump(mode="json")
     if read_as.get("architecture") == NO_GRAPH and options.architecture in (None, NO_GRAPH):
         return _differences(read_as, {"checkpoint_key": options.checkpoint_key})
     holds_graph = read_as["format"] in _HOLD_THEIR_GRAPH or "library" in read_as
     if holds_graph:
-        del asked["architecture"], asked["activation"], asked["checkpoint_key"]
+        del asked["architecture"], asked["activation"]
+        # A folder is run whole, but its key chooses the tensors that a fingerprint is about.
+        if runs_model or "library" not in read_as:
+            del asked["checkpoint_key"]
     elif asked["activation"] in (None, "relu") and read_as.get("activation") in (None, "relu"):
         del asked["activation"]
     notices = (*read_as.get("assumptions", ()), *read_as.get("repairs", ()))

@@ -262,6 +262,9 @@ def test_tensors_count_even_in_an_object_that_is_not_read(project, files):
     found = project.certify(files.checkpoint(marked | {"args": Namespace(original=state())}))
 
     assert found.added_weights == sum(each.numel() for each in state().values())
+    flat = torch.randn(1000)
+    beside = {"step": flat[0], "args": Namespace(original=flat.view(50, 20))}
+    assert project.certify(files.checkpoint(marked | beside)).added_weights == 1001
     twice = files.checkpoint(marked | {Path("model"): 0})
     refused("several_candidates", project.certify, twice)
 

@@ -174,7 +174,7 @@ def _open_weights(
         seen = {identity(each) for each in state.tensors.values() if not each.is_quantized}
         seen |= {id(each) for each in state.tensors.values()}
         rest = _loaded(beside := dict(_other_tensors(content, seen)), shards[0], offsets)
-        unread = numbers - _numbers_behind([*state.tensors.values(), *beside.values()])
+        unread = numbers - _numbers_in([*state.tensors.values(), *beside.values()])
         tensors = _loaded(state.tensors, shards[0], offsets)
     else:
         every: dict[str, StoredTensor] = {}
@@ -195,12 +195,9 @@ def _open_weights(
     return TensorFiles(kind, shards, tensors, state.key, rest, unread)
 
 
-def _numbers_behind(tensors: Iterable[Tensor]) -> int:
-    """The elements of their storages."""
-    storages = ((each.untyped_storage(), each.element_size()) for each in tensors)
-    return sum(
-        {storage.data_ptr(): storage.nbytes() // size for storage, size in storages}.values()
-    )
+def _numbers_in(tensors: Iterable[Tensor]) -> int:
+    """One that stands in several places counts once, as in `Checkpoint.numbers`."""
+    return sum({(t.data_ptr(), t.shape, t.stride()): t.numel() for t in tensors}.values())
 
 
 def _other_tensors(content: object, seen: set[object]) -> Iterator[tuple[str, Tensor]]:
@@ -233,7 +230,7 @@ def _in_shard(
         (content, numbers), offsets = locating.in_checkpoint(shard)
         entries = content if isinstance(content, dict) else {}
         named = {name: entries[name] for name in entries if isinstance(entries[name], Tensor)}
-        tensors, hidden = _loaded(named, shard, offsets), numbers - _numbers_behind(named.values())
+        tensors, hidden = _loaded(named, shard, offsets), numbers - _numbers_in(named.values())
     # Some loaders go by the index, and others take whatever a shard holds.
     if listed is not None and (
         strays := [str(name) for name in tensors if listed.get(name) != base_name(shard.name)]

@@ -6,6 +6,7 @@ allocate any amount of memory. It then has a `DryRun`.
 """
 
 import io
+import math
 import pickletools
 import re
 import tarfile
@@ -85,7 +86,7 @@ _ALLOW_LIST = threading.Lock()
 class Checkpoint(NamedTuple):
     """`content` has a placeholder for each NumPy value, path and the like.
 
-    `numbers` counts the elements of all its storages, those that placeholders dropped included.
+    `numbers` counts the elements of all its tensors, those that placeholders dropped included.
     """
 
     content: object
@@ -112,7 +113,8 @@ def load_checkpoint(
         stream.seek(0)
         storages = _dry_run_zip(stream, pickled) if zipped else _dry_run_old_format(file, pickled)
         stream.seek(0)
-        return Checkpoint(_unpickle(through(stream)), sum(each.size for each in storages.values()))
+        shapes = (shape for each in storages.values() for _, shape, _ in each.layouts)
+        return Checkpoint(_unpickle(through(stream)), sum(map(math.prod, shapes)))
 
 
 def _in_zip(stream: BinaryIO) -> bytes:

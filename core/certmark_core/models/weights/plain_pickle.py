@@ -7,10 +7,13 @@ who loads it. So the pickle is first run on dummies, which do nothing but check 
 
 import pickle
 from collections import Counter, OrderedDict
+from dataclasses import dataclass
 from functools import cache
-from typing import Any, BinaryIO, NamedTuple, Self
+from typing import Any, BinaryIO, Self
 
 from torch.nn import Parameter
+
+Shape = tuple[int, ...]
 
 _TENSORS = ("_rebuild_tensor", "_rebuild_tensor_v2", "_rebuild_qtensor")
 _DICTIONARIES = ("OrderedDict", "AttributeDict", "Counter", "defaultdict")
@@ -26,11 +29,16 @@ _WITH_ATTRIBUTES: dict[str, type] = {
 _WITH_STATE = ("dtype", "_reconstruct")
 
 
-class Storage(NamedTuple):
-    """`size` counts its elements."""
+@dataclass(frozen=True, eq=False)
+class Storage:
+    """`size` counts its elements. `layouts` are each tensor's offset, shape and strides in it."""
 
     kind: str
     size: int
+    layouts: set[tuple[int, Shape, Shape]]
+
+    def __setstate__(self, state: object) -> None:
+        raise ValueError("its pickle changes a storage")
 
 
 class _Dummy:
@@ -70,8 +78,8 @@ class DryRun(pickle.Unpickler):
         is_plain = tag == "storage" and isinstance(key, str) and _are_counts([size])
         _require(is_plain and not any(views), "names a storage in an unusual way")
         _require(not device.startswith("meta"), "places a tensor on the meta device")
-        storage = Storage(kind.__name__, size)
-        _require(self.storages.setdefault(key, storage) == storage, "gives one storage two forms")
+        storage = self.storages.setdefault(key, Storage(kind.__name__, size, set()))
+        _require((storage.kind, storage.size) == (kind.__name__, size), "gives a storage two forms")
         return storage
 
 
@@ -100,6 +108,7 @@ def _require_layout(storage: object, offset: int, shape: Any, strides: Any) -> N
         raise ValueError("its pickle lays out a tensor by other means than plain numbers")
     last = offset + sum((size - 1) * step for size, step in zip(shape, strides, strict=True))
     _require(0 in shape or last < storage.size, "has a tensor that reaches past its data")
+    storage.layouts.add((offset, shape, strides))
 
 
 def _require_attributes(state: Any, owner: type) -> None:

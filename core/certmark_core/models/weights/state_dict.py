@@ -78,9 +78,9 @@ def _plainest_key(content: object, state: StateDict) -> str:
     """One spelling for all the keys that choose these tensors. It is empty if none is needed."""
     with suppress(InputError):
         only = choose(content, None)
-        if (only.path, only.tensors.keys()) == (state.path, state.tensors.keys()):
+        if (only.path, only.shapes) == (state.path, state.shapes):
             return ""
-    levels = zip(*(name.split(".")[:-1] for name in state.tensors), strict=False)
+    levels = zip(*(name.split(".")[:-1] for name in state.shapes), strict=False)
     shared = takewhile(lambda parts: len(set(parts)) == 1, levels)
     return replace(state, prefix=".".join(parts[0] for parts in shared)).key
 
@@ -96,7 +96,8 @@ def require_one_meaning(content: object, state: StateDict) -> None:
         entries = place.items() if isinstance(place, dict) else listed
         named = [(f"{key}.", each) for key, each in entries if not isinstance(each, _PLAIN)]
         steps = [(key, each) for key, each in named if rest.startswith(key)]
-        if len(steps) != 1 or any(key.startswith(rest) and key != rest for key, _ in named):
+        matrices = (key for key, each in named if isinstance(each, Tensor) and each.dim() >= 2)
+        if len(steps) != 1 or any(key.startswith(rest) for key in matrices):
             break
         place, rest = steps[0][1], rest.removeprefix(steps[0][0])
     held, ours = (

@@ -258,6 +258,9 @@ def test_every_spelling_of_a_key_has_one_plainest_form(files):
     )
 
     assert forms([one], None, "0", "0.a", "0.a.", "0.a.b") == {""}
+    averaged = {f"module.{name}": each for name, each in one.items()}
+    assert forms(averaged | {"n_averaged": torch.tensor(3)}, None, "module") == {""}
+    assert forms({"model": one, "model.config": {}, "model.loss": torch.ones(1)}, "model") == {""}
     assert forms([one, other], "0", "0.a", "0.a.b", "1") == {"0.a.b", "1.a.b"}
 
 
