@@ -135,6 +135,8 @@ def pad(
     if len(widths) > x.ndim:
         raise ValueError(f"{len(widths)} axes cannot be padded among {x.ndim}")
     if mode == "constant":
+        if not math.isfinite(value):
+            raise UnsupportedVariantError("an infinite value")
         for size, pair in zip(x.shape[::-1], widths[::-1], strict=False):
             if size + sum(min(width, 0) for width in pair) < 0:
                 raise UnsupportedVariantError("more cropping than there are elements")

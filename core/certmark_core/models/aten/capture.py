@@ -14,7 +14,7 @@ from certmark_core.graph.graph import INPUT, Graph
 from certmark_core.graph.refusals import refusing
 from certmark_core.graph.trace import Operand, Trace
 from certmark_core.graph.whole_numbers import text_inputs
-from certmark_core.models.aten.lowering import Call, Ref, lower, require_lowerings
+from certmark_core.models.aten.lowering import Call, Ref, in_training_mode, lower, require_lowerings
 from certmark_core.schemas.base import Notice
 from certmark_core.schemas.errors import InputError
 
@@ -98,9 +98,13 @@ def _lowered(
         if node.op == "call_function" and node.target is not operator.getitem
     ]
     require_lowerings([_target(node) for node in nodes])
-    return batched_graph(
-        trace, lower(trace, [_call(node) for node in nodes], inputs, str(outputs[0]))
-    )
+    if any(map(in_training_mode, calls := [_call(node) for node in nodes])):
+        raise InputError(
+            "unsupported_operator",
+            "The architecture uses dropout or batch statistics even in evaluation mode.",
+            "Choose one that gives an input the same scores every time.",
+        )
+    return batched_graph(trace, lower(trace, calls, inputs, str(outputs[0])))
 
 
 def capture_plain(module: nn.Module, input_shape: tuple[int, ...]) -> Graph:

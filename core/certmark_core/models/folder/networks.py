@@ -37,8 +37,9 @@ IMAGE_TYPES = tuple(_IMAGE.split())
 _MOST_SIZE, _MOST_LAYERS = 2**21, 1000
 TIMM_WRAPPER, _WRAPPED = "timm_wrapper", "timm_model."
 _TIMM_ARGUMENTS = (
-    "act_layer class_token depth depths dims drop_path_rate drop_rate embed_dim global_pool "
-    "img_size in_chans init_values mlp_ratio num_classes num_heads patch_size qkv_bias reg_tokens"
+    "act_layer bn_momentum class_token depth depths dims drop_path_rate drop_rate embed_dim "
+    "global_pool img_size in_chans init_values mlp_ratio num_classes num_heads patch_size qkv_bias "
+    "reg_tokens"
 )
 
 

@@ -191,8 +191,6 @@ def _pad(
     for dim, before, after in zip(dims, sizes[: len(dims)], sizes[len(dims) :], strict=True):
         widths[dim] = (before, after)
     fill = 0.0 if value is None else number(value, "a value")
-    if not math.isfinite(fill):
-        raise UnsupportedVariantError("an infinite value")
     return shaping.pad(c.trace, x, widths, _PAD_MODES.get(mode, mode), fill)
 
 

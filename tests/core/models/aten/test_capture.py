@@ -158,6 +158,8 @@ def through_a_view(x):
         (nn.InstanceNorm2d(4, track_running_stats=True), "with running statistics"),
         (lambda x: x.max(1).indices * x[:, 0], "mul.Tensor"),
         (nn.Linear(5, 2), "input_shape"),
+        (lambda x: nn.functional.dropout(x, 0.1), "even in evaluation mode"),
+        (lambda x: nn.functional.pad(x, (0, 1), value=-torch.inf), "an infinite value"),
     ],
 )
 def test_what_cannot_be_lowered_exactly_is_refused(function, message):
