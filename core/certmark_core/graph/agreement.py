@@ -63,7 +63,8 @@ def unexplained_gap(
         spread = (moved - wanted).abs().nan_to_num(torch.inf, torch.inf).amax(0)
         allowed = _TIMES_THE_JITTER * spread.maximum(spread.median(1, keepdim=True).values)
         if most < torch.inf:
-            allowed = allowed.minimum(most * wanted.abs().amax(1, keepdim=True).clamp(min=1))
+            largest = wanted.abs().nan_to_num(0, torch.inf).amax(1, keepdim=True)
+            allowed = allowed.minimum(most * largest.clamp(min=1))
         gap = (got - wanted).abs()
         agrees = gap <= allowed + _base_tolerance(wanted, least)
         # Whether a value is finite must agree with some run, unless float32 may overflow.

@@ -233,6 +233,15 @@ def test_an_input_whose_outputs_tie_is_not_certified(tmp_path):
     assert "tied_outputs" in codes(result.warnings)
 
 
+def test_a_single_output_that_is_nan_for_both_is_one_miss(tmp_path):
+    body = "l = Log(x) z = MatMul(l, w) y = Sigmoid(z)"
+    file, x = save_onnx(tmp_path / "m.onnx", body, 1, 1, w=[[1]]), np.float32([[2], [-1]])
+
+    result = outcome("inputs", inputs_of(file, x, [1, 1], input_range="none")).result
+
+    assert [each.status for each in result.inputs] == ["certified", "misclassified"]
+
+
 def vanishing(folder, gain):
     """Exactly, class 1 wins from x = 0.87 on. The runtime's sigmoid is 0 throughout."""
     body = "z = Gemm(x, w, b) s = Sigmoid(z) e = Add(s, tiny) l = Log(e) y = Gemm(l, v, c)"
