@@ -155,7 +155,16 @@ def _measured(
     spare, idle = require_mark_in_use(spec, issued, figures, model, suspect.tensors)
     marked = list(_marked(commitment, suspect).values())
     few = mostly_unmarked(suspect, marked, commitment.parameters, spare)
-    return _outcome(spec, issued, found, *unmarked_weights(opened.beside), *few, *idle, *unread)
+    beside = unmarked_weights(opened.beside | _moved_in(commitment, opened))
+    return _outcome(spec, issued, found, *beside, *few, *idle, *unread)
+
+
+def _moved_in(commitment: FingerprintCommitment, opened: TensorFiles) -> dict[str, StoredTensor]:
+    """Unmarked tensors among the marked, which may once have lain outside the original's key."""
+    if commitment.model.read_as.get("checkpoint_key") in (None, opened.key):
+        return {}
+    marked = {*commitment.tensors, *commitment.tied}
+    return {name: each for name, each in opened.tensors.items() if name not in marked}
 
 
 def _require_as_traced(opened: TensorFiles, issued: Issued, inputs: Inputs) -> None:

@@ -269,6 +269,16 @@ def test_tensors_count_even_in_an_object_that_is_not_read(project, files):
     refused("several_candidates", project.certify, twice)
 
 
+def test_a_part_that_was_left_unmarked_is_pointed_out_after_a_merge(project, files):
+    parts = {"a": {"0.weight": state()["0.weight"]}, "b": {"2.weight": state()["2.weight"]}}
+    _, [copy] = project.use(files.checkpoint(parts), checkpoint_key="a").mark(strength=0.3)
+    marked, other = torch.load(copy.path).values()
+
+    alone, merged = (project.certify(files.checkpoint(each)) for each in (marked, marked | other))
+
+    assert "unmarked_weights" in codes(merged.warnings) - codes(alone.warnings)
+
+
 def test_two_towers_in_one_dictionary_are_both_marked(project, files):
     towers = {
         f"{side}.layers.{n}": t
