@@ -201,7 +201,7 @@ def _dry_run_old_format(file: NamedFile, pickled: bytes) -> dict[str, Storage]:
     for _ in range(_OLD_PICKLES):
         last = (run := DryRun(stream)).load()
         storages |= run.storages
-    if sum(storage.size for storage in storages.values()) > file.path.stat().st_size:
+    if sum(storage.nbytes for storage in storages.values()) > file.path.stat().st_size:
         raise ValueError("its tensors are larger than the file")
     if type(last) is not list or storages.keys() - last:
         raise ValueError("it holds no values for one of its tensors")

@@ -12,8 +12,9 @@ from functools import cache
 from typing import Any, BinaryIO, Self
 
 from torch.nn import Parameter
+from torch.serialization import StorageType
 
-Shape = tuple[int, ...]
+from certmark_core.graph.operators import Shape
 
 _TENSORS = ("_rebuild_tensor", "_rebuild_tensor_v2", "_rebuild_qtensor")
 _DICTIONARIES = ("OrderedDict", "AttributeDict", "Counter", "defaultdict")
@@ -36,6 +37,10 @@ class Storage:
     kind: str
     size: int
     layouts: set[tuple[int, Shape, Shape]]
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * int(StorageType(self.kind).dtype.itemsize)
 
     def __setstate__(self, state: object) -> None:
         raise ValueError("its pickle changes a storage")

@@ -69,6 +69,14 @@ def old_format(files, **offsets):
     return files.raw(stream.getvalue())
 
 
+def test_storages_are_weighed_against_the_file_in_bytes(files):
+    """The file has more bytes than the storage has elements, but not four times as many."""
+    cut = old_format(files, fc1=0, fc2=16).path.read_bytes()[:-600]
+    assert 300 < len(cut) < 4 * 300
+
+    assert "larger than the file" in refusal(files.raw(cut), "damaged_file", architecture="mlp")
+
+
 def test_no_storage_is_a_part_of_another(files):
     whole, over = old_format(files, fc1=0, fc2=16), old_format(files, fc1=0, fc2=range(15, 31))
     assert torch.load(over.path, weights_only=True)["fc2.weight"][0, 0] == 15
