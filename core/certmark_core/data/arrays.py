@@ -65,7 +65,7 @@ def read_arrays(
     require_only(options, {"resize", "split"}, "arrays")
     named = {_ENDING.sub("", array.name): array for array in arrays}
     if ids := named.get("input_ids"):
-        if doubled := [a.name for a in arrays if a not in named.values()]:
+        if doubled := [a.name for a in arrays if named[_ENDING.sub("", a.name)] is not a]:
             cause = f"Other arrays have the same names but for the ending: {listed(doubled)}."
             raise InputError("duplicate_file", cause, "Keep one of each.")
         arrays = [replace(ids, name="x"), *(named[n] for n in named if n not in _OF_TOKENIZERS)]

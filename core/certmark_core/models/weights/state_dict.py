@@ -71,7 +71,8 @@ def open_state_dict(
     require_one_meaning(content, state)
     _require_affordable(state.whole)
     _require_usable(state.tensors)
-    return replace(state, plainest_key=_plainest_key(content, state)), _repairs(content, state)
+    plainest = "" if key is None else _plainest_key(content, state)
+    return replace(state, plainest_key=plainest), _repairs(content, state)
 
 
 def _plainest_key(content: object, state: StateDict) -> str:
