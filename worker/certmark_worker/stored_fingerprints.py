@@ -6,10 +6,8 @@ from dataclasses import dataclass, replace
 from sqlalchemy import ColumnElement, select
 
 from certmark_core.certificates.envelope import read_unverified
-from certmark_core.data.archives import loose_name
 from certmark_core.data.dataset import Dataset
-from certmark_core.data.members import suffix
-from certmark_core.data.texts import JSON_SUFFIXES
+from certmark_core.data.read_dataset import is_named_as_json
 from certmark_core.schemas.datasets import DatasetOptions
 from certmark_core.schemas.folders import weights_sha256
 from certmark_core.schemas.issued import Drawn, FingerprintCommitment, Issued, Opening
@@ -79,15 +77,9 @@ class StoredFingerprints:
         for upload in found:
             is_named_alike = names == {(file["name"], file["sha256"]) for file in upload.files}
             is_read_alike = DatasetOptions(**upload.options) == DatasetOptions(**record.read_as)
-            is_renamed = len(names) == 1 and _is_json(upload.files[0]["name"]) == _is_json(
-                record.files[0].name
-            )
+            as_json = {is_named_as_json(n) for n in (upload.files[0]["name"], record.files[0].name)}
+            is_renamed = len(names) == len(as_json) == 1
             if is_read_alike and (is_named_alike or is_renamed):
                 self.uploads.require_intact(upload)
                 return self.uploads.dataset(upload)
         return None
-
-
-def _is_json(name: str) -> bool:
-    """The one thing that a lone file's name decides, since some text is a valid table too."""
-    return suffix(loose_name(name).lower().removesuffix(".gz")) in JSON_SUFFIXES

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from certmark_core.data.archives import Contents, open_upload
+from certmark_core.data.archives import Contents, loose_name, open_upload
 from certmark_core.data.arrays import read_arrays
 from certmark_core.data.dataset import Dataset
 from certmark_core.data.features import read_features
@@ -24,6 +24,11 @@ def read_dataset(files: Sequence[NamedFile], options: DatasetOptions) -> Dataset
     report = Report()
     with open_upload(files, report) as upload:
         return _read(upload, options, report)
+
+
+def is_named_as_json(name: str) -> bool:
+    """The one thing that a lone file's name decides, since some text is a valid table too."""
+    return suffix(loose_name(name).lower().removesuffix(".gz")) in JSON_SUFFIXES
 
 
 def _read(upload: Contents, options: DatasetOptions, report: Report) -> Dataset:
