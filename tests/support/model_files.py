@@ -9,6 +9,7 @@ from safetensors.torch import save_file
 from torch import nn
 
 from certmark_core.graph.interpreter import logits
+from certmark_core.models.aten.capture import capture_with_notices
 from certmark_core.models.read_model import read_model
 from certmark_core.schemas.errors import InputError
 from certmark_core.schemas.files import NamedFile
@@ -60,6 +61,10 @@ class Files:
         with file.path.open("wb") as stream:
             torch.export.save(torch.export.export(module.eval(), (inputs(shape),)), stream)
         return file
+
+
+def capture(module, shape):
+    return capture_with_notices(module, shape)[0]
 
 
 def read(files, **options):

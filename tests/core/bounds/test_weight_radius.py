@@ -10,12 +10,12 @@ from certmark_core.data.layout import model_inputs
 from certmark_core.graph.graph import INPUT, Graph, Node
 from certmark_core.graph.hits import margin_of
 from certmark_core.graph.interpreter import logits
-from certmark_core.models.aten.capture import capture
 from certmark_core.models.read_model import read_model
 from certmark_core.schemas.errors import InputError
 from certmark_core.schemas.files import NamedFile
 from certmark_core.schemas.models import ModelOptions
 from certmark_core.smoothing.selection import Selection
+from support.model_files import capture
 
 FIRST = torch.tensor([0])
 

@@ -16,11 +16,10 @@ from certmark_core.fingerprint.scoring import scores
 from certmark_core.fingerprint.views import answers
 from certmark_core.fingerprint.views.alignment import align
 from certmark_core.graph.hits import scores as outputs
-from certmark_core.models.aten.capture import capture
 from certmark_core.models.networks import plain_network
 from certmark_core.models.stored.tensors import StoredTensor
 from certmark_core.training.loop import Checkpoint
-from support.model_files import mlp, unsettled
+from support.model_files import capture, mlp, unsettled
 from support.small_networks import NETWORKS
 
 KEYS = [Key(number.to_bytes(32)) for number in range(2001)]

@@ -11,7 +11,7 @@ from certmark_core.graph.graph import INPUT
 from certmark_core.graph.interpreter import logits
 from certmark_core.graph.prepared import PreparedGraph
 from certmark_core.graph.survey import Survey
-from certmark_core.models.aten.capture import capture
+from support.model_files import capture
 from support.random_graphs import random_graph
 from support.small_networks import NETWORKS, Builder, examples
 from support.watermarks import cifar_like

@@ -4,11 +4,10 @@ import torchvision
 from torch import nn
 
 from certmark_core.graph.interpreter import logits
-from certmark_core.models.aten.capture import capture
 from certmark_core.models.fresh import with_new_head
 from certmark_core.schemas.errors import InputError
 from certmark_core.schemas.files import NamedFile
-from support.model_files import assert_computes, inputs, mlp, read
+from support.model_files import assert_computes, capture, inputs, mlp, read
 
 
 class RightProduct(nn.Module):

@@ -21,12 +21,12 @@ from certmark_core.graph.interpreter import logits
 from certmark_core.graph.prepared import PreparedGraph
 from certmark_core.graph.survey import Survey
 from certmark_core.jobs.second_opinion import SecondOpinion
-from certmark_core.models.aten.capture import capture
 from certmark_core.models.counted import require_counted
 from certmark_core.models.read_model import read_model
 from certmark_core.schemas.errors import InputError
 from certmark_core.schemas.files import NamedFile
 from certmark_core.schemas.models import ModelOptions
+from support.model_files import capture
 from support.pt2_files import exported
 from support.small_networks import margins_at
 

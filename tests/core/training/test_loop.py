@@ -11,7 +11,6 @@ from torch import nn
 
 from certmark_core.data.dataset import Dataset
 from certmark_core.graph.hits import margins
-from certmark_core.models.aten.capture import capture
 from certmark_core.noise.gaussian import Gaussian
 from certmark_core.noise.mollifier import Mollifier
 from certmark_core.schemas.datasets import DatasetInfo
@@ -27,6 +26,7 @@ from certmark_core.watermark.trigger_losses import (
     paced,
     with_intervals,
 )
+from support.model_files import capture
 
 SCHEDULE = Schedule(rows=21, steps=12, batch_size=5, learning_rate=0.05, seed=3)
 TRIGGERS = 3 * torch.eye(4), torch.tensor([0, 1, 2, 0])

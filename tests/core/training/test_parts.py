@@ -16,7 +16,6 @@ from torch import nn
 from certmark_core.bounds.regions import Ball
 from certmark_core.data.dataset import Dataset
 from certmark_core.fingerprint.views.answers import fitting
-from certmark_core.models.aten.capture import capture
 from certmark_core.noise.gaussian import Gaussian
 from certmark_core.robustness.robust_recipes import choose_recipe, make_recipe
 from certmark_core.schemas.datasets import DatasetInfo
@@ -29,6 +28,7 @@ from certmark_core.training.schedule import Schedule
 from certmark_core.watermark import trigger_losses as losses
 from certmark_core.watermark.removal_attacks import distillation
 from support.fake_cuda import fake_cuda
+from support.model_files import capture
 
 ROWS, STEPS = 101, 4
 SCHEDULE = Schedule(ROWS, STEPS, ROWS, 0.1, seed=3, optimizer="sgd", one_cycle=False)

@@ -31,20 +31,16 @@ _PLAIN_CALLS: dict[type, tuple[str, tuple[str, ...]]] = {
 }
 
 
-def capture(module: nn.Module, input_shape: tuple[int, ...], batch: int = _BATCH) -> Graph:
-    """`module` in evaluation mode, for any batch size. A lone logit gives (N, 1) and one class.
-
-    Tensors keep their `state_dict` names and order, a shared one under its first name. They
-    share memory with the module's own, which is left in evaluation mode. A `batch` of one skips the
-    proof that inputs are independent, for a network that is known to keep them so.
-    """
-    return capture_with_notices(module, input_shape, batch)[0]
-
-
 def capture_with_notices(
     module: nn.Module, input_shape: tuple[int, ...], batch: int = _BATCH
 ) -> tuple[Graph, set[Notice]]:
-    """As `capture`, and where PyTorch may run the module otherwise."""
+    """`module` in evaluation mode, for any batch size, and where PyTorch may run it otherwise.
+
+    A lone logit gives (N, 1) and one class. Tensors keep their `state_dict` names and order, a
+    shared one under its first name. They share memory with the module's own, which is left in
+    evaluation mode. A `batch` of one skips the proof that inputs are independent, for a network
+    that is known to keep them so.
+    """
     trace = Trace((batch, *input_shape), batch)
     program = _export(module.eval(), trace.input.shape)
     return _lowered(trace, module, program, [trace.input]), trace.notices
@@ -108,7 +104,7 @@ def _lowered(
 
 
 def capture_plain(module: nn.Module, input_shape: tuple[int, ...]) -> Graph:
-    """What `capture` gives for a `plain_network`, without the seconds of importing its exporter."""
+    """What exporting gives for a `plain_network`, without the seconds of importing the exporter."""
     trace = Trace((_BATCH, *input_shape), _BATCH)
     weights = {id(t): trace.weight(name, t.detach()) for name, t in module.named_parameters()}
     inputs = {name: weights[id(t)] for name, t in module.named_parameters(remove_duplicate=False)}

@@ -8,9 +8,10 @@ import torchvision
 from torch import nn
 
 from certmark_core.graph.interpreter import logits
-from certmark_core.models.aten.capture import capture, capture_plain
+from certmark_core.models.aten.capture import capture_plain
 from certmark_core.models.networks import flat_features, plain_network
 from certmark_core.schemas.errors import InputError
+from support.model_files import capture
 
 
 class Around(nn.Module):
